@@ -1,0 +1,61 @@
+"""What the training loop receives."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any, Self
+
+from raydl import tree
+from raydl.schema import is_tensor
+
+if TYPE_CHECKING:
+    import torch
+
+ATTRIBUTES = ("indices", "valid", "first", "global_size", "epoch", "step", "seed")
+
+
+class _Attributes:
+    indices: torch.Tensor
+    valid: torch.Tensor
+    first: torch.Tensor
+    global_size: int
+    epoch: int
+    step: int
+    seed: int
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """A batch whose tensors are on `device`, those among the attributes included."""
+
+        def move(_: tree.Path, value: Any) -> Any:
+            return value.to(device=device, non_blocking=non_blocking) if is_tensor(value) else value
+
+        return make_batch(tree.map_leaves(self, move), tree.map_leaves(vars(self), move))
+
+    def copy(self) -> Self:
+        return copy.copy(self)
+
+
+class Batch(_Attributes, dict[str, Any]):
+    """A dict of a sample's fields, each with a row for every sample. It is yours to keep or change.
+
+    Attributes:
+        indices: Where each row lies in the source.
+        valid: False for a filler row, which a metric should leave out.
+        first: True where a row is the first frame of a sequence.
+        global_size: The valid rows on all ranks together, for weighting a loss.
+        epoch, step: The batch's place in the run.
+        seed: A 32-bit seed for this step, the same on every rank.
+
+    Example:
+        correct += (model(batch["image"]).argmax(1) == batch["label"])[batch.valid].sum()
+    """
+
+
+class TupleBatch(_Attributes, tuple[Any, ...]):
+    """The batch of samples that are tuples, with the attributes of `Batch`."""
+
+
+def make_batch(fields: tree.Tree, attributes: dict[str, Any]) -> Any:
+    batch = Batch(fields) if isinstance(fields, dict) else TupleBatch(fields)
+    vars(batch).update(attributes)
+    return batch

@@ -1,0 +1,48 @@
+"""Batch memory that is used again, since page faults cost more than filling it does."""
+
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+_SMALLEST_POOLED = 1 << 18
+_ALIGNMENT = 64
+
+
+class BufferPool:
+    """Lends out arrays. One comes back when the last view or tensor over it is gone.
+
+    At most `capacity` idle buffers are kept, and an empty pool allocates, so nobody ever waits.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        # A deque's operations are atomic; a lock could deadlock inside the garbage collector.
+        self._idle: deque[np.ndarray] = deque(maxlen=capacity)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BufferPool, (self._idle.maxlen,)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < _SMALLEST_POOLED:
+            return np.empty(shape, dtype)
+        memory = self._take(size)
+        # Through a memoryview, every later view keeps `lease` alive, and not just `memory`.
+        lease = np.frombuffer(memory[:size].data, dtype)
+        weakref.finalize(lease, self._idle.append, memory).atexit = False
+        return lease.reshape(shape)
+
+    def _take(self, size: int) -> np.ndarray:
+        for _ in range(len(self._idle)):
+            try:
+                memory = self._idle.popleft()
+            except IndexError:
+                break
+            if size <= memory.size <= 2 * size:
+                return memory
+            self._idle.append(memory)
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        return memory[start : start + size]

@@ -1,0 +1,1 @@
+"""Collators join the samples of a rank's slice into a batch."""

@@ -1,0 +1,39 @@
+"""The leaves of a collated batch while it travels: NumPy arrays, or one of these."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raydl.buffers import BufferPool
+from raydl.transforms.pixels.ops import Levels
+from raydl.transforms.pixels.picture import apply_levels
+
+
+@dataclass(frozen=True)
+class PerSample:
+    """Values that arrive as a list, such as strings."""
+
+    values: list[Any]
+
+
+@dataclass(frozen=True)
+class Unscaled:
+    """uint8 images that become float32 on arrival, in the copy that is made there anyway."""
+
+    images: np.ndarray
+    levels: Levels
+    channel_axis: int  # Within one image.
+
+    def scale(self, pool: BufferPool) -> np.ndarray:
+        scaled = pool.empty(self.images.shape, np.float32)
+        for image, out in zip(self.images, scaled, strict=True):  # One image fits the CPU's cache.
+            apply_levels(image, self.levels, out, self.channel_axis)
+        return scaled
+
+
+@dataclass(frozen=True)
+class Untouched:
+    """The result of a user's collate function."""
+
+    value: Any

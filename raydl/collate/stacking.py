@@ -1,0 +1,131 @@
+"""The default way to collate one field."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydl import schema
+from raydl.buffers import BufferPool
+from raydl.collate.columns import PerSample, Unscaled
+from raydl.errors import ArgumentError
+from raydl.transforms.pixels.picture import Picture, Pixels
+
+_NUMBERS = (int, float, np.number, np.bool_)
+
+
+class Mismatch(ArgumentError):
+    """One item of a batch does not fit the others."""
+
+    def __init__(self, item: int, problem: str) -> None:
+        super().__init__(f"Item {item} {problem}")
+        self.item = item
+        self.problem = problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mismatch, (self.item, self.problem)
+
+
+def require_alike(values: Sequence[Any], aspect: Callable[[Any], Any], what: str, fix: str) -> None:
+    expected = aspect(values[0])
+    for item, value in enumerate(values):
+        if aspect(value) != expected:
+            raise Mismatch(item, f"has {what} {aspect(value)}, but the first has {expected}. {fix}")
+
+
+def stack(values: Sequence[Any], pool: BufferPool) -> Any:
+    if all(isinstance(value, _NUMBERS) for value in values):
+        return widen_integers(np.array(values))
+    if all(isinstance(value, Pixels) or schema.is_pillow_image(value) for value in values):
+        return stack_images([as_pixels(value) for value in values], "NCHW", pool)
+    arrays = [numeric(value) for value in values]
+    if all(array is None for array in arrays):
+        return PerSample(list(values))
+    for item, array in enumerate(arrays):
+        if array is None:
+            raise Mismatch(
+                item,
+                f"is {values[item]!r:.60}, but others are numbers. Give it a number, or keep the "
+                "values in a list with collate.List().",
+            )
+    return _stack_arrays(arrays, values, pool)
+
+
+def _stack_arrays(arrays: list[Any], values: Sequence[Any], pool: BufferPool) -> Any:
+    require_alike(
+        arrays,
+        lambda array: tuple(array.shape),
+        "shape",
+        "Collate this field with collate.Padded(), collate.Ragged() or collate.List().",
+    )
+    if schema.is_tensor(arrays[0]):
+        import torch
+
+        return torch.stack(arrays)
+    stacked = pool.empty((len(arrays), *arrays[0].shape), common_dtype(arrays, values))
+    return widen_integers(np.stack(arrays, out=stacked))
+
+
+def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndarray | Unscaled:
+    require_alike(
+        images,
+        lambda image: "x".join(map(str, image.array.shape[:2])),
+        "size",
+        "Give all images one size with Resize((height, width)) or a crop such as CenterCrop.",
+    )
+    require_alike(
+        images, lambda image: image.array.shape[2], "channel count", "Decode() them to one mode."
+    )
+    require_alike(images, lambda image: image.dtype, "dtype", "ToFloat() makes all float32.")
+    levels = images[0].levels
+    if any(image.levels != levels for image in images):
+        images, levels = [Pixels(image.chw().transpose(1, 2, 0)) for image in images], None
+    axes = (2, 0, 1) if layout == "NCHW" else (0, 1, 2)
+    views = [image.array.transpose(axes) for image in images]
+    stacked = pool.empty((len(views), *views[0].shape), views[0].dtype)
+    for view, row in zip(views, stacked, strict=True):
+        np.copyto(row, view)
+    return stacked if levels is None else Unscaled(stacked, levels, axes.index(2))
+
+
+def as_pixels(value: Any) -> Pixels:
+    if isinstance(value, Pixels):
+        return value
+    origin = Picture.of(value).origin
+    assert isinstance(origin, np.ndarray)
+    return Pixels(origin)
+
+
+def numeric(value: Any) -> Any:
+    """The value as an array, or as a tensor if NumPy lacks its dtype. `None` if it is no number."""
+    if isinstance(value, Pixels) or schema.is_pillow_image(value):
+        return as_pixels(value).chw()
+    if schema.is_tensor(value):
+        try:
+            return value.numpy(force=True)
+        except TypeError:
+            return value
+    if isinstance(value, (*_NUMBERS, list, np.ndarray)):
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            return None
+        return array if array.dtype.kind in "biufc" else None
+    return None
+
+
+def common_dtype(arrays: list[np.ndarray], values: Sequence[Any]) -> np.dtype:
+    # An empty list says nothing about its type, so its neighbours decide.
+    typed = {
+        array.dtype
+        for array, value in zip(arrays, values, strict=True)
+        if array.size or not isinstance(value, list)
+    }
+    return np.result_type(*typed) if typed else np.dtype(np.int64)
+
+
+def widen_integers(column: np.ndarray) -> np.ndarray:
+    """Integer scalars become int64, as losses and embeddings expect. uint64 would not fit."""
+    if column.ndim == 1 and column.dtype.kind in "iu" and column.dtype != np.uint64:
+        return column.astype(np.int64, copy=False)
+    return column

@@ -1,0 +1,63 @@
+"""Everything that raydl raises or warns about."""
+
+import warnings
+from typing import Any
+
+
+class RaydlError(Exception):
+    """The base of every error that raydl raises."""
+
+
+class ArgumentError(RaydlError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class ArgumentTypeError(RaydlError, TypeError):
+    """An argument, or a call, is of the wrong kind."""
+
+
+class PathError(ArgumentError, FileNotFoundError):
+    """A path leads to no data."""
+
+
+class OutOfRangeError(RaydlError, IndexError):
+    """An index lies past the end of a source or a plan."""
+
+
+class StorageError(RaydlError, OSError):
+    """The disk or the network failed. The sample itself may be fine."""
+
+
+class StalledError(RaydlError, TimeoutError):
+    """Something awaited did not come in time."""
+
+
+class SampleError(RaydlError):
+    """One sample could not be read or transformed.
+
+    `index` is its place in the loader's source, `file` the file it lies in (or `None`), and
+    `cause` says what went wrong.
+    """
+
+    def __init__(self, index: int, file: str | None, cause: str) -> None:
+        where = f" ({file})" if file else ""
+        super().__init__(f"Sample {index}{where} is bad: {cause}")
+        self.index = index
+        self.file = file
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.index, self.file, self.cause), self.__dict__
+
+
+class RaydlWarning(UserWarning):
+    """The category of raydl's warnings, for `warnings.filterwarnings`."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RaydlWarning, stacklevel=3)
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one phrase. raydl's own messages need no class name in front."""
+    return str(error) if isinstance(error, RaydlError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,236 @@
+"""Checks a user's arguments and joins the parts."""
+
+from __future__ import annotations
+
+import os
+import uuid
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from raydl import arguments, batch
+from raydl.collate.collation import Collation
+from raydl.errors import ArgumentError, ArgumentTypeError, warn
+from raydl.ray_data.handover import TrainDataset
+from raydl.reading.recipe import Recipe
+from raydl.runtime.assignment import Assignment
+from raydl.runtime.consumer import Consumer
+from raydl.runtime.settings import Readers
+from raydl.samplers.base import Sampler
+from raydl.samplers.plan import Order, Plan
+from raydl.samplers.shuffled import Shuffled
+from raydl.samplers.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
+from raydl.sources.base import Source
+from raydl.transforms.chain import Chain
+
+if TYPE_CHECKING:
+    from raydl.ray_data.shard import Shard
+
+
+class Loader(TrainDataset):
+    """Says what the batches are. Iterate over it, or give it to a Ray trainer as a dataset.
+
+    Args:
+        source: Where the samples come from.
+        global_batch_size: Samples in one step, over all ranks together.
+        sampler: Chooses each global batch. `samplers.Shuffled()` by default.
+        transform: Steps from `raydl.transforms`, applied in order.
+        collate: A function that makes a batch of a list of samples.
+        seed: The root of every random choice.
+        last_batch: What becomes of a short global batch: "partial" spreads it over the ranks,
+            "pad" fills it up with rows whose `batch.valid` is False, and "drop" leaves it out.
+        slicing: "contiguous" or "strided": which rows of a global batch a rank gets.
+        replicas: This many consecutive ranks get the same slice, for tensor parallelism.
+        meta: Attributes of `Batch` to deliver as fields too.
+        readers: Where the work runs.
+
+    Example:
+        loader = raydl.Loader(
+            sources.ImageFolder("photos"),
+            global_batch_size=256,
+            transform=[T.Decode(), T.RandomResizedCrop(224)],
+        )
+        TorchTrainer(train, datasets={"train": loader}).fit()
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        global_batch_size: int,
+        sampler: Any = None,
+        transform: Any = (),
+        collate: Any = None,
+        seed: int = 0,
+        last_batch: str = "partial",
+        slicing: str | None = None,
+        replicas: int = 1,
+        meta: Sequence[str] = (),
+        readers: Readers | None = None,
+    ) -> None:
+        batch_size = arguments.integer("global_batch_size", global_batch_size, 1)
+        seed = arguments.integer("seed", seed, None)
+        self._last_batch = arguments.choice("last_batch", last_batch, LAST_BATCH_POLICIES)
+        self._replicas = arguments.integer("replicas", replicas, 1)
+        self._readers = Readers() if readers is None else readers
+        if not isinstance(self._readers, Readers):
+            raise ArgumentTypeError(f"readers must be a raydl.Readers, not {readers!r}.")
+        meta = arguments.names("meta", meta)
+        for name in meta:
+            arguments.choice("meta", name, batch.ATTRIBUTES)
+
+        if not isinstance(source, Source):
+            raise ArgumentTypeError(f"source must come from raydl.sources, not {source!r}.")
+        if not len(source):
+            raise ArgumentError(f"The source has no samples: {source!r}.")
+        sampler = Shuffled() if sampler is None else sampler
+        if not isinstance(sampler, Sampler):
+            raise ArgumentTypeError(f"sampler must come from raydl.samplers, not {sampler!r}.")
+        sampler._check(len(source), batch_size)
+        self._slicing = arguments.choice("slicing", slicing or sampler.slicing, SLICINGS)
+        self._order = Order(sampler, len(source), batch_size, seed)
+        if last_batch == "drop" and not self.plan():
+            raise ArgumentError(
+                f'last_batch="drop" leaves no step: an epoch has fewer than {batch_size} samples. '
+                "Lower global_batch_size, or keep the short batch."
+            )
+        self._recipe = Recipe(source, Chain(transform), Collation(collate), seed, meta)
+        self._recipe.check()
+        self._own = Consumer(self._whole())
+        self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
+
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch of whole global batches, as torch tensors."""
+        return self._own.one_pass(self._own.arrival.torch)
+
+    def __len__(self) -> int:
+        """The steps in an epoch."""
+        return self._own.num_steps()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return (
+            f"Loader({self._recipe.source!r}, global_batch_size={self._order.batch_size}, "
+            f"sampler={type(self._order.sampler).__name__})"
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next `iter(loader)`."""
+        self._own.set_epoch(epoch)
+
+    def stats(self) -> str:
+        """What `iter(loader)` has delivered, and how long it kept the caller waiting."""
+        return self._own.stats()
+
+    def plan(self, epoch: int = 0) -> Plan:
+        """An epoch's global batches as indices, with no Ray and no sample read."""
+        return Plan(self._order, arguments.integer("epoch", epoch), self._last_batch == "drop")
+
+    def streaming_split(
+        self, n: int, *, equal: bool = True, locality_hints: Sequence[str] | None = None
+    ) -> list[Shard]:
+        """`n` picklable shards that share one coordinator. Ray Train calls this by itself.
+
+        All have the same number of steps, whatever `equal` says. `locality_hints`, the node of
+        each consumer, tell how many shards share a node's cores.
+        """
+        n = arguments.integer("n", n, 1)
+        nodes = [""] * n if locality_hints is None else list(locality_hints)
+        if len(nodes) != n:
+            raise ArgumentError(f"locality_hints names {len(nodes)} nodes for {n} shards.")
+        name = _coordinator_name()
+        return [
+            self._shard(self._assign(part, rank, n, nodes.count(nodes[rank]), name))
+            for rank, part in enumerate(self._slices(n))
+        ]
+
+    def iterator(self) -> Shard:
+        """One shard of whole global batches."""
+        return self._shard(self._whole())
+
+    def shard(self, rank: int, world_size: int) -> Shard:
+        """One rank's shard, for a process that builds its own loader, as under `torchrun`.
+
+        It starts no Ray. Where none runs, it reads with threads in this process.
+        """
+        world_size = arguments.integer("world_size", world_size, 1)
+        if arguments.integer("rank", rank) >= world_size:
+            raise ArgumentError(f"rank must be below world_size, {world_size}, but is {rank}.")
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        assignment = self._assign(
+            self._slices(world_size)[rank], rank, world_size, neighbours, None
+        )
+        return self._shard(replace(assignment, may_start_ray=False))
+
+    def close(self) -> None:
+        """End the actors of this loader and of its shards in this process."""
+        for consumer in [self._own, *self._consumers]:
+            consumer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_consumers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _consumers=weakref.WeakSet())
+        self._own.assignment = self._whole()  # A copy has a coordinator of its own.
+
+    def _slices(self, world_size: int) -> list[Slice]:
+        batch_size = self._order.batch_size
+        count, odd = divmod(world_size, self._replicas)
+        if odd:
+            raise ArgumentError(f"replicas={self._replicas} does not divide {world_size} ranks.")
+        if batch_size < count:
+            raise ArgumentError(
+                f"global_batch_size={batch_size} is too small for {count} ranks with a slice of "
+                f"their own. Make it at least {count}."
+            )
+        if batch_size % count:
+            warn(
+                f"global_batch_size={batch_size} does not divide among {count} ranks, so some get "
+                f"{batch_size // count} rows and some one more. Weight the loss by "
+                "batch.global_size, or choose a multiple."
+            )
+        self._order.sampler._check_world(batch_size, count)
+        return [
+            Slice(rank // self._replicas, count, batch_size, self._slicing, self._last_batch)
+            for rank in range(world_size)
+        ]
+
+    def _whole(self) -> Assignment:
+        part = Slice(0, 1, self._order.batch_size, self._slicing, self._last_batch)
+        name = None if self._readers.per_shard == 0 else _coordinator_name()
+        return self._assign(part, 0, 1, 1, name)
+
+    def _assign(
+        self, part: Slice, rank: int, world_size: int, neighbours: int, coordinator: str | None
+    ) -> Assignment:
+        return Assignment(
+            self._recipe,
+            self._order,
+            self._readers,
+            part,
+            rank,
+            world_size,
+            neighbours,
+            coordinator,
+        )
+
+    def _shard(self, assignment: Assignment) -> Shard:
+        from raydl.ray_data.shard import Shard
+
+        consumer = Consumer(assignment)
+        self._consumers.add(consumer)
+        return Shard(consumer)
+
+
+def _coordinator_name() -> str:
+    return f"raydl-coordinator-{uuid.uuid4().hex}"

@@ -1,0 +1,46 @@
+"""Shuffles that are evaluated at any position, in constant memory."""
+
+from typing import Any
+
+import numpy as np
+
+from raydl.randomness import derive
+
+# A round adds few bits of randomness to a tiny grid, so small sizes take more of them.
+_SMALL = 256
+_ROUNDS_IF_SMALL = 24
+_ROUNDS = 8
+_SPREAD = np.uint64(0xD6E8FEB86659FD93)
+
+
+def permute(positions: Any, size: Any, key: Any) -> np.ndarray:
+    """What stands at `positions` in the shuffle of `range(size)` that `key` names.
+
+    `size` and `key` are scalars, or arrays with a value for each position.
+    """
+    values = np.asarray(positions).astype(np.uint64)
+    sizes = np.broadcast_to(np.asarray(size).astype(np.uint64), values.shape)
+    keys = np.broadcast_to(np.asarray(key, np.uint64), values.shape)
+    small = sizes <= _SMALL
+    for chosen, rounds in ((small, _ROUNDS_IF_SMALL), (~small, _ROUNDS)):
+        # The grid has a few more cells than `size`. Whatever lands in one moves on again.
+        moving = np.flatnonzero(chosen)
+        while moving.size:
+            values[moving] = _feistel(values[moving], sizes[moving], keys[moving], rounds)
+            moving = moving[values[moving] >= sizes[moving]]
+    return values.astype(np.int64)
+
+
+def _feistel(values: np.ndarray, sizes: np.ndarray, keys: np.ndarray, rounds: int) -> np.ndarray:
+    """Permute a near-square grid by shifting rows and columns in turn, each by its own hash."""
+    width = np.ceil(np.sqrt(sizes)).astype(np.uint64)
+    height = (sizes + width - np.uint64(1)) // width
+    row, column = np.divmod(values, width)
+    for round_key in derive(0, np.arange(rounds)):
+        shift = ((row + round_key) ^ keys) * _SPREAD
+        shift = (shift ^ (shift >> 32)) * _SPREAD
+        shift = (shift ^ (shift >> 32)) * _SPREAD
+        column = column + ((shift >> 32) * width >> 32)
+        column = np.minimum(column, column - width)  # Modulo, since the difference wraps around.
+        row, column, height, width = column, row, width, height
+    return row * width + column

@@ -1,0 +1,1 @@
+"""From a ticket to a batch, in one process and without Ray."""

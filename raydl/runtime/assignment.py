@@ -1,0 +1,21 @@
+"""One consumer's share of a loader's work. It is plain data, so it can be sent anywhere."""
+
+from dataclasses import dataclass
+
+from raydl.reading.recipe import Recipe
+from raydl.runtime.settings import Readers
+from raydl.samplers.plan import Order
+from raydl.samplers.slicing import Slice
+
+
+@dataclass(frozen=True)
+class Assignment:
+    recipe: Recipe
+    order: Order
+    readers: Readers
+    part: Slice
+    rank: int
+    world_size: int
+    shards_on_node: int
+    coordinator: str | None  # The name of the split's actor; without one, the consumer plans.
+    may_start_ray: bool = True

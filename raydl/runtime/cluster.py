@@ -1,0 +1,49 @@
+"""What raydl asks of the Ray cluster: a connection, this node's size, and a place for actors."""
+
+import os
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raydl.runtime.settings import Readers
+
+
+def connect() -> None:
+    if not ray.is_initialized():
+        ray.init()
+
+
+def session() -> tuple[str, str] | None:
+    """Changes with every `ray.init()`. Handles from another session are dead."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_job_id(), context.get_node_id()
+
+
+def cores_here() -> int:
+    cores = len(os.sched_getaffinity(0))
+    here = ray.get_runtime_context().get_node_id()
+    # Ray knows of a container's CPU quota, and of a user's wish to take fewer cores.
+    offered = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["NodeID"] == here]
+    return min(cores, int(offered[0])) if offered and offered[0] >= 1 else cores
+
+
+def on_this_node() -> dict[str, Any]:
+    """Actor options that reserve nothing, and so can neither starve Ray Train nor wait for it."""
+    here = ray.get_runtime_context().get_node_id()
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=False)}
+
+
+def reader_options(readers: Readers) -> dict[str, Any]:
+    if readers.placement == "local":
+        return on_this_node()
+    custom = dict(readers.resources or {"CPU": 1})
+    return {
+        "num_cpus": custom.pop("CPU", 0),
+        "num_gpus": custom.pop("GPU", 0),
+        "memory": custom.pop("memory", None),
+        "resources": custom,
+        "scheduling_strategy": "SPREAD",
+    }

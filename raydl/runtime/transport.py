@@ -1,0 +1,88 @@
+"""Results that need care to cross from an actor to its consumer."""
+
+import io
+import pickle
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ray import cloudpickle
+
+from raydl.collate.columns import Untouched
+from raydl.errors import RaydlError, describe
+from raydl.schema import is_tensor
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception as a result. It is raised when its step's turn comes, with its own type."""
+
+    error: bytes
+    cause: bytes | None
+    summary: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Raised":
+        cause = _dumps_or_empty(error.__cause__) if error.__cause__ else None
+        origin = error.__cause__ or error
+        own = isinstance(origin, RaydlError)  # Its message says it all.
+        trace = "" if own else "".join(traceback.format_exception(origin))
+        return cls(_dumps_or_empty(error), cause, describe(error), trace)
+
+    def rebuild(self) -> BaseException:
+        error = _loads_or_none(self.error) or RaydlError(self.summary)
+        error.__cause__ = _loads_or_none(self.cause)
+        if self.trace:
+            error.add_note(f"\nIn raydl's actor:\n{self.trace}")
+        return error
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A collate function's result, with its arrays and tensors apart so that they travel fast."""
+
+    outline: bytes
+    buffers: list[np.ndarray]
+
+    @classmethod
+    def of(cls, result: Untouched) -> "Packed":
+        buffers: list[pickle.PickleBuffer] = []
+        file = io.BytesIO()
+        _TensorPickler(file, protocol=5, buffer_callback=buffers.append).dump(result)
+        return cls(file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
+
+    def rebuild(self) -> Untouched:
+        # Copies, because the object store's memory is read-only.
+        return pickle.loads(self.outline, buffers=[buffer.copy().data for buffer in self.buffers])
+
+
+class _TensorPickler(cloudpickle.CloudPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if is_tensor(value) and type(value).__name__ == "Tensor" and not vars(value):
+            try:
+                return _tensor, (value.numpy(),)
+            except (TypeError, RuntimeError):  # No NumPy dtype, not on the CPU, or has a gradient.
+                pass
+        return super().reducer_override(value)
+
+
+def _tensor(array: np.ndarray) -> Any:
+    import torch
+
+    return torch.from_numpy(array)
+
+
+def _dumps_or_empty(error: BaseException) -> bytes:
+    try:
+        return cloudpickle.dumps(error)
+    except Exception:
+        return b""
+
+
+def _loads_or_none(pickled: bytes | None) -> BaseException | None:
+    try:
+        return pickle.loads(pickled) if pickled else None
+    except Exception:  # Many exception classes cannot be rebuilt from their args.
+        return None

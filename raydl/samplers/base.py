@@ -1,0 +1,99 @@
+"""The sampler protocol."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydl import arguments
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """What a sampler knows: the epoch's `number`, the source's `size`, and the loader's global
+    `batch_size` and `seed`."""
+
+    number: int
+    size: int
+    batch_size: int
+    seed: int
+
+
+class GlobalBatch(NamedTuple):
+    indices: np.ndarray
+    began: np.ndarray | None = None  # For each position, the step where its sequence began.
+
+
+class Sampler(ABC):
+    """Chooses the indices of each global batch. Both methods must be pure.
+
+    Example:
+        class Backwards(samplers.Sampler):
+            def num_steps(self, epoch):
+                return epoch.size // epoch.batch_size
+
+            def batch(self, epoch, step):
+                top = epoch.size - 1 - step * epoch.batch_size
+                return range(top, top - epoch.batch_size, -1)
+    """
+
+    slicing = "contiguous"
+
+    @abstractmethod
+    def num_steps(self, epoch: Epoch) -> int | None:
+        """The number of global batches in `epoch`, or `None` if it never ends."""
+
+    @abstractmethod
+    def batch(self, epoch: Epoch, step: int) -> Any:
+        """The indices of one global batch: at least one, and at most `epoch.batch_size`."""
+
+    def _check(self, size: int, batch_size: int) -> None:  # noqa: B027
+        """Refuse a source or batch size that this sampler cannot serve."""
+
+    def _check_world(self, batch_size: int, world_size: int) -> None:  # noqa: B027
+        """Warn if this many ranks would defeat the sampler's purpose."""
+
+    def _batches(self, epoch: Epoch, start: int, stop: int) -> list[GlobalBatch]:
+        """The batches of a range of steps, or as many of them as the epoch has."""
+        name = f"{type(self).__name__}.batch()"
+        return [
+            GlobalBatch(arguments.integers(name, self.batch(epoch, step)))
+            for step in self._steps(epoch, start, stop)
+        ]
+
+    def _is_endless(self, epoch: Epoch) -> bool:
+        return self._count(epoch) is None
+
+    def _steps(self, epoch: Epoch, start: int, stop: int) -> range:
+        count = self._count(epoch)
+        return range(start, stop if count is None else min(stop, count))
+
+    def _count(self, epoch: Epoch) -> int | None:
+        name = f"{type(self).__name__}.num_steps()"
+        return arguments.optional_integer(name, self.num_steps(epoch))
+
+
+class FlatSampler(Sampler):
+    """A sampler whose epoch is one long sequence of indices, cut into batches."""
+
+    @abstractmethod
+    def _length(self, epoch: Epoch) -> int | None:
+        """The length of the sequence, or `None` if it is endless."""
+
+    @abstractmethod
+    def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
+        """The indices at some places of the sequence."""
+
+    def num_steps(self, epoch: Epoch) -> int | None:
+        length = self._length(epoch)
+        return None if length is None else -(-length // epoch.batch_size)
+
+    def batch(self, epoch: Epoch, step: int) -> np.ndarray:
+        return self._batches(epoch, step, step + 1)[0].indices
+
+    def _batches(self, epoch: Epoch, start: int, stop: int) -> list[GlobalBatch]:
+        size, length = epoch.batch_size, self._length(epoch)
+        end = stop * size if length is None else min(stop * size, length)
+        indices = self._at(epoch, np.arange(start * size, end))
+        return [GlobalBatch(indices[at : at + size]) for at in range(0, len(indices), size)]

@@ -1,0 +1,17 @@
+import numpy as np
+
+from raydl.samplers.base import Epoch, FlatSampler
+
+
+class Sequential(FlatSampler):
+    """Every sample once an epoch, in the source's order.
+
+    Example:
+        raydl.Loader(held_out, global_batch_size=256, sampler=samplers.Sequential())
+    """
+
+    def _length(self, epoch: Epoch) -> int:
+        return epoch.size
+
+    def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
+        return places

@@ -1,0 +1,19 @@
+import numpy as np
+
+from raydl.permutation import permute
+from raydl.randomness import key
+from raydl.samplers.base import Epoch, FlatSampler
+
+
+class Shuffled(FlatSampler):
+    """Every sample once an epoch, in a new order each time, using constant memory.
+
+    Example:
+        raydl.Loader(photos, global_batch_size=256, sampler=samplers.Shuffled(), seed=7)
+    """
+
+    def _length(self, epoch: Epoch) -> int:
+        return epoch.size
+
+    def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
+        return permute(places, epoch.size, key("shuffled", epoch.seed, epoch.number))

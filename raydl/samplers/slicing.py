@@ -1,0 +1,70 @@
+"""Which rows of a global batch a rank gets. Pure functions of integers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from raydl.samplers.base import GlobalBatch
+from raydl.samplers.plan import Position
+
+SLICINGS = ("contiguous", "strided")
+LAST_BATCH_POLICIES = ("partial", "pad", "drop")
+
+
+class Ticket(NamedTuple):
+    """One rank's rows of one step: all that a reader needs in order to produce them."""
+
+    at: Position
+    after: Position  # Where the run goes on.
+    indices: np.ndarray
+    positions: np.ndarray  # In the global batch. Those from `global_size` on are fillers.
+    began: np.ndarray | None
+    global_size: int
+
+    @property
+    def valid(self) -> np.ndarray:
+        return self.positions < self.global_size
+
+    @property
+    def first(self) -> np.ndarray:
+        if self.began is None:
+            return np.zeros(len(self.indices), bool)
+        return self.began == self.at.step
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Part `number` of `count` of each global batch.
+
+    10 samples, global batch 4, 2 parts; a dot is a filler:
+
+        "partial"  [0 1] [4 5] [8]      "pad"  [0 1] [4 5] [8 9]      "drop"  [0 1] [4 5]
+                   [2 3] [6 7] [9]             [2 3] [6 7] [. .]              [2 3] [6 7]
+    """
+
+    number: int
+    count: int
+    batch_size: int
+    slicing: str
+    last_batch: str
+
+    @property
+    def size(self) -> int:
+        return len(self.positions(self.batch_size))
+
+    def positions(self, rows: int) -> np.ndarray:
+        """This part's places in a global batch of `rows` real rows."""
+        total = self.batch_size if self.last_batch == "pad" else max(rows, self.count)
+        if self.slicing == "strided":
+            return np.arange(self.number, total, self.count)
+        share, extra = divmod(total, self.count)
+        start = self.number * share + min(self.number, extra)
+        return np.arange(start, start + share + (self.number < extra))
+
+    def ticket(self, batch: GlobalBatch, at: Position, after: Position) -> Ticket:
+        rows = len(batch.indices)
+        positions = self.positions(rows)
+        real = positions % rows
+        began = None if batch.began is None else batch.began[real]
+        return Ticket(at, after, batch.indices[real], positions, began, rows)

@@ -1,0 +1,79 @@
+"""A schema is a tree shaped like a sample, whose leaves say what each field holds."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raydl import tree
+from raydl.tree import Tree
+
+
+@dataclass(frozen=True)
+class Array:
+    """Numbers of one dtype. `None` in the shape stands for any length."""
+
+    dtype: str
+    shape: tuple[int | None, ...] = ()
+
+    def __str__(self) -> str:
+        return f"an array of {self.dtype}, shape {self.shape}" if self.shape else self.dtype
+
+
+@dataclass(frozen=True)
+class Image:
+    """Decoded pixels."""
+
+    channels: int
+    dtype: str = "uint8"
+
+    def __str__(self) -> str:
+        return f"a decoded {self.channels}-channel {self.dtype} image"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A value that is not numeric."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+BYTES = Kind("bytes")
+TEXT = Kind("a string")
+UNKNOWN = Kind("a Python object")
+
+
+def is_tensor(value: Any) -> bool:
+    # Without importing torch: tables are read by processes that never need it.
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_pillow_image(value: Any) -> bool:
+    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
+
+
+def infer(sample: Tree) -> Tree:
+    return tree.map_leaves(sample, lambda _, value: kind_of(value))
+
+
+def kind_of(value: Any) -> Array | Image | Kind:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return BYTES
+    if isinstance(value, str):
+        return TEXT
+    if is_pillow_image(value):
+        return Image({"L": 1, "RGBA": 4}.get(value.mode, 3))
+    if is_tensor(value):
+        return Array(str(value.dtype).removeprefix("torch."), tuple(value.shape))
+    if isinstance(value, int | float | list | np.ndarray | np.generic):
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            return UNKNOWN
+        if array.dtype.kind in "biufc":
+            return Array(array.dtype.name, array.shape)
+    return UNKNOWN

@@ -1,0 +1,6 @@
+"""Sources turn an index into a raw sample."""
+
+from raydl.sources.base import Source
+from raydl.sources.image_folder import ImageFolder
+
+__all__ = ["ImageFolder", "Source"]

@@ -1,0 +1,153 @@
+"""What every indexed source can do."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydl import arguments, schema
+from raydl.errors import ArgumentError, OutOfRangeError, SampleError, describe
+from raydl.failure import Failure
+from raydl.randomness import derive
+from raydl.sources.splitting import split_indices
+from raydl.tree import Fields, Tree
+
+_TRIES_FOR_AN_EXAMPLE = 8
+
+
+class Source(ABC):
+    """Samples that can be read in any order. `source[i]` is the raw sample.
+
+    Example:
+        train, held_out = source.split([0.9, 0.1], stratify="label")
+    """
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Tree:
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise OutOfRangeError(f"Index {index} is outside a source of {len(self)} samples.")
+        (sample,) = self._samples(np.array([index % len(self)]))
+        return sample
+
+    def column(self, name: str) -> np.ndarray:
+        """One field of every sample, such as the labels for a sampler."""
+        field, values = Fields(name), []
+        for start in range(0, len(self), 256):
+            for sample in self._samples(np.arange(start, min(start + 256, len(self)))):
+                found: list[Any] = []
+                field.replace(sample, lambda _, value, found=found: found.append(value))  # type: ignore[misc]
+                values.append(found[0])
+        return as_column(values)
+
+    def subset(self, indices: Any) -> Selection:
+        """A source of just these samples, in this order."""
+        chosen = arguments.integers("indices", indices)
+        arguments.check_in_range("indices", chosen, len(self))
+        return Selection(self, chosen)
+
+    def split(
+        self, fractions: Sequence[float], stratify: Any = None, seed: int = 0
+    ) -> list[Selection]:
+        """Disjoint random subsets that together hold every sample.
+
+        `stratify` is a field's name, or a label for each sample. Each class is then divided in
+        the same proportions.
+        """
+        labels = self.column(stratify) if isinstance(stratify, str) else stratify
+        return [Selection(self, part) for part in split_indices(len(self), fractions, labels, seed)]
+
+    @abstractmethod
+    def _read(self, indices: np.ndarray, keys: np.ndarray) -> list[Tree | Failure]:
+        """The samples at `indices`. `keys` seed whatever user code runs for each."""
+
+    def _file(self, index: int) -> str | None:
+        """Where a sample is stored, for error messages."""
+        return None
+
+    def _schema(self) -> Tree | None:
+        """The schema of the samples, or `None` if it cannot be told."""
+        example = self._example()
+        return None if example is None else schema.infer(example)
+
+    def _example(self) -> Tree | None:
+        """The first good sample. Bad ones are reported when their turn comes."""
+        for index in range(min(len(self), _TRIES_FOR_AN_EXAMPLE)):
+            try:
+                return self[index]
+            except SampleError:
+                continue
+        return None
+
+    def _error(self, index: int, failure: Failure) -> SampleError:
+        error = SampleError(index, self._file(index), describe(failure.error))
+        error.__cause__ = failure.error
+        return error
+
+    def _samples(self, indices: np.ndarray) -> Iterator[Tree]:
+        for index, sample in zip(indices, self._read(indices, derive(0, indices)), strict=True):
+            if isinstance(sample, Failure):
+                raise self._error(int(index), sample)
+            yield sample
+
+
+class Selection(Source):
+    """Some samples of another source, with its `classes`, `labels` and `paths` if it has them."""
+
+    def __init__(self, parent: Source, indices: np.ndarray) -> None:
+        self._parent: Any = parent
+        self._indices = indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __repr__(self) -> str:
+        return f"{self._parent!r}.subset({len(self):,} samples)"
+
+    @property
+    def classes(self) -> list[str]:
+        return self._parent.classes
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        labels = self._parent.labels
+        return None if labels is None else labels[self._indices]
+
+    @property
+    def paths(self) -> Sequence[str]:
+        return self._parent.paths.take(self._indices)
+
+    def column(self, name: str) -> np.ndarray:
+        if type(self._parent).column is Source.column:  # It would read the samples left out too.
+            return super().column(name)
+        return self._parent.column(name)[self._indices]
+
+    def _read(self, indices: np.ndarray, keys: np.ndarray) -> list[Tree | Failure]:
+        return self._parent._read(self._indices[indices], keys)
+
+    def _file(self, index: int) -> str | None:
+        return self._parent._file(int(self._indices[index]))
+
+    def _schema(self) -> Tree | None:
+        return self._parent._schema()
+
+
+def as_column(values: list[Any]) -> np.ndarray:
+    """Numbers and equal arrays stack; anything else gives an array of objects."""
+    kinds = {schema.kind_of(value) for value in values}
+    shapes = {kind.shape if isinstance(kind, schema.Array) else None for kind in kinds}
+    if len(shapes) == 1 and None not in shapes:
+        return np.array([np.asarray(value) for value in values])
+    return np.fromiter(values, object, len(values))
+
+
+def no_such_column(name: str, existing: Sequence[str]) -> ArgumentError:
+    return ArgumentError(
+        f"There is no column {name!r}. The columns are {arguments.listed(existing, 40)}."
+    )

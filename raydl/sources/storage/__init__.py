@@ -1,0 +1,1 @@
+"""Listing and reading files, wherever they are."""

@@ -1,0 +1,136 @@
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from raydl import arguments, schema
+from raydl.errors import ArgumentError
+from raydl.randomness import Draws
+from raydl.transforms import options
+from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.pad import fill_for, padded
+from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.picture import Picture
+
+
+class CenterCrop(ImageTransform):
+    """Keep the middle of the image. One that is too small is padded with zeros.
+
+    Example:
+        transform = [T.Decode(), T.Resize(256), T.CenterCrop(224)]
+    """
+
+    def __init__(self, size: int | Sequence[int], *, field: Field = "image") -> None:
+        super().__init__(field)
+        self.size = options.size("size", size)
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        top, left = (
+            round((have - want) / 2) if have >= want else -((want - have) // 2)
+            for have, want in zip(picture.size, self.size, strict=True)
+        )
+        return _window(picture, top, left, *self.size)
+
+
+class RandomCrop(ImageTransform):
+    """Keep a window of `size` at a random place, after any padding.
+
+    Example:
+        transform = [T.Decode(), T.RandomCrop(32, padding=4)]
+    """
+
+    _random = True
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        padding: int | Sequence[int] | None = None,
+        pad_if_needed: bool = False,
+        fill: float | Sequence[float] = 0,
+        padding_mode: str = "constant",
+        *,
+        field: Field = "image",
+        shared: bool = True,
+    ) -> None:
+        super().__init__(field, shared)
+        self.size = options.size("size", size)
+        self.padding = options.padding(0 if padding is None else padding)
+        self.pad_if_needed = arguments.flag("pad_if_needed", pad_if_needed)
+        self.fill = options.per_channel("fill", fill)
+        self.padding_mode = arguments.choice("padding_mode", padding_mode, options.PADDING_MODES)
+
+    def _kind(self, before: schema.Image) -> schema.Image:
+        fill_for(before.channels, before.dtype, self.fill)
+        return before
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        left, top, right, bottom = self.padding
+        spare_rows = top + picture.size[0] + bottom - self.size[0]
+        spare_columns = left + picture.size[1] + right - self.size[1]
+        if min(spare_rows, spare_columns) < 0 and not self.pad_if_needed:
+            raise ValueError(
+                f"the image is {picture.size[0]}x{picture.size[1]}, too small for a crop of "
+                f"{self.size[0]}x{self.size[1]}. Resize it first, or set pad_if_needed=True"
+            )
+        # What is missing goes on both sides, which leaves that much room to choose from.
+        rows, columns = max(-spare_rows, 0), max(-spare_columns, 0)
+        sides = (left + columns, top + rows, right + columns, bottom + rows)
+        if any(sides):
+            yield padded(picture, sides, self.padding_mode, self.fill)
+        corner = draws.below(abs(spare_rows) + 1), draws.below(abs(spare_columns) + 1)
+        yield ops.Crop(*corner, *self.size)
+
+
+class RandomResizedCrop(ImageTransform):
+    """Keep a window of random area (`scale`) and aspect (`ratio`), and resize it to `size`.
+
+    Example:
+        transform = [T.Decode(), T.RandomResizedCrop(224, scale=(0.35, 1.0))]
+    """
+
+    _random = True
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        interpolation: Any = "bilinear",
+        antialias: bool = True,
+        *,
+        field: Field = "image",
+        shared: bool = True,
+    ) -> None:
+        super().__init__(field, shared)
+        self.size = options.size("size", size)
+        self.scale = arguments.interval("scale", scale, low=0)
+        self.ratio = arguments.interval("ratio", ratio, low=0)
+        if not self.ratio[0]:
+            raise ArgumentError(f"ratio must be above 0, not {ratio}.")
+        self.interpolation = options.interpolation(interpolation)
+        self.antialias = arguments.flag("antialias", antialias)
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        yield self._choose(*picture.size, draws)
+        yield ops.Resize(*self.size, self.interpolation, self.antialias)
+
+    def _choose(self, height: int, width: int, draws: Draws) -> ops.Crop:
+        for _ in range(10):
+            area = height * width * draws.uniform(*self.scale)
+            aspect = draws.log_uniform(*self.ratio)
+            rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < rows <= height and 0 < columns <= width:
+                corner = draws.below(height - rows + 1), draws.below(width - columns + 1)
+                return ops.Crop(*corner, rows, columns)
+        # Nothing fitted: take the largest central window of an allowed aspect.
+        rows = max(min(height, round(width / self.ratio[0])), 1)
+        columns = max(min(width, round(height * self.ratio[1])), 1)
+        return ops.Crop((height - rows) // 2, (width - columns) // 2, rows, columns)
+
+
+def _window(picture: Picture, top: int, left: int, height: int, width: int) -> Iterator[ops.Op]:
+    """A crop that may reach outside the picture, where it finds zeros."""
+    beyond = (-left, -top, left + width - picture.size[1], top + height - picture.size[0])
+    if max(beyond) > 0:
+        left_pad, top_pad, right_pad, bottom_pad = (max(side, 0) for side in beyond)
+        yield padded(picture, (left_pad, top_pad, right_pad, bottom_pad))
+    yield ops.Crop(max(top, 0), max(left, 0), height, width)

@@ -1,0 +1,73 @@
+from collections.abc import Iterator, Sequence
+
+from raydl import schema
+from raydl.errors import ArgumentError, warn
+from raydl.randomness import Draws
+from raydl.transforms import options
+from raydl.transforms.base import Field, ImageTransform, for_each_leaf
+from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.picture import Picture, image_kind
+from raydl.tree import Path, Tree
+
+
+class ToFloat(ImageTransform):
+    """uint8 to float32 between 0 and 1. A float image stays as it is.
+
+    Example:
+        transform = [T.Decode(), T.Resize((224, 224)), T.ToFloat()]
+    """
+
+    def __init__(self, *, field: Field = "image") -> None:
+        super().__init__(field)
+
+    def _kind(self, before: schema.Image) -> schema.Image:
+        return schema.Image(before.channels, "float32")
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        if picture.kind.dtype == "uint8":
+            yield ops.Levels((1 / 255,) * picture.kind.channels, (0.0,) * picture.kind.channels)
+
+
+class Normalize(ToFloat):
+    """`(value - mean) / std` for each channel. A uint8 image is first scaled to between 0 and 1.
+
+    Example:
+        T.Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+    """
+
+    def __init__(
+        self,
+        mean: float | Sequence[float],
+        std: float | Sequence[float],
+        inplace: bool = False,  # torchvision's; here there is never a copy to save.
+        *,
+        field: Field = "image",
+    ) -> None:
+        super().__init__(field=field)
+        self.mean = options.per_channel("mean", mean)
+        self.std = options.per_channel("std", std)
+        if 0 in self.std:
+            raise ArgumentError(f"std must not be zero, but is {std!r}.")
+
+    def _check(self, fields: Tree) -> Tree:
+        def check_scale(_: Path, leaf: object) -> None:
+            if image_kind(leaf).dtype == "uint8" and max(self.mean) > 1:
+                warn(
+                    f"Normalize scales pixels to between 0 and 1 first, but mean is {self.mean}. "
+                    "If mean and std are for values up to 255, divide both by 255."
+                )
+
+        for_each_leaf(self._fields, fields, check_scale)
+        return super()._check(fields)
+
+    def _kind(self, before: schema.Image) -> schema.Image:
+        options.for_channels("mean", self.mean, before.channels)
+        options.for_channels("std", self.std, before.channels)
+        return super()._kind(before)
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        yield from super()._ops(picture, draws)
+        mean = options.for_channels("mean", self.mean, picture.kind.channels)
+        std = options.for_channels("std", self.std, picture.kind.channels)
+        gain = tuple(1 / s for s in std)
+        yield ops.Levels(gain, tuple(-m * g for m, g in zip(mean, gain, strict=True)))

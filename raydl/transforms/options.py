@@ -1,0 +1,54 @@
+"""Arguments that several transforms take in torchvision's forms."""
+
+import numbers
+from typing import Any
+
+from raydl import arguments
+from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.transforms.pixels.ops import Size
+
+FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic")
+PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+
+
+def several(value: Any) -> list[Any]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def size(name: str, value: Any) -> Size:
+    sides = [arguments.integer(name, side, 1) for side in several(value)]
+    if len(sides) not in (1, 2):
+        raise ArgumentError(f"{name} must be one number or (height, width), not {value!r}.")
+    return sides[0], sides[-1]
+
+
+def interpolation(value: Any, allowed: tuple[str, ...] = FILTERS) -> str:
+    """From a name, torchvision's `InterpolationMode` or Pillow's constant."""
+    value = getattr(value, "value", value)
+    name: Any = _PILLOW_FILTERS.get(value, value) if isinstance(value, int) else value
+    return arguments.choice("interpolation", name, allowed)
+
+
+def padding(value: Any) -> tuple[int, int, int, int]:
+    """Left, top, right and bottom."""
+    sides = [arguments.integer("padding", side) for side in several(value)]
+    if len(sides) not in (1, 2, 4):
+        raise ArgumentError(f"padding must be 1, 2 or 4 numbers, not {value!r}.")
+    left, top, right, bottom = sides * (4 // len(sides))
+    return left, top, right, bottom
+
+
+def per_channel(name: str, value: Any) -> tuple[float, ...]:
+    values = several(value)
+    if not values or not all(isinstance(each, numbers.Real) for each in values):
+        raise ArgumentTypeError(f"{name} must be a number, or one a channel, not {value!r}.")
+    return tuple(arguments.number(name, each) for each in values)
+
+
+def for_channels(name: str, values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    if len(values) not in (1, channels):
+        raise ArgumentError(f"{name} has {len(values)} values for {channels} channels.")
+    return values * (channels // len(values))

@@ -1,0 +1,114 @@
+"""Image files: what their headers say, and Pillow's decoding of whatever DALI does not take."""
+
+import io
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydl.errors import RaydlError, describe
+from raydl.transforms.pixels.ops import Size
+
+CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
+_ORIENTATION_TAG = 0x0112
+_BASELINE_OR_PROGRESSIVE = (0xC0, 0xC1, 0xC2)
+_APP1, _START_OF_SCAN = 0xE1, 0xDA
+# Pillow knows more, but some of those run outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
+
+
+class BadImage(RaydlError):
+    """The bytes are no image, or a damaged one."""
+
+
+class Encoded(NamedTuple):
+    data: bytes
+    size: Size  # As stored, before any EXIF turn.
+    orientation: int
+    plain_jpeg: bool  # Whole and ordinary, so that decoding just a region of it is safe.
+
+
+def read_header(data: bytes) -> Encoded:
+    if (jpeg := _plain_jpeg(data)) is not None:
+        return jpeg
+    image = _open(data)
+    # Pillow turns a TIFF upright by itself, and finds a PNG's late EXIF only by decoding it.
+    orientation = 1 if image.format == "TIFF" else _orientation(image.info.get("exif", b""))
+    return Encoded(data, (image.height, image.width), orientation, plain_jpeg=False)
+
+
+def decode_with_pillow(data: bytes, mode: str) -> np.ndarray:
+    image = _open(data)
+    try:
+        return pillow_pixels(image, mode)
+    except Exception as error:
+        raise BadImage(f"the {image.format} image is damaged ({describe(error)})") from error
+
+
+def pillow_pixels(image: Any, mode: str) -> np.ndarray:
+    """An HWC uint8 array in one of the modes of `CHANNELS`."""
+    from PIL import Image
+
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit values, not scale them.
+        scaled = (np.asarray(image).clip(0, 65535).astype(np.uint32) + 128) // 257
+        image = Image.fromarray(scaled.astype(np.uint8))
+    elif image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")
+    pixels = np.array(image.convert("RGB" if mode == "BGR" else mode))
+    return np.ascontiguousarray(pixels[..., ::-1]) if mode == "BGR" else np.atleast_3d(pixels)
+
+
+def _open(data: bytes) -> Any:
+    from PIL import Image, UnidentifiedImageError
+
+    if not data:
+        raise BadImage("the file is empty")
+    Image.init()
+    try:
+        return Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
+    except UnidentifiedImageError:
+        raise BadImage(f"it is no image of a known format; it begins {data[:24]!r}") from None
+    except Exception as error:
+        raise BadImage(f"the image's header is unusable ({describe(error)})") from error
+
+
+def _plain_jpeg(data: bytes) -> Encoded | None:
+    """Walk a JPEG's segments, at a tenth of Pillow's cost. Anything odd is left to Pillow."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    at, size, orientation = 2, None, None
+    try:
+        while True:
+            start, marker, length = struct.unpack_from(">BBH", data, at)
+            if start != 0xFF or marker == 0xFF or length < 2:
+                return None
+            if marker == _START_OF_SCAN:
+                break
+            if marker in _BASELINE_OR_PROGRESSIVE:
+                bits, height, width = struct.unpack_from(">BHH", data, at + 4)
+                size = (height, width) if bits == 8 and height and width else None
+            elif marker == _APP1 and orientation is None and data.startswith(b"Exif\0", at + 4):
+                orientation = _orientation(data[at + 4 : at + 2 + length])
+            at += 2 + length
+    except struct.error:
+        return None
+    # A file that was cut short would pass or fail depending on the region decoded.
+    if size is None or data.rfind(b"\xff\xd9") < at:
+        return None
+    return Encoded(data, size, orientation or 1, plain_jpeg=True)
+
+
+def _orientation(exif: bytes) -> int:
+    tiff = exif.removeprefix(b"Exif\0\0")
+    order = "<" if tiff.startswith(b"II") else ">"
+    try:
+        (directory,) = struct.unpack_from(order + "I", tiff, 4)
+        (count,) = struct.unpack_from(order + "H", tiff, directory)
+        for at in range(directory + 2, directory + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(order + "HH", tiff, at)
+            if tag == _ORIENTATION_TAG:
+                (value,) = struct.unpack_from(order + ("H" if kind == 3 else "I"), tiff, at + 8)
+                return value if 1 <= value <= 8 else 1
+    except struct.error:
+        pass
+    return 1

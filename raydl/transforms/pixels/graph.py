@@ -1,0 +1,60 @@
+"""The all-DALI path: one graph from file to finished image, with per-sample values fed to it."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from nvidia.dali import fn
+
+from raydl.transforms.pixels import dali
+from raydl.transforms.pixels.graph_nodes import Node, describe_frame, describe_pass
+from raydl.transforms.pixels.picture import Pixels
+from raydl.transforms.pixels.renderer import Job, Renderer
+
+
+class GraphRenderer(Renderer):
+    """`device` is "gpu" for the mixed decoder and GPU operators, or "cpu" for the same graph
+    on DALI's CPU operators."""
+
+    def __init__(self, device: str = "cpu") -> None:
+        self._device = device
+        self._pipelines: dict[Hashable, dali.FedPipeline] = {}
+
+    def _signature(self, job: Job) -> Hashable:
+        origin = job.origin
+        pixel_type = (origin.dtype, origin.shape[2]) if isinstance(origin, np.ndarray) else None
+        shapes = tuple((node.build, node.fixed, tuple(node.fed)) for node in _nodes(job))
+        return job.jpeg is not None, job.mode, pixel_type, shapes
+
+    def _run(self, jobs: list[Job]) -> list[Pixels]:
+        signature = self._signature(jobs[0])
+        nodes = [_nodes(job) for job in jobs]
+        jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
+        if signature not in self._pipelines:
+            define = partial(self._define, jobs[0].mode if jpegs else None, nodes[0])
+            self._pipelines[signature] = dali.FedPipeline(define, self._device)
+
+        if jpegs:
+            inputs = dali.region_inputs(jpegs, [job.frame.window for job in jobs])
+        else:
+            inputs = {"pixels": [np.array(job.window_pixels(), order="C") for job in jobs]}
+        for number, alike in enumerate(zip(*nodes, strict=True)):
+            for name in alike[0].fed:
+                inputs[f"{name}_{number}"] = [node.fed[name] for node in alike]
+        output = self._pipelines[signature].run(inputs).as_cpu()
+        return [Pixels(np.array(output[number])) for number in range(len(jobs))]
+
+    def _define(self, jpeg_mode: str | None, nodes: list[Node]) -> Any:
+        if jpeg_mode:
+            image = dali.decode_regions(jpeg_mode, self._device)
+        else:
+            image = fn.external_source(name="pixels", layout="HWC", device=self._device)
+        for number, node in enumerate(nodes):
+            fed = {name: fn.external_source(name=f"{name}_{number}") for name in node.fed}
+            image = node.build(image, *node.fixed, **fed)
+        return image
+
+
+def _nodes(job: Job) -> list[Node]:
+    return [*describe_frame(job.frame), *(node for op in job.passes for node in describe_pass(op))]

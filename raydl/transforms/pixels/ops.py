@@ -1,0 +1,106 @@
+"""The deterministic operations that transforms record, with every random choice already made.
+
+A geometric one is a matrix and an output size. Matrices act on (x, y, 1), where (0, 0) is the
+outer corner of the first pixel.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+Size = tuple[int, int]  # Height, width.
+
+
+class Op:
+    __slots__ = ()
+
+
+class Geometric(Op):
+    __slots__ = ()
+
+    def output_size(self, size: Size) -> Size:
+        return size
+
+    def matrix(self, size: Size) -> np.ndarray:
+        """From points of an input of this size to points of the output."""
+        raise NotImplementedError
+
+
+@dataclass(slots=True)
+class Crop(Geometric):
+    """A window that lies inside the image."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def output_size(self, size: Size) -> Size:
+        return self.height, self.width
+
+    def matrix(self, size: Size) -> np.ndarray:
+        return _scale_and_shift(1, 1, -self.left, -self.top)
+
+    def cut(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
+
+
+@dataclass(slots=True)
+class Resize(Geometric):
+    height: int
+    width: int
+    filter: str
+    antialias: bool
+
+    def output_size(self, size: Size) -> Size:
+        return self.height, self.width
+
+    def matrix(self, size: Size) -> np.ndarray:
+        return _scale_and_shift(self.width / size[1], self.height / size[0], 0, 0)
+
+
+@dataclass(slots=True)
+class Flip(Geometric):
+    horizontal: bool
+    vertical: bool
+
+    def matrix(self, size: Size) -> np.ndarray:
+        x, y = self.horizontal, self.vertical
+        return _scale_and_shift(1 - 2 * x, 1 - 2 * y, x * size[1], y * size[0])
+
+
+@dataclass(slots=True)
+class Transpose(Geometric):
+    def output_size(self, size: Size) -> Size:
+        return size[1], size[0]
+
+    def matrix(self, size: Size) -> np.ndarray:
+        return np.array([[0.0, 1, 0], [1, 0, 0], [0, 0, 1]])
+
+
+@dataclass(slots=True)
+class Pad(Geometric):
+    left: int
+    top: int
+    right: int
+    bottom: int
+    mode: str
+    fill: tuple[float, ...]
+
+    def output_size(self, size: Size) -> Size:
+        return self.top + size[0] + self.bottom, self.left + size[1] + self.right
+
+    def matrix(self, size: Size) -> np.ndarray:
+        return _scale_and_shift(1, 1, self.left, self.top)
+
+
+@dataclass(slots=True)
+class Levels(Op):
+    """To float32, then `value * gain + bias` for each channel."""
+
+    gain: tuple[float, ...]
+    bias: tuple[float, ...]
+
+
+def _scale_and_shift(x_scale: float, y_scale: float, x: float, y: float) -> np.ndarray:
+    return np.array([[x_scale, 0, x], [0, y_scale, y], [0, 0, 1]], np.float64)

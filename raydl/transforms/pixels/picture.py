@@ -1,0 +1,114 @@
+"""An image on its way through the transforms: where its pixels come from, and what awaits them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raydl import schema, tree
+from raydl.errors import ArgumentError
+from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.encoded import Encoded, pillow_pixels
+
+_MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(slots=True)
+class Picture:
+    origin: Encoded | np.ndarray  # A file, or HWC pixels.
+    origin_mode: str
+    size: ops.Size
+    kind: schema.Image
+    recorded: tuple[ops.Op, ...] = ()
+
+    @classmethod
+    def of(cls, value: Any) -> Picture:
+        """A picture of what a user's code may hold: a Pillow image, an array or a tensor."""
+        if isinstance(value, Picture):
+            return value
+        kind = image_kind(schema.kind_of(value))
+        mode = _MODE_BY_CHANNELS.get(kind.channels, "")
+        if schema.is_pillow_image(value):
+            pixels = pillow_pixels(value, mode)
+        else:
+            pixels = np.asarray(value.detach() if schema.is_tensor(value) else value, kind.dtype)
+            pixels = pixels.transpose(1, 2, 0) if _channels_first(pixels.shape) else pixels
+            pixels = np.atleast_3d(pixels)
+        return cls(pixels, mode, (pixels.shape[0], pixels.shape[1]), kind)
+
+    @property
+    def origin_size(self) -> ops.Size:
+        origin = self.origin
+        return origin.size if isinstance(origin, Encoded) else (origin.shape[0], origin.shape[1])
+
+    def then(self, op: ops.Op, kind: schema.Image | None = None) -> Picture:
+        size = op.output_size(self.size) if isinstance(op, ops.Geometric) else self.size
+        recorded = (*self.recorded, op)
+        return Picture(self.origin, self.origin_mode, size, kind or self.kind, recorded)
+
+
+@dataclass(slots=True)
+class Pixels:
+    """A rendered image. Its last change of levels is left for later, since uint8 travels faster."""
+
+    array: np.ndarray  # HWC, with any strides.
+    levels: ops.Levels | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype if self.levels is None else np.dtype(np.float32)
+
+    def chw(self) -> np.ndarray:
+        """The finished image, in memory of its own."""
+        planes = self.array.transpose(2, 0, 1)
+        if self.levels is None:
+            return planes.copy()
+        return apply_levels(planes, self.levels, np.empty(planes.shape, np.float32), axis=0)
+
+
+def for_user(sample: tree.Tree) -> tree.Tree:
+    """A rendered sample as a user's function sees it, with images as CHW tensors."""
+
+    def finish(_: tree.Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Pixels):
+            return leaf
+        import torch
+
+        return torch.from_numpy(leaf.chw())
+
+    return tree.map_leaves(sample, finish)
+
+
+def apply_levels(pixels: np.ndarray, levels: ops.Levels, out: np.ndarray, axis: int) -> np.ndarray:
+    shape = [-1 if dimension == axis else 1 for dimension in range(3)]
+    np.copyto(out, pixels)
+    # Two roundings on every machine; a fused multiply-add would give other bytes on some.
+    out *= np.array(levels.gain, np.float32).reshape(shape)
+    if any(levels.bias):
+        out += np.array(levels.bias, np.float32).reshape(shape)
+    return out
+
+
+def image_kind(leaf: Any) -> schema.Image:
+    """A schema's leaf seen as an image."""
+    if isinstance(leaf, schema.Image):
+        return leaf
+    if isinstance(leaf, schema.Array) and len(leaf.shape) in (2, 3):
+        dtype = "float32" if leaf.dtype.startswith("float") else leaf.dtype
+        if dtype in ("uint8", "float32"):
+            if len(leaf.shape) == 2:
+                return schema.Image(1, dtype)
+            return schema.Image(leaf.shape[0 if _channels_first(leaf.shape) else 2] or 3, dtype)
+    if leaf == schema.BYTES:
+        raise ArgumentError("it holds undecoded bytes. Put Decode() before this step.")
+    raise ArgumentError(f"it holds {leaf}, not a uint8 or float image.")
+
+
+def _channels_first(shape: tuple[int | None, ...]) -> bool:
+    """CHW or HWC? Three channels are likeliest, then one or four, then the shorter end."""
+    if len(shape) != 3:
+        return False
+    first, last = ((n != 3, n not in _MODE_BY_CHANNELS, n or 1 << 30) for n in shape[::2])
+    return first <= last

@@ -1,0 +1,85 @@
+"""What the two renderers share: grouping pictures into DALI runs, and isolating bad ones."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from raydl.failure import Failure
+from raydl.transforms.pixels import dali, ops
+from raydl.transforms.pixels.encoded import Encoded, decode_with_pillow
+from raydl.transforms.pixels.fusion import Frame, fuse
+from raydl.transforms.pixels.picture import Picture, Pixels
+
+_PIXELS_A_RUN = 1 << 24
+
+
+class Job(NamedTuple):
+    origin: Encoded | np.ndarray
+    mode: str
+    frame: Frame
+    passes: list[ops.Op]
+
+    @property
+    def jpeg(self) -> bytes | None:
+        """The file, if it is one for DALI to decode."""
+        origin = self.origin
+        for_dali = isinstance(origin, Encoded) and origin.plain_jpeg
+        return origin.data if for_dali and self.mode in dali.COLOUR_SPACES else None  # type: ignore[return-value]
+
+    def window_pixels(self) -> np.ndarray:
+        """The frame's window, without DALI."""
+        origin = self.origin
+        if isinstance(origin, Encoded):
+            origin = decode_with_pillow(origin.data, self.mode)
+        return self.frame.window.cut(origin)
+
+    def for_pillow(self) -> "Job":
+        assert isinstance(self.origin, Encoded)
+        return self._replace(origin=self.origin._replace(plain_jpeg=False))
+
+
+class Renderer(ABC):
+    """Turns pictures into pixels. Each thread needs a renderer of its own."""
+
+    def render(self, pictures: list[Picture]) -> list[Pixels | Failure]:
+        jobs = [Job(p.origin, p.origin_mode, *fuse(p.origin_size, p.recorded)) for p in pictures]
+        results: dict[int, Pixels | Failure] = {}
+        for numbers in self._runs(jobs):
+            results.update(zip(numbers, self._isolating([jobs[n] for n in numbers]), strict=True))
+        return [results[number] for number in range(len(jobs))]
+
+    @abstractmethod
+    def _signature(self, job: Job) -> Hashable:
+        """Jobs with equal signatures can run together."""
+
+    @abstractmethod
+    def _run(self, jobs: list[Job]) -> list[Pixels]: ...
+
+    def _runs(self, jobs: list[Job]) -> Iterator[list[int]]:
+        groups: dict[Hashable, list[int]] = {}
+        for number, job in enumerate(jobs):
+            groups.setdefault(self._signature(job), []).append(number)
+        for numbers in groups.values():
+            run: list[int] = []
+            pixels = 0
+            for number in numbers:
+                if len(run) == dali.MOST_A_RUN or pixels > _PIXELS_A_RUN:
+                    yield run
+                    run, pixels = [], 0
+                run.append(number)
+                pixels += jobs[number].frame.window.height * jobs[number].frame.window.width
+            yield run
+
+    def _isolating(self, jobs: list[Job]) -> list[Pixels | Failure]:
+        try:
+            return list(self._run(jobs))
+        except MemoryError:
+            raise
+        except Exception as error:
+            if len(jobs) > 1:
+                return [result for job in jobs for result in self._isolating([job])]
+            if jobs[0].jpeg is not None:  # Pillow has the last word on whether a file is bad.
+                return self._isolating([jobs[0].for_pillow()])
+            return [Failure(error)]

@@ -1,0 +1,56 @@
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from raydl import arguments
+from raydl.errors import ArgumentError
+from raydl.randomness import Draws
+from raydl.transforms import options
+from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.picture import Picture
+
+
+class Resize(ImageTransform):
+    """Resize to (height, width), or the shorter side to one number.
+
+    `max_size` then caps the longer side. With `size=None` the longer side becomes `max_size`.
+
+    Example:
+        transform = [T.Decode(), T.Resize(256), T.CenterCrop(224)]
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None,
+        interpolation: Any = "bilinear",
+        max_size: int | None = None,
+        antialias: bool = True,
+        *,
+        field: Field = "image",
+    ) -> None:
+        super().__init__(field)
+        self.size = size
+        self.interpolation = options.interpolation(interpolation)
+        self.max_size = arguments.optional_integer("max_size", max_size, 1)
+        self.antialias = arguments.flag("antialias", antialias)
+        self._sides = None if size is None else options.size("size", size)
+        self._exact = len(options.several(size)) == 2
+        if self.max_size is None:
+            if self._sides is None:
+                raise ArgumentError("Resize needs a size or a max_size.")
+        elif self._sides and (self._exact or self.max_size <= self._sides[0]):
+            raise ArgumentError(
+                f"max_size={max_size} needs a smaller, single number as size, not {size!r}."
+            )
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        size = self._sides if self._sides and self._exact else self._keeping_aspect(*picture.size)
+        yield ops.Resize(*size, self.interpolation, self.antialias)
+
+    def _keeping_aspect(self, height: int, width: int) -> ops.Size:
+        short, long = sorted((height, width))
+        if self._sides:
+            short, long = self._sides[0], int(self._sides[0] * long / short)
+        if self.max_size and (long > self.max_size or not self._sides):
+            short, long = max(int(self.max_size * short / long), 1), self.max_size
+        return (long, short) if width <= height else (short, long)

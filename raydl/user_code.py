@@ -1,0 +1,43 @@
+"""Runs users' functions with the global random generators seeded, and restores those after."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def seed_globals(key: int) -> None:
+    random.seed(key)
+    np.random.seed([key & 0xFFFFFFFF, key >> 32])
+    _torch_generator().manual_seed(key)
+
+
+def global_states() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(legacy=False), _torch_generator().get_state()
+
+
+def restore_globals(states: tuple[Any, ...]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    _torch_generator().set_state(states[2])
+
+
+@contextmanager
+def borrowed_globals() -> Iterator[None]:
+    with _ONE_AT_A_TIME:
+        states = global_states()
+        try:
+            yield
+        finally:
+            restore_globals(states)
+
+
+def _torch_generator() -> Any:
+    import torch  # Even if the user's code has not yet: it may do so in the middle of a call.
+
+    return torch.default_generator  # Not torch.manual_seed, which reseeds every GPU as well.
