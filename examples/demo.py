@@ -5,7 +5,9 @@ import logging
 import os
 import sys
 import tempfile
+import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -52,7 +54,7 @@ def make_model(classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
 
 
-def train_worker(config: dict[str, int]) -> None:
+def train_worker(config: dict[str, Any]) -> None:
     import ray.train.torch
 
     train = ray.train.get_dataset_shard("train")
@@ -84,11 +86,38 @@ def train_worker(config: dict[str, int]) -> None:
 
         torch.distributed.all_reduce(totals)
         if train.rank == 0:
-            print(
+            config["progress"].put(
                 f"epoch {epoch + 1}/{config['epochs']}: training loss {totals[0] / totals[1]:.3f}, "
-                f"validation accuracy {totals[2] / totals[3]:.1%}",
-                flush=True,
+                f"validation accuracy {totals[2] / totals[3]:.1%}"
             )
+
+
+def fit(loaders: dict[str, raydl.Loader], config: dict[str, Any], storage: str) -> None:
+    import ray
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+    from ray.util.queue import Queue
+
+    # Ray's own logs would bury the progress lines, so those come through a queue instead.
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False, "include_dashboard": False}
+    ray.init(num_cpus=max(WORKERS, len(os.sched_getaffinity(0))), **quiet)
+    progress = Queue(actor_options={"num_cpus": 0})
+
+    def show_progress() -> None:
+        for _ in range(config["epochs"]):
+            print(progress.get(), flush=True)
+
+    printer = threading.Thread(target=show_progress, daemon=True)
+    printer.start()
+    TorchTrainer(
+        train_worker,
+        train_loop_config={**config, "progress": progress},
+        datasets=loaders,
+        scaling_config=ScalingConfig(num_workers=WORKERS),
+        run_config=RunConfig(storage_path=storage),
+    ).fit()
+    printer.join()
+    ray.shutdown()
 
 
 def main() -> None:
@@ -108,20 +137,7 @@ def main() -> None:
         print(f"Training on {len(classes)} classes with {WORKERS} Ray Train workers...", flush=True)
 
         confine()
-        import ray
-        from ray.train import RunConfig, ScalingConfig
-        from ray.train.torch import TorchTrainer
-
-        cpus = max(WORKERS, len(os.sched_getaffinity(0)))
-        ray.init(num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING)
-        TorchTrainer(
-            train_worker,
-            train_loop_config={"classes": len(classes), "epochs": options.epochs},
-            datasets=loaders,
-            scaling_config=ScalingConfig(num_workers=WORKERS),
-            run_config=RunConfig(storage_path=scratch),
-        ).fit()
-        ray.shutdown()
+        fit(loaders, {"classes": len(classes), "epochs": options.epochs}, scratch)
 
 
 if __name__ == "__main__":

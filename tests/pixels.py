@@ -1,0 +1,49 @@
+"""Runs transforms on single samples, by either renderer."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+from raydl.failure import Failure
+from raydl.transforms.chain import Chain
+from raydl.transforms.pixels.cpu import CpuRenderer
+from raydl.transforms.pixels.graph import GraphRenderer
+from raydl.transforms.pixels.picture import for_user
+
+on_both_paths = pytest.mark.parametrize("path", ["cpu", "graph"])
+
+
+def apply(steps, samples, path="cpu"):
+    """Each sample's key is its number."""
+    renderer = CpuRenderer() if path == "cpu" else GraphRenderer("cpu")
+    results = Chain(steps).run(list(samples), list(range(len(samples))), renderer.render)
+    for result in results:
+        if isinstance(result, Failure):
+            raise result.error
+    return [for_user(result) for result in results]
+
+
+def images(steps, files, path="cpu"):
+    return [sample["image"] for sample in apply(steps, [{"image": f} for f in files], path)]
+
+
+def recorded(steps, file, key):
+    """The operations that the steps chose for a sample, with their random parameters."""
+    return Chain(steps)._record({"image": file}, key)["image"].recorded
+
+
+def as_pillow_shows(file):
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    return torch.from_numpy(np.array(image.convert("RGBA").convert("RGB"))).permute(2, 0, 1)
+
+
+def assert_close(ours, theirs, mean=0.0, most=None):
+    assert ours.shape == theirs.shape and ours.dtype == theirs.dtype
+    difference = (ours.double() - theirs.double()).abs()
+    assert difference.mean() <= mean
+    assert most is None or difference.max() <= most
