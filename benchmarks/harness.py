@@ -58,4 +58,4 @@ def compare(
     for name, own in rates.items():
         ratio = statistics.median(a / b for a, b in zip(own, rates[peer], strict=True))
         spread = f"({min(own):,.0f} to {max(own):,.0f})"
-        print(f"  {name:34}{statistics.median(own):12,.0f} {spread:28}{ratio:6.2f}x", flush=True)
+        print(f"  {name:40}{statistics.median(own):12,.0f} {spread:28}{ratio:6.2f}x", flush=True)

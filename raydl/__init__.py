@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from raydl import samplers, sources, transforms
 from raydl.batch import Batch
-from raydl.errors import RaydlError, RaydlWarning, SampleError
+from raydl.errors import RaydlError, RaydlWarning, SampleError, StateMismatchError
 from raydl.loader import Loader
 from raydl.runtime.settings import Readers
 
@@ -19,6 +19,7 @@ __all__ = [
     "Readers",
     "SampleError",
     "Shard",
+    "StateMismatchError",
     "samplers",
     "sources",
     "transforms",

@@ -50,6 +50,10 @@ class SampleError(RaydlError):
         return type(self), (self.index, self.file, self.cause), self.__dict__
 
 
+class StateMismatchError(RaydlError, ValueError):
+    """A saved state does not fit the loader. The message gives the saved and the current value."""
+
+
 class RaydlWarning(UserWarning):
     """The category of raydl's warnings, for `warnings.filterwarnings`."""
 

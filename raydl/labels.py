@@ -22,10 +22,7 @@ class Groups(NamedTuple):
 def group(name: str, labels: Any) -> Groups:
     """Classes come in sorted order, and a class's indices ascend."""
     values = arguments.vector(name, labels)
-    try:
-        missing = np.flatnonzero((values != values) | np.equal(values, np.array(None)))
-    except TypeError:  # pandas.NA will not be compared.
-        missing = np.flatnonzero([str(value) == "<NA>" for value in values])
+    missing = np.flatnonzero(_is_missing(values))
     if missing.size:
         raise ArgumentError(
             f"{name} has {missing.size} missing values, the first at index {missing[0]}. "
@@ -35,5 +32,16 @@ def group(name: str, labels: Any) -> Groups:
         values = np.array(values.tolist())
         if values.ndim != 1 or values.dtype == object:
             raise ArgumentError(f"{name} must hold one number or string for each sample.")
-    _, sizes = np.unique(values, return_counts=True)
-    return Groups(np.argsort(values, kind="stable"), sizes)
+    if values.dtype.kind in "iu" and values.size and 0 <= values.min() <= values.max() < 1 << 16:
+        values = values.astype(np.uint16)  # NumPy sorts these in linear time.
+    members = np.argsort(values, kind="stable")
+    ordered = values[members]
+    ends = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+    return Groups(members, np.diff(ends, prepend=0, append=len(values)))
+
+
+def _is_missing(values: np.ndarray) -> Any:
+    if values.dtype != object:
+        return values != values
+    # By name, since pandas.NA will not be compared.
+    return [not isinstance(v, str) and str(v) in ("None", "nan", "<NA>", "NaT") for v in values]

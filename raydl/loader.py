@@ -17,11 +17,11 @@ from raydl.reading.recipe import Recipe
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.consumer import Consumer
 from raydl.runtime.settings import Readers
-from raydl.samplers.base import Sampler
+from raydl.samplers.foreign import as_sampler
 from raydl.samplers.plan import Order, Plan
 from raydl.samplers.shuffled import Shuffled
 from raydl.samplers.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
-from raydl.sources.base import Source
+from raydl.sources.function import as_source
 from raydl.transforms.chain import Chain
 
 if TYPE_CHECKING:
@@ -32,9 +32,9 @@ class Loader(TrainDataset):
     """Says what the batches are. Iterate over it, or give it to a Ray trainer as a dataset.
 
     Args:
-        source: Where the samples come from.
+        source: One of `raydl.sources`, or any object with `__len__` and `__getitem__`.
         global_batch_size: Samples in one step, over all ranks together.
-        sampler: Chooses each global batch. `samplers.Shuffled()` by default.
+        sampler: One of `raydl.samplers` (by default `Shuffled()`), or a torch sampler.
         transform: Steps from `raydl.transforms`, applied in order.
         collate: A function that makes a batch of a list of samples.
         seed: The root of every random choice.
@@ -80,17 +80,14 @@ class Loader(TrainDataset):
         for name in meta:
             arguments.choice("meta", name, batch.ATTRIBUTES)
 
-        if not isinstance(source, Source):
-            raise ArgumentTypeError(f"source must come from raydl.sources, not {source!r}.")
+        source = as_source(source)
         if not len(source):
             raise ArgumentError(f"The source has no samples: {source!r}.")
-        sampler = Shuffled() if sampler is None else sampler
-        if not isinstance(sampler, Sampler):
-            raise ArgumentTypeError(f"sampler must come from raydl.samplers, not {sampler!r}.")
+        sampler = Shuffled() if sampler is None else as_sampler(sampler)
         sampler._check(len(source), batch_size)
         self._slicing = arguments.choice("slicing", slicing or sampler.slicing, SLICINGS)
         self._order = Order(sampler, len(source), batch_size, seed)
-        if last_batch == "drop" and not self.plan():
+        if last_batch == "drop" and not sampler._replays and not self.plan():
             raise ArgumentError(
                 f'last_batch="drop" leaves no step: an epoch has fewer than {batch_size} samples. '
                 "Lower global_batch_size, or keep the short batch."
@@ -114,12 +111,20 @@ class Loader(TrainDataset):
     def __repr__(self) -> str:
         return (
             f"Loader({self._recipe.source!r}, global_batch_size={self._order.batch_size}, "
-            f"sampler={type(self._order.sampler).__name__})"
+            f"sampler={self._order.sampler!r})"
         )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next `iter(loader)`."""
         self._own.set_epoch(epoch)
+
+    def state_dict(self, after: Any = None) -> dict[str, Any]:
+        """The position of `iter(loader)`; see `Shard.state_dict`."""
+        return self._own.state_dict(after)
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        """Start the next `iter(loader)` at a saved position; see `Shard.load_state_dict`."""
+        self._own.load_state_dict(state, strict)
 
     def stats(self) -> str:
         """What `iter(loader)` has delivered, and how long it kept the caller waiting."""

@@ -10,6 +10,7 @@ from raydl.randomness import derive
 _SMALL = 256
 _ROUNDS_IF_SMALL = 24
 _ROUNDS = 8
+_AT_ONCE = 8192  # Keeps the temporaries in the CPU's cache.
 _SPREAD = np.uint64(0xD6E8FEB86659FD93)
 
 
@@ -24,11 +25,18 @@ def permute(positions: Any, size: Any, key: Any) -> np.ndarray:
     small = sizes <= _SMALL
     for chosen, rounds in ((small, _ROUNDS_IF_SMALL), (~small, _ROUNDS)):
         # The grid has a few more cells than `size`. Whatever lands in one moves on again.
-        moving = np.flatnonzero(chosen)
-        while moving.size:
+        queue = np.flatnonzero(chosen)
+        while queue.size:
+            moving, queue = queue[:_AT_ONCE], queue[_AT_ONCE:]
             values[moving] = _feistel(values[moving], sizes[moving], keys[moving], rounds)
-            moving = moving[values[moving] >= sizes[moving]]
+            queue = np.concatenate([queue, moving[values[moving] >= sizes[moving]]])
     return values.astype(np.int64)
+
+
+def cycle(draws: np.ndarray, size: Any, key: Any) -> np.ndarray:
+    """These draws of endless passes over `range(size)`. Without a key, no pass is shuffled."""
+    passes, positions = np.divmod(draws, size)
+    return positions if key is None else permute(positions, size, derive(key, passes))
 
 
 def _feistel(values: np.ndarray, sizes: np.ndarray, keys: np.ndarray, rounds: int) -> np.ndarray:

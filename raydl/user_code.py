@@ -13,7 +13,7 @@ _ONE_AT_A_TIME = threading.RLock()
 
 def seed_globals(key: int) -> None:
     random.seed(key)
-    np.random.seed([key & 0xFFFFFFFF, key >> 32])
+    np.random.seed([1, key & 0xFFFFFFFF, key >> 32])  # Without the 1, it would echo `random`.
     _torch_generator().manual_seed(key)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import subprocess
 import sys
 import time
@@ -149,3 +150,27 @@ def eventually(condition, seconds=30):
 
 def no_actors():
     return not any(live_actors().values())
+
+
+def run_on(shards, steps, slicing="contiguous"):
+    """The next global batches, across epochs, each with the state that all ranks save after it."""
+    taken = []
+    while len(taken) < steps:
+        for batch in global_batches(shards, slicing):
+            (state,) = {json.dumps(shard.state_dict()) for shard in shards}
+            taken.append((batch, json.loads(state)))
+            if len(taken) == steps:
+                break
+    return taken
+
+
+def check_resumes_anywhere(build, steps, slicing="contiguous", worlds=(4, 3, 1, 8)):
+    """Save at every step, restore in a fresh loader on another world, and compare the rest."""
+    whole = run_on(shards(build(), worlds[0]), steps, slicing)
+    for number, (_, state) in enumerate(whole[:-1], 1):
+        assert len(json.dumps(state)) < 1000
+        restored = shards(build(), worlds[number % len(worlds)])
+        for shard in restored:
+            shard.load_state_dict(state)
+        assert run_on(restored, steps - number, slicing) == whole[number:]
+    return [batch for batch, _ in whole]

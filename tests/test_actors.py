@@ -112,6 +112,7 @@ def test_dropping_the_last_reference_ends_the_actors(photos):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_plain_script_starts_its_own_ray_and_survives_a_new_one(folder):
     output = run_script(
         """

@@ -20,6 +20,7 @@ LAYERS = [
 ]
 
 
+@pytest.mark.slow
 def test_the_demo_learns():
     output = run_script(None, "-m", "examples.demo", "--epochs", 6, timeout=400)
     assert float(re.findall(r"validation accuracy ([\d.]+)%", output)[-1]) > 90

@@ -29,6 +29,7 @@ def test_shards_take_all_of_ray_s_arguments(method):
     assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
 
 
+@pytest.mark.slow
 def test_a_trainer_with_loaders_and_ray_datasets(cluster, photos, tmp_path):
     def train():
         shard = ray.train.get_dataset_shard("train")

@@ -31,6 +31,17 @@ class Shard(DataIterator):
     def __init__(self, consumer: Consumer) -> None:
         self._consumer = consumer
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # Judged on arrival, since a checkpoint that this very run reports later means no restart.
+        if train.has_checkpoint():
+            self._consumer.on_fresh_start = (
+                "Ray Train has a checkpoint, but this shard starts from epoch 0, step 0. Save "
+                "shard.state_dict() in the checkpoint and call shard.load_state_dict() with it; "
+                "get_dataset_shard(state_dict=...) does not reach raydl. To start over on "
+                "purpose, call shard.set_epoch(0)."
+            )
+
     @property
     def epoch(self) -> int:
         """The epoch of the next undelivered batch."""
@@ -73,6 +84,21 @@ class Shard(DataIterator):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass."""
         self._consumer.set_epoch(epoch)
+
+    def state_dict(self, after: Any = None) -> dict[str, Any]:
+        """The position of the next undelivered batch, as JSON, valid on any number of ranks.
+
+        A loop that fetches ahead passes the last batch that it really used as `after`.
+        """
+        return self._consumer.state_dict(after)
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        """Start the next pass at a saved position.
+
+        A state from another source, sampler, seed or batch size raises `StateMismatchError`. With
+        `strict=False` it warns instead, and the saved epoch starts again.
+        """
+        self._consumer.load_state_dict(state, strict)
 
     def iter_torch_batches(
         self,
@@ -130,7 +156,7 @@ class Shard(DataIterator):
 
     def materialize(self) -> MaterializedDataset:
         """One pass of this rank's samples, without fillers, as a Ray dataset."""
-        if self._consumer.assignment.order.is_endless:
+        if self._consumer.is_endless(self.epoch):
             raise ArgumentError("An endless sampler's samples cannot be materialized.")
         tables = self._passes(self._from_numpy(formats.real_table))
         blocks: list[Any] = [ray.put(table) for table in tables]
@@ -211,6 +237,12 @@ class Passes:
 
     def __len__(self) -> int:
         return self._consumer.num_steps(self._drop_last)
+
+    def state_dict(self, after: Any = None) -> dict[str, Any]:
+        return self._consumer.state_dict(after)
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        self._consumer.load_state_dict(state, strict)
 
 
 class _Rows:

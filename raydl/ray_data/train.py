@@ -16,3 +16,7 @@ def worker_device() -> Any:
 
 def workers_on_node() -> int | None:
     return ray.train.get_context().get_local_world_size() if _in_ray_train_worker() else None
+
+
+def has_checkpoint() -> bool:
+    return _in_ray_train_worker() and ray.train.get_checkpoint() is not None

@@ -3,14 +3,17 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from raydl import arguments
-from raydl.errors import RaydlError, warn
+from raydl.batch import Batch, TupleBatch
+from raydl.errors import ArgumentTypeError, RaydlError, warn
+from raydl.runtime import state
 from raydl.runtime.arrival import Arrival
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.cursor import Cursor
-from raydl.runtime.feed import Feed, open_feed
+from raydl.runtime.feed import Feed, open_feed, ray_session
 from raydl.samplers.plan import Position, known_length
 from raydl.samplers.slicing import Slice
 from raydl.tree import Tree
@@ -29,9 +32,11 @@ class Figures:
 class Consumer:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
-        self.cursor = Cursor(assignment.order.is_endless)
+        self.cursor = Cursor()
         self.arrival = Arrival()
         self.figures = Figures()
+        self.on_fresh_start: str | None = None  # A warning, if the run should not start from zero.
+        self._latest_part = assignment.part
         self._feed: Feed | None = None
         self._warned: set[str] = set()
 
@@ -39,18 +44,27 @@ class Consumer:
         return {**vars(self), "_feed": None}
 
     def num_steps(self, drop_last: bool = False) -> int:
-        part = self._part(drop_last)
-        epoch = self.cursor.next_pass_epoch()
-        return known_length(self.assignment.order.num_steps(epoch, part.last_batch == "drop"))
+        return known_length(self._steps_in(self.cursor.epoch, self._part(drop_last)))
+
+    def is_endless(self, epoch: int) -> bool:
+        return self._steps_in(epoch, self.assignment.part) is None
 
     def set_epoch(self, epoch: int) -> None:
-        self.cursor.set_epoch(arguments.integer("epoch", epoch))
+        self.cursor.set_epoch(arguments.integer("epoch", epoch), self.is_endless)
+
+    def state_dict(self, after: Any = None) -> dict[str, Any]:
+        return state.save(self.cursor.position if after is None else self._after(after), self._run)
+
+    def load_state_dict(self, saved: Any, strict: bool = True) -> None:
+        self.cursor.restore(state.load(saved, self._run, strict))
 
     def one_pass(
         self, convert: Convert[T], drop_last: bool = False, prefetch: int = 0
     ) -> Iterator[T]:
-        part = self._part(drop_last)
-        at = self.cursor.begin_pass()
+        if self.on_fresh_start and self.cursor.is_untouched:
+            warn(self.on_fresh_start)
+        part = self._latest_part = self._part(drop_last)
+        at = self.cursor.begin_pass(self.is_endless)
         this_pass, epoch = self.cursor.passes, at.epoch
         while at.epoch == epoch:
             if self.cursor.passes != this_pass:
@@ -99,6 +113,28 @@ class Consumer:
         feed, self._feed = self._feed, None
         if feed:
             feed.close()
+
+    @cached_property
+    def _run(self) -> dict[str, Any]:
+        return state.describe_run(self.assignment)
+
+    def _after(self, batch: Any) -> Position:
+        try:
+            own = isinstance(batch, Batch | TupleBatch) and "step" in vars(batch)
+            fields = vars(batch) if own else {n: batch[n][0] for n in Position._fields}
+            epoch, step = (int(fields[name]) for name in Position._fields)
+        except (LookupError, TypeError):
+            raise ArgumentTypeError(
+                'after= needs a raydl.Batch, or a batch with the fields of meta=["epoch", "step"].'
+            ) from None
+        is_last = step + 1 == self._steps_in(epoch, self._latest_part)
+        return Position(epoch + 1, 0) if is_last else Position(epoch, step + 1)
+
+    def _steps_in(self, epoch: int, part: Slice) -> int | None:
+        order = self.assignment.order
+        if order.sampler._replays and self.assignment.coordinator and ray_session():
+            return self._live_feed().tickets.num_steps(epoch, part)
+        return order.num_steps(epoch, part.last_batch == "drop")
 
     def _live_feed(self) -> Feed:
         if self._feed is None or not self._feed.is_alive():

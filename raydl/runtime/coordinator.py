@@ -65,11 +65,11 @@ class CoordinatorLink:
             try:
                 return waiting.get(question.ref, self._timeout, self._explain)
             except (RayActorError, ObjectLostError) as error:
-                last = error
+                last = str(error)  # The error itself would tie this link into a reference cycle.
             time.sleep(0.05 * deaths)  # Ray takes a moment to free a dead actor's name.
             self._actor = self._find_or_start()
             question = self.ask(*question.arguments)
-        raise RaydlError(f"The coordinator died {_MOST_DEATHS_IN_A_ROW} times in a row.") from last
+        raise RaydlError(f"The coordinator died {_MOST_DEATHS_IN_A_ROW} times in a row. {last}")
 
     def _find_or_start(self) -> Any:
         options = {"name": self._name, "get_if_exists": True, **cluster.on_this_node()}
@@ -78,7 +78,7 @@ class CoordinatorLink:
     def _explain(self) -> str:
         return (
             f"indices from the coordinator actor {self._name}. Its sampler, "
-            f"{type(self._order.sampler).__name__}, may be stuck or slow; loader.plan() runs it "
+            f"{self._order.sampler!r}, may be stuck or slow; loader.plan() runs it "
             "in this process."
         )
 

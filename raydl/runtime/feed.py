@@ -33,7 +33,7 @@ class Feed(ABC):
 
     def is_alive(self) -> bool:
         """False once the Ray that its actors ran on was shut down."""
-        return self._session is None or self._session == _ray_session()
+        return self._session is None or self._session == ray_session()
 
     def take(self, at: Position, part: Slice, prefetch: int = 0) -> Delivery | None:
         """The batch at a position, or `None` if its epoch has no such step."""
@@ -75,14 +75,14 @@ class InProcessFeed(Feed):
 
 
 def open_feed(assignment: Assignment) -> Feed:
-    if assignment.readers.per_shard == 0 or not (assignment.may_start_ray or _ray_session()):
+    if assignment.readers.per_shard == 0 or not (assignment.may_start_ray or ray_session()):
         return InProcessFeed(assignment)
     from raydl.runtime.actor_feed import ActorFeed
 
     return ActorFeed(assignment)
 
 
-def _ray_session() -> tuple[str, str] | None:
+def ray_session() -> tuple[str, str] | None:
     if "ray" not in sys.modules:
         return None
     from raydl.runtime import cluster

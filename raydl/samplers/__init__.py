@@ -1,7 +1,24 @@
 """Samplers choose the indices of each global batch."""
 
+from raydl.samplers.balanced import Balanced
 from raydl.samplers.base import Epoch, Sampler
+from raydl.samplers.cycle import Cycle
+from raydl.samplers.domains import Domains
+from raydl.samplers.sequences import Sequences
 from raydl.samplers.sequential import Sequential
 from raydl.samplers.shuffled import Shuffled
+from raydl.samplers.subset import Subset
+from raydl.samplers.weighted import Weighted
 
-__all__ = ["Epoch", "Sampler", "Sequential", "Shuffled"]
+__all__ = [
+    "Balanced",
+    "Cycle",
+    "Domains",
+    "Epoch",
+    "Sampler",
+    "Sequences",
+    "Sequential",
+    "Shuffled",
+    "Subset",
+    "Weighted",
+]

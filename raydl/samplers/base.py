@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl import arguments
+from raydl import arguments, fingerprint
+from raydl.errors import ArgumentError, OutOfRangeError
+from raydl.randomness import key
+from raydl.user_code import borrowed_globals, seed_globals
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Sampler(ABC):
     """
 
     slicing = "contiguous"
+    _replays = False  # Whether even its length is found by running it.
 
     @abstractmethod
     def num_steps(self, epoch: Epoch) -> int | None:
@@ -47,6 +51,9 @@ class Sampler(ABC):
     @abstractmethod
     def batch(self, epoch: Epoch, step: int) -> Any:
         """The indices of one global batch: at least one, and at most `epoch.batch_size`."""
+
+    def _fingerprint(self) -> str:
+        return fingerprint.of_object(self)
 
     def _check(self, size: int, batch_size: int) -> None:  # noqa: B027
         """Refuse a source or batch size that this sampler cannot serve."""
@@ -57,24 +64,38 @@ class Sampler(ABC):
     def _batches(self, epoch: Epoch, start: int, stop: int) -> list[GlobalBatch]:
         """The batches of a range of steps, or as many of them as the epoch has."""
         name = f"{type(self).__name__}.batch()"
-        return [
-            GlobalBatch(arguments.integers(name, self.batch(epoch, step)))
-            for step in self._steps(epoch, start, stop)
-        ]
-
-    def _is_endless(self, epoch: Epoch) -> bool:
-        return self._count(epoch) is None
-
-    def _steps(self, epoch: Epoch, start: int, stop: int) -> range:
-        count = self._count(epoch)
-        return range(start, stop if count is None else min(stop, count))
+        count, batches = self._count(epoch), []
+        with borrowed_globals():
+            for step in range(start, stop if count is None else min(stop, count)):
+                seed_globals(key("custom", epoch.seed, epoch.number, step))
+                batches.append(GlobalBatch(arguments.integers(name, self.batch(epoch, step))))
+        return batches
 
     def _count(self, epoch: Epoch) -> int | None:
         name = f"{type(self).__name__}.num_steps()"
         return arguments.optional_integer(name, self.num_steps(epoch))
 
 
-class FlatSampler(Sampler):
+class BuiltInSampler(Sampler):
+    """One that computes many steps at once, in `_batches`."""
+
+    def batch(self, epoch: Epoch, step: int) -> np.ndarray:
+        for batch in self._batches(epoch, step, step + 1):
+            return batch.indices.copy()
+        raise OutOfRangeError(f"Epoch {epoch.number} has no step {step}.")
+
+    def _parameters(self) -> dict[str, Any]:
+        """All that decides the order. Saved states hold these names and values."""
+        return {}
+
+    def _fingerprint(self) -> str:
+        return fingerprint.of_call(type(self).__name__, self._parameters())
+
+    def __repr__(self) -> str:
+        return self._fingerprint()
+
+
+class FlatSampler(BuiltInSampler):
     """A sampler whose epoch is one long sequence of indices, cut into batches."""
 
     @abstractmethod
@@ -89,11 +110,30 @@ class FlatSampler(Sampler):
         length = self._length(epoch)
         return None if length is None else -(-length // epoch.batch_size)
 
-    def batch(self, epoch: Epoch, step: int) -> np.ndarray:
-        return self._batches(epoch, step, step + 1)[0].indices
-
     def _batches(self, epoch: Epoch, start: int, stop: int) -> list[GlobalBatch]:
         size, length = epoch.batch_size, self._length(epoch)
         end = stop * size if length is None else min(stop * size, length)
         indices = self._at(epoch, np.arange(start * size, end))
         return [GlobalBatch(indices[at : at + size]) for at in range(0, len(indices), size)]
+
+
+def some_indices(name: str, indices: Any) -> np.ndarray:
+    array = arguments.integers(name, indices)
+    if not len(array):
+        raise ArgumentError(f"{name} is empty, so there is nothing to draw.")
+    return array
+
+
+def positive_sizes(part: str, sizes: Any) -> np.ndarray:
+    array = some_indices(f"The list of {part.lower()} sizes", sizes)
+    if array.min() < 1:
+        raise ArgumentError(f"{part} {array.argmin()} has {array.min()} samples. Leave it out.")
+    return array
+
+
+def check_covers(statement: str, count: int, size: int) -> None:
+    if count != size:
+        raise ArgumentError(
+            f"{statement.format(count)}, but the source has {size} samples. Take both from the "
+            "same source, after any split or subset."
+        )

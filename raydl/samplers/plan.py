@@ -40,10 +40,6 @@ class Order:
         """How many steps are worth computing, or sending, at once."""
         return min(max(_INDICES_A_BLOCK // self.batch_size, 8), _MOST_STEPS_A_BLOCK)
 
-    @property
-    def is_endless(self) -> bool:
-        return self.sampler._is_endless(self.epoch(0))
-
     def epoch(self, number: int) -> Epoch:
         return Epoch(number, self.size, self.batch_size, self.seed)
 
@@ -112,5 +108,5 @@ class Plan:
 
 def known_length(num_steps: int | None) -> int:
     if num_steps is None:  # A TypeError is what list() and tqdm take for "no length".
-        raise ArgumentTypeError("The sampler is endless or has no length, so there is no len().")
+        raise ArgumentTypeError("The sampler is endless, so there is no len().")
     return num_steps

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, schema
+from raydl import arguments, fingerprint, schema
 from raydl.errors import ArgumentError, OutOfRangeError, SampleError, describe
 from raydl.failure import Failure
 from raydl.randomness import derive
@@ -66,6 +66,10 @@ class Source(ABC):
     @abstractmethod
     def _read(self, indices: np.ndarray, keys: np.ndarray) -> list[Tree | Failure]:
         """The samples at `indices`. `keys` seed whatever user code runs for each."""
+
+    @abstractmethod
+    def _fingerprint(self) -> str:
+        """What the samples are, but not where: saved states stay valid when the data moves."""
 
     def _file(self, index: int) -> str | None:
         """Where a sample is stored, for error messages."""
@@ -130,6 +134,10 @@ class Selection(Source):
 
     def _read(self, indices: np.ndarray, keys: np.ndarray) -> list[Tree | Failure]:
         return self._parent._read(self._indices[indices], keys)
+
+    def _fingerprint(self) -> str:
+        chosen = fingerprint.of_call("subset", {"indices": self._indices})
+        return f"{self._parent._fingerprint()}.{chosen}"
 
     def _file(self, index: int) -> str | None:
         return self._parent._file(int(self._indices[index]))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raydl import arguments, schema
+from raydl import arguments, fingerprint, schema
 from raydl.errors import ArgumentError, PathError, StorageError, warn
 from raydl.failure import Failure
 from raydl.sources.base import Source, no_such_column
@@ -88,6 +88,10 @@ class ImageFolder(Source):
         if not self.classes:
             return {"image": data}
         return {"image": data, "label": int(self._labels[index])}
+
+    def _fingerprint(self) -> str:
+        files = fingerprint.digest(self.paths.data, self.paths.offsets, self._sizes)
+        return f"ImageFolder(names and sizes #{files})"
 
     def _file(self, index: int) -> str:
         return self.paths[index]

@@ -1,0 +1,41 @@
+from typing import Any
+
+import numpy as np
+
+from raydl import arguments
+from raydl.permutation import cycle
+from raydl.randomness import key
+from raydl.samplers.base import Epoch, FlatSampler, some_indices
+
+
+class Cycle(FlatSampler):
+    """Passes over the indices, each shuffled anew. An epoch goes on where the last one ended.
+
+    An epoch has `num_samples` samples, or no end if that is `None`.
+
+    Example:
+        samplers.Cycle(range(len(photos)), num_samples=100_000)
+    """
+
+    def __init__(self, indices: Any, num_samples: int | None = None, shuffle: bool = True) -> None:
+        self._indices = some_indices("indices", indices)
+        self._num_samples = arguments.optional_integer("num_samples", num_samples, 1)
+        self._shuffle = arguments.flag("shuffle", shuffle)
+
+    def _parameters(self) -> dict[str, Any]:
+        return {
+            "indices": self._indices,
+            "num_samples": self._num_samples,
+            "shuffle": self._shuffle,
+        }
+
+    def _check(self, size: int, batch_size: int) -> None:
+        arguments.check_in_range("Cycle", self._indices, size)
+
+    def _length(self, epoch: Epoch) -> int | None:
+        return self._num_samples
+
+    def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
+        draws = places + epoch.number * (self._num_samples or 0)
+        run = key("cycle", epoch.seed, 0 if self._num_samples else epoch.number)
+        return self._indices[cycle(draws, len(self._indices), run if self._shuffle else None)]

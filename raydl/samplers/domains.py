@@ -1,0 +1,94 @@
+import math
+from typing import Any
+
+import numpy as np
+
+from raydl import arguments
+from raydl.errors import ArgumentError, warn
+from raydl.permutation import cycle, permute
+from raydl.randomness import derive, key
+from raydl.samplers.base import Epoch, FlatSampler, check_covers, positive_sizes
+
+
+class Domains(FlatSampler):
+    """Each batch holds equal groups from all domains, or from `per_batch` random ones.
+
+    The source holds the domains one after another; `sizes` is their sizes, or that source. An
+    epoch ends with the last full group of the "shortest" or the "longest" domain, and domains
+    that run out before then are shuffled and used again.
+
+    Example:
+        samplers.Domains([len(real), len(synthetic)], until="longest")
+    """
+
+    slicing = "strided"  # So that every rank gets a part of every group.
+
+    def __init__(self, sizes: Any, per_batch: int | None = None, until: str = "shortest") -> None:
+        if hasattr(sizes, "cumulative_sizes"):  # torch's ConcatDataset.
+            sizes = np.diff(sizes.cumulative_sizes, prepend=0)
+        self._sizes = positive_sizes("Domain", getattr(sizes, "sizes", sizes))
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        self._per_batch = arguments.optional_integer("per_batch", per_batch, 1) or len(self._sizes)
+        if self._per_batch > len(self._sizes):
+            raise ArgumentError(
+                f"per_batch={per_batch} needs that many domains, but there are {len(self._sizes)}."
+            )
+        self._until = arguments.choice("until", until, ("shortest", "longest"))
+
+    def _parameters(self) -> dict[str, Any]:
+        return {"sizes": self._sizes, "per_batch": self._per_batch, "until": self._until}
+
+    def _check(self, size: int, batch_size: int) -> None:
+        check_covers("The domains add up to {} samples", int(self._sizes.sum()), size)
+        group, odd = divmod(batch_size, self._per_batch)
+        if odd:
+            raise ArgumentError(
+                f"global_batch_size={batch_size} does not divide into {self._per_batch} equal "
+                f"groups. Use a multiple, such as {(group + 1) * self._per_batch}."
+            )
+        decisive = int(self._sizes.argmin() if self._until == "shortest" else self._sizes.argmax())
+        which = f"Domain {decisive}, the {self._until}, has {self._sizes[decisive]} samples"
+        if self._sizes[decisive] < group:
+            other = ', or set until="longest"' if self._sizes.max() >= group else ""
+            raise ArgumentError(
+                f"{which}, fewer than one group of {group}. Lower global_batch_size{other}."
+            )
+        if 10 * self._sizes[decisive] * len(self._sizes) < size:
+            warn(
+                f"{which}, so an epoch ends before a tenth of all {size} is seen. "
+                'until="longest" recycles small domains instead.'
+            )
+
+    def _check_world(self, batch_size: int, world_size: int) -> None:
+        if (group := batch_size // self._per_batch) < world_size:
+            warn(
+                f"A group of {group} is smaller than the world of {world_size}, so not every rank "
+                f"sees every domain. global_batch_size={world_size * self._per_batch} would do."
+            )
+
+    def _length(self, epoch: Epoch) -> int:
+        groups = self._sizes // (epoch.batch_size // self._per_batch)
+        pick = np.min if self._until == "shortest" else np.max
+        last_round = int(pick(groups)) - 1
+        turns = last_round * len(groups) + np.arange(len(groups))
+        last_turn = pick(turns[groups[self._domain_at(turns, epoch)] == last_round + 1])
+        return int(last_turn // self._per_batch + 1) * epoch.batch_size
+
+    def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
+        group = epoch.batch_size // self._per_batch
+        turns = places // group
+        domains = np.repeat(self._domain_at(turns[::group], epoch), group)
+        draws = turns // len(self._sizes) * group + places % group
+        keys = derive(key("domains", epoch.seed, epoch.number), domains)
+        return self._starts[domains] + cycle(draws, self._sizes[domains], keys)
+
+    def _domain_at(self, turns: np.ndarray, epoch: Epoch) -> np.ndarray:
+        """Every domain has one turn a round, so any step can be computed directly."""
+        count = len(self._sizes)
+        rounds, slots = np.divmod(turns, count)
+        if self._per_batch == count:
+            return slots
+        # The order changes only where a round and a step end together, so that no step can
+        # hold a domain twice.
+        orders = rounds // (self._per_batch // math.gcd(self._per_batch, count))
+        return permute(slots, count, derive(key("domain order", epoch.seed, epoch.number), orders))

@@ -1,0 +1,34 @@
+from typing import Any
+
+import numpy as np
+
+from raydl import arguments
+from raydl.permutation import permute
+from raydl.randomness import key
+from raydl.samplers.base import Epoch, FlatSampler, some_indices
+
+
+class Subset(FlatSampler):
+    """Just these indices, once an epoch.
+
+    Example:
+        samplers.Subset(numpy.flatnonzero(photos.labels == 3), shuffle=True)
+    """
+
+    def __init__(self, indices: Any, shuffle: bool = False) -> None:
+        self._indices = some_indices("indices", indices)
+        self._shuffle = arguments.flag("shuffle", shuffle)
+
+    def _parameters(self) -> dict[str, Any]:
+        return {"indices": self._indices, "shuffle": self._shuffle}
+
+    def _check(self, size: int, batch_size: int) -> None:
+        arguments.check_in_range("Subset", self._indices, size)
+
+    def _length(self, epoch: Epoch) -> int:
+        return len(self._indices)
+
+    def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
+        if self._shuffle:
+            places = permute(places, len(self._indices), key("subset", epoch.seed, epoch.number))
+        return self._indices[places]

@@ -1,0 +1,85 @@
+"""Samples that a user's code produces."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raydl import arguments, fingerprint, tree
+from raydl.errors import ArgumentTypeError
+from raydl.failure import Failure
+from raydl.sources.base import Source
+from raydl.tree import Tree
+from raydl.user_code import borrowed_globals, seed_globals
+
+
+class Function(Source):
+    """Sample `i` is `get(i)`, which runs with `random`, NumPy and torch seeded for that sample.
+
+    Example:
+        sources.Function(lambda i: {"x": features[i], "label": labels[i]}, len(labels))
+    """
+
+    def __init__(self, get: Callable[[int], Any], length: int) -> None:
+        if not callable(get):
+            raise ArgumentTypeError(f"get must be a function of an index, not {get!r}.")
+        self._get = get
+        self._length = arguments.integer("length", length)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        name = getattr(self._get, "__name__", type(self._get).__name__)
+        return f"Function({name}, {len(self):,} samples)"
+
+    def _fingerprint(self) -> str:
+        return fingerprint.of_object(self._get, name="Function")
+
+    def _read(self, indices: np.ndarray, keys: np.ndarray) -> list[Tree | Failure]:
+        with borrowed_globals():
+            return [
+                self._sample(*pair) for pair in zip(indices.tolist(), keys.tolist(), strict=True)
+            ]
+
+    def _sample(self, index: int, key: int) -> Tree | Failure:
+        seed_globals(key)
+        try:
+            return tree.as_sample(self._get(index))
+        except Exception as error:
+            return Failure(error)
+
+
+class MapStyle(Function):
+    """Any object with `__len__` and `__getitem__`, such as a torch or Hugging Face dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(partial(operator.getitem, dataset), len(dataset))
+        self._dataset = dataset
+
+    def __repr__(self) -> str:
+        return f"{type(self._dataset).__name__}({len(self):,} samples)"
+
+    def _fingerprint(self) -> str:
+        return fingerprint.of_object(self._dataset)
+
+
+def as_source(source: Any) -> Source:
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, str | os.PathLike):
+        raise ArgumentTypeError(
+            f"source is a path. Say what it holds, as in sources.ImageFolder({str(source)!r})."
+        )
+    kind = type(source)
+    if isinstance(source, Mapping) or not (
+        hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+    ):
+        raise ArgumentTypeError(
+            "source must come from raydl.sources, or be indexed by number through __len__ and "
+            f"__getitem__, which a {kind.__name__} is not."
+        )
+    return MapStyle(source)

@@ -1,0 +1,90 @@
+"""Users' checkpoints depend on these recordings. A failure here means a broken promise.
+
+Add recordings for new features with `python -m tests.test_recorded_orders`; it changes none.
+"""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from raydl import samplers, sources
+from raydl import transforms as T
+from raydl.randomness import Draws
+from tests import sampler_cases
+from tests.pixels import recorded
+from tests.support import encode, loader, photo
+
+FIXTURE = Path(__file__).parent / "fixtures" / "order_v1.json"
+LOADERS = {
+    name: lambda name=name: sampler_cases.case(name, seed=5) for name in sampler_cases.BUILT_IN
+}
+LOADERS["a billion"] = lambda: loader(range(10**9), 4)
+LOADERS["large classes"] = lambda: loader(
+    range(9**5), 4, sampler=samplers.Balanced(np.arange(9**5) % 9)
+)
+LOADERS["split"] = lambda: loader(sources.Function(int, 40).split([0.7, 0.3], [0, 1] * 20)[0], 4)
+TRANSFORMS = {
+    "crops and flips": lambda: [
+        T.RandomResizedCrop(32),
+        T.RandomCrop(20, padding=2),
+        T.RandomHorizontalFlip(),
+    ],
+}
+
+
+def next_batches(made):
+    passes = itertools.chain.from_iterable(itertools.repeat(made))
+    return [[b.epoch, b.step, b.seed, *b.indices.tolist()] for b in itertools.islice(passes, 6)]
+
+
+def record_loader(name):
+    made = LOADERS[name]()
+    start = next_batches(made)
+    state = made.state_dict()
+    made.load_state_dict(state)
+    return {"start": start, "state": state, "rest": next_batches(made)}
+
+
+def record_transform(name):
+    file = encode(photo())
+    return [repr(recorded([T.Decode(), *TRANSFORMS[name]()], file, key)) for key in range(3)]
+
+
+def record_keys():
+    made = sampler_cases.case("shuffled", seed=5)
+    ticket = made._own._live_feed().tickets.take(2, needed=True)[1]
+    keys = made._recipe.sample_keys(ticket).tolist()
+    return [keys, Draws(keys[0], 1, "cams.0.image").uniform()]
+
+
+def recordings():
+    return json.loads(FIXTURE.read_text())
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_orders_and_saved_states(name):
+    recording = recordings()[name]
+    assert next_batches(LOADERS[name]()) == recording["start"]
+    restored = LOADERS[name]()
+    restored.load_state_dict(recording["state"])
+    assert next_batches(restored) == recording["rest"]
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_random_parameters(name):
+    assert record_transform(name) == recordings()[name]
+
+
+def test_sample_keys():
+    assert record_keys() == recordings()["keys"]
+
+
+if __name__ == "__main__":
+    fresh = {name: record_loader(name) for name in LOADERS} | {"keys": record_keys()}
+    fresh |= {name: record_transform(name) for name in TRANSFORMS}
+    merged = fresh | (recordings() if FIXTURE.exists() else {})
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in merged.items())
+    FIXTURE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
