@@ -31,4 +31,4 @@ def confine() -> None:
     home = Path(tempfile.mkdtemp(prefix="raydl-home-"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    os.environ.update(_SETTINGS, HOME=str(home))
+    os.environ.update(_SETTINGS, HOME=str(home), XDG_CACHE_HOME=str(home / "cache"))

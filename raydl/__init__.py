@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from raydl import samplers, sources, transforms
+from raydl import collate, samplers, sources, transforms
 from raydl.batch import Batch
 from raydl.errors import RaydlError, RaydlWarning, SampleError, StateMismatchError
 from raydl.loader import Loader
@@ -20,6 +20,7 @@ __all__ = [
     "SampleError",
     "Shard",
     "StateMismatchError",
+    "collate",
     "samplers",
     "sources",
     "transforms",

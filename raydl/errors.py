@@ -28,6 +28,18 @@ class StorageError(RaydlError, OSError):
     """The disk or the network failed. The sample itself may be fine."""
 
 
+class MissingFileError(StorageError, FileNotFoundError):
+    """A file that a source refers to is not there."""
+
+
+class FileChangedError(StorageError):
+    """A file is no longer what it was when the source was built."""
+
+
+class DataError(RaydlError, ValueError):
+    """A file is damaged, or does not fit the others."""
+
+
 class StalledError(RaydlError, TimeoutError):
     """Something awaited did not come in time."""
 

@@ -17,14 +17,21 @@ from raydl.reading.recipe import Recipe
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.consumer import Consumer
 from raydl.runtime.settings import Readers
+from raydl.samplers.base import Sampler
+from raydl.samplers.blocks import Blocks
 from raydl.samplers.foreign import as_sampler
 from raydl.samplers.plan import Order, Plan
+from raydl.samplers.sequential import Sequential
 from raydl.samplers.shuffled import Shuffled
 from raydl.samplers.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
+from raydl.sources.base import Source
 from raydl.sources.function import as_source
+from raydl.sources.scratch import CHUNK_BYTES_KEPT
 from raydl.transforms.chain import Chain
 
 if TYPE_CHECKING:
+    from ray.data import Dataset
+
     from raydl.ray_data.shard import Shard
 
 
@@ -34,9 +41,10 @@ class Loader(TrainDataset):
     Args:
         source: One of `raydl.sources`, or any object with `__len__` and `__getitem__`.
         global_batch_size: Samples in one step, over all ranks together.
-        sampler: One of `raydl.samplers` (by default `Shuffled()`), or a torch sampler.
+        sampler: One of `raydl.samplers` or a torch sampler. By default `Shuffled()`, or
+            `Blocks()` for a source that is read in chunks.
         transform: Steps from `raydl.transforms`, applied in order.
-        collate: A function that makes a batch of a list of samples.
+        collate: A dict from field to collator, or a function of a list of samples.
         seed: The root of every random choice.
         last_batch: What becomes of a short global batch: "partial" spreads it over the ranks,
             "pad" fills it up with rows whose `batch.valid` is False, and "drop" leaves it out.
@@ -83,8 +91,7 @@ class Loader(TrainDataset):
         source = as_source(source)
         if not len(source):
             raise ArgumentError(f"The source has no samples: {source!r}.")
-        sampler = Shuffled() if sampler is None else as_sampler(sampler)
-        sampler._check(len(source), batch_size)
+        sampler = _sampler_for(source, sampler, batch_size)
         self._slicing = arguments.choice("slicing", slicing or sampler.slicing, SLICINGS)
         self._order = Order(sampler, len(source), batch_size, seed)
         if last_batch == "drop" and not sampler._replays and not self.plan():
@@ -92,7 +99,8 @@ class Loader(TrainDataset):
                 f'last_batch="drop" leaves no step: an epoch has fewer than {batch_size} samples. '
                 "Lower global_batch_size, or keep the short batch."
             )
-        self._recipe = Recipe(source, Chain(transform), Collation(collate), seed, meta)
+        window = sampler._window_steps(batch_size) if isinstance(sampler, Blocks) else None
+        self._recipe = Recipe(source, Chain(transform), Collation(collate), seed, meta, window)
         self._recipe.check()
         self._own = Consumer(self._whole())
         self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
@@ -170,6 +178,14 @@ class Loader(TrainDataset):
         )
         return self._shard(replace(assignment, may_start_ray=False))
 
+    def to_ray_dataset(self, epoch: int = 0) -> Dataset:
+        """An epoch's samples, transformed and in order, as a lazy Ray dataset."""
+        from raydl.ray_data.dataset import to_dataset
+
+        readers = replace(self._readers, threads=1)  # A Ray Data task has one CPU.
+        assignment = replace(self._whole(), readers=readers, coordinator=None)
+        return to_dataset(assignment, arguments.integer("epoch", epoch))
+
     def close(self) -> None:
         """End the actors of this loader and of its shards in this process."""
         for consumer in [self._own, *self._consumers]:
@@ -205,15 +221,17 @@ class Loader(TrainDataset):
                 "batch.global_size, or choose a multiple."
             )
         self._order.sampler._check_world(batch_size, count)
-        return [
-            Slice(rank // self._replicas, count, batch_size, self._slicing, self._last_batch)
-            for rank in range(world_size)
-        ]
+        if self._order.sampler._lanes > 1 and count > 1 and self._slicing == "strided":
+            warn('With slicing="strided", every rank reads the chunks of all lanes.')
+        return [self._slice(rank // self._replicas, count) for rank in range(world_size)]
+
+    def _slice(self, number: int, count: int) -> Slice:
+        batch_size, lanes = self._order.batch_size, self._order.sampler._lanes
+        return Slice(number, count, batch_size, self._slicing, self._last_batch, lanes)
 
     def _whole(self) -> Assignment:
-        part = Slice(0, 1, self._order.batch_size, self._slicing, self._last_batch)
         name = None if self._readers.per_shard == 0 else _coordinator_name()
-        return self._assign(part, 0, 1, 1, name)
+        return self._assign(self._slice(0, 1), 0, 1, 1, name)
 
     def _assign(
         self, part: Slice, rank: int, world_size: int, neighbours: int, coordinator: str | None
@@ -235,6 +253,21 @@ class Loader(TrainDataset):
         consumer = Consumer(assignment)
         self._consumers.add(consumer)
         return Shard(consumer)
+
+
+def _sampler_for(source: Source, given: Any, batch_size: int) -> Sampler:
+    default = Blocks if source._is_chunked else Shuffled
+    sampler = default() if given is None else as_sampler(given)
+    if isinstance(sampler, Blocks):
+        return sampler._bind(source._chunks(), batch_size)
+    sampler._check(len(source), batch_size)
+    if source._decoded_bytes > CHUNK_BYTES_KEPT and not isinstance(sampler, Sequential):
+        warn(
+            f"{sampler!r} may draw from anywhere in {source._decoded_bytes / 1e9:.1f} GB of row "
+            "groups, more than a reader keeps, so each batch may read many of them again. "
+            "samplers.Blocks() reads each once; tar and TFRecord files suit any sampler."
+        )
+    return sampler
 
 
 def _coordinator_name() -> str:

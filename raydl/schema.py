@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from raydl import tree
+from raydl.errors import ArgumentTypeError
 from raydl.tree import Tree
 
 
@@ -77,3 +78,17 @@ def kind_of(value: Any) -> Array | Image | Kind:
         if array.dtype.kind in "biufc":
             return Array(array.dtype.name, array.shape)
     return UNKNOWN
+
+
+def dtype_name(dtype: Any) -> str:
+    """From a NumPy, torch or Python number type, or its name."""
+    name = str(dtype).removeprefix("torch.")
+    if name == "bfloat16":
+        return name
+    try:
+        found = np.dtype(name if str(dtype).startswith("torch.") else dtype)
+    except TypeError:
+        found = None
+    if dtype is None or found is None or found.kind not in "biufc":
+        raise ArgumentTypeError(f"Expected a number type such as 'float32', not {dtype!r}.")
+    return found.name

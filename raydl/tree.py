@@ -51,6 +51,19 @@ def map_leaves(tree: Tree, change: Callable[[Path, Any], Any], path: Path = ()) 
     return rebuild(tree, [map_leaves(node, change, (*path, name)) for name, node in children(tree)])
 
 
+def combine(trees: list[Tree], merge: Callable[[Path, list[Any]], Any], path: Path = ()) -> Tree:
+    """One tree from several of the same shape, by merging the leaves that stand at each place."""
+    if not any(map(is_branch, trees)):
+        return merge(path, trees)
+    keys = [{name for name, _ in children(each)} if is_branch(each) else None for each in trees]
+    if any(own != keys[0] for own in keys):
+        raise ArgumentError(
+            f"Samples differ in structure at {dotted(path) or 'the top'!r}: {keys}."
+        )
+    names = [name for name, _ in children(trees[0])]
+    return rebuild(trees[0], [combine([t[n] for t in trees], merge, (*path, n)) for n in names])
+
+
 def as_sample(value: Any) -> Tree:
     """What a user's code returned, with a dict or a tuple at the top."""
     if isinstance(value, dict | tuple):
@@ -108,6 +121,11 @@ class Fields:
         if len(found) < len(self.names):
             self.require(found, tree)
         return changed
+
+    def first(self, tree: Tree) -> Any:
+        found: list[Any] = []
+        self.replace(tree, lambda _, part: found.append(part))
+        return found[0]
 
     def require(self, found: set[str], tree: Tree) -> None:
         if missing := [name for name in self.names if name not in found]:

@@ -19,7 +19,7 @@ on_both_paths = pytest.mark.parametrize("path", ["cpu", "graph"])
 def apply(steps, samples, path="cpu"):
     """Each sample's key is its number."""
     renderer = CpuRenderer() if path == "cpu" else GraphRenderer("cpu")
-    results = Chain(steps).run(list(samples), list(range(len(samples))), renderer.render)
+    results = Chain(steps).run(list(samples), np.arange(len(samples)), renderer.render)
     for result in results:
         if isinstance(result, Failure):
             raise result.error

@@ -7,10 +7,12 @@ import numpy as np
 
 from raydl import schema
 from raydl.buffers import BufferPool
-from raydl.collate.columns import PerSample, Unscaled
+from raydl.collate.results import Unscaled
+from raydl.columns import Jagged, PerSample
 from raydl.errors import ArgumentError
 from raydl.transforms.pixels.picture import Picture, Pixels
 
+_UNEVEN = "Collate this field with collate.Padded(), collate.Ragged() or collate.List()."
 _NUMBERS = (int, float, np.number, np.bool_)
 
 
@@ -33,7 +35,18 @@ def require_alike(values: Sequence[Any], aspect: Callable[[Any], Any], what: str
             raise Mismatch(item, f"has {what} {aspect(value)}, but the first has {expected}. {fix}")
 
 
-def stack(values: Sequence[Any], pool: BufferPool) -> Any:
+def stack(column: Any, pool: BufferPool) -> Any:
+    if isinstance(column, Jagged):
+        lengths = column.lengths
+        if (lengths != lengths[0]).any():
+            require_alike(lengths.tolist(), int, "length", _UNEVEN)
+        return column.values.reshape(len(column), lengths[0], *column.values.shape[1:])
+    if isinstance(column, PerSample):
+        return _stack_values(column.values, pool)
+    return widen_integers(column) if isinstance(column, np.ndarray) else column
+
+
+def _stack_values(values: Sequence[Any], pool: BufferPool) -> Any:
     if all(isinstance(value, _NUMBERS) for value in values):
         return widen_integers(np.array(values))
     if all(isinstance(value, Pixels) or schema.is_pillow_image(value) for value in values):
@@ -52,12 +65,7 @@ def stack(values: Sequence[Any], pool: BufferPool) -> Any:
 
 
 def _stack_arrays(arrays: list[Any], values: Sequence[Any], pool: BufferPool) -> Any:
-    require_alike(
-        arrays,
-        lambda array: tuple(array.shape),
-        "shape",
-        "Collate this field with collate.Padded(), collate.Ragged() or collate.List().",
-    )
+    require_alike(arrays, lambda array: tuple(array.shape), "shape", _UNEVEN)
     if schema.is_tensor(arrays[0]):
         import torch
 
@@ -71,7 +79,7 @@ def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndar
         images,
         lambda image: "x".join(map(str, image.array.shape[:2])),
         "size",
-        "Give all images one size with Resize((height, width)) or a crop such as CenterCrop.",
+        "Give all images one size with Resize((height, width)) or a crop, or collate.Padded().",
     )
     require_alike(
         images, lambda image: image.array.shape[2], "channel count", "Decode() them to one mode."
@@ -112,6 +120,35 @@ def numeric(value: Any) -> Any:
             return None
         return array if array.dtype.kind in "biufc" else None
     return None
+
+
+def as_arrays(values: Sequence[Any]) -> list[np.ndarray]:
+    """Sequences or images as arrays of one dtype. A null is an empty sequence."""
+    values = [[] if value is None else value for value in values]
+    arrays = [numeric(value) for value in values]
+    for item, array in enumerate(arrays):
+        if not isinstance(array, np.ndarray) or not array.ndim:
+            fixes = {
+                schema.BYTES: "Decode() it",
+                schema.TEXT: "Lookup() turns strings into numbers",
+            }
+            first = values[item][0] if isinstance(values[item], list) else values[item]
+            fix = fixes.get(schema.kind_of(first), "collate.List() takes anything")  # type: ignore[arg-type]
+            raise Mismatch(item, f"is {values[item]!r:.60}, not an array of numbers. {fix}.")
+    dtype = common_dtype(arrays, values)
+    rest = next((array.shape[1:] for array in arrays if array.shape != (0,)), ())
+    shaped = (array.reshape(0, *rest) if array.shape == (0,) else array for array in arrays)
+    return [array.astype(dtype, copy=False) for array in shaped]
+
+
+def as_jagged(arrays: list[np.ndarray]) -> Jagged:
+    require_alike(
+        arrays,
+        lambda array: array.shape[1:],
+        "rows of shape",
+        "Only the first axis may differ, except with collate.List() or collate.Padded(dims=...).",
+    )
+    return Jagged.of(np.concatenate(arrays), [len(array) for array in arrays])
 
 
 def common_dtype(arrays: list[np.ndarray], values: Sequence[Any]) -> np.dtype:

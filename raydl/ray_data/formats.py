@@ -8,6 +8,7 @@ from ray.data.block import BlockAccessor
 
 from raydl import tree
 from raydl.batch import Batch, TupleBatch
+from raydl.collate.results import RaggedBatch
 from raydl.errors import ArgumentError
 
 FORMATS = ("default", "numpy", "pandas", "pyarrow", None)
@@ -22,14 +23,17 @@ def convert(batch: Any, batch_format: str | None) -> Any:
 
 def to_arrow(batch: Any) -> Any:
     """Nested fields become columns with dotted names."""
-    columns = {tree.dotted(path): _as_ray_column(leaf) for path, leaf in tree.leaves(_own(batch))}
+    columns = {
+        tree.dotted(path): _as_ray_column(leaf) for path, leaf in tree.leaves(_row_aligned(batch))
+    }
     return BlockAccessor.for_block(BlockAccessor.batch_to_block(columns)).to_arrow()
 
 
 def real_rows(batch: Any) -> Iterator[Any]:
     """The samples of a batch, without its fillers."""
-    for row in np.flatnonzero(_own(batch).valid):
-        yield tree.map_leaves(batch, lambda _, leaf, row=row: _plain(leaf[row]))  # type: ignore[misc]
+    fields = _row_aligned(batch)
+    for row in np.flatnonzero(batch.valid):
+        yield tree.map_leaves(fields, lambda _, leaf, row=row: _plain(leaf[row]))  # type: ignore[misc]
 
 
 def real_table(batch: Any) -> Any:
@@ -39,13 +43,21 @@ def real_table(batch: Any) -> Any:
     return BlockAccessor.for_block(table).take(np.flatnonzero(batch.valid).tolist())
 
 
-def _own(batch: Any) -> Any:
+def _row_aligned(batch: Any) -> Any:
     if not isinstance(batch, Batch | TupleBatch):
         raise ArgumentError(
             "This loader has a collate function, whose results cannot be turned into rows or "
             "tables. Use iter_torch_batches(), or a loader without that function."
         )
-    return batch
+    return _without_ragged(batch)
+
+
+def _without_ragged(node: Any) -> Any:
+    if isinstance(node, RaggedBatch):
+        return np.fromiter(np.split(node.values, node.offsets[1:-1]), object)
+    if not tree.is_branch(node):
+        return node
+    return tree.rebuild(node, [_without_ragged(child) for _, child in tree.children(node)])
 
 
 def _as_ray_column(leaf: np.ndarray) -> Any:

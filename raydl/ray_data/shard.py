@@ -11,9 +11,9 @@ from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
 from ray.data.dataset import MaterializedDataset
 
 from raydl import arguments
+from raydl.collate.arrival import place_all
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.ray_data import formats, train
-from raydl.runtime.arrival import place_all
 from raydl.runtime.consumer import Consumer, Convert
 from raydl.tree import Tree
 

@@ -5,12 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from raydl.collate.collation import Collation
+from raydl.buffers import BufferPool
+from raydl.collate.collation import Collation, Stage
+from raydl.collate.stacking import Mismatch
+from raydl.columns import Columns, Samples
 from raydl.errors import ArgumentError
 from raydl.randomness import derive, key
 from raydl.samplers.slicing import Ticket
 from raydl.sources.base import Source
 from raydl.transforms.chain import Chain
+from raydl.tree import Tree
+from raydl.user_code import borrowed_globals, seed_globals
 
 
 @dataclass(frozen=True)
@@ -20,15 +25,17 @@ class Recipe:
     collation: Collation
     seed: int
     meta: tuple[str, ...]
+    window_steps: int | None  # Under `Blocks`: a chunk not touched for this long is done with.
 
     def check(self) -> None:
         """Refuse steps that do not fit the source's samples, before any batch is read."""
-        if not (self.chain.steps or self.meta):
+        if not (self.chain.steps or self.meta or self.collation.names_fields):
             return
         fields = self.source._schema()
         if fields is None:
             return
         fields = self.chain.check(fields)
+        self.collation.check(fields)
         if isinstance(fields, dict) and (taken := [name for name in self.meta if name in fields]):
             raise ArgumentError(f"meta would overwrite the samples' own field {taken[0]!r}.")
 
@@ -49,7 +56,39 @@ class Recipe:
             "seed": key("batch", self.seed, *ticket.at) >> 32,
         }
 
-    def meta_columns(self, ticket: Ticket) -> dict[str, np.ndarray]:
-        """The attributes that are delivered as fields too, with a value for each row."""
-        attributes = self.attributes(ticket) if self.meta else {}
-        return {name: np.full(len(ticket.positions), attributes[name]) for name in self.meta}
+    def with_meta(self, samples: Samples, ticket: Ticket) -> Samples:
+        """Add the attributes that are delivered as fields too, with a value for each row."""
+        if not self.meta:
+            return samples
+        attributes = self.attributes(ticket)
+        columns = {name: np.full(len(samples), attributes[name]) for name in self.meta}
+        if isinstance(samples, Columns):
+            return Columns(_with_fields(samples.fields, columns), len(samples))
+        return [
+            _with_fields(sample, {name: column[row] for name, column in columns.items()})
+            for row, sample in enumerate(samples)
+        ]
+
+    def collate(self, samples: Samples, ticket: Ticket, pool: BufferPool, stage: Stage) -> Tree:
+        if self.collation.function and stage != "piece":
+            with borrowed_globals():
+                seed_globals(key("collate", self.seed, *ticket.at, ticket.positions[0]))
+                return self.collation(samples, pool, stage)
+        try:
+            return self.collation(samples, pool, stage)
+        except Mismatch as error:
+            index = int(ticket.indices[error.item])
+            file = self.source._file(index)
+            where = f" ({file})" if file else ""
+            raise ArgumentError(
+                f"Cannot make a batch: sample {index}{where} {error.problem}"
+            ) from None
+
+    def join(self, pieces: list[Tree], ticket: Ticket, pool: BufferPool) -> Tree:
+        """The batch whose rows several readers have produced."""
+        samples = self.collation.join(pieces, len(ticket.positions), pool)
+        return self.collate(samples, ticket, pool, "joined")
+
+
+def _with_fields(sample: Tree, fields: dict[str, Any]) -> Tree:
+    return {**sample, **fields} if isinstance(sample, dict) else (*sample, *fields.values())

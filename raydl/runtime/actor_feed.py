@@ -4,7 +4,9 @@ from collections import deque
 from typing import Any
 
 from raydl import tree
-from raydl.collate.columns import PerSample, Unscaled
+from raydl.buffers import BufferPool
+from raydl.collate.results import Unscaled
+from raydl.columns import Jagged, PerSample
 from raydl.runtime import cluster
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.feed import Delivery, Feed
@@ -21,68 +23,104 @@ _STEPS_A_CALL = 128
 
 
 class ActorFeed(Feed):
+    """Readers take turns with groups of steps. Where there are lanes, all work on each group."""
+
     def __init__(self, assignment: Assignment) -> None:
         cluster.connect()
         self._pool = ReaderPool(assignment)
         super().__init__(assignment)
         self._session = cluster.session()
-        self._depth = self._pool.count * assignment.readers.prefetch
-        self._calls: deque[Call] = deque()
-        self._arrived: deque[tuple[Ticket, Any]] = deque()
+        self._recipe = assignment.recipe
+        self._buffers = BufferPool(2)
+        self._turns = 1 if self._pool.cuts else self._pool.count
+        self._depth = self._turns * assignment.readers.prefetch
+        self._planned: deque[list[Ticket]] = deque()
+        self._sent: deque[tuple[list[Ticket], list[Call]]] = deque()
+        self._arrived: deque[tuple[Ticket, list[Any]]] = deque()
         self._steps_a_call = 1
-        self._calls_sent = 0
+        self._groups_sent = 0
 
     def close(self) -> None:
         super().close()
-        self._calls.clear()
-        self._arrived.clear()
+        self._forget()
         self._pool.close()
 
     def _seek(self, at: Position, part: Slice) -> None:
         super()._seek(at, part)
-        self._calls.clear()
-        self._arrived.clear()
+        self._forget()
+
+    def _forget(self) -> None:
+        for queue in (self._planned, self._sent, self._arrived):
+            queue.clear()
 
     def _next(self, prefetch: int) -> Delivery | None:
         if not self._arrived:
             self._work_ahead(prefetch)
-            if not self._calls:
+            if not self._sent:
                 return None
-            call = self._calls.popleft()
-            reply = self._pool.receive(call)
-            self._arrived.extend(zip(call.tickets, reply.results, strict=False))
-            self._adapt(reply)
+            self._receive(*self._sent.popleft())
         self._work_ahead(prefetch)
-        ticket, result = self._arrived.popleft()
-        if isinstance(result, Raised):
-            raise result.rebuild()
-        return Delivery(ticket, result.rebuild() if isinstance(result, Packed) else result)
+        ticket, pieces = self._arrived.popleft()
+        for piece in pieces:
+            if isinstance(piece, Raised):
+                raise piece.rebuild()
+        pieces = [piece.rebuild() if isinstance(piece, Packed) else piece for piece in pieces]
+        if self._pool.cuts:
+            return Delivery(ticket, self._recipe.join(pieces, ticket, self._buffers))
+        return Delivery(ticket, pieces[0])
 
     def _work_ahead(self, prefetch: int) -> None:
-        while len(self._calls) < max(self._depth, -(-prefetch // self._steps_a_call)):
-            needed = not self._calls and not self._arrived
-            tickets = self.tickets.take(self._steps_a_call, needed)
-            if not tickets:
+        while len(self._sent) < max(self._depth, -(-prefetch // self._steps_a_call)):
+            # One round further, so that each reader can be told what its next call will need.
+            while len(self._planned) <= self._turns:
+                needed = not (self._planned or self._sent or self._arrived)
+                if not (tickets := self.tickets.take(self._steps_a_call, needed)):
+                    break
+                self._planned.append(tickets)
+            if not self._planned:
                 return
-            self._calls.append(self._pool.send(self._calls_sent % self._pool.count, tickets))
-            self._calls_sent += 1
+            upcoming = self._planned[self._turns] if len(self._planned) > self._turns else []
+            self._send(self._planned.popleft(), upcoming)
+
+    def _send(self, tickets: list[Ticket], upcoming: list[Ticket]) -> None:
+        pool = self._pool
+        if pool.cuts:
+            shares = [
+                (n, pool.pieces(tickets, n), pool.pieces(upcoming, n)) for n in range(pool.count)
+            ]
+        else:
+            shares = [(self._groups_sent % pool.count, tickets, upcoming)]
+        self._sent.append((tickets, [pool.send(*share) for share in shares if share[1]]))
+        self._groups_sent += 1
+
+    def _receive(self, tickets: list[Ticket], calls: list[Call]) -> None:
+        pieces: dict[Position, list[Any]] = {ticket.at: [] for ticket in tickets}
+        replies = [self._pool.receive(call) for call in calls]
+        for call, reply in zip(calls, replies, strict=True):
+            self.counts.update(reply.counts)
+            for ticket, result in zip(call.tickets, reply.results, strict=False):
+                pieces[ticket.at].append(result)
+        self._arrived.extend((ticket, pieces[ticket.at]) for ticket in tickets)
+        self._adapt(replies[0])
 
     def _adapt(self, reply: Reply) -> None:
         seconds_a_step = max(reply.seconds / len(reply.results), 1e-6)
         affordable = min(_SECONDS_A_CALL / seconds_a_step, _BYTES_A_CALL / _size(reply.results[0]))
-        self._steps_a_call = int(max(min(affordable, 2 * self._steps_a_call, _STEPS_A_CALL), 1))
+        # By halves and doubles, since one call may have paid for the chunks of many.
+        near = min(max(affordable, self._steps_a_call / 2), 2 * self._steps_a_call)
+        self._steps_a_call = int(max(min(near, _STEPS_A_CALL), 1))
 
 
 def _size(result: Any) -> int:
     """Roughly the bytes of one step."""
-    if isinstance(result, Packed):
-        result = (*result.buffers, result.outline)
     total = 1
     for _, leaf in tree.leaves(result):
-        if isinstance(leaf, PerSample):
-            total += _size(tuple(leaf.values))
-        elif isinstance(leaf, bytes | str):
-            total += len(leaf)
+        if isinstance(leaf, Packed):
+            total += _size((*leaf.buffers, leaf.outline))
+        elif isinstance(leaf, PerSample):
+            total += len(leaf) * _size(leaf.values[0])
+        elif isinstance(leaf, Jagged | Unscaled):
+            total += (leaf.values if isinstance(leaf, Jagged) else leaf.images).nbytes
         else:
-            total += getattr(leaf.images if isinstance(leaf, Unscaled) else leaf, "nbytes", 8)
+            total += len(leaf) if isinstance(leaf, bytes | str) else getattr(leaf, "nbytes", 8)
     return total

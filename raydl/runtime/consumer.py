@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from raydl import arguments
 from raydl.batch import Batch, TupleBatch
+from raydl.collate.arrival import Arrival
 from raydl.errors import ArgumentTypeError, RaydlError, warn
 from raydl.runtime import state
-from raydl.runtime.arrival import Arrival
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.cursor import Cursor
-from raydl.runtime.feed import Feed, open_feed, ray_session
+from raydl.runtime.feed import Delivery, Feed, open_feed, ray_session
 from raydl.samplers.plan import Position, known_length
 from raydl.samplers.slicing import Slice
 from raydl.tree import Tree
@@ -27,6 +27,8 @@ class Figures:
     batches: int = 0
     samples: int = 0
     wait_seconds: float = 0.0
+    bytes_read: int = 0
+    retries: int = 0
 
 
 class Consumer:
@@ -73,7 +75,7 @@ class Consumer:
                     "at once, take a loader.iterator() for each."
                 )
             started = time.perf_counter()
-            delivery = self._live_feed().take(at, part, prefetch)
+            delivery = self._take(at, part, prefetch)
             if delivery is None:
                 self.cursor.position = Position(epoch + 1, 0)
                 return
@@ -113,6 +115,14 @@ class Consumer:
         feed, self._feed = self._feed, None
         if feed:
             feed.close()
+
+    def _take(self, at: Position, part: Slice, prefetch: int) -> Delivery | None:
+        feed = self._live_feed()
+        delivery = feed.take(at, part, prefetch)
+        while feed.counts:
+            name, amount = feed.counts.popitem()
+            vars(self.figures)[name] += amount
+        return delivery
 
     @cached_property
     def _run(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import os
 import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from typing import NamedTuple
 
 from raydl.reading.reader import Reader
@@ -22,6 +23,7 @@ class Feed(ABC):
     def __init__(self, assignment: Assignment) -> None:
         self._expected: tuple[Position, Slice] | None = None
         self._session: tuple[str, str] | None = None
+        self.counts: Counter[str] = Counter()
         self.tickets = Tickets(assignment)
         if assignment.coordinator:
             from raydl.runtime import cluster
@@ -70,7 +72,9 @@ class InProcessFeed(Feed):
 
     def _next(self, prefetch: int) -> Delivery | None:
         for ticket in self.tickets.take(1, needed=True):
-            return Delivery(ticket, self._reader.read(ticket))
+            (fields,) = self._reader.read([ticket], self.tickets.peek())
+            self.counts.update(self._reader.scratch.fetcher.take_counts())
+            return Delivery(ticket, fields)
         return None
 
 

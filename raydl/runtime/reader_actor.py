@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import ray
 
-from raydl.collate.columns import Untouched
+from raydl.collate.collation import Stage
+from raydl.collate.results import Untouched
 from raydl.reading.reader import Reader
 from raydl.reading.recipe import Recipe
 from raydl.runtime.transport import Packed, Raised
@@ -19,23 +20,24 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 class Reply(NamedTuple):
     results: list[Any]  # One for each ticket, unless a `Raised` ends them early.
     seconds: float
+    counts: dict[str, int]
 
 
 class ReaderShell:
-    def __init__(self, recipe: Recipe, threads: int) -> None:
+    def __init__(self, recipe: Recipe, threads: int, stage: Stage) -> None:
         _keep_freed_memory()
-        self._reader = Reader(recipe, threads)
+        self._reader = Reader(recipe, threads, stage)
 
-    def read(self, tickets: list[Ticket]) -> Reply:
+    def read(self, tickets: list[Ticket], upcoming: list[Ticket]) -> Reply:
         started = time.perf_counter()
         results: list[Any] = []
         try:
-            for ticket in tickets:
-                fields = self._reader.read(ticket)
+            for fields in self._reader.read(tickets, upcoming):
                 results.append(Packed.of(fields) if isinstance(fields, Untouched) else fields)
         except Exception as error:
             results.append(Raised.of(error))
-        return Reply(results, time.perf_counter() - started)
+        counts = self._reader.scratch.fetcher.take_counts()
+        return Reply(results, time.perf_counter() - started, counts)
 
 
 ReaderActor: Any = ray.remote(ReaderShell)

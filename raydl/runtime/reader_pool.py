@@ -1,7 +1,7 @@
 """A shard's reader actors."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -11,6 +11,7 @@ from raydl.errors import RaydlError
 from raydl.runtime import cluster, waiting
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.reader_actor import ReaderActor, Reply
+from raydl.samplers import lanes
 from raydl.samplers.slicing import Ticket
 
 
@@ -26,14 +27,33 @@ class ReaderPool:
         self._assignment = assignment
         cores = max(cluster.cores_here() // assignment.shards_on_node, 1)
         self.count, self.threads = assignment.readers._layout(cores)
+        self.cuts: list[int] = []  # Between the readers' rows, where they divide each step.
+        part = assignment.part
+        if part.lanes:
+            cuts = lanes.divide(
+                part.positions(part.batch_size), part.batch_size, part.lanes, self.count
+            )
+            self.count, self.threads = replace(assignment.readers, per_shard=len(cuts) - 1)._layout(
+                cores
+            )
+            self.cuts = cuts if self.count > 1 else []
         # Through the object store, the readers of a node share the source's arrays.
         self._recipe = ray.put(assignment.recipe)
         self._actors = [self._start() for _ in range(self.count)]
         self.close = weakref.finalize(self, _kill, self._actors, cluster.session())
         self.close.atexit = False
 
-    def send(self, reader: int, tickets: list[Ticket]) -> Call:
-        return Call(reader, tickets, self._actors[reader].read.remote(tickets))
+    def pieces(self, tickets: list[Ticket], reader: int) -> list[Ticket]:
+        """A reader's rows of each ticket. In a short step it may have none."""
+        start, stop, full = self.cuts[reader], self.cuts[reader + 1], self.cuts[-1]
+        cut = (
+            t.rows(start * len(t.positions) // full, stop * len(t.positions) // full)
+            for t in tickets
+        )
+        return [piece for piece in cut if len(piece.positions)]
+
+    def send(self, reader: int, tickets: list[Ticket], upcoming: list[Ticket]) -> Call:
+        return Call(reader, tickets, self._actors[reader].read.remote(tickets, upcoming))
 
     def receive(self, call: Call) -> Reply:
         timeout = self._assignment.readers.timeout
@@ -44,7 +64,8 @@ class ReaderPool:
 
     def _start(self) -> Any:
         options = cluster.reader_options(self._assignment.readers)
-        return ReaderActor.options(**options).remote(self._recipe, self.threads)
+        stage = "piece" if self.cuts else "whole"
+        return ReaderActor.options(**options).remote(self._recipe, self.threads, stage)
 
     def _describe(self, call: Call) -> str:
         epoch, step = call.tickets[0].at

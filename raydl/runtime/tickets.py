@@ -38,6 +38,10 @@ class Tickets:
                 self._advance(deal.after)
         return [self._dealt.popleft() for _ in range(min(most, len(self._dealt)))]
 
+    def peek(self) -> list[Ticket]:
+        """The next ticket, if it is at hand."""
+        return [self._dealt[0]] if self._dealt else []
+
     def num_steps(self, epoch: int, part: Slice) -> int | None:
         return self._planner.num_steps(epoch, part)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from ray import cloudpickle
 
-from raydl.collate.columns import Untouched
+from raydl.collate.results import Untouched
 from raydl.errors import RaydlError, describe
 from raydl.schema import is_tensor
 

@@ -2,6 +2,7 @@
 
 from raydl.samplers.balanced import Balanced
 from raydl.samplers.base import Epoch, Sampler
+from raydl.samplers.blocks import Blocks
 from raydl.samplers.cycle import Cycle
 from raydl.samplers.domains import Domains
 from raydl.samplers.sequences import Sequences
@@ -12,6 +13,7 @@ from raydl.samplers.weighted import Weighted
 
 __all__ = [
     "Balanced",
+    "Blocks",
     "Cycle",
     "Domains",
     "Epoch",

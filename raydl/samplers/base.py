@@ -42,6 +42,7 @@ class Sampler(ABC):
     """
 
     slicing = "contiguous"
+    _lanes = 0
     _replays = False  # Whether even its length is found by running it.
 
     @abstractmethod

@@ -26,6 +26,11 @@ class Ticket(NamedTuple):
     def valid(self) -> np.ndarray:
         return self.positions < self.global_size
 
+    def rows(self, start: int, stop: int) -> "Ticket":
+        began = None if self.began is None else self.began[start:stop]
+        indices, positions = self.indices[start:stop], self.positions[start:stop]
+        return self._replace(indices=indices, positions=positions, began=began)
+
     @property
     def first(self) -> np.ndarray:
         if self.began is None:
@@ -48,6 +53,7 @@ class Slice:
     batch_size: int
     slicing: str
     last_batch: str
+    lanes: int = 0
 
     @property
     def size(self) -> int:
@@ -65,6 +71,7 @@ class Slice:
     def ticket(self, batch: GlobalBatch, at: Position, after: Position) -> Ticket:
         rows = len(batch.indices)
         positions = self.positions(rows)
-        real = positions % rows
+        # With lanes, fillers that repeated many rows would have a rank read the lanes of all.
+        real = np.minimum(positions, rows - 1) if self.lanes else positions % rows
         began = None if batch.began is None else batch.began[real]
         return Ticket(at, after, batch.indices[real], positions, began, rows)

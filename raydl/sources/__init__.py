@@ -1,7 +1,23 @@
 """Sources turn an index into a raw sample."""
 
 from raydl.sources.base import Source
+from raydl.sources.concat import Concat
 from raydl.sources.function import Function
 from raydl.sources.image_folder import ImageFolder
+from raydl.sources.parquet import Parquet
+from raydl.sources.ray_dataset import RayDataset
+from raydl.sources.table import Table
+from raydl.sources.tfrecord import TFRecord
+from raydl.sources.webdataset import WebDataset
 
-__all__ = ["Function", "ImageFolder", "Source"]
+__all__ = [
+    "Concat",
+    "Function",
+    "ImageFolder",
+    "Parquet",
+    "RayDataset",
+    "Source",
+    "TFRecord",
+    "Table",
+    "WebDataset",
+]

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from raydl import arguments, fingerprint, schema
+from raydl.columns import Samples, as_rows
 from raydl.errors import ArgumentError, OutOfRangeError, SampleError, describe
 from raydl.failure import Failure
 from raydl.randomness import derive
+from raydl.samplers.blocks import Chunks
+from raydl.sources.scratch import Scratch
 from raydl.sources.splitting import split_indices
 from raydl.tree import Fields, Tree
 
@@ -26,6 +31,10 @@ class Source(ABC):
         train, held_out = source.split([0.9, 0.1], stratify="label")
     """
 
+    _is_chunked = False  # Whether reading one sample costs as much as reading its whole chunk.
+    _decoded_bytes = 0  # Of all such chunks, where they must be decoded.
+    _has_domains = False
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -33,17 +42,18 @@ class Source(ABC):
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise OutOfRangeError(f"Index {index} is outside a source of {len(self)} samples.")
-        (sample,) = self._samples(np.array([index % len(self)]))
+        if self not in _SCRATCHES:
+            _SCRATCHES[self] = Scratch(window_steps=1)
+        (sample,) = self._samples(np.array([index % len(self)]), _SCRATCHES[self])
         return sample
 
     def column(self, name: str) -> np.ndarray:
         """One field of every sample, such as the labels for a sampler."""
-        field, values = Fields(name), []
-        for start in range(0, len(self), 256):
-            for sample in self._samples(np.arange(start, min(start + 256, len(self)))):
-                found: list[Any] = []
-                field.replace(sample, lambda _, value, found=found: found.append(value))  # type: ignore[misc]
-                values.append(found[0])
+        field = Fields(name)
+        values: list[Any] = []
+        with closing(Scratch()) as scratch:
+            for indices in np.array_split(np.arange(len(self)), len(self) // 256 + 1):
+                values += map(field.first, self._samples(indices, scratch))
         return as_column(values)
 
     def subset(self, indices: Any) -> Selection:
@@ -64,8 +74,16 @@ class Source(ABC):
         return [Selection(self, part) for part in split_indices(len(self), fractions, labels, seed)]
 
     @abstractmethod
-    def _read(self, indices: np.ndarray, keys: np.ndarray) -> list[Tree | Failure]:
+    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> Samples:
         """The samples at `indices`. `keys` seed whatever user code runs for each."""
+
+    def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:  # noqa: B027
+        """Start any slow reads that these samples will need, without waiting."""
+
+    def _chunks(self) -> Chunks:
+        """For `Blocks`. Samples that are not stored together count as even runs."""
+        size = min(max(len(self) // 256, 1), 1024)
+        return Chunks(np.diff(np.arange(0, len(self), size), append=len(self)))
 
     @abstractmethod
     def _fingerprint(self) -> str:
@@ -84,7 +102,8 @@ class Source(ABC):
         """The first good sample. Bad ones are reported when their turn comes."""
         for index in range(min(len(self), _TRIES_FOR_AN_EXAMPLE)):
             try:
-                return self[index]
+                with closing(Scratch()) as scratch:
+                    return self._samples(np.array([index]), scratch)[0]
             except SampleError:
                 continue
         return None
@@ -94,11 +113,17 @@ class Source(ABC):
         error.__cause__ = failure.error
         return error
 
-    def _samples(self, indices: np.ndarray) -> Iterator[Tree]:
-        for index, sample in zip(indices, self._read(indices, derive(0, indices)), strict=True):
+    def _samples(self, indices: np.ndarray, scratch: Scratch) -> list[Tree]:
+        samples = as_rows(self._read(indices, derive(0, indices), scratch))
+        scratch.end_call(1)
+        for index, sample in zip(indices.tolist(), samples, strict=True):
             if isinstance(sample, Failure):
-                raise self._error(int(index), sample)
-            yield sample
+                raise self._error(index, sample)
+        return samples
+
+
+# So that a loop over `source[i]` reads each chunk once, while sources stay plain data.
+_SCRATCHES: WeakKeyDictionary[Source, Scratch] = WeakKeyDictionary()
 
 
 class Selection(Source):
@@ -107,6 +132,8 @@ class Selection(Source):
     def __init__(self, parent: Source, indices: np.ndarray) -> None:
         self._parent: Any = parent
         self._indices = indices
+        self._is_chunked, self._decoded_bytes = parent._is_chunked, parent._decoded_bytes
+        self._has_domains = parent._has_domains
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -127,13 +154,27 @@ class Selection(Source):
     def paths(self) -> Sequence[str]:
         return self._parent.paths.take(self._indices)
 
+    @property
+    def sizes(self) -> list[int]:
+        """How many samples each domain of a `Concat` has here."""
+        count, domains = len(self._parent.sizes), self.column("domain")
+        if (np.diff(domains) < 0).any():
+            raise ArgumentError("This subset mixes the domains. Sort its indices.")
+        return np.bincount(domains, minlength=count).tolist()
+
     def column(self, name: str) -> np.ndarray:
         if type(self._parent).column is Source.column:  # It would read the samples left out too.
             return super().column(name)
         return self._parent.column(name)[self._indices]
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray) -> list[Tree | Failure]:
-        return self._parent._read(self._indices[indices], keys)
+    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> Samples:
+        return self._parent._read(self._indices[indices], keys, scratch)
+
+    def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:
+        self._parent._prepare(self._indices[indices], scratch)
+
+    def _chunks(self) -> Chunks:
+        return self._parent._chunks().subset(self._indices)
 
     def _fingerprint(self) -> str:
         chosen = fingerprint.of_call("subset", {"indices": self._indices})

@@ -7,11 +7,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raydl import arguments, fingerprint, tree
 from raydl.errors import ArgumentTypeError
 from raydl.failure import Failure
 from raydl.sources.base import Source
+from raydl.sources.scratch import Scratch
+from raydl.sources.table import Table
 from raydl.tree import Tree
 from raydl.user_code import borrowed_globals, seed_globals
 
@@ -39,7 +42,9 @@ class Function(Source):
     def _fingerprint(self) -> str:
         return fingerprint.of_object(self._get, name="Function")
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray) -> list[Tree | Failure]:
+    def _read(
+        self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch
+    ) -> list[Tree | Failure]:
         with borrowed_globals():
             return [
                 self._sample(*pair) for pair in zip(indices.tolist(), keys.tolist(), strict=True)
@@ -59,6 +64,8 @@ class MapStyle(Function):
     def __init__(self, dataset: Any) -> None:
         super().__init__(partial(operator.getitem, dataset), len(dataset))
         self._dataset = dataset
+        if isinstance(getattr(dataset, "classes", None), list):  # As torchvision's have.
+            self.classes: list[str] = dataset.classes
 
     def __repr__(self) -> str:
         return f"{type(self._dataset).__name__}({len(self):,} samples)"
@@ -75,11 +82,15 @@ def as_source(source: Any) -> Source:
             f"source is a path. Say what it holds, as in sources.ImageFolder({str(source)!r})."
         )
     kind = type(source)
+    if hasattr(source, "iloc") or isinstance(source, pa.Table | pa.RecordBatch):
+        return Table(source)  # Their own __getitem__ gives columns.
+    if kind.__module__.startswith("ray.data"):
+        raise ArgumentTypeError("source is a Ray dataset. Wrap it in sources.RayDataset(...).")
     if isinstance(source, Mapping) or not (
         hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
     ):
         raise ArgumentTypeError(
             "source must come from raydl.sources, or be indexed by number through __len__ and "
-            f"__getitem__, which a {kind.__name__} is not."
+            f"__getitem__, which a {kind.__name__} is not. For a dict of arrays, use Table."
         )
     return MapStyle(source)

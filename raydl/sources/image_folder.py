@@ -2,14 +2,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from raydl import arguments, fingerprint, schema
-from raydl.errors import ArgumentError, PathError, StorageError, warn
+from raydl import arguments, schema
+from raydl.errors import ArgumentError, PathError, warn
 from raydl.failure import Failure
 from raydl.sources.base import Source, no_such_column
-from raydl.sources.storage import local
+from raydl.sources.scratch import Scratch
+from raydl.sources.storage.fetcher import Span
+from raydl.sources.storage.listing import Listing, is_stray
+from raydl.sources.storage.stores import Entry, Locator, Store
 from raydl.sources.strings import Strings
 from raydl.tree import Tree
 
@@ -17,7 +22,6 @@ _EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
 )
-_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 
 
 class ImageFolder(Source):
@@ -31,17 +35,24 @@ class ImageFolder(Source):
         photos.classes[photos.labels[0]], photos.paths[0]
     """
 
-    def __init__(self, root: str | os.PathLike[str], classes: Sequence[str] | None = None) -> None:
-        self._root = os.path.abspath(os.path.expanduser(root))
-        if not os.path.isdir(self._root):
-            problem = "is not a folder" if os.path.exists(self._root) else "does not exist"
-            raise PathError(f"{self._root} {problem}.")
-        folders, images = self._list()
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        classes: Sequence[str] | None = None,
+        *,
+        filesystem: Any = None,
+    ) -> None:
+        store, inside = Locator(filesystem)(root)
+        self._root = store.scheme + inside
+        found = store.stat(inside)
+        if found is None or found.size is not None:
+            raise PathError(f"{self._root} {'is not a folder' if found else 'does not exist'}.")
+        folders, images = _list(store, inside)
         loose = images.pop("", [])
         self.classes = self._choose_classes(classes, folders, set(images))
         if self.classes and loose and classes is None:
             warn(
-                f"{len(loose)} images lie directly in {self._root}, such as {loose[0][0]}. They "
+                f"{len(loose)} images lie directly in {self._root}, such as {loose[0].path}. They "
                 "have no class and are left out. Move them into a class's folder to use them."
             )
         groups = [images.get(name, []) for name in self.classes] or [loose]
@@ -50,15 +61,20 @@ class ImageFolder(Source):
             raise PathError(
                 f"{self._root} holds no images. Their names end in {' '.join(_EXTENSIONS)}."
             )
-        self.paths = Strings.of((name for name, _ in files), os.path.join(self._root, ""))
-        self._sizes = np.array([size for _, size in files], np.int64)
+        self._files = Listing.of(store, inside, files)
         self._labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self._files)
 
     def __repr__(self) -> str:
         return f"ImageFolder({self._root!r}, {len(self):,} images, {len(self.classes)} classes)"
+
+    @property
+    def paths(self) -> Strings:
+        """Each image's path or URI."""
+        paths = self._files.paths
+        return replace(paths, prefix=self._files.store.scheme + paths.prefix)
 
     @property
     def labels(self) -> np.ndarray | None:
@@ -74,24 +90,24 @@ class ImageFolder(Source):
             raise no_such_column(name, list(self._schema()))
         return self._labels.copy() if name == "label" else super().column(name)
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray) -> list[Tree | Failure]:
-        return [self._sample(index) for index in indices.tolist()]
+    def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:
+        if scratch.fetcher.works_ahead(self._files.store):
+            scratch.fetcher.start(self._spans(indices))
 
-    def _sample(self, index: int) -> Tree | Failure:
-        try:
-            with open(self.paths[index], "rb", buffering=0) as file:
-                data = file.readall()
-        except FileNotFoundError as error:
-            return Failure(error)
-        except OSError as error:
-            raise StorageError(f"Cannot read {self.paths[index]}: {error.strerror}.") from error
-        if not self.classes:
-            return {"image": data}
-        return {"image": data, "label": int(self._labels[index])}
+    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> list[Tree]:
+        contents = scratch.fetcher.read_each(self._spans(indices))
+        return list(map(self._sample, contents, self._labels[indices].tolist()))
+
+    def _spans(self, indices: np.ndarray) -> list[Span]:
+        return [Span(self._files[index]) for index in indices.tolist()]
+
+    def _sample(self, data: bytes | Exception, label: int) -> Tree | Failure:
+        if isinstance(data, Exception):
+            return Failure(data)
+        return {"image": data, "label": label} if self.classes else {"image": data}
 
     def _fingerprint(self) -> str:
-        files = fingerprint.digest(self.paths.data, self.paths.offsets, self._sizes)
-        return f"ImageFolder(names and sizes #{files})"
+        return f"ImageFolder({self._files.fingerprint()})"
 
     def _file(self, index: int) -> str:
         return self.paths[index]
@@ -99,18 +115,6 @@ class ImageFolder(Source):
     def _schema(self) -> Tree:
         label = {"label": schema.Array("int64")} if self.classes else {}
         return {"image": schema.BYTES, **label}
-
-    def _list(self) -> tuple[list[str], dict[str, list[tuple[str, int]]]]:
-        """The subfolders, and the images below each with their sizes; the root's own under ""."""
-        folders = []
-        images: dict[str, list[tuple[str, int]]] = {}
-        for path, size in local.walk(self._root, _is_stray):
-            top, nested, _ = path.partition("/")
-            if size is None and not nested:
-                folders.append(path)
-            elif size is not None and path.lower().endswith(_EXTENSIONS):
-                images.setdefault(top if nested else "", []).append((path, size))
-        return sorted(folders), images
 
     def _choose_classes(
         self, wanted: Sequence[str] | None, folders: list[str], filled: set[str]
@@ -134,10 +138,19 @@ class ImageFolder(Source):
         return classes
 
 
-def _is_stray(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
+def _list(store: Store, root: str) -> tuple[list[str], dict[str, list[Entry]]]:
+    """The subfolders, and the images below each. The root's own are under ""."""
+    folders = set()
+    images: dict[str, list[Entry]] = {}
+    for entry in store.walk(root, is_stray):
+        top, nested, _ = entry.path.partition("/")
+        if nested or entry.size is None:
+            folders.add(top)
+        if entry.size is not None and entry.path.lower().endswith(_EXTENSIONS):
+            images.setdefault(top if nested else "", []).append(entry)
+    return sorted(folders), images
 
 
-def _walk_order(file: tuple[str, int]) -> tuple[str, str]:
-    folder, _, name = file[0].rpartition("/")
+def _walk_order(file: Entry) -> tuple[str, str]:
+    folder, _, name = file.path.rpartition("/")
     return folder, name

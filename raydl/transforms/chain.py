@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from raydl import tree
+from raydl.columns import Samples, as_rows
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.failure import Failure
 from raydl.transforms.base import Transform, Turn
@@ -33,9 +36,10 @@ class Chain:
                 raise self._misfit(number, error) from None
         return fields
 
-    def run(self, samples: list[Any], keys: list[int], render: Render) -> list[Tree | Failure]:
-        recorded = [self._record(sample, key) for sample, key in zip(samples, keys, strict=True)]
-        return _render_all(recorded, render)
+    def run(self, samples: Samples, keys: np.ndarray, render: Render) -> Samples:
+        if not self.steps:
+            return samples
+        return _render_all(list(map(self._record, as_rows(samples), keys.tolist())), render)
 
     def _record(self, sample: Tree | Failure, key: int) -> Tree | Failure:
         if isinstance(sample, Failure):

@@ -34,7 +34,7 @@ class Picture:
             pixels = pillow_pixels(value, mode)
         else:
             pixels = np.asarray(value.detach() if schema.is_tensor(value) else value, kind.dtype)
-            pixels = pixels.transpose(1, 2, 0) if _channels_first(pixels.shape) else pixels
+            pixels = pixels.transpose(1, 2, 0) if channels_first(pixels.shape) else pixels
             pixels = np.atleast_3d(pixels)
         return cls(pixels, mode, (pixels.shape[0], pixels.shape[1]), kind)
 
@@ -55,6 +55,7 @@ class Pixels:
 
     array: np.ndarray  # HWC, with any strides.
     levels: ops.Levels | None = None
+    is_photo: bool = True
 
     @property
     def dtype(self) -> np.dtype:
@@ -100,13 +101,13 @@ def image_kind(leaf: Any) -> schema.Image:
         if dtype in ("uint8", "float32"):
             if len(leaf.shape) == 2:
                 return schema.Image(1, dtype)
-            return schema.Image(leaf.shape[0 if _channels_first(leaf.shape) else 2] or 3, dtype)
+            return schema.Image(leaf.shape[0 if channels_first(leaf.shape) else 2] or 3, dtype)
     if leaf == schema.BYTES:
         raise ArgumentError("it holds undecoded bytes. Put Decode() before this step.")
     raise ArgumentError(f"it holds {leaf}, not a uint8 or float image.")
 
 
-def _channels_first(shape: tuple[int | None, ...]) -> bool:
+def channels_first(shape: tuple[int | None, ...]) -> bool:
     """CHW or HWC? Three channels are likeliest, then one or four, then the shorter end."""
     if len(shape) != 3:
         return False

@@ -8,7 +8,8 @@ import numpy as np
 from raydl import arguments, tree
 from raydl.batch import make_batch
 from raydl.buffers import BufferPool
-from raydl.collate.columns import PerSample, Unscaled, Untouched
+from raydl.collate.results import RaggedBatch, Unscaled, Untouched
+from raydl.columns import Jagged, PerSample
 from raydl.errors import ArgumentError
 from raydl.schema import is_tensor
 from raydl.tree import Path, Tree
@@ -33,38 +34,47 @@ class Arrival:
         dtypes: Any = None,
         pin_memory: bool = False,
     ) -> Any:
-        import torch
-
         if isinstance(fields, Untouched):
             return place_all(fields.value, device, pin_memory)
-        on_cpu = torch.device(device).type == "cpu"
         _check_dtypes(dtypes, fields)
+        tensors = self.tensors(fields, device, dtypes, pin_memory)
+        return make_batch(tensors, self.tensors(attributes, device, None, pin_memory))
+
+    def tensors(
+        self, fields: Tree, device: Any = "cpu", dtypes: Any = None, pin_memory: bool = False
+    ) -> Tree:
+        import torch
+
+        on_cpu = torch.device(device).type == "cpu"
+
+        def tensor(value: Any, dtype: Any = None) -> Any:
+            if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+                value = torch.from_numpy(self._own(value))
+            if pin_memory or not on_cpu:
+                value = _place(value, device, pin_memory)
+            return value.to(dtype) if dtype is not None and is_tensor(value) else value
 
         def convert(path: Path, leaf: Any) -> Any:
+            dtype = None if dtypes is None else _dtype_for(dtypes, path)
             if isinstance(leaf, PerSample):
-                return [tree.map_leaves(value, convert_item) for value in leaf.values]
-            if isinstance(leaf, Unscaled) and not on_cpu:
-                tensor = _scale_on_device(convert_item(path, leaf.images), leaf)
-            else:
-                tensor = convert_item(path, self._array(leaf))
-            dtype = _dtype_for(dtypes, path)
-            return tensor if dtype is None else tensor.to(dtype)
+                return [tree.map_leaves(row, lambda _, v: tensor(v, dtype)) for row in leaf.values]
+            if isinstance(leaf, Jagged):
+                return RaggedBatch(tensor(leaf.values, dtype), tensor(leaf.offsets))
+            if isinstance(leaf, Unscaled):
+                on_device = None if on_cpu else _scale_on_device(tensor(leaf.images), leaf)
+                leaf = leaf.scale(self._buffers) if on_device is None else on_device
+            return tensor(leaf, dtype)
 
-        def convert_item(_: Path, item: Any) -> Any:
-            if isinstance(item, np.ndarray) and item.dtype.kind in "biufc":
-                item = torch.from_numpy(self._own(item))
-            return _place(item, device, pin_memory)
-
-        return make_batch(
-            tree.map_leaves(fields, convert), tree.map_leaves(attributes, convert_item)
-        )
+        return tree.map_leaves(fields, convert)
 
     def _array(self, leaf: Any) -> Any:
         if isinstance(leaf, Unscaled):
             return leaf.scale(self._buffers)
+        if isinstance(leaf, Jagged):
+            return RaggedBatch(self._own(leaf.values), self._own(leaf.offsets))
         if isinstance(leaf, PerSample):
             own = (tree.map_leaves(value, lambda _, v: self._own(v)) for value in leaf.values)
-            return np.fromiter(own, object, len(leaf.values))
+            return np.fromiter(own, object, len(leaf))
         return self._own(leaf)
 
     def _own(self, value: Any) -> Any:

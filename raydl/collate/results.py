@@ -1,20 +1,13 @@
-"""The leaves of a collated batch while it travels: NumPy arrays, or one of these."""
+"""What collation makes besides plain columns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydl.buffers import BufferPool
 from raydl.transforms.pixels.ops import Levels
 from raydl.transforms.pixels.picture import apply_levels
-
-
-@dataclass(frozen=True)
-class PerSample:
-    """Values that arrive as a list, such as strings."""
-
-    values: list[Any]
 
 
 @dataclass(frozen=True)
@@ -37,3 +30,15 @@ class Untouched:
     """The result of a user's collate function."""
 
     value: Any
+
+
+class PaddedBatch(NamedTuple):
+    values: Any
+    mask: Any
+
+
+class RaggedBatch(NamedTuple):
+    """Row `i` is `values[offsets[i] : offsets[i + 1]]`."""
+
+    values: Any
+    offsets: Any

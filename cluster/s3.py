@@ -1,0 +1,94 @@
+"""A real S3 server on 127.0.0.1, behind a proxy that can delay and cut connections."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from pyarrow.fs import S3FileSystem
+
+ACCESS_KEY, SECRET_KEY = "testaccesskey", "testsecretkey"
+_METHODS = (b"GET ", b"HEAD ")
+
+
+def find_rclone() -> str | None:
+    own = Path(__file__).parent.parent / ".venv" / "tools" / "bin"
+    return shutil.which("rclone", path=os.pathsep.join([str(own), os.environ["PATH"]]))
+
+
+class Proxy:
+    """Its attributes can be changed while it runs."""
+
+    def __init__(self, upstream: int) -> None:
+        self.delay = 0.0  # Seconds added to each request.
+        self.down = False
+        self.cuts_left = 0  # Responses to break off after their first bytes.
+        self.requests = 0
+        self._upstream = upstream
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def filesystem(self, access_key: str = ACCESS_KEY) -> S3FileSystem:
+        address = f"http://127.0.0.1:{self.port}"
+        keys = {"access_key": access_key, "secret_key": SECRET_KEY}
+        return S3FileSystem(endpoint_override=address, region="us-east-1", **keys)
+
+    def uri(self, path: str) -> str:
+        query = f"endpoint_override=127.0.0.1:{self.port}&scheme=http&region=us-east-1"
+        return f"s3://{ACCESS_KEY}:{SECRET_KEY}@{path}?{query}"
+
+    def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                server = socket.create_connection(("127.0.0.1", self._upstream))
+                for ends in ((client, server, True), (server, client, False)):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source: socket.socket, sink: socket.socket, asking: bool) -> None:
+        with source, contextlib.suppress(OSError):
+            while (data := source.recv(1 << 18)) and not self.down:
+                if asking and data.startswith(_METHODS):
+                    self.requests += 1
+                    time.sleep(self.delay)
+                elif not asking and self.cuts_left > 0 and len(data) > 1000:
+                    self.cuts_left -= 1
+                    sink.sendall(data[:900])
+                    break
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def serve(folder: Path) -> Iterator[int]:
+    """Each subfolder is a bucket. Gives the port."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    rclone = find_rclone()
+    assert rclone, "This needs rclone on the PATH."
+    options = ["--addr", f"127.0.0.1:{port}", "--auth-key", f"{ACCESS_KEY},{SECRET_KEY}"]
+    options += ["--etag-hash", "", "--config", os.devnull]  # Or it hashes a file for each request.
+    command = [rclone, "serve", "s3", str(folder), *options]
+    server = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+    try:
+        while server.poll() is None:
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                break
+            time.sleep(0.05)
+        assert server.poll() is None, "rclone did not start."
+        yield port
+    finally:
+        server.terminate()
+        server.wait()

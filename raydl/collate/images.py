@@ -1,0 +1,64 @@
+from typing import Any
+
+import numpy as np
+
+from raydl import arguments, schema
+from raydl.buffers import BufferPool
+from raydl.collate.collation import Collator
+from raydl.collate.stacking import Mismatch, as_pixels, require_alike, stack_images
+from raydl.columns import rows_of
+from raydl.errors import ArgumentError
+from raydl.transforms.pixels.picture import Pixels, channels_first
+from raydl.tree import Fields, Path
+
+_IMAGE = Fields("image")
+
+
+class Images(Collator):
+    """Stacks images of one size, from either layout, in one copy into memory that is used again.
+
+    Args:
+        layout: "NCHW" or "NHWC".
+        dtype: uint8 or float32, if the images must have it. It is checked, never converted.
+        buffers: Idle buffers to keep. One comes back when its last view is gone.
+
+    Example:
+        DataLoader(pairs_of_image_and_label, batch_size=64, collate_fn=collate.Images())
+    """
+
+    _row_by_row = True
+
+    def __init__(self, layout: str = "NCHW", dtype: Any = None, buffers: int = 2) -> None:
+        self.layout = arguments.choice("layout", layout, ("NCHW", "NHWC"))
+        self.dtype = None if dtype is None else schema.dtype_name(dtype)
+        arguments.choice("dtype", self.dtype, (None, "uint8", "float32"))
+        self.buffers = arguments.integer("buffers", buffers)
+        self._pool = BufferPool(self.buffers)
+
+    def _suits(self, path: Path, value: Any) -> bool:
+        return bool(_IMAGE.matching(path)) or (isinstance(value, Pixels) and value.is_photo)
+
+    def _collate(self, column: Any, pool: BufferPool) -> Any:
+        values = rows_of(column, len(column))
+        images = [self._check(item, value) for item, value in enumerate(values)]
+        require_alike(values, _layout, "layout", "Make them agree with Decode(), or permute them.")
+        return stack_images(images, self.layout, self._pool)
+
+    def _check(self, item: int, value: Any) -> Pixels:
+        kind = None if isinstance(value, Pixels) else schema.kind_of(value)
+        if isinstance(kind, schema.Array) and kind.dtype not in ("uint8", "float32"):
+            raise Mismatch(item, f'has dtype {kind.dtype}. Cast("float32") makes it an image.')
+        try:
+            image = as_pixels(value)
+        except ArgumentError as error:
+            raise Mismatch(item, f"is no image: {error}") from None
+        if self.dtype and image.dtype != self.dtype:
+            fix = "Add ToFloat()" if self.dtype == "float32" else "Remove ToFloat() or Normalize()"
+            raise Mismatch(item, f"has dtype {image.dtype}, not {self.dtype}. {fix}.")
+        return image
+
+
+def _layout(value: Any) -> str:
+    if isinstance(value, Pixels):
+        return "CHW"
+    return "HWC" if schema.is_pillow_image(value) or not channels_first(np.shape(value)) else "CHW"

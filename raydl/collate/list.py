@@ -1,0 +1,27 @@
+from typing import Any
+
+import numpy as np
+
+from raydl import tree
+from raydl.buffers import BufferPool
+from raydl.collate.collation import Collator
+from raydl.collate.stacking import numeric
+from raydl.columns import PerSample, rows_of
+
+
+class List(Collator):
+    """Keeps a field as a list with one tensor a sample. A nested field keeps its structure.
+
+    Example:
+        collate={"boxes": collate.List(), "annotations": collate.List()}
+    """
+
+    def _collate(self, column: Any, pool: BufferPool) -> PerSample:
+        return PerSample([tree.map_leaves(value, _own) for value in rows_of(column, len(column))])
+
+
+def _own(_: tree.Path, value: Any) -> Any:
+    array = numeric(value)
+    if array is None:
+        return value
+    return array.copy() if isinstance(array, np.ndarray) else array.clone()

@@ -1,0 +1,114 @@
+"""Many samples at once: a tree shaped like one sample, whose leaves have a row for each.
+
+A leaf is a NumPy array, a `Jagged` or a `PerSample`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raydl import tree
+from raydl.tree import Tree
+
+
+@dataclass(frozen=True)
+class PerSample:
+    """Values that do not stack, such as strings."""
+
+    values: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> PerSample:
+        if isinstance(rows, slice):
+            return PerSample(self.values[rows])
+        return PerSample([self.values[row] for row in rows.tolist()])
+
+
+@dataclass(frozen=True)
+class Jagged:
+    """Arrays of differing lengths, end to end. Row `i` is `values[offsets[i] : offsets[i + 1]]`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, lengths: Any) -> Jagged:
+        return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Jagged:
+        return self.parts(self.offsets[:-1][rows], self.lengths[rows])
+
+    def parts(self, starts: np.ndarray, lengths: np.ndarray) -> Jagged:
+        """New rows, each a run of `values`."""
+        shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        return Jagged.of(self.values[np.arange(len(shifts)) + shifts], lengths)
+
+
+@dataclass(frozen=True)
+class Columns:
+    fields: Tree
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Columns:
+        length = len(range(self.length)[rows]) if isinstance(rows, slice) else len(rows)
+        return Columns(tree.map_leaves(self.fields, lambda _, leaf: leaf[rows]), length)
+
+
+Samples = Columns | list[Any]  # In a list, a bad sample is a `Failure`.
+
+
+def as_rows(samples: Samples) -> list[Any]:
+    return rows_of(samples.fields, samples.length) if isinstance(samples, Columns) else samples
+
+
+def rows_of(column: Tree, length: int) -> list[Any]:
+    if isinstance(column, PerSample):
+        return column.values
+    if isinstance(column, Jagged):
+        bounds = itertools.pairwise(column.offsets.tolist())
+        return [column.values[start:stop] for start, stop in bounds]
+    if not tree.is_branch(column):
+        return list(column)
+    parts = [rows_of(child, length) for _, child in tree.children(column)]
+    return [tree.rebuild(column, [part[row] for part in parts]) for row in range(length)]
+
+
+def join_leaves(parts: Sequence[Any]) -> Any:
+    """The rows of all parts, one part after another."""
+    if len({_form(part) for part in parts}) > 1 or isinstance(parts[0], PerSample):
+        return PerSample([row for part in parts for row in rows_of(part, len(part))])
+    if isinstance(parts[0], Jagged):
+        values = np.concatenate([part.values for part in parts])
+        return Jagged.of(values, np.concatenate([part.lengths for part in parts]))
+    return np.concatenate(parts)
+
+
+def join(parts: Sequence[Samples]) -> Samples:
+    tables = [part for part in parts if isinstance(part, Columns)]
+    outlines = {frozenset(path for path, _ in tree.leaves(table.fields)) for table in tables}
+    if len(tables) < len(parts) or len(outlines) > 1:
+        return [row for part in parts for row in as_rows(part)]
+    fields = tree.combine([table.fields for table in tables], lambda _, same: join_leaves(same))
+    return Columns(fields, sum(map(len, tables)))
+
+
+def _form(leaf: Any) -> Any:
+    array = leaf.values if isinstance(leaf, Jagged) else leaf
+    return type(leaf), getattr(array, "shape", ())[1:]

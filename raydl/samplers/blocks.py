@@ -1,0 +1,138 @@
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydl import arguments
+from raydl.errors import ArgumentError, warn
+from raydl.permutation import permute
+from raydl.randomness import derive, key
+from raydl.samplers.base import Epoch, FlatSampler
+from raydl.samplers.lanes import default_lanes, lane_bounds
+
+
+class Chunks(NamedTuple):
+    """How a source's samples are stored together."""
+
+    sizes: np.ndarray
+    members: np.ndarray | None = None  # The indices, chunk after chunk, unless they just count up.
+
+    @classmethod
+    def joined(cls, parts: Sequence[Chunks]) -> Chunks:
+        sizes = np.concatenate([part.sizes for part in parts])
+        if all(part.members is None for part in parts):
+            return cls(sizes)
+        starts = np.cumsum([0, *(part.sizes.sum() for part in parts)])
+        return cls(
+            sizes, np.concatenate([p._all() + s for p, s in zip(parts, starts, strict=False)])
+        )
+
+    def subset(self, indices: np.ndarray) -> Chunks:
+        places = indices if self.members is None else np.argsort(self.members)[indices]
+        chunks = np.searchsorted(np.cumsum(self.sizes), places, side="right")
+        in_order = bool((np.diff(chunks) >= 0).all())
+        return Chunks(np.bincount(chunks), None if in_order else np.argsort(chunks, kind="stable"))
+
+    def _all(self) -> np.ndarray:
+        return np.arange(self.sizes.sum()) if self.members is None else self.members
+
+
+class Blocks(FlatSampler):
+    """Every sample once an epoch, for sources that are read in chunks, such as row groups.
+
+    The chunks are shuffled, joined, and cut into `lanes`. Each position of the global batch
+    belongs to one lane, so a rank reads only the chunks under its slice. A lane shuffles
+    consecutive windows of its rows; `shuffle_buffer` counts those rows over all lanes, and is one
+    chunk a lane by default.
+
+    Example:
+        raydl.Loader(clicks, global_batch_size=4096, sampler=samplers.Blocks(shuffle_buffer=10**6))
+    """
+
+    def __init__(
+        self, shuffle: bool = True, shuffle_buffer: int | None = None, lanes: int | None = None
+    ) -> None:
+        self._shuffle = arguments.flag("shuffle", shuffle)
+        self._buffer = arguments.optional_integer("shuffle_buffer", shuffle_buffer, 1) or 0
+        self._lanes = arguments.optional_integer("lanes", lanes, 1) or 0
+        self._chunks = Chunks(np.empty(0, np.int64))
+        self._layout: tuple[Epoch, np.ndarray, np.ndarray] | None = None
+
+    def _bind(self, chunks: Chunks, batch_size: int) -> Blocks:
+        """This sampler for one source, with its defaults settled."""
+        bound = copy.copy(self)
+        bound._chunks, bound._layout = chunks._replace(sizes=chunks.sizes[chunks.sizes > 0]), None
+        sizes = bound._chunks.sizes
+        bound._lanes = self._lanes or default_lanes(batch_size, len(sizes))
+        if bound._lanes > batch_size:
+            raise ArgumentError(f"{bound._lanes} lanes cannot share a batch of {batch_size}.")
+        bound._buffer = self._buffer or bound._lanes * int(sizes.mean())
+        return bound
+
+    def _parameters(self) -> dict[str, Any]:
+        return {
+            "shuffle": self._shuffle,
+            "shuffle_buffer": self._buffer if self._shuffle and self._buffer else None,
+            "lanes": self._lanes or None,
+            "chunks": self._chunks.sizes if len(self._chunks.sizes) else None,
+        }
+
+    def _check_world(self, batch_size: int, world_size: int) -> None:
+        if world_size > self._lanes:
+            warn(
+                f"{world_size} ranks share {self._lanes} lanes, so several read the same chunks. "
+                f"Blocks(lanes={world_size}) or smaller chunks would avoid it, in another order."
+            )
+
+    def _window_steps(self, batch_size: int) -> int:
+        return max(self._buffer // batch_size, 1) if self._shuffle else 1
+
+    def _length(self, epoch: Epoch) -> int:
+        return epoch.size
+
+    def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
+        full_steps, rest = divmod(epoch.size, epoch.batch_size)
+        bounds = lane_bounds(epoch.batch_size, self._lanes)
+        # The short step takes from every lane in proportion, so ranks stay on their own lanes.
+        last_bounds = bounds * rest // epoch.batch_size
+        lane_starts = full_steps * bounds + last_bounds
+
+        steps, positions = np.divmod(places, epoch.batch_size)
+        lanes = np.repeat(np.arange(self._lanes), np.diff(bounds))[positions]
+        within = positions - bounds[lanes]
+        short = steps == full_steps
+        lanes[short] = np.searchsorted(last_bounds, positions[short], side="right") - 1
+        within[short] = positions[short] - last_bounds[lanes[short]]
+        widths, lengths = np.diff(bounds)[lanes], np.diff(lane_starts)[lanes]
+        rows = steps * widths + within
+        if not self._shuffle:
+            return self._members(lane_starts[lanes] + rows)
+
+        window = widths * self._window_steps(epoch.batch_size)
+        first = rows - rows % window
+        starts = lane_starts[lanes]
+        keys = derive(key("windows", epoch.seed, epoch.number), starts + first)
+        rows = first + permute(rows - first, np.minimum(window, lengths - first), keys)
+        # Odd lanes run backwards. Neighbours then need the chunk that they share at the same
+        # time, so a reader of both reads it once.
+        joined = starts + np.where(lanes & 1, lengths - 1 - rows, rows)
+        ends, shifts = self._shuffled_chunks(epoch)
+        return self._members(joined + shifts[np.searchsorted(ends, joined, side="right")])
+
+    def _members(self, stored: np.ndarray) -> np.ndarray:
+        return stored if self._chunks.members is None else self._chunks.members[stored]
+
+    def _shuffled_chunks(self, epoch: Epoch) -> tuple[np.ndarray, np.ndarray]:
+        """Where each chunk ends in this epoch's order, and its distance from its stored place."""
+        layout = self._layout
+        if layout is None or layout[0] != epoch:
+            sizes = self._chunks.sizes
+            order = permute(
+                np.arange(len(sizes)), len(sizes), key("blocks", epoch.seed, epoch.number)
+            )
+            ends = np.cumsum(sizes[order])
+            layout = self._layout = (epoch, ends, np.cumsum(sizes)[order] - ends)
+        return layout[1:]

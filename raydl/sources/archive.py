@@ -1,0 +1,52 @@
+"""Sources whose samples lie one after another in large files, and are found by an offset index."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from raydl.errors import DataError
+from raydl.samplers.blocks import Chunks
+from raydl.sources.base import Source
+from raydl.sources.scratch import Scratch
+from raydl.sources.storage.fetcher import Span
+from raydl.sources.storage.listing import Listing
+
+
+class Archive(Source):
+    def __init__(self, files: Listing, counts: list[int]) -> None:
+        self._files = files
+        self._starts = np.cumsum([0, *counts], dtype=np.int64)
+        if not len(self):
+            raise DataError(f"There are no samples in {files}.")
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._files}, {len(self):,} samples)"
+
+    @abstractmethod
+    def _spans(self, indices: np.ndarray) -> list[Span]: ...
+
+    def _fingerprint(self) -> str:
+        return f"{type(self).__name__}({self._files.fingerprint()})"
+
+    def _file(self, index: int) -> str:
+        return str(self._files[self._file_numbers(index)])
+
+    def _chunks(self) -> Chunks:
+        return Chunks(np.diff(self._starts))
+
+    def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:
+        if scratch.fetcher.works_ahead(self._files.store):
+            scratch.fetcher.start(self._spans(indices))
+
+    def _spans_at(self, indices: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> list[Span]:
+        numbers = self._file_numbers(indices).tolist()
+        files = {number: self._files[number] for number in set(numbers)}
+        places = zip(numbers, offsets.tolist(), sizes.tolist(), strict=True)
+        return [Span(files[number], offset, size) for number, offset, size in places]
+
+    def _file_numbers(self, indices: Any) -> Any:
+        return np.searchsorted(self._starts, indices, side="right") - 1

@@ -1,0 +1,82 @@
+"""Sources that are read a whole chunk at a time, such as a row group."""
+
+import contextlib
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydl.columns import Columns
+from raydl.samplers.blocks import Chunks
+from raydl.sources import arrow
+from raydl.sources.base import Source, no_such_column
+from raydl.sources.scratch import LOADS_AT_ONCE, Scratch
+from raydl.sources.storage.threads import in_parallel
+from raydl.tree import Path
+
+
+class ChunkedSource(Source):
+    _is_chunked = True
+
+    def __init__(self, sizes: list[int], names: list[str], with_nulls: set[Path]) -> None:
+        self._starts = np.cumsum([0, *sizes], dtype=np.int64)
+        self._names = names
+        self._with_nulls = with_nulls
+        self._token = uuid.uuid4().hex
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @abstractmethod
+    def _load(self, chunk: int, names: list[str], scratch: Scratch) -> Any:
+        """Some columns of a chunk, as an Arrow table. Every chunk has the same schema."""
+
+    def column(self, name: str) -> np.ndarray:
+        top = name if name in self._names else name.partition(".")[0]
+        if top not in self._names:
+            raise no_such_column(name, self._names)
+        with contextlib.closing(Scratch()) as scratch:
+            chunks = range(len(self._starts) - 1)
+            tables = in_parallel(partial(self._load, names=[top], scratch=scratch), chunks)
+        return arrow.one_column(arrow.to_columns(pa.concat_tables(tables), self._with_nulls), name)
+
+    def _chunks(self) -> Chunks:
+        return Chunks(np.diff(self._starts))
+
+    def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:
+        chunks = np.unique(self._chunk_of(indices)).tolist()
+        if scratch.window_steps or len(chunks) <= LOADS_AT_ONCE:
+            self._start(chunks, scratch)
+
+    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> Columns:
+        ascending = np.argsort(indices)
+        gathered = pa.concat_tables(self._take(indices[ascending], scratch))
+        wanted = np.empty_like(ascending)
+        wanted[ascending] = np.arange(len(indices))
+        return arrow.to_columns(gathered.take(wanted), self._with_nulls)
+
+    def _take(self, ascending: np.ndarray, scratch: Scratch) -> Iterator[Any]:
+        bounds = np.searchsorted(ascending, self._starts)
+        needed = np.flatnonzero(np.diff(bounds)).tolist()
+        # A few at a time, since a scattered batch may touch more chunks than memory holds.
+        for first in range(0, len(needed), LOADS_AT_ONCE):
+            group = needed[first : first + LOADS_AT_ONCE]
+            self._start(group, scratch)
+            for chunk in group:
+                rows = ascending[bounds[chunk] : bounds[chunk + 1]] - self._starts[chunk]
+                yield scratch.chunk((self._token, chunk)).take(rows)
+            if scratch.window_steps is None:
+                scratch.trim()
+
+    def _start(self, chunks: list[int], scratch: Scratch) -> None:
+        for chunk in chunks:
+            scratch.start_chunk(
+                (self._token, chunk), partial(self._load, chunk, self._names, scratch)
+            )
+
+    def _chunk_of(self, indices: Any) -> Any:
+        return np.searchsorted(self._starts, indices, side="right") - 1

@@ -1,0 +1,1 @@
+"""File formats, apart from the sources that serve them."""

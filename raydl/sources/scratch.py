@@ -1,0 +1,84 @@
+"""What one reader keeps between batches. Sources themselves never change, so readers share them."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from raydl.sources.storage.fetcher import Fetcher
+
+CHUNK_BYTES_KEPT = 1 << 30
+LOADS_AT_ONCE = 8
+_MOST_REMEMBERED = 256
+
+
+@dataclass
+class _Held:
+    table: Future[Any]
+    last_used: int
+    size: int = 0
+
+
+class Scratch:
+    """Reads under way, and decoded chunks.
+
+    When chunks are read in windows of `window_steps` steps, one that a whole window has not touched
+    is finished with. In any other order, the most recent are kept, up to a fixed size.
+    """
+
+    def __init__(self, window_steps: int | None = None) -> None:
+        self.fetcher = Fetcher()
+        self.window_steps = window_steps
+        self._pool = ThreadPoolExecutor(LOADS_AT_ONCE, "raydl-chunk")
+        self._chunks: OrderedDict[Hashable, _Held] = OrderedDict()
+        self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
+        self._bytes = 0
+        self._steps_read = 0
+
+    def remembered(self, name: Hashable, make: Callable[[], Any]) -> Any:
+        """Something small that is costly to make, such as a file's footer."""
+        value = self._remembered.pop(name, None) or make()
+        self._remembered[name] = value
+        if len(self._remembered) > _MOST_REMEMBERED:
+            self._remembered.popitem(last=False)
+        return value
+
+    def start_chunk(self, name: Hashable, load: Callable[[], Any]) -> None:
+        if name not in self._chunks:
+            self._chunks[name] = _Held(self._pool.submit(load), self._steps_read)
+        self._chunks[name].last_used = self._steps_read
+        self._chunks.move_to_end(name)
+
+    def chunk(self, name: Hashable) -> Any:
+        """A chunk that was started."""
+        held = self._chunks[name]
+        try:
+            table = held.table.result()
+        except Exception:
+            del self._chunks[name]  # The next batch tries again.
+            raise
+        if not held.size:
+            held.size = table.nbytes
+            self._bytes += held.size
+        return table
+
+    def trim(self) -> None:
+        while self._chunks:
+            oldest = next(iter(self._chunks.values()))
+            if self.window_steps is None:
+                if self._bytes <= CHUNK_BYTES_KEPT or len(self._chunks) == 1:
+                    return
+            elif self._steps_read - oldest.last_used <= self.window_steps:
+                return
+            self._bytes -= self._chunks.popitem(last=False)[1].size
+
+    def end_call(self, steps: int) -> None:
+        self.trim()
+        self._steps_read += steps
+        self.fetcher.next_round()
+
+    def close(self) -> None:
+        self.fetcher.close()
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._chunks.clear()
