@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from pyarrow.fs import S3FileSystem
+from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
 
 ACCESS_KEY, SECRET_KEY = "testaccesskey", "testsecretkey"
 _METHODS = (b"GET ", b"HEAD ")
@@ -34,10 +34,15 @@ class Proxy:
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def filesystem(self, access_key: str = ACCESS_KEY) -> S3FileSystem:
+    def filesystem(self, access_key: str = ACCESS_KEY, attempts: int = 3) -> S3FileSystem:
         address = f"http://127.0.0.1:{self.port}"
         keys = {"access_key": access_key, "secret_key": SECRET_KEY}
-        return S3FileSystem(endpoint_override=address, region="us-east-1", **keys)
+        return S3FileSystem(
+            endpoint_override=address,
+            region="us-east-1",
+            retry_strategy=AwsStandardS3RetryStrategy(attempts),
+            **keys,
+        )
 
     def uri(self, path: str) -> str:
         query = f"endpoint_override=127.0.0.1:{self.port}&scheme=http&region=us-east-1"

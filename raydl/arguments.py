@@ -100,3 +100,9 @@ def check_in_range(name: str, indices: np.ndarray, size: int) -> None:
 def listed(values: Collection[Any], most: int = 12) -> str:
     shown = [repr(value) for value, _ in zip(values, range(most), strict=False)]
     return ", ".join(shown) + (f" and {len(values) - most} more" if len(values) > most else "")
+
+
+def as_call(instance: Any) -> str:
+    """A repr from the public attributes."""
+    shown = (f"{name}={value!r}" for name, value in vars(instance).items() if name[0] != "_")
+    return f"{type(instance).__name__}({', '.join(shown)})"

@@ -63,6 +63,12 @@ class Columns:
     fields: Tree
     length: int
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether all fields are in the tree, and none is inside a row's own list or dict."""
+        lists = (leaf.values for _, leaf in tree.leaves(self.fields) if isinstance(leaf, PerSample))
+        return all(set(map(type, values)) <= {str, bytes, type(None)} for values in lists)
+
     def __len__(self) -> int:
         return self.length
 

@@ -6,17 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from raydl import tree
+from raydl import arguments, tree
 from raydl.errors import ArgumentTypeError
 from raydl.tree import Tree
 
 
 @dataclass(frozen=True)
 class Array:
-    """Numbers of one dtype. `None` in the shape stands for any length."""
+    """Numbers of one dtype, in a schema. `None` in the shape stands for any length.
 
-    dtype: str
+    Example:
+        sources.Function(get, length, schema={"boxes": sources.Array("float32", (None, 4))})
+    """
+
+    dtype: Any
     shape: tuple[int | None, ...] = ()
+
+    def __post_init__(self) -> None:
+        sides = self.shape if isinstance(self.shape, list | tuple) else [self.shape]
+        shape = tuple(arguments.optional_integer("A side of shape", side) for side in sides)
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        object.__setattr__(self, "shape", shape)
 
     def __str__(self) -> str:
         return f"an array of {self.dtype}, shape {self.shape}" if self.shape else self.dtype
@@ -69,7 +79,7 @@ def kind_of(value: Any) -> Array | Image | Kind:
     if is_pillow_image(value):
         return Image({"L": 1, "RGBA": 4}.get(value.mode, 3))
     if is_tensor(value):
-        return Array(str(value.dtype).removeprefix("torch."), tuple(value.shape))
+        return Array(value.dtype, tuple(value.shape))
     if isinstance(value, int | float | list | np.ndarray | np.generic):
         try:
             array = np.asarray(value)
@@ -92,3 +102,20 @@ def dtype_name(dtype: Any) -> str:
     if dtype is None or found is None or found.kind not in "biufc":
         raise ArgumentTypeError(f"Expected a number type such as 'float32', not {dtype!r}.")
     return found.name
+
+
+def cast(value: Any, dtype: str, exact: bool) -> Any:
+    """Numbers in another dtype. Raises `ValueError` where an integer type cannot hold one.
+
+    Unless `exact`, fractions are cut off first.
+    """
+    array = np.asarray(value.detach() if is_tensor(value) else value)
+    if array.dtype.kind not in "biufc":
+        raise ValueError(f"{value!r:.60} is not made of numbers")
+    with np.errstate(invalid="ignore", over="ignore"):
+        result = array.astype(dtype, copy=False)
+    if result is not array and result.dtype.kind in ("biu" if exact else "iu"):
+        whole = np.trunc(array) if array.dtype.kind == "f" and not exact else array
+        if (wrong := result != whole).any():
+            raise ValueError(f"{dtype} cannot hold {array[wrong][0]}")
+    return result[()]

@@ -51,6 +51,22 @@ def map_leaves(tree: Tree, change: Callable[[Path, Any], Any], path: Path = ()) 
     return rebuild(tree, [map_leaves(node, change, (*path, name)) for name, node in children(tree)])
 
 
+def has(tree: Tree, path: Path) -> bool:
+    for name in path:
+        if not is_branch(tree) or name not in dict(children(tree)):
+            return False
+        tree = tree[name]
+    return True
+
+
+def update(tree: Tree, path: Path, change: Callable[[Any], Any]) -> Tree:
+    """A copy of the tree with `change` applied to the part at `path`."""
+    if not path:
+        return change(tree)
+    parts = [update(c, path[1:], change) if name == path[0] else c for name, c in children(tree)]
+    return rebuild(tree, parts)
+
+
 def combine(trees: list[Tree], merge: Callable[[Path, list[Any]], Any], path: Path = ()) -> Tree:
     """One tree from several of the same shape, by merging the leaves that stand at each place."""
     if not any(map(is_branch, trees)):

@@ -32,7 +32,7 @@ def images(steps, files, path="cpu"):
 
 def recorded(steps, file, key):
     """The operations that the steps chose for a sample, with their random parameters."""
-    return Chain(steps)._record({"image": file}, key)["image"].recorded
+    return Chain(steps).record([{"image": file}], [key], None)[0]["image"].recorded
 
 
 def as_pillow_shows(file):

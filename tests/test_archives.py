@@ -42,7 +42,7 @@ def test_members_are_decoded_by_extension(tmp_path):
         "json": {"a": [1]},
         "depth.npy": array,
         "JPG": b"raw",
-        "pkl": [1],
+        "pkl": pickle.dumps([1]),
     }
     source = sources.WebDataset(write_tar(tmp_path / "a.tar", [sample]))
     found = source[0]
@@ -187,6 +187,7 @@ def test_fuzzed_files_give_samples_or_raydl_s_errors(tmp_path, kind):
     assert refused > 100
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 def test_fuzzed_image_headers():
     from PIL import Image
 

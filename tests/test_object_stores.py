@@ -79,7 +79,7 @@ def test_neighbouring_ranges_are_one_request(proxy):
     source = sources.WebDataset(proxy.uri("bucket/tar/000.tar"))
     before = proxy.requests
     list(loader(source, 13, sampler=samplers.Sequential()))
-    assert proxy.requests - before == 1
+    assert proxy.requests - before == 2  # One opens the file.
 
 
 def test_requests_overlap(proxy):
@@ -92,16 +92,16 @@ def test_requests_overlap(proxy):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_outage_and_cut_connections_lose_nothing(server, proxy, kind):
-    remote = KINDS[kind](proxy.uri(f"bucket/{kind}"))
+    remote = KINDS[kind](f"bucket/{kind}", filesystem=proxy.filesystem(attempts=1))
     shard = loader(remote, 8).iterator()
     proxy.down, proxy.cuts_left = True, 12
-    threading.Timer(2.5, setattr, (proxy, "down", False)).start()
+    threading.Timer(1, setattr, (proxy, "down", False)).start()
     assert list(map(rows, shard)) == epoch(KINDS[kind](server[0] / kind))
     assert shard.metrics()["retries"] and proxy.cuts_left <= 0
 
 
 def test_retries_are_bounded(proxy, monkeypatch):
-    remote = sources.ImageFolder(proxy.uri("bucket/photos"))
+    remote = sources.ImageFolder("s3://bucket/photos", filesystem=proxy.filesystem(attempts=1))
     monkeypatch.setattr(retries, "READING_SECONDS", 0.3)
     proxy.down = True
     with pytest.raises(OSError, match=r"Cannot read s3://bucket/photos/.*after trying") as caught:

@@ -89,9 +89,7 @@ def test_nested_columns(tmp_path):
         [1, 2, 3],
         [0, 1, 1, 3],
     )
-    assert np.array_equal(batch["tensor"], tensors) and batch["map"][2] == [
-        {"key": "b", "value": 2}
-    ]
+    assert np.array_equal(batch["tensor"], tensors) and batch["map"][2] == [("b", 2)]
     assert source.column("user.age")[2] == 50
     with pytest.raises(ValueError, match=r"sample 1 .*a.parquet.*'ids' has length 0.*Padded"):
         batches(sources.Parquet(tmp_path, ["ids"]))

@@ -5,6 +5,7 @@ Add recordings for new features with `python -m tests.test_recorded_orders`; it 
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,18 @@ LOADERS["large classes"] = lambda: loader(
     range(9**5), 4, sampler=samplers.Balanced(np.arange(9**5) % 9)
 )
 LOADERS["split"] = lambda: loader(sources.Function(int, 40).split([0.7, 0.3], [0, 1] * 20)[0], 4)
+LOADERS["blocks"] = lambda: loader(
+    range(70), 8, sampler=samplers.Blocks(shuffle_buffer=24, lanes=4)
+)
 TRANSFORMS = {
+    "the other random steps": lambda: [
+        T.RandomShortestSize([20, 30, 40]),
+        T.RandomVerticalFlip(),
+        T.RandomAffine(10, (0.1, 0.2), (0.9, 1.1), 5),
+        T.ColorJitter(0.1, 0.2, 0.3, 0.4),
+        T.GaussianBlur(3),
+        T.RandomErasing(0.9, (0.002, 0.004), value="random"),
+    ],
     "crops and flips": lambda: [
         T.RandomResizedCrop(32),
         T.RandomCrop(20, padding=2),
@@ -50,7 +62,10 @@ def record_loader(name):
 
 def record_transform(name):
     file = encode(photo())
-    return [repr(recorded([T.Decode(), *TRANSFORMS[name]()], file, key)) for key in range(3)]
+    steps = [T.Decode(), *TRANSFORMS[name]()]
+    # Just the numbers, to six places: a C library may round a sine's last bit its own way.
+    texts = (repr(recorded(steps, file, key)) for key in range(3))
+    return [[round(float(n), 6) for n in re.findall(r"(?<!\w)-?\d+\.?\d*", t)] for t in texts]
 
 
 def record_keys():

@@ -34,7 +34,7 @@ def write_parquet(path, table, **options):
 
 
 def write_all(root, samples, files=2, rows_a_group=2):
-    """`samples` are dicts of "image" and "label". Makes root/tar, root/tfrecord and root/parquet."""
+    """Dicts of "image" and "label", into root/tar, root/tfrecord and root/parquet."""
     each = -(-len(samples) // files)
     for number in range(files):
         part = samples[number * each : (number + 1) * each]

@@ -9,14 +9,14 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from raydl import schema, tree
+from raydl import arguments, schema, tree
 from raydl.buffers import BufferPool
 from raydl.collate.arrival import Arrival
 from raydl.collate.results import PaddedBatch, Unscaled, Untouched
 from raydl.collate.stacking import Mismatch, require_alike, stack
 from raydl.columns import Columns, PerSample, Samples, as_rows, join_leaves, rows_of
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.transforms.pixels.picture import for_user
+from raydl.transforms.pixels.picture import Pixels, for_user
 from raydl.tree import Fields, Path, Tree
 
 # A batch is collated whole, or in pieces by several readers and then once more when joined.
@@ -34,7 +34,7 @@ class Collator(ABC):
 
     def _suits(self, path: Path, value: Any) -> bool:
         """Whether to take this field, when the collator was given whole samples."""
-        kind = schema.kind_of(for_user(value))
+        kind = value.kind if isinstance(value, Pixels) else schema.kind_of(value)
         return isinstance(kind, schema.Image) or (
             isinstance(kind, schema.Array) and bool(kind.shape)
         )
@@ -48,8 +48,7 @@ class Collator(ABC):
         return Arrival().tensors(self._collate(PerSample(items), pool))
 
     def __repr__(self) -> str:
-        shown = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
+        return arguments.as_call(self)
 
 
 class Collation:
@@ -88,7 +87,7 @@ class Collation:
             return self._gather(top, (), _Work(len(samples), pool, stage))
         if stage == "piece":
             return PerSample(as_rows(samples))
-        return Untouched(self.function([for_user(_own(row)) for row in as_rows(samples)]))
+        return Untouched(self.function([for_user(row) for row in as_rows(samples)]))
 
     def join(self, pieces: list[Tree], length: int, pool: BufferPool) -> Samples:
         """The pieces of a batch, ready for the "joined" stage."""
@@ -172,12 +171,3 @@ def _join(parts: list[Any], pool: BufferPool) -> Any:
         images = join_leaves([part.images for part in parts])
         return replace(parts[0], images=images) if isinstance(images, np.ndarray) else images
     return join_leaves([part.scale(pool) if isinstance(part, Unscaled) else part for part in parts])
-
-
-def _own(sample: Tree) -> Tree:
-    """Rows of a table are read-only views."""
-
-    def own(_: Path, leaf: Any) -> Any:
-        return leaf.copy() if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else leaf
-
-    return tree.map_leaves(sample, own)

@@ -49,11 +49,13 @@ def stack(column: Any, pool: BufferPool) -> Any:
 def _stack_values(values: Sequence[Any], pool: BufferPool) -> Any:
     if all(isinstance(value, _NUMBERS) for value in values):
         return widen_integers(np.array(values))
-    if all(isinstance(value, Pixels) or schema.is_pillow_image(value) for value in values):
+    if all(_is_photo(value) for value in values):
         return stack_images([as_pixels(value) for value in values], "NCHW", pool)
+    if all(isinstance(value, list) and not value for value in values):
+        return PerSample([[] for _ in values])
     arrays = [numeric(value) for value in values]
-    if all(array is None for array in arrays):
-        return PerSample(list(values))
+    if any(array is None for array in arrays) and not any(map(_says_numbers, values, arrays)):
+        return PerSample([list(value) if isinstance(value, list) else value for value in values])
     for item, array in enumerate(arrays):
         if array is None:
             raise Mismatch(
@@ -62,6 +64,15 @@ def _stack_values(values: Sequence[Any], pool: BufferPool) -> Any:
                 "values in a list with collate.List().",
             )
     return _stack_arrays(arrays, values, pool)
+
+
+def _is_photo(value: Any) -> bool:
+    return value.is_photo if isinstance(value, Pixels) else schema.is_pillow_image(value)
+
+
+def _says_numbers(value: Any, array: Any) -> bool:
+    """An empty list may just as well be one of strings."""
+    return array is not None and not (isinstance(value, list) and not value)
 
 
 def _stack_arrays(arrays: list[Any], values: Sequence[Any], pool: BufferPool) -> Any:

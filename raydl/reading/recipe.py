@@ -32,9 +32,10 @@ class Recipe:
         if not (self.chain.steps or self.meta or self.collation.names_fields):
             return
         fields = self.source._schema()
+        if fields is not None:
+            fields = self.chain.check(fields, self.source._example)
         if fields is None:
             return
-        fields = self.chain.check(fields)
         self.collation.check(fields)
         if isinstance(fields, dict) and (taken := [name for name in self.meta if name in fields]):
             raise ArgumentError(f"meta would overwrite the samples' own field {taken[0]!r}.")

@@ -1,5 +1,6 @@
 """Sources turn an index into a raw sample."""
 
+from raydl.schema import Array
 from raydl.sources.base import Source
 from raydl.sources.concat import Concat
 from raydl.sources.function import Function
@@ -11,6 +12,7 @@ from raydl.sources.tfrecord import TFRecord
 from raydl.sources.webdataset import WebDataset
 
 __all__ = [
+    "Array",
     "Concat",
     "Function",
     "ImageFolder",

@@ -13,6 +13,7 @@ from raydl import arguments, fingerprint, tree
 from raydl.errors import ArgumentTypeError
 from raydl.failure import Failure
 from raydl.sources.base import Source
+from raydl.sources.declared import Declared
 from raydl.sources.scratch import Scratch
 from raydl.sources.table import Table
 from raydl.tree import Tree
@@ -22,15 +23,19 @@ from raydl.user_code import borrowed_globals, seed_globals
 class Function(Source):
     """Sample `i` is `get(i)`, which runs with `random`, NumPy and torch seeded for that sample.
 
+    A `schema` checks and casts every sample. It is shaped like one, and holds `int`, `float`,
+    `str`, `bytes`, `object`, dtypes and `Array`s. A list of one item stands for any number.
+
     Example:
-        sources.Function(lambda i: {"x": features[i], "label": labels[i]}, len(labels))
+        sources.Function(get, 1000, schema={"cams": [{"image": bytes}], "ids": [int]})
     """
 
-    def __init__(self, get: Callable[[int], Any], length: int) -> None:
+    def __init__(self, get: Callable[[int], Any], length: int, schema: Any = None) -> None:
         if not callable(get):
             raise ArgumentTypeError(f"get must be a function of an index, not {get!r}.")
         self._get = get
         self._length = arguments.integer("length", length)
+        self._declared = None if schema is None else Declared(schema)
 
     def __len__(self) -> int:
         return self._length
@@ -41,6 +46,9 @@ class Function(Source):
 
     def _fingerprint(self) -> str:
         return fingerprint.of_object(self._get, name="Function")
+
+    def _schema(self) -> Tree | None:
+        return self._declared.fields if self._declared else super()._schema()
 
     def _read(
         self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch
@@ -53,7 +61,8 @@ class Function(Source):
     def _sample(self, index: int, key: int) -> Tree | Failure:
         seed_globals(key)
         try:
-            return tree.as_sample(self._get(index))
+            sample = tree.as_sample(self._get(index))
+            return self._declared.conform(sample) if self._declared else sample
         except Exception as error:
             return Failure(error)
 

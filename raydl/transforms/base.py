@@ -5,39 +5,65 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from raydl import arguments, schema, tree
+from raydl.columns import Columns
 from raydl.errors import ArgumentError
+from raydl.failure import Failure
 from raydl.randomness import Draws
+from raydl.transforms import followers
 from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.picture import Picture, image_kind
+from raydl.transforms.pixels.picture import Picture, Render, image_kind
 from raydl.tree import Fields, Path, Tree
 
 Field = str | int | list[str | int] | list[str]
 
 
 class Turn(NamedTuple):
-    """One transform's turn with one sample."""
+    """One transform's turn with a batch."""
 
-    key: int  # The sample's, from its place in the run.
-    number: int  # Among the random transforms, so that adding any other changes no draw.
+    keys: list[int]  # Each sample's, from its place in the run.
+    number: int  # Among the transforms that are random in the same way, so others change no draw.
+    name: str  # For messages.
+    render: Render
 
 
 class Transform(ABC):
-    _random: ClassVar[bool] = False
+    _random: ClassVar[str | None] = None  # "draws", or "globals" for seeded user code.
 
     @abstractmethod
-    def _check(self, fields: Tree) -> Tree:
-        """The schema after this step. Raises `ArgumentError` if the step does not fit."""
+    def _check(self, fields: Tree) -> Tree | None:
+        """The schema after this step, or `None` if only running it can tell.
+
+        Raises `ArgumentError` if the step does not fit.
+        """
 
     @abstractmethod
-    def _apply(self, sample: Tree, turn: Turn) -> Tree: ...
+    def _apply(self, sample: Tree, key: int, number: int) -> Tree: ...
+
+    def _apply_to_columns(self, columns: Columns) -> Columns | None:
+        """The whole batch at once, if this step can do that."""
+        return None
+
+    def _run(self, samples: list[Any], turn: Turn) -> list[Any]:
+        def attempt(sample: Any, key: int) -> Any:
+            if isinstance(sample, Failure):
+                return sample
+            try:
+                return self._apply(sample, key, turn.number)
+            except ArgumentError as error:
+                return Failure(ArgumentError(f"{turn.name}: {error}"))
+            except MemoryError:
+                raise
+            except Exception as error:
+                return Failure(error)
+
+        return list(map(attempt, samples, turn.keys))
 
     def __repr__(self) -> str:
-        shown = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
+        return arguments.as_call(self)
 
 
 class ImageTransform(Transform):
-    """Records operations on every image that `field` names."""
+    """Records operations on every image that `field` names, and moves what is bound to it."""
 
     def __init__(self, field: Field, shared: bool = True) -> None:
         self._fields = Fields(field)
@@ -51,18 +77,30 @@ class ImageTransform(Transform):
         return before
 
     def _check(self, fields: Tree) -> Tree:
-        return for_each_leaf(self._fields, fields, lambda _, leaf: self._kind(image_kind(leaf)))
+        def after(_: Path, leaf: Any) -> Any:
+            return leaf if leaf == schema.UNKNOWN else self._kind(image_kind(leaf))
 
-    def _apply(self, sample: Tree, turn: Turn) -> Tree:
-        def record(path: Path, value: Any) -> Picture:
+        return for_each_leaf(self._fields, fields, after)
+
+    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+        moves: followers.Moves = {}
+
+        def record(path: Path, value: Any) -> Any:
+            if isinstance(value, followers.Follower):
+                raise ArgumentError(
+                    "it is bound to an image and follows that. Name only the image."
+                )
             picture = Picture.of(value)
             kind = self._kind(picture.kind)
-            draws = Draws(turn.key, turn.number, "" if self._shared else tree.dotted(path))
+            draws = Draws(key, number, "" if self._shared else tree.dotted(path))
             for op in self._ops(picture, draws):
+                if picture.leader and isinstance(op, ops.Geometric):
+                    moves.setdefault(picture.leader, []).append(op)
                 picture = picture.then(op, kind)
             return picture
 
-        return for_each_leaf(self._fields, sample, record)
+        sample = for_each_leaf(self._fields, sample, record)
+        return followers.move(sample, moves) if moves else sample
 
 
 def for_each_leaf(fields: Fields, sample: Tree, change: Callable[[Path, Any], Any]) -> Tree:

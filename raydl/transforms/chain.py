@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from raydl import tree
-from raydl.columns import Samples, as_rows
+from raydl import schema, tree
+from raydl.columns import Columns, Samples, as_rows
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.failure import Failure
 from raydl.transforms.base import Transform, Turn
-from raydl.transforms.pixels.picture import Picture, Pixels
+from raydl.transforms.custom import Dali
+from raydl.transforms.pixels.picture import Pixels, Render
+from raydl.transforms.settling import settle
 from raydl.tree import Tree
-
-Render = Callable[[list[Picture]], list[Pixels | Failure]]
 
 
 class Chain:
@@ -24,51 +24,56 @@ class Chain:
             if isinstance(step, type) and issubclass(step, Transform):
                 raise ArgumentTypeError(f"transform holds a class. Write {step.__name__}(...).")
             if not isinstance(step, Transform):
-                raise ArgumentTypeError(f"transform holds {step!r}, which is no raydl transform.")
-        self._numbers = [sum(s._random for s in self.steps[:n]) for n in range(len(self.steps))]
+                raise ArgumentTypeError(
+                    f"transform holds {step!r}, which is no raydl transform. Wrap a function as "
+                    'Map(fn), or one from torchvision as Map(fn, field="image").'
+                )
 
-    def check(self, fields: Tree) -> Tree:
-        """The schema of the transformed samples."""
-        for number, step in enumerate(self.steps):
+    def check(self, fields: Tree, example: Callable[[], Tree | None]) -> Tree | None:
+        """The schema of the transformed samples, or `None` if it cannot be told."""
+        for place, step in enumerate(self.steps):
             try:
                 fields = step._check(fields)
             except ArgumentError as error:
-                raise self._misfit(number, error) from None
+                raise ArgumentError(f"{self._name(place)}: {error}") from None
+            if fields is None and (fields := self._try_out(place + 1, example)) is None:
+                return None
         return fields
 
     def run(self, samples: Samples, keys: np.ndarray, render: Render) -> Samples:
-        if not self.steps:
+        done = 0
+        while done < len(self.steps) and isinstance(samples, Columns) and samples.is_flat:
+            changed = self.steps[done]._apply_to_columns(samples)
+            if changed is None:
+                break
+            samples, done = changed, done + 1
+        if done == len(self.steps):
             return samples
-        return _render_all(list(map(self._record, as_rows(samples), keys.tolist())), render)
+        return settle(self.record(as_rows(samples), keys.tolist(), render, done), render)
 
-    def _record(self, sample: Tree | Failure, key: int) -> Tree | Failure:
-        if isinstance(sample, Failure):
-            return sample
-        for number, step in enumerate(self.steps):
-            try:
-                sample = step._apply(sample, Turn(key, self._numbers[number]))
-            except ArgumentError as error:
-                return Failure(self._misfit(number, error))
-            except Exception as error:
-                return Failure(error)
-        return sample
-
-    def _misfit(self, number: int, error: ArgumentError) -> ArgumentError:
-        return ArgumentError(f"transform[{number}], {type(self.steps[number]).__name__}: {error}")
-
-
-def _render_all(samples: list[Any], render: Render) -> list[Tree | Failure]:
-    """Render the pictures of all samples together, and put each result in its picture's place."""
-    pictures = [[leaf for _, leaf in tree.leaves(s) if isinstance(leaf, Picture)] for s in samples]
-    if not any(pictures):
+    def record(
+        self, samples: list[Any], keys: list[int], render: Render, start: int = 0
+    ) -> list[Any]:
+        """Run the steps, but leave the last pictures unrendered."""
+        for place, step in enumerate(self.steps[start:], start):
+            number = sum(earlier._random == step._random for earlier in self.steps[:place])
+            samples = step._run(samples, Turn(keys, number, self._name(place), render))
         return samples
-    flat = [picture for own in pictures for picture in own]
-    results = dict(zip(map(id, flat), render(flat), strict=True))
 
-    def finished(sample: Any, own: list[Picture]) -> Tree | Failure:
-        for picture in own:
-            if isinstance(results[id(picture)], Failure):
-                return results[id(picture)]
-        return tree.map_leaves(sample, lambda _, leaf: results.get(id(leaf), leaf))
+    def _name(self, place: int) -> str:
+        return f"transform[{place}], {type(self.steps[place]).__name__}"
 
-    return [finished(sample, own) for sample, own in zip(samples, pictures, strict=True)]
+    def _try_out(self, count: int, example: Callable[[], Tree | None]) -> Tree | None:
+        """What a user's function makes of one sample. DALI is not loaded for it."""
+        sample = None if any(isinstance(step, Dali) for step in self.steps[:count]) else example()
+        if sample is None:
+            return None
+        from raydl.transforms.pixels.cpu import CpuRenderer
+
+        keys, render = np.zeros(1, np.uint64), CpuRenderer(use_dali=False).render
+        (result,) = as_rows(Chain(self.steps[:count]).run([sample], keys, render))
+        if isinstance(result, Failure):  # It may need something that only the readers have.
+            return None
+        return tree.map_leaves(
+            result, lambda _, leaf: leaf.kind if isinstance(leaf, Pixels) else schema.kind_of(leaf)
+        )

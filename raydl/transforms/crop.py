@@ -38,7 +38,7 @@ class RandomCrop(ImageTransform):
         transform = [T.Decode(), T.RandomCrop(32, padding=4)]
     """
 
-    _random = True
+    _random = "draws"
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class RandomCrop(ImageTransform):
         self.padding_mode = arguments.choice("padding_mode", padding_mode, options.PADDING_MODES)
 
     def _kind(self, before: schema.Image) -> schema.Image:
-        fill_for(before.channels, before.dtype, self.fill)
+        fill_for(before, self.fill)
         return before
 
     def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
@@ -87,7 +87,7 @@ class RandomResizedCrop(ImageTransform):
         transform = [T.Decode(), T.RandomResizedCrop(224, scale=(0.35, 1.0))]
     """
 
-    _random = True
+    _random = "draws"
 
     def __init__(
         self,
@@ -125,6 +125,26 @@ class RandomResizedCrop(ImageTransform):
         rows = max(min(height, round(width / self.ratio[0])), 1)
         columns = max(min(width, round(height * self.ratio[1])), 1)
         return ops.Crop((height - rows) // 2, (width - columns) // 2, rows, columns)
+
+
+class Crop(ImageTransform):
+    """Keep a fixed window. Where it reaches outside the image, it holds zeros.
+
+    Example:
+        T.Crop(top=140, left=0, height=256, width=704)
+    """
+
+    def __init__(
+        self, top: int, left: int, height: int, width: int, *, field: Field = "image"
+    ) -> None:
+        super().__init__(field)
+        self.top = arguments.integer("top", top, None)
+        self.left = arguments.integer("left", left, None)
+        self.height = arguments.integer("height", height, 1)
+        self.width = arguments.integer("width", width, 1)
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        return _window(picture, self.top, self.left, self.height, self.width)
 
 
 def _window(picture: Picture, top: int, left: int, height: int, width: int) -> Iterator[ops.Op]:

@@ -1,15 +1,18 @@
+from collections.abc import Sequence
+from pathlib import Path as FilePath
 from typing import Any
 
-from raydl import arguments, schema
+import numpy as np
+
+from raydl import arguments, schema, tree
 from raydl.errors import ArgumentError
-from raydl.transforms.base import Field, Transform, Turn, for_each_leaf
-from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.encoded import CHANNELS, read_header
-from raydl.transforms.pixels.picture import Picture
+from raydl.transforms import followers
+from raydl.transforms.base import Field, Transform, for_each_leaf
+from raydl.transforms.pixels import encoded, ops
+from raydl.transforms.pixels.picture import Picture, image_kind
 from raydl.tree import Fields, Path, Tree
 
-_UPRIGHT: dict[int, tuple[ops.Op, ...]] = {
-    1: (),
+_UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
     2: (ops.Flip(True, False),),
     3: (ops.Flip(True, True),),
     4: (ops.Flip(False, True),),
@@ -18,39 +21,153 @@ _UPRIGHT: dict[int, tuple[ops.Op, ...]] = {
     7: (ops.Transpose(), ops.Flip(True, True)),
     8: (ops.Transpose(), ops.Flip(False, True)),
 }
+_GREY = ("grey", "gray")
+Names = str | Sequence[str] | None
 
 
 class Decode(Transform):
     """Image files to uint8 pixels. Only the region that later steps keep is really decoded.
 
+    It also takes Pillow images and arrays. The fields named below lie beside each image, in its
+    stored pixels, and from here on follow it through every geometric step.
+
     Args:
         mode: "RGB", "BGR", "RGBA" or "L" (grey).
         exif: Whether to turn photos upright as their EXIF orientation says.
+        boxes: Shape (N, 4), in `box_format`: "xyxy", "xywh" or "cxcywh".
+        per_box: Fields with an entry for each box, which `SanitizeBoundingBoxes` drops with it.
+        masks: Shape (H, W) or (N, H, W), or a PNG of labels.
+        keypoints: Shape (..., 2), or more columns that stay as they are.
+        intrinsics: Camera or projection matrices: 3x3, 3x4 or 4x4.
 
     Example:
-        transform = [T.Decode(), T.RandomResizedCrop(224)]
+        T.Decode(boxes="boxes", per_box=["labels"], intrinsics="K")
     """
 
-    def __init__(self, field: Field = "image", mode: str = "RGB", exif: bool = True) -> None:
+    def __init__(
+        self,
+        field: Field = "image",
+        mode: str = "RGB",
+        exif: bool = True,
+        *,
+        boxes: str | None = None,
+        box_format: str = "xyxy",
+        per_box: Names = (),
+        masks: Names = None,
+        keypoints: Names = None,
+        intrinsics: Names = None,
+    ) -> None:
         self.field = Fields(field)
-        self.mode = arguments.choice("mode", mode, CHANNELS)
+        self.mode = arguments.choice(
+            "mode", "L" if str(mode).lower() in _GREY else mode, encoded.CHANNELS
+        )
         self.exif = arguments.flag("exif", exif)
-        self._kind = schema.Image(CHANNELS[self.mode])
+        self._box_format = arguments.choice("box_format", box_format, followers.BOX_FORMATS)
+        self._per_box = arguments.names("per_box", per_box or ())
+        kinds = {
+            followers.Follower: self._per_box,
+            followers.Boxes: arguments.names("boxes", boxes or ()),
+            followers.Masks: arguments.names("masks", masks or ()),
+            followers.Keypoints: arguments.names("keypoints", keypoints or ()),
+            followers.Intrinsics: arguments.names("intrinsics", intrinsics or ()),
+        }
+        if len(kinds[followers.Boxes]) > 1 or (per_box and not boxes):
+            raise ArgumentError("boxes must name one field, and per_box needs it.")
+        self._bound = {
+            name: (Fields(name), kind) for kind, names in kinds.items() for name in names
+        }
+        self._kind = schema.Image(encoded.CHANNELS[self.mode])
 
     def _check(self, fields: Tree) -> Tree:
         def decoded(_: Path, leaf: Any) -> schema.Image:
-            if leaf != schema.BYTES:
-                raise ArgumentError(f"it holds {leaf}, not the bytes of an image file.")
-            return self._kind
+            if leaf in (schema.BYTES, schema.UNKNOWN):
+                return self._kind
+            if leaf == schema.TEXT:
+                raise ArgumentError("it holds a string. For a path, use Table(files=...).")
+            return schema.Image(self._kind.channels, image_kind(leaf).dtype)
 
-        return for_each_leaf(self.field, fields, decoded)
+        fields = for_each_leaf(self.field, self._unwrapped(fields), decoded)
+        for path in self._paths(fields):
+            for name in self._bound:
+                self._replace_sibling(fields, path, name, lambda value: value)
+        return fields
 
-    def _apply(self, sample: Tree, turn: Turn) -> Tree:
-        return for_each_leaf(self.field, sample, self._open)
+    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+        turns: followers.Moves = {}
+        leaders: dict[Path, tuple[object, ops.Size]] = {}
 
-    def _open(self, path: Path, value: Any) -> Picture:
-        encoded = read_header(bytes(value))
-        picture = Picture(encoded, self.mode, encoded.size, self._kind)
-        for op in _UPRIGHT[encoded.orientation if self.exif else 1]:
-            picture = picture.then(op)
-        return picture
+        def decoded(path: Path, value: Any) -> Picture:
+            picture, orientation = self._open(value)
+            upright = _UPRIGHT.get(orientation, ()) if self.exif else ()
+            if self._bound:
+                picture.leader = object()
+                leaders[path], turns[picture.leader] = (picture.leader, picture.size), list(upright)
+            for op in upright:
+                picture = picture.then(op)
+            return picture
+
+        sample = for_each_leaf(self.field, self._unwrapped(sample), decoded)
+        for path in self._paths(sample):
+            # What lies beside a list of frames follows the first of them.
+            first = next(found for at, found in leaders.items() if at[: len(path)] == path)
+            sample = self._bind(sample, path, *first)
+        return followers.move(sample, turns) if any(turns.values()) else sample
+
+    def _open(self, value: Any) -> tuple[Picture, int]:
+        if isinstance(value, bytes | bytearray | memoryview):
+            file = encoded.read_header(bytes(value))
+            return Picture(file, self.mode, file.size, self._kind), file.orientation
+        if value is None:
+            raise encoded.BadImage("the image is missing (null)")
+        if isinstance(value, Picture):
+            raise ArgumentError("it is decoded already.")
+        orientation = 1
+        if schema.is_pillow_image(value):
+            orientation = encoded.orientation_of(value)
+        else:
+            picture = Picture.of(value)
+            if picture.origin_mode == self.mode:
+                return picture, orientation
+            if picture.kind.dtype != "uint8" or not picture.origin_mode:
+                raise ArgumentError(f"it holds {picture.kind}, which cannot become {self.mode}.")
+            value = encoded.as_pillow_image(np.asarray(picture.origin))
+        pixels = encoded.pillow_pixels(value, self.mode)
+        return Picture(pixels, self.mode, (value.height, value.width), self._kind), orientation
+
+    def _unwrapped(self, sample: Tree) -> Tree:
+        """Hugging Face's undecoded images are dicts of bytes and path."""
+
+        def unwrap(_: Path, part: Any) -> Any:
+            if not (isinstance(part, dict) and part.keys() == {"bytes", "path"}):
+                return part
+            return FilePath(part["path"]).read_bytes() if part["bytes"] is None else part["bytes"]
+
+        return self.field.replace(sample, unwrap)
+
+    def _paths(self, sample: Tree) -> list[Path]:
+        """Of the parts that need binding, deepest first, so that each takes what lies nearest."""
+        paths: list[Path] = []
+        if self._bound:
+            self.field.replace(sample, lambda path, _: paths.append(path))
+        return sorted(paths, key=len, reverse=True)
+
+    def _bind(self, sample: Tree, path: Path, leader: object, size: ops.Size) -> Tree:
+        for name, (_, kind) in self._bound.items():
+            follower = kind(None, leader, size, name in self._per_box, self._box_format)
+
+            def bind(value: Any, follower: followers.Follower = follower) -> Any:
+                return value if isinstance(value, followers.Follower) else follower.holding(value)
+
+            sample = self._replace_sibling(sample, path, name, bind)
+        return sample
+
+    def _replace_sibling(self, sample: Tree, path: Path, name: str, change: Any) -> Tree:
+        def in_parent(parent: Tree) -> Tree:
+            if isinstance(parent, dict) and name in parent:
+                return {**parent, name: change(parent[name])}
+            return self._bound[name][0].replace(parent, lambda _, value: change(value))
+
+        try:
+            return tree.update(sample, path[:-1], in_parent)
+        except ArgumentError as error:
+            raise ArgumentError(f"{name!r} beside {tree.dotted(path)!r}: {error}") from None

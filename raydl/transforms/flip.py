@@ -8,7 +8,7 @@ from raydl.transforms.pixels.picture import Picture
 
 
 class _RandomFlip(ImageTransform):
-    _random = True
+    _random = "draws"
 
     def __init__(self, p: float = 0.5, *, field: Field = "image", shared: bool = True) -> None:
         super().__init__(field, shared)
@@ -24,3 +24,31 @@ class RandomHorizontalFlip(_RandomFlip):
 
     def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
         yield ops.Flip(horizontal=draws.chance(self.p), vertical=False)
+
+
+class RandomVerticalFlip(_RandomFlip):
+    """Swap top and bottom, with probability `p`.
+
+    Example:
+        transform = [T.Decode(), T.RandomHorizontalFlip(), T.RandomVerticalFlip()]
+    """
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        yield ops.Flip(horizontal=False, vertical=draws.chance(self.p))
+
+
+class Rotate90(ImageTransform):
+    """Turn counter-clockwise by `k` quarter turns, as `torch.rot90` does.
+
+    Example:
+        T.Rotate90(-1, field="side_camera")
+    """
+
+    def __init__(self, k: int = 1, *, field: Field = "image") -> None:
+        super().__init__(field)
+        self.k = arguments.integer("k", k, None) % 4
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        if self.k % 2:
+            yield ops.Transpose()
+        yield ops.Flip(horizontal=self.k in (2, 3), vertical=self.k in (1, 2))

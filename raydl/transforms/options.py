@@ -1,5 +1,6 @@
 """Arguments that several transforms take in torchvision's forms."""
 
+import math
 import numbers
 from typing import Any
 
@@ -15,7 +16,7 @@ _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 def several(value: Any) -> list[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()
-    return list(value) if isinstance(value, list | tuple) else [value]
+    return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
 def size(name: str, value: Any) -> Size:
@@ -52,3 +53,13 @@ def for_channels(name: str, values: tuple[float, ...], channels: int) -> tuple[f
     if len(values) not in (1, channels):
         raise ArgumentError(f"{name} has {len(values)} values for {channels} channels.")
     return values * (channels // len(values))
+
+
+def around(
+    name: str, value: Any, center: float = 0, low: float = -math.inf, high: float = math.inf
+) -> tuple[float, float]:
+    """A range, or a number that says how far it reaches to either side of `center`."""
+    if isinstance(value, numbers.Real):
+        reach = arguments.number(name, value, 0, high - center)
+        return max(center - reach, low), center + reach
+    return arguments.interval(name, value, low, high)

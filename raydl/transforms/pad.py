@@ -1,7 +1,72 @@
+from collections.abc import Iterator, Sequence
+
+from raydl import arguments, schema
 from raydl.errors import ArgumentError
+from raydl.randomness import Draws
 from raydl.transforms import options
+from raydl.transforms.base import Field, ImageTransform
 from raydl.transforms.pixels import ops
 from raydl.transforms.pixels.picture import Picture
+
+
+class _Padding(ImageTransform):
+    def __init__(self, fill: float | Sequence[float], padding_mode: str, field: Field) -> None:
+        super().__init__(field)
+        self.fill = options.per_channel("fill", fill)
+        self.padding_mode = arguments.choice("padding_mode", padding_mode, options.PADDING_MODES)
+
+    def _kind(self, before: schema.Image) -> schema.Image:
+        fill_for(before, self.fill)
+        return before
+
+
+class Pad(_Padding):
+    """Pad all sides by one number, by (left and right, top and bottom), or by four numbers.
+
+    `padding_mode` is "constant", "edge", "reflect" or "symmetric".
+
+    Example:
+        T.Pad((left, top, right, bottom), fill=114)
+    """
+
+    def __init__(
+        self,
+        padding: int | Sequence[int],
+        fill: float | Sequence[float] = 0,
+        padding_mode: str = "constant",
+        *,
+        field: Field = "image",
+    ) -> None:
+        self.padding = options.padding(padding)
+        super().__init__(fill, padding_mode, field)
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        yield padded(picture, self.padding, self.padding_mode, self.fill)
+
+
+class PadToMultiple(_Padding):
+    """Pad the bottom and the right until height and width are multiples of a number, or of two.
+
+    Example:
+        [T.Decode(), T.Resize(800, max_size=1333), T.PadToMultiple(32)]
+    """
+
+    def __init__(
+        self,
+        multiple: int | Sequence[int],
+        fill: float | Sequence[float] = 0,
+        padding_mode: str = "constant",
+        *,
+        field: Field = "image",
+    ) -> None:
+        self.multiple = options.size("multiple", multiple)
+        super().__init__(fill, padding_mode, field)
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        bottom, right = (
+            -side % step for side, step in zip(picture.size, self.multiple, strict=True)
+        )
+        yield padded(picture, (0, 0, right, bottom), self.padding_mode, self.fill)
 
 
 def padded(
@@ -17,10 +82,10 @@ def padded(
         skipped = mode == "reflect"
         if max(top, bottom) > height - skipped or max(left, right) > width - skipped:
             raise ValueError(f"a {height}x{width} image is too small for {mode} padding of {sides}")
-    return ops.Pad(*sides, mode, fill_for(picture.kind.channels, picture.kind.dtype, fill))
+    return ops.Pad(*sides, mode, fill_for(picture.kind, fill))
 
 
-def fill_for(channels: int, dtype: str, fill: tuple[float, ...]) -> tuple[float, ...]:
-    if dtype == "uint8" and not all(0 <= value <= 255 for value in fill):
+def fill_for(kind: schema.Image, fill: tuple[float, ...]) -> tuple[float, ...]:
+    if kind.dtype == "uint8" and not all(0 <= value <= 255 for value in fill):
         raise ArgumentError(f"fill must lie between 0 and 255 for a uint8 image, not {fill}.")
-    return options.for_channels("fill", fill, channels)
+    return options.for_channels("fill", fill, kind.channels)

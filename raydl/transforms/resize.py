@@ -54,3 +54,38 @@ class Resize(ImageTransform):
         if self.max_size and (long > self.max_size or not self._sides):
             short, long = max(int(self.max_size * short / long), 1), self.max_size
         return (long, short) if width <= height else (short, long)
+
+
+class RandomShortestSize(ImageTransform):
+    """Resize the shorter side to one of `min_size`, but the longer to no more than `max_size`.
+
+    Example:
+        T.RandomShortestSize(range(480, 801, 32), max_size=1333)
+    """
+
+    _random = "draws"
+
+    def __init__(
+        self,
+        min_size: int | Sequence[int],
+        max_size: int | None = None,
+        interpolation: Any = "bilinear",
+        antialias: bool = True,
+        *,
+        field: Field = "image",
+        shared: bool = True,
+    ) -> None:
+        super().__init__(field, shared)
+        self.min_size = [arguments.integer("min_size", n, 1) for n in options.several(min_size)]
+        if not self.min_size:
+            raise ArgumentError("min_size needs at least one size.")
+        self.max_size = arguments.optional_integer("max_size", max_size, 1)
+        self.interpolation = options.interpolation(interpolation)
+        self.antialias = arguments.flag("antialias", antialias)
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        scale = self.min_size[draws.below(len(self.min_size))] / min(picture.size)
+        if self.max_size:
+            scale = min(scale, self.max_size / max(picture.size))
+        height, width = (max(int(side * scale), 1) for side in picture.size)
+        yield ops.Resize(height, width, self.interpolation, self.antialias)

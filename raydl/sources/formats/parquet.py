@@ -65,7 +65,7 @@ def read_footer(file: File, fetcher: Fetcher) -> Footer:
         parquet = pq.ParquetFile(RangeFile(file, fetcher), metadata=read_metadata(file, fetcher))
         schema, metadata = parquet.schema_arrow, parquet.metadata
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-        with_nulls = {(field.name,) for field in schema if pa.types.is_null(field.type)}
+        with_nulls: set[Path] = {(field.name,) for field in schema if pa.types.is_null(field.type)}
         for leaf, path in enumerate(parquet.reader.column_paths):
             column = parquet.schema.column(leaf)
             if (

@@ -2,44 +2,59 @@
 
 from collections.abc import Hashable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from raydl.transforms.pixels import dali, kernels, ops
+from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.fusion import Frame
 from raydl.transforms.pixels.picture import Pixels
 from raydl.transforms.pixels.renderer import Job, Renderer
 
 
 class CpuRenderer(Renderer):
-    def __init__(self) -> None:
-        self._decoders = {
-            mode: dali.FedPipeline(partial(dali.decode_regions, mode))
-            for mode in dali.COLOUR_SPACES
-        }
+    def __init__(self, use_dali: bool = True) -> None:
+        self._use_dali = use_dali
+        self._decoders: dict[str, Any] = {}
+        self._graph: Renderer | None = None
 
     def _signature(self, job: Job) -> Hashable:
-        return job.jpeg is not None and job.mode
+        return job.jpeg is not None and job.mode, tuple(id(op.define) for op in _custom(job))
 
     def _run(self, jobs: list[Job]) -> list[Pixels]:
+        if custom := _custom(jobs[0]):
+            return self._run_custom(jobs, custom)
         jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
-        if not jpegs:
-            return [_finish(job, job.window_pixels()) for job in jobs]
-        windows = [job.frame.window for job in jobs]
-        decoded = self._decoders[jobs[0].mode].run(dali.region_inputs(jpegs, windows))
+        if not (jpegs and self._use_dali):
+            return [job.finish(job.window_pixels()) for job in jobs]
+        decoded = self._decode(jobs[0].mode, jpegs, [job.frame.window for job in jobs])
         results = []
         for number, job in enumerate(jobs):
             borrowed = np.asarray(decoded[number])
-            pixels = _finish(job, borrowed)
+            pixels = job.finish(borrowed)
             if np.may_share_memory(pixels.array, borrowed):  # DALI's next run overwrites it.
-                pixels = _finish(job, borrowed.copy())
+                pixels = job.finish(borrowed.copy())
             results.append(pixels)
         return results
 
+    def _decode(self, mode: str, jpegs: list[bytes], windows: list[ops.Crop]) -> Any:
+        from raydl.transforms.pixels import dali
 
-def _finish(job: Job, window: np.ndarray) -> Pixels:
-    pixels = kernels.finish_frame(job.frame, window)
-    for op in job.passes:
-        if op is job.passes[-1] and isinstance(op, ops.Levels):
-            return Pixels(pixels, op)
-        pixels = kernels.run(op, pixels)
-    return Pixels(pixels)
+        if mode not in self._decoders:
+            self._decoders[mode] = dali.FedPipeline(partial(dali.decode_regions, mode))
+        return self._decoders[mode].run(dali.region_inputs(jpegs, windows))
+
+    def _run_custom(self, jobs: list[Job], custom: list[Any]) -> list[Pixels]:
+        from raydl.transforms.pixels.graph import GraphRenderer
+
+        self._graph = self._graph or GraphRenderer("cpu")
+        ready = self._run([job._replace(passes=job.passes[:-1]) for job in jobs])
+        images = [each.chw().transpose(1, 2, 0) if each.levels else each.array for each in ready]
+        return self._graph._run(
+            [Job(image, "", Frame.whole(image.shape[:2]), custom) for image in images]
+        )
+
+
+def _custom(job: Job) -> list[ops.Custom]:
+    """A user's DALI operators, which are always a job's last pass."""
+    return [op for op in job.passes[-1:] if isinstance(op, ops.Custom)]

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from nvidia.dali import Pipeline, fn, types
 
-MOST_A_RUN = 64
+from raydl.transforms.pixels.renderer import MOST_A_RUN
+
 COLOUR_SPACES = {"RGB": types.RGB, "BGR": types.BGR, "L": types.GRAY}
 
 

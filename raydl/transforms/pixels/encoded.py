@@ -32,9 +32,24 @@ def read_header(data: bytes) -> Encoded:
     if (jpeg := _plain_jpeg(data)) is not None:
         return jpeg
     image = _open(data)
-    # Pillow turns a TIFF upright by itself, and finds a PNG's late EXIF only by decoding it.
-    orientation = 1 if image.format == "TIFF" else _orientation(image.info.get("exif", b""))
-    return Encoded(data, (image.height, image.width), orientation, plain_jpeg=False)
+    return Encoded(data, (image.height, image.width), orientation_of(image), plain_jpeg=False)
+
+
+def orientation_of(image: Any) -> int:
+    # Pillow turns a TIFF upright by itself, and getexif() would decode a PNG to look at its end.
+    return 1 if image.format == "TIFF" else _orientation(image.info.get("exif", b""))
+
+
+def mask_pixels(mask: Any) -> np.ndarray:
+    """The stored values of a file or a Pillow image: a palette's indices, not its colours."""
+    labels = np.asarray(_open(mask) if isinstance(mask, bytes) else mask)
+    return labels.transpose(2, 0, 1) if labels.ndim == 3 else labels
+
+
+def as_pillow_image(pixels: np.ndarray) -> Any:
+    from PIL import Image
+
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
 def decode_with_pillow(data: bytes, mode: str) -> np.ndarray:

@@ -9,7 +9,7 @@ from nvidia.dali import fn
 
 from raydl.transforms.pixels import dali
 from raydl.transforms.pixels.graph_nodes import Node, describe_frame, describe_pass
-from raydl.transforms.pixels.picture import Pixels
+from raydl.transforms.pixels.picture import MASK, MASKS, Pixels
 from raydl.transforms.pixels.renderer import Job, Renderer
 
 
@@ -28,6 +28,8 @@ class GraphRenderer(Renderer):
         return job.jpeg is not None, job.mode, pixel_type, shapes
 
     def _run(self, jobs: list[Job]) -> list[Pixels]:
+        if jobs[0].mode in (MASK, MASKS):  # Labels come in dtypes that DALI cannot resample.
+            return [job.finish(job.window_pixels()) for job in jobs]
         signature = self._signature(jobs[0])
         nodes = [_nodes(job) for job in jobs]
         jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]

@@ -5,11 +5,12 @@ from functools import singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
-from nvidia.dali import fn, types
+from nvidia.dali import fn, math, types
 
-from raydl.transforms.pixels import ops
+from raydl.transforms.pixels import colour_math, ops
 from raydl.transforms.pixels.fusion import Frame
 
+_DALI = colour_math.Arithmetic(math.min, math.max, math.floor)
 FILTERS = {
     "nearest": types.INTERP_NN,
     "nearest-exact": types.INTERP_NN,
@@ -126,3 +127,90 @@ def _levels(image: Any, gain: tuple[float, ...], bias: tuple[float, ...]) -> Any
         dtype=types.FLOAT,
         output_layout="HWC",
     )
+
+
+@describe_pass.register
+def _describe_affine(op: ops.Affine) -> Iterator[Node]:
+    inverse = np.linalg.inv(op.forward)[:2].astype(np.float32)
+    yield Node(_affine, (op.filter, op.fill), {"inverse": inverse})
+
+
+def _affine(image: Any, filter: str, fill: tuple[float, ...], inverse: Any) -> Any:
+    def warp(planes: Any, value: float) -> Any:
+        return fn.warp_affine(planes, matrix=inverse, fill_value=value, interp_type=FILTERS[filter])
+
+    if len(set(fill)) == 1:
+        return warp(image, fill[0])
+    return fn.cat(*(warp(image[:, :, n : n + 1], value) for n, value in enumerate(fill)), axis=2)
+
+
+@describe_pass.register
+def _describe_blend(op: ops.Blend) -> Iterator[Node]:
+    fed = {"factor": np.array(op.factor, np.float32)}
+    yield Node(_blend, (op.towards, op.luma, op.is_uint8), fed)
+
+
+def _blend(image: Any, towards: str, luma: tuple[float, ...], is_uint8: bool, factor: Any) -> Any:
+    blended = image * factor
+    if towards != "black":
+        target = _grey_plane(image, luma, is_uint8)
+        blended += (fn.reductions.mean(target) if towards == "mean" else target) * (1 - factor)
+    blended = math.clamp(blended, 0.0, 255.0 if is_uint8 else 1.0)
+    return fn.cast_like(math.floor(blended) if is_uint8 else blended, image)
+
+
+@describe_pass.register
+def _describe_hue(op: ops.Hue) -> Iterator[Node]:
+    yield Node(_hue, (op.is_uint8,), {"shift": np.array(op.shift, np.float32)})
+
+
+def _hue(image: Any, is_uint8: bool, shift: Any) -> Any:
+    return fn.cast_like(
+        fn.cat(*colour_math.shift_hue(_planes(image, 3), shift, is_uint8, _DALI), axis=2), image
+    )
+
+
+@describe_pass.register
+def _describe_grey(op: ops.Grey) -> Iterator[Node]:
+    yield Node(_grey, (op.luma, op.channels, op.is_uint8), {})
+
+
+def _grey(image: Any, luma: tuple[float, ...], channels: int, is_uint8: bool) -> Any:
+    return fn.cat(*[fn.cast_like(_grey_plane(image, luma, is_uint8), image)] * channels, axis=2)
+
+
+def _planes(image: Any, channels: int) -> list[Any]:
+    as_float = fn.cast(image, dtype=types.FLOAT)
+    return [as_float[:, :, channel : channel + 1] for channel in range(channels)]
+
+
+def _grey_plane(image: Any, luma: tuple[float, ...], is_uint8: bool) -> Any:
+    grey = colour_math.grey(_planes(image, len(luma)), luma)
+    return math.floor(grey) if is_uint8 else grey
+
+
+@describe_pass.register
+def _describe_blur(op: ops.Blur) -> Iterator[Node]:
+    yield Node(_blur, (op.size,), {"sigma": floats(op.sigma, op.sigma)})
+
+
+def _blur(image: Any, size: ops.Size, sigma: Any) -> Any:
+    return fn.gaussian_blur(image, window_size=list(size), sigma=sigma)
+
+
+@describe_pass.register
+def _describe_cover(op: ops.Cover) -> Iterator[Node]:
+    corner, extent = floats(op.window.top, op.window.left), floats(*op.patch.shape[:2])
+    yield Node(_cover, (), {"corner": corner, "extent": extent, "patch": op.patch.copy()})
+
+
+def _cover(image: Any, corner: Any, extent: Any, patch: Any) -> Any:
+    patch = fn.reshape(patch.gpu() if image.device == "gpu" else patch, layout="HWC")
+    start, shape = fn.cast(-corner, dtype=types.INT32), image.shape(dtype=types.INT32)[:2]
+    placed = fn.slice(patch, start=start, shape=shape, axis_names="HW", out_of_bounds_policy="pad")
+    return fn.erase(image, anchor=corner, shape=extent, axis_names="HW") + placed
+
+
+@describe_pass.register
+def _describe_custom(op: ops.Custom) -> Iterator[Node]:
+    yield Node(op.define, (), {})

@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import interpolate
+from numpy.lib.stride_tricks import sliding_window_view
+from torch.nn.functional import grid_sample, interpolate
 
-from raydl.transforms.pixels import ops
+from raydl.transforms.pixels import colour_math, ops
 from raydl.transforms.pixels.fusion import Frame
 from raydl.transforms.pixels.picture import apply_levels
+
+_NUMPY = colour_math.Arithmetic(np.minimum, np.maximum, np.floor)
 
 
 @singledispatch
@@ -69,3 +72,85 @@ def _levels(op: ops.Levels, pixels: np.ndarray) -> np.ndarray:
 
 def as_tensor(pixels: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.require(pixels, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
+
+
+@run.register
+def _affine(op: ops.Affine, pixels: np.ndarray) -> np.ndarray:
+    height, width, channels = pixels.shape
+    columns, rows = (np.arange(side, dtype=np.float32) + 0.5 for side in (width, height))
+    inverse = np.linalg.inv(op.forward).astype(np.float32)
+    x, y = (a * columns + (b * rows + c)[:, None] for a, b, c in inverse[:2])
+    if op.filter == "nearest":  # Whatever falls outside finds a border of the fill.
+        bordered = _pad(ops.Pad(1, 1, 1, 1, "constant", op.fill), pixels)
+        column, row = (
+            (at + 1).clip(0, n + 1).astype(np.intp) for at, n in ((x, width), (y, height))
+        )
+        flat = bordered.reshape((height + 2) * (width + 2), channels)
+        return flat.take(row * (width + 2) + column, axis=0)
+    grid = np.stack([x * (2 / width) - 1, y * (2 / height) - 1], axis=-1)
+    fill = np.array(op.fill, np.float32).reshape(-1, 1, 1)
+    image = torch.from_numpy(_planes(pixels) - fill)
+    warped = grid_sample(image[None], torch.from_numpy(grid)[None], align_corners=False)
+    return _like(pixels, warped[0].numpy() + fill, rounded=True)
+
+
+@run.register
+def _blend(op: ops.Blend, pixels: np.ndarray) -> np.ndarray:
+    planes = _planes(pixels)
+    target: Any = 0 if op.towards == "black" else _grey_plane(planes, op.luma, pixels.dtype)
+    if op.towards == "mean":
+        target = np.float32(np.mean(target, dtype=np.float64))
+    planes *= op.factor
+    if op.towards != "black":
+        planes += target * (1 - op.factor)
+    return _like(pixels, planes.clip(0, 255 if pixels.dtype == np.uint8 else 1, out=planes))
+
+
+@run.register
+def _hue(op: ops.Hue, pixels: np.ndarray) -> np.ndarray:
+    turned = colour_math.shift_hue(list(_planes(pixels)), op.shift, op.is_uint8, _NUMPY)
+    return _like(pixels, np.stack(turned))
+
+
+@run.register
+def _grey(op: ops.Grey, pixels: np.ndarray) -> np.ndarray:
+    grey = _like(pixels, _grey_plane(_planes(pixels), op.luma, pixels.dtype)[None])
+    return np.broadcast_to(grey, (*grey.shape[:2], op.channels))
+
+
+@run.register
+def _blur(op: ops.Blur, pixels: np.ndarray) -> np.ndarray:
+    planes = _planes(pixels)
+    for axis, size in ((1, op.size[0]), (2, op.size[1])):
+        weights = np.exp(-0.5 * ((np.arange(size) - size // 2) / op.sigma) ** 2)
+        weights = (weights / weights.sum()).astype(np.float32)
+        weights = weights[weights > 1e-6]  # The rest of a wide kernel would change nothing.
+        margins = [(len(weights) // 2,) * 2 if each == axis else (0, 0) for each in range(3)]
+        shifted = sliding_window_view(np.pad(planes, margins, "reflect"), len(weights), axis)
+        planes = shifted[..., 0] * weights[0]
+        for tap in range(1, len(weights)):
+            planes += shifted[..., tap] * weights[tap]
+    return _like(pixels, planes, rounded=True)
+
+
+@run.register
+def _cover(op: ops.Cover, pixels: np.ndarray) -> np.ndarray:
+    covered = pixels.copy(order="K")
+    op.window.cut(covered)[:] = op.patch
+    return covered
+
+
+def _planes(pixels: np.ndarray) -> np.ndarray:
+    """A new float32 array, channels first, on which NumPy's arithmetic is fastest."""
+    return pixels.transpose(2, 0, 1).astype(np.float32, order="C")
+
+
+def _like(pixels: np.ndarray, planes: np.ndarray, rounded: bool = False) -> np.ndarray:
+    if pixels.dtype == np.uint8:
+        planes = (np.rint(planes) if rounded else planes).astype(np.uint8)
+    return planes.transpose(1, 2, 0)
+
+
+def _grey_plane(planes: np.ndarray, luma: tuple[float, ...], dtype: np.dtype) -> np.ndarray:
+    grey = colour_math.grey(list(planes), luma)
+    return np.floor(grey) if dtype == np.uint8 else grey

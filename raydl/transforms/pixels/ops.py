@@ -4,7 +4,9 @@ A geometric one is a matrix and an output size. Matrices act on (x, y, 1), where
 outer corner of the first pixel.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +26,10 @@ class Geometric(Op):
     def matrix(self, size: Size) -> np.ndarray:
         """From points of an input of this size to points of the output."""
         raise NotImplementedError
+
+    def for_masks(self) -> "Geometric":
+        """The same move for labels, which must never be blended."""
+        return self
 
 
 @dataclass(slots=True)
@@ -57,6 +63,9 @@ class Resize(Geometric):
 
     def matrix(self, size: Size) -> np.ndarray:
         return _scale_and_shift(self.width / size[1], self.height / size[0], 0, 0)
+
+    def for_masks(self) -> Geometric:
+        return self if self.filter == "nearest-exact" else replace(self, filter="nearest")
 
 
 @dataclass(slots=True)
@@ -93,6 +102,22 @@ class Pad(Geometric):
     def matrix(self, size: Size) -> np.ndarray:
         return _scale_and_shift(1, 1, self.left, self.top)
 
+    def for_masks(self) -> Geometric:
+        return replace(self, fill=(0,))
+
+
+@dataclass(slots=True)
+class Affine(Geometric):
+    forward: np.ndarray
+    filter: str
+    fill: tuple[float, ...]
+
+    def matrix(self, size: Size) -> np.ndarray:
+        return self.forward
+
+    def for_masks(self) -> Geometric:
+        return Affine(self.forward, "nearest", (0,))
+
 
 @dataclass(slots=True)
 class Levels(Op):
@@ -100,6 +125,48 @@ class Levels(Op):
 
     gain: tuple[float, ...]
     bias: tuple[float, ...]
+
+
+@dataclass(slots=True)
+class Blend(Op):
+    """`factor` of the image and the rest "black", its "mean" grey, or each pixel's own "grey"."""
+
+    towards: str
+    factor: float
+    luma: tuple[float, ...]
+    is_uint8: bool
+
+
+@dataclass(slots=True)
+class Hue(Op):
+    shift: float
+    is_uint8: bool
+
+
+@dataclass(slots=True)
+class Grey(Op):
+    luma: tuple[float, ...]
+    channels: int
+    is_uint8: bool
+
+
+@dataclass(slots=True)
+class Blur(Op):
+    size: Size
+    sigma: float
+
+
+@dataclass(slots=True)
+class Cover(Op):
+    window: Crop
+    patch: np.ndarray
+
+
+@dataclass(slots=True)
+class Custom(Op):
+    """A user's DALI operators."""
+
+    define: Callable[[Any], Any]
 
 
 def _scale_and_shift(x_scale: float, y_scale: float, x: float, y: float) -> np.ndarray:

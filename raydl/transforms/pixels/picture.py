@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from raydl import schema, tree
 from raydl.errors import ArgumentError
+from raydl.failure import Failure
 from raydl.transforms.pixels import ops
 from raydl.transforms.pixels.encoded import Encoded, pillow_pixels
 
+MASK, MASKS = "mask", "masks"  # The modes of labels of shape (H, W) and (N, H, W).
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -22,6 +25,7 @@ class Picture:
     size: ops.Size
     kind: schema.Image
     recorded: tuple[ops.Op, ...] = ()
+    leader: Hashable = None  # What the fields that follow this image know it by.
 
     @classmethod
     def of(cls, value: Any) -> Picture:
@@ -46,7 +50,9 @@ class Picture:
     def then(self, op: ops.Op, kind: schema.Image | None = None) -> Picture:
         size = op.output_size(self.size) if isinstance(op, ops.Geometric) else self.size
         recorded = (*self.recorded, op)
-        return Picture(self.origin, self.origin_mode, size, kind or self.kind, recorded)
+        return Picture(
+            self.origin, self.origin_mode, size, kind or self.kind, recorded, self.leader
+        )
 
 
 @dataclass(slots=True)
@@ -55,7 +61,17 @@ class Pixels:
 
     array: np.ndarray  # HWC, with any strides.
     levels: ops.Levels | None = None
-    is_photo: bool = True
+    mode: str = ""
+
+    @property
+    def is_photo(self) -> bool:
+        return self.mode not in (MASK, MASKS)
+
+    @property
+    def kind(self) -> schema.Image | schema.Array:
+        if self.is_photo:
+            return schema.Image(self.array.shape[2], self.dtype.name)
+        return schema.Array(self.dtype, (None,) * (2 if self.mode == MASK else 3))
 
     @property
     def dtype(self) -> np.dtype:
@@ -65,16 +81,24 @@ class Pixels:
         """The finished image, in memory of its own."""
         planes = self.array.transpose(2, 0, 1)
         if self.levels is None:
-            return planes.copy()
+            return planes[0].copy() if self.mode == MASK else planes.copy()
         return apply_levels(planes, self.levels, np.empty(planes.shape, np.float32), axis=0)
 
 
+Render = Callable[[list[Picture]], list[Pixels | Failure]]
+
+
 def for_user(sample: tree.Tree) -> tree.Tree:
-    """A rendered sample as a user's function sees it, with images as CHW tensors."""
+    """A rendered sample as a user's function sees it, with images as CHW tensors.
+
+    It is a copy, so that a function that works in place cannot change the source.
+    """
 
     def finish(_: tree.Path, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray | list) or schema.is_pillow_image(leaf):
+            return leaf.copy()
         if not isinstance(leaf, Pixels):
-            return leaf
+            return leaf.clone() if schema.is_tensor(leaf) else leaf
         import torch
 
         return torch.from_numpy(leaf.chw())

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from raydl.failure import Failure
-from raydl.transforms.pixels import dali, ops
+from raydl.transforms.pixels import kernels, ops
 from raydl.transforms.pixels.encoded import Encoded, decode_with_pillow
 from raydl.transforms.pixels.fusion import Frame, fuse
 from raydl.transforms.pixels.picture import Picture, Pixels
 
+MOST_A_RUN = 64
 _PIXELS_A_RUN = 1 << 24
 
 
@@ -25,8 +26,11 @@ class Job(NamedTuple):
     def jpeg(self) -> bytes | None:
         """The file, if it is one for DALI to decode."""
         origin = self.origin
-        for_dali = isinstance(origin, Encoded) and origin.plain_jpeg
-        return origin.data if for_dali and self.mode in dali.COLOUR_SPACES else None  # type: ignore[return-value]
+        return (
+            origin.data
+            if isinstance(origin, Encoded) and origin.plain_jpeg and self.mode != "RGBA"
+            else None
+        )
 
     def window_pixels(self) -> np.ndarray:
         """The frame's window, without DALI."""
@@ -34,6 +38,15 @@ class Job(NamedTuple):
         if isinstance(origin, Encoded):
             origin = decode_with_pillow(origin.data, self.mode)
         return self.frame.window.cut(origin)
+
+    def finish(self, window: np.ndarray) -> Pixels:
+        """All that follows the window, with the CPU's kernels."""
+        pixels = kernels.finish_frame(self.frame, window)
+        for op in self.passes:
+            if op is self.passes[-1] and isinstance(op, ops.Levels):
+                return Pixels(pixels, op)
+            pixels = kernels.run(op, pixels)
+        return Pixels(pixels, mode=self.mode)
 
     def for_pillow(self) -> "Job":
         assert isinstance(self.origin, Encoded)
@@ -65,7 +78,7 @@ class Renderer(ABC):
             run: list[int] = []
             pixels = 0
             for number in numbers:
-                if len(run) == dali.MOST_A_RUN or pixels > _PIXELS_A_RUN:
+                if len(run) == MOST_A_RUN or pixels > _PIXELS_A_RUN:
                     yield run
                     run, pixels = [], 0
                 run.append(number)

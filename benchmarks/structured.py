@@ -1,0 +1,140 @@
+"""`collate.Images` against `default_collate`, and six cameras against a tuned DataLoader."""
+
+import argparse
+import io
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, default_collate
+from torchvision import tv_tensors
+from torchvision.io import decode_image
+from torchvision.transforms import v2
+
+import raydl
+from benchmarks.harness import CORES, compare, start_ray, steady_rate, whole_rate
+from benchmarks.image_peers import MEAN, STD
+from benchmarks.images import SKIPPED, photos_in
+from raydl import collate
+from raydl import transforms as T
+
+CAMERAS, BATCH_SIZE, BATCHES = 6, 4, 40
+STORED, WANTED = (900, 1600), (256, 704)
+CROP = {"scale": (0.4, 0.64), "ratio": (2.6, 2.9)}
+
+
+def collation() -> None:
+    images = [torch.rand(3, 224, 224) for _ in range(64)]
+
+    def rate(collator: Callable[[list], torch.Tensor]) -> float:
+        return whole_rate((collator(images) for _ in range(40)), len)
+
+    contenders = {
+        "default_collate": partial(rate, default_collate),
+        "Images()": partial(rate, collate.Images()),
+        "Images(buffers=0)": partial(rate, collate.Images(buffers=0)),
+    }
+    compare("Collating 64x3x224x224 float32", contenders, "default_collate", 7, "images a second")
+
+
+class Frames:
+    def __init__(self, jpegs: list[bytes]) -> None:
+        self.jpegs = jpegs
+
+    def __len__(self) -> int:
+        return (BATCHES + 2 * SKIPPED) * BATCH_SIZE
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        chance = np.random.default_rng(index)
+        cams = []
+        for camera in range(CAMERAS):
+            corners = chance.uniform(0, 700, (chance.integers(1, 20), 2)).astype(np.float32)
+            cam = {"image": self.jpegs[(index * CAMERAS + camera) % len(self.jpegs)]}
+            cam |= {"boxes": np.hstack([corners, corners + 150]), "K": np.eye(3, dtype=np.float32)}
+            cams.append(cam | {"labels": np.arange(len(corners))})
+        return {"cams": cams, "scene": f"scene-{index}"}
+
+
+class TransformedFrames(Frames):
+    """The same work with torchvision: one crop and flip for all views, and all that follows it."""
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample, F = super().__getitem__(index), v2.functional
+        top, left, height, width = v2.RandomResizedCrop.get_params(torch.empty(0, *STORED), **CROP)
+        flip = bool(torch.rand(()) < 0.5)
+        x, y = WANTED[1] / width, WANTED[0] / height
+        matrix = torch.tensor([[x, 0, -left * x], [0, y, -top * y], [0, 0, 1]])
+        if flip:
+            matrix = torch.tensor([[-1.0, 0, WANTED[1]], [0, 1, 0], [0, 0, 1]]) @ matrix
+        for cam in sample["cams"]:
+            image = decode_image(
+                torch.frombuffer(bytearray(cam["image"]), dtype=torch.uint8), "RGB"
+            )
+            boxes = tv_tensors.BoundingBoxes(cam["boxes"], format="XYXY", canvas_size=STORED)
+            image, boxes = (
+                F.resized_crop(v, top, left, height, width, WANTED) for v in (image, boxes)
+            )
+            if flip:
+                image, boxes = F.horizontal_flip(image), F.horizontal_flip(boxes)
+            boxes, kept = F.sanitize_bounding_boxes(boxes)
+            cam["image"] = F.normalize(
+                F.to_dtype(image, torch.float32, scale=True), MEAN, STD, True
+            )
+            cam["boxes"], cam["labels"] = boxes.data, torch.from_numpy(cam["labels"])[kept]
+            cam["K"] = matrix @ torch.from_numpy(cam["K"])
+        return sample
+
+
+def collate_with_lists(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    uneven = [[{k: cam.pop(k) for k in ("boxes", "labels")} for cam in s["cams"]] for s in samples]
+    return {**default_collate(samples), "targets": uneven}
+
+
+def touch(batch: dict[str, Any]) -> int:
+    for cam in batch["cams"]:
+        assert cam["image"].shape[1:] == (3, *WANTED)
+        cam["image"].numpy()[:, :, :, 0].sum()
+    return len(batch["scene"])
+
+
+def six_cameras(jpegs: list[bytes]) -> None:
+    workers = {"num_workers": CORES, "persistent_workers": True, "collate_fn": collate_with_lists}
+    theirs = DataLoader(TransformedFrames(jpegs), BATCH_SIZE, shuffle=True, **workers)
+    ours = raydl.Loader(
+        Frames(jpegs),
+        global_batch_size=BATCH_SIZE,
+        transform=[
+            T.Decode(boxes="boxes", per_box=["labels"], intrinsics="K"),
+            T.RandomResizedCrop(WANTED, **CROP),
+            T.RandomHorizontalFlip(),
+            T.SanitizeBoundingBoxes(),
+            T.Normalize(MEAN, STD),
+        ],
+        collate={"boxes": collate.List(), "labels": collate.List()},
+    )
+    loaders = {"DataLoader, tuned": theirs, "raydl": ours}
+    contenders = {k: partial(steady_rate, v, touch, SKIPPED, BATCHES) for k, v in loaders.items()}
+    compare(
+        "Six 1600x900 cameras to 704x256", contenders, "DataLoader, tuned", 5, "samples a second"
+    )
+
+
+def enlarged(data: bytes) -> bytes:
+    file = io.BytesIO()
+    Image.open(io.BytesIO(data)).convert("RGB").resize(STORED[::-1]).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", help="an image folder; by default, JPEGs are drawn")
+    with tempfile.TemporaryDirectory() as scratch:
+        photos = photos_in(parser.parse_args().data, scratch)
+        frames = [enlarged(photos[n * len(photos) // 48]["image"]) for n in range(48)]
+    collation()
+    start_ray()
+    six_cameras(frames)

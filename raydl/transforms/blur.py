@@ -1,0 +1,37 @@
+from collections.abc import Iterator, Sequence
+
+from raydl import arguments
+from raydl.errors import ArgumentError
+from raydl.randomness import Draws
+from raydl.transforms import options
+from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.picture import Picture
+
+
+class GaussianBlur(ImageTransform):
+    """Blur with a `sigma` drawn from a range. `kernel_size` is odd: one number, or (x, y).
+
+    Example:
+        T.GaussianBlur(23, sigma=(0.1, 2.0))
+    """
+
+    _random = "draws"
+
+    def __init__(
+        self,
+        kernel_size: int | Sequence[int],
+        sigma: float | Sequence[float] = (0.1, 2.0),
+        *,
+        field: Field = "image",
+        shared: bool = True,
+    ) -> None:
+        super().__init__(field, shared)
+        self.kernel_size = options.size("kernel_size", kernel_size)
+        if not all(side % 2 for side in self.kernel_size):
+            raise ArgumentError(f"kernel_size must be odd, not {kernel_size!r}.")
+        limits = options.several(sigma)
+        self.sigma = arguments.interval("sigma", limits * 2 if len(limits) == 1 else limits, 1e-6)
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        yield ops.Blur(self.kernel_size[::-1], draws.uniform(*self.sigma))

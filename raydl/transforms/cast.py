@@ -1,0 +1,77 @@
+from dataclasses import replace
+from typing import Any
+
+from raydl import schema
+from raydl.columns import Columns, Jagged, PerSample
+from raydl.errors import ArgumentError
+from raydl.transforms.base import Field, Transform, for_each_leaf
+from raydl.transforms.followers import Follower, Masks
+from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.picture import Picture
+from raydl.tree import Fields, Path, Tree
+
+
+class Cast(Transform):
+    """Change the dtype of numbers and arrays, without scaling. Floats are cut towards zero.
+
+    A value that an integer type cannot hold makes the sample a bad one.
+
+    Example:
+        T.Cast(torch.float32, field=["points", "price"])
+    """
+
+    def __init__(self, dtype: Any, field: Field = "image") -> None:
+        self.dtype = schema.dtype_name(dtype)
+        if self.dtype == "bfloat16":
+            raise ArgumentError("NumPy has no bfloat16. Use iter_torch_batches(dtypes=...).")
+        self.field = Fields(field)
+
+    def _check(self, fields: Tree) -> Tree:
+        def after(_: Path, leaf: Any) -> Any:
+            if leaf in (schema.TEXT, schema.BYTES):
+                raise ArgumentError(f"it holds {leaf}. Lookup() or Decode() makes numbers of it.")
+            if isinstance(leaf, schema.Image):
+                return self._image_kind(leaf)
+            return replace(leaf, dtype=self.dtype) if isinstance(leaf, schema.Array) else leaf
+
+        return for_each_leaf(self.field, fields, after)
+
+    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+        return for_each_leaf(self.field, sample, lambda _, value: self._cast(value))
+
+    def _apply_to_columns(self, columns: Columns) -> Columns | None:
+        def cast(_: Path, leaf: Any) -> Any:
+            if isinstance(leaf, PerSample):
+                raise ValueError("not columnar")
+            return (
+                Jagged(self._cast(leaf.values), leaf.offsets)
+                if isinstance(leaf, Jagged)
+                else self._cast(leaf)
+            )
+
+        try:
+            return Columns(for_each_leaf(self.field, columns.fields, cast), len(columns))
+        except ValueError:  # Row by row, the bad sample is found.
+            return None
+
+    def _cast(self, value: Any) -> Any:
+        if isinstance(value, Masks):
+            mask = value.value
+            return replace(value, value=replace(mask, origin=self._cast(mask.origin)))
+        if isinstance(value, Follower):
+            return replace(value, value=self._cast(value.value))
+        if isinstance(value, Picture) or schema.is_pillow_image(value):
+            picture = Picture.of(value)
+            kind = self._image_kind(picture.kind)
+            unscaled = ops.Levels((1.0,) * kind.channels, (0.0,) * kind.channels)
+            return picture if kind == picture.kind else picture.then(unscaled, kind)
+        is_half = schema.is_tensor(value) and "bfloat16" in str(value.dtype)
+        return schema.cast(value.float() if is_half else value, self.dtype, exact=False)
+
+    def _image_kind(self, before: schema.Image) -> schema.Image:
+        if self.dtype not in (before.dtype, "float32"):
+            raise ArgumentError(
+                f"an image can only become float32. For {self.dtype}, use "
+                "iter_torch_batches(dtypes=...)."
+            )
+        return replace(before, dtype=self.dtype)

@@ -1,0 +1,149 @@
+"""Transforms that run a user's code. Both need real pixels, so they end a fused run of steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from raydl import arguments, schema, tree
+from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.randomness import Draws
+from raydl.randomness import key as hashed
+from raydl.transforms.base import Field, ImageTransform, Transform, Turn, for_each_leaf
+from raydl.transforms.followers import Follower
+from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.picture import Picture, for_user
+from raydl.transforms.settling import settle
+from raydl.tree import Fields, Path, Tree
+from raydl.user_code import borrowed_globals, seed_globals
+
+
+@dataclass(frozen=True)
+class _Settled:
+    """A part of a sample before and after rendering, so that its bindings can be put back."""
+
+    before: Tree
+    after: Tree
+
+
+class Map(Transform):
+    """Run a Python function on each sample, or on each field that `field` names.
+
+    Images arrive as CHW tensors, so torchvision's transforms work. `random`, NumPy and torch are
+    seeded for the call, alike for all views of a sample unless `shared` is False.
+
+    Example:
+        T.Map(torchvision.transforms.v2.RandAugment(), field="image")
+    """
+
+    _random = "globals"
+
+    def __init__(
+        self, fn: Callable[[Any], Any], field: Field | None = None, *, shared: bool = True
+    ) -> None:
+        self.fn = _function(fn)
+        self.field = None if field is None else Fields(field)
+        self._shared = arguments.flag("shared", shared)
+
+    def _check(self, fields: Tree) -> None:
+        if self.field:
+            self.field.first(fields)
+
+    def _run(self, samples: list[Any], turn: Turn) -> list[Any]:
+        settled = settle(samples, turn.render, self.field, _Settled)
+        with borrowed_globals():
+            return super()._run(settled, turn)
+
+    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+        def call(path: Path, part: _Settled) -> Any:
+            seed_globals(hashed("map", key, number, "" if self._shared else tree.dotted(path)))
+            result = self.fn(for_user(part.after))
+            if result is None:
+                raise ArgumentError(f"{self.fn!r} returned None. It must return the new value.")
+            return _rebind(part.before, result if path else tree.as_sample(result), whole=not path)
+
+        if self.field is None:
+            return call((), sample)
+        return self.field.replace(sample, call)
+
+
+class Dali(ImageTransform):
+    """Splice in DALI operators: `fn` takes the node of an HWC image and returns another.
+
+    DALI's own random operators depend on a sample's slot in a batch, so they break the rule that
+    every world size sees the same batches.
+
+    Example:
+        T.Dali(lambda image: nvidia.dali.fn.jpeg_compression_distortion(image, quality=30))
+    """
+
+    def __init__(self, fn: Callable[[Any], Any], field: Field = "image") -> None:
+        super().__init__(field)
+        self.fn = _function(fn)
+
+    def _check(self, fields: Tree) -> Tree:
+        return for_each_leaf(self._fields, super()._check(fields), lambda *_: schema.UNKNOWN)
+
+    def _ops(self, picture: Picture, draws: Draws) -> list[ops.Op]:
+        return [ops.Custom(self.fn)]
+
+    def _run(self, samples: list[Any], turn: Turn) -> list[Any]:
+        def as_pictures(before: Tree, after: Tree) -> Tree:
+            return tree.combine(
+                [before, after], lambda _, pair: _continued(pair[0], pair[1].array, False)
+            )
+
+        return settle(super()._run(samples, turn), turn.render, self._fields, as_pictures)
+
+
+def _function(fn: Any) -> Any:
+    if not callable(fn):
+        raise ArgumentTypeError(f"fn must be a function, not {fn!r}.")
+    return fn
+
+
+def _rebind(before: Tree, result: Tree, whole: bool) -> Tree:
+    """Images and bound fields that are still in their places go on as they were."""
+    marked = {
+        path: leaf for path, leaf in tree.leaves(before) if isinstance(leaf, Picture | Follower)
+    }
+    sizes: dict[Any, ops.Size] = {}
+
+    def continued(path: Path, value: Any) -> Any:
+        old = marked.get(path)
+        if not isinstance(old, Picture) or not _is_image(value):
+            return value
+        is_chw = schema.is_tensor(value) and value.ndim == 3
+        pixels = value.numpy(force=True).transpose(1, 2, 0) if is_chw else Picture.of(value).origin
+        picture = _continued(old, np.asarray(pixels), may_resize=whole)
+        sizes[old.leader] = picture.size
+        return picture
+
+    result = tree.map_leaves(result, continued)
+    for path, old in marked.items():
+        if isinstance(old, Follower) and tree.has(result, path):
+            resized = replace(old, size=sizes.get(old.leader, old.size))
+            result = tree.update(result, path, resized.holding)
+    return result
+
+
+def _is_image(value: Any) -> bool:
+    kind = schema.kind_of(value)
+    if isinstance(kind, schema.Array) and len(kind.shape) == 3:
+        channels = kind.shape[0] if schema.is_tensor(value) else min(value.shape[::2])
+        return kind.dtype in ("uint8", "float32") and channels in (1, 3, 4)
+    return isinstance(kind, schema.Image)
+
+
+def _continued(old: Picture, pixels: np.ndarray, may_resize: bool) -> Picture:
+    if pixels.ndim != 3:
+        raise ArgumentError(f"expected an HWC image, but got shape {pixels.shape}.")
+    size = (pixels.shape[0], pixels.shape[1])
+    if old.leader and size != old.size and not may_resize:
+        raise ArgumentError(
+            "it changed the size of an image whose boxes or masks cannot follow. Use raydl's "
+            "geometric transforms, or a Map over the whole sample that moves them too."
+        )
+    kind = schema.Image(pixels.shape[2], pixels.dtype.name)
+    return Picture(pixels, old.origin_mode, size, kind, leader=old.leader)

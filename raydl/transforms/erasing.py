@@ -1,0 +1,71 @@
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from raydl import arguments, schema
+from raydl.randomness import Draws, uniforms
+from raydl.transforms import options
+from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.pad import fill_for
+from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.picture import Picture
+
+
+class RandomErasing(ImageTransform):
+    """With probability `p`, cover a rectangle of random area (`scale`) and aspect (`ratio`).
+
+    `value` is a number, one a channel, or "random": normal noise, or uniform for uint8.
+
+    Example:
+        [T.Decode(), T.RandomResizedCrop(224), T.Normalize(mean, std), T.RandomErasing(0.25)]
+    """
+
+    _random = "draws"
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: tuple[float, float] = (0.02, 0.33),
+        ratio: tuple[float, float] = (0.3, 3.3),
+        value: float | Sequence[float] | str = 0,
+        inplace: bool = False,  # torchvision's; it changes nothing here.
+        *,
+        field: Field = "image",
+        shared: bool = True,
+    ) -> None:
+        super().__init__(field, shared)
+        self.p = arguments.number("p", p, 0, 1)
+        self.scale = arguments.interval("scale", scale, 0, 1)
+        self.ratio = arguments.interval("ratio", ratio, low=1e-6)
+        is_noise = isinstance(value, str) and value == "random"
+        self.value = None if is_noise else options.per_channel("value", value)
+
+    def _kind(self, before: schema.Image) -> schema.Image:
+        if self.value:
+            fill_for(before, self.value)
+        return before
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        height, width = picture.size
+        for _ in range(10 if draws.chance(self.p) else 0):
+            area, aspect = (
+                height * width * draws.uniform(*self.scale),
+                draws.log_uniform(*self.ratio),
+            )
+            rows, columns = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if 0 < rows < height and 0 < columns < width:
+                corner = draws.below(height - rows + 1), draws.below(width - columns + 1)
+                patch = self._patch((rows, columns, picture.kind.channels), picture.kind, draws)
+                yield ops.Cover(ops.Crop(*corner, rows, columns), patch)
+                return
+
+    def _patch(self, shape: tuple[int, int, int], kind: schema.Image, draws: Draws) -> np.ndarray:
+        if self.value:
+            return np.broadcast_to(np.full(shape[1:], self.value, kind.dtype), shape)
+        first, second = uniforms(draws.below(1 << 53), np.arange(2 * math.prod(shape))).reshape(
+            2, *shape
+        )
+        if kind.dtype == "uint8":
+            return (first * 256).astype(np.uint8)
+        return (np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)).astype(np.float32)

@@ -1,0 +1,98 @@
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from raydl import arguments, schema, tree
+from raydl.columns import Columns, Jagged, PerSample
+from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.transforms.base import Field, Transform
+from raydl.transforms.followers import Follower
+from raydl.tree import Fields, Path, Tree
+
+
+class Lookup(Transform):
+    """Turns strings or IDs, single or in lists, into numbers.
+
+    `table` is a dict, or a list whose entries are numbered from 0. Bytes count as UTF-8 strings.
+    An unknown value becomes `default`; without one, it makes the sample a bad one.
+
+    Example:
+        T.Lookup(["car", "bus", "bike"], field="category", default=-1)
+    """
+
+    def __init__(self, table: Any, field: Field, default: float | None = None) -> None:
+        if isinstance(table, set | frozenset):
+            raise ArgumentTypeError("A set has no order to number it by. Pass sorted(table).")
+        if not isinstance(table, Mapping):
+            entries = (
+                table
+                if isinstance(table, list | tuple)
+                else arguments.vector("table", table).tolist()
+            )
+            table = {entry: number for number, entry in enumerate(entries)}
+            if len(table) < len(entries):
+                raise ArgumentError(f"table has {len(entries) - len(table)} repeated entries.")
+        numbers = np.array([*table.values(), 0 if default is None else default])
+        if numbers.dtype.kind not in "biuf":
+            raise ArgumentTypeError("The values of table, and default, must be numbers.")
+        self.field = Fields(field)
+        self.default = default
+        self._dtype = np.dtype(np.float32 if numbers.dtype.kind == "f" else np.int64)
+        self._table = {_plain(entry): number for entry, number in table.items()}
+
+    def _check(self, fields: Tree) -> Tree:
+        def after(_: Path, leaf: Any) -> Any:
+            if isinstance(leaf, schema.Image):
+                raise ArgumentError(f"the field holds {leaf}, not strings or IDs.")
+            shape = getattr(leaf, "shape", (None,) if leaf == schema.UNKNOWN else ())
+            return schema.Array(self._dtype.name, shape)
+
+        return self.field.replace(fields, lambda _, part: tree.map_leaves(part, after))
+
+    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+        return self.field.replace(sample, lambda _, part: self._look_up(part))
+
+    def _apply_to_columns(self, columns: Columns) -> Columns | None:
+        def numbers(_: Path, leaf: Any) -> Any:
+            if isinstance(leaf, Jagged):
+                return Jagged(self._look_up(leaf.values), leaf.offsets)
+            return (
+                self._numbers(leaf.values) if isinstance(leaf, PerSample) else self._look_up(leaf)
+            )
+
+        try:
+            fields = self.field.replace(
+                columns.fields, lambda _, part: tree.map_leaves(part, numbers)
+            )
+        except ValueError:  # Row by row, the bad sample is found.
+            return None
+        return Columns(fields, len(columns))
+
+    def _look_up(self, part: Any) -> Any:
+        if isinstance(part, Follower):
+            return part.holding(self._look_up(part.result()))
+        if isinstance(part, list) and not (
+            part and isinstance(part[0], list | dict | tuple | np.ndarray)
+        ):
+            return self._numbers(part)
+        if isinstance(part, list | dict | tuple):
+            return tree.rebuild(part, [self._look_up(child) for _, child in tree.children(part)])
+        if isinstance(part, np.ndarray) or schema.is_tensor(part):
+            return self._numbers(part.ravel().tolist()).reshape(part.shape)
+        return self._numbers([part])[0]
+
+    def _numbers(self, values: list[Any]) -> np.ndarray:
+        if bytes in set(map(type, values)):
+            values = list(map(_plain, values))
+        found = list(map(self._table.get, values, itertools.repeat(self.default)))
+        if self.default is None and None in found:
+            raise ArgumentError(
+                f"{values[found.index(None)]!r} is not in the table. Give a default=."
+            )
+        return np.array(found, self._dtype)
+
+
+def _plain(entry: Any) -> Any:
+    return entry.decode(errors="surrogateescape") if isinstance(entry, bytes) else entry

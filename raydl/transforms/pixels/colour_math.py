@@ -1,0 +1,41 @@
+"""Colour formulas, written once for NumPy arrays and DALI nodes. They match torchvision's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+
+class Arithmetic(NamedTuple):
+    minimum: Callable[[Any, Any], Any]
+    maximum: Callable[[Any, Any], Any]
+    floor: Callable[[Any], Any]
+
+
+def grey(planes: Sequence[Any], luma: Sequence[float]) -> Any:
+    total = planes[0] * luma[0]
+    for plane, weight in zip(planes[1:], luma[1:], strict=True):
+        total = total + plane * weight
+    return total
+
+
+def shift_hue(planes: Sequence[Any], shift: Any, is_uint8: bool, math: Arithmetic) -> list[Any]:
+    """Turn each pixel on the colour wheel, keeping its largest and smallest channel."""
+    red, green, blue = planes
+    top = math.maximum(math.maximum(red, green), blue)
+    spread = top - math.minimum(math.minimum(red, green), blue)
+    is_red = red == top
+    is_green = (green == top) & (red != top)
+    is_blue = (green != top) & (red != top)
+    around = (
+        is_red * (green - blue)
+        + is_green * (blue - red + 2 * spread)
+        + is_blue * (red - green + 4 * spread)
+    )
+    sixths = around / math.maximum(spread, 1e-12) + 6 * shift
+    turned = []
+    for offset in (5, 3, 1):
+        place = sixths + offset
+        place = place - 6 * math.floor(place / 6)
+        turned.append(
+            top - spread * math.maximum(math.minimum(math.minimum(place, 4 - place), 1.0), 0.0)
+        )
+    return [math.floor(plane * (255.999 / 255)) for plane in turned] if is_uint8 else turned

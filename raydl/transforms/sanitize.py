@@ -1,0 +1,49 @@
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from raydl import arguments, tree
+from raydl.errors import ArgumentError
+from raydl.transforms.base import Transform
+from raydl.transforms.followers import Boxes, Follower
+from raydl.tree import Path, Tree
+
+
+class SanitizeBoundingBoxes(Transform):
+    """Drops boxes that have left the picture, with their entries in the `per_box` fields.
+
+    A box stays if both its sides reach `min_size` and its area reaches `min_area`.
+
+    Example:
+        [T.Decode(boxes="boxes", per_box=["labels"]), T.RandomCrop(512), T.SanitizeBoundingBoxes()]
+    """
+
+    def __init__(self, min_size: float = 1.0, min_area: float = 1.0) -> None:
+        self.min_size = arguments.number("min_size", min_size, 0)
+        self.min_area = arguments.number("min_area", min_area, 0)
+
+    def _check(self, fields: Tree) -> Tree:
+        return fields
+
+    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+        boxes = [leaf for _, leaf in tree.leaves(sample) if isinstance(leaf, Boxes)]
+        if not boxes:
+            raise ArgumentError("no boxes are bound to an image. Name them in Decode(boxes=...).")
+        kept: dict[Hashable, np.ndarray] = {each.leader: self._kept(each) for each in boxes}
+
+        def drop(_: Path, leaf: Any) -> Any:
+            if isinstance(leaf, Follower) and (leaf.per_box or isinstance(leaf, Boxes)):
+                return leaf.keeping(kept[leaf.leader]) if leaf.leader in kept else leaf
+            return leaf
+
+        return tree.map_leaves(sample, drop)
+
+    def _kept(self, boxes: Boxes) -> np.ndarray:
+        if boxes.value.ndim != 2:
+            raise ArgumentError(f"boxes must have shape (N, 4), not {boxes.value.shape}.")
+        inside = boxes.value.clip(0, boxes.size[::-1] * 2)
+        sides = inside[:, 2:] - inside[:, :2]
+        return (sides.min(axis=1, initial=np.inf) >= self.min_size) & (
+            sides.prod(axis=1) >= self.min_area
+        )

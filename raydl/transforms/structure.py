@@ -1,0 +1,111 @@
+"""Transforms that rearrange a sample's fields."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from raydl import arguments, tree
+from raydl.columns import Columns, Jagged
+from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.transforms.base import Transform
+from raydl.transforms.followers import Follower
+from raydl.transforms.pixels.picture import Picture
+from raydl.tree import Fields, Path, Tree
+
+_NOTHING = object()
+
+
+class _Rearrangement(Transform):
+    """It looks at no value, so `_check` serves schemas, samples and columns alike."""
+
+    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+        return self._check(sample)
+
+    def _apply_to_columns(self, columns: Columns) -> Columns:
+        return Columns(self._check(columns.fields), len(columns))
+
+
+class Select(_Rearrangement):
+    """Keep only these fields, where they are.
+
+    Example:
+        T.Select(["cams.image", "cams.boxes", "scene"])
+    """
+
+    def __init__(self, field: Any, *more: str | int) -> None:
+        self.field = Fields([field, *more] if more else field)
+
+    def _check(self, fields: Tree) -> Tree:
+        self.field.first(fields)
+        return self._kept(fields, ())
+
+    def _kept(self, node: Any, path: Path) -> Any:
+        if path and self.field.matching(path):
+            return node
+        if not tree.is_branch(node):
+            return _NOTHING
+        parts = ((name, self._kept(child, (*path, name))) for name, child in tree.children(node))
+        kept = {name: part for name, part in parts if part is not _NOTHING}
+        if not kept:
+            return _NOTHING
+        if isinstance(node, dict):
+            return kept
+        return tuple(kept.values()) if isinstance(node, tuple) else list(kept.values())
+
+
+class Rename(_Rearrangement):
+    """Give fields new names. A list of names makes copies, which later steps treat apart.
+
+    The nth copy of a box or mask follows the nth copy of its image. Naming all positions of a
+    tuple makes it a dict.
+
+    Example:
+        [T.Decode(), T.Rename({"image": ["weak", "strong"]}), T.ColorJitter(0.8, field="strong")]
+    """
+
+    def __init__(self, names: Mapping[Any, str | Sequence[str]]) -> None:
+        if not isinstance(names, Mapping) or not names:
+            raise ArgumentTypeError(f'Rename takes a dict like {{"old": "new"}}, not {names!r}.')
+        self.names = {str(old): arguments.names("A new name", new) for old, new in names.items()}
+        self._fields = Fields(list(self.names))
+
+    def _check(self, fields: Tree) -> Tree:
+        found: set[str] = set()
+        renamed = self._renamed(fields, (), found)
+        self._fields.require(found, fields)
+        return renamed
+
+    def _renamed(self, node: Any, path: Path, found: set[str]) -> Any:
+        if not tree.is_branch(node):
+            return node
+        parts: list[tuple[Any, Any]] = []
+        for old, child in tree.children(node):
+            here = (*path, old)
+            # The items of a renamed list match its name too, but have none of their own.
+            inherited = self._fields.matching(path) if path and isinstance(old, int) else ()
+            matches = [name for name in self._fields.matching(here) if name not in inherited]
+            found.update(matches)
+            child = self._renamed(child, here, found)
+            new_names = self.names[matches[0]] if matches else (old,)
+            parts += [(name, _copy(child, n) if n else child) for n, name in enumerate(new_names)]
+        names = [name for name, _ in parts]
+        if not isinstance(node, dict) and names == list(range(len(node))):
+            return tree.rebuild(node, [part for _, part in parts])
+        if len(set(names)) < len(names):
+            raise ArgumentError(f"two fields would have one name: {arguments.listed(names, 40)}.")
+        if not isinstance(node, dict) and not all(isinstance(name, str) for name in names):
+            raise ArgumentError(f"a tuple of {len(node)} needs a name for each of its positions.")
+        return dict(parts)
+
+
+def _copy(part: Tree, number: int) -> Tree:
+    def apart(_: Path, leaf: Any) -> Any:
+        if isinstance(leaf, Picture | Follower):
+            return replace(leaf, leader=leaf.leader and (leaf.leader, number))
+        if isinstance(leaf, Jagged):
+            return leaf[:]
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return tree.map_leaves(part, apart)
