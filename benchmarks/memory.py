@@ -2,14 +2,7 @@
 
 from pathlib import Path
 
-import ray
-
-
-def reader_pids() -> list[int]:
-    actors = ray._private.state.actors().values()
-    return [
-        a["Pid"] for a in actors if a["State"] == "ALIVE" and a["ActorClassName"] == "ReaderShell"
-    ]
+from cluster.kills import actor_pids
 
 
 def private_megabytes(pid: int | str) -> float:
@@ -19,4 +12,4 @@ def private_megabytes(pid: int | str) -> float:
 
 
 def readers_megabytes() -> float:
-    return sum(map(private_megabytes, reader_pids()))
+    return sum(map(private_megabytes, actor_pids("ReaderShell")))

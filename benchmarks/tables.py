@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
 import raydl
+from benchmarks.counting import CountingFileSystem
 from benchmarks.harness import compare, start_ray, whole_rate
 from benchmarks.memory import readers_megabytes
 from raydl import samplers, sources
@@ -56,31 +56,9 @@ def speed(files: list[Path]) -> None:
         compare("Shuffled Parquet", contenders, "Ray Data", 5, "rows a second")
 
 
-def counting_filesystem(log: Path) -> Any:
-    """Counts at the file system, in whichever process reads."""
-
-    class Counting(LocalFileSystem):
-        cachable = False
-
-        def _open(self, path: str, *given: Any, **options: Any) -> Any:
-            file = super()._open(path, *given, **options)
-            read = file.read
-
-            def counted(size: int = -1) -> bytes:
-                data = read(size)
-                with log.open("a") as lines:
-                    print(len(data), file=lines)
-                return data
-
-            file.read = counted
-            return file
-
-    return Counting()
-
-
 def bytes_read(files: list[Path], log: Path, epochs: int = 4) -> None:
     stored = sum(file.stat().st_size for file in files)
-    source = sources.Parquet(files, filesystem=counting_filesystem(log))
+    source = sources.Parquet(files, filesystem=CountingFileSystem(log))
     print(f"\nBytes read an epoch ÷ bytes stored, over {epochs} epochs and the prefetch past them")
     for ranks in (1, 2, 4):
         for readers in (1, 2):

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+_HOME_PREFIX = "raydl-home-"
 _SETTINGS = {
     "RAY_ADDRESS": "local",  # Never join a cluster that happens to be running.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, 127.0.0.1 on Linux too.
@@ -25,10 +26,12 @@ _SETTINGS = {
 
 def confine() -> None:
     """Call this before importing Ray. It changes `HOME`, so expand any `~` first."""
+    if Path(os.environ.get("HOME", "")).name.startswith(_HOME_PREFIX):  # A parent process did it.
+        return
     if "ray" in sys.modules:
         raise RuntimeError("Ray reads these settings when it is imported, which it already is.")
     # Only a cluster configuration in the home folder stops the metadata probe.
-    home = Path(tempfile.mkdtemp(prefix="raydl-home-"))
+    home = Path(tempfile.mkdtemp(prefix=_HOME_PREFIX))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     os.environ.update(_SETTINGS, HOME=str(home), XDG_CACHE_HOME=str(home / "cache"))

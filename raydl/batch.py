@@ -15,10 +15,10 @@ ATTRIBUTES = ("indices", "valid", "first", "global_size", "epoch", "step", "seed
 
 
 class _Attributes:
-    indices: torch.Tensor
+    indices: torch.Tensor | None
     valid: torch.Tensor
     first: torch.Tensor
-    global_size: int
+    global_size: int | None
     epoch: int
     step: int
     seed: int
@@ -39,10 +39,11 @@ class Batch(_Attributes, dict[str, Any]):
     """A dict of a sample's fields, each with a row for every sample. It is yours to keep or change.
 
     Attributes:
-        indices: Where each row lies in the source.
+        indices: Where each row lies in the source. `None` for a stream.
         valid: False for a filler row, which a metric should leave out.
         first: True where a row is the first frame of a sequence.
-        global_size: The valid rows on all ranks together, for weighting a loss.
+        global_size: The valid rows on all ranks together, for weighting a loss. `None` where
+            it would need a wait for other ranks.
         epoch, step: The batch's place in the run.
         seed: A 32-bit seed for this step, the same on every rank.
 

@@ -50,7 +50,8 @@ class Jagged:
         return len(self.offsets) - 1
 
     def __getitem__(self, rows: slice | np.ndarray) -> Jagged:
-        return self.parts(self.offsets[:-1][rows], self.lengths[rows])
+        starts = self.offsets[:-1][rows]
+        return self.parts(starts, self.offsets[1:][rows] - starts)
 
     def parts(self, starts: np.ndarray, lengths: np.ndarray) -> Jagged:
         """New rows, each a run of `values`."""
@@ -77,11 +78,27 @@ class Columns:
         return Columns(tree.map_leaves(self.fields, lambda _, leaf: leaf[rows]), length)
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """Some rows of columns that several steps share, so that these travel as a few large arrays."""
+
+    columns: Columns
+    start: int
+    stop: int
+
+    def rows(self) -> Columns:
+        return self.columns[self.start : self.stop]
+
+
 Samples = Columns | list[Any]  # In a list, a bad sample is a `Failure`.
 
 
 def as_rows(samples: Samples) -> list[Any]:
     return rows_of(samples.fields, samples.length) if isinstance(samples, Columns) else samples
+
+
+def take(samples: Samples, rows: np.ndarray) -> Samples:
+    return samples[rows] if isinstance(samples, Columns) else [samples[n] for n in rows.tolist()]
 
 
 def rows_of(column: Tree, length: int) -> list[Any]:
@@ -107,6 +124,8 @@ def join_leaves(parts: Sequence[Any]) -> Any:
 
 
 def join(parts: Sequence[Samples]) -> Samples:
+    if len(parts) == 1:
+        return parts[0]
     tables = [part for part in parts if isinstance(part, Columns)]
     outlines = {frozenset(path for path, _ in tree.leaves(table.fields)) for table in tables}
     if len(tables) < len(parts) or len(outlines) > 1:

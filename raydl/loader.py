@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import uuid
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -16,10 +17,13 @@ from raydl.ray_data.handover import TrainDataset
 from raydl.reading.recipe import Recipe
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.consumer import Consumer
+from raydl.runtime.exchange import link_for
 from raydl.runtime.settings import Readers
+from raydl.runtime.stream_consumer import StreamConsumer
 from raydl.samplers.base import Sampler
 from raydl.samplers.blocks import Blocks
 from raydl.samplers.foreign import as_sampler
+from raydl.samplers.lanes import StreamLanes
 from raydl.samplers.plan import Order, Plan
 from raydl.samplers.sequential import Sequential
 from raydl.samplers.shuffled import Shuffled
@@ -27,6 +31,7 @@ from raydl.samplers.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
 from raydl.sources.base import Source
 from raydl.sources.function import as_source
 from raydl.sources.scratch import CHUNK_BYTES_KEPT
+from raydl.sources.stream import Stream
 from raydl.transforms.chain import Chain
 
 if TYPE_CHECKING:
@@ -48,6 +53,9 @@ class Loader(TrainDataset):
         seed: The root of every random choice.
         last_batch: What becomes of a short global batch: "partial" spreads it over the ranks,
             "pad" fills it up with rows whose `batch.valid` is False, and "drop" leaves it out.
+        on_error: "raise" makes a bad sample a `SampleError`. "replace" puts a good one in its
+            place, with `batch.valid` False; a stream drops it.
+        max_error_rate: With "replace", a larger share of bad samples stops the job.
         slicing: "contiguous" or "strided": which rows of a global batch a rank gets.
         replicas: This many consecutive ranks get the same slice, for tensor parallelism.
         meta: Attributes of `Batch` to deliver as fields too.
@@ -72,6 +80,8 @@ class Loader(TrainDataset):
         collate: Any = None,
         seed: int = 0,
         last_batch: str = "partial",
+        on_error: str = "raise",
+        max_error_rate: float = 0.5,
         slicing: str | None = None,
         replicas: int = 1,
         meta: Sequence[str] = (),
@@ -88,21 +98,38 @@ class Loader(TrainDataset):
         for name in meta:
             arguments.choice("meta", name, batch.ATTRIBUTES)
 
-        source = as_source(source)
-        if not len(source):
-            raise ArgumentError(f"The source has no samples: {source!r}.")
-        sampler = _sampler_for(source, sampler, batch_size)
+        arguments.choice("on_error", on_error, ("raise", "replace"))
+        max_error_rate = arguments.number("max_error_rate", max_error_rate, 0, 1)
+        is_stream = isinstance(source, Stream)
+        if "global_size" in meta and (on_error == "replace" or (is_stream and not source._repeat)):
+            raise ArgumentError("meta cannot hold global_size here: readers do not know it.")
+        if is_stream:
+            if sampler is not None or "indices" in meta:
+                raise ArgumentError("A stream has no indices, for a sampler or for meta.")
+            sampler = StreamLanes(source._lane_count(batch_size))
+        else:
+            source = as_source(source)
+            sampler = _sampler_for(source, sampler, batch_size)
         self._slicing = arguments.choice("slicing", slicing or sampler.slicing, SLICINGS)
-        self._order = Order(sampler, len(source), batch_size, seed)
-        if last_batch == "drop" and not sampler._replays and not self.plan():
+        self._order = Order(sampler, 0 if is_stream else len(source), batch_size, seed)
+        if last_batch == "drop" and not (is_stream or sampler._replays) and not self.plan():
             raise ArgumentError(
                 f'last_batch="drop" leaves no step: an epoch has fewer than {batch_size} samples. '
                 "Lower global_batch_size, or keep the short batch."
             )
         window = sampler._window_steps(batch_size) if isinstance(sampler, Blocks) else None
-        self._recipe = Recipe(source, Chain(transform), Collation(collate), seed, meta, window)
+        self._recipe = Recipe(
+            source,
+            Chain(transform),
+            Collation(collate),
+            seed,
+            meta,
+            window,
+            max_error_rate if on_error == "replace" else None,
+        )
         self._recipe.check()
-        self._own = Consumer(self._whole())
+        self._own = self._consumer(self._whole())
+        self._links: list[Any] = []
         self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
 
     def __iter__(self) -> Iterator[Any]:
@@ -140,6 +167,8 @@ class Loader(TrainDataset):
 
     def plan(self, epoch: int = 0) -> Plan:
         """An epoch's global batches as indices, with no Ray and no sample read."""
+        if isinstance(self._order.sampler, StreamLanes):
+            raise ArgumentTypeError("A stream has no indices, and so no plan.")
         return Plan(self._order, arguments.integer("epoch", epoch), self._last_batch == "drop")
 
     def streaming_split(
@@ -154,11 +183,15 @@ class Loader(TrainDataset):
         nodes = [""] * n if locality_hints is None else list(locality_hints)
         if len(nodes) != n:
             raise ArgumentError(f"locality_hints names {len(nodes)} nodes for {n} shards.")
-        name = _coordinator_name()
-        return [
-            self._shard(self._assign(part, rank, n, nodes.count(nodes[rank]), name))
-            for rank, part in enumerate(self._slices(n))
-        ]
+        parts, sharing = self._slices(n), Counter(nodes)
+        # Ranks of a stream that all read every lane have nothing to tell each other.
+        alone = self._recipe.is_stream and 1 in (parts[0].count, parts[0].lanes)
+        name = None if alone else _coordinator_name()
+        assignments = [self._assign(parts[r], r, n, sharing[nodes[r]], name) for r in range(n)]
+        if self._recipe.is_stream and name:
+            # Held here, it outlives the first rank to finish, whose lanes the others ask about.
+            self._links.append(link_for(assignments[0]))
+        return list(map(self._shard, assignments))
 
     def iterator(self) -> Shard:
         """One shard of whole global batches."""
@@ -169,6 +202,11 @@ class Loader(TrainDataset):
 
         It starts no Ray. Where none runs, it reads with threads in this process.
         """
+        if self._recipe.is_stream:
+            raise ArgumentError(
+                "The ranks of a stream must tell each other where it ends, so they need "
+                "streaming_split() or Ray Train, not shard()."
+            )
         world_size = arguments.integer("world_size", world_size, 1)
         if arguments.integer("rank", rank) >= world_size:
             raise ArgumentError(f"rank must be below world_size, {world_size}, but is {rank}.")
@@ -182,7 +220,7 @@ class Loader(TrainDataset):
         """An epoch's samples, transformed and in order, as a lazy Ray dataset."""
         from raydl.ray_data.dataset import to_dataset
 
-        readers = replace(self._readers, threads=1)  # A Ray Data task has one CPU.
+        readers = replace(self._readers, per_shard=0, threads=1)  # A Ray Data task has one CPU.
         assignment = replace(self._whole(), readers=readers, coordinator=None)
         return to_dataset(assignment, arguments.integer("epoch", epoch))
 
@@ -190,6 +228,7 @@ class Loader(TrainDataset):
         """End the actors of this loader and of its shards in this process."""
         for consumer in [self._own, *self._consumers]:
             consumer.close()
+        self._links.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -198,7 +237,7 @@ class Loader(TrainDataset):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_consumers": None}
+        return {**vars(self), "_consumers": None, "_links": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _consumers=weakref.WeakSet())
@@ -230,7 +269,9 @@ class Loader(TrainDataset):
         return Slice(number, count, batch_size, self._slicing, self._last_batch, lanes)
 
     def _whole(self) -> Assignment:
-        name = None if self._readers.per_shard == 0 else _coordinator_name()
+        name = (
+            None if self._readers.per_shard == 0 or self._recipe.is_stream else _coordinator_name()
+        )
         return self._assign(self._slice(0, 1), 0, 1, 1, name)
 
     def _assign(
@@ -247,15 +288,20 @@ class Loader(TrainDataset):
             coordinator,
         )
 
+    def _consumer(self, assignment: Assignment) -> Consumer:
+        return (StreamConsumer if self._recipe.is_stream else Consumer)(assignment)
+
     def _shard(self, assignment: Assignment) -> Shard:
         from raydl.ray_data.shard import Shard
 
-        consumer = Consumer(assignment)
+        consumer = self._consumer(assignment)
         self._consumers.add(consumer)
         return Shard(consumer)
 
 
 def _sampler_for(source: Source, given: Any, batch_size: int) -> Sampler:
+    if not len(source):
+        raise ArgumentError(f"The source has no samples: {source!r}.")
     default = Blocks if source._is_chunked else Shuffled
     sampler = default() if given is None else as_sampler(given)
     if isinstance(sampler, Blocks):

@@ -81,7 +81,7 @@ def test_ranks_together_read_little_more_than_the_data(sorted_rows, world, scram
     ranks = shards(loader(source, 256), world)
     for shard in ranks:
         for _ in shard:
-            assert len(shard._consumer._feed._reader.scratch._chunks) <= 4 * 16 // world
+            assert len(shard._consumer._feed._pool._reader.scratch._chunks) <= 4 * 16 // world
     assert 0.9 < sum(shard.metrics()["bytes_read"] for shard in ranks) / stored < 1.3
 
 

@@ -100,12 +100,11 @@ def test_an_outage_and_cut_connections_lose_nothing(server, proxy, kind):
     assert shard.metrics()["retries"] and proxy.cuts_left <= 0
 
 
-def test_retries_are_bounded(proxy, monkeypatch):
+def test_retries_are_bounded(proxy):
     remote = sources.ImageFolder("s3://bucket/photos", filesystem=proxy.filesystem(attempts=1))
-    monkeypatch.setattr(retries, "READING_SECONDS", 0.3)
     proxy.down = True
     with pytest.raises(OSError, match=r"Cannot read s3://bucket/photos/.*after trying") as caught:
-        epoch(remote)
+        epoch(remote, on_error="replace", readers=raydl.Readers(per_shard=0, timeout=0.5))
     assert not isinstance(caught.value, raydl.SampleError)
 
 
@@ -116,3 +115,14 @@ def test_lasting_faults_are_not_retried(proxy, monkeypatch):
             sources.ImageFolder(proxy.uri(path))
     with pytest.raises(raydl.RaydlError, match="Cannot read bucket/tar"):
         sources.WebDataset("bucket/tar", filesystem=proxy.filesystem("wrong"))
+
+
+def test_a_stream_goes_on_through_an_outage(server, proxy):
+    def build(path, **options):
+        return sources.Stream(path, shuffle_buffer=8, lanes=2, **options)
+
+    remote = build("bucket/tar", filesystem=proxy.filesystem(attempts=1))
+    proxy.down, proxy.cuts_left = True, 3
+    threading.Timer(1, setattr, (proxy, "down", False)).start()
+    assert epoch(remote, on_error="replace") == epoch(build(server[0] / "tar"))
+    assert proxy.cuts_left <= 0

@@ -212,4 +212,4 @@ def test_scattered_reads_of_large_data_warn_and_stay_bounded(tmp_path, monkeypat
         made = loader(source, 500, sampler=samplers.Shuffled())
     batch = next(iter(made))
     assert batch["x"].equal(batch.indices)
-    assert len(made._own._feed._reader.scratch._chunks) <= 2
+    assert len(made._own._feed._pool._reader.scratch._chunks) <= 2

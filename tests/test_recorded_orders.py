@@ -5,6 +5,7 @@ Add recordings for new features with `python -m tests.test_recorded_orders`; it 
 
 import itertools
 import json
+import random
 import re
 from pathlib import Path
 
@@ -30,6 +31,12 @@ LOADERS["split"] = lambda: loader(sources.Function(int, 40).split([0.7, 0.3], [0
 LOADERS["blocks"] = lambda: loader(
     range(70), 8, sampler=samplers.Blocks(shuffle_buffer=24, lanes=4)
 )
+LOADERS["stream"] = lambda: loader(
+    sources.Stream(
+        FIXTURE.parent / "stream", shuffle_buffer=12, lanes=2, repeat=True, preprocess=sometimes
+    ),
+    4,
+)
 TRANSFORMS = {
     "the other random steps": lambda: [
         T.RandomShortestSize([20, 30, 40]),
@@ -47,9 +54,16 @@ TRANSFORMS = {
 }
 
 
+def sometimes(row):
+    return row if random.random() < 0.8 else None
+
+
 def next_batches(made):
     passes = itertools.chain.from_iterable(itertools.repeat(made))
-    return [[b.epoch, b.step, b.seed, *b.indices.tolist()] for b in itertools.islice(passes, 6)]
+    return [
+        [b.epoch, b.step, b.seed, *(b["n"] if b.indices is None else b.indices).tolist()]
+        for b in itertools.islice(passes, 6)
+    ]
 
 
 def record_loader(name):

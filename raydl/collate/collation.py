@@ -71,6 +71,10 @@ class Collation:
             )
 
     @property
+    def is_default(self) -> bool:
+        return not (self.function or self._everywhere or self._by_field)
+
+    @property
     def names_fields(self) -> bool:
         return bool(self._by_field)
 
@@ -166,8 +170,14 @@ def _with_masks(fields: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _join(parts: list[Any], pool: BufferPool) -> Any:
-    unscaled = [part for part in parts if isinstance(part, Unscaled)]
-    if len(unscaled) == len(parts) and all(part.levels == parts[0].levels for part in parts):
-        images = join_leaves([part.images for part in parts])
-        return replace(parts[0], images=images) if isinstance(images, np.ndarray) else images
+    first = parts[0]
+    if all(
+        type(p) is np.ndarray and p.dtype == first.dtype and p.shape[1:] == first.shape[1:]
+        for p in parts
+    ):
+        shape = (sum(map(len, parts)), *first.shape[1:])
+        return np.concatenate(parts, out=pool.empty(shape, first.dtype))
+    if all(isinstance(part, Unscaled) and part.levels == first.levels for part in parts):
+        images = _join([part.images for part in parts], pool)
+        return replace(first, images=images) if isinstance(images, np.ndarray) else images
     return join_leaves([part.scale(pool) if isinstance(part, Unscaled) else part for part in parts])

@@ -30,6 +30,7 @@ class Untouched:
     """The result of a user's collate function."""
 
     value: Any
+    size: int = 0  # In bytes, once it has travelled.
 
 
 class PaddedBatch(NamedTuple):

@@ -15,7 +15,7 @@ from raydl.collate.arrival import Arrival
 from raydl.errors import ArgumentError
 from raydl.ray_data import formats
 from raydl.runtime.assignment import Assignment
-from raydl.runtime.feed import InProcessFeed
+from raydl.runtime.planned_feed import PlannedFeed
 from raydl.samplers.plan import Position
 
 
@@ -55,7 +55,7 @@ class LoaderDatasource(Datasource):
 def _read_steps(shared: Any, epoch: int, steps: range) -> Iterator[Any]:
     assignment: Any = ray.get(shared)
     arrival = Arrival()
-    with contextlib.closing(InProcessFeed(assignment)) as feed:
+    with contextlib.closing(PlannedFeed(assignment)) as feed:
         for step in steps:
             delivery = feed.take(Position(epoch, step), assignment.part)
             assert delivery is not None

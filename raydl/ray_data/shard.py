@@ -1,7 +1,7 @@
 """A consumer with the face of a Ray Data iterator."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -157,7 +157,7 @@ class Shard(DataIterator):
     def materialize(self) -> MaterializedDataset:
         """One pass of this rank's samples, without fillers, as a Ray dataset."""
         if self._consumer.is_endless(self.epoch):
-            raise ArgumentError("An endless sampler's samples cannot be materialized.")
+            raise ArgumentError("An endless shard's samples cannot be materialized.")
         tables = self._passes(self._from_numpy(formats.real_table))
         blocks: list[Any] = [ray.put(table) for table in tables]
         return ray.data.from_arrow_refs(blocks) if blocks else ray.data.from_items([])
@@ -173,7 +173,7 @@ class Shard(DataIterator):
 
     def metrics(self) -> dict[str, Any]:
         """The figures of `stats()`."""
-        return asdict(self._consumer.figures)
+        return self._consumer.figures.metrics()
 
     def close(self) -> None:
         """End this shard's actors. Another pass would start new ones."""

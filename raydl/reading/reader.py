@@ -1,59 +1,141 @@
 """Read, transform, collate."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydl.buffers import BufferPool
 from raydl.collate.collation import Stage
-from raydl.columns import Columns, Samples
-from raydl.failure import Failure
+from raydl.columns import Columns, Excerpt, Samples, as_rows
+from raydl.failure import Failure, may_pass
+from raydl.reading.bad_samples import BadSample, Tolerance, TooManyBadSamples
 from raydl.reading.recipe import Recipe
 from raydl.reading.rendering import Rendering
+from raydl.samplers.ledger import Facts
 from raydl.samplers.slicing import Ticket
 from raydl.sources.scratch import Scratch
+from raydl.sources.storage.retries import Patience
 from raydl.tree import Tree
 
+_ALL = slice(None)
 _IDLE_BUFFERS = 16
+_MOST_SUBSTITUTES_TRIED = 10_000
 
 
-class Reader:
-    """Produces the batch of any ticket, and the same one again if asked twice."""
+class Result(NamedTuple):
+    fields: Tree  # None if there are no rows.
+    ticket: Ticket | None = None  # Where the rows are not those that were asked for.
+    bad: Sequence[BadSample] = ()
+    facts: Facts | None = None
 
-    def __init__(self, recipe: Recipe, threads: int, stage: Stage = "whole") -> None:
+
+class BaseReader(ABC):
+    def __init__(self, recipe: Recipe, threads: int, stage: Stage, timeout: float) -> None:
+        self.scratch = Scratch(recipe.window_steps, Patience.within(timeout))
+        # If set, it is told of each sample before work on it, to find one that ends the process.
+        self.watch: Callable[[int | None], None] | None = None
         self._recipe = recipe
+        self._source: Any = recipe.source
         self._stage = stage
         self._render = Rendering(threads)
         self._buffers = BufferPool(_IDLE_BUFFERS)
-        self.scratch = Scratch(recipe.window_steps)
+        self._tolerance = Tolerance(recipe.max_error_rate)
 
-    def read(self, tickets: Sequence[Ticket], upcoming: Sequence[Ticket] = ()) -> Iterator[Tree]:
-        """A batch for each ticket. Meanwhile, storage is already asked for the `upcoming` ones."""
-        source = self._recipe.source
-        keys = [self._recipe.sample_keys(ticket) for ticket in tickets]
-        try:
-            for group in filter(None, (tickets, upcoming)):
-                source._prepare(_indices(group), self.scratch)
-            raw = source._read(_indices(tickets), np.concatenate(keys), self.scratch)
-        finally:
-            self.scratch.end_call(len(tickets))
-        bounds = itertools.pairwise(np.cumsum([0, *map(len, keys)]).tolist())
-        for ticket, own_keys, (start, stop) in zip(tickets, keys, bounds, strict=True):
-            samples = self._transform(raw[start:stop], own_keys, ticket)
-            yield self._recipe.collate(samples, ticket, self._buffers, self._stage)
+    @abstractmethod
+    def read(self, request: Any) -> Iterator[Result]: ...
 
     def close(self) -> None:
         self._render.close()
         self.scratch.close()
 
-    def _transform(self, raw: Samples, keys: np.ndarray, ticket: Ticket) -> Samples:
-        samples = self._recipe.chain.run(raw, keys, self._render)
-        if not isinstance(samples, Columns):
-            for index, sample in zip(ticket.indices.tolist(), samples, strict=True):
-                if isinstance(sample, Failure):
-                    raise self._recipe.source._error(index, sample)
-        return self._recipe.with_meta(samples, ticket)
+    @abstractmethod
+    def _substitute(self, index: int, key: np.ndarray) -> tuple[int, Tree]:
+        """A good, transformed sample to stand in for a bad one."""
+
+    def _finish(self, raw: Samples, keys: np.ndarray, ticket: Ticket) -> tuple[Tree, Ticket]:
+        samples = self._watched(ticket.indices, partial(self._transform_rows, raw, keys))
+        if not isinstance(samples, Columns) and Failure in set(map(type, samples)):
+            samples, ticket = self._replace_bad(samples, keys, ticket)
+        samples = self._recipe.with_meta(samples, ticket)
+        return self._recipe.collate(samples, ticket, self._buffers, self._stage), ticket
+
+    def _transform_rows(self, raw: Samples, keys: np.ndarray, rows: slice = _ALL) -> Samples:
+        work = partial(
+            self._recipe.chain.run, raw if rows is _ALL else raw[rows], keys[rows], self._render
+        )
+        return self.scratch.patience.retrying(work, "what a transform needs", may_pass)
+
+    def _watched(self, indices: np.ndarray, work: Callable[[slice], Samples]) -> Samples:
+        if self.watch:
+            for row, index in enumerate(indices.tolist()):
+                self.watch(index)
+                work(slice(row, row + 1))
+            self.watch(None)
+        return work(_ALL)
+
+    def _replace_bad(
+        self, samples: list[Any], keys: np.ndarray, ticket: Ticket
+    ) -> tuple[list[Any], Ticket]:
+        samples, indices, valid = list(samples), ticket.indices.copy(), ticket.valid.copy()
+        for row, sample in enumerate(samples):
+            if isinstance(sample, Failure):
+                index = int(indices[row])
+                if valid[row] or self._recipe.max_error_rate is None:  # A filler counts only once.
+                    self._tolerance.note(self._source._error(index, sample))
+                indices[row], samples[row] = self._substitute(index, keys[row : row + 1])
+                valid[row] = False
+        return samples, ticket._replace(indices=indices, real=valid)
+
+
+class Request(NamedTuple):
+    tickets: Sequence[Ticket]
+    upcoming: Sequence[Ticket] = ()  # Storage is already asked for these.
+
+
+class Reader(BaseReader):
+    """Produces the batch of any ticket, and the same one again if asked twice."""
+
+    def read(self, request: Request) -> Iterator[Result]:
+        tickets = request.tickets
+        keys = [self._recipe.sample_keys(ticket) for ticket in tickets]
+        try:
+            for group in filter(None, request):
+                self._source._prepare(_indices(group), self.scratch)
+            raw = self._read(_indices(tickets), np.concatenate(keys))
+        finally:
+            self.scratch.end_call(len(tickets))
+        bounds = itertools.pairwise(np.cumsum([0, *map(len, keys)]).tolist())
+        for ticket, own_keys, (start, stop) in zip(tickets, keys, bounds, strict=True):
+            if isinstance(raw, Columns) and self._recipe.is_plain:
+                yield Result(Excerpt(raw, start, stop))
+                continue
+            fields, served = self._finish(raw[start:stop], own_keys, ticket)
+            bad = self._tolerance.take_notes()
+            self._tolerance.judge(stop - start)
+            yield Result(fields, None if served is ticket else served, bad)
+
+    def _read(self, indices: np.ndarray, keys: np.ndarray) -> Samples:
+        return self._watched(
+            indices, lambda rows: self._source._read(indices[rows], keys[rows], self.scratch)
+        )
+
+    def _substitute(self, index: int, key: np.ndarray) -> tuple[int, Tree]:
+        for distance in range(1, min(len(self._source), _MOST_SUBSTITUTES_TRIED) + 1):
+            other = (index + distance) % len(self._source)
+            raw = self._read(np.array([other]), key)
+            (sample,) = as_rows(
+                self._watched(np.array([other]), partial(self._transform_rows, raw, key))
+            )
+            if not isinstance(sample, Failure):
+                return other, sample
+        raise TooManyBadSamples(
+            f"No good sample follows sample {index} within {distance}, so nothing can replace "
+            f"it. {self._source._error(other, sample)}"
+        )
 
 
 def _indices(tickets: Sequence[Ticket]) -> np.ndarray:

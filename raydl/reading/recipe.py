@@ -10,9 +10,10 @@ from raydl.collate.collation import Collation, Stage
 from raydl.collate.stacking import Mismatch
 from raydl.columns import Columns, Samples
 from raydl.errors import ArgumentError
+from raydl.failure import Failure
 from raydl.randomness import derive, key
 from raydl.samplers.slicing import Ticket
-from raydl.sources.base import Source
+from raydl.sources.stream import Stream
 from raydl.transforms.chain import Chain
 from raydl.tree import Tree
 from raydl.user_code import borrowed_globals, seed_globals
@@ -20,12 +21,22 @@ from raydl.user_code import borrowed_globals, seed_globals
 
 @dataclass(frozen=True)
 class Recipe:
-    source: Source
+    source: Any  # A `Source` or a `Stream`.
     chain: Chain
     collation: Collation
     seed: int
     meta: tuple[str, ...]
     window_steps: int | None  # Under `Blocks`: a chunk not touched for this long is done with.
+    max_error_rate: float | None  # None if a bad sample is an error.
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.source, Stream)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a table's rows are its batch, as they are."""
+        return not (self.chain.steps or self.meta) and self.collation.is_default
 
     def check(self) -> None:
         """Refuse steps that do not fit the source's samples, before any batch is read."""
@@ -48,8 +59,8 @@ class Recipe:
     def attributes(self, ticket: Ticket) -> dict[str, Any]:
         """The attributes of a `Batch`, in NumPy."""
         return {
-            "indices": ticket.indices.copy(),
-            "valid": ticket.valid,
+            "indices": None if self.is_stream else ticket.indices.copy(),
+            "valid": ticket.valid.copy(),
             "first": ticket.first,
             "global_size": ticket.global_size,
             "epoch": ticket.at.epoch,
@@ -78,11 +89,10 @@ class Recipe:
         try:
             return self.collation(samples, pool, stage)
         except Mismatch as error:
-            index = int(ticket.indices[error.item])
-            file = self.source._file(index)
-            where = f" ({file})" if file else ""
+            sample = self.source._error(int(ticket.indices[error.item]), Failure(error))
+            where = f" ({sample.file})" if sample.file else ""
             raise ArgumentError(
-                f"Cannot make a batch: sample {index}{where} {error.problem}"
+                f"Cannot make a batch: sample {sample.index}{where} {error.problem}"
             ) from None
 
     def join(self, pieces: list[Tree], ticket: Ticket, pool: BufferPool) -> Tree:

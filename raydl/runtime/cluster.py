@@ -47,3 +47,9 @@ def reader_options(readers: Readers) -> dict[str, Any]:
         "resources": custom,
         "scheduling_strategy": "SPREAD",
     }
+
+
+def free_resources() -> dict[str, float]:
+    internal = ("node:", "object_store", "bundle_", "memory")
+    free = ray.available_resources().items()
+    return {name: n for name, n in free if not name.startswith(internal) and "_group_" not in name}

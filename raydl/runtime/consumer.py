@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from raydl import arguments
 from raydl.batch import Batch, TupleBatch
@@ -13,22 +13,15 @@ from raydl.errors import ArgumentTypeError, RaydlError, warn
 from raydl.runtime import state
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.cursor import Cursor
-from raydl.runtime.feed import Delivery, Feed, open_feed, ray_session
+from raydl.runtime.feed import Delivery, Feed, ray_session
+from raydl.runtime.figures import Figures
+from raydl.runtime.planned_feed import PlannedFeed
 from raydl.samplers.plan import Position, known_length
 from raydl.samplers.slicing import Slice
 from raydl.tree import Tree
 
 T = TypeVar("T")
 Convert = Callable[[Tree, dict[str, Any]], T]
-
-
-@dataclass
-class Figures:
-    batches: int = 0
-    samples: int = 0
-    wait_seconds: float = 0.0
-    bytes_read: int = 0
-    retries: int = 0
 
 
 class Consumer:
@@ -81,13 +74,16 @@ class Consumer:
                 return
             ticket = delivery.ticket
             attributes = self.assignment.recipe.attributes(ticket)
-            if part.last_batch == "partial" and ticket.positions[0] >= ticket.global_size:
-                self._warn_of_filler(ticket.global_size)
-            self.figures.samples += int(attributes["valid"].sum())
+            self.figures.add_bad(delivery.bad)
+            valid = int(attributes["valid"].sum())
+            if self.assignment.recipe.max_error_rate is not None:  # Other ranks may have bad ones.
+                attributes["global_size"] = valid if part.count == 1 else None
+            if part.last_batch == "partial" and not valid and not delivery.bad:
+                self._warn_of_filler(at)
             # In a list, so that a paused generator holds neither the batch nor its raw form.
             ready = [convert(delivery.fields, attributes)]
             del delivery
-            self.figures.batches += 1
+            self.figures.counts.update(batches=1, samples=valid)
             self.figures.wait_seconds += time.perf_counter() - started
             at = self.cursor.position = ticket.after
             yield ready.pop()
@@ -100,11 +96,7 @@ class Consumer:
         return convert(delivery.fields, self.assignment.recipe.attributes(delivery.ticket))
 
     def stats(self) -> str:
-        figures = self.figures
-        return (
-            f"Rank {self.assignment.rank} of {self.assignment.world_size}: {figures.batches:,} "
-            f"batches, {figures.samples:,} samples, {figures.wait_seconds:.1f} s spent waiting."
-        )
+        return f"Rank {self.assignment.rank} of {self.assignment.world_size}: {self.figures}"
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -118,11 +110,11 @@ class Consumer:
 
     def _take(self, at: Position, part: Slice, prefetch: int) -> Delivery | None:
         feed = self._live_feed()
-        delivery = feed.take(at, part, prefetch)
-        while feed.counts:
-            name, amount = feed.counts.popitem()
-            vars(self.figures)[name] += amount
-        return delivery
+        try:
+            return feed.take(at, part, prefetch)
+        finally:
+            self.figures.counts.update(feed.counts)
+            feed.counts.clear()
 
     @cached_property
     def _run(self) -> dict[str, Any]:
@@ -143,22 +135,25 @@ class Consumer:
     def _steps_in(self, epoch: int, part: Slice) -> int | None:
         order = self.assignment.order
         if order.sampler._replays and self.assignment.coordinator and ray_session():
-            return self._live_feed().tickets.num_steps(epoch, part)
+            return cast(PlannedFeed, self._live_feed()).tickets.num_steps(epoch, part)
         return order.num_steps(epoch, part.last_batch == "drop")
 
     def _live_feed(self) -> Feed:
         if self._feed is None or not self._feed.is_alive():
             self.close()
-            self._feed = open_feed(self.assignment)
+            self._feed = self._open_feed()
         return self._feed
+
+    def _open_feed(self) -> Feed:
+        return PlannedFeed(self.assignment)
 
     def _part(self, drop_last: bool) -> Slice:
         part = self.assignment.part
         return replace(part, last_batch="drop") if drop_last else part
 
-    def _warn_of_filler(self, rows: int) -> None:
+    def _warn_of_filler(self, at: Position) -> None:
         self.warn_once(
             "filler",
-            f"A global batch of {rows} leaves no sample for rank {self.assignment.rank}, which "
+            f"Step {at.step} leaves no sample for rank {self.assignment.rank}, which "
             'gets a filler. Mask it with batch.valid, or set last_batch="drop".',
         )

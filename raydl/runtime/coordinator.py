@@ -1,10 +1,11 @@
-"""The actor that evaluates a split's sampler, and the way to reach it.
+"""The actor that serves all shards of a split, and the way to reach it.
 
 The actor is named, and whichever shard first misses it starts it. So a shard needs no handle to
 be picklable, and a coordinator that ends with its process or node is replaced by the next call.
 """
 
 import time
+import uuid
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from raydl.runtime import cluster, waiting
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.tickets import Tickets
 from raydl.runtime.transport import Raised
-from raydl.samplers.plan import Order, Position
+from raydl.samplers.plan import Position
 from raydl.samplers.planner import Deal, Planner
 from raydl.samplers.slicing import Slice
 
@@ -25,12 +26,17 @@ _MOST_DEATHS_IN_A_ROW = 10
 
 
 class Coordinator:
-    def __init__(self, order: Order) -> None:
-        self._planner = Planner(order)
+    """Holds a `Planner`, or for a stream the `Books` of its lanes."""
+
+    def __init__(self, held: Any) -> None:
+        self._held = held
+        self._identity = uuid.uuid4().hex
 
     def ask(self, method: str, *arguments: Any) -> Any:
         try:
-            return getattr(self._planner, method)(*arguments)
+            return (
+                self._identity if method == "identity" else getattr(self._held, method)(*arguments)
+            )
         except Exception as error:
             return Raised.of(error)
 
@@ -50,9 +56,11 @@ class Question:
 class CoordinatorLink:
     """The shards of one process share a link. An actor ends with the link that started it."""
 
-    def __init__(self, name: str, order: Order, timeout: float) -> None:
+    def __init__(self, name: str, held: Any, timeout: float, subject: str) -> None:
+        self.session = cluster.session()
+        self._subject = subject
         self._name = name
-        self._order = order
+        self._held = held
         self._timeout = timeout
         self._actor = self._find_or_start()
 
@@ -60,7 +68,12 @@ class CoordinatorLink:
         return Question(arguments, self._actor.ask.remote(*arguments))
 
     def answer(self, question: Question) -> Any:
-        """The planner's result, or a `Raised`."""
+        answer = self._await(question)
+        if isinstance(answer, Raised):
+            raise answer.rebuild()
+        return answer
+
+    def _await(self, question: Question) -> Any:
         for deaths in range(_MOST_DEATHS_IN_A_ROW):
             try:
                 return waiting.get(question.ref, self._timeout, self._explain)
@@ -73,24 +86,21 @@ class CoordinatorLink:
 
     def _find_or_start(self) -> Any:
         options = {"name": self._name, "get_if_exists": True, **cluster.on_this_node()}
-        return _CoordinatorActor.options(**options).remote(self._order)
+        return _CoordinatorActor.options(**options).remote(self._held)
 
     def _explain(self) -> str:
-        return (
-            f"indices from the coordinator actor {self._name}. Its sampler, "
-            f"{self._order.sampler!r}, may be stuck or slow; loader.plan() runs it "
-            "in this process."
-        )
+        return f"the coordinator actor {self._name}, which is asked about {self._subject}."
 
 
 _LINKS: weakref.WeakValueDictionary[Any, CoordinatorLink] = weakref.WeakValueDictionary()
 
 
-def _link_to(name: str, order: Order, timeout: float) -> CoordinatorLink:
+def link_to(name: str, held: Any, timeout: float, subject: str) -> CoordinatorLink:
+    cluster.connect()
     address = (name, cluster.session())
     link = _LINKS.get(address)
     if link is None:
-        link = _LINKS[address] = CoordinatorLink(name, order, timeout)
+        link = _LINKS[address] = CoordinatorLink(name, held, timeout, subject)
     return link
 
 
@@ -99,23 +109,21 @@ class CoordinatedTickets(Tickets):
 
     def __init__(self, assignment: Assignment, name: str) -> None:
         super().__init__(assignment)
-        self._link = _link_to(name, assignment.order, assignment.readers.timeout)
+        subject = (
+            f"{assignment.order.sampler!r}. That sampler may be stuck or slow; loader.plan() runs "
+            "it in this process"
+        )
+        self._link = link_to(name, Planner(assignment.order), assignment.readers.timeout, subject)
 
     def seek(self, position: Position, part: Slice) -> None:
         super().seek(position, part)
         self._advance(position)
 
     def num_steps(self, epoch: int, part: Slice) -> int | None:
-        return self._answer(self._link.ask("num_steps", epoch, part))
+        return self._link.answer(self._link.ask("num_steps", epoch, part))
 
     def _deal(self, needed: bool) -> Deal | None:
-        return self._answer(self._question) if needed or self._question.is_answered() else None
+        return self._link.answer(self._question) if needed or self._question.is_answered() else None
 
     def _advance(self, position: Position) -> None:
         self._question = self._link.ask("deal", position, self._part)
-
-    def _answer(self, question: Question) -> Any:
-        answer = self._link.answer(question)
-        if isinstance(answer, Raised):
-            raise answer.rebuild()
-        return answer

@@ -1,37 +1,65 @@
-"""A feed produces the batch at any position. It is fast when asked for them in order."""
+"""A feed produces the batch at any position, and keeps its readers working on those that follow.
 
-import os
+Everything under way can be thrown away and asked for again. That is how it seeks, and how it
+recovers from a dead reader, an error or Ctrl-C.
+"""
+
 import sys
 from abc import ABC, abstractmethod
-from collections import Counter
-from typing import NamedTuple
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from raydl.reading.reader import Reader
+import numpy as np
+
+from raydl import tree
+from raydl.buffers import BufferPool
+from raydl.collate.results import Unscaled, Untouched
+from raydl.columns import Excerpt, Jagged, PerSample
+from raydl.errors import RaydlError
+from raydl.failure import Failure
+from raydl.reading.bad_samples import BadSample
+from raydl.reading.reader import Result
 from raydl.runtime.assignment import Assignment
-from raydl.runtime.tickets import Tickets
+from raydl.runtime.pool import Call, Pool, ReaderLost, Reply
 from raydl.samplers.plan import Position
 from raydl.samplers.slicing import Slice, Ticket
 from raydl.tree import Tree
+
+# An actor call costs about a millisecond, so cheap steps travel together, up to these limits.
+_SECONDS_A_CALL = 0.05
+_BYTES_A_CALL = 8 << 20
+_STEPS_A_CALL = 128
+_DEATHS_BEFORE_WATCHING = 2
+_MOST_DEATHS_A_STEP = 12
 
 
 class Delivery(NamedTuple):
     ticket: Ticket
     fields: Tree
+    bad: Sequence[BadSample]
+
+
+class Group(NamedTuple):
+    """Consecutive steps, and the calls that produce them, each with the steps it has rows of."""
+
+    steps: list[Any]
+    calls: list[tuple[Call, Sequence[int]]]
 
 
 class Feed(ABC):
     def __init__(self, assignment: Assignment) -> None:
-        self._expected: tuple[Position, Slice] | None = None
-        self._session: tuple[str, str] | None = None
         self.counts: Counter[str] = Counter()
-        self.tickets = Tickets(assignment)
-        if assignment.coordinator:
-            from raydl.runtime import cluster
-            from raydl.runtime.coordinator import CoordinatedTickets
-
-            cluster.connect()
-            self.tickets = CoordinatedTickets(assignment, assignment.coordinator)
-            self._session = cluster.session()
+        self._assignment = assignment
+        self._pool = _open_pool(assignment)
+        self._session = ray_session() if self._pool.works_ahead else None
+        # Readers take turns with groups of steps. Where there are lanes, all work on each group.
+        self._turns = 1 if self._pool.cuts else self._pool.count
+        self._buffers = BufferPool(2)
+        self._expected: tuple[Position, Slice] | None = None
+        self._sent: deque[Group] = deque()
+        self._arrived: deque[tuple[Any, dict[int, Any]]] = deque()
+        self._steps_a_call = 1
 
     def is_alive(self) -> bool:
         """False once the Ray that its actors ran on was shut down."""
@@ -39,51 +67,114 @@ class Feed(ABC):
 
     def take(self, at: Position, part: Slice, prefetch: int = 0) -> Delivery | None:
         """The batch at a position, or `None` if its epoch has no such step."""
-        # If this call is interrupted or fails, the next one starts afresh.
         expected, self._expected = self._expected, None
-        if expected != (at, part):
-            self._seek(at, part)
-        delivery = self._next(prefetch)
+        suspects: list[int | None] = []
+        while True:
+            self._pool.watching = len(suspects) >= _DEATHS_BEFORE_WATCHING
+            if suspects or expected != (at, part):
+                self._sent.clear()
+                self._arrived.clear()
+                self._seek(at, part)
+            try:
+                delivery = self._next(prefetch)
+                break
+            except ReaderLost as lost:
+                self.counts["restarts"] += 1
+                self._steps_a_call = 1
+                suspects.append(lost.suspect)
+                self._give_up_if_hopeless(suspects, at, str(lost))
         if delivery:
             self._expected = (delivery.ticket.after, part)
         return delivery
 
     def close(self) -> None:
-        del self.tickets
-
-    def _seek(self, at: Position, part: Slice) -> None:
-        self.tickets.seek(at, part)
+        self._sent.clear()
+        self._arrived.clear()
+        self._pool.close()
 
     @abstractmethod
-    def _next(self, prefetch: int) -> Delivery | None: ...
+    def _seek(self, at: Position, part: Slice) -> None: ...
 
+    @abstractmethod
+    def _send_next(self, needed: bool) -> Group | None:
+        """Ask the readers for the next steps, if there are any to ask for."""
 
-class InProcessFeed(Feed):
-    """Reads each batch when it is asked for, in the caller's process."""
+    @abstractmethod
+    def _deliver(self, step: Any, results: dict[int, Result]) -> Delivery | None:
+        """A step's batch, from what each reader made of it."""
 
-    def __init__(self, assignment: Assignment) -> None:
-        super().__init__(assignment)
-        cores = max(len(os.sched_getaffinity(0)) // assignment.shards_on_node, 1)
-        self._reader = Reader(assignment.recipe, assignment.readers.threads or cores)
-
-    def close(self) -> None:
-        super().close()
-        self._reader.close()
+    @abstractmethod
+    def _describe(self, step: Any) -> str: ...
 
     def _next(self, prefetch: int) -> Delivery | None:
-        for ticket in self.tickets.take(1, needed=True):
-            (fields,) = self._reader.read([ticket], self.tickets.peek())
-            self.counts.update(self._reader.scratch.fetcher.take_counts())
-            return Delivery(ticket, fields)
-        return None
+        if not self._arrived:
+            if not self._sent and (first := self._send_next(needed=True)):
+                self._sent.append(first)
+            if not self._sent:
+                return None
+            self._work_ahead(prefetch)
+            self._receive(self._sent.popleft())
+        self._work_ahead(prefetch)
+        step, results = self._arrived.popleft()
+        for reader in list(results):
+            if isinstance(results[reader], BaseException):
+                raise results.pop(reader)  # Not kept in this frame, which its traceback holds.
+        return self._deliver(step, results)
 
+    def _work_ahead(self, prefetch: int) -> None:
+        if not self._pool.works_ahead or self._pool.watching:
+            return
+        depth = self._turns * self._assignment.readers.prefetch
+        while len(self._sent) < max(depth, -(-prefetch // self._steps_a_call)):
+            if not (group := self._send_next(needed=False)):
+                return
+            self._sent.append(group)
 
-def open_feed(assignment: Assignment) -> Feed:
-    if assignment.readers.per_shard == 0 or not (assignment.may_start_ray or ray_session()):
-        return InProcessFeed(assignment)
-    from raydl.runtime.actor_feed import ActorFeed
+    def _receive(self, group: Group) -> None:
+        results: list[dict[int, Any]] = [{} for _ in group.steps]
+        for call, steps in group.calls:
+            reply = self._pool.receive(call, lambda: self._describe(group.steps[0]))
+            self.counts.update(reply.counts)
+            for step, result in zip(steps, reply.results, strict=False):
+                results[step][call.reader] = result
+        self._arrived.extend(zip(group.steps, results, strict=True))
+        if self._pool.works_ahead and isinstance(reply.results[0], Result):
+            self._adapt(reply, _size(reply.results[0].fields))
 
-    return ActorFeed(assignment)
+    def _adapt(self, reply: Reply, bytes_a_step: int) -> None:
+        seconds_a_step = max(reply.seconds / len(reply.results), 1e-6)
+        affordable = min(_SECONDS_A_CALL / seconds_a_step, _BYTES_A_CALL / bytes_a_step)
+        # By halves and doubles, since one call may have paid for the chunks of many.
+        near = min(max(affordable, self._steps_a_call / 2), 2 * self._steps_a_call)
+        self._steps_a_call = int(max(min(near, _STEPS_A_CALL), 1))
+
+    def _joined(
+        self, tickets: list[Ticket], results: list[Result], bad: Sequence[BadSample]
+    ) -> Delivery:
+        recipe, fields = self._assignment.recipe, results[0].fields
+        if not self._pool.cuts:
+            if isinstance(fields, Excerpt):
+                fields = recipe.collate(fields.rows(), tickets[0], self._buffers, "whole")
+            return Delivery(tickets[0], fields, bad)
+        rows = [(each.indices, each.positions, each.valid) for each in tickets]
+        indices, positions, real = map(np.concatenate, zip(*rows, strict=True))
+        ticket = tickets[0]._replace(indices=indices, positions=positions, real=real)
+        pieces = [
+            r.fields.rows().fields if isinstance(r.fields, Excerpt) else r.fields for r in results
+        ]
+        return Delivery(ticket, recipe.join(pieces, ticket, self._buffers), bad)
+
+    def _give_up_if_hopeless(self, suspects: list[int | None], at: Position, reason: str) -> None:
+        if suspects[-1] is not None and suspects[-1] == suspects[-2]:
+            crash = RaydlError(
+                "it ends its reader's process every time, by a crash or for lack of memory"
+            )
+            raise self._assignment.recipe.source._error(suspects[-1], Failure(crash)) from None
+        if len(suspects) == _MOST_DEATHS_A_STEP:
+            raise RaydlError(
+                f"Readers died {len(suspects)} times at epoch {at.epoch}, step {at.step}, and no "
+                f"one sample is to blame. They may lack memory. The last time: {reason}"
+            ) from None
 
 
 def ray_session() -> tuple[str, str] | None:
@@ -92,3 +183,30 @@ def ray_session() -> tuple[str, str] | None:
     from raydl.runtime import cluster
 
     return cluster.session()
+
+
+def _open_pool(assignment: Assignment) -> Pool:
+    if assignment.readers.per_shard == 0 or not (assignment.may_start_ray or ray_session()):
+        return Pool(assignment)
+    from raydl.runtime import cluster
+    from raydl.runtime.actor_pool import ActorPool
+
+    cluster.connect()
+    return ActorPool(assignment)
+
+
+def _size(fields: Any) -> int:
+    """Roughly the bytes of one step."""
+    if isinstance(fields, Excerpt):
+        return _size(fields.rows().fields)
+    total = 1
+    for _, leaf in tree.leaves(fields):
+        if isinstance(leaf, Untouched):
+            total += leaf.size
+        elif isinstance(leaf, PerSample):
+            total += len(leaf) * _size(leaf.values[0])
+        elif isinstance(leaf, Jagged | Unscaled):
+            total += (leaf.values if isinstance(leaf, Jagged) else leaf.images).nbytes
+        else:
+            total += len(leaf) if isinstance(leaf, bytes | str) else getattr(leaf, "nbytes", 8)
+    return total

@@ -1,46 +1,57 @@
-"""The thin shell that makes a `Reader` an actor."""
+"""The thin shell that makes a reader an actor."""
 
 import contextlib
 import ctypes
+import os
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 
 from raydl.collate.collation import Stage
-from raydl.collate.results import Untouched
-from raydl.reading.reader import Reader
 from raydl.reading.recipe import Recipe
-from raydl.runtime.transport import Packed, Raised
-from raydl.samplers.slicing import Ticket
+from raydl.runtime.pool import Reply, make_reader
+from raydl.runtime.transport import Raised, pack
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-class Reply(NamedTuple):
-    results: list[Any]  # One for each ticket, unless a `Raised` ends them early.
-    seconds: float
-    counts: dict[str, int]
-
-
 class ReaderShell:
-    def __init__(self, recipe: Recipe, threads: int, stage: Stage) -> None:
+    def __init__(self, recipe: Recipe, threads: int, stage: Stage, timeout: float) -> None:
         _keep_freed_memory()
-        self._reader = Reader(recipe, threads, stage)
+        self._reader = make_reader(recipe, threads, stage, timeout)
 
-    def read(self, tickets: list[Ticket], upcoming: list[Ticket]) -> Reply:
+    def address(self) -> tuple[str, int]:
+        return ray.util.get_node_ip_address(), os.getpid()
+
+    def read(self, request: Any, watch: tuple[Any, int] | None) -> Reply:
         started = time.perf_counter()
+        self._reader.watch = watch and (lambda index: ray.get(watch[0].put.remote(watch[1], index)))
         results: list[Any] = []
         try:
-            for fields in self._reader.read(tickets, upcoming):
-                results.append(Packed.of(fields) if isinstance(fields, Untouched) else fields)
+            for result in self._reader.read(request):
+                results.append(pack(result))
         except Exception as error:
             results.append(Raised.of(error))
-        counts = self._reader.scratch.fetcher.take_counts()
-        return Reply(results, time.perf_counter() - started, counts)
+        self._reader.watch = None
+        return Reply(results, time.perf_counter() - started, self._reader.scratch.take_counts())
+
+
+class Notepad:
+    """Outlives a crashing reader, and so can tell which sample it was at."""
+
+    def __init__(self) -> None:
+        self._notes: dict[int, int | None] = {}
+
+    def put(self, reader: int, index: int | None) -> None:
+        self._notes[reader] = index
+
+    def take(self, reader: int) -> int | None:
+        return self._notes.pop(reader, None)
 
 
 ReaderActor: Any = ray.remote(ReaderShell)
+NotepadActor: Any = ray.remote(Notepad)
 
 
 def _keep_freed_memory() -> None:

@@ -26,7 +26,8 @@ class Tickets:
 
         Unless they are `needed` now, none come either if that would mean a wait or an error.
         """
-        if not self._dealt:
+        if len(self._dealt) < most:
+            needed = needed and not self._dealt
             try:
                 deal = self._deal(needed)
             except Exception:
@@ -37,10 +38,6 @@ class Tickets:
                 self._dealt.extend(deal.tickets)
                 self._advance(deal.after)
         return [self._dealt.popleft() for _ in range(min(most, len(self._dealt)))]
-
-    def peek(self) -> list[Ticket]:
-        """The next ticket, if it is at hand."""
-        return [self._dealt[0]] if self._dealt else []
 
     def num_steps(self, epoch: int, part: Slice) -> int | None:
         return self._planner.num_steps(epoch, part)

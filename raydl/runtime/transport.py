@@ -11,6 +11,7 @@ from ray import cloudpickle
 
 from raydl.collate.results import Untouched
 from raydl.errors import RaydlError, describe
+from raydl.reading.reader import Result
 from raydl.schema import is_tensor
 
 
@@ -55,7 +56,23 @@ class Packed:
 
     def rebuild(self) -> Untouched:
         # Copies, because the object store's memory is read-only.
-        return pickle.loads(self.outline, buffers=[buffer.copy().data for buffer in self.buffers])
+        result = pickle.loads(self.outline, buffers=[buffer.copy().data for buffer in self.buffers])
+        return Untouched(result.value, len(self.outline) + sum(map(len, self.buffers)))
+
+
+def pack(result: Result) -> Result:
+    is_untouched = isinstance(result.fields, Untouched)
+    return result._replace(fields=Packed.of(result.fields)) if is_untouched else result
+
+
+def unpack(result: Any) -> Result | BaseException:
+    if isinstance(result, Raised):
+        return result.rebuild()
+    return (
+        result._replace(fields=result.fields.rebuild())
+        if isinstance(result.fields, Packed)
+        else result
+    )
 
 
 class _TensorPickler(cloudpickle.CloudPickler):

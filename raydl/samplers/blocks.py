@@ -13,6 +13,8 @@ from raydl.randomness import derive, key
 from raydl.samplers.base import Epoch, FlatSampler
 from raydl.samplers.lanes import default_lanes, lane_bounds
 
+_AT_ONCE = 1 << 15  # Keeps the temporaries in the CPU's cache.
+
 
 class Chunks(NamedTuple):
     """How a source's samples are stored together."""
@@ -94,6 +96,10 @@ class Blocks(FlatSampler):
         return epoch.size
 
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
+        parts = np.array_split(places, len(places) // _AT_ONCE + 1)
+        return np.concatenate([self._at_some(epoch, part) for part in parts])
+
+    def _at_some(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
         full_steps, rest = divmod(epoch.size, epoch.batch_size)
         bounds = lane_bounds(epoch.batch_size, self._lanes)
         # The short step takes from every lane in proportion, so ranks stay on their own lanes.

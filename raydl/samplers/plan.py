@@ -12,7 +12,7 @@ from raydl import arguments
 from raydl.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from raydl.samplers.base import Epoch, GlobalBatch, Sampler
 
-_INDICES_A_BLOCK = 1 << 16
+_INDICES_A_BLOCK = 1 << 18
 _MOST_STEPS_A_BLOCK = 256
 
 

@@ -1,6 +1,7 @@
 """Which rows of a global batch a rank gets. Pure functions of integers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +21,12 @@ class Ticket(NamedTuple):
     indices: np.ndarray
     positions: np.ndarray  # In the global batch. Those from `global_size` on are fillers.
     began: np.ndarray | None
-    global_size: int
+    global_size: int | None  # Unknown where it would need a wait.
+    real: np.ndarray | None = None  # The valid rows, where reading has decided that.
 
     @property
     def valid(self) -> np.ndarray:
-        return self.positions < self.global_size
+        return self.positions < (self.global_size or 0) if self.real is None else self.real
 
     def rows(self, start: int, stop: int) -> "Ticket":
         began = None if self.began is None else self.began[start:stop]
@@ -59,6 +61,11 @@ class Slice:
     def size(self) -> int:
         return len(self.positions(self.batch_size))
 
+    @cached_property
+    def _full(self) -> np.ndarray:
+        """One array for all the tickets of a deal, so that it is sent once."""
+        return self.positions(self.batch_size)
+
     def positions(self, rows: int) -> np.ndarray:
         """This part's places in a global batch of `rows` real rows."""
         total = self.batch_size if self.last_batch == "pad" else max(rows, self.count)
@@ -70,6 +77,8 @@ class Slice:
 
     def ticket(self, batch: GlobalBatch, at: Position, after: Position) -> Ticket:
         rows = len(batch.indices)
+        if rows == self.batch_size and batch.began is None:
+            return Ticket(at, after, batch.indices[self._full], self._full, None, rows)
         positions = self.positions(rows)
         # With lanes, fillers that repeated many rows would have a rank read the lanes of all.
         real = np.minimum(positions, rows - 1) if self.lanes else positions % rows

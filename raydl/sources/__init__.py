@@ -7,6 +7,8 @@ from raydl.sources.function import Function
 from raydl.sources.image_folder import ImageFolder
 from raydl.sources.parquet import Parquet
 from raydl.sources.ray_dataset import RayDataset
+from raydl.sources.stream import Stream
+from raydl.sources.streaming.preprocess import batched
 from raydl.sources.table import Table
 from raydl.sources.tfrecord import TFRecord
 from raydl.sources.webdataset import WebDataset
@@ -19,7 +21,9 @@ __all__ = [
     "Parquet",
     "RayDataset",
     "Source",
+    "Stream",
     "TFRecord",
     "Table",
     "WebDataset",
+    "batched",
 ]

@@ -5,16 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from raydl import arguments
 from raydl.errors import DataError
+from raydl.failure import Failure
 from raydl.samplers.blocks import Chunks
 from raydl.sources.base import Source
 from raydl.sources.scratch import Scratch
 from raydl.sources.storage.fetcher import Span
 from raydl.sources.storage.listing import Listing
 
+MAX_RECORD_BYTES = 256 << 20
+
 
 class Archive(Source):
-    def __init__(self, files: Listing, counts: list[int]) -> None:
+    def __init__(self, files: Listing, counts: list[int], max_record_bytes: int) -> None:
+        self._max_record_bytes = arguments.integer("max_record_bytes", max_record_bytes, 1)
         self._files = files
         self._starts = np.cumsum([0, *counts], dtype=np.int64)
         if not len(self):
@@ -46,7 +51,16 @@ class Archive(Source):
         numbers = self._file_numbers(indices).tolist()
         files = {number: self._files[number] for number in set(numbers)}
         places = zip(numbers, offsets.tolist(), sizes.tolist(), strict=True)
-        return [Span(files[number], offset, size) for number, offset, size in places]
+        # Nothing of an oversized record is fetched; `_oversized` makes it a bad sample.
+        return [
+            Span(files[n], at, size * (size <= self._max_record_bytes)) for n, at, size in places
+        ]
+
+    def _oversized(self, offset: int, size: int) -> Failure | None:
+        if size <= self._max_record_bytes:
+            return None
+        limit = f"max_record_bytes={self._max_record_bytes:,}"
+        return Failure(DataError(f"the record at offset {offset} has {size:,} bytes, over {limit}"))
 
     def _file_numbers(self, indices: Any) -> Any:
         return np.searchsorted(self._starts, indices, side="right") - 1

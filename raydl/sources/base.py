@@ -13,12 +13,13 @@ import numpy as np
 
 from raydl import arguments, fingerprint, schema
 from raydl.columns import Samples, as_rows
-from raydl.errors import ArgumentError, OutOfRangeError, SampleError, describe
+from raydl.errors import ArgumentError, OutOfRangeError, SampleError, StorageError, describe
 from raydl.failure import Failure
 from raydl.randomness import derive
 from raydl.samplers.blocks import Chunks
 from raydl.sources.scratch import Scratch
 from raydl.sources.splitting import split_indices
+from raydl.sources.storage.retries import Patience
 from raydl.tree import Fields, Tree
 
 _TRIES_FOR_AN_EXAMPLE = 8
@@ -102,8 +103,10 @@ class Source(ABC):
         """The first good sample. Bad ones are reported when their turn comes."""
         for index in range(min(len(self), _TRIES_FOR_AN_EXAMPLE)):
             try:
-                with closing(Scratch()) as scratch:
+                with closing(Scratch(patience=Patience(0))) as scratch:
                     return self._samples(np.array([index]), scratch)[0]
+            except StorageError:  # Perhaps only the readers can reach the data.
+                break
             except SampleError:
                 continue
         return None

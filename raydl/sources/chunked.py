@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydl.columns import Columns
+from raydl import columns
+from raydl.columns import Samples
 from raydl.samplers.blocks import Chunks
 from raydl.sources import arrow
 from raydl.sources.base import Source, no_such_column
 from raydl.sources.scratch import LOADS_AT_ONCE, Scratch
 from raydl.sources.storage.threads import in_parallel
 from raydl.tree import Path
+
+_LARGE_ROW = 8192
 
 
 class ChunkedSource(Source):
@@ -48,26 +51,33 @@ class ChunkedSource(Source):
         return Chunks(np.diff(self._starts))
 
     def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:
-        chunks = np.unique(self._chunk_of(indices)).tolist()
+        chunks = np.flatnonzero(np.bincount(self._chunk_of(indices))).tolist()
         if scratch.window_steps or len(chunks) <= LOADS_AT_ONCE:
             self._start(chunks, scratch)
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> Columns:
-        ascending = np.argsort(indices)
-        gathered = pa.concat_tables(self._take(indices[ascending], scratch))
-        wanted = np.empty_like(ascending)
-        wanted[ascending] = np.arange(len(indices))
-        return arrow.to_columns(gathered.take(wanted), self._with_nulls)
+    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> Samples:
+        chunks = self._chunk_of(indices)
+        # NumPy sorts small integer types in linear time.
+        by_chunk = np.argsort(chunks.astype(np.min_scalar_type(len(self._starts))), kind="stable")
+        parts = list(self._take(indices[by_chunk], np.bincount(chunks), scratch))
+        # Joining in Arrow is quicker for many small values, but would copy large ones again.
+        if parts[0].get_total_buffer_size() < _LARGE_ROW * parts[0].num_rows:
+            parts = [pa.concat_tables(parts)]
+        wanted = np.empty_like(by_chunk)
+        wanted[by_chunk] = np.arange(len(indices))
+        return columns.take(
+            columns.join([arrow.to_columns(p, self._with_nulls) for p in parts]), wanted
+        )
 
-    def _take(self, ascending: np.ndarray, scratch: Scratch) -> Iterator[Any]:
-        bounds = np.searchsorted(ascending, self._starts)
-        needed = np.flatnonzero(np.diff(bounds)).tolist()
+    def _take(self, indices: np.ndarray, counts: np.ndarray, scratch: Scratch) -> Iterator[Any]:
+        bounds = np.concatenate([[0], np.cumsum(counts)])
+        needed = np.flatnonzero(counts).tolist()
         # A few at a time, since a scattered batch may touch more chunks than memory holds.
         for first in range(0, len(needed), LOADS_AT_ONCE):
             group = needed[first : first + LOADS_AT_ONCE]
             self._start(group, scratch)
             for chunk in group:
-                rows = ascending[bounds[chunk] : bounds[chunk + 1]] - self._starts[chunk]
+                rows = indices[bounds[chunk] : bounds[chunk + 1]] - self._starts[chunk]
                 yield scratch.chunk((self._token, chunk)).take(rows)
             if scratch.window_steps is None:
                 scratch.trim()

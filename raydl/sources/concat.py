@@ -96,8 +96,7 @@ class Concat(Source):
             else:
                 parts.append([self._with_domain(sample, domain, domain) for sample in part])
             places.append(rows)
-        joined, order = columns.join(parts), np.argsort(np.concatenate(places))
-        return joined[order] if isinstance(joined, Columns) else [joined[row] for row in order]
+        return columns.take(columns.join(parts), np.argsort(np.concatenate(places)))
 
     def _by_domain(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each domain that occurs, with its rows and their indices within its source."""

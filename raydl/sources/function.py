@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raydl import arguments, fingerprint, tree
 from raydl.errors import ArgumentTypeError
-from raydl.failure import Failure
+from raydl.failure import Failure, attempt, may_pass
 from raydl.sources.base import Source
 from raydl.sources.declared import Declared
 from raydl.sources.scratch import Scratch
@@ -50,21 +50,18 @@ class Function(Source):
     def _schema(self) -> Tree | None:
         return self._declared.fields if self._declared else super()._schema()
 
-    def _read(
-        self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch
-    ) -> list[Tree | Failure]:
-        with borrowed_globals():
-            return [
-                self._sample(*pair) for pair in zip(indices.tolist(), keys.tolist(), strict=True)
-            ]
+    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> list[Tree]:
+        def read(index: int, key: int) -> Tree | Failure:
+            work = partial(attempt, self._sample, index, key)
+            return scratch.patience.retrying(work, f"sample {index}", may_pass)
 
-    def _sample(self, index: int, key: int) -> Tree | Failure:
+        with borrowed_globals():
+            return list(map(read, indices.tolist(), keys.tolist()))
+
+    def _sample(self, index: int, key: int) -> Tree:
         seed_globals(key)
-        try:
-            sample = tree.as_sample(self._get(index))
-            return self._declared.conform(sample) if self._declared else sample
-        except Exception as error:
-            return Failure(error)
+        sample = tree.as_sample(self._get(index))
+        return self._declared.conform(sample) if self._declared else sample
 
 
 class MapStyle(Function):

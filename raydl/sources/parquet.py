@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from raydl import arguments
-from raydl.errors import ArgumentError, DataError, warn
+from raydl.errors import DataError, warn
 from raydl.sources.arrow import common_types
-from raydl.sources.base import no_such_column
 from raydl.sources.chunked import ChunkedSource
 from raydl.sources.formats.parquet import (
     blaming,
+    choose_columns,
     hive_partitions,
     read_footer,
     read_metadata,
@@ -24,8 +23,6 @@ from raydl.sources.scratch import Scratch
 from raydl.sources.storage.fetcher import Fetcher
 from raydl.sources.storage.listing import list_files
 from raydl.sources.storage.threads import in_parallel
-
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 class Parquet(ChunkedSource):
@@ -52,7 +49,7 @@ class Parquet(ChunkedSource):
 
         stored = dict.fromkeys(name for footer in footers.values() for name in footer.schema.names)
         self._partitions = {k: v for k, v in hive_partitions(folders).items() if k not in stored}
-        names = _choose(columns, [*stored, *self._partitions])
+        names = choose_columns(columns, [*stored, *self._partitions], str(self._files))
         schemas = {str(self._files[number]): footer.schema for number, footer in footers.items()}
         self._types = common_types(schemas, [name for name in names if name in stored])
 
@@ -89,15 +86,3 @@ class Parquet(ChunkedSource):
                     for name in names
                 }
             )
-
-
-def _choose(columns: Any, existing: list[str]) -> list[str]:
-    if columns is None:
-        return [name for name in existing if not _PANDAS_INDEX.fullmatch(name)]
-    names = list(dict.fromkeys(arguments.names("columns", columns)))
-    if not names:
-        raise ArgumentError("columns is empty. Leave it out to read them all.")
-    for name in names:
-        if name not in existing:
-            raise no_such_column(name, existing)
-    return names

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydl.sources.storage.fetcher import Fetcher
+from raydl.sources.storage.retries import Patience
 
 CHUNK_BYTES_KEPT = 1 << 30
 LOADS_AT_ONCE = 8
@@ -27,8 +28,9 @@ class Scratch:
     is finished with. In any other order, the most recent are kept, up to a fixed size.
     """
 
-    def __init__(self, window_steps: int | None = None) -> None:
-        self.fetcher = Fetcher()
+    def __init__(self, window_steps: int | None = None, patience: Patience | None = None) -> None:
+        self.fetcher = Fetcher(patience)
+        self.patience = self.fetcher.patience
         self.window_steps = window_steps
         self._pool = ThreadPoolExecutor(LOADS_AT_ONCE, "raydl-chunk")
         self._chunks: OrderedDict[Hashable, _Held] = OrderedDict()
@@ -77,6 +79,11 @@ class Scratch:
         self.trim()
         self._steps_read += steps
         self.fetcher.next_round()
+
+    def take_counts(self) -> dict[str, int]:
+        """Since the last time."""
+        retries, self.patience.retries = self.patience.retries, 0
+        return {"bytes_read": self.fetcher.take_bytes_read(), "retries": retries}
 
     def close(self) -> None:
         self.fetcher.close()

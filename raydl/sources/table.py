@@ -33,7 +33,7 @@ class Table(Source):
     def __init__(
         self, data: Any, files: Mapping[str, Any] | None = None, *, filesystem: Any = None
     ) -> None:
-        self._table = _as_arrow(data)
+        self._table = as_arrow(data)
         self._with_nulls = arrow.null_paths(self._table)
         if not isinstance(files or {}, Mapping):
             raise ArgumentTypeError(f'files must be like {{"image": "{{id}}.jpg"}}, not {files!r}.')
@@ -124,7 +124,7 @@ class _Template:
         return File(*self._locate(path))
 
 
-def _as_arrow(data: Any) -> Any:
+def as_arrow(data: Any) -> Any:
     try:
         if isinstance(data, Mapping):
             table = pa.table({name: _as_array(values) for name, values in data.items()})

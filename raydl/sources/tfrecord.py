@@ -4,7 +4,7 @@ import numpy as np
 
 from raydl.errors import DataError, describe
 from raydl.failure import Failure
-from raydl.sources.archive import Archive
+from raydl.sources.archive import MAX_RECORD_BYTES, Archive
 from raydl.sources.formats import tfrecord
 from raydl.sources.formats.compression import refuse_if_compressed
 from raydl.sources.scratch import Scratch
@@ -24,11 +24,18 @@ class TFRecord(Archive):
         sources.TFRecord("train-*", columns={"image/encoded": pa.binary(), "label": pa.int64()})
     """
 
-    def __init__(self, paths: Any, columns: Any = None, *, filesystem: Any = None) -> None:
+    def __init__(
+        self,
+        paths: Any,
+        columns: Any = None,
+        *,
+        filesystem: Any = None,
+        max_record_bytes: int = MAX_RECORD_BYTES,
+    ) -> None:
         self._columns = tfrecord.check_columns(columns)
         files, _ = list_files(paths, filesystem, r"\.tfrec|\.record|-\d+-of-\d+$")
         found = indexes(files, "tfrecord", _scan)
-        super().__init__(files, [len(index["offsets"]) for index in found])
+        super().__init__(files, [len(index["offsets"]) for index in found], max_record_bytes)
         self._offsets = np.concatenate([index["offsets"] for index in found])
         self._sizes = np.concatenate([index["sizes"] for index in found])
         if self._columns and self._example() is None:
@@ -43,6 +50,10 @@ class TFRecord(Archive):
         return [self._parse(index, body) for index, body in zip(indices, bodies, strict=True)]
 
     def _parse(self, index: int, body: bytes) -> Tree | Failure:
+        if failure := self._oversized(
+            self._offsets[index], self._sizes[index] + tfrecord.FOOTER.size
+        ):
+            return failure
         try:
             return tfrecord.parse(body, self._columns)
         except Exception as error:

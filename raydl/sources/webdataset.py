@@ -5,7 +5,7 @@ import numpy as np
 
 from raydl.errors import DataError, describe
 from raydl.failure import Failure
-from raydl.sources.archive import Archive
+from raydl.sources.archive import MAX_RECORD_BYTES, Archive
 from raydl.sources.base import as_column
 from raydl.sources.formats import tar
 from raydl.sources.scratch import Scratch
@@ -27,10 +27,12 @@ class WebDataset(Archive):
         raydl.Loader(sources.WebDataset("train-{000..099}.tar"), transform=[T.Decode("jpg")], ...)
     """
 
-    def __init__(self, paths: Any, *, filesystem: Any = None) -> None:
+    def __init__(
+        self, paths: Any, *, filesystem: Any = None, max_record_bytes: int = MAX_RECORD_BYTES
+    ) -> None:
         files, _ = list_files(paths, filesystem, r"\.tar|\.tgz$")
         found = indexes(files, "tar", _scan)
-        super().__init__(files, [len(index["counts"]) for index in found])
+        super().__init__(files, [len(index["counts"]) for index in found], max_record_bytes)
 
         def joined(name: str) -> np.ndarray:
             return np.concatenate([index[name] for index in found])
@@ -87,6 +89,8 @@ class WebDataset(Archive):
     def _sample(self, index: int, data: dict[int, bytes]) -> Tree | Failure:
         sample = {}
         for member, stored in data.items():
+            if failure := self._oversized(self._offsets[member], self._sizes[member]):
+                return failure
             field = self._names[self._fields[member]]
             try:
                 sample[field] = tar.decode(field, stored)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from raydl import arguments, schema, tree
 from raydl.columns import Columns
 from raydl.errors import ArgumentError
-from raydl.failure import Failure
+from raydl.failure import Failure, attempt
 from raydl.randomness import Draws
 from raydl.transforms import followers
 from raydl.transforms.pixels import ops
@@ -44,19 +44,15 @@ class Transform(ABC):
         return None
 
     def _run(self, samples: list[Any], turn: Turn) -> list[Any]:
-        def attempt(sample: Any, key: int) -> Any:
+        def apply(sample: Any, key: int) -> Any:
             if isinstance(sample, Failure):
                 return sample
-            try:
-                return self._apply(sample, key, turn.number)
-            except ArgumentError as error:
-                return Failure(ArgumentError(f"{turn.name}: {error}"))
-            except MemoryError:
-                raise
-            except Exception as error:
-                return Failure(error)
+            result = attempt(self._apply, sample, key, turn.number)
+            if isinstance(result, Failure) and isinstance(result.error, ArgumentError):
+                return Failure(ArgumentError(f"{turn.name}: {result.error}"))
+            return result
 
-        return list(map(attempt, samples, turn.keys))
+        return list(map(apply, samples, turn.keys))
 
     def __repr__(self) -> str:
         return arguments.as_call(self)

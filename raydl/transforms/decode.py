@@ -39,6 +39,7 @@ class Decode(Transform):
         masks: Shape (H, W) or (N, H, W), or a PNG of labels.
         keypoints: Shape (..., 2), or more columns that stay as they are.
         intrinsics: Camera or projection matrices: 3x3, 3x4 or 4x4.
+        max_pixels: A file whose header claims more is a bad sample, and is not decoded.
 
     Example:
         T.Decode(boxes="boxes", per_box=["labels"], intrinsics="K")
@@ -56,12 +57,14 @@ class Decode(Transform):
         masks: Names = None,
         keypoints: Names = None,
         intrinsics: Names = None,
+        max_pixels: int = encoded.MAX_PIXELS,
     ) -> None:
         self.field = Fields(field)
         self.mode = arguments.choice(
             "mode", "L" if str(mode).lower() in _GREY else mode, encoded.CHANNELS
         )
         self.exif = arguments.flag("exif", exif)
+        self._max_pixels = arguments.integer("max_pixels", max_pixels, 1)
         self._box_format = arguments.choice("box_format", box_format, followers.BOX_FORMATS)
         self._per_box = arguments.names("per_box", per_box or ())
         kinds = {
@@ -116,6 +119,7 @@ class Decode(Transform):
     def _open(self, value: Any) -> tuple[Picture, int]:
         if isinstance(value, bytes | bytearray | memoryview):
             file = encoded.read_header(bytes(value))
+            encoded.check_pixel_count(file.size, self._max_pixels)
             return Picture(file, self.mode, file.size, self._kind), file.orientation
         if value is None:
             raise encoded.BadImage("the image is missing (null)")
@@ -123,6 +127,7 @@ class Decode(Transform):
             raise ArgumentError("it is decoded already.")
         orientation = 1
         if schema.is_pillow_image(value):
+            encoded.check_pixel_count((value.height, value.width), self._max_pixels)
             orientation = encoded.orientation_of(value)
         else:
             picture = Picture.of(value)

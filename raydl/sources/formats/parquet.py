@@ -1,6 +1,7 @@
 """Parquet files: footers, row groups and Hive's folder names."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -8,11 +9,14 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydl.errors import DataError, RaydlError
+from raydl import arguments
+from raydl.errors import ArgumentError, DataError, RaydlError
 from raydl.sources.storage.fetcher import Fetcher, Span
 from raydl.sources.storage.listing import File
 from raydl.sources.storage.range_file import RangeFile
 from raydl.tree import Path
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 class Footer(NamedTuple):
@@ -104,3 +108,17 @@ def hive_partitions(folders: list[str]) -> dict[str, Any]:
             values = values.cast(pa.int64())
         columns[unquote(name)] = values
     return columns
+
+
+def choose_columns(columns: Any, existing: list[str], place: str) -> list[str]:
+    if columns is None:
+        return [name for name in existing if not _PANDAS_INDEX.fullmatch(name)]
+    names = list(dict.fromkeys(arguments.names("columns", columns)))
+    if not names:
+        raise ArgumentError("columns is empty. Leave it out to read them all.")
+    if missing := [name for name in names if name not in existing]:
+        raise DataError(
+            f"There is no column {arguments.listed(missing)} in {place}. "
+            f"The columns are {arguments.listed(existing, 40)}."
+        )
+    return names

@@ -15,7 +15,6 @@ from raydl.sources.formats.compression import refuse_if_compressed
 from raydl.sources.storage.listing import File, is_stray
 from raydl.sources.storage.range_file import RangeFile
 
-_BLOCK = 512
 _NOT_SAMPLES = ("readme", "license", "licence", "thumbs")
 
 
@@ -24,6 +23,24 @@ class Member(NamedTuple):
     field: str
     offset: int
     size: int
+
+
+class StrictHeader(tarfile.TarInfo):
+    """tarfile takes a missing or damaged header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(f"{error} at offset {archive.offset}") from None
+
+    def _proc_member(self, archive: Any) -> Any:
+        if self.type in b"xgXLK" and self.size > 1 << 20:  # tarfile would read it whole.
+            raise tarfile.ReadError(f"a header of {self.size} bytes at offset {self.offset}")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 def name_parts(name: str) -> tuple[str, str] | None:
@@ -71,7 +88,7 @@ def members(stored: RangeFile, file: File) -> Iterator[Member]:
 def _headers(stored: RangeFile, file: File) -> Iterator[tarfile.TarInfo]:
     offset = 0
     try:
-        with tarfile.open(fileobj=stored, mode="r:") as archive:
+        with tarfile.open(fileobj=stored, mode="r:", tarinfo=StrictHeader) as archive:
             while info := archive.next():
                 yield info
                 if archive.offset <= offset:
@@ -86,11 +103,6 @@ def _headers(stored: RangeFile, file: File) -> Iterator[tarfile.TarInfo]:
         raise DataError(
             f"{file} is cut off, damaged or no tar file at offset {offset} ({describe(error)})."
         ) from error
-    stored.seek(offset)
-    if stored.read(_BLOCK) != bytes(_BLOCK):  # tarfile takes a damaged header for the end.
-        raise DataError(
-            f"{file} is cut off or damaged: offset {offset} holds no header or end mark."
-        )
 
 
 def decode(field: str, data: bytes) -> Any:

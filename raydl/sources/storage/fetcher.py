@@ -2,14 +2,13 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from raydl.errors import FileChangedError, MissingFileError
 from raydl.sources.storage.listing import File
-from raydl.sources.storage.retries import retrying
+from raydl.sources.storage.retries import Patience
 from raydl.sources.storage.stores import CONNECTIONS, Store
 
 _LARGEST_GAP = {True: 32 << 10, False: 4 << 10}  # By whether the store is remote.
@@ -24,23 +23,22 @@ class Span(NamedTuple):
 
 
 class Fetcher:
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
+    def __init__(self, patience: Patience | None = None) -> None:
+        self.patience = patience or Patience(60)
+        self._bytes_read = 0
         self._counting = threading.Lock()
         self._pool = ThreadPoolExecutor(CONNECTIONS, "raydl-fetch")
         self._started: dict[Span, tuple[Future[bytes], Span]] = {}
         self._started_before: dict[Span, tuple[Future[bytes], Span]] = {}
         self._disk_seconds = 0.0
-        self._closed = False
 
     def works_ahead(self, store: Store) -> bool:
         return store.is_remote or self._disk_seconds > _SLOW_DISK_SECONDS
 
-    def take_counts(self) -> Counter[str]:
-        """Bytes read and retries since the last time."""
+    def take_bytes_read(self) -> int:
         with self._counting:
-            counts, self._counts = self._counts, Counter()
-        return counts
+            count, self._bytes_read = self._bytes_read, 0
+        return count
 
     def next_round(self) -> None:
         """Forget reads that were started two rounds ago and never asked for."""
@@ -65,16 +63,16 @@ class Fetcher:
 
     def read_one(self, span: Span) -> bytes:
         file = span.file
-        data = retrying(
+        data = self.patience.retrying(
             lambda: file.store.read(file.path, file.size, span.offset, span.length),
             str(file),
-            on_retry=self._on_retry,
         )
-        self._count("bytes_read", len(data))
+        with self._counting:
+            self._bytes_read += len(data)
         return data
 
     def close(self) -> None:
-        self._closed = True
+        self.patience.seconds = 0  # Ends any retrying that is under way.
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _is_slow(self, span: Span) -> bool:
@@ -96,15 +94,6 @@ class Fetcher:
             waited = time.perf_counter() - clock - (time.thread_time() - cpu)
             # One pause by the scheduler must not pass for a network disk.
             self._disk_seconds += (min(waited, 4 * _SLOW_DISK_SECONDS) - self._disk_seconds) / 64
-
-    def _on_retry(self) -> None:
-        if self._closed:
-            raise InterruptedError("The loader was closed.")
-        self._count("retries", 1)
-
-    def _count(self, name: str, amount: int) -> None:
-        with self._counting:
-            self._counts[name] += amount
 
 
 def merge(spans: list[Span]) -> list[tuple[Span, list[Span]]]:

@@ -20,7 +20,8 @@ from raydl.sources.strings import Strings
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
 _WILDCARD = re.compile(r"[*?\[]")
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
-_NOT_DATA = re.compile(r"(?i)^(readme|licen[sc]e|thumbs\.db)|\.(md|txt|json|ya?ml|crc|idx|index)$")
+_NOT_DATA = re.compile(r"(?i)^(readme|licen[sc]e|thumbs\.db)|\.(md|ya?ml|crc|idx|index)$")
+_SELDOM_DATA = (".txt", ".json")  # Beside other files, these describe the data.
 
 
 class File(NamedTuple):
@@ -155,7 +156,8 @@ def _glob(store: Store, folder: str, parts: list[str]) -> Iterator[Entry]:
 def _in_folder(store: Store, folder: str, is_usual: Callable[[str], Any]) -> list[Entry]:
     files = sorted(entry for entry in store.walk(folder, _is_bookkeeping) if entry.size is not None)
     files = [file for file in files if not _NOT_DATA.search(file.path.rpartition("/")[2])]
-    chosen = [file for file in files if is_usual(file.path.rpartition("/")[2])] or files
+    likely = [file for file in files if not file.path.lower().endswith(_SELDOM_DATA)] or files
+    chosen = [file for file in likely if is_usual(file.path.rpartition("/")[2])] or likely
     return [file._replace(path=f"{folder}/{file.path}") for file in chosen]
 
 

@@ -13,11 +13,10 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raydl.errors import ArgumentError, ArgumentTypeError, FileChangedError, describe
-from raydl.sources.storage.retries import retrying
+from raydl.sources.storage.retries import briefly
 
 CONNECTIONS = 64
 _OPEN_FILES = 256
-_LISTING_SECONDS = 3  # A person is waiting, and a wrong address is likelier than an outage.
 _URI = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+]*://)(?P<host>[^/?]*)(?P<path>.*?)(?P<query>\?\w+=.*)?"
 )
@@ -59,7 +58,7 @@ class LocalStore(Store):
 
     def stat(self, path: str) -> Entry | None:
         try:
-            status = retrying(lambda: os.stat(path), path, _LISTING_SECONDS)
+            status = briefly(lambda: os.stat(path), path)
         except FileNotFoundError:
             return None
         return Entry(path, None if os.path.isdir(path) else status.st_size, status.st_mtime_ns)
@@ -112,16 +111,12 @@ class ArrowStore(Store):
         return {"_room": None, **vars(self), "_open": None} | {"_room": _ManyConnections()}
 
     def stat(self, path: str) -> Entry | None:
-        info = retrying(
-            lambda: self._filesystem.get_file_info(path), self.scheme + path, _LISTING_SECONDS
-        )
+        info = briefly(lambda: self._filesystem.get_file_info(path), self.scheme + path)
         return None if info.type == fs.FileType.NotFound else _entry(info, path)
 
     def walk(self, root: str, skip: Skip, deep: bool = True) -> Iterator[Entry]:
         selector = fs.FileSelector(root, recursive=deep)
-        found = retrying(
-            lambda: self._filesystem.get_file_info(selector), self.scheme + root, _LISTING_SECONDS
-        )
+        found = briefly(lambda: self._filesystem.get_file_info(selector), self.scheme + root)
         prefix = root.strip("/")
         for info in found:
             relative = info.path.strip("/").removeprefix(prefix).lstrip("/")
@@ -195,9 +190,7 @@ def _from_uri(scheme: str, host: str, query: str) -> tuple[Store, str]:
     _allow_many_connections()
     shown = scheme + host.rpartition("@")[2]  # Without any password.
     try:
-        filesystem, root = retrying(
-            lambda: fs.FileSystem.from_uri(f"{scheme}{host}/{query}"), shown, _LISTING_SECONDS
-        )
+        filesystem, root = briefly(lambda: fs.FileSystem.from_uri(f"{scheme}{host}/{query}"), shown)
     except ValueError as error:
         raise ArgumentError(
             f"pyarrow cannot open {shown} ({describe(error)}). Pass an fsspec filesystem= for it."
@@ -218,7 +211,7 @@ def _entry(info: Any, path: str) -> Entry:
 
 
 def _scan(folder: str) -> list[os.DirEntry[str]]:
-    return retrying(lambda: list(os.scandir(folder)), folder, _LISTING_SECONDS)
+    return briefly(lambda: list(os.scandir(folder)), folder)
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from raydl.errors import RaydlError, describe
 from raydl.transforms.pixels.ops import Size
 
 CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
+MAX_PIXELS = 1 << 27
 _ORIENTATION_TAG = 0x0112
 _BASELINE_OR_PROGRESSIVE = (0xC0, 0xC1, 0xC2)
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
@@ -35,6 +36,13 @@ def read_header(data: bytes) -> Encoded:
     return Encoded(data, (image.height, image.width), orientation_of(image), plain_jpeg=False)
 
 
+def check_pixel_count(size: Size, most: int) -> None:
+    if size[0] * size[1] > most:
+        raise BadImage(
+            f"it claims {size[0]}x{size[1]} pixels, more than Decode(max_pixels={most:,})"
+        )
+
+
 def orientation_of(image: Any) -> int:
     # Pillow turns a TIFF upright by itself, and getexif() would decode a PNG to look at its end.
     return 1 if image.format == "TIFF" else _orientation(image.info.get("exif", b""))
@@ -42,7 +50,9 @@ def orientation_of(image: Any) -> int:
 
 def mask_pixels(mask: Any) -> np.ndarray:
     """The stored values of a file or a Pillow image: a palette's indices, not its colours."""
-    labels = np.asarray(_open(mask) if isinstance(mask, bytes) else mask)
+    image = _open(mask) if isinstance(mask, bytes) else mask
+    check_pixel_count((image.height, image.width), MAX_PIXELS)
+    labels = np.asarray(image)
     return labels.transpose(2, 0, 1) if labels.ndim == 3 else labels
 
 

@@ -12,7 +12,7 @@ from raydl import schema, tree
 from raydl.errors import ArgumentError
 from raydl.failure import Failure
 from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.encoded import Encoded, pillow_pixels
+from raydl.transforms.pixels.encoded import MAX_PIXELS, BadImage, Encoded, pillow_pixels
 
 MASK, MASKS = "mask", "masks"  # The modes of labels of shape (H, W) and (N, H, W).
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -49,6 +49,9 @@ class Picture:
 
     def then(self, op: ops.Op, kind: schema.Image | None = None) -> Picture:
         size = op.output_size(self.size) if isinstance(op, ops.Geometric) else self.size
+        # Resizing the shorter side of a sliver would ask for terabytes.
+        if size[0] * size[1] > max(MAX_PIXELS, 4 * self.size[0] * self.size[1]):
+            raise BadImage(f"a step would blow its size {self.size} up to {size}")
         recorded = (*self.recorded, op)
         return Picture(
             self.origin, self.origin_mode, size, kind or self.kind, recorded, self.leader

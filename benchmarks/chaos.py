@@ -1,0 +1,82 @@
+"""Kills actors at random and compares the output; then looks for spilling and for leaks."""
+
+import argparse
+import logging
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import ray
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+import raydl
+from benchmarks.harness import start_ray
+from benchmarks.memory import private_megabytes, readers_megabytes
+from cluster.kills import kill_and_compare
+from examples.shapes import draw_folder
+from raydl import sources
+from raydl import transforms as T
+
+STORE_BYTES = 300 << 20
+AUGMENT = [T.Decode(), T.RandomResizedCrop(32), T.RandomHorizontalFlip()]
+
+
+def kills(photos: sources.ImageFolder, scratch: Path, count: int) -> None:
+    for number in range(16):
+        (scratch / f"{number}.csv").write_text("n\n" + "\n".join(map(str, range(30 + 3 * number))))
+    rows = sources.Stream(scratch / "*.csv", shuffle_buffer=64)
+    for name, source, transform in [("Images", photos, AUGMENT), ("A stream", rows, [])]:
+        stalls, epochs = kill_and_compare(source, transform, count // 2, seed=0)
+        print(
+            f"{name}: {len(stalls)} kills over {epochs} epochs, output identical; stall a kill "
+            f"{statistics.median(stalls):.1f} s median, {max(stalls):.1f} s at most",
+            flush=True,
+        )
+
+
+def spilling() -> None:
+    source = sources.Function(lambda index: np.full(1 << 20, index % 251, np.uint8), 1000)
+    delivered, held = 0, []
+    with raydl.Loader(source, global_batch_size=16) as loader:
+        while delivered < 10 * STORE_BYTES:
+            for batch in loader:
+                delivered += batch["item"].nbytes
+                held = [*held[-30:], batch]  # More than the store could hold.
+                time.sleep(0.02)  # A trainer slower than its readers.
+    state = get_state_from_address(ray.get_runtime_context().gcs_address)
+    spilled = get_memory_info_reply(state).store_stats.spilled_bytes_total
+    print(
+        f"{delivered / STORE_BYTES:.1f} times the object store delivered, {spilled} bytes spilled"
+    )
+
+
+def growth(title: str, loader: raydl.Loader, epochs: int) -> None:
+    readings = []
+    with loader:
+        for epoch in range(1, epochs + 1):
+            for _ in loader:
+                pass
+            if epoch % (epochs // 4) == 0:
+                readings.append(f"{readers_megabytes():.0f} + {private_megabytes('self'):.0f}")
+        bad = loader.stats().splitlines()[0].split(", ")[-1].split(";")[0]
+    print(f"{title} ({bad}), MB in readers + consumer at each quarter: {', '.join(readings)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    options = parser.parse_args()
+    logging.getLogger("raydl").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as scratch:
+        photos = sources.ImageFolder(draw_folder(Path(scratch, "shapes"), 25))
+        start_ray(object_store_memory=STORE_BYTES)
+        kills(photos, Path(scratch), options.kills)
+        spilling()
+        growth("200 epochs", raydl.Loader(photos, global_batch_size=32, transform=AUGMENT), 200)
+        for path in map(Path, photos.paths[::4]):
+            path.write_bytes(path.read_bytes()[:-500])
+        damaged = sources.ImageFolder(Path(scratch, "shapes"))
+        replacing = {"global_batch_size": 32, "transform": AUGMENT, "on_error": "replace"}
+        growth("Damaged images", raydl.Loader(damaged, **replacing), 40)

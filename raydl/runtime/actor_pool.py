@@ -1,0 +1,109 @@
+"""A shard's reader actors: started, awaited, and replaced when they die."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
+
+from raydl.errors import RaydlError, StalledError
+from raydl.runtime import cluster, waiting
+from raydl.runtime.assignment import Assignment
+from raydl.runtime.pool import Call, Pool, ReaderLost, Reply
+from raydl.runtime.reader_actor import NotepadActor, ReaderActor
+from raydl.runtime.transport import unpack
+from raydl.samplers import lanes
+
+
+class ActorPool(Pool):
+    works_ahead = True
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._settings = assignment.readers
+        cores = max(cluster.cores_here() // assignment.shards_on_node, 1)
+        self.count, self._threads = self._settings._layout(cores)
+        self.cuts = []
+        part = assignment.part
+        if part.lanes:
+            cuts = lanes.divide(
+                part.positions(part.batch_size), part.batch_size, part.lanes, self.count
+            )
+            self.count, self._threads = replace(self._settings, per_shard=len(cuts) - 1)._layout(
+                cores
+            )
+            self.cuts = cuts if self.count > 1 else []
+        # Through the object store, the readers of a node share the source's arrays.
+        self._recipe = ray.put(assignment.recipe)
+        self._actors: dict[int, Any] = {}
+        self._addresses: dict[int, Any] = {}
+        self._notepad: Any = None
+        self._kill_all = weakref.finalize(self, _kill, self._actors, cluster.session())
+        self._kill_all.atexit = False
+        for reader in range(self.count):
+            self._start(reader)
+
+    def send(self, reader: int, request: Any) -> Call:
+        if not self.watching:
+            self._notepad = None
+        elif self._notepad is None:
+            self._notepad = NotepadActor.options(**cluster.on_this_node()).remote()
+        watch = self._notepad and (self._notepad, reader)
+        return Call(reader, request, self._actors[reader].read.remote(request, watch))
+
+    def receive(self, call: Call, awaited: Callable[[], str]) -> Reply:
+        try:
+            reply = waiting.get(
+                call.ref, self._settings.timeout, lambda: self._explain(call, awaited())
+            )
+        except (RayActorError, ObjectLostError, OutOfMemoryError) as error:
+            if getattr(error, "actor_init_failed", False):
+                self._start(call.reader)
+                raise RaydlError(f"A reader could not start. {error}") from None
+            self._start(call.reader)
+            suspect = self._notepad and ray.get(self._notepad.take.remote(call.reader))
+            raise ReaderLost(str(error), suspect) from None
+        except StalledError:
+            self._start(call.reader)  # So that another pass does not queue behind the stuck one.
+            raise
+        return reply._replace(results=list(map(unpack, reply.results)))
+
+    def close(self) -> None:
+        self._kill_all()
+        self._notepad = None
+
+    def _start(self, reader: int) -> None:
+        if reader in self._actors:
+            ray.kill(self._actors[reader])
+        stage = "piece" if self.cuts else "whole"
+        actor = ReaderActor.options(**cluster.reader_options(self._settings))
+        self._actors[reader] = actor.remote(
+            self._recipe, self._threads, stage, self._settings.timeout
+        )
+        self._addresses[reader] = self._actors[reader].address.remote()
+
+    def _explain(self, call: Call, awaited: str) -> str:
+        try:
+            node, pid = ray.get(self._addresses[call.reader], timeout=0)
+        except ray.exceptions.RayError:
+            if self._settings.placement == "local":
+                return f"reader {call.reader} to start on this node, which may be overloaded."
+            return (
+                f"reader {call.reader} to be scheduled. It asks for "
+                f"{dict(self._settings.resources or {'CPU': 1})}, and the cluster has "
+                f"{cluster.free_resources()} free. Ask for less with Readers(resources=..., "
+                'per_shard=...), add nodes, or use placement="local", which reserves nothing.'
+            )
+        return (
+            f"{awaited} from reader {call.reader}, process {pid} on {node}. Its storage or your "
+            f"code may be stuck: `py-spy dump --pid {pid}` there shows where, as does a debugger "
+            "with Readers(per_shard=0)."
+        )
+
+
+def _kill(actors: dict[int, Any], session: tuple[str, str] | None) -> None:
+    if cluster.session() == session:
+        for actor in actors.values():
+            ray.kill(actor)
+    actors.clear()

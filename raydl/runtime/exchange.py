@@ -1,0 +1,151 @@
+"""What the ranks of a stream tell each other: where their lanes stand, and where they end."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from raydl import arguments
+from raydl.errors import RaydlError, StalledError, warn
+from raydl.runtime.assignment import Assignment
+from raydl.runtime.feed import ray_session
+from raydl.samplers.lanes import lanes_of
+from raydl.samplers.ledger import Books, Facts, Window
+from raydl.samplers.plan import Position
+from raydl.samplers.slicing import Slice
+
+_HEARTBEAT_SECONDS = 1.0
+
+
+class Exchange:
+    """A rank answers from its own books where it can, and otherwise asks the coordinator's."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._books = Books(assignment.part.batch_size, assignment.part.lanes)
+        self._repeats = assignment.recipe.source._repeat
+        self._link: Any = None
+        self.widths = self._books.ledger(0).widths
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_link": None}
+
+    def add(self, epoch: int, facts: Facts) -> None:
+        if facts:
+            self._books.add(epoch, facts)
+            if self._assignment.coordinator:
+                self._connected().ask("add", epoch, facts)
+
+    def has_step(self, at: Position, whole: bool) -> bool:
+        ledger = self._books.ledger(at.epoch)
+
+        def lanes_awaited(ask: bool) -> list[int]:
+            if ask:
+                ledger.merge_totals(*self._ask("totals", at.epoch))
+            answer = ledger.has_step(at.step, whole)
+            return answer if isinstance(answer, list) else []
+
+        if self._repeats:
+            return True
+        self._wait(lanes_awaited, f"whether step {at.step} exists")
+        return bool(ledger.has_step(at.step, whole))
+
+    def leaves_rows(self, at: Position) -> bool:
+        return self._books.ledger(at.epoch).has_step(at.step, whole=False) is not False
+
+    def global_size(self, at: Position, whole: bool) -> int | None:
+        if whole or self._repeats:
+            return self._assignment.part.batch_size
+        return (
+            None if self._assignment.coordinator else self._books.ledger(at.epoch).rows_at(at.step)
+        )
+
+    def windows(self, at: Position, lanes: list[int]) -> dict[int, Window]:
+        found = self._books.windows(at, lanes)
+
+        def lanes_awaited(ask: bool) -> list[int]:
+            if ask:
+                found.update(self._ask("windows", at, [n for n in lanes if n not in found]))
+            return [lane for lane in lanes if lane not in found]
+
+        self._wait(lanes_awaited, f"where the stream stands at step {at.step}")
+        return found
+
+    def close(self) -> None:
+        self._link = None
+
+    def _wait(self, lanes_awaited: Callable[[bool], list[int]], question: str) -> None:
+        if not lanes_awaited(False):
+            return
+        if not self._assignment.coordinator:
+            raise RaydlError(f"This shard no longer knows {question}.")
+        timeout, started, warned = self._assignment.readers.timeout, time.monotonic(), False
+        while lanes := lanes_awaited(True):
+            waited = time.monotonic() - started
+            if waited > timeout:
+                raise StalledError(
+                    f"Gave up after {timeout:g} s (Readers(timeout=...)). "
+                    f"{self._explain(lanes, question)}"
+                )
+            if waited > min(timeout / 2, 60) and not warned:
+                warned = True
+                warn(f"Waiting {waited:.0f} s so far. {self._explain(lanes, question)}")
+            time.sleep(min(0.001 + waited / 10, 0.2))
+
+    def _explain(self, lanes: list[int], question: str) -> str:
+        own, world = self._assignment.part, self._assignment.world_size
+        parts = (
+            Slice(r * own.count // world, own.count, own.batch_size, own.slicing, "pad")
+            for r in range(world)
+        )
+        held = (
+            lanes_of(part.positions(own.batch_size), own.batch_size, own.lanes) for part in parts
+        )
+        ranks = [rank for rank, theirs in enumerate(held) if set(theirs.tolist()) & set(lanes)]
+        return (
+            f"Rank {self._assignment.rank} needs to hear from rank {arguments.listed(ranks)} "
+            f"{question}. The ranks of a stream must all be running, and iterate together."
+        )
+
+    def _ask(self, *question: Any) -> Any:
+        link = self._connected()
+        return link.answer(link.ask(*question))
+
+    def _connected(self) -> Any:
+        if self._link is None or self._link.session != ray_session():
+            self._link = link_for(self._assignment)
+            threading.Thread(
+                target=_keep_informed,
+                args=(weakref.ref(self), id(self._link)),
+                name="raydl-stream",
+                daemon=True,
+            ).start()
+        return self._link
+
+
+def link_for(assignment: Assignment) -> Any:
+    from raydl.runtime.coordinator import link_to
+
+    assert assignment.coordinator
+    books = Books(assignment.part.batch_size, assignment.part.lanes)
+    return link_to(
+        assignment.coordinator, books, assignment.readers.timeout, "the other ranks' lanes"
+    )
+
+
+def _keep_informed(owner: Callable[[], Exchange | None], link: int) -> None:
+    """Tell a new coordinator everything again, even while this rank is busy or blocked."""
+    known = None
+    while (exchange := owner()) and id(exchange._link) == link:
+        try:
+            if exchange._link.session != ray_session():
+                return
+            if known != (identity := exchange._ask("identity")):
+                for epoch, facts in exchange._books.facts().items():
+                    exchange._ask("add", epoch, facts)
+                known = identity
+        except Exception:  # Closed meanwhile, or the rank itself will meet the same trouble.
+            pass
+        del exchange
+        time.sleep(_HEARTBEAT_SECONDS)

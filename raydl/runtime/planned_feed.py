@@ -1,0 +1,78 @@
+"""The feed of an indexed source, whose steps the sampler has planned."""
+
+from collections import deque
+
+from raydl import arguments
+from raydl.reading.reader import Request, Result
+from raydl.runtime.assignment import Assignment
+from raydl.runtime.feed import Delivery, Feed, Group, ray_session
+from raydl.runtime.tickets import Tickets
+from raydl.samplers.plan import Position
+from raydl.samplers.slicing import Slice, Ticket
+
+
+class PlannedFeed(Feed):
+    def __init__(self, assignment: Assignment) -> None:
+        super().__init__(assignment)
+        self.tickets = Tickets(assignment)
+        if assignment.coordinator:
+            from raydl.runtime.coordinator import CoordinatedTickets
+
+            self.tickets = CoordinatedTickets(assignment, assignment.coordinator)
+            self._session = ray_session()
+        self._planned: deque[list[Ticket]] = deque()
+        self._groups_sent = 0
+
+    def close(self) -> None:
+        super().close()
+        del self.tickets  # And with it this feed's hold on the coordinator.
+
+    def _seek(self, at: Position, part: Slice) -> None:
+        self._planned.clear()
+        self.tickets.seek(at, part)
+
+    def _send_next(self, needed: bool) -> Group | None:
+        # One round further, so that each reader can be told what its next call will need.
+        while len(self._planned) <= self._turns:
+            tickets = self.tickets.take(self._steps_a_call, needed and not self._planned)
+            if not tickets:
+                break
+            self._planned.append(tickets)
+        if not self._planned:
+            return None
+        upcoming = self._planned[self._turns] if len(self._planned) > self._turns else []
+        tickets = self._planned.popleft()
+        self._groups_sent += 1
+        readers = range(self._pool.count) if self._pool.cuts else [self._groups_sent % self._turns]
+        calls = []
+        for reader in readers:
+            if own := self._pieces(tickets, reader):
+                request = Request([*own.values()], [*self._pieces(upcoming, reader).values()])
+                calls.append((self._pool.send(reader, request), list(own)))
+        return Group(tickets, list(calls))
+
+    def _deliver(self, step: Ticket, results: dict[int, Result]) -> Delivery:
+        tickets = [each.ticket or self._pieces([step], n)[0] for n, each in results.items()]
+        bad = [sample for result in results.values() for sample in result.bad]
+        return self._joined(tickets, list(results.values()), bad)
+
+    def _describe(self, step: Ticket) -> str:
+        file = self._assignment.recipe.source._file(int(step.indices[0]))
+        samples = arguments.listed(step.indices.tolist(), 4) + (
+            f"; the first in {file}" if file else ""
+        )
+        epoch, number = step.at
+        return f"epoch {epoch}, step {number} of rank {self._assignment.rank} (samples {samples})"
+
+    def _pieces(self, tickets: list[Ticket], reader: int) -> dict[int, Ticket]:
+        """A reader's rows of each ticket, by the ticket's number. A short step may leave none."""
+        cuts = self._pool.cuts
+        if not cuts:
+            return dict(enumerate(tickets))
+        pieces = (
+            ticket.rows(
+                *(cut * len(ticket.positions) // cuts[-1] for cut in cuts[reader : reader + 2])
+            )
+            for ticket in tickets
+        )
+        return {number: piece for number, piece in enumerate(pieces) if len(piece.positions)}

@@ -1,0 +1,32 @@
+"""Every Python snippet in the manual runs, and every link leads somewhere."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.streams import write_numbers
+from tests.support import REPOSITORY
+
+PAGES = sorted((REPOSITORY / "docs").glob("*.md"))
+README = REPOSITORY / "README.md"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, pytest.param(README, marks=pytest.mark.slow)],
+    ids=lambda page: page.name,
+)
+def test_a_page(page, folder, tmp_path, monkeypatch, request):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
+
+    if page == README:
+        request.getfixturevalue("cluster")
+    shutil.copytree(folder, tmp_path / "photos")
+    write_numbers(tmp_path / "logs", [40, 40])
+    monkeypatch.chdir(tmp_path)
+    snippets = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    exec(compile("\n".join(snippets), str(page), "exec"), {"__name__": "snippets"})
