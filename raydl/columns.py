@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,17 @@ class Columns:
     fields: Tree
     length: int
 
+    @cached_property
+    def are_plain(self) -> bool:
+        """Whether they are a dict of arrays, as most tables are."""
+        fields = self.fields
+        return isinstance(fields, dict) and set(map(type, fields.values())) == {np.ndarray}
+
+    @cached_property
+    def outline(self) -> list[tuple[Any, ...]]:
+        """Of plain columns. Those with equal outlines can simply be concatenated."""
+        return [(name, array.dtype, array.shape[1:]) for name, array in self.fields.items()]
+
     @property
     def is_flat(self) -> bool:
         """Whether all fields are in the tree, and none is inside a row's own list or dict."""
@@ -75,7 +87,9 @@ class Columns:
 
     def __getitem__(self, rows: slice | np.ndarray) -> Columns:
         length = len(range(self.length)[rows]) if isinstance(rows, slice) else len(rows)
-        return Columns(tree.map_leaves(self.fields, lambda _, leaf: leaf[rows]), length)
+        if self.are_plain and isinstance(rows, slice):
+            return Columns({name: array[rows] for name, array in self.fields.items()}, length)
+        return Columns(tree.map_leaves(self.fields, lambda _, leaf: _pick(leaf, rows)), length)
 
 
 @dataclass(frozen=True)
@@ -132,6 +146,21 @@ def join(parts: Sequence[Samples]) -> Samples:
         return [row for part in parts for row in as_rows(part)]
     fields = tree.combine([table.fields for table in tables], lambda _, same: join_leaves(same))
     return Columns(fields, sum(map(len, tables)))
+
+
+def join_plain(parts: Sequence[Any]) -> dict[str, np.ndarray] | None:
+    """The quick way for excerpts of plain, alike columns. `None` for anything else."""
+    if not all(isinstance(part, Excerpt) and part.columns.are_plain for part in parts):
+        return None
+    if any(part.columns.outline != parts[0].columns.outline for part in parts):
+        return None
+    cuts = [(part.columns.fields, slice(part.start, part.stop)) for part in parts]
+    return {name: np.concatenate([own[name][rows] for own, rows in cuts]) for name in cuts[0][0]}
+
+
+def _pick(leaf: Any, rows: slice | np.ndarray) -> Any:
+    is_take = isinstance(leaf, np.ndarray) and isinstance(rows, np.ndarray)
+    return leaf.take(rows, axis=0) if is_take else leaf[rows]  # Twice as fast as indexing.
 
 
 def _form(leaf: Any) -> Any:

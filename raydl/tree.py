@@ -46,7 +46,7 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(tree: Tree, change: Callable[[Path, Any], Any], path: Path = ()) -> Tree:
-    if not is_branch(tree):
+    if type(tree) is np.ndarray or not is_branch(tree):
         return change(path, tree)
     return rebuild(tree, [map_leaves(node, change, (*path, name)) for name, node in children(tree)])
 

@@ -163,6 +163,7 @@ def test_a_malformed_row_is_a_bad_sample(tmp_path, name, content, message):
         ("a.csv", CSV.encode("utf-16"), "UTF-16"),
         ("a.csv", CSV + '4,1,"open\n5,1,x\n', "quotes from line 5"),
         ("a.csv", "1,2\n3,4\n", "no header"),
+        ("a.csv", "x,y\nrow,1,2\nother,3,4\n", "no header as wide"),
         ("a.csv", "a,a\n1,2\n", "repeats a name"),
         ("a.csv", 'n,x\n"1,234",1\n5,2\n', "line 2: .*'1,234'.*thousands"),
         ("a.csv", "Sales, March\nid,price\n1,2\n3,4\n5,6\n", "line 2: .*may be a header"),

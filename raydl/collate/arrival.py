@@ -56,6 +56,8 @@ class Arrival:
 
         def convert(path: Path, leaf: Any) -> Any:
             dtype = None if dtypes is None else _dtype_for(dtypes, path)
+            if type(leaf) is np.ndarray:
+                return tensor(leaf, dtype)
             if isinstance(leaf, PerSample):
                 return [tree.map_leaves(row, lambda _, v: tensor(v, dtype)) for row in leaf.values]
             if isinstance(leaf, Jagged):

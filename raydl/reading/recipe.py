@@ -7,8 +7,8 @@ import numpy as np
 
 from raydl.buffers import BufferPool
 from raydl.collate.collation import Collation, Stage
-from raydl.collate.stacking import Mismatch
-from raydl.columns import Columns, Samples
+from raydl.collate.stacking import Mismatch, widen_integers
+from raydl.columns import Columns, Excerpt, Samples, join_plain
 from raydl.errors import ArgumentError
 from raydl.failure import Failure
 from raydl.randomness import derive, key
@@ -96,7 +96,10 @@ class Recipe:
             ) from None
 
     def join(self, pieces: list[Tree], ticket: Ticket, pool: BufferPool) -> Tree:
-        """The batch whose rows several readers have produced."""
+        """The batch whose rows one or several readers have left for the consumer to collate."""
+        if (plain := join_plain(pieces)) is not None:
+            return {name: widen_integers(array) for name, array in plain.items()}
+        pieces = [p.rows().fields if isinstance(p, Excerpt) else p for p in pieces]
         samples = self.collation.join(pieces, len(ticket.positions), pool)
         return self.collate(samples, ticket, pool, "joined")
 

@@ -151,18 +151,16 @@ class Feed(ABC):
     def _joined(
         self, tickets: list[Ticket], results: list[Result], bad: Sequence[BadSample]
     ) -> Delivery:
-        recipe, fields = self._assignment.recipe, results[0].fields
-        if not self._pool.cuts:
-            if isinstance(fields, Excerpt):
-                fields = recipe.collate(fields.rows(), tickets[0], self._buffers, "whole")
-            return Delivery(tickets[0], fields, bad)
-        rows = [(each.indices, each.positions, each.valid) for each in tickets]
-        indices, positions, real = map(np.concatenate, zip(*rows, strict=True))
-        ticket = tickets[0]._replace(indices=indices, positions=positions, real=real)
-        pieces = [
-            r.fields.rows().fields if isinstance(r.fields, Excerpt) else r.fields for r in results
-        ]
-        return Delivery(ticket, recipe.join(pieces, ticket, self._buffers), bad)
+        ticket, pieces = tickets[0], [result.fields for result in results]
+        if len(tickets) > 1:
+            rows = [(each.indices, each.positions, each.valid) for each in tickets]
+            indices, positions, real = map(np.concatenate, zip(*rows, strict=True))
+            ticket = ticket._replace(indices=indices, positions=positions, real=real)
+        if self._pool.cuts or isinstance(pieces[0], Excerpt):
+            return Delivery(
+                ticket, self._assignment.recipe.join(pieces, ticket, self._buffers), bad
+            )
+        return Delivery(ticket, pieces[0], bad)
 
     def _give_up_if_hopeless(self, suspects: list[int | None], at: Position, reason: str) -> None:
         if suspects[-1] is not None and suspects[-1] == suspects[-2]:

@@ -41,6 +41,8 @@ class PlannedFeed(Feed):
         if not self._planned:
             return None
         upcoming = self._planned[self._turns] if len(self._planned) > self._turns else []
+        if self._pool.cuts:  # A few steps show which chunks the lanes will need.
+            upcoming = upcoming[::-16]
         tickets = self._planned.popleft()
         self._groups_sent += 1
         readers = range(self._pool.count) if self._pool.cuts else [self._groups_sent % self._turns]

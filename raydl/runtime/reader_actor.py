@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any
 
+import pyarrow as pa
 import ray
 
 from raydl.collate.collation import Stage
@@ -56,6 +57,7 @@ NotepadActor: Any = ray.remote(Notepad)
 
 def _keep_freed_memory() -> None:
     """glibc would return each batch's memory to the kernel, and fault it in again for the next."""
+    pa.set_memory_pool(pa.system_memory_pool())  # So that the same goes for Arrow's.
     with contextlib.suppress(AttributeError):  # Another C library.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -105,7 +105,7 @@ class FlatSampler(BuiltInSampler):
 
     @abstractmethod
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
-        """The indices at some places of the sequence."""
+        """The indices at the places of some consecutive steps."""
 
     def num_steps(self, epoch: Epoch) -> int | None:
         length = self._length(epoch)

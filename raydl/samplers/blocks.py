@@ -96,35 +96,46 @@ class Blocks(FlatSampler):
         return epoch.size
 
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
-        parts = np.array_split(places, len(places) // _AT_ONCE + 1)
-        return np.concatenate([self._at_some(epoch, part) for part in parts])
+        size = max(_AT_ONCE // epoch.batch_size, 1) * epoch.batch_size
+        parts = (
+            self._at_steps(epoch, places[at : at + size]) for at in range(0, len(places), size)
+        )
+        return np.concatenate([places[:0], *parts])
 
-    def _at_some(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
+    def _at_steps(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
         full_steps, rest = divmod(epoch.size, epoch.batch_size)
         bounds = lane_bounds(epoch.batch_size, self._lanes)
         # The short step takes from every lane in proportion, so ranks stay on their own lanes.
         last_bounds = bounds * rest // epoch.batch_size
         lane_starts = full_steps * bounds + last_bounds
 
-        steps, positions = np.divmod(places, epoch.batch_size)
-        lanes = np.repeat(np.arange(self._lanes), np.diff(bounds))[positions]
-        within = positions - bounds[lanes]
-        short = steps == full_steps
-        lanes[short] = np.searchsorted(last_bounds, positions[short], side="right") - 1
-        within[short] = positions[short] - last_bounds[lanes[short]]
-        widths, lengths = np.diff(bounds)[lanes], np.diff(lane_starts)[lanes]
-        rows = steps * widths + within
-        if not self._shuffle:
-            return self._members(lane_starts[lanes] + rows)
+        # A lane's share of a step is one run of places. All else is worked out once a run.
+        steps = np.arange(places[0] // epoch.batch_size, places[-1] // epoch.batch_size + 1)[
+            :, None
+        ]
+        shares = np.where(steps == full_steps, np.diff(last_bounds), np.diff(bounds))
 
-        window = widths * self._window_steps(epoch.batch_size)
-        first = rows - rows % window
-        starts = lane_starts[lanes]
+        def spread(values: np.ndarray) -> np.ndarray:
+            return np.repeat(np.broadcast_to(values, shares.shape).ravel(), shares.ravel())
+
+        widths, lengths, starts = np.diff(bounds), np.diff(lane_starts), lane_starts[:-1]
+        run_starts = steps * epoch.batch_size + np.cumsum(shares, axis=1) - shares
+        rows = places + spread(steps * widths - run_starts)
+        if not self._shuffle:
+            return self._members(spread(starts) + rows)
+
+        window_steps = self._window_steps(epoch.batch_size)
+        first = steps // window_steps * window_steps * widths
         keys = derive(key("windows", epoch.seed, epoch.number), starts + first)
-        rows = first + permute(rows - first, np.minimum(window, lengths - first), keys)
+        sizes = np.minimum(window_steps * widths, lengths - first)
+        shuffled = permute(rows - spread(first), spread(sizes), spread(keys))
         # Odd lanes run backwards. Neighbours then need the chunk that they share at the same
         # time, so a reader of both reads it once.
-        joined = starts + np.where(lanes & 1, lengths - 1 - rows, rows)
+        odd = np.arange(self._lanes) & 1
+        joined = (
+            spread(starts + np.where(odd, lengths - 1 - first, first))
+            + spread(1 - 2 * odd) * shuffled
+        )
         ends, shifts = self._shuffled_chunks(epoch)
         return self._members(joined + shifts[np.searchsorted(ends, joined, side="right")])
 

@@ -49,12 +49,12 @@ class _Sheet:
         self.delimiter, width = _sniff(head)
         self.records = self._records(itertools.chain(head, text))
         self.names: list[str] = []
-        for record in self.records:
+        for titles, record in enumerate(self.records):
             cells = [cell.strip() for cell in record.raw]
             # A title is narrower than the table, even where it is padded with delimiters.
             named = sum(map(bool, cells)) + (not cells[0])  # pandas leaves its index unnamed.
-            if named >= min(width, 2) and 2 * named >= width and len(cells) >= width - 1:
-                self.names = self._checked(cells, record.number)
+            if named >= min(width, 2) and 2 * named >= width and len(cells) >= width:
+                self.names = self._checked(cells, record.number, titles > 0)
                 break
 
     def _records(self, text: Iterable[str]) -> Iterator[Record]:
@@ -72,7 +72,7 @@ class _Sheet:
                 f"{self.file}: the quotes from line {line} on do not pair up ({error})."
             ) from None
 
-    def _checked(self, names: list[str], line: int) -> list[str]:
+    def _checked(self, names: list[str], line: int, below_title: bool) -> list[str]:
         try:
             require_utf8("".join(names))
         except DataError as error:
@@ -82,8 +82,12 @@ class _Sheet:
             raise DataError(
                 f"{self.file}: the header on line {line} repeats a name: {arguments.listed(names)}."
             )
-        if all(map(_NUMBER.fullmatch, named)) and named != list(map(str, range(len(named)))):
-            raise DataError(f"{self.file} has no header: line {line} holds only numbers.")
+        numbers = [name for name in named if _NUMBER.fullmatch(name)]
+        counted = numbers == list(map(str, range(len(numbers))))  # As pandas names columns.
+        if not counted and (numbers == named or below_title):
+            raise DataError(
+                f"{self.file} has no header as wide as its rows: line {line} holds numbers."
+            )
         return names
 
 
@@ -102,7 +106,15 @@ def _sniff(head: list[str]) -> tuple[str, int]:
 
     # Commas come last: they also stand in decimals and in prose.
     delimiter = max("\t;|,", key=lambda each: fit(each)[0])
-    return (delimiter, fit(delimiter)[1]) if fit(delimiter)[0] else (",", 1)
+    if not fit(delimiter)[0]:
+        return ",", 1
+    # Delimiters at the ends of rows make no further column.
+    rows = (
+        cells for cells in csv.reader(head, delimiter=delimiter) if len(cells) == fit(delimiter)[1]
+    )
+    return delimiter, max(
+        n for cells in rows for n, cell in enumerate(["x", *cells]) if cell.strip()
+    )
 
 
 def column_types(file: File, fetcher: Fetcher, options: Options) -> dict[str, Any]:
