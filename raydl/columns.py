@@ -29,7 +29,7 @@ class PerSample:
     def __getitem__(self, rows: slice | np.ndarray) -> PerSample:
         if isinstance(rows, slice):
             return PerSample(self.values[rows])
-        return PerSample([self.values[row] for row in rows.tolist()])
+        return PerSample(list(map(self.values.__getitem__, rows.tolist())))
 
 
 @dataclass(frozen=True)

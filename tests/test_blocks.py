@@ -79,10 +79,11 @@ def test_ranks_together_read_little_more_than_the_data(sorted_rows, world, scram
     if scramble:
         source = source.subset(np.random.default_rng(0).permutation(len(source))[:50_000])
     ranks = shards(loader(source, 256), world)
-    for shard in ranks:
+    epochs = 3  # Several, since the last step already fetches for the next epoch.
+    for shard in ranks * epochs:
         for _ in shard:
-            assert len(shard._consumer._feed._pool._reader.scratch._chunks) <= 4 * 16 // world
-    assert 0.9 < sum(shard.metrics()["bytes_read"] for shard in ranks) / stored < 1.3
+            assert len(shard._consumer._feed._pool._reader.scratch._chunks) <= 5 * 16 // world
+    assert 0.8 < sum(shard.metrics()["bytes_read"] for shard in ranks) / stored / epochs < 1.3
 
 
 def test_more_ranks_than_lanes_warn(sorted_rows):

@@ -8,7 +8,7 @@ from raydl.errors import RaydlError
 from raydl.samplers.lanes import lane_bounds
 from raydl.samplers.plan import Position
 
-_EPOCHS_KEPT = 64
+_EPOCHS_KEPT = 4  # No rank can finish an epoch of a stream much before the others.
 _WINDOWS_KEPT = 4096  # Of each lane: how far one rank may run ahead of another's checkpoint.
 
 

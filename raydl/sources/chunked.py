@@ -24,6 +24,7 @@ _LARGE_ROW = 8192
 
 class ChunkedSource(Source):
     _is_chunked = True
+    _is_remote = True
 
     def __init__(self, sizes: list[int], names: list[str], with_nulls: set[Path]) -> None:
         self._starts = np.cumsum([0, *sizes], dtype=np.int64)
@@ -84,9 +85,8 @@ class ChunkedSource(Source):
 
     def _start(self, chunks: list[int], scratch: Scratch) -> None:
         for chunk in chunks:
-            scratch.start_chunk(
-                (self._token, chunk), partial(self._load, chunk, self._names, scratch)
-            )
+            load = partial(self._load, chunk, self._names, scratch)
+            scratch.start_chunk((self._token, chunk), load, self._is_remote)
 
     def _chunk_of(self, indices: Any) -> Any:
         return np.searchsorted(self._starts, indices, side="right") - 1

@@ -36,6 +36,7 @@ class Parquet(ChunkedSource):
         self, paths: Any, columns: Sequence[str] | None = None, *, filesystem: Any = None
     ) -> None:
         self._files, folders = list_files(paths, filesystem, r"\.(parquet|parq|pq)$")
+        self._is_remote = self._files.store.is_remote
         with contextlib.closing(Fetcher()) as fetcher:
             numbers = range(len(self._files))
             found = in_parallel(

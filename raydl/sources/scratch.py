@@ -32,7 +32,11 @@ class Scratch:
         self.fetcher = Fetcher(patience)
         self.patience = self.fetcher.patience
         self.window_steps = window_steps
-        self._pool = ThreadPoolExecutor(LOADS_AT_ONCE, "raydl-chunk")
+        # Each thread's heap keeps what it has freed, so many threads are only for slow storage.
+        self._pools = {
+            remote: ThreadPoolExecutor(LOADS_AT_ONCE if remote else 1, "raydl-chunk")
+            for remote in (False, True)
+        }
         self._chunks: OrderedDict[Hashable, _Held] = OrderedDict()
         self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
         self._bytes = 0
@@ -46,9 +50,9 @@ class Scratch:
             self._remembered.popitem(last=False)
         return value
 
-    def start_chunk(self, name: Hashable, load: Callable[[], Any]) -> None:
+    def start_chunk(self, name: Hashable, load: Callable[[], Any], remote: bool) -> None:
         if name not in self._chunks:
-            self._chunks[name] = _Held(self._pool.submit(load), self._steps_read)
+            self._chunks[name] = _Held(self._pools[remote].submit(load), self._steps_read)
         self._chunks[name].last_used = self._steps_read
         self._chunks.move_to_end(name)
 
@@ -87,5 +91,6 @@ class Scratch:
 
     def close(self) -> None:
         self.fetcher.close()
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
         self._chunks.clear()

@@ -28,6 +28,7 @@ class Turn(NamedTuple):
 
 class Transform(ABC):
     _random: ClassVar[str | None] = None  # "draws", or "globals" for seeded user code.
+    _makes_pictures: ClassVar[bool] = True  # Without any such step, there is nothing to render.
 
     @abstractmethod
     def _check(self, fields: Tree) -> Tree | None:

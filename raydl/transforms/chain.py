@@ -49,7 +49,8 @@ class Chain:
             samples, done = changed, done + 1
         if done == len(self.steps):
             return samples
-        return settle(self.record(as_rows(samples), keys.tolist(), render, done), render)
+        recorded = self.record(as_rows(samples), keys.tolist(), render, done)
+        return settle(recorded, render) if any(s._makes_pictures for s in self.steps) else recorded
 
     def record(
         self, samples: list[Any], keys: list[int], render: Render, start: int = 0

@@ -22,6 +22,8 @@ class Lookup(Transform):
         T.Lookup(["car", "bus", "bike"], field="category", default=-1)
     """
 
+    _makes_pictures = False
+
     def __init__(self, table: Any, field: Field, default: float | None = None) -> None:
         if isinstance(table, set | frozenset):
             raise ArgumentTypeError("A set has no order to number it by. Pass sorted(table).")

@@ -20,6 +20,8 @@ _NOTHING = object()
 class _Rearrangement(Transform):
     """It looks at no value, so `_check` serves schemas, samples and columns alike."""
 
+    _makes_pictures = False
+
     def _apply(self, sample: Tree, key: int, number: int) -> Tree:
         return self._check(sample)
 

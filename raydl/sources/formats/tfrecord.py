@@ -14,6 +14,9 @@ from raydl.errors import ArgumentTypeError, DataError
 
 HEADER = struct.Struct("<QI")  # The data's length, and the checksum of that length.
 FOOTER = struct.Struct("<I")  # The data's checksum.
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_TEXT_TYPES = {pa.string().id, pa.large_string().id}
+_NUMBER_TYPES = {pa.from_numpy_dtype(code).id for code in "?bBhHiIqQefd"}
 _DTYPES = {"int64_list": np.int64, "float_list": np.float32}
 
 Columns = dict[str, Any] | None  # Each feature to read, with its Arrow type or None.
@@ -82,15 +85,15 @@ def _values(feature: Any) -> Any:
 
 
 def _is_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return isinstance(kind, _LIST_TYPES)
 
 
 def _is_text(kind: Any) -> bool:
-    return kind in (pa.string(), pa.large_string())
+    return kind.id in _TEXT_TYPES
 
 
 def _is_number(kind: Any) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    return kind.id in _NUMBER_TYPES
 
 
 def _is_supported(kind: Any) -> bool:
@@ -125,7 +128,7 @@ def _as_items(values: Any, kind: Any) -> Any:
     if isinstance(values, np.ndarray) != _is_number(kind) and len(values):
         raise TypeError(f"it holds {getattr(values, 'dtype', 'bytes')}")
     if not _is_number(kind):
-        return [value.decode() for value in values] if _is_text(kind) else list(values)
+        return list(map(bytes.decode, values)) if _is_text(kind) else list(values)
     with np.errstate(invalid="ignore"):
         cast = np.asarray(values).astype(kind.to_pandas_dtype(), copy=False)
     if not pa.types.is_floating(kind) and not np.array_equal(cast, values):
