@@ -143,6 +143,9 @@ def test_a_stream_s_state_outlives_its_coordinator_while_other_ranks_are_idle(tm
         state = first.state_dict()
         os.kill(*actor_pids("Coordinator"), signal.SIGKILL)
         assert first.state_dict() == state
+        successor = actor_pids("Coordinator")
+        time.sleep(3)  # Both ranks and their heartbeats notice the death, but only one acts on it.
+        assert second.state_dict() == state and actor_pids("Coordinator") == successor
 
 
 def test_a_paused_consumer_holds_only_its_prefetch(tmp_path):

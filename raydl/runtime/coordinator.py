@@ -4,6 +4,7 @@ The actor is named, and whichever shard first misses it starts it. So a shard ne
 be picklable, and a coordinator that ends with its process or node is replaced by the next call.
 """
 
+import threading
 import time
 import uuid
 import weakref
@@ -47,6 +48,7 @@ _CoordinatorActor: Any = ray.remote(Coordinator)
 @dataclass
 class Question:
     arguments: tuple[Any, ...]
+    actor: Any
     ref: Any
 
     def is_answered(self) -> bool:
@@ -59,13 +61,15 @@ class CoordinatorLink:
     def __init__(self, name: str, held: Any, timeout: float, subject: str) -> None:
         self.session = cluster.session()
         self._subject = subject
+        self._replacing = threading.Lock()
         self._name = name
         self._held = held
         self._timeout = timeout
         self._actor = self._find_or_start()
 
     def ask(self, *arguments: Any) -> Question:
-        return Question(arguments, self._actor.ask.remote(*arguments))
+        actor = self._actor
+        return Question(arguments, actor, actor.ask.remote(*arguments))
 
     def answer(self, question: Question) -> Any:
         answer = self._await(question)
@@ -80,7 +84,11 @@ class CoordinatorLink:
             except (RayActorError, ObjectLostError) as error:
                 last = str(error)  # The error itself would tie this link into a reference cycle.
             time.sleep(0.05 * deaths)  # Ray takes a moment to free a dead actor's name.
-            self._actor = self._find_or_start()
+            # Only once a death. Looking the new actor up again would swap the handle that keeps
+            # it alive for one that does not.
+            with self._replacing:
+                if self._actor is question.actor:
+                    self._actor = self._find_or_start()
             question = self.ask(*question.arguments)
         raise RaydlError(f"The coordinator died {_MOST_DEATHS_IN_A_ROW} times in a row. {last}")
 
@@ -92,15 +100,17 @@ class CoordinatorLink:
         return f"the coordinator actor {self._name}, which is asked about {self._subject}."
 
 
+_LINKING = threading.Lock()
 _LINKS: weakref.WeakValueDictionary[Any, CoordinatorLink] = weakref.WeakValueDictionary()
 
 
 def link_to(name: str, held: Any, timeout: float, subject: str) -> CoordinatorLink:
     cluster.connect()
     address = (name, cluster.session())
-    link = _LINKS.get(address)
-    if link is None:
-        link = _LINKS[address] = CoordinatorLink(name, held, timeout, subject)
+    with _LINKING:
+        link = _LINKS.get(address)
+        if link is None:
+            link = _LINKS[address] = CoordinatorLink(name, held, timeout, subject)
     return link
 
 
