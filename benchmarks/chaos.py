@@ -8,8 +8,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import ray
-from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 import raydl
 from benchmarks.harness import start_ray
@@ -36,19 +34,18 @@ def kills(photos: sources.ImageFolder, scratch: Path, count: int) -> None:
         )
 
 
-def spilling() -> None:
+def spilling(spill_folder: Path) -> None:
     source = sources.Function(lambda index: np.full(1 << 20, index % 251, np.uint8), 1000)
-    delivered, held = 0, []
+    delivered, spilled, held = 0, 0, []
     with raydl.Loader(source, global_batch_size=16) as loader:
         while delivered < 10 * STORE_BYTES:
             for batch in loader:
                 delivered += batch["item"].nbytes
                 held = [*held[-30:], batch]  # More than the store could hold.
+                spilled = max(spilled, sum(path.is_file() for path in spill_folder.rglob("*")))
                 time.sleep(0.02)  # A trainer slower than its readers.
-    state = get_state_from_address(ray.get_runtime_context().gcs_address)
-    spilled = get_memory_info_reply(state).store_stats.spilled_bytes_total
     print(
-        f"{delivered / STORE_BYTES:.1f} times the object store delivered, {spilled} bytes spilled"
+        f"{delivered / STORE_BYTES:.1f} times the object store delivered, {spilled} files spilled"
     )
 
 
@@ -71,9 +68,10 @@ if __name__ == "__main__":
     logging.getLogger("raydl").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         photos = sources.ImageFolder(draw_folder(Path(scratch, "shapes"), 25))
-        start_ray(object_store_memory=STORE_BYTES)
-        kills(photos, Path(scratch), options.kills)
-        spilling()
+        start_ray(object_store_memory=STORE_BYTES, object_spilling_directory=f"{scratch}/spilled")
+        if options.kills:
+            kills(photos, Path(scratch), options.kills)
+        spilling(Path(scratch, "spilled"))
         growth("200 epochs", raydl.Loader(photos, global_batch_size=32, transform=AUGMENT), 200)
         for path in map(Path, photos.paths[::4]):
             path.write_bytes(path.read_bytes()[:-500])

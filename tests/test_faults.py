@@ -148,6 +148,21 @@ def test_a_stream_s_state_outlives_its_coordinator_while_other_ranks_are_idle(tm
         assert second.state_dict() == state and actor_pids("Coordinator") == successor
 
 
+def test_a_coordinator_is_replaced_although_the_process_that_started_it_is_idle():
+    @ray.remote(num_cpus=0, max_calls=1)
+    def finish_after_a_kill(shard, victim):
+        batches = iter(shard)
+        next(batches)
+        os.kill(victim, signal.SIGKILL)
+        return 1 + len(list(batches))
+
+    with loader(range(4000), 4) as made:
+        first, second = made.streaming_split(2)
+        next(iter(first))
+        assert ray.get(finish_after_a_kill.remote(second, *actor_pids("Coordinator"))) == 1000
+        assert len(list(first)) == 1000
+
+
 def test_a_paused_consumer_holds_only_its_prefetch(tmp_path):
     def logged(index):
         (tmp_path / str(index)).touch()

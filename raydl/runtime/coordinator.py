@@ -88,6 +88,7 @@ class CoordinatorLink:
             # it alive for one that does not.
             with self._replacing:
                 if self._actor is question.actor:
+                    ray.kill(question.actor)  # Or its name stays taken while anyone has a handle.
                     self._actor = self._find_or_start()
             question = self.ask(*question.arguments)
         raise RaydlError(f"The coordinator died {_MOST_DEATHS_IN_A_ROW} times in a row. {last}")
