@@ -1,6 +1,6 @@
 """Next-item prediction from gzipped TFRecord files of ID sequences, through a restart.
 
-python -m examples.next_item --crash-at 25
+python -m examples.next_item --crash-at 45
 """
 
 import argparse
@@ -110,7 +110,7 @@ def fit(loader: raydl.Loader, storage: str, crash_at: int | None = None) -> dict
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--crash-at", type=int, help="kill a worker at this step, once")
+    parser.add_argument("--crash-at", type=int, help="kill a worker here, after two checkpoints")
     crash_at = parser.parse_args().crash_at
     with tempfile.TemporaryDirectory() as scratch:
         final = fit(make_loader(write_histories(Path(scratch, "data"))), scratch, crash_at)

@@ -95,7 +95,7 @@ def fit(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--crash-at", type=int, help="kill a worker at this step, once")
+    parser.add_argument("--crash-at", type=int, help="kill a worker here, after two checkpoints")
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as storage:

@@ -241,7 +241,7 @@ def test_what_a_stream_cannot_do(tmp_path):
 @pytest.mark.slow
 def test_the_next_item_example_survives_a_restart(cluster, tmp_path):
     folder = next_item.write_histories(tmp_path / "data")
-    final = next_item.fit(next_item.make_loader(folder), str(tmp_path), crash_at=25)
+    final = next_item.fit(next_item.make_loader(folder), str(tmp_path), crash_at=45)
     alone = next_item.make_loader(folder, readers=IN_PROCESS)
     list(itertools.islice(alone, next_item.STEPS))
     assert final["data"] == alone.state_dict() and len(final["losses"]) == next_item.STEPS
