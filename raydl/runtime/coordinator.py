@@ -24,6 +24,7 @@ from raydl.samplers.planner import Deal, Planner
 from raydl.samplers.slicing import Slice
 
 _MOST_DEATHS_IN_A_ROW = 10
+_DESERTED_AFTER_SECONDS = 10
 
 
 class Coordinator:
@@ -32,14 +33,30 @@ class Coordinator:
     def __init__(self, held: Any) -> None:
         self._held = held
         self._identity = uuid.uuid4().hex
+        self._last_heartbeat = 0.0
 
     def ask(self, method: str, *arguments: Any) -> Any:
         try:
             return (
-                self._identity if method == "identity" else getattr(self._held, method)(*arguments)
+                self._heartbeat()
+                if method == "identity"
+                else getattr(self._held, method)(*arguments)
             )
         except Exception as error:
             return Raised.of(error)
+
+    def _heartbeat(self) -> str:
+        first, self._last_heartbeat = not self._last_heartbeat, time.monotonic()
+        if first:
+            own = ray.get_runtime_context().current_actor  # A weak handle: it keeps nothing alive.
+            threading.Thread(target=self._end_when_deserted, args=(own,), daemon=True).start()
+        return self._identity
+
+    def _end_when_deserted(self, own: Any) -> None:
+        """Ray Train's manager starts a stream's coordinator, and may outlive the job's workers."""
+        while time.monotonic() - self._last_heartbeat < _DESERTED_AFTER_SECONDS:
+            time.sleep(1)
+        ray.kill(own)
 
 
 _CoordinatorActor: Any = ray.remote(Coordinator)
