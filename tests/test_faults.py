@@ -98,7 +98,15 @@ def test_readers_that_cannot_be_scheduled():
             list(made.shard(0, 1))
 
 
-def test_stuck_code_and_ctrl_c_leave_the_loader_usable(tmp_path):
+@pytest.fixture
+def terminal():
+    """A job that a shell starts in the background inherits a SIGINT that is ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_stuck_code_and_ctrl_c_leave_the_loader_usable(tmp_path, terminal):
     def stuck(index):
         while index == 5 and (tmp_path / "stuck").exists():
             time.sleep(0.05)
