@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-gpu lint bench bench-gpu
 
 setup: $(INSTALLED)
 
@@ -17,6 +17,10 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
 
+test-gpu: setup
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,3 +28,6 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.images $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+bench-gpu: setup
+	$(BIN)/python -m benchmarks.gpu $(if $(DATA),--data "$(DATA)") $(ARGS)

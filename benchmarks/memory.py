@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cluster.kills import actor_pids
+from benchmarks.kills import actor_pids
 
 
 def private_megabytes(pid: int | str) -> float:

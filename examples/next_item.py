@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 import raydl
-from examples.resume import load, save
+from examples import checkpoints
 from raydl import collate, sources
 from raydl import transforms as T
 
@@ -71,17 +71,13 @@ def train(config: dict[str, Any]) -> None:
     torch.manual_seed(0)
     network = nn.Sequential(nn.Embedding(len(ITEMS), 32), nn.Linear(32, len(ITEMS)))
     optimizer = torch.optim.Adam(network.parameters(), lr=0.02)
-    losses: list[float] = []
-    if checkpoint := ray.train.get_checkpoint():
-        saved = load(checkpoint)
-        network.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-        shard.load_state_dict(saved["data"])
-        losses = saved["losses"]
+    parts = {"model": network, "optimizer": optimizer, "data": shard}
+    saved = checkpoints.restore(parts)
+    losses = saved.get("losses", [])
     model = ray.train.torch.prepare_model(network)
 
     for batch in itertools.islice(shard.iter_torch_batches(), STEPS - shard.step):
-        if batch.step == config["crash_at"] and shard.rank == 0 and not checkpoint:
+        if batch.step == config["crash_at"] and shard.rank == 0 and not saved:
             os._exit(1)
         known = batch["items_mask"][:, :-1]
         logits = model(batch["items"][:, :-1])
@@ -91,8 +87,7 @@ def train(config: dict[str, Any]) -> None:
         optimizer.step()
         losses.append(loss.item())
         if shard.step % STEPS_A_CHECKPOINT == 0:
-            state = {"model": network.state_dict(), "optimizer": optimizer.state_dict()}
-            save({**state, "data": shard.state_dict(), "losses": losses}, shard.rank)
+            checkpoints.save(parts, losses=losses)
 
 
 def fit(loader: raydl.Loader, storage: str, crash_at: int | None = None) -> dict[str, Any]:
@@ -105,7 +100,7 @@ def fit(loader: raydl.Loader, storage: str, crash_at: int | None = None) -> dict
             storage_path=storage, failure_config=ray.train.FailureConfig(1)
         ),
     )
-    return load(trainer.fit().checkpoint)
+    return checkpoints.load(trainer.fit().checkpoint)
 
 
 if __name__ == "__main__":

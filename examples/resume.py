@@ -6,15 +6,16 @@ python -m examples.resume --crash-at 13
 import argparse
 import os
 import tempfile
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import ray.train
 import ray.train.torch
 import torch
-from ray.train import Checkpoint, FailureConfig, RunConfig, ScalingConfig
+from ray.train import FailureConfig, RunConfig, ScalingConfig
 
 import raydl
+from examples import checkpoints
 from raydl import samplers, sources
 
 EPOCHS = 3
@@ -38,27 +39,22 @@ def train(config: dict[str, Any]) -> None:
     torch.manual_seed(0)
     network = torch.nn.Linear(3, 3)
     optimizer = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9)
-    seen: list[list[int]] = []
-
-    if checkpoint := ray.train.get_checkpoint():
-        saved = load(checkpoint)
-        network.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-        shard.load_state_dict(saved["data"])
-        seen = saved["seen"]
+    parts = {"model": network, "optimizer": optimizer, "data": shard}
+    saved = checkpoints.restore(parts)
+    seen, workers = saved.get("seen", []), saved.get("workers", [])
     model = ray.train.torch.prepare_model(network)
 
     for _epoch in range(shard.epoch, EPOCHS):
         for batch in shard.iter_torch_batches(device="cpu"):
-            if len(seen) == config["crash_at"] and shard.rank == 0 and not checkpoint:
-                os._exit(1)
+            if shard.rank == 0 and not saved:
+                config["mishap"](len(seen))
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(batch["x"]), batch["label"]).backward()
             optimizer.step()
             seen.append(global_indices(batch, shard.world_size))
+            workers.append(shard.world_size)
             if len(seen) % STEPS_A_CHECKPOINT == 0:
-                state = {"model": network.state_dict(), "optimizer": optimizer.state_dict()}
-                save({**state, "data": shard.state_dict(), "seen": seen}, shard.rank)
+                checkpoints.save(parts, seen=seen, workers=workers)
 
 
 def global_indices(batch: raydl.Batch, world_size: int) -> list[int]:
@@ -67,30 +63,26 @@ def global_indices(batch: raydl.Batch, world_size: int) -> list[int]:
     return [index for indices in gathered for index in indices]
 
 
-def save(state: dict[str, Any], rank: int) -> None:
-    """The loader's state is equal on all ranks, so one copy is enough."""
-    with tempfile.TemporaryDirectory() as folder:
-        torch.save(state, Path(folder, "state.pt"))
-        ray.train.report({}, Checkpoint.from_directory(folder) if rank == 0 else None)
-
-
-def load(checkpoint: Checkpoint) -> dict[str, Any]:
-    with checkpoint.as_directory() as folder:
-        return torch.load(Path(folder, "state.pt"))
+def crash_at(step: int | None) -> Callable[[int], None]:
+    return lambda now: os._exit(1) if now == step else None
 
 
 def fit(
-    loader: raydl.Loader, storage: str, workers: int, crash_at: int | None = None, retries: int = 1
+    loader: raydl.Loader,
+    storage: str,
+    scaling: ScalingConfig,
+    mishap: Callable[[int], None] = lambda step: None,
+    retries: int = 1,
 ) -> dict[str, Any]:
     """Another call with the same `storage` goes on from the last checkpoint there."""
     trainer = ray.train.torch.TorchTrainer(
         train,
-        train_loop_config={"crash_at": crash_at},
+        train_loop_config={"mishap": mishap},
         datasets={"train": loader},
-        scaling_config=ScalingConfig(num_workers=workers),
+        scaling_config=scaling,
         run_config=RunConfig("resume", storage, failure_config=FailureConfig(retries)),
     )
-    return load(trainer.fit().checkpoint)
+    return checkpoints.load(trainer.fit().checkpoint)
 
 
 if __name__ == "__main__":
@@ -98,6 +90,7 @@ if __name__ == "__main__":
     parser.add_argument("--crash-at", type=int, help="kill a worker here, after two checkpoints")
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
+    scaling = ScalingConfig(num_workers=options.workers)
     with tempfile.TemporaryDirectory() as storage:
-        final = fit(make_loader(), storage, options.workers, options.crash_at)
+        final = fit(make_loader(), storage, scaling, crash_at(options.crash_at))
     print(f"Weights after {len(final['seen'])} steps:\n{final['model']['weight']}")

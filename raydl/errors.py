@@ -40,6 +40,10 @@ class DataError(RaydlError, ValueError):
     """A file is damaged, or does not fit the others."""
 
 
+class GpuError(RaydlError, RuntimeError):
+    """There is no GPU, or it does not work."""
+
+
 class StalledError(RaydlError, TimeoutError):
     """Something awaited did not come in time."""
 

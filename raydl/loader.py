@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from raydl import arguments, batch
@@ -15,6 +16,7 @@ from raydl.collate.collation import Collation
 from raydl.errors import ArgumentError, ArgumentTypeError, warn
 from raydl.ray_data.handover import TrainDataset
 from raydl.reading.recipe import Recipe
+from raydl.runtime import devices
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.consumer import Consumer
 from raydl.runtime.exchange import link_for
@@ -134,7 +136,8 @@ class Loader(TrainDataset):
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch of whole global batches, as torch tensors."""
-        return self._own.one_pass(self._own.arrival.torch)
+        device = devices.arrival_device(self._own.assignment)
+        return self._own.one_pass(partial(self._own.arrival.torch, device=device), device)
 
     def __len__(self) -> int:
         """The steps in an epoch."""
@@ -220,7 +223,9 @@ class Loader(TrainDataset):
         """An epoch's samples, transformed and in order, as a lazy Ray dataset."""
         from raydl.ray_data.dataset import to_dataset
 
-        readers = replace(self._readers, per_shard=0, threads=1)  # A Ray Data task has one CPU.
+        readers = replace(
+            self._readers, per_shard=0, threads=1, device="cpu"
+        )  # A Ray Data task has one CPU.
         assignment = replace(self._whole(), readers=readers, coordinator=None)
         return to_dataset(assignment, arguments.integer("epoch", epoch))
 

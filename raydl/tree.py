@@ -130,6 +130,13 @@ class Fields:
             )
         return self._matches[path]
 
+    def may_overlap(self, other: "Fields") -> bool:
+        """Whether one may name a part of what the other names, judging by the names alone."""
+        ours, theirs = (
+            {part for name in f.names for part in name.split(".")} for f in (self, other)
+        )
+        return not ours.isdisjoint(theirs)
+
     def replace(self, tree: Tree, change: Callable[[Path, Any], Any]) -> Tree:
         """A copy of the tree with `change` applied to each part named. Every name must exist."""
         found: set[str] = set()

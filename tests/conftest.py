@@ -9,18 +9,26 @@ from tests.support import REPOSITORY, write_photos
 
 confine()
 os.environ["PYTHONPATH"] = str(REPOSITORY)  # Actors import the tests' own classes.
+os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.2"  # Each report waits for the next one.
+# After a node's death, an elastic run first tries for its old size.
+os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "3"
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")
 def cluster():
-    """One Ray for all tests. Two Train workers take every CPU that it has."""
+    """One Ray for all tests, which may add nodes. Two Train workers take every CPU that it has."""
     import ray
+    from ray.cluster_utils import Cluster
 
-    ray.init(num_cpus=2, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
-    yield
+    notice_deaths_soon = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
+    head = {"num_cpus": 2, "object_store_memory": 1 << 30, "include_dashboard": False}
+    nodes = Cluster(True, head_node_args={**head, "_system_config": notice_deaths_soon})
+    ray.init(nodes.address, logging_level=logging.ERROR, log_to_driver=False)
+    yield nodes
     ray.shutdown()
+    nodes.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -12,13 +12,14 @@ from raydl.transforms.chain import Chain
 from raydl.transforms.pixels.cpu import CpuRenderer
 from raydl.transforms.pixels.graph import GraphRenderer
 from raydl.transforms.pixels.picture import for_user
+from tests.support import GPU
 
-on_both_paths = pytest.mark.parametrize("path", ["cpu", "graph"])
+on_both_paths = pytest.mark.parametrize("path", ["cpu", "graph", pytest.param("gpu", marks=GPU)])
 
 
 def apply(steps, samples, path="cpu"):
     """Each sample's key is its number."""
-    renderer = CpuRenderer() if path == "cpu" else GraphRenderer("cpu")
+    renderer = CpuRenderer() if path == "cpu" else GraphRenderer(0 if path == "gpu" else None)
     results = Chain(steps).run(list(samples), np.arange(len(samples)), renderer.render)
     for result in results:
         if isinstance(result, Failure):

@@ -20,6 +20,7 @@ from raydl import tree
 
 REPOSITORY = Path(__file__).parent.parent
 AUGMENT = [T.Decode(), T.RandomResizedCrop(16), T.RandomHorizontalFlip()]
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 IN_PROCESS = raydl.Readers(per_shard=0)
 
 

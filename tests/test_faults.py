@@ -13,7 +13,7 @@ import pytest
 import ray
 
 import raydl
-from cluster.kills import actor_pids, kill_and_compare
+from benchmarks.kills import actor_pids, kill_and_compare
 from raydl import samplers, sources
 from tests.streams import numbers, split, stream, write_numbers
 from tests.support import AUGMENT, eventually, loader, no_actors, rows

@@ -149,7 +149,8 @@ def test_bad_reader_settings(options):
 
 def test_default_readers_use_the_cores_without_exceeding_them():
     for cores in range(1, 200):
-        count, threads = raydl.Readers()._layout(cores)
+        count = raydl.Readers()._count(cores, on_gpu=False)
+        threads = raydl.Readers()._threads(cores, count)
         assert count <= 8 and 0.75 * cores <= count * threads <= cores
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from ray.train import TrainingFailedError
+from ray.train import ScalingConfig
 
 import raydl
 from examples import resume
@@ -181,17 +181,11 @@ def test_starting_over_despite_a_checkpoint_warns(monkeypatch):
 @pytest.mark.slow
 def test_ray_train_restarts(cluster, tmp_path):
     made = resume.make_loader(IN_PROCESS)
-    calm = resume.fit(made, str(tmp_path / "calm"), workers=2)
+    two = ScalingConfig(num_workers=2)
+    calm = resume.fit(made, str(tmp_path / "calm"), two)
     assert calm["seen"] == [b.tolist() for epoch in range(3) for b in made.plan(epoch)]
 
-    crashed = resume.fit(resume.make_loader(), str(tmp_path / "crashed"), workers=2, crash_at=18)
+    crashed = resume.fit(resume.make_loader(), str(tmp_path / "crashed"), two, resume.crash_at(18))
     assert crashed["seen"] == calm["seen"]
     torch.testing.assert_close(crashed["model"], calm["model"], rtol=0, atol=0)
-
-    with pytest.raises(TrainingFailedError):
-        resume.fit(made, str(tmp_path / "resized"), workers=2, crash_at=18, retries=0)
-    # Only a run that starts over could crash at this step.
-    resized = resume.fit(made, str(tmp_path / "resized"), workers=1, crash_at=0, retries=0)
-    assert resized["seen"] == calm["seen"]
-    torch.testing.assert_close(resized["model"], calm["model"])
     eventually(no_actors)

@@ -8,7 +8,7 @@ import numpy as np
 from raydl import arguments, tree
 from raydl.batch import make_batch
 from raydl.buffers import BufferPool
-from raydl.collate.results import RaggedBatch, Unscaled, Untouched
+from raydl.collate.results import DeviceImages, RaggedBatch, Unscaled, Untouched
 from raydl.columns import Jagged, PerSample
 from raydl.errors import ArgumentError
 from raydl.schema import is_tensor
@@ -45,13 +45,18 @@ class Arrival:
     ) -> Tree:
         import torch
 
-        on_cpu = torch.device(device).type == "cpu"
+        from raydl.collate import upload
+
+        stays = torch.device(device).type == "cpu" and not pin_memory
 
         def tensor(value: Any, dtype: Any = None) -> Any:
             if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-                value = torch.from_numpy(self._own(value))
-            if pin_memory or not on_cpu:
-                value = _place(value, device, pin_memory)
+                if stays:
+                    value = torch.from_numpy(self._own(value))
+                else:
+                    value = upload.place(value, device, pin_memory)
+            elif is_tensor(value):
+                value = upload.place(value, device, pin_memory)
             return value.to(dtype) if dtype is not None and is_tensor(value) else value
 
         def convert(path: Path, leaf: Any) -> Any:
@@ -62,14 +67,20 @@ class Arrival:
                 return [tree.map_leaves(row, lambda _, v: tensor(v, dtype)) for row in leaf.values]
             if isinstance(leaf, Jagged):
                 return RaggedBatch(tensor(leaf.values, dtype), tensor(leaf.offsets))
-            if isinstance(leaf, Unscaled):
-                on_device = None if on_cpu else _scale_on_device(tensor(leaf.images), leaf)
-                leaf = leaf.scale(self._buffers) if on_device is None else on_device
+            if isinstance(leaf, Unscaled) and torch.device(device).type == "cpu":
+                leaf = leaf.scale(self._buffers)
+            elif isinstance(leaf, Unscaled | DeviceImages):
+                images = tensor(leaf.images)
+                leaf = (
+                    upload.scale(images, leaf.levels, leaf.channel_axis) if leaf.levels else images
+                )
             return tensor(leaf, dtype)
 
         return tree.map_leaves(fields, convert)
 
     def _array(self, leaf: Any) -> Any:
+        if isinstance(leaf, DeviceImages):
+            leaf = leaf.on_host()
         if isinstance(leaf, Unscaled):
             return leaf.scale(self._buffers)
         if isinstance(leaf, Jagged):
@@ -92,25 +103,11 @@ def place_all(value: Any, device: Any, pin_memory: bool) -> Any:
     """Move the tensors in a user's own kind of batch. One that can stay is not even rebuilt."""
     if str(device) == "cpu" and not pin_memory:
         return value
-    return tree.map_leaves(value, lambda _, leaf: _place(leaf, device, pin_memory))
+    from raydl.collate.upload import place
 
-
-def _place(value: Any, device: Any, pin_memory: bool) -> Any:
-    if not is_tensor(value):
-        return value
-    import torch
-
-    if pin_memory and value.is_cpu and torch.cuda.is_available():
-        value = value.pin_memory()
-    return value.to(device, non_blocking=value.is_cpu)
-
-
-def _scale_on_device(images: Any, leaf: Unscaled) -> Any:
-    shape = [-1 if axis == leaf.channel_axis else 1 for axis in range(3)]
-    scaled = images.float()
-    scaled *= scaled.new_tensor(leaf.levels.gain).view(shape)
-    scaled += scaled.new_tensor(leaf.levels.bias).view(shape)
-    return scaled
+    return tree.map_leaves(
+        value, lambda _, leaf: place(leaf, device, pin_memory) if is_tensor(leaf) else leaf
+    )
 
 
 def _dtype_for(dtypes: Any, path: Path) -> Any:

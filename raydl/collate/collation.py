@@ -12,7 +12,7 @@ import numpy as np
 from raydl import arguments, schema, tree
 from raydl.buffers import BufferPool
 from raydl.collate.arrival import Arrival
-from raydl.collate.results import PaddedBatch, Unscaled, Untouched
+from raydl.collate.results import DeviceImages, PaddedBatch, Unscaled, Untouched
 from raydl.collate.stacking import Mismatch, require_alike, stack
 from raydl.columns import Columns, PerSample, Samples, as_rows, join_leaves, rows_of
 from raydl.errors import ArgumentError, ArgumentTypeError
@@ -78,6 +78,11 @@ class Collation:
     def names_fields(self) -> bool:
         return bool(self._by_field)
 
+    def only_stacks(self, images: Fields) -> bool:
+        named = (collator for field, collator in self._by_field if field.may_overlap(images))
+        collators = filter(None, (self._everywhere, *named))
+        return self.function is None and all(collator._row_by_row for collator in collators)
+
     def check(self, fields: Tree) -> None:
         for field, _ in self._by_field:
             try:
@@ -121,7 +126,7 @@ class Collation:
         if (
             self._everywhere
             and path
-            and not (tree.is_branch(column) or isinstance(column, Unscaled))
+            and not (tree.is_branch(column) or isinstance(column, Unscaled | DeviceImages))
         ):
             (value,) = rows_of(column[:1], 1)
             if not tree.is_branch(value) and self._everywhere._suits(path, value):
@@ -171,6 +176,8 @@ def _with_masks(fields: dict[Any, Any]) -> dict[Any, Any]:
 
 def _join(parts: list[Any], pool: BufferPool) -> Any:
     first = parts[0]
+    if any(isinstance(part, DeviceImages) for part in parts):
+        return _join_on_device(parts, pool)
     if all(
         type(p) is np.ndarray and p.dtype == first.dtype and p.shape[1:] == first.shape[1:]
         for p in parts
@@ -181,3 +188,13 @@ def _join(parts: list[Any], pool: BufferPool) -> Any:
         images = _join([part.images for part in parts], pool)
         return replace(first, images=images) if isinstance(images, np.ndarray) else images
     return join_leaves([part.scale(pool) if isinstance(part, Unscaled) else part for part in parts])
+
+
+def _join_on_device(parts: list[Any], pool: BufferPool) -> Any:
+    import torch
+
+    forms = [isinstance(p, DeviceImages) and (p.levels, p.images.shape[1:]) for p in parts]
+    if forms.count(forms[0]) < len(parts):
+        return _join([p.on_host() if isinstance(p, DeviceImages) else p for p in parts], pool)
+    device = max((part.images.device for part in parts), key=lambda each: each.type != "cpu")
+    return replace(parts[0], images=torch.cat([part.images.to(device) for part in parts]))

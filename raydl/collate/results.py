@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydl.buffers import BufferPool
+from raydl.schema import is_tensor
 from raydl.transforms.pixels.ops import Levels
 from raydl.transforms.pixels.picture import apply_levels
 
@@ -23,6 +24,31 @@ class Unscaled:
         for image, out in zip(self.images, scaled, strict=True):  # One image fits the CPU's cache.
             apply_levels(image, self.levels, out, self.channel_axis)
         return scaled
+
+
+@dataclass(frozen=True)
+class DeviceImages:
+    """Images that a GPU reader has stacked, and that still await any change of levels."""
+
+    images: Any  # A torch tensor.
+    levels: Levels | None
+    channel_axis: int
+
+    def on_host(self) -> "np.ndarray | Unscaled":
+        images = self.images.cpu().numpy()
+        return images if self.levels is None else Unscaled(images, self.levels, self.channel_axis)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not is_tensor(self.images):  # It only says where the tensor lies.
+            return DeviceImages, (self.images, self.levels, self.channel_axis)
+        # As an array, it crosses the object store without further copies.
+        return _from_host, (self.images.cpu().numpy(), self.levels, self.channel_axis)
+
+
+def _from_host(images: np.ndarray, levels: Levels | None, axis: int) -> DeviceImages:
+    import torch
+
+    return DeviceImages(torch.tensor(images), levels, axis)
 
 
 @dataclass(frozen=True)

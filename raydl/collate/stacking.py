@@ -7,10 +7,10 @@ import numpy as np
 
 from raydl import schema
 from raydl.buffers import BufferPool
-from raydl.collate.results import Unscaled
+from raydl.collate.results import DeviceImages, Unscaled
 from raydl.columns import Jagged, PerSample
 from raydl.errors import ArgumentError
-from raydl.transforms.pixels.picture import Picture, Pixels
+from raydl.transforms.pixels.picture import DevicePixels, Picture, Pixels
 
 _UNEVEN = "Collate this field with collate.Padded(), collate.Ragged() or collate.List()."
 _NUMBERS = (int, float, np.number, np.bool_)
@@ -85,21 +85,27 @@ def _stack_arrays(arrays: list[Any], values: Sequence[Any], pool: BufferPool) ->
     return widen_integers(np.stack(arrays, out=stacked))
 
 
-def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndarray | Unscaled:
+def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> Any:
     require_alike(
         images,
-        lambda image: "x".join(map(str, image.array.shape[:2])),
+        lambda image: "x".join(map(str, image.shape[:2])),
         "size",
         "Give all images one size with Resize((height, width)) or a crop, or collate.Padded().",
     )
     require_alike(
-        images, lambda image: image.array.shape[2], "channel count", "Decode() them to one mode."
+        images, lambda image: image.shape[2], "channel count", "Decode() them to one mode."
     )
     require_alike(images, lambda image: image.dtype, "dtype", "ToFloat() makes all float32.")
     levels = images[0].levels
     if any(image.levels != levels for image in images):
         images, levels = [Pixels(image.chw().transpose(1, 2, 0)) for image in images], None
     axes = (2, 0, 1) if layout == "NCHW" else (0, 1, 2)
+    tensors = [image.tensor for image in images if isinstance(image, DevicePixels)]
+    if len(tensors) == len(images):
+        import torch
+
+        on_device = torch.stack(tensors).permute(0, *(axis + 1 for axis in axes))
+        return DeviceImages(on_device.contiguous(), levels, axes.index(2))
     views = [image.array.transpose(axes) for image in images]
     stacked = pool.empty((len(views), *views[0].shape), views[0].dtype)
     for view, row in zip(views, stacked, strict=True):

@@ -14,6 +14,7 @@ from raydl import arguments
 from raydl.collate.arrival import place_all
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.ray_data import formats, train
+from raydl.runtime import devices
 from raydl.runtime.consumer import Consumer, Convert
 from raydl.tree import Tree
 
@@ -122,7 +123,8 @@ class Shard(DataIterator):
             raise ArgumentError("collate_fn cannot be used with dtypes. Convert inside collate_fn.")
         if collate_fn is not None and not callable(collate_fn):
             raise ArgumentTypeError(f"collate_fn must be callable, not {collate_fn!r}.")
-        device = train.worker_device() if device == "auto" else device
+        if device == "auto":
+            device = train.worker_device() or devices.arrival_device(self._consumer.assignment)
         arrival = self._consumer.arrival
 
         def collated(fields: Tree, attributes: dict[str, Any]) -> Any:
@@ -132,7 +134,12 @@ class Shard(DataIterator):
 
         plain = partial(arrival.torch, device=device, dtypes=dtypes, pin_memory=pin_memory)
         self._check_batching(batch_size, local_shuffle_buffer_size, local_shuffle_seed)
-        return self._passes(collated if collate_fn else plain, drop_last, prefetch_batches)
+        return self._passes(
+            collated if collate_fn else plain,
+            drop_last,
+            prefetch_batches,
+            "cpu" if collate_fn else device,
+        )
 
     def iter_batches(
         self,
@@ -199,12 +206,12 @@ class Shard(DataIterator):
         return lambda fields, attributes: change(arrival.numpy(fields, attributes))
 
     def _passes(
-        self, convert: Convert[Any], drop_last: bool = False, prefetch: int = 0
+        self, convert: Convert[Any], drop_last: bool = False, prefetch: int = 0, device: Any = "cpu"
     ) -> "Passes":
         if workers := train.workers_on_node():
             self._consumer.assignment = replace(self._consumer.assignment, shards_on_node=workers)
         prefetch = arguments.integer("prefetch_batches", prefetch)
-        return Passes(self._consumer, convert, drop_last, prefetch)
+        return Passes(self._consumer, convert, device, drop_last, prefetch)
 
     def _check_batching(self, batch_size: int | None, *local_shuffle: int | None) -> None:
         if batch_size not in (None, self.batch_size):
@@ -225,15 +232,16 @@ class Passes:
     """A shard's batches in one format. Each iteration is a pass."""
 
     def __init__(
-        self, consumer: Consumer, convert: Convert[Any], drop_last: bool, prefetch: int
+        self, consumer: Consumer, convert: Convert[Any], device: Any, drop_last: bool, prefetch: int
     ) -> None:
         self._consumer = consumer
         self._convert = convert
+        self._device = device
         self._drop_last = drop_last
         self._prefetch = prefetch
 
     def __iter__(self) -> Iterator[Any]:
-        return self._consumer.one_pass(self._convert, self._drop_last, self._prefetch)
+        return self._consumer.one_pass(self._convert, self._device, self._drop_last, self._prefetch)
 
     def __len__(self) -> int:
         return self._consumer.num_steps(self._drop_last)

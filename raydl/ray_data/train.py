@@ -8,7 +8,7 @@ from ray.train.utils import _in_ray_train_worker
 
 def worker_device() -> Any:
     if not _in_ray_train_worker():
-        return "cpu"
+        return None
     from ray.train.torch import get_device
 
     return get_device()

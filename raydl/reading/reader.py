@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydl.buffers import BufferPool
-from raydl.collate.collation import Stage
 from raydl.columns import Columns, Excerpt, Samples, as_rows
 from raydl.failure import Failure, may_pass
 from raydl.reading.bad_samples import BadSample, Tolerance, TooManyBadSamples
 from raydl.reading.recipe import Recipe
 from raydl.reading.rendering import Rendering
+from raydl.reading.setup import Setup
 from raydl.samplers.ledger import Facts
 from raydl.samplers.slicing import Ticket
 from raydl.sources.scratch import Scratch
@@ -34,19 +34,26 @@ class Result(NamedTuple):
 
 
 class BaseReader(ABC):
-    def __init__(self, recipe: Recipe, threads: int, stage: Stage, timeout: float) -> None:
-        self.scratch = Scratch(recipe.window_steps, Patience.within(timeout))
+    def __init__(self, recipe: Recipe, setup: Setup) -> None:
+        self.scratch = Scratch(recipe.window_steps, Patience.within(setup.timeout))
         # If set, it is told of each sample before work on it, to find one that ends the process.
         self.watch: Callable[[int | None], None] | None = None
         self._recipe = recipe
         self._source: Any = recipe.source
-        self._stage = stage
-        self._render = Rendering(threads)
+        self._stage = setup.stage
+        self._render = Rendering(setup.threads, setup.gpu)
         self._buffers = BufferPool(_IDLE_BUFFERS)
         self._tolerance = Tolerance(recipe.max_error_rate)
 
     @abstractmethod
     def read(self, request: Any) -> Iterator[Result]: ...
+
+    def check_gpu(self) -> None:
+        self._render.check_gpu()
+
+    def take_counts(self) -> dict[str, float]:
+        """What has happened since the last time."""
+        return {**self.scratch.take_counts()}
 
     def close(self) -> None:
         self._render.close()

@@ -38,6 +38,12 @@ class Recipe:
         """Whether a table's rows are its batch, as they are."""
         return not (self.chain.steps or self.meta) and self.collation.is_default
 
+    @property
+    def suits_a_gpu(self) -> bool:
+        """Whether there are images to decode, which could stay on a GPU from then on."""
+        decoded = self.chain.decoded_for_good()
+        return bool(decoded) and all(map(self.collation.only_stacks, decoded))
+
     def check(self) -> None:
         """Refuse steps that do not fit the source's samples, before any batch is read."""
         if not (self.chain.steps or self.meta or self.collation.names_fields):

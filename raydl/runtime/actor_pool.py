@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 
+from raydl.collate.collation import Stage
 from raydl.errors import RaydlError, StalledError
+from raydl.reading.setup import Setup
 from raydl.runtime import cluster, waiting
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.pool import Call, Pool, ReaderLost, Reply
@@ -22,18 +23,20 @@ class ActorPool(Pool):
 
     def __init__(self, assignment: Assignment) -> None:
         self._settings = assignment.readers
-        cores = max(cluster.cores_here() // assignment.shards_on_node, 1)
-        self.count, self._threads = self._settings._layout(cores)
-        self.cuts = []
-        part = assignment.part
+        readers, part = assignment.readers, assignment.part
+        if readers._is_spread:  # Half, so that a validation loader finds room too.
+            room = max(cluster.room_for(readers._reserved) // (2 * assignment.world_size), 1)
+        else:
+            room = max(cluster.cores_here() // assignment.shards_on_node, 1)
+        self.count, self.cuts = readers._count(room, bool(assignment.gpu)), []
         if part.lanes:
-            cuts = lanes.divide(
-                part.positions(part.batch_size), part.batch_size, part.lanes, self.count
-            )
-            self.count, self._threads = replace(self._settings, per_shard=len(cuts) - 1)._layout(
-                cores
-            )
+            positions = part.positions(part.batch_size)
+            cuts = lanes.divide(positions, part.batch_size, part.lanes, self.count)
+            self.count = len(cuts) - 1
             self.cuts = cuts if self.count > 1 else []
+        threads = readers._threads(room, self.count)
+        stage: Stage = "piece" if self.cuts else "whole"
+        self.setup = Setup(threads, stage, readers.timeout, assignment.gpu)
         # Through the object store, the readers of a node share the source's arrays.
         self._recipe = ray.put(assignment.recipe)
         self._actors: dict[int, Any] = {}
@@ -45,17 +48,12 @@ class ActorPool(Pool):
             self._start(reader)
 
     def send(self, reader: int, request: Any) -> Call:
-        if not self.watching:
-            self._notepad = None
-        elif self._notepad is None:
-            self._notepad = NotepadActor.options(**cluster.on_this_node()).remote()
-        watch = self._notepad and (self._notepad, reader)
-        return Call(reader, request, self._actors[reader].read.remote(request, watch))
+        return self._call(reader, request, None)
 
     def receive(self, call: Call, awaited: Callable[[], str]) -> Reply:
         try:
             reply = waiting.get(
-                call.ref, self._settings.timeout, lambda: self._explain(call, awaited())
+                call.ref, self._settings.timeout, lambda: self._explain(call.reader, awaited())
             )
         except (RayActorError, ObjectLostError, OutOfMemoryError) as error:
             if getattr(error, "actor_init_failed", False):
@@ -73,30 +71,39 @@ class ActorPool(Pool):
         self._kill_all()
         self._notepad = None
 
+    def _call(self, reader: int, request: Any, loan: Any) -> Call:
+        if not self.watching:
+            self._notepad = None
+        elif self._notepad is None:
+            self._notepad = NotepadActor.options(**cluster.on_this_node()).remote()
+        watch = self._notepad and (self._notepad, reader)
+        return Call(reader, request, self._actors[reader].read.remote(request, watch, loan), loan)
+
+    def _options(self) -> dict[str, Any]:
+        return cluster.reader_options(self._settings)
+
     def _start(self, reader: int) -> None:
         if reader in self._actors:
             ray.kill(self._actors[reader])
-        stage = "piece" if self.cuts else "whole"
-        actor = ReaderActor.options(**cluster.reader_options(self._settings))
-        self._actors[reader] = actor.remote(
-            self._recipe, self._threads, stage, self._settings.timeout
+        self._actors[reader] = ReaderActor.options(**self._options()).remote(
+            self._recipe, self.setup
         )
         self._addresses[reader] = self._actors[reader].address.remote()
 
-    def _explain(self, call: Call, awaited: str) -> str:
+    def _explain(self, reader: int, awaited: str) -> str:
         try:
-            node, pid = ray.get(self._addresses[call.reader], timeout=0)
+            node, pid = ray.get(self._addresses[reader], timeout=0)
         except ray.exceptions.RayError:
             if self._settings.placement == "local":
-                return f"reader {call.reader} to start on this node, which may be overloaded."
+                return f"reader {reader} to start on this node, which may be overloaded."
             return (
-                f"reader {call.reader} to be scheduled. It asks for "
-                f"{dict(self._settings.resources or {'CPU': 1})}, and the cluster has "
+                f"reader {reader} to be scheduled. It asks for "
+                f"{self._settings._reserved}, and the cluster has "
                 f"{cluster.free_resources()} free. Ask for less with Readers(resources=..., "
                 'per_shard=...), add nodes, or use placement="local", which reserves nothing.'
             )
         return (
-            f"{awaited} from reader {call.reader}, process {pid} on {node}. Its storage or your "
+            f"{awaited} from reader {reader}, process {pid} on {node}. Its storage or your "
             f"code may be stuck: `py-spy dump --pid {pid}` there shows where, as does a debugger "
             "with Readers(per_shard=0)."
         )

@@ -19,3 +19,4 @@ class Assignment:
     shards_on_node: int
     coordinator: str | None  # The name of the split's actor; without one, the consumer plans.
     may_start_ray: bool = True
+    gpu: str | None = None  # torch's name for the readers' GPU. The consumer fills it in.

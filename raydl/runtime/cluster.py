@@ -37,9 +37,9 @@ def on_this_node() -> dict[str, Any]:
 
 
 def reader_options(readers: Readers) -> dict[str, Any]:
-    if readers.placement == "local":
+    if not readers._is_spread:
         return on_this_node()
-    custom = dict(readers.resources or {"CPU": 1})
+    custom = readers._reserved
     return {
         "num_cpus": custom.pop("CPU", 0),
         "num_gpus": custom.pop("GPU", 0),
@@ -47,6 +47,12 @@ def reader_options(readers: Readers) -> dict[str, Any]:
         "resources": custom,
         "scheduling_strategy": "SPREAD",
     }
+
+
+def room_for(reserved: dict[str, float]) -> int:
+    """How many actors that each reserve this much could start now."""
+    free = ray.available_resources()
+    return int(min((free.get(name, 0) / n for name, n in reserved.items() if n), default=1))
 
 
 def free_resources() -> dict[str, float]:

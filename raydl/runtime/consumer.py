@@ -10,12 +10,13 @@ from raydl import arguments
 from raydl.batch import Batch, TupleBatch
 from raydl.collate.arrival import Arrival
 from raydl.errors import ArgumentTypeError, RaydlError, warn
-from raydl.runtime import state
+from raydl.runtime import devices, state
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.cursor import Cursor
-from raydl.runtime.feed import Delivery, Feed, ray_session
+from raydl.runtime.feed import Delivery, Feed
 from raydl.runtime.figures import Figures
 from raydl.runtime.planned_feed import PlannedFeed
+from raydl.runtime.pool import ray_session
 from raydl.samplers.plan import Position, known_length
 from raydl.samplers.slicing import Slice
 from raydl.tree import Tree
@@ -54,8 +55,16 @@ class Consumer:
         self.cursor.restore(state.load(saved, self._run, strict))
 
     def one_pass(
-        self, convert: Convert[T], drop_last: bool = False, prefetch: int = 0
+        self, convert: Convert[T], device: Any, drop_last: bool = False, prefetch: int = 0
     ) -> Iterator[T]:
+        """`device` is where `convert` puts the batches."""
+        gpu = devices.reader_gpu(self.assignment, device)  # Raises now, and not at the first batch.
+        return self._pass(convert, gpu, drop_last, prefetch)
+
+    def _pass(
+        self, convert: Convert[T], gpu: str | None, drop_last: bool, prefetch: int
+    ) -> Iterator[T]:
+        self._use_gpu(gpu)
         if self.on_fresh_start and self.cursor.is_untouched:
             warn(self.on_fresh_start)
         part = self._latest_part = self._part(drop_last)
@@ -90,6 +99,8 @@ class Consumer:
 
     def peek(self, convert: Convert[T]) -> T | None:
         """The run's first batch. The position does not move."""
+        if self._feed is None:
+            self._use_gpu(devices.reader_gpu(self.assignment, "cpu"))
         delivery = self._live_feed().take(Position(0, 0), self.assignment.part)
         if delivery is None:
             return None
@@ -104,9 +115,7 @@ class Consumer:
             warn(message)
 
     def close(self) -> None:
-        feed, self._feed = self._feed, None
-        if feed:
-            feed.close()
+        self._close_feed()
 
     def _take(self, at: Position, part: Slice, prefetch: int) -> Delivery | None:
         feed = self._live_feed()
@@ -142,7 +151,20 @@ class Consumer:
         if self._feed is None or not self._feed.is_alive():
             self.close()
             self._feed = self._open_feed()
+            self.figures.note_readers(self._feed.pool)
+            if self._feed.pool.fallback:
+                self.warn_once("fallback", self._feed.pool.fallback)
         return self._feed
+
+    def _use_gpu(self, gpu: str | None) -> None:
+        if gpu != self.assignment.gpu:
+            self._close_feed()
+            self.assignment = replace(self.assignment, gpu=gpu)
+
+    def _close_feed(self) -> None:
+        feed, self._feed = self._feed, None
+        if feed:
+            feed.close()
 
     def _open_feed(self) -> Feed:
         return PlannedFeed(self.assignment)

@@ -9,7 +9,7 @@ from typing import Any
 from raydl import arguments
 from raydl.errors import RaydlError, StalledError, warn
 from raydl.runtime.assignment import Assignment
-from raydl.runtime.feed import ray_session
+from raydl.runtime.pool import ray_session
 from raydl.samplers.lanes import lanes_of
 from raydl.samplers.ledger import Books, Facts, Window
 from raydl.samplers.plan import Position

@@ -4,7 +4,6 @@ Everything under way can be thrown away and asked for again. That is how it seek
 recovers from a dead reader, an error or Ctrl-C.
 """
 
-import sys
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -14,14 +13,15 @@ import numpy as np
 
 from raydl import tree
 from raydl.buffers import BufferPool
-from raydl.collate.results import Unscaled, Untouched
+from raydl.collate.results import DeviceImages, Unscaled, Untouched
 from raydl.columns import Excerpt, Jagged, PerSample
 from raydl.errors import RaydlError
 from raydl.failure import Failure
 from raydl.reading.bad_samples import BadSample
 from raydl.reading.reader import Result
 from raydl.runtime.assignment import Assignment
-from raydl.runtime.pool import Call, Pool, ReaderLost, Reply
+from raydl.runtime.opening import open_pool
+from raydl.runtime.pool import Call, ReaderLost, Reply, ray_session
 from raydl.samplers.plan import Position
 from raydl.samplers.slicing import Slice, Ticket
 from raydl.tree import Tree
@@ -51,10 +51,10 @@ class Feed(ABC):
     def __init__(self, assignment: Assignment) -> None:
         self.counts: Counter[str] = Counter()
         self._assignment = assignment
-        self._pool = _open_pool(assignment)
-        self._session = ray_session() if self._pool.works_ahead else None
+        self.pool = open_pool(assignment)
+        self._session = ray_session() if self.pool.works_ahead else None
         # Readers take turns with groups of steps. Where there are lanes, all work on each group.
-        self._turns = 1 if self._pool.cuts else self._pool.count
+        self._turns = 1 if self.pool.cuts else self.pool.count
         self._buffers = BufferPool(2)
         self._expected: tuple[Position, Slice] | None = None
         self._sent: deque[Group] = deque()
@@ -70,10 +70,11 @@ class Feed(ABC):
         expected, self._expected = self._expected, None
         suspects: list[int | None] = []
         while True:
-            self._pool.watching = len(suspects) >= _DEATHS_BEFORE_WATCHING
+            self.pool.watching = len(suspects) >= _DEATHS_BEFORE_WATCHING
             if suspects or expected != (at, part):
                 self._sent.clear()
                 self._arrived.clear()
+                self.pool.forget_calls()
                 self._seek(at, part)
             try:
                 delivery = self._next(prefetch)
@@ -90,7 +91,7 @@ class Feed(ABC):
     def close(self) -> None:
         self._sent.clear()
         self._arrived.clear()
-        self._pool.close()
+        self.pool.close()
 
     @abstractmethod
     def _seek(self, at: Position, part: Slice) -> None: ...
@@ -122,7 +123,7 @@ class Feed(ABC):
         return self._deliver(step, results)
 
     def _work_ahead(self, prefetch: int) -> None:
-        if not self._pool.works_ahead or self._pool.watching:
+        if not self.pool.works_ahead or self.pool.watching:
             return
         depth = self._turns * self._assignment.readers.prefetch
         while len(self._sent) < max(depth, -(-prefetch // self._steps_a_call)):
@@ -133,12 +134,12 @@ class Feed(ABC):
     def _receive(self, group: Group) -> None:
         results: list[dict[int, Any]] = [{} for _ in group.steps]
         for call, steps in group.calls:
-            reply = self._pool.receive(call, lambda: self._describe(group.steps[0]))
+            reply = self.pool.receive(call, lambda: self._describe(group.steps[0]))
             self.counts.update(reply.counts)
             for step, result in zip(steps, reply.results, strict=False):
                 results[step][call.reader] = result
         self._arrived.extend(zip(group.steps, results, strict=True))
-        if self._pool.works_ahead and isinstance(reply.results[0], Result):
+        if self.pool.works_ahead and isinstance(reply.results[0], Result):
             self._adapt(reply, _size(reply.results[0].fields))
 
     def _adapt(self, reply: Reply, bytes_a_step: int) -> None:
@@ -156,7 +157,7 @@ class Feed(ABC):
             rows = [(each.indices, each.positions, each.valid) for each in tickets]
             indices, positions, real = map(np.concatenate, zip(*rows, strict=True))
             ticket = ticket._replace(indices=indices, positions=positions, real=real)
-        if self._pool.cuts or isinstance(pieces[0], Excerpt):
+        if self.pool.cuts or isinstance(pieces[0], Excerpt):
             return Delivery(
                 ticket, self._assignment.recipe.join(pieces, ticket, self._buffers), bad
             )
@@ -175,24 +176,6 @@ class Feed(ABC):
             ) from None
 
 
-def ray_session() -> tuple[str, str] | None:
-    if "ray" not in sys.modules:
-        return None
-    from raydl.runtime import cluster
-
-    return cluster.session()
-
-
-def _open_pool(assignment: Assignment) -> Pool:
-    if assignment.readers.per_shard == 0 or not (assignment.may_start_ray or ray_session()):
-        return Pool(assignment)
-    from raydl.runtime import cluster
-    from raydl.runtime.actor_pool import ActorPool
-
-    cluster.connect()
-    return ActorPool(assignment)
-
-
 def _size(fields: Any) -> int:
     """Roughly the bytes of one step."""
     if isinstance(fields, Excerpt):
@@ -203,7 +186,7 @@ def _size(fields: Any) -> int:
             total += leaf.size
         elif isinstance(leaf, PerSample):
             total += len(leaf) * _size(leaf.values[0])
-        elif isinstance(leaf, Jagged | Unscaled):
+        elif isinstance(leaf, Jagged | Unscaled | DeviceImages):
             total += (leaf.values if isinstance(leaf, Jagged) else leaf.images).nbytes
         else:
             total += len(leaf) if isinstance(leaf, bytes | str) else getattr(leaf, "nbytes", 8)

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from raydl.reading.bad_samples import BadSample
+from raydl.runtime.pool import Pool
 
 _COUNTS = ("batches", "samples", "bytes_read", "retries", "restarts", "bad_samples")
 _BAD_SAMPLES_LISTED = 100
@@ -22,6 +23,10 @@ class Figures:
         self.wait_seconds = 0.0
         self._bad: deque[BadSample] = deque(maxlen=_BAD_SAMPLES_LISTED)
         self._logged_at = 0.0
+        self._readers: dict[str, Any] = {"device": None, "fallback": None}
+
+    def note_readers(self, pool: Pool) -> None:
+        self._readers = {"device": pool.setup.gpu or "cpu", "fallback": pool.fallback}
 
     def add_bad(self, samples: Sequence[BadSample]) -> None:
         for sample in samples:
@@ -36,6 +41,7 @@ class Figures:
     def metrics(self) -> dict[str, Any]:
         return {
             **{name: self.counts[name] for name in _COUNTS},
+            **self._readers,
             "wait_seconds": self.wait_seconds,
             "latest_bad_samples": [asdict(sample) for sample in self._bad],
         }
@@ -43,7 +49,9 @@ class Figures:
     def __str__(self) -> str:
         counts = ", ".join(f"{self.counts[name]:,} {name.replace('_', ' ')}" for name in _COUNTS)
         lines = [f"{counts}; {self.wait_seconds:.1f} s spent waiting."]
-        return "\n  ".join([*lines, *map(_line, self._bad)])
+        return "\n  ".join(
+            [*lines, *filter(None, [self._readers["fallback"]]), *map(_line, self._bad)]
+        )
 
 
 def _line(sample: BadSample) -> str:

@@ -5,7 +5,8 @@ from collections import deque
 from raydl import arguments
 from raydl.reading.reader import Request, Result
 from raydl.runtime.assignment import Assignment
-from raydl.runtime.feed import Delivery, Feed, Group, ray_session
+from raydl.runtime.feed import Delivery, Feed, Group
+from raydl.runtime.pool import ray_session
 from raydl.runtime.tickets import Tickets
 from raydl.samplers.plan import Position
 from raydl.samplers.slicing import Slice, Ticket
@@ -41,16 +42,16 @@ class PlannedFeed(Feed):
         if not self._planned:
             return None
         upcoming = self._planned[self._turns] if len(self._planned) > self._turns else []
-        if self._pool.cuts:  # A few steps show which chunks the lanes will need.
+        if self.pool.cuts:  # A few steps show which chunks the lanes will need.
             upcoming = upcoming[::-16]
         tickets = self._planned.popleft()
         self._groups_sent += 1
-        readers = range(self._pool.count) if self._pool.cuts else [self._groups_sent % self._turns]
+        readers = range(self.pool.count) if self.pool.cuts else [self._groups_sent % self._turns]
         calls = []
         for reader in readers:
             if own := self._pieces(tickets, reader):
                 request = Request([*own.values()], [*self._pieces(upcoming, reader).values()])
-                calls.append((self._pool.send(reader, request), list(own)))
+                calls.append((self.pool.send(reader, request), list(own)))
         return Group(tickets, list(calls))
 
     def _deliver(self, step: Ticket, results: dict[int, Result]) -> Delivery:
@@ -68,7 +69,7 @@ class PlannedFeed(Feed):
 
     def _pieces(self, tickets: list[Ticket], reader: int) -> dict[int, Ticket]:
         """A reader's rows of each ticket, by the ticket's number. A short step may leave none."""
-        cuts = self._pool.cuts
+        cuts = self.pool.cuts
         if not cuts:
             return dict(enumerate(tickets))
         pieces = (

@@ -4,38 +4,70 @@ import contextlib
 import ctypes
 import os
 import time
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import ray
 
-from raydl.collate.collation import Stage
+from raydl.errors import GpuError
+from raydl.reading.reader import BaseReader
 from raydl.reading.recipe import Recipe
+from raydl.reading.setup import Setup
 from raydl.runtime.pool import Reply, make_reader
-from raydl.runtime.transport import Raised, pack
+from raydl.runtime.transport import Raised, device_tensors, pack, with_device_tensors
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class ReaderShell:
-    def __init__(self, recipe: Recipe, threads: int, stage: Stage, timeout: float) -> None:
+    def __init__(self, recipe: Recipe, setup: Setup) -> None:
         _keep_freed_memory()
-        self._reader = make_reader(recipe, threads, stage, timeout)
+        self._recipe, self._setup = recipe, setup
 
     def address(self) -> tuple[str, int]:
         return ray.util.get_node_ip_address(), os.getpid()
 
-    def read(self, request: Any, watch: tuple[Any, int] | None) -> Reply:
+    def read(self, request: Any, watch: tuple[Any, int] | None, loan: Any) -> Reply:
         started = time.perf_counter()
-        self._reader.watch = watch and (lambda index: ray.get(watch[0].put.remote(watch[1], index)))
         results: list[Any] = []
+        counts = {}
         try:
-            for result in self._reader.read(request):
-                results.append(pack(result))
+            reader = self._reader
+            reader.watch = watch and (lambda index: ray.get(watch[0].put.remote(watch[1], index)))
+            try:
+                for result in reader.read(request):
+                    results.append(pack(result))
+            finally:
+                reader.watch, counts = None, reader.take_counts()
         except Exception as error:
             results.append(Raised.of(error))
-        self._reader.watch = None
-        return Reply(results, time.perf_counter() - started, self._reader.scratch.take_counts())
+        if self._setup.gpu:
+            results = with_device_tensors(results, self._outbox.send(loan, device_tensors(results)))
+        return Reply(results, time.perf_counter() - started, counts)
+
+    def gpu_fault(self) -> str | None:
+        try:
+            self._reader.check_gpu()
+        except GpuError as error:
+            return str(error)
+        except Exception:  # Not the GPU's; the first read raises it with its own type.
+            return None
+        return None
+
+    def echo(self, loan: Any, tensor: Any) -> list[Any]:
+        return self._outbox.send(loan, [tensor.to(self._setup.gpu)])
+
+    @cached_property
+    def _reader(self) -> BaseReader:
+        """Made in a call, so that an error in making it reaches the consumer as it is."""
+        return make_reader(self._recipe, self._setup)
+
+    @cached_property
+    def _outbox(self) -> Any:
+        from raydl.ipc.mailbox import Outbox
+
+        return Outbox()
 
 
 class Notepad:

@@ -5,6 +5,7 @@ from raydl import arguments
 from raydl.errors import ArgumentError, ArgumentTypeError
 
 _MOST_DEFAULT_READERS = 8
+_MOST_DEFAULT_GPU_READERS = 2  # Each has a CUDA context, which takes memory from the model.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +16,8 @@ class Readers:
         per_shard: Reader processes for each shard. By default a node's cores are shared among its
             shards. 0 reads in the calling process, where a debugger can follow.
         threads: Threads that decode and transform images in each reader.
-        device: "cpu", or "auto", which means the same while there are no GPU readers.
+        device: Where images are decoded and transformed: "cpu", "gpu", or "auto", which is the
+            consumer's GPU if batches go to one and the transforms can run there.
         placement: "local" runs readers on the consumer's node and reserves nothing. "spread" runs
             them on any nodes that have `resources`.
         resources: What each "spread" reader reserves, such as `{"CPU": 4}`. One CPU by default.
@@ -37,13 +39,17 @@ class Readers:
     def __post_init__(self) -> None:
         arguments.optional_integer("per_shard", self.per_shard)
         arguments.optional_integer("threads", self.threads, 1)
-        arguments.choice("device", self.device, ("auto", "cpu"))
+        arguments.choice("device", self.device, ("auto", "cpu", "gpu"))
         arguments.choice("placement", self.placement, ("local", "spread"))
         arguments.integer("prefetch", self.prefetch, 1)
         if not arguments.number("timeout", self.timeout, 0):
             raise ArgumentError("timeout must be above 0 seconds.")
-        if self.resources is None:
-            return
+        if self.resources is not None:
+            self._check_resources()
+        if self.device == "gpu" and self._is_spread and not self._reserved.get("GPU"):
+            raise ArgumentError('Spread GPU readers need a share, like resources={"GPU": 0.5}.')
+
+    def _check_resources(self) -> None:
         if not isinstance(self.resources, Mapping):
             raise ArgumentTypeError(f'resources must be like {{"CPU": 4}}, not {self.resources!r}.')
         for name, amount in self.resources.items():
@@ -51,12 +57,24 @@ class Readers:
         if self.placement == "local":
             raise ArgumentError('Local readers reserve nothing. Set placement="spread" as well.')
 
-    def _layout(self, cores: int) -> tuple[int, int]:
-        """How many readers, with how many threads each, for a shard that has this many cores."""
-        count = self.per_shard
-        if count is None:
-            # Processes scale best, but each holds its own copy of torch and DALI.
-            count = cores // -(-cores // _MOST_DEFAULT_READERS)
-        if self.placement == "spread" and count:
-            return count, self.threads or max(int((self.resources or {}).get("CPU", 1)), 1)
-        return count, self.threads or max(cores // max(count, 1), 1)
+    @property
+    def _is_spread(self) -> bool:
+        return self.placement == "spread" and self.per_shard != 0
+
+    @property
+    def _reserved(self) -> dict[str, float]:
+        """By each spread reader."""
+        return dict(self.resources or {"CPU": 1})
+
+    def _count(self, room: int, on_gpu: bool) -> int:
+        """How many readers a shard gets that has `room` cores, or places for spread readers."""
+        if self.per_shard is not None:
+            return self.per_shard
+        if on_gpu or self._is_spread:
+            return min(room, _MOST_DEFAULT_GPU_READERS if on_gpu else _MOST_DEFAULT_READERS)
+        # Processes scale best, but each holds its own copy of torch and DALI.
+        return room // -(-room // _MOST_DEFAULT_READERS)
+
+    def _threads(self, room: int, count: int) -> int:
+        cores = int(self._reserved.get("CPU", 1)) if self._is_spread else room // count
+        return self.threads or max(cores, 1)

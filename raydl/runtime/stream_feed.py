@@ -21,7 +21,7 @@ class StreamFeed(Feed):
         self._exchange = exchange
         self._part = part = assignment.part
         positions = part.positions(part.batch_size)
-        cuts = self._pool.cuts or [0, len(positions)]
+        cuts = self.pool.cuts or [0, len(positions)]
         self._positions = [positions[start:stop] for start, stop in itertools.pairwise(cuts)]
         self._next_to_send = Position(0, 0)
         self._fresh = True
@@ -39,7 +39,7 @@ class StreamFeed(Feed):
                 lanes = np.unique(lanes_of(positions, part.batch_size, part.lanes)).tolist()
                 windows = self._exchange.windows(at, lanes)
             request = StreamRequest(at, count, part, positions, windows)
-            calls.append((self._pool.send(reader, request), range(count)))
+            calls.append((self.pool.send(reader, request), range(count)))
         self._next_to_send, self._fresh = Position(at.epoch, at.step + count), False
         return Group([Position(at.epoch, at.step + n) for n in range(count)], list(calls))
 
@@ -71,10 +71,10 @@ class StreamFeed(Feed):
         return delivery._replace(ticket=delivery.ticket._replace(global_size=size))
 
     def _filler(self, at: Position, reader: int, positions: np.ndarray) -> Result:
-        call = self._pool.send(
+        call = self.pool.send(
             reader, StreamRequest(at, 1, self._part, positions, None, filler=True)
         )
-        (result,) = self._pool.receive(call, lambda: self._describe(at)).results
+        (result,) = self.pool.receive(call, lambda: self._describe(at)).results
         if isinstance(result, BaseException):
             raise result
         return result

@@ -34,8 +34,8 @@ class Tickets:
                 if needed:
                     raise
                 deal = None
-            if deal and deal.tickets:
-                self._dealt.extend(deal.tickets)
+            if deal and len(deal.sizes):
+                self._dealt.extend(deal.tickets(self._part))
                 self._advance(deal.after)
         return [self._dealt.popleft() for _ in range(min(most, len(self._dealt)))]
 

@@ -3,13 +3,14 @@
 import io
 import pickle
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from ray import cloudpickle
 
-from raydl.collate.results import Untouched
+from raydl import tree
+from raydl.collate.results import DeviceImages, Untouched
 from raydl.errors import RaydlError, describe
 from raydl.reading.reader import Result
 from raydl.schema import is_tensor
@@ -73,6 +74,24 @@ def unpack(result: Any) -> Result | BaseException:
         if isinstance(result.fields, Packed)
         else result
     )
+
+
+def device_tensors(results: list[Any]) -> list[Any]:
+    """The GPU tensors in a reply's results, or whatever travels in their place."""
+    leaves = (leaf for r in results if isinstance(r, Result) for _, leaf in tree.leaves(r.fields))
+    return [leaf.images for leaf in leaves if isinstance(leaf, DeviceImages)]
+
+
+def with_device_tensors(results: list[Any], tensors: list[Any]) -> list[Any]:
+    remaining = iter(tensors)
+
+    def swap(_: tree.Path, leaf: Any) -> Any:
+        return replace(leaf, images=next(remaining)) if isinstance(leaf, DeviceImages) else leaf
+
+    return [
+        r._replace(fields=tree.map_leaves(r.fields, swap)) if isinstance(r, Result) else r
+        for r in results
+    ]
 
 
 class _TensorPickler(cloudpickle.CloudPickler):

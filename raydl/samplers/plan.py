@@ -13,6 +13,7 @@ from raydl.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from raydl.samplers.base import Epoch, GlobalBatch, Sampler
 
 _INDICES_A_BLOCK = 1 << 18
+_INDICES_A_RANK = 1 << 11  # So that calls to the coordinator grow with the indices, not the ranks.
 _MOST_STEPS_A_BLOCK = 256
 
 
@@ -35,10 +36,10 @@ class Order:
     batch_size: int
     seed: int
 
-    @property
-    def steps_a_block(self) -> int:
+    def steps_a_block(self, ranks: int = 1) -> int:
         """How many steps are worth computing, or sending, at once."""
-        return min(max(_INDICES_A_BLOCK // self.batch_size, 8), _MOST_STEPS_A_BLOCK)
+        indices = max(_INDICES_A_BLOCK, _INDICES_A_RANK * ranks)
+        return min(max(indices // self.batch_size, 8), _MOST_STEPS_A_BLOCK)
 
     def epoch(self, number: int) -> Epoch:
         return Epoch(number, self.size, self.batch_size, self.seed)
@@ -98,7 +99,7 @@ class Plan:
         raise OutOfRangeError(f"Epoch {self._epoch} has no step {step}.")
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        count = self._order.steps_a_block
+        count = self._order.steps_a_block()
         for start in itertools.count(0, count):
             block = self._order.block(self._epoch, start, count, self._drop)
             yield from (batch.indices.copy() for batch in block.batches)

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.samplers.base import GlobalBatch
 from raydl.samplers.plan import Position
 
 SLICINGS = ("contiguous", "strided")
@@ -61,26 +60,30 @@ class Slice:
     def size(self) -> int:
         return len(self.positions(self.batch_size))
 
-    @cached_property
-    def _full(self) -> np.ndarray:
-        """One array for all the tickets of a deal, so that it is sent once."""
-        return self.positions(self.batch_size)
-
     def positions(self, rows: int) -> np.ndarray:
         """This part's places in a global batch of `rows` real rows."""
+        return self._full if rows == self.batch_size else self._positions(rows)
+
+    def rows(self, rows: int) -> np.ndarray:
+        """For each of those places, the real row that it holds or, as a filler, repeats."""
+        positions = self.positions(rows)
+        if rows == self.batch_size:
+            return positions
+        # With lanes, fillers that repeated many rows would have a rank read the lanes of all.
+        return np.minimum(positions, rows - 1) if self.lanes else positions % rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_full"}
+
+    @cached_property
+    def _full(self) -> np.ndarray:
+        """One array for all the tickets of a call, so that it is sent once."""
+        return self._positions(self.batch_size)
+
+    def _positions(self, rows: int) -> np.ndarray:
         total = self.batch_size if self.last_batch == "pad" else max(rows, self.count)
         if self.slicing == "strided":
             return np.arange(self.number, total, self.count)
         share, extra = divmod(total, self.count)
         start = self.number * share + min(self.number, extra)
         return np.arange(start, start + share + (self.number < extra))
-
-    def ticket(self, batch: GlobalBatch, at: Position, after: Position) -> Ticket:
-        rows = len(batch.indices)
-        if rows == self.batch_size and batch.began is None:
-            return Ticket(at, after, batch.indices[self._full], self._full, None, rows)
-        positions = self.positions(rows)
-        # With lanes, fillers that repeated many rows would have a rank read the lanes of all.
-        real = np.minimum(positions, rows - 1) if self.lanes else positions % rows
-        began = None if batch.began is None else batch.began[real]
-        return Ticket(at, after, batch.indices[real], positions, began, rows)

@@ -37,6 +37,9 @@ class Archive(Source):
     def _fingerprint(self) -> str:
         return f"{type(self).__name__}({self._files.fingerprint()})"
 
+    def _local_paths(self) -> list[str]:
+        return self._files.local_paths()
+
     def _file(self, index: int) -> str:
         return str(self._files[self._file_numbers(index)])
 

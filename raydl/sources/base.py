@@ -94,6 +94,10 @@ class Source(ABC):
         """Where a sample is stored, for error messages."""
         return None
 
+    def _local_paths(self) -> list[str]:
+        """Files or folders on the local disk that every reader's node must have."""
+        return []
+
     def _schema(self) -> Tree | None:
         """The schema of the samples, or `None` if it cannot be told."""
         example = self._example()
@@ -185,6 +189,9 @@ class Selection(Source):
 
     def _file(self, index: int) -> str | None:
         return self._parent._file(int(self._indices[index]))
+
+    def _local_paths(self) -> list[str]:
+        return self._parent._local_paths()
 
     def _schema(self) -> Tree | None:
         return self._parent._schema()

@@ -70,6 +70,9 @@ class Concat(Source):
         parts = ", ".join(f"{len(part)} of {part._fingerprint()}" for part in self._parts)
         return f"Concat({parts})"
 
+    def _local_paths(self) -> list[str]:
+        return [path for part in self._parts for path in part._local_paths()]
+
     def _file(self, index: int) -> str | None:
         ((domain, _, inside),) = self._by_domain(np.array([index]))
         return self._parts[domain]._file(int(inside[0]))

@@ -109,6 +109,9 @@ class ImageFolder(Source):
     def _fingerprint(self) -> str:
         return f"ImageFolder({self._files.fingerprint()})"
 
+    def _local_paths(self) -> list[str]:
+        return self._files.local_paths()
+
     def _file(self, index: int) -> str:
         return self.paths[index]
 

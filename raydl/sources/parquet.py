@@ -67,6 +67,9 @@ class Parquet(ChunkedSource):
     def _fingerprint(self) -> str:
         return f"Parquet({self._files.fingerprint()})"
 
+    def _local_paths(self) -> list[str]:
+        return self._files.local_paths()
+
     def _file(self, index: int) -> str:
         return str(self._files[self._groups[self._chunk_of(index), 0]])
 

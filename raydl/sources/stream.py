@@ -213,6 +213,9 @@ class Stream:
         settings |= {"preprocess": len(self._functions), "fingerprint": " ".join(marks) or None}
         return f"{fingerprint.of_call('Stream', settings)} of {self._files.fingerprint()}"
 
+    def _local_paths(self) -> list[str]:
+        return self._files.local_paths()
+
     def _file(self, origin: int) -> str:
         return str(self._files[origin >> _ROW_BITS])
 

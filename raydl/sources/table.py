@@ -61,6 +61,9 @@ class Table(Source):
     def _fingerprint(self) -> str:
         return f"Table(numbers #{arrow.digest_of_numbers(self._table)})"
 
+    def _local_paths(self) -> list[str]:
+        return [folder for each in self._templates.values() if (folder := each.local_folder())]
+
     def _file(self, index: int) -> str | None:
         files = [file for own in self._files(np.array([index])).values() for file in own if file]
         return ", ".join(map(str, files)) or None
@@ -110,6 +113,14 @@ class _Template:
             if name not in existing:
                 raise no_such_column(name, existing)
         self._locate = Locator(filesystem)
+
+    def local_folder(self) -> str | None:
+        """The folder before the first column's name."""
+        folder = os.path.dirname(self._parts[0][0])
+        if not folder or "://" in self._parts[0][0]:
+            return None
+        store, path = self._locate(folder)
+        return None if store.is_remote else path
 
     def file(self, row: dict[str, Any]) -> File | None:
         if any(value is None for value in row.values()):

@@ -10,10 +10,11 @@ from raydl.columns import Columns, Samples, as_rows
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.failure import Failure
 from raydl.transforms.base import Transform, Turn
-from raydl.transforms.custom import Dali
+from raydl.transforms.custom import Dali, Map
+from raydl.transforms.decode import Decode
 from raydl.transforms.pixels.picture import Pixels, Render
 from raydl.transforms.settling import settle
-from raydl.tree import Tree
+from raydl.tree import Fields, Tree
 
 
 class Chain:
@@ -28,6 +29,18 @@ class Chain:
                     f"transform holds {step!r}, which is no raydl transform. Wrap a function as "
                     'Map(fn), or one from torchvision as Map(fn, field="image").'
                 )
+
+    def decoded_for_good(self) -> list[Fields]:
+        """The fields that are decoded; none if a Python function may then take their pixels."""
+        decoded: list[Fields] = []
+        for step in self.steps:
+            if isinstance(step, Decode):
+                decoded.append(step.field)
+            elif isinstance(step, Map) and any(
+                not step.field or f.may_overlap(step.field) for f in decoded
+            ):
+                return []
+        return decoded
 
     def check(self, fields: Tree, example: Callable[[], Tree | None]) -> Tree | None:
         """The schema of the transformed samples, or `None` if it cannot be told."""

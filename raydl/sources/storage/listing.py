@@ -61,6 +61,11 @@ class Listing:
         root = self.store.scheme + self.paths.prefix
         return repr(str(self[0])) if len(self) == 1 else f"{len(self):,} files in {root!r}"
 
+    def local_paths(self) -> list[str]:
+        if self.store.is_remote:
+            return []
+        return [self[0].path if len(self) == 1 else self.paths.prefix.rstrip("/") or "/"]
+
     def fingerprint(self) -> str:
         digest = fingerprint.digest(self.paths.data, self.paths.offsets, self.sizes)
         return f"names and sizes #{digest}"

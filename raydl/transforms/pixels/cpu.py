@@ -47,7 +47,7 @@ class CpuRenderer(Renderer):
     def _run_custom(self, jobs: list[Job], custom: list[Any]) -> list[Pixels]:
         from raydl.transforms.pixels.graph import GraphRenderer
 
-        self._graph = self._graph or GraphRenderer("cpu")
+        self._graph = self._graph or GraphRenderer()
         ready = self._run([job._replace(passes=job.passes[:-1]) for job in jobs])
         images = [each.chw().transpose(1, 2, 0) if each.levels else each.array for each in ready]
         return self._graph._run(

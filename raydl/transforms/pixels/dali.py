@@ -14,9 +14,9 @@ COLOUR_SPACES = {"RGB": types.RGB, "BGR": types.BGR, "L": types.GRAY}
 class FedPipeline:
     """A DALI graph with one output, whose inputs are named `external_source` nodes."""
 
-    def __init__(self, define: Callable[[], Any], device: str = "cpu") -> None:
+    def __init__(self, define: Callable[[], Any], gpu: int | None = None, threads: int = 1) -> None:
         self._define = define
-        self._device = device
+        self._gpu, self._threads = gpu, threads
         self._pipeline: Any = None
 
     def run(self, inputs: dict[str, Any]) -> Any:
@@ -28,11 +28,10 @@ class FedPipeline:
         return output
 
     def _build(self) -> Any:
-        on_gpu = self._device == "gpu"
         pipeline = Pipeline(
             batch_size=MOST_A_RUN,
-            num_threads=1,
-            device_id=0 if on_gpu else None,
+            num_threads=self._threads,
+            device_id=self._gpu,
             prefetch_queue_depth=1,
         )
         with pipeline:

@@ -14,11 +14,12 @@ from raydl.transforms.pixels.renderer import Job, Renderer
 
 
 class GraphRenderer(Renderer):
-    """`device` is "gpu" for the mixed decoder and GPU operators, or "cpu" for the same graph
-    on DALI's CPU operators."""
+    """With a GPU's number it uses the mixed decoder and GPU operators. Without one, the same
+    graph runs on DALI's CPU operators."""
 
-    def __init__(self, device: str = "cpu") -> None:
-        self._device = device
+    def __init__(self, gpu: int | None = None, threads: int = 1) -> None:
+        self._gpu, self._threads = gpu, threads
+        self._backend = "cpu" if gpu is None else "gpu"
         self._pipelines: dict[Hashable, dali.FedPipeline] = {}
 
     def _signature(self, job: Job) -> Hashable:
@@ -30,12 +31,16 @@ class GraphRenderer(Renderer):
     def _run(self, jobs: list[Job]) -> list[Pixels]:
         if jobs[0].mode in (MASK, MASKS):  # Labels come in dtypes that DALI cannot resample.
             return [job.finish(job.window_pixels()) for job in jobs]
+        output = self._output(jobs).as_cpu()
+        return [Pixels(np.array(output[number])) for number in range(len(jobs))]
+
+    def _output(self, jobs: list[Job]) -> Any:
         signature = self._signature(jobs[0])
         nodes = [_nodes(job) for job in jobs]
         jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
         if signature not in self._pipelines:
             define = partial(self._define, jobs[0].mode if jpegs else None, nodes[0])
-            self._pipelines[signature] = dali.FedPipeline(define, self._device)
+            self._pipelines[signature] = dali.FedPipeline(define, self._gpu, self._threads)
 
         if jpegs:
             inputs = dali.region_inputs(jpegs, [job.frame.window for job in jobs])
@@ -44,14 +49,13 @@ class GraphRenderer(Renderer):
         for number, alike in enumerate(zip(*nodes, strict=True)):
             for name in alike[0].fed:
                 inputs[f"{name}_{number}"] = [node.fed[name] for node in alike]
-        output = self._pipelines[signature].run(inputs).as_cpu()
-        return [Pixels(np.array(output[number])) for number in range(len(jobs))]
+        return self._pipelines[signature].run(inputs)
 
     def _define(self, jpeg_mode: str | None, nodes: list[Node]) -> Any:
         if jpeg_mode:
-            image = dali.decode_regions(jpeg_mode, self._device)
+            image = dali.decode_regions(jpeg_mode, self._backend)
         else:
-            image = fn.external_source(name="pixels", layout="HWC", device=self._device)
+            image = fn.external_source(name="pixels", layout="HWC", device=self._backend)
         for number, node in enumerate(nodes):
             fed = {name: fn.external_source(name=f"{name}_{number}") for name in node.fed}
             image = node.build(image, *node.fixed, **fed)

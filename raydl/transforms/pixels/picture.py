@@ -67,13 +67,17 @@ class Pixels:
     mode: str = ""
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
     def is_photo(self) -> bool:
         return self.mode not in (MASK, MASKS)
 
     @property
     def kind(self) -> schema.Image | schema.Array:
         if self.is_photo:
-            return schema.Image(self.array.shape[2], self.dtype.name)
+            return schema.Image(self.shape[2], self.dtype.name)
         return schema.Array(self.dtype, (None,) * (2 if self.mode == MASK else 3))
 
     @property
@@ -86,6 +90,30 @@ class Pixels:
         if self.levels is None:
             return planes[0].copy() if self.mode == MASK else planes.copy()
         return apply_levels(planes, self.levels, np.empty(planes.shape, np.float32), axis=0)
+
+
+class DevicePixels(Pixels):
+    """A rendered image on a GPU. It comes to the host only if something asks for its array."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Any, levels: ops.Levels | None) -> None:
+        self.tensor, self.levels, self.mode = tensor, levels, ""
+
+    @property
+    def array(self) -> np.ndarray:  # type: ignore[override]
+        return self.tensor.cpu().numpy()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float32 if self.levels else schema.dtype_name(self.tensor.dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pixels, (self.array, self.levels)
 
 
 Render = Callable[[list[Picture]], list[Pixels | Failure]]

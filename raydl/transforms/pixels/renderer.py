@@ -1,4 +1,4 @@
-"""What the two renderers share: grouping pictures into DALI runs, and isolating bad ones."""
+"""What the renderers share: grouping pictures into DALI runs, and isolating bad ones."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
@@ -22,6 +22,17 @@ class Job(NamedTuple):
     frame: Frame
     passes: list[ops.Op]
 
+    @classmethod
+    def of(cls, picture: Picture) -> "Job":
+        return cls(
+            picture.origin, picture.origin_mode, *fuse(picture.origin_size, picture.recorded)
+        )
+
+    @property
+    def last_levels(self) -> ops.Levels | None:
+        last = self.passes[-1] if self.passes else None
+        return last if isinstance(last, ops.Levels) else None
+
     @property
     def jpeg(self) -> bytes | None:
         """The file, if it is one for DALI to decode."""
@@ -43,8 +54,8 @@ class Job(NamedTuple):
         """All that follows the window, with the CPU's kernels."""
         pixels = kernels.finish_frame(self.frame, window)
         for op in self.passes:
-            if op is self.passes[-1] and isinstance(op, ops.Levels):
-                return Pixels(pixels, op)
+            if op is self.last_levels:
+                return Pixels(pixels, self.last_levels)
             pixels = kernels.run(op, pixels)
         return Pixels(pixels, mode=self.mode)
 
@@ -57,7 +68,7 @@ class Renderer(ABC):
     """Turns pictures into pixels. Each thread needs a renderer of its own."""
 
     def render(self, pictures: list[Picture]) -> list[Pixels | Failure]:
-        jobs = [Job(p.origin, p.origin_mode, *fuse(p.origin_size, p.recorded)) for p in pictures]
+        jobs = list(map(Job.of, pictures))
         results: dict[int, Pixels | Failure] = {}
         for numbers in self._runs(jobs):
             results.update(zip(numbers, self._isolating([jobs[n] for n in numbers]), strict=True))
@@ -95,4 +106,7 @@ class Renderer(ABC):
                 return [result for job in jobs for result in self._isolating([job])]
             if jobs[0].jpeg is not None:  # Pillow has the last word on whether a file is bad.
                 return self._isolating([jobs[0].for_pillow()])
-            return [Failure(error)]
+            return [self._failure(jobs[0], error)]
+
+    def _failure(self, job: Job, error: Exception) -> Failure:
+        return Failure(error)

@@ -1,0 +1,21 @@
+# From the top of the repository: docker build -f cluster/Dockerfile -t raydl .
+# One image serves CPU and GPU nodes: the wheels of torch and DALI bring their CUDA libraries.
+FROM python:3.11-slim-bookworm
+
+# KubeRay's probes use wget, and Ray's cluster launcher uses rsync and ssh.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends openssh-client rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /app
+COPY pyproject.toml README.md ./
+COPY raydl raydl
+RUN pip install --no-cache-dir . "ray[default]==2.61.0" boto3
+COPY cluster/loopback.py cluster/
+COPY examples examples
+
+RUN useradd --create-home --uid 1000 ray
+USER 1000
+ENV PYTHONPATH=/app \
+    RAY_AUTH_MODE=token \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
