@@ -12,7 +12,7 @@ import numpy as np
 import raydl
 from benchmarks.harness import start_ray
 from benchmarks.kills import kill_and_compare
-from benchmarks.memory import private_megabytes, readers_megabytes
+from benchmarks.usage import private_megabytes, readers_megabytes
 from examples.shapes import draw_folder
 from raydl import sources
 from raydl import transforms as T

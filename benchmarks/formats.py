@@ -10,7 +10,7 @@ from pathlib import Path
 import raydl
 from benchmarks.harness import compare, start_ray, steady_rate
 from benchmarks.images import BATCH_SIZE, SKIPPED, augmentation, photos_in, touch
-from benchmarks.memory import readers_megabytes
+from benchmarks.usage import readers_megabytes
 from cluster import s3
 from raydl import sources
 from tests.writers import TFRECORD_COLUMNS, write_all

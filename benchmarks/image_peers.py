@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from benchmarks.harness import CORES
+from raydl.transforms.pixels import encoded
+from raydl.transforms.pixels.ops import Crop
 
 SIDE = 224
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -24,34 +28,75 @@ class Work:
     paths: list[str]
     labels: list[int]
     batch_size: int
-    normalize: bool
+    normalize: bool = False
+    validation: bool = False
 
     def transform(self, from_pillow: bool = False) -> v2.Compose:
         steps = [v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()]
+        steps = [v2.Resize(256), v2.CenterCrop(SIDE)] if self.validation else steps
         steps += [v2.PILToTensor()] if from_pillow else []
         steps += [v2.ToDtype(torch.float32, scale=True)] if self.normalize else []
         steps += [v2.Normalize(MEAN, STD, inplace=True)] if self.normalize else []
         return v2.Compose(steps)
 
 
+def open_whole(path: str) -> Image.Image:
+    return Image.open(path).convert("RGB")
+
+
+def open_draft(path: str) -> Image.Image:
+    """At a quarter of a 12-megapixel photo's width, as `max_side=1024` gives."""
+    image = Image.open(path)
+    image.draft("RGB", (image.width // 4, image.height // 4))
+    image.load()
+    return image
+
+
 class _Files(Dataset):
-    def __init__(self, work: Work, pillow: bool) -> None:
-        self.work, self.pillow, self.transform = work, pillow, work.transform(pillow)
+    def __init__(self, work: Work, load: Callable[[str], Any]) -> None:
+        self.work, self.load = work, load
 
     def __len__(self) -> int:
         return len(self.work.paths)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        path = self.work.paths[index]
-        image = Image.open(path).convert("RGB") if self.pillow else decode_image(path, "RGB")
-        return self.transform(image), self.work.labels[index]
+        return self.load(self.work.paths[index]), self.work.labels[index]
 
 
-def data_loader(work: Work, pillow: bool) -> Epoch:
+def data_loader(work: Work, pillow: Callable[[str], Image.Image] | None = None) -> Epoch:
+    transform, decode = work.transform(bool(pillow)), pillow or partial(decode_image, mode="RGB")
+    return _in_workers(work, lambda path: transform(decode(path)))
+
+
+def drafting_alone(work: Work) -> Epoch:
+    """With raydl's decoder, at a quarter of the size and only down to each crop's last row."""
+
+    def decode(path: str) -> int:
+        file = encoded.read_header(Path(path).read_bytes())
+        window = v2.RandomResizedCrop(SIDE).make_params([torch.empty(0, 756, 1008)])
+        return len(encoded.decode_with_pillow(file._replace(shrink=4), "RGB", Crop(**window)))
+
+    return _in_workers(work, decode)
+
+
+def _in_workers(work: Work, load: Callable[[str], Any]) -> Epoch:
     loader = DataLoader(
-        _Files(work, pillow), work.batch_size, True, num_workers=CORES, persistent_workers=True
+        _Files(work, load), work.batch_size, True, num_workers=CORES, persistent_workers=True
     )
     return lambda: (images for images, _ in loader)
+
+
+def decoding_alone(work: Work) -> Epoch:
+    """Only of each crop's region. It delivers nothing."""
+    from nvidia.dali import Pipeline, fn
+
+    pipeline = Pipeline(batch_size=work.batch_size, num_threads=CORES, device_id=None)
+    with pipeline:
+        jpegs, _ = fn.readers.file(files=work.paths, labels=work.labels, random_shuffle=True)
+        decode = fn.decoders.image if work.validation else fn.decoders.image_random_crop
+        pipeline.set_outputs(decode(jpegs))
+    pipeline.build()
+    return lambda: (pipeline.run()[0] for _ in range(len(work.paths) // work.batch_size))
 
 
 def dali_alone(work: Work) -> Epoch:
@@ -86,6 +131,10 @@ def ray_data_as_documented(work: Work) -> Epoch:
 
 
 def ray_data_tuned(work: Work) -> Epoch:
+    return _ray_epoch(tuned_dataset(work), work)
+
+
+def tuned_dataset(work: Work) -> ray.data.Dataset:
     """Only paths are shuffled, and no full-size image passes through Arrow."""
     transform = work.transform()
 
@@ -97,7 +146,7 @@ def ray_data_tuned(work: Work) -> Epoch:
     rows = [{"path": work.paths[index], "label": work.labels[index]} for index in order]
     blocks = len(rows) // (2 * work.batch_size)
     dataset = ray.data.from_items(rows, override_num_blocks=blocks).randomize_block_order()
-    return _ray_epoch(dataset.map_batches(load, batch_size=work.batch_size), work)
+    return dataset.map_batches(load, batch_size=work.batch_size)
 
 
 def _ray_epoch(dataset: ray.data.Dataset, work: Work) -> Epoch:

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import raydl
 from benchmarks.harness import compare, start_ray, whole_rate
-from benchmarks.memory import readers_megabytes
 from benchmarks.tables import BATCH_SIZE, BUFFER, touch, write_rows
+from benchmarks.usage import readers_megabytes
 from examples import next_item
 from raydl import sources
 

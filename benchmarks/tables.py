@@ -13,7 +13,7 @@ import torch
 import raydl
 from benchmarks.counting import CountingFileSystem
 from benchmarks.harness import compare, start_ray, whole_rate
-from benchmarks.memory import readers_megabytes
+from benchmarks.usage import readers_megabytes
 from raydl import samplers, sources
 
 ROWS, BATCH_SIZE, BUFFER = 2_000_000, 4096, 250_000

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -106,3 +107,15 @@ def as_call(instance: Any) -> str:
     """A repr from the public attributes."""
     shown = (f"{name}={value!r}" for name, value in vars(instance).items() if name[0] != "_")
     return f"{type(instance).__name__}({', '.join(shown)})"
+
+
+def byte_size(name: str, value: Any, least: int) -> int:
+    """From a number of bytes, or a text like "8GB" or "1.5 GiB"."""
+    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(value).strip().upper())
+    if match is None:
+        raise ArgumentError(f'{name} must be a size such as "8GB", not {value!r}.')
+    power = "KMGT".index(match[2]) + 1 if match[2] else 0
+    size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    if size < least:
+        raise ArgumentError(f'{name}={value!r} is only {size} bytes. Give a unit, as in "8GB".')
+    return size

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+IDLE_BUFFERS = 16
 _SMALLEST_POOLED = 1 << 18
 _ALIGNMENT = 64
 
@@ -43,6 +44,9 @@ class BufferPool:
             if size <= memory.size <= 2 * size:
                 return memory
             self._idle.append(memory)
+        return self._allocate(size)
+
+    def _allocate(self, size: int) -> np.ndarray:
         memory = np.empty(size + _ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _ALIGNMENT
         return memory[start : start + size]

@@ -40,6 +40,10 @@ class DataError(RaydlError, ValueError):
     """A file is damaged, or does not fit the others."""
 
 
+class CacheError(StorageError):
+    """Shared memory is too small for the cache."""
+
+
 class GpuError(RaydlError, RuntimeError):
     """There is no GPU, or it does not work."""
 

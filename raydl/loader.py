@@ -168,6 +168,10 @@ class Loader(TrainDataset):
         """What `iter(loader)` has delivered, and how long it kept the caller waiting."""
         return self._own.stats()
 
+    def metrics(self) -> dict[str, Any]:
+        """The figures of `stats()`."""
+        return self._own.figures.metrics()
+
     def plan(self, epoch: int = 0) -> Plan:
         """An epoch's global batches as indices, with no Ray and no sample read."""
         if isinstance(self._order.sampler, StreamLanes):

@@ -11,14 +11,15 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 
 Path = tuple[str | int, ...]
 Tree = Any
+_CONTAINERS = (dict, tuple, list)
 
 
 def is_branch(node: Any) -> bool:
     """A list of numbers or strings is one value, such as token IDs; other lists are structure."""
-    if isinstance(node, dict | tuple):
-        return True
-    if not isinstance(node, list):
+    if not isinstance(node, _CONTAINERS):
         return False
+    if not isinstance(node, list):
+        return True
     while isinstance(node, list | tuple) and node:
         node = node[0]
     return not (node is None or isinstance(node, numbers.Number | np.bool_ | str | list | tuple))
@@ -46,7 +47,9 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(tree: Tree, change: Callable[[Path, Any], Any], path: Path = ()) -> Tree:
-    if type(tree) is np.ndarray or not is_branch(tree):
+    if type(tree) is dict:
+        return {name: map_leaves(node, change, (*path, name)) for name, node in tree.items()}
+    if not is_branch(tree):
         return change(path, tree)
     return rebuild(tree, [map_leaves(node, change, (*path, name)) for name, node in children(tree)])
 
@@ -91,6 +94,13 @@ def as_sample(value: Any) -> Tree:
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def _is_flat(fields: dict[Any, Any]) -> bool:
+    for name, value in fields.items():
+        if isinstance(value, _CONTAINERS) or type(name) is not str or "." in name:
+            return False
+    return True
 
 
 class Fields:
@@ -139,6 +149,9 @@ class Fields:
 
     def replace(self, tree: Tree, change: Callable[[Path, Any], Any]) -> Tree:
         """A copy of the tree with `change` applied to each part named. Every name must exist."""
+        name = self.names[0]
+        if type(tree) is dict and len(self.names) == 1 and name in tree and _is_flat(tree):
+            return {**tree, name: change((name,), tree[name])}  # The usual case, done quickly.
         found: set[str] = set()
         changed = self._replace(tree, change, (), found)
         if len(found) < len(self.names):

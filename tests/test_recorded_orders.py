@@ -85,7 +85,7 @@ def record_transform(name):
 def record_keys():
     made = sampler_cases.case("shuffled", seed=5)
     ticket = made._own._live_feed().tickets.take(2, needed=True)[1]
-    keys = made._recipe.sample_keys(ticket).tolist()
+    keys = made._recipe.sample_keys([ticket]).tolist()
     return [keys, Draws(keys[0], 1, "cams.0.image").uniform()]
 
 

@@ -7,19 +7,17 @@ import numpy as np
 
 from raydl import arguments, tree
 from raydl.batch import make_batch
-from raydl.buffers import BufferPool
+from raydl.buffers import IDLE_BUFFERS, BufferPool
 from raydl.collate.results import DeviceImages, RaggedBatch, Unscaled, Untouched
 from raydl.columns import Jagged, PerSample
 from raydl.errors import ArgumentError
 from raydl.schema import is_tensor
 from raydl.tree import Path, Tree
 
-_IDLE_BUFFERS = 16
-
 
 class Arrival:
     def __init__(self) -> None:
-        self._buffers = BufferPool(_IDLE_BUFFERS)
+        self._buffers = BufferPool(IDLE_BUFFERS)
 
     def numpy(self, fields: Tree, attributes: dict[str, Any]) -> Any:
         if isinstance(fields, Untouched):
@@ -36,6 +34,8 @@ class Arrival:
     ) -> Any:
         if isinstance(fields, Untouched):
             return place_all(fields.value, device, pin_memory)
+        if str(device) == "cpu" and dtypes is None and not pin_memory and _is_plain(fields):
+            return make_batch(self._plain_tensors(fields), self._plain_tensors(attributes))
         _check_dtypes(dtypes, fields)
         tensors = self.tensors(fields, device, dtypes, pin_memory)
         return make_batch(tensors, self.tensors(attributes, device, None, pin_memory))
@@ -78,6 +78,15 @@ class Arrival:
 
         return tree.map_leaves(fields, convert)
 
+    def _plain_tensors(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The short way, since a small batch of a table costs little besides this."""
+        import torch
+
+        return {
+            name: torch.from_numpy(self._own(value)) if type(value) is np.ndarray else value
+            for name, value in fields.items()
+        }
+
     def _array(self, leaf: Any) -> Any:
         if isinstance(leaf, DeviceImages):
             leaf = leaf.on_host()
@@ -107,6 +116,12 @@ def place_all(value: Any, device: Any, pin_memory: bool) -> Any:
 
     return tree.map_leaves(
         value, lambda _, leaf: place(leaf, device, pin_memory) if is_tensor(leaf) else leaf
+    )
+
+
+def _is_plain(fields: Tree) -> bool:
+    return type(fields) is dict and all(
+        type(value) is np.ndarray and value.dtype.kind in "biufc" for value in fields.values()
     )
 
 

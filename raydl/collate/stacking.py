@@ -109,8 +109,17 @@ def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> Any:
     views = [image.array.transpose(axes) for image in images]
     stacked = pool.empty((len(views), *views[0].shape), views[0].dtype)
     for view, row in zip(views, stacked, strict=True):
-        np.copyto(row, view)
+        _copy_image(view, row)
     return stacked if levels is None else Unscaled(stacked, levels, axes.index(2))
+
+
+def _copy_image(view: np.ndarray, out: np.ndarray) -> None:
+    if view.strides[2] < 0 and view.itemsize == 1 and view.shape[2] % 8 == 0:
+        # NumPy reads bytes backwards slowly. Mirroring words, and swapping their bytes, is quick.
+        forwards = np.ascontiguousarray(view[:, :, ::-1])
+        np.copyto(out.view("<u8"), forwards.view(">u8")[:, :, ::-1])
+    else:
+        np.copyto(out, view)
 
 
 def as_pixels(value: Any) -> Pixels:

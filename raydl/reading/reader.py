@@ -1,8 +1,11 @@
 """Read, transform, collate."""
 
 import itertools
+import os
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,18 +14,20 @@ import numpy as np
 from raydl.buffers import BufferPool
 from raydl.columns import Columns, Excerpt, Samples, as_rows
 from raydl.failure import Failure, may_pass
+from raydl.randomness import key as hashed
 from raydl.reading.bad_samples import BadSample, Tolerance, TooManyBadSamples
+from raydl.reading.cache import Cache
 from raydl.reading.recipe import Recipe
 from raydl.reading.rendering import Rendering
 from raydl.reading.setup import Setup
 from raydl.samplers.ledger import Facts
-from raydl.samplers.slicing import Ticket
+from raydl.samplers.slicing import Ticket, indices_of, pack, unpack
 from raydl.sources.scratch import Scratch
 from raydl.sources.storage.retries import Patience
+from raydl.timing import timed
 from raydl.tree import Tree
 
 _ALL = slice(None)
-_IDLE_BUFFERS = 16
 _MOST_SUBSTITUTES_TRIED = 10_000
 
 
@@ -34,15 +39,16 @@ class Result(NamedTuple):
 
 
 class BaseReader(ABC):
-    def __init__(self, recipe: Recipe, setup: Setup) -> None:
+    def __init__(self, recipe: Recipe, setup: Setup, buffers: BufferPool) -> None:
         self.scratch = Scratch(recipe.window_steps, Patience.within(setup.timeout))
         # If set, it is told of each sample before work on it, to find one that ends the process.
         self.watch: Callable[[int | None], None] | None = None
         self._recipe = recipe
         self._source: Any = recipe.source
         self._stage = setup.stage
-        self._render = Rendering(setup.threads, setup.gpu)
-        self._buffers = BufferPool(_IDLE_BUFFERS)
+        self._render = Rendering(setup, _open_cache(recipe, setup))
+        self._counts: Counter[str] = Counter()
+        self._buffers = buffers
         self._tolerance = Tolerance(recipe.max_error_rate)
 
     @abstractmethod
@@ -51,9 +57,14 @@ class BaseReader(ABC):
     def check_gpu(self) -> None:
         self._render.check_gpu()
 
-    def take_counts(self) -> dict[str, float]:
+    def take_counts(self) -> Mapping[str, float]:
         """What has happened since the last time."""
-        return {**self.scratch.take_counts()}
+        counts = {**self.scratch.take_counts(), **self._render.counts, **self._counts}
+        if "decode_seconds" in counts and "transform_seconds" in counts:  # One is within the other.
+            counts["transform_seconds"] -= counts["decode_seconds"]
+        self._render.counts.clear()
+        self._counts.clear()
+        return counts
 
     def close(self) -> None:
         self._render.close()
@@ -68,13 +79,15 @@ class BaseReader(ABC):
         if not isinstance(samples, Columns) and Failure in set(map(type, samples)):
             samples, ticket = self._replace_bad(samples, keys, ticket)
         samples = self._recipe.with_meta(samples, ticket)
-        return self._recipe.collate(samples, ticket, self._buffers, self._stage), ticket
+        with timed(self._counts, "collate"):
+            return self._recipe.collate(samples, ticket, self._buffers, self._stage), ticket
 
     def _transform_rows(self, raw: Samples, keys: np.ndarray, rows: slice = _ALL) -> Samples:
         work = partial(
             self._recipe.chain.run, raw if rows is _ALL else raw[rows], keys[rows], self._render
         )
-        return self.scratch.patience.retrying(work, "what a transform needs", may_pass)
+        with timed(self._counts, "transform"):
+            return self.scratch.patience.retrying(work, "what a transform needs", may_pass)
 
     def _watched(self, indices: np.ndarray, work: Callable[[slice], Samples]) -> Samples:
         if self.watch:
@@ -100,7 +113,14 @@ class BaseReader(ABC):
 
 class Request(NamedTuple):
     tickets: Sequence[Ticket]
-    upcoming: Sequence[Ticket] = ()  # Storage is already asked for these.
+    upcoming: np.ndarray  # Indices that storage is already asked for.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpacked, (pack(self.tickets), self.upcoming)
+
+
+def _unpacked(packed: tuple[Any, ...], upcoming: np.ndarray) -> Request:
+    return Request(unpack(packed), upcoming)
 
 
 class Reader(BaseReader):
@@ -108,27 +128,29 @@ class Reader(BaseReader):
 
     def read(self, request: Request) -> Iterator[Result]:
         tickets = request.tickets
-        keys = [self._recipe.sample_keys(ticket) for ticket in tickets]
+        keys = self._recipe.sample_keys(tickets)
+        indices = indices_of(tickets)
         try:
-            for group in filter(None, request):
-                self._source._prepare(_indices(group), self.scratch)
-            raw = self._read(_indices(tickets), np.concatenate(keys))
+            for group in filter(len, (indices, request.upcoming)):
+                self._source._prepare(group, self.scratch)
+            raw = self._read(indices, keys)
         finally:
             self.scratch.end_call(len(tickets))
-        bounds = itertools.pairwise(np.cumsum([0, *map(len, keys)]).tolist())
-        for ticket, own_keys, (start, stop) in zip(tickets, keys, bounds, strict=True):
+        bounds = itertools.pairwise(np.cumsum([0, *(len(t.indices) for t in tickets)]).tolist())
+        for ticket, (start, stop) in zip(tickets, bounds, strict=True):
             if isinstance(raw, Columns) and self._recipe.is_plain:
                 yield Result(Excerpt(raw, start, stop))
                 continue
-            fields, served = self._finish(raw[start:stop], own_keys, ticket)
+            fields, served = self._finish(raw[start:stop], keys[start:stop], ticket)
             bad = self._tolerance.take_notes()
             self._tolerance.judge(stop - start)
             yield Result(fields, None if served is ticket else served, bad)
 
     def _read(self, indices: np.ndarray, keys: np.ndarray) -> Samples:
-        return self._watched(
-            indices, lambda rows: self._source._read(indices[rows], keys[rows], self.scratch)
-        )
+        with timed(self._counts, "read"):
+            return self._watched(
+                indices, lambda rows: self._source._read(indices[rows], keys[rows], self.scratch)
+            )
 
     def _substitute(self, index: int, key: np.ndarray) -> tuple[int, Tree]:
         for distance in range(1, min(len(self._source), _MOST_SUBSTITUTES_TRIED) + 1):
@@ -145,5 +167,9 @@ class Reader(BaseReader):
         )
 
 
-def _indices(tickets: Sequence[Ticket]) -> np.ndarray:
-    return np.concatenate([ticket.indices for ticket in tickets])
+def _open_cache(recipe: Recipe, setup: Setup) -> Cache | None:
+    """Loaders of one source share it, unless another installation's decoders would fill it."""
+    if not setup.cache_bytes:
+        return None
+    name = hashed(recipe.source._fingerprint(), sys.prefix, os.geteuid())
+    return Cache(f"{name:016x}", setup.cache_bytes)

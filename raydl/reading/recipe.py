@@ -1,5 +1,6 @@
 """Everything that decides what a ticket's batch holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,10 +58,17 @@ class Recipe:
         if isinstance(fields, dict) and (taken := [name for name in self.meta if name in fields]):
             raise ArgumentError(f"meta would overwrite the samples' own field {taken[0]!r}.")
 
-    def sample_keys(self, ticket: Ticket) -> np.ndarray:
+    def sample_keys(self, tickets: Sequence[Ticket]) -> np.ndarray:
         """The root of each row's random values. Nothing about ranks or readers goes into it."""
-        steps = ticket.at.step if ticket.began is None else ticket.began
-        return derive(derive(key("sample", self.seed, ticket.at.epoch), steps), ticket.positions)
+        rows = [len(ticket.positions) for ticket in tickets]
+        epochs = [ticket.at.epoch for ticket in tickets]
+        roots = {epoch: key("sample", self.seed, epoch) for epoch in set(epochs)}
+        if tickets[0].began is None:
+            steps = np.repeat([ticket.at.step for ticket in tickets], rows)
+        else:
+            steps = np.concatenate([ticket.began for ticket in tickets if ticket.began is not None])
+        by_step = derive(np.repeat(np.array([roots[e] for e in epochs], np.uint64), rows), steps)
+        return derive(by_step, np.concatenate([ticket.positions for ticket in tickets]))
 
     def attributes(self, ticket: Ticket) -> dict[str, Any]:
         """The attributes of a `Batch`, in NumPy."""

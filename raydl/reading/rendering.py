@@ -1,9 +1,13 @@
 """Spreads a batch's pictures over a reader's threads, or gives them to its GPU."""
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raydl.failure import Failure
+from raydl.reading import caching
+from raydl.reading.cache import Cache
+from raydl.reading.setup import Setup
 from raydl.transforms.pixels.picture import Picture, Pixels
 
 if TYPE_CHECKING:
@@ -13,36 +17,49 @@ _FEWEST_A_THREAD = 4
 
 
 class Rendering:
-    def __init__(self, threads: int, gpu: str | None) -> None:
-        self._threads = threads
-        self._on_gpu = None
-        if gpu:
-            from raydl.transforms.pixels.gpu import GpuRenderer
-
-            self._on_gpu = GpuRenderer(gpu, threads)
-        self._renderers: list[Renderer] = []
-        self._pool = ThreadPoolExecutor(threads, "raydl-render")
+    def __init__(self, setup: Setup, cache: Cache | None) -> None:
+        self.counts: Counter[str] = Counter()
+        self._setup, self._cache = setup, cache
+        self._renderers: list[Any] = []
+        self._pool = ThreadPoolExecutor(setup.threads, "raydl-render")
 
     def __call__(self, pictures: list[Picture]) -> list[Pixels | Failure]:
-        if self._on_gpu:
-            return self._on_gpu.render(pictures)
-        from raydl.transforms.pixels.cpu import CpuRenderer  # Tables never pay for DALI's import.
-
-        count = max(min(self._threads, len(pictures) // _FEWEST_A_THREAD), 1)
-        self._renderers += [CpuRenderer() for _ in range(count - len(self._renderers))]
-        if count == 1:
-            return self._renderers[0].render(pictures)
+        threads = 1 if self._setup.gpu else self._setup.threads  # There, DALI has the threads.
+        count = max(min(threads, len(pictures) // _FEWEST_A_THREAD), 1)
+        self._make_renderers(count)
         # After Ctrl-C, threads may still be using these renderers. The next call makes new ones.
         renderers, self._renderers = self._renderers, []
-        futures = [self._pool.submit(renderers[n].render, pictures[n::count]) for n in range(count)]
-        shares = [future.result() for future in futures]
+        spread = map if count == 1 else self._pool.map
+        shares = list(spread(self._render, renderers, [pictures[n::count] for n in range(count)]))
+        for renderer in renderers[:count]:
+            renderer.counts["decode_seconds"] /= count  # The threads ran side by side.
+            self.counts.update(renderer.counts)
+            renderer.counts.clear()
         self._renderers = renderers
         return [shares[n % count][n // count] for n in range(len(pictures))]
 
     def check_gpu(self) -> None:
-        if self._on_gpu:
-            self._on_gpu.check()
+        if self._setup.gpu:
+            self._make_renderers(1)
+            self._renderers[0].check()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        self._renderers, self._on_gpu = [], None
+        self._renderers, self._cache = [], None
+
+    def _render(self, renderer: "Renderer", pictures: list[Picture]) -> list[Pixels | Failure]:
+        if self._cache:
+            pictures = caching.through(self._cache, pictures, renderer.render, renderer.counts)
+        return renderer.render(pictures)
+
+    def _make_renderers(self, count: int) -> None:
+        """Only when there are pictures, so that tables never pay for importing torch and DALI."""
+        while len(self._renderers) < count:
+            if self._setup.gpu:
+                from raydl.transforms.pixels.gpu import GpuRenderer
+
+                self._renderers.append(GpuRenderer(self._setup.gpu, self._setup.threads))
+            else:
+                from raydl.transforms.pixels.cpu import CpuRenderer
+
+                self._renderers.append(CpuRenderer())

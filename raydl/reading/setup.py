@@ -11,3 +11,4 @@ class Setup:
     stage: Stage
     timeout: float
     gpu: str | None  # torch's name for it.
+    cache_bytes: int = 0

@@ -19,6 +19,7 @@ from raydl.samplers.ledger import Window
 from raydl.samplers.plan import Position
 from raydl.samplers.slicing import Slice, Ticket
 from raydl.sources.stream import Observer
+from raydl.timing import timed
 from raydl.tree import Tree
 
 
@@ -44,7 +45,8 @@ class StreamReader(BaseReader, Observer):
             return
         if request.windows is not None:
             self._open_lanes(request.at.epoch, request.part, request.windows)
-        (samples, origins), steps, positions = self._gather(request)
+        with timed(self._counts, "read"):
+            (samples, origins), steps, positions = self._gather(request)
         bounds = np.searchsorted(steps, np.arange(request.steps + 1)).tolist()
         all_real = np.ones(len(request.positions), bool)
         for step, (start, stop) in enumerate(itertools.pairwise(bounds), request.at.step):
@@ -128,7 +130,7 @@ class StreamReader(BaseReader, Observer):
             )
             samples, origins = reordered(joined(parts), order)
         ticket = _ticket(at, origins, positions, real)
-        return self._finish(samples, self._recipe.sample_keys(ticket), ticket)
+        return self._finish(samples, self._recipe.sample_keys([ticket]), ticket)
 
     def _substitute(self, index: int, key: np.ndarray) -> tuple[int, Tree]:
         samples, origins = self._first_good()

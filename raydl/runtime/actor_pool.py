@@ -2,19 +2,19 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ray
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 
-from raydl.collate.collation import Stage
 from raydl.errors import RaydlError, StalledError
-from raydl.reading.setup import Setup
 from raydl.runtime import cluster, waiting
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.pool import Call, Pool, ReaderLost, Reply
 from raydl.runtime.reader_actor import NotepadActor, ReaderActor
-from raydl.runtime.transport import unpack
+from raydl.runtime.shared_batches import Borrower, Claim
+from raydl.runtime.transport import unpack, with_arrays
 from raydl.samplers import lanes
 
 
@@ -35,12 +35,13 @@ class ActorPool(Pool):
             self.count = len(cuts) - 1
             self.cuts = cuts if self.count > 1 else []
         threads = readers._threads(room, self.count)
-        stage: Stage = "piece" if self.cuts else "whole"
-        self.setup = Setup(threads, stage, readers.timeout, assignment.gpu)
+        self.setup = assignment.setup(threads, "piece" if self.cuts else "whole")
         # Through the object store, the readers of a node share the source's arrays.
         self._recipe = ray.put(assignment.recipe)
         self._actors: dict[int, Any] = {}
         self._addresses: dict[int, Any] = {}
+        self._borrowers = {reader: Borrower() for reader in range(self.count)}
+        self._shares_memory = not readers._is_spread
         self._notepad: Any = None
         self._kill_all = weakref.finalize(self, _kill, self._actors, cluster.session())
         self._kill_all.atexit = False
@@ -48,7 +49,8 @@ class ActorPool(Pool):
             self._start(reader)
 
     def send(self, reader: int, request: Any) -> Call:
-        return self._call(reader, request, None)
+        claim = self._borrowers[reader].claim() if self._shares_memory else None
+        return self._call(reader, request, claim)
 
     def receive(self, call: Call, awaited: Callable[[], str]) -> Reply:
         try:
@@ -65,11 +67,23 @@ class ActorPool(Pool):
         except StalledError:
             self._start(call.reader)  # So that another pass does not queue behind the stuck one.
             raise
-        return reply._replace(results=list(map(unpack, reply.results)))
+        return reply._replace(results=self._borrowed(call, list(map(unpack, reply.results))))
 
     def close(self) -> None:
         self._kill_all()
+        self._borrowers.clear()
         self._notepad = None
+
+    def _borrowed(self, call: Call, results: list[Any]) -> list[Any]:
+        if not isinstance(call.loan, Claim):
+            return results
+        try:
+            return with_arrays(results, partial(self._borrowers[call.reader].borrow, call.loan))
+        except OSError as error:
+            # Its death would explain it. Unless sharing has worked before, so would a container.
+            self._shares_memory = any(each.has_worked for each in self._borrowers.values())
+            self._start(call.reader)
+            raise ReaderLost(str(error), None) from None
 
     def _call(self, reader: int, request: Any, loan: Any) -> Call:
         if not self.watching:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from raydl.collate.collation import Stage
 from raydl.reading.recipe import Recipe
+from raydl.reading.setup import Setup
 from raydl.runtime.settings import Readers
 from raydl.samplers.plan import Order
 from raydl.samplers.slicing import Slice
@@ -20,3 +22,6 @@ class Assignment:
     coordinator: str | None  # The name of the split's actor; without one, the consumer plans.
     may_start_ray: bool = True
     gpu: str | None = None  # torch's name for the readers' GPU. The consumer fills it in.
+
+    def setup(self, threads: int, stage: Stage) -> Setup:
+        return Setup(threads, stage, self.readers.timeout, self.gpu, self.readers._cache_bytes)

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from raydl import arguments
 from raydl.batch import Batch, TupleBatch
 from raydl.collate.arrival import Arrival
@@ -84,7 +86,7 @@ class Consumer:
             ticket = delivery.ticket
             attributes = self.assignment.recipe.attributes(ticket)
             self.figures.add_bad(delivery.bad)
-            valid = int(attributes["valid"].sum())
+            valid = int(np.count_nonzero(attributes["valid"]))
             if self.assignment.recipe.max_error_rate is not None:  # Other ranks may have bad ones.
                 attributes["global_size"] = valid if part.count == 1 else None
             if part.last_batch == "partial" and not valid and not delivery.bad:
@@ -122,8 +124,9 @@ class Consumer:
         try:
             return feed.take(at, part, prefetch)
         finally:
-            self.figures.counts.update(feed.counts)
-            feed.counts.clear()
+            if feed.counts:
+                self.figures.counts.update(feed.counts)
+                feed.counts.clear()
 
     @cached_property
     def _run(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ def arrival_device(assignment: Assignment) -> str:
 def reader_gpu(assignment: Assignment, consumer_device: Any) -> str | None:
     """torch's name for the readers' GPU, as the readers see it. `None` for CPU readers."""
     readers = assignment.readers
-    if readers.device == "cpu":
+    if readers.device == "cpu" or readers.cache:
         return None
     if readers.device == "auto" and not assignment.recipe.suits_a_gpu:
         return None

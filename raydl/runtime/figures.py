@@ -10,7 +10,16 @@ from typing import Any
 from raydl.reading.bad_samples import BadSample
 from raydl.runtime.pool import Pool
 
-_COUNTS = ("batches", "samples", "bytes_read", "retries", "restarts", "bad_samples")
+_COUNTS = (
+    "batches",
+    "samples",
+    "bytes_read",
+    "retries",
+    "restarts",
+    "bad_samples",
+    "cache_hits",
+    "cache_misses",
+)
 _BAD_SAMPLES_LISTED = 100
 _LOGGED_AT_ONCE, _SECONDS_A_LOG_LINE = 5, 30
 

@@ -9,7 +9,7 @@ from raydl.runtime.feed import Delivery, Feed, Group
 from raydl.runtime.pool import ray_session
 from raydl.runtime.tickets import Tickets
 from raydl.samplers.plan import Position
-from raydl.samplers.slicing import Slice, Ticket
+from raydl.samplers.slicing import Slice, Ticket, indices_of
 
 
 class PlannedFeed(Feed):
@@ -50,7 +50,8 @@ class PlannedFeed(Feed):
         calls = []
         for reader in readers:
             if own := self._pieces(tickets, reader):
-                request = Request([*own.values()], [*self._pieces(upcoming, reader).values()])
+                later = indices_of([*self._pieces(upcoming, reader).values()])
+                request = Request([*own.values()], later)
                 calls.append((self.pool.send(reader, request), list(own)))
         return Group(tickets, list(calls))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from raydl.buffers import IDLE_BUFFERS, BufferPool
 from raydl.errors import PathError
 from raydl.reading.reader import BaseReader, Reader, Result
 from raydl.reading.recipe import Recipe
@@ -20,7 +21,7 @@ class Call:
     reader: int
     request: Any
     ref: Any = None
-    loan: Any = None  # The GPU buffer that its images will come in.
+    loan: Any = None  # For the memory that its large arrays will come in.
 
 
 class Reply(NamedTuple):
@@ -49,8 +50,8 @@ class Pool:
         self.cuts: list[int] = []  # Between the readers' rows, where they divide each step.
         cores = max(len(os.sched_getaffinity(0)) // assignment.shards_on_node, 1)
         readers = assignment.readers
-        self.setup = Setup(readers.threads or cores, "whole", readers.timeout, assignment.gpu)
-        self._reader = make_reader(assignment.recipe, self.setup)
+        self.setup = assignment.setup(readers.threads or cores, "whole")
+        self._reader = make_reader(assignment.recipe, self.setup, BufferPool(IDLE_BUFFERS))
         self._reader.check_gpu()
 
     def send(self, reader: int, request: Any) -> Call:
@@ -66,7 +67,7 @@ class Pool:
         self._reader.close()
 
 
-def make_reader(recipe: Recipe, setup: Setup) -> BaseReader:
+def make_reader(recipe: Recipe, setup: Setup, buffers: BufferPool) -> BaseReader:
     # Otherwise every sample would be missing, and would count as a bad one.
     for path in recipe.source._local_paths():
         if not os.path.exists(path) or (os.path.isdir(path) and _is_empty(path)):
@@ -74,7 +75,7 @@ def make_reader(recipe: Recipe, setup: Setup) -> BaseReader:
                 f"{path} is missing or empty on {_this_node()}, where a reader runs. Mount it on "
                 "every node, copy it there, or use a URI such as s3://."
             )
-    return (StreamReader if recipe.is_stream else Reader)(recipe, setup)
+    return (StreamReader if recipe.is_stream else Reader)(recipe, setup, buffers)
 
 
 def ray_session() -> tuple[str, str] | None:

@@ -2,20 +2,24 @@
 
 import contextlib
 import ctypes
+import importlib
 import os
 import time
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
 import ray
 
+from raydl.buffers import IDLE_BUFFERS
 from raydl.errors import GpuError
 from raydl.reading.reader import BaseReader
 from raydl.reading.recipe import Recipe
 from raydl.reading.setup import Setup
 from raydl.runtime.pool import Reply, make_reader
-from raydl.runtime.transport import Raised, device_tensors, pack, with_device_tensors
+from raydl.runtime.shared_batches import Claim, Lender
+from raydl.runtime.transport import Raised, device_tensors, pack, with_arrays, with_device_tensors
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -24,6 +28,9 @@ class ReaderShell:
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         _keep_freed_memory()
         self._recipe, self._setup = recipe, setup
+        self._buffers = Lender(IDLE_BUFFERS)
+        if recipe.chain.decoded_for_good():  # While the coordinator starts, and not after it.
+            importlib.import_module("raydl.transforms.pixels.graph")
 
     def address(self) -> tuple[str, int]:
         return ray.util.get_node_ip_address(), os.getpid()
@@ -31,7 +38,9 @@ class ReaderShell:
     def read(self, request: Any, watch: tuple[Any, int] | None, loan: Any) -> Reply:
         started = time.perf_counter()
         results: list[Any] = []
-        counts = {}
+        counts: Mapping[str, float] = {}
+        if isinstance(loan, Claim):
+            self._buffers.settle(loan)
         try:
             reader = self._reader
             reader.watch = watch and (lambda index: ray.get(watch[0].put.remote(watch[1], index)))
@@ -42,7 +51,9 @@ class ReaderShell:
                 reader.watch, counts = None, reader.take_counts()
         except Exception as error:
             results.append(Raised.of(error))
-        if self._setup.gpu:
+        if isinstance(loan, Claim):
+            results = with_arrays(results, partial(self._buffers.lend, loan))
+        elif self._setup.gpu:
             results = with_device_tensors(results, self._outbox.send(loan, device_tensors(results)))
         return Reply(results, time.perf_counter() - started, counts)
 
@@ -61,7 +72,7 @@ class ReaderShell:
     @cached_property
     def _reader(self) -> BaseReader:
         """Made in a call, so that an error in making it reaches the consumer as it is."""
-        return make_reader(self._recipe, self._setup)
+        return make_reader(self._recipe, self._setup, self._buffers)
 
     @cached_property
     def _outbox(self) -> Any:

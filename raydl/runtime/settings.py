@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from raydl import arguments
 from raydl.errors import ArgumentError, ArgumentTypeError
 
+_SMALLEST_CACHE = 100_000
 _MOST_DEFAULT_READERS = 8
 _MOST_DEFAULT_GPU_READERS = 2  # Each has a CUDA context, which takes memory from the model.
 
@@ -22,10 +23,11 @@ class Readers:
             them on any nodes that have `resources`.
         resources: What each "spread" reader reserves, such as `{"CPU": 4}`. One CPU by default.
         prefetch: Calls that each reader works ahead. A call is one batch, or several cheap ones.
+        cache: Shared memory on each node for the source's decoded images, such as "8GB".
         timeout: Seconds without a batch until an error says what was awaited.
 
     Example:
-        raydl.Loader(photos, global_batch_size=256, readers=raydl.Readers(per_shard=4))
+        raydl.Loader(photos, global_batch_size=256, readers=raydl.Readers(per_shard=4, cache="8GB"))
     """
 
     per_shard: int | None = None
@@ -34,6 +36,7 @@ class Readers:
     placement: str = "local"
     resources: Mapping[str, float] | None = None
     prefetch: int = 2
+    cache: str | int | None = None
     timeout: float = 300
 
     def __post_init__(self) -> None:
@@ -44,6 +47,8 @@ class Readers:
         arguments.integer("prefetch", self.prefetch, 1)
         if not arguments.number("timeout", self.timeout, 0):
             raise ArgumentError("timeout must be above 0 seconds.")
+        if self._cache_bytes and self.device == "gpu":
+            raise ArgumentError('The cache is for CPU readers. Leave out cache, or device="gpu".')
         if self.resources is not None:
             self._check_resources()
         if self.device == "gpu" and self._is_spread and not self._reserved.get("GPU"):
@@ -56,6 +61,12 @@ class Readers:
             arguments.number(f"resources[{name!r}]", amount, 0)
         if self.placement == "local":
             raise ArgumentError('Local readers reserve nothing. Set placement="spread" as well.')
+
+    @property
+    def _cache_bytes(self) -> int:
+        return (
+            0 if self.cache is None else arguments.byte_size("cache", self.cache, _SMALLEST_CACHE)
+        )
 
     @property
     def _is_spread(self) -> bool:

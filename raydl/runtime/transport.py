@@ -3,6 +3,7 @@
 import io
 import pickle
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from ray import cloudpickle
 
 from raydl import tree
-from raydl.collate.results import DeviceImages, Untouched
+from raydl.collate.results import DeviceImages, Unscaled, Untouched
 from raydl.errors import RaydlError, describe
 from raydl.reading.reader import Result
 from raydl.schema import is_tensor
@@ -84,13 +85,31 @@ def device_tensors(results: list[Any]) -> list[Any]:
 
 def with_device_tensors(results: list[Any], tensors: list[Any]) -> list[Any]:
     remaining = iter(tensors)
+    return _with_leaves(
+        results,
+        lambda leaf: (
+            replace(leaf, images=next(remaining)) if isinstance(leaf, DeviceImages) else leaf
+        ),
+    )
 
-    def swap(_: tree.Path, leaf: Any) -> Any:
-        return replace(leaf, images=next(remaining)) if isinstance(leaf, DeviceImages) else leaf
 
+def with_arrays(results: list[Any], change: Callable[[Any], Any]) -> list[Any]:
+    return _with_leaves(
+        results,
+        lambda leaf: (
+            replace(leaf, images=change(leaf.images))
+            if isinstance(leaf, Unscaled)
+            else change(leaf)
+        ),
+    )
+
+
+def _with_leaves(results: list[Any], change: Callable[[Any], Any]) -> list[Any]:
     return [
-        r._replace(fields=tree.map_leaves(r.fields, swap)) if isinstance(r, Result) else r
-        for r in results
+        result._replace(fields=tree.map_leaves(result.fields, lambda _, leaf: change(leaf)))
+        if isinstance(result, Result) and tree.is_branch(result.fields)
+        else result
+        for result in results
     ]
 
 

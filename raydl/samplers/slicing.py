@@ -1,5 +1,6 @@
 """Which rows of a global batch a rank gets. Pure functions of integers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -37,6 +38,24 @@ class Ticket(NamedTuple):
         if self.began is None:
             return np.zeros(len(self.indices), bool)
         return self.began == self.at.step
+
+
+def indices_of(tickets: Sequence[Ticket]) -> np.ndarray:
+    return np.concatenate([ticket.indices for ticket in tickets] or [np.empty(0, np.int64)])
+
+
+def pack(tickets: Sequence[Ticket]) -> tuple[Any, ...]:
+    """One array of indices pickles far faster than one for each of a hundred small steps."""
+    return indices_of(tickets), [(*t.at, *t.after, *t[3:]) for t in tickets]
+
+
+def unpack(packed: tuple[Any, ...]) -> list[Ticket]:
+    indices, tickets, row = packed[0], [], 0
+    for epoch, step, next_epoch, next_step, positions, *rest in packed[1]:
+        own = indices[row : (row := row + len(positions))]
+        at, after = Position(epoch, step), Position(next_epoch, next_step)
+        tickets.append(Ticket(at, after, own, positions, *rest))
+    return tickets
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class Decode(Transform):
     Args:
         mode: "RGB", "BGR", "RGBA" or "L" (grey).
         exif: Whether to turn photos upright as their EXIF orientation says.
+        max_side: A larger image is halved until its longer side is at most this. A JPEG is then
+            never decoded at its full size, which is several times faster.
         boxes: Shape (N, 4), in `box_format`: "xyxy", "xywh" or "cxcywh".
         per_box: Fields with an entry for each box, which `SanitizeBoundingBoxes` drops with it.
         masks: Shape (H, W) or (N, H, W), or a PNG of labels.
@@ -50,6 +52,7 @@ class Decode(Transform):
         field: Field = "image",
         mode: str = "RGB",
         exif: bool = True,
+        max_side: int | None = None,
         *,
         boxes: str | None = None,
         box_format: str = "xyxy",
@@ -64,6 +67,7 @@ class Decode(Transform):
             "mode", "L" if str(mode).lower() in _GREY else mode, encoded.CHANNELS
         )
         self.exif = arguments.flag("exif", exif)
+        self.max_side = arguments.optional_integer("max_side", max_side, 1)
         self._max_pixels = arguments.integer("max_pixels", max_pixels, 1)
         self._box_format = arguments.choice("box_format", box_format, followers.BOX_FORMATS)
         self._per_box = arguments.names("per_box", per_box or ())
@@ -102,9 +106,13 @@ class Decode(Transform):
         def decoded(path: Path, value: Any) -> Picture:
             picture, orientation = self._open(value)
             upright = _UPRIGHT.get(orientation, ()) if self.exif else ()
+            shrink = self._shrink(picture.size)
             if self._bound:
                 picture.leader = object()
-                leaders[path], turns[picture.leader] = (picture.leader, picture.size), list(upright)
+                leaders[path] = picture.leader, picture.size
+                turns[picture.leader] = [shrink, *upright] if shrink else list(upright)
+            if shrink:
+                picture = picture.shrunk(shrink)
             for op in upright:
                 picture = picture.then(op)
             return picture
@@ -115,6 +123,11 @@ class Decode(Transform):
             first = next(found for at, found in leaders.items() if at[: len(path)] == path)
             sample = self._bind(sample, path, *first)
         return followers.move(sample, turns) if any(turns.values()) else sample
+
+    def _shrink(self, size: ops.Size) -> ops.Shrink | None:
+        if self.max_side is None or max(size) <= self.max_side:
+            return None
+        return ops.Shrink(size, 1 << ((max(size) - 1) // self.max_side).bit_length())
 
     def _open(self, value: Any) -> tuple[Picture, int]:
         if isinstance(value, bytes | bytearray | memoryview):

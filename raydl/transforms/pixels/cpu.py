@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from raydl.timing import timed
 from raydl.transforms.pixels import ops
 from raydl.transforms.pixels.fusion import Frame
 from raydl.transforms.pixels.picture import Pixels
@@ -14,6 +15,7 @@ from raydl.transforms.pixels.renderer import Job, Renderer
 
 class CpuRenderer(Renderer):
     def __init__(self, use_dali: bool = True) -> None:
+        super().__init__()
         self._use_dali = use_dali
         self._decoders: dict[str, Any] = {}
         self._graph: Renderer | None = None
@@ -26,7 +28,7 @@ class CpuRenderer(Renderer):
             return self._run_custom(jobs, custom)
         jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
         if not (jpegs and self._use_dali):
-            return [job.finish(job.window_pixels()) for job in jobs]
+            return [job.finish(self._window(job)) for job in jobs]
         decoded = self._decode(jobs[0].mode, jpegs, [job.frame.window for job in jobs])
         results = []
         for number, job in enumerate(jobs):
@@ -42,7 +44,14 @@ class CpuRenderer(Renderer):
 
         if mode not in self._decoders:
             self._decoders[mode] = dali.FedPipeline(partial(dali.decode_regions, mode))
-        return self._decoders[mode].run(dali.region_inputs(jpegs, windows))
+        with timed(self.counts, "decode"):
+            return self._decoders[mode].run(dali.region_inputs(jpegs, windows))
+
+    def _window(self, job: Job) -> np.ndarray:
+        if isinstance(job.origin, np.ndarray):
+            return job.window_pixels()
+        with timed(self.counts, "decode"):
+            return job.window_pixels()
 
     def _run_custom(self, jobs: list[Job], custom: list[Any]) -> list[Pixels]:
         from raydl.transforms.pixels.graph import GraphRenderer

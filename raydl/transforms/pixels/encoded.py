@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydl.errors import RaydlError, describe
-from raydl.transforms.pixels.ops import Size
+from raydl.transforms.pixels.ops import Crop, Size
 
 CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
 MAX_PIXELS = 1 << 27
+_ROWS_OF_CONTEXT = 64  # Colour is stored coarsely, and is blended with that of the next blocks.
 _ORIENTATION_TAG = 0x0112
 _BASELINE_OR_PROGRESSIVE = (0xC0, 0xC1, 0xC2)
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
@@ -24,16 +25,19 @@ class BadImage(RaydlError):
 
 class Encoded(NamedTuple):
     data: bytes
-    size: Size  # As stored, before any EXIF turn.
+    size: Size  # As it decodes, before any EXIF turn.
     orientation: int
-    plain_jpeg: bool  # Whole and ordinary, so that decoding just a region of it is safe.
+    # Where the header of a whole and ordinary JPEG gives its height. Only of such a file is it
+    # safe to decode just a region; for any other this is 0.
+    height_at: int = 0
+    shrink: int = 1  # It is decoded this many times smaller than it is stored.
 
 
 def read_header(data: bytes) -> Encoded:
     if (jpeg := _plain_jpeg(data)) is not None:
         return jpeg
     image = _open(data)
-    return Encoded(data, (image.height, image.width), orientation_of(image), plain_jpeg=False)
+    return Encoded(data, (image.height, image.width), orientation_of(image))
 
 
 def check_pixel_count(size: Size, most: int) -> None:
@@ -62,12 +66,40 @@ def as_pillow_image(pixels: np.ndarray) -> Any:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def decode_with_pillow(data: bytes, mode: str) -> np.ndarray:
-    image = _open(data)
+def decode_with_pillow(file: Encoded, mode: str, window: Crop) -> np.ndarray:
+    image = _open(_without_rows_below(file, window))
     try:
-        return pillow_pixels(image, mode)
+        left_to_do = file.shrink
+        if file.shrink > 1:  # A JPEG decoder shrinks by up to 8 itself, and skips most work then.
+            width = image.width
+            drafted = image.draft(None, tuple(max(side // file.shrink, 1) for side in image.size))
+            left_to_do //= round(width / drafted[1][2]) if drafted else 1
+        return window.cut(shrunk(pillow_pixels(image, mode), left_to_do))
+    except MemoryError:
+        raise
     except Exception as error:
         raise BadImage(f"the {image.format} image is damaged ({describe(error)})") from error
+
+
+def shrunk(pixels: np.ndarray, factor: int) -> np.ndarray:
+    """Each square of `factor` pixels becomes their mean."""
+    if factor == 1:
+        return pixels
+    if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
+        return np.atleast_3d(np.array(as_pillow_image(pixels).reduce(factor)))
+    from PIL import Image
+
+    planes = (Image.fromarray(plane).reduce(factor) for plane in pixels.transpose(2, 0, 1))
+    return np.dstack([np.asarray(plane) for plane in planes])
+
+
+def _without_rows_below(file: Encoded, window: Crop) -> bytes:
+    """A JPEG whose header claims fewer rows is decoded only that far, to the same pixels."""
+    at = file.height_at
+    rows = (window.top + window.height) * file.shrink + _ROWS_OF_CONTEXT
+    if not at or rows >= int.from_bytes(file.data[at : at + 2]):
+        return file.data
+    return b"".join([file.data[:at], rows.to_bytes(2), memoryview(file.data)[at + 2 :]])
 
 
 def pillow_pixels(image: Any, mode: str) -> np.ndarray:
@@ -79,7 +111,8 @@ def pillow_pixels(image: Any, mode: str) -> np.ndarray:
         image = Image.fromarray(scaled.astype(np.uint8))
     elif image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")
-    pixels = np.array(image.convert("RGB" if mode == "BGR" else mode))
+    wanted = "RGB" if mode == "BGR" else mode
+    pixels = np.array(image if image.mode == wanted else image.convert(wanted))
     return np.ascontiguousarray(pixels[..., ::-1]) if mode == "BGR" else np.atleast_3d(pixels)
 
 
@@ -101,7 +134,7 @@ def _plain_jpeg(data: bytes) -> Encoded | None:
     """Walk a JPEG's segments, at a tenth of Pillow's cost. Anything odd is left to Pillow."""
     if not data.startswith(b"\xff\xd8"):
         return None
-    at, size, orientation = 2, None, None
+    at, size, orientation, height_at = 2, None, None, 0
     try:
         while True:
             start, marker, length = struct.unpack_from(">BBH", data, at)
@@ -112,6 +145,7 @@ def _plain_jpeg(data: bytes) -> Encoded | None:
             if marker in _BASELINE_OR_PROGRESSIVE:
                 bits, height, width = struct.unpack_from(">BHH", data, at + 4)
                 size = (height, width) if bits == 8 and height and width else None
+                height_at = at + 5
             elif marker == _APP1 and orientation is None and data.startswith(b"Exif\0", at + 4):
                 orientation = _orientation(data[at + 4 : at + 2 + length])
             at += 2 + length
@@ -120,7 +154,7 @@ def _plain_jpeg(data: bytes) -> Encoded | None:
     # A file that was cut short would pass or fail depending on the region decoded.
     if size is None or data.rfind(b"\xff\xd9") < at:
         return None
-    return Encoded(data, size, orientation or 1, plain_jpeg=True)
+    return Encoded(data, size, orientation or 1, height_at)
 
 
 def _orientation(exif: bytes) -> int:

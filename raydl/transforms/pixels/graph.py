@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from nvidia.dali import fn
 
+from raydl.timing import timed
 from raydl.transforms.pixels import dali
 from raydl.transforms.pixels.graph_nodes import Node, describe_frame, describe_pass
 from raydl.transforms.pixels.picture import MASK, MASKS, Pixels
@@ -18,6 +19,7 @@ class GraphRenderer(Renderer):
     graph runs on DALI's CPU operators."""
 
     def __init__(self, gpu: int | None = None, threads: int = 1) -> None:
+        super().__init__()
         self._gpu, self._threads = gpu, threads
         self._backend = "cpu" if gpu is None else "gpu"
         self._pipelines: dict[Hashable, dali.FedPipeline] = {}
@@ -49,7 +51,8 @@ class GraphRenderer(Renderer):
         for number, alike in enumerate(zip(*nodes, strict=True)):
             for name in alike[0].fed:
                 inputs[f"{name}_{number}"] = [node.fed[name] for node in alike]
-        return self._pipelines[signature].run(inputs)
+        with timed(self.counts, "decode"):  # The graph does not tell its steps apart.
+            return self._pipelines[signature].run(inputs)
 
     def _define(self, jpeg_mode: str | None, nodes: list[Node]) -> Any:
         if jpeg_mode:

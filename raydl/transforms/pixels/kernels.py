@@ -41,7 +41,9 @@ def _resize(op: ops.Resize, pixels: np.ndarray) -> np.ndarray:
         columns = nearest_sources(pixels.shape[1], op.width, op.filter)
         return pixels.take(rows, axis=0).take(columns, axis=1)
     # Dense and channels last is what torch's vectorized uint8 kernel wants.
-    image = as_tensor(pixels).unsqueeze(0).permute(0, 3, 1, 2)
+    if not (pixels.flags.c_contiguous and pixels.flags.writeable):
+        pixels = pixels.copy()
+    image = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
     resized = interpolate(image, (op.height, op.width), mode=op.filter, antialias=op.antialias)
     return resized.numpy()[0].transpose(1, 2, 0)
 
@@ -68,10 +70,6 @@ def _pad(op: ops.Pad, pixels: np.ndarray) -> np.ndarray:
 def _levels(op: ops.Levels, pixels: np.ndarray) -> np.ndarray:
     planes = pixels.transpose(2, 0, 1)
     return apply_levels(planes, op, np.empty(planes.shape, np.float32), axis=0).transpose(1, 2, 0)
-
-
-def as_tensor(pixels: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.require(pixels, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
 
 
 @run.register

@@ -69,6 +69,23 @@ class Resize(Geometric):
 
 
 @dataclass(slots=True)
+class Shrink(Geometric):
+    """What the decoder does to an image of `size`. A last, partial pixel is kept."""
+
+    size: Size
+    factor: int
+
+    def output_size(self, size: Size) -> Size:
+        return -(-size[0] // self.factor), -(-size[1] // self.factor)
+
+    def matrix(self, size: Size) -> np.ndarray:
+        return _scale_and_shift(1 / self.factor, 1 / self.factor, 0, 0)
+
+    def for_masks(self) -> Geometric:
+        return Resize(*self.output_size(self.size), "nearest-exact", False)
+
+
+@dataclass(slots=True)
 class Flip(Geometric):
     horizontal: bool
     vertical: bool

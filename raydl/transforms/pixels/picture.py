@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from raydl import schema, tree
 from raydl.errors import ArgumentError
 from raydl.failure import Failure
 from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.encoded import MAX_PIXELS, BadImage, Encoded, pillow_pixels
+from raydl.transforms.pixels.encoded import MAX_PIXELS, BadImage, Encoded, pillow_pixels, shrunk
 
 MASK, MASKS = "mask", "masks"  # The modes of labels of shape (H, W) and (N, H, W).
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -46,6 +46,13 @@ class Picture:
     def origin_size(self) -> ops.Size:
         origin = self.origin
         return origin.size if isinstance(origin, Encoded) else (origin.shape[0], origin.shape[1])
+
+    def shrunk(self, op: ops.Shrink) -> Picture:
+        """Before any other operation."""
+        size, origin = op.output_size(self.size), self.origin
+        if isinstance(origin, Encoded):
+            return replace(self, origin=origin._replace(size=size, shrink=op.factor), size=size)
+        return replace(self, origin=shrunk(origin, op.factor), size=size)
 
     def then(self, op: ops.Op, kind: schema.Image | None = None) -> Picture:
         size = op.output_size(self.size) if isinstance(op, ops.Geometric) else self.size

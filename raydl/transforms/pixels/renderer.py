@@ -1,6 +1,7 @@
 """What the renderers share: grouping pictures into DALI runs, and isolating bad ones."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -37,17 +38,15 @@ class Job(NamedTuple):
     def jpeg(self) -> bytes | None:
         """The file, if it is one for DALI to decode."""
         origin = self.origin
-        return (
-            origin.data
-            if isinstance(origin, Encoded) and origin.plain_jpeg and self.mode != "RGBA"
-            else None
-        )
+        if isinstance(origin, Encoded) and origin.height_at and origin.shrink == 1:
+            return None if self.mode == "RGBA" else origin.data
+        return None
 
     def window_pixels(self) -> np.ndarray:
         """The frame's window, without DALI."""
         origin = self.origin
         if isinstance(origin, Encoded):
-            origin = decode_with_pillow(origin.data, self.mode)
+            return decode_with_pillow(origin, self.mode, self.frame.window)
         return self.frame.window.cut(origin)
 
     def finish(self, window: np.ndarray) -> Pixels:
@@ -61,11 +60,14 @@ class Job(NamedTuple):
 
     def for_pillow(self) -> "Job":
         assert isinstance(self.origin, Encoded)
-        return self._replace(origin=self.origin._replace(plain_jpeg=False))
+        return self._replace(origin=self.origin._replace(height_at=0))
 
 
 class Renderer(ABC):
     """Turns pictures into pixels. Each thread needs a renderer of its own."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
 
     def render(self, pictures: list[Picture]) -> list[Pixels | Failure]:
         jobs = list(map(Job.of, pictures))
