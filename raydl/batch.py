@@ -32,6 +32,7 @@ class _Attributes:
         return make_batch(tree.map_leaves(self, move), tree.map_leaves(vars(self), move))
 
     def copy(self) -> Self:
+        """A shallow copy, with the attributes."""
         return copy.copy(self)
 
 

@@ -5,7 +5,14 @@ from typing import Any
 
 
 class RaydlError(Exception):
-    """The base of every error that raydl raises."""
+    """The base of every error that raydl raises.
+
+    Example:
+        try:
+            sources.ImageFolder("no/such/folder")
+        except raydl.RaydlError as error:
+            print(error)
+    """
 
 
 class ArgumentError(RaydlError, ValueError):
@@ -57,6 +64,12 @@ class SampleError(RaydlError):
 
     `index` is its place in the loader's source, `file` the file it lies in (or `None`), and
     `cause` says what went wrong.
+
+    Example:
+        try:
+            next(iter(loader))
+        except raydl.SampleError as error:
+            print(error.index, error.file, error.cause)
     """
 
     def __init__(self, index: int, file: str | None, cause: str) -> None:
@@ -71,11 +84,22 @@ class SampleError(RaydlError):
 
 
 class StateMismatchError(RaydlError, ValueError):
-    """A saved state does not fit the loader. The message gives the saved and the current value."""
+    """A saved state does not fit the loader. The message gives the saved and the current value.
+
+    Example:
+        try:
+            loader.load_state_dict(state)
+        except raydl.StateMismatchError:
+            loader.load_state_dict(state, strict=False)
+    """
 
 
 class RaydlWarning(UserWarning):
-    """The category of raydl's warnings, for `warnings.filterwarnings`."""
+    """The category of raydl's warnings.
+
+    Example:
+        warnings.filterwarnings("error", category=raydl.RaydlWarning)
+    """
 
 
 def warn(message: str) -> None:

@@ -13,6 +13,7 @@ class Groups(NamedTuple):
 
     members: np.ndarray
     sizes: np.ndarray
+    names: np.ndarray
 
     @property
     def starts(self) -> np.ndarray:
@@ -37,7 +38,16 @@ def group(name: str, labels: Any) -> Groups:
     members = np.argsort(values, kind="stable")
     ordered = values[members]
     ends = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
-    return Groups(members, np.diff(ends, prepend=0, append=len(values)))
+    names = np.concatenate([ordered[:1], ordered[ends]])
+    return Groups(members, np.diff(ends, prepend=0, append=len(values)), names)
+
+
+def counted(labels: np.ndarray) -> dict[str, int]:
+    """How often each label occurs, for showing."""
+    values, counts = np.unique(
+        labels.astype(str) if labels.dtype == object else labels, return_counts=True
+    )
+    return dict(zip(map(str, values.tolist()), counts.tolist(), strict=True))
 
 
 def _is_missing(values: np.ndarray) -> Any:

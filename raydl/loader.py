@@ -11,8 +11,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from raydl import arguments, batch
+from raydl import arguments, batch, notebook
 from raydl.collate.collation import Collation
+from raydl.display.plan import PicturedPlan
 from raydl.errors import ArgumentError, ArgumentTypeError, warn
 from raydl.ray_data.handover import TrainDataset
 from raydl.reading.recipe import Recipe
@@ -22,21 +23,17 @@ from raydl.runtime.consumer import Consumer
 from raydl.runtime.exchange import link_for
 from raydl.runtime.settings import Readers
 from raydl.runtime.stream_consumer import StreamConsumer
-from raydl.samplers.base import Sampler
 from raydl.samplers.blocks import Blocks
-from raydl.samplers.foreign import as_sampler
 from raydl.samplers.lanes import StreamLanes
 from raydl.samplers.plan import Order, Plan
-from raydl.samplers.sequential import Sequential
-from raydl.samplers.shuffled import Shuffled
 from raydl.samplers.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
-from raydl.sources.base import Source
 from raydl.sources.function import as_source
-from raydl.sources.scratch import CHUNK_BYTES_KEPT
+from raydl.sources.sampling import sampler_for
 from raydl.sources.stream import Stream
 from raydl.transforms.chain import Chain
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from ray.data import Dataset
 
     from raydl.ray_data.shard import Shard
@@ -111,7 +108,7 @@ class Loader(TrainDataset):
             sampler = StreamLanes(source._lane_count(batch_size))
         else:
             source = as_source(source)
-            sampler = _sampler_for(source, sampler, batch_size)
+            sampler = sampler_for(source, sampler, batch_size)
         self._slicing = arguments.choice("slicing", slicing or sampler.slicing, SLICINGS)
         self._order = Order(sampler, 0 if is_stream else len(source), batch_size, seed)
         if last_batch == "drop" and not (is_stream or sampler._replays) and not self.plan():
@@ -152,6 +149,21 @@ class Loader(TrainDataset):
             f"sampler={self._order.sampler!r})"
         )
 
+    def _repr_html_(self) -> str:
+        notebook.close_when_only_shown(self)
+        is_stream, epoch = self._recipe.is_stream, self._own.cursor.epoch
+        steps = "unknown" if is_stream else self._order.num_steps(epoch, self._last_batch == "drop")
+        facts = {
+            "source": repr(self._recipe.source),
+            **self._recipe.source._facts(),
+            "sampler": None if is_stream else repr(self._order.sampler),
+            "global batch size": self._order.batch_size,
+            "steps an epoch": "endless" if steps is None else steps,
+            "transform": dict(enumerate(map(repr, self._recipe.chain.steps))),
+            "position": "epoch {}, step {}".format(*self._own.cursor.position),
+        }
+        return notebook.as_html("Loader", facts)
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next `iter(loader)`."""
         self._own.set_epoch(epoch)
@@ -165,18 +177,29 @@ class Loader(TrainDataset):
         self._own.load_state_dict(state, strict)
 
     def stats(self) -> str:
-        """What `iter(loader)` has delivered, and how long it kept the caller waiting."""
+        """Whether `iter(loader)` keeps its caller waiting, and why; see `Shard.stats`."""
         return self._own.stats()
 
     def metrics(self) -> dict[str, Any]:
         """The figures of `stats()`."""
-        return self._own.figures.metrics()
+        return self._own.metrics()
 
     def plan(self, epoch: int = 0) -> Plan:
         """An epoch's global batches as indices, with no Ray and no sample read."""
         if isinstance(self._order.sampler, StreamLanes):
             raise ArgumentTypeError("A stream has no indices, and so no plan.")
-        return Plan(self._order, arguments.integer("epoch", epoch), self._last_batch == "drop")
+        epoch, drop = arguments.integer("epoch", epoch), self._last_batch == "drop"
+        return PicturedPlan(self._order, epoch, drop, self._recipe.source)
+
+    def show(self, n: int = 16) -> Image:
+        """A Pillow image of the first `n` transformed samples, with their labels and boxes.
+
+        It reads them in this process, undoes any normalization, and moves no position.
+        """
+        from raydl.display import grid
+
+        n = arguments.integer("n", n, 1)
+        return grid.draw(self._consumer(grid.sketching(self._whole(), n)), n)
 
     def streaming_split(
         self, n: int, *, equal: bool = True, locality_hints: Sequence[str] | None = None
@@ -295,6 +318,7 @@ class Loader(TrainDataset):
             world_size,
             neighbours,
             coordinator,
+            name=self.name or "loader",
         )
 
     def _consumer(self, assignment: Assignment) -> Consumer:
@@ -306,23 +330,6 @@ class Loader(TrainDataset):
         consumer = self._consumer(assignment)
         self._consumers.add(consumer)
         return Shard(consumer)
-
-
-def _sampler_for(source: Source, given: Any, batch_size: int) -> Sampler:
-    if not len(source):
-        raise ArgumentError(f"The source has no samples: {source!r}.")
-    default = Blocks if source._is_chunked else Shuffled
-    sampler = default() if given is None else as_sampler(given)
-    if isinstance(sampler, Blocks):
-        return sampler._bind(source._chunks(), batch_size)
-    sampler._check(len(source), batch_size)
-    if source._decoded_bytes > CHUNK_BYTES_KEPT and not isinstance(sampler, Sequential):
-        warn(
-            f"{sampler!r} may draw from anywhere in {source._decoded_bytes / 1e9:.1f} GB of row "
-            "groups, more than a reader keeps, so each batch may read many of them again. "
-            "samplers.Blocks() reads each once; tar and TFRecord files suit any sampler."
-        )
-    return sampler
 
 
 def _coordinator_name() -> str:

@@ -67,6 +67,11 @@ def is_pillow_image(value: Any) -> bool:
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 
+def listed(fields: Tree | None) -> dict[str, str]:
+    """Each field's dotted name and what it holds, for showing."""
+    return {tree.dotted(path): str(leaf) for path, leaf in tree.leaves(fields or {})}
+
+
 def infer(sample: Tree) -> Tree:
     return tree.map_leaves(sample, lambda _, value: kind_of(value))
 

@@ -22,9 +22,10 @@ def cluster():
     import ray
     from ray.cluster_utils import Cluster
 
-    notice_deaths_soon = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
+    notice_soon = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
+    notice_soon["metrics_report_interval_ms"] = 2000
     head = {"num_cpus": 2, "object_store_memory": 1 << 30, "include_dashboard": False}
-    nodes = Cluster(True, head_node_args={**head, "_system_config": notice_deaths_soon})
+    nodes = Cluster(True, head_node_args={**head, "_system_config": notice_soon})
     ray.init(nodes.address, logging_level=logging.ERROR, log_to_driver=False)
     yield nodes
     ray.shutdown()

@@ -99,7 +99,7 @@ def test_the_log_is_rate_limited_and_mostly_bad_data_stops_the_job(caplog, tmp_p
     tolerated = loader(every(3), 50, on_error="replace", max_error_rate=0.8)
     with caplog.at_level(logging.WARNING, "raydl"):
         assert sum(batch.global_size for batch in tolerated) == 334
-    assert len(caplog.records) == 5 and len(tolerated.stats().splitlines()) == 101
+    assert len(caplog.records) == 5 and tolerated.stats().count("  sample ") == 100
     with pytest.raises(
         raydl.RaydlError, match=r"\d\d% of recent.*max_error_rate=0.5.*ZeroDivision"
     ):

@@ -10,7 +10,9 @@ import pytest
 from tests.support import REPOSITORY, run_script
 
 LAYERS = [
+    {"cli", "__main__"},
     {"loader"},
+    {"display"},
     {"ray_data"},
     {"runtime"},
     {"reading"},

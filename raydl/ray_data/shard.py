@@ -55,10 +55,12 @@ class Shard(DataIterator):
 
     @property
     def rank(self) -> int:
+        """This shard's number, from 0."""
         return self._consumer.assignment.rank
 
     @property
     def world_size(self) -> int:
+        """How many shards share each global batch."""
         return self._consumer.assignment.world_size
 
     @property
@@ -68,6 +70,7 @@ class Shard(DataIterator):
 
     @property
     def global_batch_size(self) -> int:
+        """The rows of all ranks together."""
         return self._consumer.assignment.order.batch_size
 
     def __len__(self) -> int:
@@ -175,12 +178,12 @@ class Shard(DataIterator):
         return None if table is None else Schema(table.schema)
 
     def stats(self) -> str:
-        """What this shard has delivered, and how long it kept the caller waiting."""
+        """Throughput, waiting, the time of each stage, faults, and what to change."""
         return self._consumer.stats()
 
     def metrics(self) -> dict[str, Any]:
         """The figures of `stats()`."""
-        return self._consumer.figures.metrics()
+        return self._consumer.metrics()
 
     def close(self) -> None:
         """End this shard's actors. Another pass would start new ones."""

@@ -14,6 +14,13 @@ class BadSample:
     file: str | None
     cause: str
 
+    @classmethod
+    def of(cls, error: SampleError) -> "BadSample":
+        return cls(error.index, error.file, error.cause)
+
+    def __str__(self) -> str:
+        return f"sample {self.index}{f' ({self.file})' if self.file else ''}: {self.cause}"
+
 
 class TooManyBadSamples(RaydlError):
     """Replacing bad samples would leave little of the data."""
@@ -30,7 +37,7 @@ class Tolerance:
     def note(self, error: SampleError) -> None:
         if self._ceiling is None:
             raise error
-        self._notes.append(BadSample(error.index, error.file, error.cause))
+        self._notes.append(BadSample.of(error))
         self._bad += 1
         self._latest = str(error)
 

@@ -171,5 +171,5 @@ def _open_cache(recipe: Recipe, setup: Setup) -> Cache | None:
     """Loaders of one source share it, unless another installation's decoders would fill it."""
     if not setup.cache_bytes:
         return None
-    name = hashed(recipe.source._fingerprint(), sys.prefix, os.geteuid())
+    name = hashed(repr(recipe.source), recipe.source._fingerprint(), sys.prefix, os.geteuid())
     return Cache(f"{name:016x}", setup.cache_bytes)

@@ -62,4 +62,4 @@ class Rendering:
             else:
                 from raydl.transforms.pixels.cpu import CpuRenderer
 
-                self._renderers.append(CpuRenderer())
+                self._renderers.append(CpuRenderer(self._setup.use_dali))

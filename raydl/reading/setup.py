@@ -11,4 +11,5 @@ class Setup:
     stage: Stage
     timeout: float
     gpu: str | None  # torch's name for it.
-    cache_bytes: int = 0
+    cache_bytes: int
+    use_dali: bool

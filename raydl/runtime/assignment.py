@@ -21,7 +21,10 @@ class Assignment:
     shards_on_node: int
     coordinator: str | None  # The name of the split's actor; without one, the consumer plans.
     may_start_ray: bool = True
+    name: str = "loader"  # In Ray's metrics.
+    use_dali: bool = True
     gpu: str | None = None  # torch's name for the readers' GPU. The consumer fills it in.
 
     def setup(self, threads: int, stage: Stage) -> Setup:
-        return Setup(threads, stage, self.readers.timeout, self.gpu, self.readers._cache_bytes)
+        readers = self.readers
+        return Setup(threads, stage, readers.timeout, self.gpu, readers._cache_bytes, self.use_dali)

@@ -4,19 +4,27 @@ import os
 from typing import Any
 
 import ray
+import ray.util.client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raydl.errors import RaydlError
 from raydl.runtime.settings import Readers
 
 
 def connect() -> None:
     if not ray.is_initialized():
         ray.init()
+    if ray.util.client.ray.is_connected():
+        raise RaydlError(
+            "Over ray://, this process is on no node of the cluster, so it has no readers beside "
+            "it. Give the loader to a TorchTrainer or to a remote function, or submit the script "
+            "with `ray job submit`. To iterate here, use Readers(per_shard=0)."
+        )
 
 
 def session() -> tuple[str, str] | None:
     """Changes with every `ray.init()`. Handles from another session are dead."""
-    if not ray.is_initialized():
+    if not ray.is_initialized() or ray.util.client.ray.is_connected():
         return None
     context = ray.get_runtime_context()
     return context.get_job_id(), context.get_node_id()

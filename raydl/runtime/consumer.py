@@ -12,13 +12,14 @@ from raydl import arguments
 from raydl.batch import Batch, TupleBatch
 from raydl.collate.arrival import Arrival
 from raydl.errors import ArgumentTypeError, RaydlError, warn
-from raydl.runtime import devices, state
+from raydl.runtime import devices, report, state
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.cursor import Cursor
 from raydl.runtime.feed import Delivery, Feed
 from raydl.runtime.figures import Figures
 from raydl.runtime.planned_feed import PlannedFeed
 from raydl.runtime.pool import ray_session
+from raydl.runtime.prometheus import Export
 from raydl.samplers.plan import Position, known_length
 from raydl.samplers.slicing import Slice
 from raydl.tree import Tree
@@ -36,6 +37,7 @@ class Consumer:
         self.on_fresh_start: str | None = None  # A warning, if the run should not start from zero.
         self._latest_part = assignment.part
         self._feed: Feed | None = None
+        self._export = Export()
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,7 +73,7 @@ class Consumer:
             warn(self.on_fresh_start)
         part = self._latest_part = self._part(drop_last)
         at = self.cursor.begin_pass(self.is_endless)
-        this_pass, epoch = self.cursor.passes, at.epoch
+        this_pass, epoch, delivered = self.cursor.passes, at.epoch, 0.0
         while at.epoch == epoch:
             if self.cursor.passes != this_pass:
                 raise RaydlError(
@@ -82,6 +84,7 @@ class Consumer:
             delivery = self._take(at, part, prefetch)
             if delivery is None:
                 self.cursor.position = Position(epoch + 1, 0)
+                self._publish(now=True)
                 return
             ticket = delivery.ticket
             attributes = self.assignment.recipe.attributes(ticket)
@@ -92,11 +95,13 @@ class Consumer:
             if part.last_batch == "partial" and not valid and not delivery.bad:
                 self._warn_of_filler(at)
             # In a list, so that a paused generator holds neither the batch nor its raw form.
+            arrived = time.perf_counter()
             ready = [convert(delivery.fields, attributes)]
             del delivery
-            self.figures.counts.update(batches=1, samples=valid)
-            self.figures.wait_seconds += time.perf_counter() - started
+            away, delivered = started - (delivered or started), time.perf_counter()
+            self.figures.add_batch(valid, away, arrived - started, delivered - arrived)
             at = self.cursor.position = ticket.after
+            self._publish(now=at.epoch != epoch)
             yield ready.pop()
 
     def peek(self, convert: Convert[T]) -> T | None:
@@ -109,7 +114,11 @@ class Consumer:
         return convert(delivery.fields, self.assignment.recipe.attributes(delivery.ticket))
 
     def stats(self) -> str:
-        return f"Rank {self.assignment.rank} of {self.assignment.world_size}: {self.figures}"
+        return report.report(self.metrics(), self.assignment)
+
+    def metrics(self) -> dict[str, Any]:
+        figures = self.figures.metrics()
+        return {**figures, "advice": report.advice(figures, self.assignment)}
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -118,6 +127,9 @@ class Consumer:
 
     def close(self) -> None:
         self._close_feed()
+
+    def _publish(self, now: bool) -> None:
+        self._export.send(self.figures.counts, self.assignment.name, self.assignment.rank, now)
 
     def _take(self, at: Position, part: Slice, prefetch: int) -> Delivery | None:
         feed = self._live_feed()

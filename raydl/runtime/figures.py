@@ -10,16 +10,10 @@ from typing import Any
 from raydl.reading.bad_samples import BadSample
 from raydl.runtime.pool import Pool
 
-_COUNTS = (
-    "batches",
-    "samples",
-    "bytes_read",
-    "retries",
-    "restarts",
-    "bad_samples",
-    "cache_hits",
-    "cache_misses",
-)
+STAGES = ("read", "decode", "transform", "collate", "transfer")
+FAULTS = ("retries", "restarts", "bad_samples")
+COUNTS = ("batches", "samples", "bytes_read", "cache_hits", "cache_misses", *FAULTS)
+SECONDS = tuple(f"{name}_seconds" for name in ("startup", "loop", "wait", *STAGES))
 _BAD_SAMPLES_LISTED = 100
 _LOGGED_AT_ONCE, _SECONDS_A_LOG_LINE = 5, 30
 
@@ -29,13 +23,34 @@ logger = logging.getLogger("raydl")
 class Figures:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.wait_seconds = 0.0
         self._bad: deque[BadSample] = deque(maxlen=_BAD_SAMPLES_LISTED)
         self._logged_at = 0.0
-        self._readers: dict[str, Any] = {"device": None, "fallback": None}
+        self._readers: dict[str, Any] = dict.fromkeys(("readers", "threads", "device", "fallback"))
+        self._is_starting = True
 
     def note_readers(self, pool: Pool) -> None:
-        self._readers = {"device": pool.setup.gpu or "cpu", "fallback": pool.fallback}
+        self._is_starting = True
+        self._readers = {
+            "readers": pool.count if pool.works_ahead else 0,
+            "threads": pool.setup.threads,
+            "device": pool.setup.gpu or "cpu",
+            "fallback": pool.fallback,
+        }
+
+    def add_batch(self, samples: int, away: float, awaited: float, converted: float) -> None:
+        """`away` is the time that the caller took over the batch before, in the same pass."""
+        counts: Any = self.counts
+        counts["batches"] += 1
+        counts["samples"] += samples
+        waited = awaited + converted
+        if self._is_starting:  # It says nothing about the pace of a long run.
+            self._is_starting = False
+            counts["startup_seconds"] += waited
+            counts["startup_samples"] += samples
+        else:
+            counts["transfer_seconds"] += converted
+            counts["wait_seconds"] += waited
+            counts["loop_seconds"] += waited + away
 
     def add_bad(self, samples: Sequence[BadSample]) -> None:
         for sample in samples:
@@ -45,23 +60,16 @@ class Figures:
             count, now = self.counts["bad_samples"], time.monotonic()
             if count <= _LOGGED_AT_ONCE or now - self._logged_at > _SECONDS_A_LOG_LINE:
                 self._logged_at = now
-                logger.warning("Left out %s (%d so far; stats() lists more)", _line(sample), count)
+                logger.warning("Left out %s (%d so far; stats() lists more)", sample, count)
 
     def metrics(self) -> dict[str, Any]:
+        counts, loop = self.counts, self.counts["loop_seconds"]
+        steady_samples = counts["samples"] - counts["startup_samples"]
         return {
-            **{name: self.counts[name] for name in _COUNTS},
+            **{name: counts[name] for name in COUNTS},
+            **{name: float(counts[name]) for name in SECONDS},
+            "samples_per_second": steady_samples / loop if loop else None,
+            "wait_share": counts["wait_seconds"] / loop if loop else None,
             **self._readers,
-            "wait_seconds": self.wait_seconds,
             "latest_bad_samples": [asdict(sample) for sample in self._bad],
         }
-
-    def __str__(self) -> str:
-        counts = ", ".join(f"{self.counts[name]:,} {name.replace('_', ' ')}" for name in _COUNTS)
-        lines = [f"{counts}; {self.wait_seconds:.1f} s spent waiting."]
-        return "\n  ".join(
-            [*lines, *filter(None, [self._readers["fallback"]]), *map(_line, self._bad)]
-        )
-
-
-def _line(sample: BadSample) -> str:
-    return f"sample {sample.index}{f' ({sample.file})' if sample.file else ''}: {sample.cause}"

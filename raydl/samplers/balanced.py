@@ -51,7 +51,10 @@ class Balanced(FlatSampler):
                 raise ArgumentError(
                     f"Class {name!r} has 0 samples, so it cannot take its turn. Leave it out."
                 )
-        groups = Groups(np.concatenate(members), np.array([len(each) for each in members[1:]]))
+        names = np.array(
+            list(map(str, given)) if isinstance(given, Mapping) else range(len(members) - 1)
+        )
+        groups = Groups(np.concatenate(members), np.array([len(m) for m in members[1:]]), names)
         return cls(groups, num_samples, per_class, shuffle)
 
     def _parameters(self) -> dict[str, Any]:
@@ -62,6 +65,16 @@ class Balanced(FlatSampler):
             "per_class": self._per_class,
             "shuffle": self._shuffle,
         }
+
+    def _facts(self) -> dict[str, str]:
+        return {name: value for name, value in super()._facts().items() if name != "members"}
+
+    def _groups_of(self, indices: np.ndarray) -> np.ndarray:
+        members = self._groups.members
+        places = np.flatnonzero(np.isin(members, indices))
+        place_of = dict(zip(members[places].tolist(), places.tolist(), strict=True))
+        places = np.array([place_of[index] for index in indices.tolist()])
+        return self._groups.names[np.searchsorted(self._starts, places, side="right") - 1]
 
     def _check(self, size: int, batch_size: int) -> None:
         if self._covers_source:

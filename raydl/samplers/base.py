@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl import arguments, fingerprint
+from raydl import arguments, fingerprint, notebook
 from raydl.errors import ArgumentError, OutOfRangeError
 from raydl.randomness import key
 from raydl.user_code import borrowed_globals, seed_globals
@@ -15,7 +15,11 @@ from raydl.user_code import borrowed_globals, seed_globals
 @dataclass(frozen=True)
 class Epoch:
     """What a sampler knows: the epoch's `number`, the source's `size`, and the loader's global
-    `batch_size` and `seed`."""
+    `batch_size` and `seed`.
+
+    Example:
+        samplers.Shuffled().batch(samplers.Epoch(number=0, size=100, batch_size=8, seed=0), step=0)
+    """
 
     number: int
     size: int
@@ -53,8 +57,15 @@ class Sampler(ABC):
     def batch(self, epoch: Epoch, step: int) -> Any:
         """The indices of one global batch: at least one, and at most `epoch.batch_size`."""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
     def _fingerprint(self) -> str:
         return fingerprint.of_object(self)
+
+    def _groups_of(self, indices: np.ndarray) -> np.ndarray | None:
+        """For showing: the name of the class, domain or sequence that each index is drawn from."""
+        return None
 
     def _check(self, size: int, batch_size: int) -> None:  # noqa: B027
         """Refuse a source or batch size that this sampler cannot serve."""
@@ -93,7 +104,15 @@ class BuiltInSampler(Sampler):
         return fingerprint.of_call(type(self).__name__, self._parameters())
 
     def __repr__(self) -> str:
-        return self._fingerprint()
+        shown = ", ".join(f"{name}={value}" for name, value in self._facts().items())
+        return f"{type(self).__name__}({shown})"
+
+    def _repr_html_(self) -> str:
+        return notebook.as_html(type(self).__name__, self._facts())
+
+    def _facts(self) -> dict[str, str]:
+        parameters = self._parameters().items()
+        return {name: _in_brief(value) for name, value in parameters if value is not None}
 
 
 class FlatSampler(BuiltInSampler):
@@ -116,6 +135,14 @@ class FlatSampler(BuiltInSampler):
         end = stop * size if length is None else min(stop * size, length)
         indices = self._at(epoch, np.arange(start * size, end))
         return [GlobalBatch(indices[at : at + size]) for at in range(0, len(indices), size)]
+
+
+def _in_brief(value: Any) -> str:
+    if not isinstance(value, np.ndarray):
+        return repr(value)
+    if len(value) <= 8:
+        return f"[{', '.join(f'{each:.10g}' for each in value.tolist())}]"
+    return f"<{len(value):,} values from {value.min():.10g} to {value.max():.10g}>"
 
 
 def some_indices(name: str, indices: Any) -> np.ndarray:

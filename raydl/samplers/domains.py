@@ -38,6 +38,9 @@ class Domains(FlatSampler):
     def _parameters(self) -> dict[str, Any]:
         return {"sizes": self._sizes, "per_batch": self._per_batch, "until": self._until}
 
+    def _groups_of(self, indices: np.ndarray) -> np.ndarray:
+        return np.char.mod("domain %d", np.searchsorted(self._starts, indices, side="right") - 1)
+
     def _check(self, size: int, batch_size: int) -> None:
         check_covers("The domains add up to {} samples", int(self._sizes.sum()), size)
         group, odd = divmod(batch_size, self._per_batch)

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from raydl import arguments, fingerprint, schema
+from raydl import arguments, fingerprint, notebook, schema
 from raydl.columns import Samples, as_rows
 from raydl.errors import ArgumentError, OutOfRangeError, SampleError, StorageError, describe
 from raydl.failure import Failure
@@ -47,6 +47,9 @@ class Source(ABC):
             _SCRATCHES[self] = Scratch(window_steps=1)
         (sample,) = self._samples(np.array([index % len(self)]), _SCRATCHES[self])
         return sample
+
+    def _repr_html_(self) -> str:
+        return notebook.as_html(repr(self), self._facts())
 
     def column(self, name: str) -> np.ndarray:
         """One field of every sample, such as the labels for a sampler."""
@@ -93,6 +96,13 @@ class Source(ABC):
     def _file(self, index: int) -> str | None:
         """Where a sample is stored, for error messages."""
         return None
+
+    def _facts(self) -> dict[str, Any]:
+        """What can be shown without reading more than one sample."""
+        names, labels = getattr(self, "classes", []), getattr(self, "labels", None)
+        counts = [] if labels is None else np.bincount(labels, minlength=len(names)).tolist()
+        classes = dict(zip(names, counts, strict=False))
+        return {"samples": len(self), "classes": classes, "schema": schema.listed(self._schema())}
 
     def _local_paths(self) -> list[str]:
         """Files or folders on the local disk that every reader's node must have."""

@@ -54,11 +54,13 @@ class Concat(Source):
 
     @property
     def labels(self) -> np.ndarray | None:
+        """Those of all the sources, if each has them."""
         labels = [part.labels for part in self._parts]
         return None if any(own is None for own in labels) else np.concatenate(labels)
 
     @property
     def paths(self) -> Sequence[str]:
+        """Those of all the sources, if each has them."""
         return Strings.of(path for part in self._parts for path in part.paths)
 
     def column(self, name: str) -> np.ndarray:

@@ -18,7 +18,7 @@ from raydl.sources.storage.stores import Entry, Locator, Store
 from raydl.sources.strings import Strings
 from raydl.tree import Tree
 
-_EXTENSIONS = (
+EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
 )
@@ -59,7 +59,7 @@ class ImageFolder(Source):
         files = [file for group in groups for file in sorted(group, key=_walk_order)]
         if not files:
             raise PathError(
-                f"{self._root} holds no images. Their names end in {' '.join(_EXTENSIONS)}."
+                f"{self._root} holds no images. Their names end in {' '.join(EXTENSIONS)}."
             )
         self._files = Listing.of(store, inside, files)
         self._labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
@@ -149,7 +149,7 @@ def _list(store: Store, root: str) -> tuple[list[str], dict[str, list[Entry]]]:
         top, nested, _ = entry.path.partition("/")
         if nested or entry.size is None:
             folders.add(top)
-        if entry.size is not None and entry.path.lower().endswith(_EXTENSIONS):
+        if entry.size is not None and entry.path.lower().endswith(EXTENSIONS):
             images.setdefault(top if nested else "", []).append(entry)
     return sorted(folders), images
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, fingerprint, schema
+from raydl import arguments, fingerprint, notebook, schema
 from raydl.columns import Samples, as_rows
 from raydl.errors import ArgumentError, ArgumentTypeError, RaydlError, SampleError, describe
 from raydl.failure import Failure, may_pass
@@ -99,6 +99,13 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"Stream({self._files}, shuffle_buffer={self._buffer}, repeat={self._repeat})"
+
+    def _repr_html_(self) -> str:
+        return notebook.as_html(repr(self), self._facts())
+
+    def _facts(self) -> dict[str, Any]:
+        size = int(self._files.sizes.sum())
+        return {"files": len(self._files), "bytes": size, "schema": schema.listed(self._schema())}
 
     def _lane_count(self, batch_size: int) -> int:
         sizes = self._files.sizes

@@ -24,7 +24,8 @@ class WebDataset(Archive):
     `column("__key__")` gives the samples' names.
 
     Example:
-        raydl.Loader(sources.WebDataset("train-{000..099}.tar"), transform=[T.Decode("jpg")], ...)
+        shards = sources.WebDataset("train-{000..099}.tar")
+        raydl.Loader(shards, global_batch_size=256, transform=[T.Decode("jpg")])
     """
 
     def __init__(

@@ -30,6 +30,10 @@ class Chain:
                     'Map(fn), or one from torchvision as Map(fn, field="image").'
                 )
 
+    @property
+    def shrinks(self) -> bool:
+        return any(isinstance(step, Decode) and step.max_side for step in self.steps)
+
     def decoded_for_good(self) -> list[Fields]:
         """The fields that are decoded; none if a Python function may then take their pixels."""
         decoded: list[Fields] = []

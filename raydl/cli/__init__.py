@@ -1,0 +1,41 @@
+"""Look at data, check it, and see how fast it loads."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from raydl.cli import bench, check, detect, inspect, preview
+from raydl.errors import RaydlError
+
+_COMMANDS = {"inspect": inspect, "check": check, "preview": preview, "bench": bench}
+_EXIT_CODES = "exit codes: 0 success, 1 bad samples, 2 unusable path or arguments, 130 interrupted"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    command = _COMMANDS[options.command]
+    try:
+        result = command.run(detect.open_data(options.path, options.format), options)
+    except (RaydlError, OSError) as error:
+        print(f"raydl: {error}", file=sys.stderr)
+        if options.json:
+            print(json.dumps({"error": str(error)}))
+        return 1 if isinstance(error, check.BAD_DATA) else 2
+    except KeyboardInterrupt:
+        return 130
+    print(json.dumps(result, indent=2) if options.json else command.as_text(result))
+    return 1 if result.get("bad_samples") else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("raydl", description=__doc__, epilog=_EXIT_CODES)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        about = command.__doc__
+        own = commands.add_parser(name, help=about, description=about, epilog=_EXIT_CODES)
+        own.add_argument("path", metavar="PATH", help="a file, folder, quoted glob or URI")
+        own.add_argument("--format", choices=detect.FORMATS, help="by default, the files tell")
+        own.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.add_arguments(own)
+    return parser

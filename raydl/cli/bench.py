@@ -1,0 +1,79 @@
+"""Measure how fast this data loads on the running Ray cluster, or else on this machine."""
+
+import contextlib
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from raydl import arguments
+from raydl import transforms as T
+from raydl.cli.detect import Data
+from raydl.errors import DataError
+from raydl.loader import Loader
+from raydl.runtime.settings import Readers
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--seconds", type=float, default=15, help="after the first batch; 15")
+    parser.add_argument("--batch-size", type=int, help="64 for images, otherwise 4096")
+    parser.add_argument("--size", type=int, default=224, help="of the random crops; 224")
+    parser.add_argument("--max-side", type=int, help="as in Decode(max_side=...)")
+    parser.add_argument("--readers", type=int, help="as in Readers(per_shard=...)")
+    parser.add_argument("--threads", type=int, help="for each reader")
+    parser.add_argument("--cache", help="a size, such as 8GB")
+    parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
+    parser.add_argument("--placement", choices=("local", "spread"), default="local")
+
+
+def run(data: Data, options: Namespace) -> dict[str, Any]:
+    seconds = arguments.number("--seconds", options.seconds, 0)
+    with _loader(data, options) as loader, contextlib.redirect_stdout(sys.stderr):  # Ray prints.
+        batches = _endless(loader)
+        next(batches)
+        ends = time.monotonic() + seconds
+        with tqdm(desc="Loading", unit=" batches", disable=None, leave=False) as bar:
+            while time.monotonic() < ends:
+                next(batches)
+                bar.update()
+        return {**loader.metrics(), "report": loader.stats()}
+
+
+def as_text(result: dict[str, Any]) -> str:
+    return result["report"]
+
+
+def _endless(loader: Loader) -> Iterator[Any]:
+    while True:
+        batch = None
+        for batch in loader:
+            yield batch
+        if batch is None:
+            raise DataError(f"{loader!r} has no samples.")
+
+
+def _loader(data: Data, options: Namespace) -> Loader:
+    steps = []
+    if fields := data.image_fields:
+        steps = [
+            T.Decode(fields, max_side=options.max_side),
+            T.RandomResizedCrop(options.size, field=fields),
+            T.RandomHorizontalFlip(field=fields),
+        ]
+    return Loader(
+        data.source,
+        global_batch_size=options.batch_size or (64 if fields else 4096),
+        transform=steps,
+        collate=data.uneven_fields(),
+        on_error="replace",
+        readers=Readers(
+            per_shard=options.readers,
+            threads=options.threads,
+            device=options.device,
+            placement=options.placement,
+            cache=options.cache,
+        ),
+    )

@@ -1,0 +1,41 @@
+"""Save a labelled grid of samples."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from raydl import arguments
+from raydl.cli.detect import Data
+from raydl.errors import ArgumentError
+from raydl.loader import Loader
+from raydl.transforms import Decode
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=Path, default=Path("grid.png"), help="grid.png")
+    parser.add_argument("-n", "--count", type=int, default=16, help="of samples; 16")
+    parser.add_argument("--seed", type=int, default=0, help="chooses other samples")
+
+
+def run(data: Data, options: Namespace) -> dict[str, Any]:
+    from PIL import Image
+
+    if not data.image_fields:
+        raise ArgumentError(f"There are no images in {data.files}. Try `raydl inspect`.")
+    if options.output.suffix.lower() not in Image.registered_extensions():
+        raise ArgumentError(f"{options.output} is not the name of an image, such as grid.png.")
+    loader = Loader(
+        data.source,
+        global_batch_size=arguments.integer("--count", options.count, 1),
+        transform=Decode(data.image_fields, max_side=1024),
+        seed=options.seed,
+        on_error="replace",
+        max_error_rate=1,
+    )
+    grid = loader.show(options.count)
+    grid.save(options.output)
+    return {"output": str(options.output), "width": grid.width, "height": grid.height}
+
+
+def as_text(result: dict[str, Any]) -> str:
+    return f"Saved {result['output']}."

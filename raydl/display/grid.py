@@ -1,0 +1,113 @@
+"""A labelled grid of transformed samples."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageColor, ImageDraw, ImageFont
+
+from raydl.collate.collation import Collation
+from raydl.display.colours import colour
+from raydl.display.sketch import Panel, Sketch
+from raydl.errors import ArgumentError
+from raydl.runtime.assignment import Assignment
+from raydl.runtime.consumer import Consumer
+from raydl.runtime.settings import Readers
+from raydl.transforms.chain import Chain
+
+_SIDE, _CAPTION, _GAP, _MOST_COLUMNS = 224, 20, 6, 6
+
+
+def sketching(assignment: Assignment, count: int) -> Assignment:
+    """For this process and without DALI, which a driver need not be able to run."""
+    recipe, part = assignment.recipe, assignment.part
+    chain = Chain([*recipe.chain.steps, Sketch()])
+    if not recipe.is_stream:  # Only the head of a large batch is needed.
+        part = replace(part, count=max(part.batch_size // count, 1), slicing="contiguous")
+    return replace(
+        assignment,
+        recipe=replace(recipe, chain=chain, collation=Collation(list), meta=()),
+        readers=Readers(per_shard=0, device="cpu", timeout=assignment.readers.timeout),
+        part=part,
+        coordinator=None,
+        use_dali=False,
+    )
+
+
+def draw(consumer: Consumer, count: int) -> Image.Image:
+    classes = getattr(consumer.assignment.recipe.source, "classes", [])
+    with contextlib.closing(consumer):
+        samples = list(itertools.islice(_samples(consumer), count))
+    if not samples:
+        raise ArgumentError("There is no sample to show.")
+    tiles = [
+        (_tile(panel), _caption(panel, index, classes)) for index, own in samples for panel in own
+    ]
+    views = len(samples[0][1])
+    columns = views * max(min(math.ceil(math.sqrt(len(samples))), _MOST_COLUMNS // views), 1)
+    width = _SIDE + _GAP
+    height = max(tile.height for tile, _ in tiles) + _CAPTION + _GAP
+    size = (columns * width + _GAP, -(-len(tiles) // columns) * height + _GAP)
+    grid = Image.new("RGB", size, "white")
+    for number, (tile, caption) in enumerate(tiles):
+        left, top = _GAP + number % columns * width, _GAP + number // columns * height
+        strip = Image.new("RGB", (_SIDE, _CAPTION), "white")  # It cuts a long caption short.
+        ImageDraw.Draw(strip).text((0, 2), caption, "black", ImageFont.load_default(13))
+        grid.paste(strip, (left, top))
+        grid.paste(tile, (left, top + _CAPTION))
+    return grid
+
+
+def _samples(consumer: Consumer) -> Iterator[tuple[int | None, tuple[Panel, ...]]]:
+    for samples, batch in consumer.one_pass(lambda fields, batch: (fields.value, batch), "cpu"):
+        for row in np.flatnonzero(batch["valid"]):
+            yield None if batch["indices"] is None else batch["indices"][row], samples[row]
+
+
+def _caption(panel: Panel, index: int | None, classes: Sequence[str]) -> str:
+    label = panel.label
+    name = classes[label] if type(label) is int and 0 <= label < len(classes) else label
+    parts = (None if index is None else f"#{index}", panel.view, name)
+    return "  ".join(" ".join(str(part).split()) for part in parts if part not in (None, ""))
+
+
+def _tile(panel: Panel) -> Image.Image:
+    pixels = _as_it_looks(panel)
+    for masks in map(np.asarray, panel.masks):
+        regions = masks > 0 if masks.ndim == 3 else [masks == v for v in np.unique(masks) if v]
+        for number, region in enumerate(regions):
+            pixels[region] = 0.55 * pixels[region] + 0.45 * np.array(
+                ImageColor.getrgb(colour(number))
+            )
+    scale = _SIDE / max(pixels.shape[:2])
+    size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
+    filter = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR
+    tile = Image.fromarray(pixels).resize(size, filter)
+
+    pen = ImageDraw.Draw(tile)
+    for number, box in enumerate(np.sort(panel.boxes.reshape(-1, 2, 2), axis=1) * scale):
+        pen.rectangle(box.ravel().tolist(), outline=colour(number), width=2)
+        for text in panel.box_labels[number : number + 1]:
+            pen.text(box[0] + 3, str(text), "white", stroke_width=1, stroke_fill="black")
+    for point in panel.points * scale:
+        pen.circle(point.tolist(), 2.5, "yellow", "black")
+    return tile
+
+
+def _as_it_looks(panel: Panel) -> np.ndarray:
+    """RGB bytes, with any normalization undone."""
+    pixels: Any = np.asarray(panel.image).transpose(1, 2, 0)
+    if pixels.dtype != np.uint8:
+        gain, bias = panel.scaling
+        pixels = np.nan_to_num((pixels - bias) / gain)
+        if gain.max() > 0.5:  # They did not come from bytes, or a `Map` has had them since.
+            low, high = min(pixels.min(), 0), max(pixels.max(), 1)
+            pixels = (pixels - low) / (high - low) * 255
+    pixels = pixels[
+        ..., [0, 0, 0] if pixels.shape[2] < 3 else [2, 1, 0] if panel.is_bgr else [0, 1, 2]
+    ]
+    return np.ascontiguousarray(pixels.round().clip(0, 255), np.uint8)

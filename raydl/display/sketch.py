@@ -1,0 +1,95 @@
+"""The last step of `show()`: a transformed sample becomes panels that can be drawn."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydl import arguments, schema, tree
+from raydl.errors import ArgumentError
+from raydl.failure import Failure, attempt
+from raydl.transforms import followers
+from raydl.transforms.base import Transform
+from raydl.transforms.decode import Decode
+from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.picture import Picture, image_kind
+from raydl.tree import Tree
+
+_LABELS = ("label", "cls", "class", "target", "caption", "txt", "text", "1")
+_SMALLEST_SIDE = 8  # An array with a shorter side is hardly an image.
+
+
+class Panel(NamedTuple):
+    """A tuple, so that the pictures within it are rendered like those of any sample."""
+
+    image: Any  # CHW, once rendered.
+    view: str
+    label: Any
+    is_bgr: bool
+    scaling: np.ndarray  # The gain and the bias that were applied to each channel.
+    boxes: np.ndarray
+    box_labels: np.ndarray
+    points: np.ndarray
+    masks: tuple[Any, ...]
+
+
+class Sketch(Transform):
+    def _check(self, fields: Tree) -> Tree:
+        return fields
+
+    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+        leaves = {tree.dotted(path): leaf for path, leaf in tree.leaves(sample)}
+        pictures = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Picture)}
+        pictures = pictures or {n: p for n, leaf in leaves.items() if (p := _as_picture(leaf))}
+        if not pictures:
+            raise ArgumentError(f"show() finds no image among {arguments.listed(leaves, 40)}.")
+        label = _label({name: leaf for name, leaf in leaves.items() if name not in pictures})
+        bound = [leaf for leaf in leaves.values() if isinstance(leaf, followers.Follower)]
+        return tuple(
+            _panel(picture, name if len(pictures) > 1 else "", label, bound)
+            for name, picture in pictures.items()
+        )
+
+
+def _panel(picture: Picture, view: str, label: Any, bound: list[followers.Follower]) -> Panel:
+    def values(kind: type) -> list[Any]:
+        return [f.value for f in bound if type(f) is kind and f.leader is picture.leader]
+
+    gain, bias = np.ones(picture.kind.channels), np.zeros(picture.kind.channels)
+    for op in picture.recorded:
+        if isinstance(op, ops.Levels):
+            gain, bias = gain * op.gain, bias * op.gain + op.bias
+    per_box = (np.asarray(value, object) for value in values(followers.Follower))
+    points = [each[..., :2].reshape(-1, 2) for each in values(followers.Keypoints)]
+    return Panel(
+        picture,
+        view,
+        label,
+        picture.origin_mode == "BGR",
+        np.stack([gain, bias]),
+        np.reshape(values(followers.Boxes), (-1, 4)),
+        next((each for each in per_box if each.ndim == 1), np.empty(0)),
+        np.concatenate(points or [np.empty((0, 2))]),
+        tuple(values(followers.Masks)),
+    )
+
+
+def _as_picture(leaf: Any) -> Picture | None:
+    """Of a sample that no transform has decoded."""
+    if isinstance(leaf, bytes):
+        decoded = attempt(Decode(max_side=1024)._apply, {"image": leaf}, 0, 0)
+        return None if isinstance(decoded, Failure) else decoded["image"]
+    if isinstance(attempt(image_kind, schema.kind_of(leaf)), Failure):
+        return None
+    picture = Picture.of(leaf)
+    return picture if min(picture.size) >= _SMALLEST_SIDE and picture.origin_mode else None
+
+
+def _label(leaves: dict[str, Any]) -> Any:
+    for wanted in _LABELS:
+        for name, leaf in leaves.items():
+            if wanted == name.replace("/", ".").rpartition(".")[2]:
+                value = leaf.tolist() if hasattr(leaf, "tolist") else leaf
+                value = value[0] if isinstance(value, list) and len(value) == 1 else value
+                if isinstance(value, int | float | str | bytes):
+                    return value.decode(errors="replace") if isinstance(value, bytes) else value
+    return None

@@ -1,0 +1,99 @@
+"""Answers "is loading my bottleneck?" from a consumer's figures."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from raydl.reading.bad_samples import BadSample
+from raydl.runtime.assignment import Assignment
+from raydl.runtime.figures import FAULTS, STAGES
+from raydl.transforms.custom import Map
+
+_HARMLESS_WAIT = 0.05
+_SECONDS_FOR_A_LARGE_PHOTO = 0.01
+_MORE_CORES = 'add cores with Readers(placement="spread", per_shard=...)'
+
+
+def report(figures: dict[str, Any], assignment: Assignment) -> str:
+    title = (
+        f"Rank {assignment.rank} of {assignment.world_size}: {figures['batches']:,} batches, "
+        f"{figures['samples']:,} samples"
+    )
+    return "\n".join([title, *(f"  {name:12}{text}" for name, text in _lines(figures))])
+
+
+def advice(figures: dict[str, Any], assignment: Assignment) -> str:
+    if figures["wait_share"] is None:
+        return "There are too few batches to tell."
+    if figures["wait_share"] < _HARMLESS_WAIT:
+        return "Loading is not the bottleneck."
+    if not figures["readers"]:
+        return "Nothing reads ahead. Use Ray's reader actors: Readers(per_shard=None)."
+    # The readers share their stages, but the transfer is the consumer's alone.
+    load = {stage: figures[f"{stage}_seconds"] / figures["readers"] for stage in STAGES}
+    load["transfer"] = figures["transfer_seconds"]
+    stage = max(load, key=load.__getitem__)
+    return f"Most time goes to {stage}: {_remedy(stage, figures, assignment)}."
+
+
+def _remedy(stage: str, figures: dict[str, Any], assignment: Assignment) -> str:
+    recipe = assignment.recipe
+    if stage == "read":
+        wrap = "wrap preprocess in sources.batched, or " if recipe.is_stream else ""
+        return f"{wrap}raise Readers(per_shard={figures['readers']}), so that more reads overlap"
+    if stage == "decode":
+        if figures["device"] != "cpu":
+            return f"raise Readers(per_shard={figures['readers']})"
+        is_large = figures["decode_seconds"] * figures["threads"] > (
+            _SECONDS_FOR_A_LARGE_PHOTO * figures["samples"]
+        )
+        if is_large and not recipe.chain.shrinks:
+            return "for large photos, set Decode(max_side=1024)"
+        if not assignment.readers.cache:
+            return f'set Readers(cache="8GB"), or {_MORE_CORES}'
+        return (
+            f"if the second epoch misses the cache too, raise Readers(cache=...), or {_MORE_CORES}"
+        )
+    if stage == "transform" and any(isinstance(step, Map) for step in recipe.chain.steps):
+        return f"put each Map after the crop, or {_MORE_CORES}"
+    if stage == "collate" and recipe.collation.function:
+        return f"set collate= to raydl's collators, or {_MORE_CORES}"
+    if stage == "transfer":
+        return "raise global_batch_size, or normalize on a GPU: iter_torch_batches(device=...)"
+    return _MORE_CORES
+
+
+def _lines(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if figures["wait_share"] is not None:
+        yield "Throughput", f"{figures['samples_per_second']:,.0f} samples a second"
+        yield (
+            "Waiting",
+            (
+                f"{figures['wait_share']:.0%} of the loop's time, after "
+                f"{figures['startup_seconds']:.1f} s to start"
+            ),
+        )
+    if figures["samples"]:
+        each = {name: 1e6 * figures[f"{name}_seconds"] / figures["samples"] for name in STAGES}
+        yield (
+            "Stages",
+            ", ".join(f"{n} {t:,.{int(t < 10)}f}" for n, t in each.items()) + " µs a sample",
+        )
+    if figures["device"]:
+        yield (
+            "Readers",
+            (
+                f"{figures['readers'] or 'in this process,'} on {figures['device']}, threads="
+                f"{figures['threads']}; {figures['bytes_read'] / 1e6:,.1f} MB read"
+            ),
+        )
+    if figures["fallback"]:
+        yield "Fallback", figures["fallback"]
+    if lookups := figures["cache_hits"] + figures["cache_misses"]:
+        yield (
+            "Cache",
+            f"{figures['cache_hits']:,} hits, {figures['cache_hits'] / lookups:.0%} of images",
+        )
+    yield "Faults", ", ".join(f"{figures[name]:,} {name.replace('_', ' ')}" for name in FAULTS)
+    for sample in figures["latest_bad_samples"]:
+        yield "", str(BadSample(**sample))
+    yield "Advice", figures["advice"]
