@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/python -m examples.demo $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-gpu: setup
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"

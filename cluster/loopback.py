@@ -6,6 +6,7 @@ metadata servers where it runs. The library itself never touches these settings.
 
 import atexit
 import os
+import secrets
 import shutil
 import sys
 import tempfile
@@ -31,7 +32,11 @@ def confine() -> None:
     if "ray" in sys.modules:
         raise RuntimeError("Ray reads these settings when it is imported, which it already is.")
     # Only a cluster configuration in the home folder stops the metadata probe.
-    home = Path(tempfile.mkdtemp(prefix=_HOME_PREFIX))
+    home = Path(tempfile.mkdtemp(prefix=_HOME_PREFIX, dir="/tmp"))  # Sockets need short paths.
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / ".ray").mkdir()
+    (home / ".ray/auth_token").write_text(secrets.token_hex(32))
     os.environ.update(_SETTINGS, HOME=str(home), XDG_CACHE_HOME=str(home / "cache"))
+    # Or the user's next `ray.init()` could find this Ray's address, and wait for it in vain.
+    os.environ["RAY_TMPDIR"] = str(home)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -35,11 +36,11 @@ def cached(source, batch_size, cache="50MB", per_shard=0, threads=None, **option
 
 
 def holders():
-    """The cache files that any process has open."""
+    """The cache files of this module's size that any process has open."""
     found = set()
     for link in Path("/proc").glob("[0-9]*/fd/*"):
         try:
-            if "raydl-cache" in os.readlink(link):
+            if re.search(r"raydl-cache-.*-50000000 ", os.readlink(link)):
                 found.add(link.stat().st_ino)
         except OSError:
             continue

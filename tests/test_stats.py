@@ -3,7 +3,9 @@
 import itertools
 import time
 import urllib.request
+from pathlib import Path
 from types import SimpleNamespace
+from urllib.error import URLError
 
 import pytest
 import ray
@@ -83,12 +85,14 @@ def test_prometheus_gets_the_figures(cluster):
         n["MetricsExportPort"] for n in ray.nodes() if n["NodeID"] == cluster.head_node.node_id
     ]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    token = (Path.home() / ".ray/auth_token").read_text().strip()
+    direct.addheaders = [("Authorization", f"Bearer {token}")]
 
     def scraped(name):
         time.sleep(0.3)
         try:
             lines = direct.open(f"http://127.0.0.1:{port}/metrics").read().decode().splitlines()
-        except OSError:  # Ray's agent is still starting.
+        except URLError:  # Ray's agent is still starting.
             return []
         own = [
             line
@@ -101,5 +105,5 @@ def test_prometheus_gets_the_figures(cluster):
     made.set_name("scraped")
     shard = made.shard(1, 2)
     list(shard), list(shard)
-    eventually(lambda: scraped("samples") == [40], 60)
+    eventually(lambda: scraped("samples") == [40])
     assert scraped("wait_seconds") == [pytest.approx(shard.metrics()["wait_seconds"])]
