@@ -15,6 +15,7 @@ demo: setup
 	$(BIN)/python -m examples.demo $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: setup
+	@$(BIN)/python -m compileall -q raydl examples tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-gpu: setup
@@ -27,6 +28,7 @@ lint: setup
 	$(BIN)/mypy
 
 bench: setup
+	@$(BIN)/python -m compileall -q raydl
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 bench-gpu: setup

@@ -17,14 +17,14 @@ BATCH_SIZE, SKIPPED = 256, 16
 PEER = "DALI alone"
 
 
-def dali_alone(work: peers.Work, on_gpu: bool) -> peers.Epoch:
+def dali_alone(work: peers.Work, on_gpu: bool, **decoding: float) -> peers.Epoch:
     from nvidia.dali import Pipeline, fn
 
     pipeline = Pipeline(batch_size=BATCH_SIZE, num_threads=CORES, device_id=0 if on_gpu else None)
     with pipeline:
         jpegs, _ = fn.readers.file(files=work.paths, labels=work.labels, random_shuffle=True)
-        images = fn.decoders.image_random_crop(jpegs, device="mixed" if on_gpu else "cpu")
-        images = fn.resize(images, size=(peers.SIDE, peers.SIDE))
+        images = fn.decoders.image(jpegs, device="mixed" if on_gpu else "cpu", **decoding)
+        images = fn.random_resized_crop(images, size=(peers.SIDE, peers.SIDE))
         scaling = {"mean": [255 * m for m in peers.MEAN], "std": [255 * s for s in peers.STD]}
         pipeline.set_outputs(
             fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), **scaling)
@@ -72,7 +72,11 @@ def main() -> None:
             ).iterator()
             for name, own in settings.items()
         }
-        epochs = {PEER: dali_alone(work, on_gpu)} | {
+        epochs = {
+            PEER: dali_alone(work, on_gpu),
+            # raydl leaves it unused, since its pixels would depend on the number of ranks.
+            "DALI, no hardware decoder": dali_alone(work, on_gpu, hw_decoder_load=0.0),
+        } | {
             name: lambda s=shard: (b["image"] for b in s.iter_torch_batches(device=options.device))
             for name, shard in shards.items()
         }

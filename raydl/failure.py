@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from raydl.errors import StorageError
+from raydl.errors import SampleError, StorageError, describe
 
 _FAULTY_STORAGE = {
     errno.EIO,
@@ -22,6 +22,11 @@ _LIBRARY_NAMES = ("ConnectionError", "Timeout", "TimeoutError")  # In requests, 
 @dataclass(frozen=True)
 class Failure:
     error: Exception
+
+    def of_sample(self, index: int, file: str | None) -> SampleError:
+        error = SampleError(index, file, describe(self.error))
+        error.__cause__ = self.error
+        return error
 
 
 def may_pass(error: Exception) -> bool:

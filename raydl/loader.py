@@ -111,7 +111,11 @@ class Loader(TrainDataset):
             sampler = sampler_for(source, sampler, batch_size)
         self._slicing = arguments.choice("slicing", slicing or sampler.slicing, SLICINGS)
         self._order = Order(sampler, 0 if is_stream else len(source), batch_size, seed)
-        if last_batch == "drop" and not (is_stream or sampler._replays) and not self.plan():
+        if (
+            last_batch == "drop"
+            and not (is_stream or sampler._replays)
+            and not Plan(self._order, 0, drop=True)
+        ):
             raise ArgumentError(
                 f'last_batch="drop" leaves no step: an epoch has fewer than {batch_size} samples. '
                 "Lower global_batch_size, or keep the short batch."

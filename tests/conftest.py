@@ -4,14 +4,17 @@ import os
 import pytest
 from hypothesis import settings
 
+import tests
 from cluster.loopback import confine
 from tests.support import REPOSITORY, write_photos
 
 confine()
-os.environ["PYTHONPATH"] = str(REPOSITORY)  # Actors import the tests' own classes.
-os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.2"  # Each report waits for the next one.
-# After a node's death, an elastic run first tries for its old size.
-os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "3"
+os.environ.update(
+    PYTHONPATH=os.pathsep.join([str(REPOSITORY), str(REPOSITORY / "tests/startup")]),
+    RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
+    RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",  # Each report waits for the next check.
+    RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S="3",  # An elastic run first tries for its old size.
+)
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -22,6 +25,7 @@ def cluster():
     import ray
     from ray.cluster_utils import Cluster
 
+    ray.cloudpickle.register_pickle_by_value(tests)  # Or each actor would import pytest and torch.
     notice_soon = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
     notice_soon["metrics_report_interval_ms"] = 2000
     head = {"num_cpus": 2, "object_store_memory": 1 << 30, "include_dashboard": False}

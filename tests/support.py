@@ -175,3 +175,18 @@ def check_resumes_anywhere(build, steps, slicing="contiguous", worlds=(4, 3, 1, 
             shard.load_state_dict(state)
         assert run_on(restored, steps - number, slicing) == whole[number:]
     return [batch for batch, _ in whole]
+
+
+def trained_without_ray(made, world):
+    """The weights of examples/resume.py, with gradients averaged as its workers average them."""
+    torch.manual_seed(0)
+    model, ranks = torch.nn.Linear(3, 3), shards(made, world)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for batches in (step for _ in range(3) for step in zip(*ranks, strict=True)):
+        optimizer.zero_grad()
+        for batch in batches:
+            (
+                torch.nn.functional.cross_entropy(model(batch["x"]), batch["label"]) / world
+            ).backward()
+        optimizer.step()
+    return dict(model.state_dict())

@@ -51,20 +51,22 @@ def every_kind_of_file():
     kinds = [{"subsampling": n, "progressive": p} for n in range(3) for p in (False, True)]
     files = [encode(photo(150 + n, 203 - 9 * n, n), **kind) for n, kind in enumerate(kinds)]
     files += [encode(photo(90, 70).convert(mode)) for mode in ("L", "CMYK")]
+    scans = encode(photo(300, 400), progressive=True)
+    files += [scans[: len(scans) * n // 20] + b"\xff\xd9" for n in (1, 2, 3, 5)]
     return [*files, encode(photo(), "PNG"), encode(photo())[:400], b"no image"]
 
 
 @pytest.mark.parametrize("decode", [{}, {"mode": "L"}, {"mode": "BGR"}, {"max_side": 100}])
 def test_the_bytes_equal_an_uncached_run_s(decode):
     table = sources.Table({"image": every_kind_of_file()})
-    options = {"transform": [T.Decode(**decode), *AUGMENT[1:]], "on_error": "replace"}
-    with cached(table, 11, threads=2, **options) as made:
-        plain, epochs = loader(table, 11, **options), []
+    options = {"transform": [T.Decode(**decode), T.RandomResizedCrop(96)], "on_error": "replace"}
+    with cached(table, 15, threads=2, **options) as made:
+        plain, epochs = loader(table, 15, **options), []
         for _ in range(8):
             epochs.append(list(map(rows, made)))
             assert epochs[-1] == list(map(rows, plain))
         assert not set(epochs[0][0]) & set(epochs[1][0])
-        assert made.metrics()["cache_hits"] >= 7 * 9
+        assert made.metrics()["cache_hits"] >= 7 * 12
 
 
 @pytest.mark.parametrize("folder", ["flowers", "images/ordinary"])

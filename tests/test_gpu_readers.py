@@ -80,6 +80,8 @@ def test_actors_hand_over_the_same_bytes_through_seeks_and_deaths(
 ):
     from raydl.ipc.mailbox import Inbox, Parcel
 
+    lend = Inbox.lend
+    monkeypatch.setattr(Inbox, "lend", lambda own: lend(own) or pytest.fail("no buffer is free"))
     routes, collect = set(), Inbox.collect
     monkeypatch.setattr(
         Inbox, "collect", lambda *given: routes.update(map(type, given[2])) or collect(*given)
@@ -88,7 +90,7 @@ def test_actors_hand_over_the_same_bytes_through_seeks_and_deaths(
     shard, alone = shard_of(photos, per_shard=2, **options), shard_of(photos, **options)
     held = images(shard, device)
     for _ in range(6):
-        next(iter(shard.iter_torch_batches(device=device)))
+        next(iter(shard.iter_torch_batches(device=device, prefetch_batches=50)))
     os.kill(actor_pids("ReaderShell")[0], signal.SIGKILL)
     shard.set_epoch(1)
     held += images(shard, device)
@@ -143,8 +145,10 @@ def test_a_bad_image_is_replaced_but_a_failing_gpu_is_raised(device, monkeypatch
     (batch,) = shard.iter_torch_batches(device=device)
     assert batch.valid.tolist() == [True, False, True, True]
 
-    def out_of_memory(*_):
-        raise RuntimeError("CUDA out of memory")
+    def out_of_memory(renderer, jobs, output=GraphRenderer._output):
+        if jobs[0].jpeg:  # Pillow could stand in for the decoder, but with other bytes.
+            raise RuntimeError("CUDA out of memory")
+        return output(renderer, jobs)
 
     monkeypatch.setattr(GraphRenderer, "_output", out_of_memory)
     with pytest.raises(raydl.RaydlError, match="failed on a good image .*out of memory"):

@@ -23,6 +23,7 @@ from tests.support import (
     no_actors,
     rows,
     run_script,
+    trained_without_ray,
     write_photos,
 )
 
@@ -217,12 +218,4 @@ def test_an_elastic_run_shrinks_and_sees_every_batch_in_order(nodes, tmp_path):
     final = resume.fit(made, str(tmp_path / "run"), scaling, pause, retries=3)
     assert final["seen"] == [b.tolist() for epoch in range(3) for b in made.plan(epoch)]
     assert (final["workers"][0], final["workers"][-1]) == (2, 1)
-
-    torch.manual_seed(0)
-    model = torch.nn.Linear(3, 3)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    for batch in (batch for _ in range(3) for batch in made):
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(batch["x"]), batch["label"]).backward()
-        optimizer.step()
-    torch.testing.assert_close(final["model"], dict(model.state_dict()))
+    torch.testing.assert_close(final["model"], trained_without_ray(made, 1))

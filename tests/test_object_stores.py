@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import raydl
-from cluster import s3
+from benchmarks import s3
 from raydl import samplers, sources
 from raydl.sources.storage import retries
 from tests.support import AUGMENT, loader, rows

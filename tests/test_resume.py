@@ -20,6 +20,7 @@ from tests.support import (
     rows,
     run_on,
     shards,
+    trained_without_ray,
 )
 
 
@@ -182,10 +183,7 @@ def test_starting_over_despite_a_checkpoint_warns(monkeypatch):
 def test_ray_train_restarts(cluster, tmp_path):
     made = resume.make_loader(IN_PROCESS)
     two = ScalingConfig(num_workers=2)
-    calm = resume.fit(made, str(tmp_path / "calm"), two)
-    assert calm["seen"] == [b.tolist() for epoch in range(3) for b in made.plan(epoch)]
-
-    crashed = resume.fit(resume.make_loader(), str(tmp_path / "crashed"), two, resume.crash_at(18))
-    assert crashed["seen"] == calm["seen"]
-    torch.testing.assert_close(crashed["model"], calm["model"], rtol=0, atol=0)
+    final = resume.fit(resume.make_loader(), str(tmp_path), two, resume.crash_at(18))
+    assert final["seen"] == [b.tolist() for epoch in range(3) for b in made.plan(epoch)]
+    torch.testing.assert_close(final["model"], trained_without_ray(made, 2), rtol=0, atol=0)
     eventually(no_actors)

@@ -1,5 +1,6 @@
 """Batches that a reader writes straight into memory that its consumer has mapped."""
 
+import multiprocessing
 import os
 import pickle
 import random
@@ -70,3 +71,14 @@ def test_with_a_real_reader(cluster, monkeypatch, reachable):
             batch["item"].zero_()
         assert made.metrics()["restarts"] == (0 if reachable else 1)
     assert 1 <= len(mapped) <= (8 if reachable else 1)
+
+
+def test_a_forked_child_keeps_its_batch():
+    lender, borrower, fork = Lender(4), Borrower(), multiprocessing.get_context("fork")
+    array, later = borrower.borrow(*call(lender, borrower, 1)), fork.Event()
+    child = fork.Process(target=lambda own: later.wait() and os._exit(own.max()), args=(array,))
+    child.start()
+    del array
+    names = {call(lender, borrower, 2)[1].name for _ in range(9)}
+    later.set(), child.join()
+    assert child.exitcode == 1 and len(names) == 1

@@ -78,7 +78,6 @@ class Inbox:
             ]
             copied = _event(self._device)
         self._slots.hold(loan.slot, until=copied)
-        self._outgrown = [(buffer, old) for buffer, old in self._outgrown if old.slot != loan.slot]
         if self._stream:
             callers = torch.cuda.current_stream(self._device)
             callers.wait_stream(self._stream)
@@ -86,7 +85,7 @@ class Inbox:
                 tensor.record_stream(callers)
         needed = max((parcel.end for parcel in _lay_out(tensors)), default=0)
         if needed > self._size:
-            self._size = needed * 5 // 4  # Room for batches whose size varies.
+            self._size = needed * 3 // 2  # Outgrown buffers stay until the end, so grow seldom.
         return tensors
 
     def recall(self) -> None:
@@ -136,15 +135,16 @@ class Outbox:
     """The writer's end."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, torch.Tensor] = {}
+        # None is ever let go, so that the consumer knows to release each for a dead writer.
+        self._buffers: dict[tuple[int, int], torch.Tensor] = {}
 
     def send(self, loan: Loan | None, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """For each tensor a parcel, or a copy in host memory if there is no room for it."""
         if loan is None:
             return [tensor.cpu() for tensor in tensors]
-        if loan.slot not in self._buffers or len(self._buffers[loan.slot]) != loan.size:
-            self._buffers[loan.slot] = loan.open(*loan.address)
-        buffer = self._buffers[loan.slot]
+        if (loan.slot, loan.size) not in self._buffers:
+            self._buffers[loan.slot, loan.size] = loan.open(*loan.address)
+        buffer = self._buffers[loan.slot, loan.size]
         sent: list[Any] = []
         for tensor, parcel in zip(tensors, _lay_out(tensors), strict=True):
             if parcel.end <= loan.size:

@@ -125,8 +125,10 @@ class Feed(ABC):
     def _work_ahead(self, prefetch: int) -> None:
         if not self.pool.works_ahead or self.pool.watching:
             return
-        depth = self._turns * self._assignment.readers.prefetch
-        while len(self._sent) < max(depth, -(-prefetch // self._steps_a_call)):
+        wanted = max(
+            self._turns * self._assignment.readers.prefetch, -(-prefetch // self._steps_a_call)
+        )
+        while len(self._sent) < min(wanted, self._turns * self.pool.most_ahead):
             if not (group := self._send_next(needed=False)):
                 return
             self._sent.append(group)

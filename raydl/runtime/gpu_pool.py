@@ -24,6 +24,7 @@ class GpuPool(ActorPool):
     def __init__(self, assignment: Assignment) -> None:
         self._inboxes: dict[int, tuple[Inbox, Any]] = {}  # Each with its writer's address.
         self._uses_ipc = not assignment.readers._is_spread
+        self.most_ahead = assignment.readers.prefetch  # Further calls would find no buffer.
         self._close_inboxes = weakref.finalize(self, _close_all, self._inboxes)
         self._close_inboxes.atexit = False
         super().__init__(assignment)

@@ -43,6 +43,7 @@ class Pool:
 
     count = 1
     works_ahead = False
+    most_ahead = sys.maxsize  # Calls to one reader that may be under way.
     watching = False  # Whether readers note each sample first. It is slow.
     fallback: str | None = None  # Why a slower way is taken than the one that was meant.
 

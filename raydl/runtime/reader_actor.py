@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import time
@@ -30,7 +31,7 @@ class ReaderShell:
         self._recipe, self._setup = recipe, setup
         self._buffers = Lender(IDLE_BUFFERS)
         if recipe.chain.decoded_for_good():  # While the coordinator starts, and not after it.
-            importlib.import_module("raydl.transforms.pixels.graph")
+            _load_kernels()
 
     def address(self) -> tuple[str, int]:
         return ray.util.get_node_ip_address(), os.getpid()
@@ -96,6 +97,16 @@ class Notepad:
 
 ReaderActor: Any = ray.remote(ReaderShell)
 NotepadActor: Any = ray.remote(Notepad)
+
+
+def _load_kernels() -> None:
+    """Collecting garbage would take a fifth of this time, and later go over all of it again."""
+    gc.disable()
+    try:
+        importlib.import_module("raydl.transforms.pixels.graph")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _keep_freed_memory() -> None:

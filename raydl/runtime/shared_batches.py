@@ -26,6 +26,7 @@ class Claim:
 
     call: int
     others: frozenset[int]  # The earlier claims that still exist.
+    forked: frozenset[int]  # Those that a child process has inherited, and may keep for good.
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,11 @@ class Lender(BufferPool):
         super().__init__(capacity)
         self._files: dict[int, tuple[str, int]] = {}  # Name and descriptor, by address.
         self._lent: dict[int, list[np.ndarray]] = {}
+        self._given_up: set[int] = set()  # Addresses that are never written again.
 
     def settle(self, claim: Claim) -> None:
+        for call in claim.forked:
+            self._given_up.update(array.ctypes.data for array in self._lent.get(call, ()))
         self._lent = {call: self._lent[call] for call in claim.others & self._lent.keys()}
 
     def lend(self, claim: Claim, array: Any) -> Any:
@@ -62,6 +66,11 @@ class Lender(BufferPool):
         return Shared(
             name, f"/proc/{os.getpid()}/fd/{descriptor}", array.shape, array.dtype, existing
         )
+
+    def _take(self, size: int) -> np.ndarray:
+        while (memory := super()._take(size)).ctypes.data in self._given_up:
+            self._given_up.remove(memory.ctypes.data)
+        return memory
 
     def _allocate(self, size: int) -> np.ndarray:
         if len(self._files) >= _MOST_SHARED:
@@ -83,9 +92,12 @@ class Borrower:
         self._calls = itertools.count()
         self._claims: weakref.WeakValueDictionary[int, Claim] = weakref.WeakValueDictionary()
         self._mapped: dict[str, mmap.mmap] = {}
+        self._forked: frozenset[int] = frozenset()
+        _BORROWERS.add(self)
 
     def claim(self) -> Claim:
-        claim = Claim(next(self._calls), frozenset(self._claims))
+        claim = Claim(next(self._calls), frozenset(self._claims), self._forked)
+        self._forked = frozenset()
         self._claims[claim.call] = claim
         return claim
 
@@ -101,6 +113,17 @@ class Borrower:
         lease = np.frombuffer(self._mapped[array.name], array.dtype, int(np.prod(array.shape)))
         weakref.finalize(lease, id, claim).atexit = False
         return lease.reshape(array.shape)
+
+
+_BORROWERS: weakref.WeakSet[Borrower] = weakref.WeakSet()
+
+
+def _before_a_fork() -> None:
+    for borrower in list(_BORROWERS):
+        borrower._forked |= frozenset(borrower._claims)
+
+
+os.register_at_fork(before=_before_a_fork)
 
 
 def _forget(files: dict[int, tuple[str, int]], address: int) -> None:

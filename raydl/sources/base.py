@@ -13,7 +13,7 @@ import numpy as np
 
 from raydl import arguments, fingerprint, notebook, schema
 from raydl.columns import Samples, as_rows
-from raydl.errors import ArgumentError, OutOfRangeError, SampleError, StorageError, describe
+from raydl.errors import ArgumentError, OutOfRangeError, SampleError, StorageError
 from raydl.failure import Failure
 from raydl.randomness import derive
 from raydl.samplers.blocks import Chunks
@@ -126,9 +126,7 @@ class Source(ABC):
         return None
 
     def _error(self, index: int, failure: Failure) -> SampleError:
-        error = SampleError(index, self._file(index), describe(failure.error))
-        error.__cause__ = failure.error
-        return error
+        return failure.of_sample(index, self._file(index))
 
     def _samples(self, indices: np.ndarray, scratch: Scratch) -> list[Tree]:
         samples = as_rows(self._read(indices, derive(0, indices), scratch))
@@ -214,6 +212,14 @@ def as_column(values: list[Any]) -> np.ndarray:
     if len(shapes) == 1 and None not in shapes:
         return np.array([np.asarray(value) for value in values])
     return np.fromiter(values, object, len(values))
+
+
+def column_holding(name: str, stored: Sequence[str], *others: str) -> str:
+    """The stored column that a name, or a dotted path, leads into."""
+    top = name if name in stored else name.partition(".")[0]
+    if top not in stored:
+        raise no_such_column(name, [*stored, *others])
+    return top
 
 
 def no_such_column(name: str, existing: Sequence[str]) -> ArgumentError:

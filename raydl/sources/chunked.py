@@ -14,7 +14,7 @@ from raydl import columns
 from raydl.columns import Samples
 from raydl.samplers.blocks import Chunks
 from raydl.sources import arrow
-from raydl.sources.base import Source, no_such_column
+from raydl.sources.base import Source, column_holding
 from raydl.sources.scratch import LOADS_AT_ONCE, Scratch
 from raydl.sources.storage.threads import in_parallel
 from raydl.tree import Path
@@ -40,9 +40,7 @@ class ChunkedSource(Source):
         """Some columns of a chunk, as an Arrow table. Every chunk has the same schema."""
 
     def column(self, name: str) -> np.ndarray:
-        top = name if name in self._names else name.partition(".")[0]
-        if top not in self._names:
-            raise no_such_column(name, self._names)
+        top = column_holding(name, self._names)
         with contextlib.closing(Scratch()) as scratch:
             chunks = range(len(self._starts) - 1)
             tables = in_parallel(partial(self._load, names=[top], scratch=scratch), chunks)

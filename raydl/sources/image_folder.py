@@ -31,7 +31,7 @@ class ImageFolder(Source):
     read and fixes their numbers. A folder without subfolders of images has no labels.
 
     Example:
-        photos = sources.ImageFolder("~/data/flowers")
+        photos = sources.ImageFolder("photos")
         photos.classes[photos.labels[0]], photos.paths[0]
     """
 

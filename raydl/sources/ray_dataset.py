@@ -14,7 +14,7 @@ class RayDataset(ChunkedSource):
     """A Ray dataset, materialized once. Its blocks stay in the object store.
 
     Example:
-        sources.RayDataset(ray.data.read_csv("rows/").filter(expr="age > 17"))
+        sources.RayDataset(ray.data.read_csv("s3://bucket/labels.csv").sort("age"))
     """
 
     def __init__(self, dataset: Any) -> None:

@@ -52,7 +52,7 @@ class Stream:
         max_record_bytes: A larger record or line is an error, and is not read.
 
     Example:
-        sources.Stream("s3://logs/*.tfrecord.gz", shuffle_buffer=100_000, repeat=True)
+        sources.Stream("s3://bucket/logs/*.jsonl", shuffle_buffer=100_000, repeat=True)
     """
 
     def __init__(
@@ -227,9 +227,7 @@ class Stream:
         return str(self._files[origin >> _ROW_BITS])
 
     def _error(self, origin: int, failure: Failure) -> SampleError:
-        error = SampleError(origin % (1 << _ROW_BITS), self._file(origin), describe(failure.error))
-        error.__cause__ = failure.error
-        return error
+        return failure.of_sample(origin % (1 << _ROW_BITS), self._file(origin))
 
     def _all_survivors(self, fetcher: Fetcher) -> Iterator[tuple[int, Samples, np.ndarray]]:
         """In the order of the files, passing over bad rows, which their own lane reports."""

@@ -14,7 +14,7 @@ from raydl.errors import ArgumentError, ArgumentTypeError, DataError, describe
 from raydl.failure import Failure
 from raydl.schema import is_tensor
 from raydl.sources import arrow
-from raydl.sources.base import Source, no_such_column
+from raydl.sources.base import Source, column_holding, no_such_column
 from raydl.sources.scratch import Scratch
 from raydl.sources.storage.fetcher import Span
 from raydl.sources.storage.listing import File
@@ -52,10 +52,7 @@ class Table(Source):
     def column(self, name: str) -> np.ndarray:
         if name in self._templates:
             return super().column(name)
-        names = self._table.column_names
-        top = name if name in names else name.partition(".")[0]
-        if top not in names:
-            raise no_such_column(name, [*names, *self._templates])
+        top = column_holding(name, self._table.column_names, *self._templates)
         return arrow.one_column(arrow.to_columns(self._table.select([top]), self._with_nulls), name)
 
     def _fingerprint(self) -> str:

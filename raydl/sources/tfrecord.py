@@ -21,7 +21,7 @@ class TFRecord(Archive):
     Every feature is a list, unless `columns` gives it another Arrow type.
 
     Example:
-        sources.TFRecord("train-*", columns={"image/encoded": pa.binary(), "label": pa.int64()})
+        sources.TFRecord("records-*", columns={"image/encoded": pa.binary(), "label": pa.int64()})
     """
 
     def __init__(

@@ -24,7 +24,7 @@ class WebDataset(Archive):
     `column("__key__")` gives the samples' names.
 
     Example:
-        shards = sources.WebDataset("train-{000..099}.tar")
+        shards = sources.WebDataset("train-{000..003}.tar")
         raydl.Loader(shards, global_batch_size=256, transform=[T.Decode("jpg")])
     """
 

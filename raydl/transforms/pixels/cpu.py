@@ -8,6 +8,7 @@ import numpy as np
 
 from raydl.timing import timed
 from raydl.transforms.pixels import ops
+from raydl.transforms.pixels.encoded import Encoded
 from raydl.transforms.pixels.fusion import Frame
 from raydl.transforms.pixels.picture import Pixels
 from raydl.transforms.pixels.renderer import Job, Renderer
@@ -29,10 +30,12 @@ class CpuRenderer(Renderer):
         jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
         if not (jpegs and self._use_dali):
             return [job.finish(self._window(job)) for job in jobs]
-        decoded = self._decode(jobs[0].mode, jpegs, [job.frame.window for job in jobs])
+        decoded = self._decode(jobs[0].mode, jpegs, list(map(_region, jobs)))
         results = []
         for number, job in enumerate(jobs):
             borrowed = np.asarray(decoded[number])
+            if _region(job) is not job.frame.window:
+                borrowed = job.frame.window.cut(borrowed)
             pixels = job.finish(borrowed)
             if np.may_share_memory(pixels.array, borrowed):  # DALI's next run overwrites it.
                 pixels = job.finish(borrowed.copy())
@@ -62,6 +65,13 @@ class CpuRenderer(Renderer):
         return self._graph._run(
             [Job(image, "", Frame.whole(image.shape[:2]), custom) for image in images]
         )
+
+
+def _region(job: Job) -> ops.Crop:
+    """libjpeg smooths over damage in a progressive file, in a way that depends on the region."""
+    origin = job.origin
+    is_progressive = isinstance(origin, Encoded) and origin.is_progressive
+    return ops.Crop(0, 0, *job.origin_size) if is_progressive else job.frame.window
 
 
 def _custom(job: Job) -> list[ops.Custom]:

@@ -9,6 +9,16 @@ from nvidia.dali import Pipeline, fn, types
 from raydl.transforms.pixels.renderer import MOST_A_RUN
 
 COLOUR_SPACES = {"RGB": types.RGB, "BGR": types.BGR, "L": types.GRAY}
+_ON_A_GPU = {
+    "device": "mixed",
+    "affine": False,  # Or the decoders of several readers would all pin the same cores.
+    "jpeg_fancy_upsampling": True,  # As on the CPU.
+    # The hardware decoder's pixels differ, and which images it gets depends on their neighbours.
+    "hw_decoder_load": 0.0,
+    # Each order of ColorJitter's steps is a pipeline, and each would set this memory aside.
+    "device_memory_padding": 0,
+    "host_memory_padding": 0,
+}
 
 
 class FedPipeline:
@@ -40,19 +50,32 @@ class FedPipeline:
         return pipeline
 
 
-def decode_regions(mode: str, device: str = "cpu") -> Any:
-    """The node that decodes a window of each JPEG. `region_inputs` feeds it."""
-    gpu_options = {"affine": False, "jpeg_fancy_upsampling": True} if device == "gpu" else {}
-    return fn.decoders.image_slice(
-        fn.external_source(name="jpeg", dtype=types.UINT8, no_copy=True),
-        start=fn.external_source(name="corner", dtype=types.INT32),
-        shape=fn.external_source(name="extent", dtype=types.INT32),
-        axis_names="HW",
-        output_type=COLOUR_SPACES[mode],
-        adjust_orientation=False,  # EXIF turns are operations like any other.
-        device="mixed" if device == "gpu" else "cpu",
-        **gpu_options,
-    )
+def decode_regions(mode: str) -> Any:
+    """The node that decodes just a window of each JPEG, on the CPU. `region_inputs` feeds it."""
+    return fn.decoders.image_slice(_jpegs(), **_window(), **_decoding(mode))
+
+
+def decode_and_cut(mode: str, device: str) -> Any:
+    """The same from the whole image. Asked for a region, nvJPEG 12 leaves the job to the CPU."""
+    options = _ON_A_GPU if device == "gpu" else {}
+    return fn.slice(fn.decoders.image(_jpegs(), **_decoding(mode), **options), **_window())
+
+
+def _jpegs() -> Any:
+    return fn.external_source(name="jpeg", dtype=types.UINT8, no_copy=True)
+
+
+def _window() -> dict[str, Any]:
+    return {
+        "start": fn.external_source(name="corner", dtype=types.INT32),
+        "shape": fn.external_source(name="extent", dtype=types.INT32),
+        "axis_names": "HW",
+    }
+
+
+def _decoding(mode: str) -> dict[str, Any]:
+    # EXIF turns are operations like any other.
+    return {"output_type": COLOUR_SPACES[mode], "adjust_orientation": False}
 
 
 def region_inputs(jpegs: list[bytes], windows: list[Any]) -> dict[str, Any]:

@@ -13,7 +13,8 @@ CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
 MAX_PIXELS = 1 << 27
 _ROWS_OF_CONTEXT = 64  # Colour is stored coarsely, and is blended with that of the next blocks.
 _ORIENTATION_TAG = 0x0112
-_BASELINE_OR_PROGRESSIVE = (0xC0, 0xC1, 0xC2)
+_PROGRESSIVE = 0xC2
+_BASELINE_OR_PROGRESSIVE = (0xC0, 0xC1, _PROGRESSIVE)
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
 # Pillow knows more, but some of those run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
@@ -31,6 +32,10 @@ class Encoded(NamedTuple):
     # safe to decode just a region; for any other this is 0.
     height_at: int = 0
     shrink: int = 1  # It is decoded this many times smaller than it is stored.
+
+    @property
+    def is_progressive(self) -> bool:
+        return bool(self.height_at) and self.data[self.height_at - 4] == _PROGRESSIVE
 
 
 def read_header(data: bytes) -> Encoded:
@@ -97,7 +102,7 @@ def _without_rows_below(file: Encoded, window: Crop) -> bytes:
     """A JPEG whose header claims fewer rows is decoded only that far, to the same pixels."""
     at = file.height_at
     rows = (window.top + window.height) * file.shrink + _ROWS_OF_CONTEXT
-    if not at or rows >= int.from_bytes(file.data[at : at + 2]):
+    if not at or file.is_progressive or rows >= int.from_bytes(file.data[at : at + 2]):
         return file.data
     return b"".join([file.data[:at], rows.to_bytes(2), memoryview(file.data)[at + 2 :]])
 

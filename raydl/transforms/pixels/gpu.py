@@ -68,11 +68,10 @@ class GpuRenderer(GraphRenderer):
             torch.cuda.current_stream(self._device).synchronize()
         return tensors
 
-    def _failure(self, job: Job, error: Exception) -> Failure:
+    def _after_failing(self, job: Job, error: Exception) -> Pixels | Failure:
         """A failing GPU must not pass for bad data, so the CPU decides whether an image is bad."""
-        on_cpu = attempt(CpuRenderer(use_dali=False)._run, [job])
-        if isinstance(on_cpu, Failure):
-            return on_cpu
+        if isinstance(attempt(CpuRenderer()._run, [job]), Failure):
+            return super()._after_failing(job, error)
         raise GpuError(
             f"{self._device} failed on a good image ({describe(error)}). If it lacks memory, use "
             'fewer readers, or Readers(device="cpu").'

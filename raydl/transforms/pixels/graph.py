@@ -56,7 +56,7 @@ class GraphRenderer(Renderer):
 
     def _define(self, jpeg_mode: str | None, nodes: list[Node]) -> Any:
         if jpeg_mode:
-            image = dali.decode_regions(jpeg_mode, self._backend)
+            image = dali.decode_and_cut(jpeg_mode, self._backend)
         else:
             image = fn.external_source(name="pixels", layout="HWC", device=self._backend)
         for number, node in enumerate(nodes):

@@ -44,8 +44,7 @@ class Picture:
 
     @property
     def origin_size(self) -> ops.Size:
-        origin = self.origin
-        return origin.size if isinstance(origin, Encoded) else (origin.shape[0], origin.shape[1])
+        return size_of(self.origin)
 
     def shrunk(self, op: ops.Shrink) -> Picture:
         """Before any other operation."""
@@ -124,6 +123,10 @@ class DevicePixels(Pixels):
 
 
 Render = Callable[[list[Picture]], list[Pixels | Failure]]
+
+
+def size_of(origin: Encoded | np.ndarray) -> ops.Size:
+    return origin.size if isinstance(origin, Encoded) else (origin.shape[0], origin.shape[1])
 
 
 def for_user(sample: tree.Tree) -> tree.Tree:

@@ -1,5 +1,6 @@
 """What the renderers share: grouping pictures into DALI runs, and isolating bad ones."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -11,7 +12,7 @@ from raydl.failure import Failure
 from raydl.transforms.pixels import kernels, ops
 from raydl.transforms.pixels.encoded import Encoded, decode_with_pillow
 from raydl.transforms.pixels.fusion import Frame, fuse
-from raydl.transforms.pixels.picture import Picture, Pixels
+from raydl.transforms.pixels.picture import Picture, Pixels, size_of
 
 MOST_A_RUN = 64
 _PIXELS_A_RUN = 1 << 24
@@ -28,6 +29,10 @@ class Job(NamedTuple):
         return cls(
             picture.origin, picture.origin_mode, *fuse(picture.origin_size, picture.recorded)
         )
+
+    @property
+    def origin_size(self) -> ops.Size:
+        return size_of(self.origin)
 
     @property
     def last_levels(self) -> ops.Levels | None:
@@ -95,7 +100,7 @@ class Renderer(ABC):
                     yield run
                     run, pixels = [], 0
                 run.append(number)
-                pixels += jobs[number].frame.window.height * jobs[number].frame.window.width
+                pixels += math.prod(jobs[number].origin_size)
             yield run
 
     def _isolating(self, jobs: list[Job]) -> list[Pixels | Failure]:
@@ -106,9 +111,8 @@ class Renderer(ABC):
         except Exception as error:
             if len(jobs) > 1:
                 return [result for job in jobs for result in self._isolating([job])]
-            if jobs[0].jpeg is not None:  # Pillow has the last word on whether a file is bad.
-                return self._isolating([jobs[0].for_pillow()])
-            return [self._failure(jobs[0], error)]
+            return [self._after_failing(jobs[0], error)]
 
-    def _failure(self, job: Job, error: Exception) -> Failure:
-        return Failure(error)
+    def _after_failing(self, job: Job, error: Exception) -> Pixels | Failure:
+        """Pillow has the last word on whether a file is bad."""
+        return Failure(error) if job.jpeg is None else self._isolating([job.for_pillow()])[0]

@@ -1,0 +1,110 @@
+"""Every public name has an example, and the example runs."""
+
+import inspect
+import json
+import tarfile
+import textwrap
+import warnings
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy
+import nvidia.dali
+import pandas
+import pyarrow
+import pyarrow.compute
+import pyarrow.parquet
+import pytest
+import ray.train
+import tfrecord
+import torch
+import torchvision
+
+import raydl
+from raydl import collate, samplers, sources, transforms
+from tests.support import AUGMENT, loader, write_photos
+
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (raydl, collate, samplers, sources, transforms)
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
+NEEDS_RAY = {"RayDataset"}
+
+
+@pytest.fixture(scope="module")
+def place(tmp_path_factory):
+    """The files that the examples speak of."""
+    place = tmp_path_factory.mktemp("examples")
+    write_photos(place / "photos", dict.fromkeys("abcd", 8))
+    (place / "labels.csv").write_text("id,age\n1,20\n")
+    (place / "clicks").mkdir()
+    pyarrow.parquet.write_table(
+        pyarrow.table({"features": [[0.5]], "label": [1]}), place / "clicks/0"
+    )
+    (place / "logs").mkdir()
+    (place / "logs/0.jsonl").write_text(json.dumps({"n": 1}))
+    writer = tfrecord.TFRecordWriter(str(place / "records-0"))
+    writer.write({"image/encoded": (b"", "byte"), "label": (1, "int")})
+    writer.close()
+    for number in range(4):
+        with tarfile.open(place / f"train-{number:03}.tar", "w") as archive:
+            archive.add(place / "photos/a/000.jpg", f"{number}.jpg")
+    return place
+
+
+def surroundings():
+    photos = sources.ImageFolder("photos")
+    made = loader(photos, 8, transform=AUGMENT)
+    batch = next(iter(made))
+    batch["ids"] = collate.Ragged()([[1], [2, 3]])
+    modules = (
+        raydl,
+        collate,
+        samplers,
+        sources,
+        numpy,
+        nvidia,
+        pandas,
+        pyarrow,
+        torch,
+        torchvision,
+    )
+    return {
+        **{module.__name__.rpartition(".")[2]: module for module in (*modules, warnings)},
+        **dict.fromkeys(("photos", "held_out", "real", "synthetic", "source"), photos),
+        **dict.fromkeys(("left", "top", "right", "bottom", "mean", "std", "correct", "length"), 1),
+        **dict.fromkeys(("train", "step", "get", "TorchTrainer"), mock.Mock()),
+        "T": transforms,
+        "pa": pyarrow,
+        "ray": SimpleNamespace(
+            data=ray.data, train=mock.Mock(get_dataset_shard=lambda _: made.iterator())
+        ),
+        "DataLoader": torch.utils.data.DataLoader,
+        "loader": made,
+        "state": made.state_dict(),
+        "batch": batch,
+        "model": lambda images: images.flatten(1),
+        "clicks": sources.Parquet("clicks"),
+        "videos": [[1, 2], [3]],
+        "pairs_of_image_and_label": [],
+    }
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_an_example(name, place, monkeypatch, request):
+    if name in NEEDS_RAY:
+        request.getfixturevalue("cluster")
+    monkeypatch.chdir(place)
+    _, found, example = inspect.cleandoc(PUBLIC[name].__doc__).partition("Example:\n")
+    assert found
+    exec(textwrap.dedent(example).replace("s3://bucket", str(place)), surroundings())
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_members_have_docstrings(name):
+    owners = [each for each in getattr(PUBLIC[name], "__mro__", ()) if "raydl" in each.__module__]
+    for member in {member for owner in owners for member in vars(owner) if member[0] != "_"}:
+        value = getattr(PUBLIC[name], member)
+        assert inspect.getdoc(value) or not (callable(value) or isinstance(value, property)), member
