@@ -87,15 +87,9 @@ class Consumer:
                 self._publish(now=True)
                 return
             ticket = delivery.ticket
-            attributes = self.assignment.recipe.attributes(ticket)
-            self.figures.add_bad(delivery.bad)
-            valid = int(np.count_nonzero(attributes["valid"]))
-            if self.assignment.recipe.max_error_rate is not None:  # Other ranks may have bad ones.
-                attributes["global_size"] = valid if part.count == 1 else None
-            if part.last_batch == "partial" and not valid and not delivery.bad:
-                self._warn_of_filler(at)
-            # In a list, so that a paused generator holds neither the batch nor its raw form.
+            attributes, valid = self._take_note(delivery, part)
             arrived = time.perf_counter()
+            # In a list, so that a paused generator holds neither the batch nor its raw form.
             ready = [convert(delivery.fields, attributes)]
             del delivery
             away, delivered = started - (delivered or started), time.perf_counter()
@@ -127,6 +121,17 @@ class Consumer:
 
     def close(self) -> None:
         self._close_feed()
+
+    def _take_note(self, delivery: Delivery, part: Slice) -> tuple[dict[str, Any], int]:
+        """The batch's attributes, and how many of its rows are valid."""
+        attributes = self.assignment.recipe.attributes(delivery.ticket)
+        self.figures.add_bad(delivery.bad)
+        valid = int(np.count_nonzero(attributes["valid"]))
+        if self.assignment.recipe.max_error_rate is not None:  # Other ranks may have bad ones.
+            attributes["global_size"] = valid if part.count == 1 else None
+        if part.last_batch == "partial" and not valid and not delivery.bad:
+            self._warn_of_filler(delivery.ticket.at)
+        return attributes, valid
 
     def _publish(self, now: bool) -> None:
         self._export.send(self.figures.counts, self.assignment.name, self.assignment.rank, now)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from raydl import arguments
-from raydl.errors import RaydlError, StalledError, warn
+from raydl.errors import RaydlError
+from raydl.runtime import waiting
 from raydl.runtime.assignment import Assignment
 from raydl.runtime.pool import ray_session
 from raydl.samplers.lanes import lanes_of
@@ -80,18 +81,17 @@ class Exchange:
             return
         if not self._assignment.coordinator:
             raise RaydlError(f"This shard no longer knows {question}.")
-        timeout, started, warned = self._assignment.readers.timeout, time.monotonic(), False
-        while lanes := lanes_awaited(True):
-            waited = time.monotonic() - started
-            if waited > timeout:
-                raise StalledError(
-                    f"Gave up after {timeout:g} s (Readers(timeout=...)). "
-                    f"{self._explain(lanes, question)}"
-                )
-            if waited > min(timeout / 2, 60) and not warned:
-                warned = True
-                warn(f"Waiting {waited:.0f} s so far. {self._explain(lanes, question)}")
-            time.sleep(min(0.001 + waited / 10, 0.2))
+        started, lanes = time.monotonic(), lanes_awaited(True)
+
+        def is_known(_: float) -> bool:
+            nonlocal lanes
+            if lanes:
+                time.sleep(min(0.001 + (time.monotonic() - started) / 10, 0.2))
+                lanes = lanes_awaited(True)
+            return not lanes
+
+        timeout = self._assignment.readers.timeout
+        waiting.until(is_known, timeout, lambda: self._explain(lanes, question))
 
     def _explain(self, lanes: list[int], question: str) -> str:
         own, world = self._assignment.part, self._assignment.world_size
@@ -104,7 +104,7 @@ class Exchange:
         )
         ranks = [rank for rank, theirs in enumerate(held) if set(theirs.tolist()) & set(lanes)]
         return (
-            f"Rank {self._assignment.rank} needs to hear from rank {arguments.listed(ranks)} "
+            f"rank {self._assignment.rank} to hear from rank {arguments.listed(ranks)} "
             f"{question}. The ranks of a stream must all be running, and iterate together."
         )
 

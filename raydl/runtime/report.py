@@ -64,35 +64,22 @@ def _remedy(stage: str, figures: dict[str, Any], assignment: Assignment) -> str:
 
 def _lines(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if figures["wait_share"] is not None:
+        share, start = figures["wait_share"], figures["startup_seconds"]
         yield "Throughput", f"{figures['samples_per_second']:,.0f} samples a second"
-        yield (
-            "Waiting",
-            (
-                f"{figures['wait_share']:.0%} of the loop's time, after "
-                f"{figures['startup_seconds']:.1f} s to start"
-            ),
-        )
+        yield "Waiting", f"{share:.0%} of the loop's time, after {start:.1f} s to start"
     if figures["samples"]:
         each = {name: 1e6 * figures[f"{name}_seconds"] / figures["samples"] for name in STAGES}
-        yield (
-            "Stages",
-            ", ".join(f"{n} {t:,.{int(t < 10)}f}" for n, t in each.items()) + " µs a sample",
-        )
+        stages = ", ".join(f"{name} {time:,.{int(time < 10)}f}" for name, time in each.items())
+        yield "Stages", f"{stages} µs a sample"
     if figures["device"]:
-        yield (
-            "Readers",
-            (
-                f"{figures['readers'] or 'in this process,'} on {figures['device']}, threads="
-                f"{figures['threads']}; {figures['bytes_read'] / 1e6:,.1f} MB read"
-            ),
-        )
+        readers = f"{figures['readers'] or 'in this process,'} on {figures['device']}"
+        megabytes = figures["bytes_read"] / 1e6
+        yield "Readers", f"{readers}, threads={figures['threads']}; {megabytes:,.1f} MB read"
     if figures["fallback"]:
         yield "Fallback", figures["fallback"]
-    if lookups := figures["cache_hits"] + figures["cache_misses"]:
-        yield (
-            "Cache",
-            f"{figures['cache_hits']:,} hits, {figures['cache_hits'] / lookups:.0%} of images",
-        )
+    hits, misses = figures["cache_hits"], figures["cache_misses"]
+    if hits or misses:
+        yield "Cache", f"{hits:,} hits, {hits / (hits + misses):.0%} of images"
     yield "Faults", ", ".join(f"{figures[name]:,} {name.replace('_', ' ')}" for name in FAULTS)
     for sample in figures["latest_bad_samples"]:
         yield "", str(BadSample(**sample))
