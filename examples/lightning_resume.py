@@ -34,7 +34,10 @@ def fit(loader: raydl.Loader, folder: Path, resume_from: str | None = None) -> C
     model = Classifier()
     trainer = lightning.Trainer(
         max_epochs=3,
-        callbacks=ModelCheckpoint(folder, "{step}", every_n_train_steps=7, save_top_k=-1),
+        callbacks=[
+            ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1),
+            ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+        ],
         accelerator="cpu",
         logger=False,
         enable_progress_bar=False,

@@ -42,14 +42,6 @@ def group(name: str, labels: Any) -> Groups:
     return Groups(members, np.diff(ends, prepend=0, append=len(values)), names)
 
 
-def counted(labels: np.ndarray) -> dict[str, int]:
-    """How often each label occurs, for showing."""
-    values, counts = np.unique(
-        labels.astype(str) if labels.dtype == object else labels, return_counts=True
-    )
-    return dict(zip(map(str, values.tolist()), counts.tolist(), strict=True))
-
-
 def _is_missing(values: np.ndarray) -> Any:
     if values.dtype != object:
         return values != values

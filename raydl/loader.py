@@ -131,6 +131,8 @@ class Loader(TrainDataset):
             max_error_rate if on_error == "replace" else None,
         )
         self._recipe.check()
+        if self._readers.cache and not self._recipe.chain.decodes:
+            warn("The cache holds what T.Decode makes of files, but transform has no such step.")
         self._own = self._consumer(self._whole())
         self._links: list[Any] = []
         self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
@@ -167,6 +169,11 @@ class Loader(TrainDataset):
             "position": "epoch {}, step {}".format(*self._own.cursor.position),
         }
         return notebook.as_html("Loader", facts)
+
+    @property
+    def sampler(self) -> Any:
+        """Only for loops that call `loader.sampler.set_epoch(epoch)`, as Lightning's does."""
+        return self._own.epoch_setter()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next `iter(loader)`."""

@@ -162,6 +162,11 @@ def test_too_little_shared_memory_is_a_clear_error(photos, monkeypatch):
             list(made)
 
 
+def test_a_cache_without_decode_warns(photos):
+    with pytest.warns(raydl.RaydlWarning, match="no such step"):
+        cached(photos, 4, transform=[])
+
+
 def test_sizes():
     sizes = {"8GB": 8e9, "1.5 GiB": 1.5 * 2**30, "500m": 5e8, 10**9: 1e9, 8e9: 8e9}
     assert {text: raydl.Readers(cache=text)._cache_bytes for text in sizes} == sizes

@@ -1,7 +1,9 @@
 """The command line, on each format."""
 
 import gzip
+import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -86,7 +88,10 @@ def test_inspect_check_and_preview(run, tmp_path, tmp_path_factory, kind, source
 
 
 def test_a_glob_or_one_image(run, folder):
-    assert run("check", folder / "cat/*.jpg") == (0, "5 samples checked, none bad.\n")
+    assert run("check", folder / "cat/*.jpg") == (
+        0,
+        "5 samples checked, none bad. Images found: 5 in 'image'.\n",
+    )
     assert run("inspect", folder / "cat/000.jpg", "--json")[1]["samples"] == 1
 
 
@@ -132,3 +137,45 @@ def test_both_ways_to_start_it():
     for command in ([script], [sys.executable, "-m", "raydl"]):
         shown = subprocess.run([*command, "--help"], capture_output=True, text=True, check=True)
         assert all(word in shown.stdout for word in ("inspect", "check", "preview", "exit codes"))
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w") as archive:
+        for name, content in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+def test_no_bad_image_or_file_hides_another(run, tmp_path):
+    good = {f"{n}.jpg": FILES[0] for n in range(300)}
+    write_tar(tmp_path / "a.tar", {**good, "rare.png": FILES[7]})
+    write_tar(tmp_path / "b.tar", {"0.jpg": b"<html>"})
+    for name in "cd":
+        cut = write_tar(tmp_path / f"{name}.tar", good)
+        cut.write_bytes(cut.read_bytes()[:1000])
+    code, checked = run("check", tmp_path, "--json")
+    assert (code, checked["images"]) == (1, {"jpg": 301, "png": 1})
+    assert [re.search(r"(\w)\.tar", bad["file"])[1] for bad in checked["bad_samples"]] == list(
+        "abcd"
+    )
+    assert run("preview", tmp_path / "b.tar")[0] == 1
+
+
+def test_a_tar_file_of_several_image_formats(run, tmp_path):
+    mixed = write_tar(tmp_path / "0.tar", {"a.jpg": FILES[0], "b.png": encode(photo(), "PNG")})
+    assert run("preview", mixed, "-o", tmp_path / "grid.png", "--json")[1]["width"] == 466
+    assert run("bench", mixed, "--seconds", 0.05, "--readers", 0)[0] == 0
+    assert run("preview", mixed, "-o", tmp_path / "grid.psd")[0] == 2
+
+
+def test_only_labels_are_counted_as_classes(run, tmp_path):
+    table = pa.table({"label": [[1, 2], [3]], "target": [0.5, 0.7], "city": ["Ås", None]})
+    pq.write_table(table, tmp_path / "0.parquet")
+    assert run("inspect", tmp_path, "--json")[1]["classes"] == {}
+    assert run("inspect", tmp_path, "--json", "--label", "city")[1]["classes"] == {
+        "None": 1,
+        "Ås": 1,
+    }
+    assert [run("inspect", tmp_path, "--label", name)[0] for name in ("label", "nope")] == [2, 2]

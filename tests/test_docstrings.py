@@ -18,7 +18,7 @@ import pytest
 import ray.train
 import tfrecord
 import torch
-import torchvision
+import torchvision.transforms.v2
 
 import raydl
 from raydl import collate, samplers, sources, transforms

@@ -20,8 +20,14 @@ def test_lightning_resumes_from_its_own_checkpoint(tmp_path, as_shard):
 
     whole = lightning_resume.fit(build(), tmp_path)
     assert whole.seen == [(epoch, step) for epoch in range(3) for step in range(10)]
-    for step in (7, 14, 21):
-        resumed = lightning_resume.fit(build(), tmp_path, f"step={step}.ckpt")
+    for name, step in {
+        "step=4": 4,
+        "step=14": 14,
+        "step=20": 20,
+        "epoch=0": 10,
+        "epoch=1": 20,
+    }.items():
+        resumed = lightning_resume.fit(build(), tmp_path, f"{name}.ckpt")
         assert resumed.seen == whole.seen[step:]
         assert resumed.layer.weight.equal(whole.layer.weight)
 

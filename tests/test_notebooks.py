@@ -8,8 +8,10 @@ import nbformat
 import numpy as np
 import pytest
 import torch
+import torchvision
 from nbclient import NotebookClient
 from PIL import Image, ImageColor
+from torchvision import tv_tensors
 from tqdm import tqdm
 
 import raydl
@@ -17,6 +19,7 @@ from raydl import samplers, sources
 from raydl import transforms as T
 from raydl.display import grid
 from raydl.display.colours import colour
+from raydl.display.lettering import lettered
 from tests.streams import write_numbers
 from tests.support import (
     AUGMENT,
@@ -172,3 +175,39 @@ print(len(list(build(0))), ray.get(count.remote(build(1))))
         finally:
             server.kill()
     assert "Over ray://" in output and "ray job submit" in output and "2 2" in output
+
+
+@pytest.mark.parametrize("last_batch", ["partial", "pad"])
+@pytest.mark.parametrize("batch_size", [3, 20, 256])
+def test_show_gives_as_many_as_asked_for(photos, batch_size, last_batch):
+    made = loader(photos, batch_size, transform=AUGMENT, last_batch=last_batch)
+    assert made.show(9).size == (696, 756)
+
+
+def test_a_plan_names_classes_only_for_their_own_labels(photos, folder):
+    assert repr(loader(photos, 4, sampler=samplers.Balanced(np.arange(26) % 2)).plan()).endswith(
+        "b = 1"
+    )
+    dataset = torchvision.datasets.ImageFolder(folder)
+    shown = repr(loader(dataset, 4, sampler=torch.utils.data.RandomSampler(dataset)).plan())
+    assert "RandomSampler" in shown and shown.endswith("c = cat")
+
+
+def test_torchvision_s_boxes_are_drawn():
+    boxes = tv_tensors.BoundingBoxes([[10, 20, 30, 40]], format="XYWH", canvas_size=(224, 224))
+    target = {"boxes": boxes, "masks": tv_tensors.Mask(torch.zeros(1, 224, 224, dtype=torch.uint8))}
+    picture = loader([(torch.zeros(3, 224, 224).bfloat16(), target)], 1).show()
+    rows, columns = np.nonzero(tile(picture).any(axis=2))
+    assert [picture.width, columns.min(), rows.min(), columns.max(), rows.max()] == [
+        236,
+        10,
+        20,
+        40,
+        60,
+    ]
+
+
+def test_no_letter_is_drawn_as_an_empty_box():
+    assert lettered("\U0010fffe")["text"] == r"\U0010fffe"
+    drawn = {bytes(own["font"].getmask(own["text"])) for own in map(lettered, "öяж猫犬")}
+    assert len(drawn) == 5

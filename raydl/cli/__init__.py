@@ -6,9 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from raydl.cli import bench, check, detect, inspect, preview
-from raydl.errors import RaydlError
+from raydl.errors import DataError, RaydlError, SampleError
+from raydl.reading.bad_samples import TooManyBadSamples
 
 _COMMANDS = {"inspect": inspect, "check": check, "preview": preview, "bench": bench}
+_BAD_DATA = (DataError, SampleError, TooManyBadSamples)
 _EXIT_CODES = "exit codes: 0 success, 1 bad samples, 2 unusable path or arguments, 130 interrupted"
 
 
@@ -16,12 +18,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     command = _COMMANDS[options.command]
     try:
-        result = command.run(detect.open_data(options.path, options.format), options)
+        result = command.run(options)
     except (RaydlError, OSError) as error:
         print(f"raydl: {error}", file=sys.stderr)
         if options.json:
             print(json.dumps({"error": str(error)}))
-        return 1 if isinstance(error, check.BAD_DATA) else 2
+        return 1 if isinstance(error, _BAD_DATA) else 2
     except KeyboardInterrupt:
         return 130
     print(json.dumps(result, indent=2) if options.json else command.as_text(result))

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from raydl import arguments
 from raydl import transforms as T
-from raydl.cli.detect import Data
+from raydl.cli.detect import Data, open_data
 from raydl.errors import DataError
 from raydl.loader import Loader
 from raydl.runtime.settings import Readers
@@ -29,7 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--placement", choices=("local", "spread"), default="local")
 
 
-def run(data: Data, options: Namespace) -> dict[str, Any]:
+def run(options: Namespace) -> dict[str, Any]:
+    data = open_data(options.path, options.format)
     seconds = arguments.number("--seconds", options.seconds, 0)
     with _loader(data, options) as loader, contextlib.redirect_stdout(sys.stderr):  # Ray prints.
         batches = _endless(loader)
@@ -56,16 +57,17 @@ def _endless(loader: Loader) -> Iterator[Any]:
 
 
 def _loader(data: Data, options: Namespace) -> Loader:
-    steps = []
-    if fields := data.image_fields:
-        steps = [
-            T.Decode(fields, max_side=options.max_side),
+    steps: list[Any] = []
+    if data.image_fields:
+        steps, fields = data.decoding(options.max_side)
+        steps += [
             T.RandomResizedCrop(options.size, field=fields),
             T.RandomHorizontalFlip(field=fields),
         ]
+    usual = 64 if data.image_fields else 4096
     return Loader(
         data.source,
-        global_batch_size=options.batch_size or (64 if fields else 4096),
+        global_batch_size=usual if options.batch_size is None else options.batch_size,
         transform=steps,
         collate=data.uneven_fields(),
         on_error="replace",

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
@@ -13,8 +14,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from raydl import arguments, tree
-from raydl.cli.detect import Data
+from raydl import arguments
+from raydl.cli.detect import Data, files_at, images_in, open_data
 from raydl.columns import Columns, Samples, as_rows
 from raydl.errors import DataError, RaydlError, SampleError, StorageError
 from raydl.failure import Failure, attempt
@@ -23,62 +24,15 @@ from raydl.sources.scratch import Scratch
 from raydl.sources.stream import Observer
 from raydl.transforms.pixels import encoded, ops
 
-BAD_DATA = (DataError, SampleError)
 _ROWS_A_PART = 32
 Advance = Callable[[int], Any]
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    cores = len(os.sched_getaffinity(0))
-    parser.add_argument("--threads", type=int, default=cores, help="by default, one for each core")
-
-
-def run(data: Data, options: Namespace) -> dict[str, Any]:
-    pool = ThreadPoolExecutor(arguments.integer("--threads", options.threads, 1))
-    total = None if data.is_stream else len(data.source)
-    check = _check_file if data.is_stream else _check_range
-    try:
-        with tqdm(total=total, desc="Checking", unit=" samples", disable=None, leave=False) as bar:
-            found = list(pool.map(partial(check, data, bar.update), _parts(data)))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    bad = [asdict(sample) for _, own in found for sample in own]
-    return {"samples": sum(count for count, _ in found), "bad_samples": bad}
-
-
-def as_text(result: dict[str, Any]) -> str:
-    bad = [str(BadSample(**sample)) for sample in result["bad_samples"]]
-    return "\n".join([*bad, f"{result['samples']:,} samples checked, {len(bad) or 'none'} bad."])
-
-
-def _parts(data: Data) -> Iterator[Any]:
-    """File numbers of a stream. Otherwise ranges, which follow the chunks where there are any."""
-    if data.is_stream:
-        return iter(range(len(data.files)))
-    total = len(data.source)
-    if data.source._is_chunked:
-        bounds = np.unique(np.cumsum([0, *data.source._chunks().sizes])).tolist()
-    else:
-        bounds = [*range(0, total, _ROWS_A_PART), total]
-    return itertools.starmap(np.arange, itertools.pairwise(bounds))
-
-
-def _check_range(data: Data, advance: Advance, indices: np.ndarray) -> tuple[int, list[BadSample]]:
-    with contextlib.closing(Scratch()) as scratch:
-        try:
-            data.source._prepare(indices, scratch)
-            samples = data.source._read(indices, indices.astype(np.uint64), scratch)
-            bad = _bad_among(data, samples, indices)
-        except DataError as error:  # A whole chunk is damaged. It is listed once.
-            bad = [BadSample.of(data.source._error(int(indices[0]), Failure(error)))]
-    advance(len(indices))
-    return len(indices), bad
-
-
 class _Tally(Observer):
-    def __init__(self, advance: Advance) -> None:
+    def __init__(self, advance: Advance = int) -> None:
         self.count, self._advance = 0, advance
         self.bad: list[BadSample] = []
+        self.images: Counter[str] = Counter()  # By field.
 
     def scanned(self, count: int, bad: list[SampleError]) -> None:
         self.count += count
@@ -86,41 +40,110 @@ class _Tally(Observer):
         self._advance(count)
 
 
-def _check_file(data: Data, advance: Advance, file: int) -> tuple[int, list[BadSample]]:
+def add_arguments(parser: ArgumentParser) -> None:
+    cores = len(os.sched_getaffinity(0))
+    parser.add_argument("--threads", type=int, default=cores, help="by default, one for each core")
+
+
+def run(options: Namespace) -> dict[str, Any]:
+    threads = arguments.integer("--threads", options.threads, 1)
+    try:
+        tallies = _check(open_data(options.path, options.format), threads)
+    except DataError as error:  # One damaged file must not hide the others.
+        format, files = files_at(options.path, options.format)
+        tallies = [tally for file in files for tally in _check_alone(str(file), format, threads)]
+        if not any(tally.bad for tally in tallies):  # They only fail to fit together.
+            raise error from None
+    return {
+        "samples": sum(tally.count for tally in tallies),
+        "images": dict(sum((tally.images for tally in tallies), Counter())),
+        "bad_samples": [asdict(sample) for tally in tallies for sample in tally.bad],
+    }
+
+
+def as_text(result: dict[str, Any]) -> str:
+    bad = [str(BadSample(**sample)) for sample in result["bad_samples"]]
+    images = ", ".join(f"{count:,} in {name!r}" for name, count in result["images"].items())
+    verdict = f"{result['samples']:,} samples checked, {len(bad) or 'none'} bad."
+    return "\n".join([*bad, f"{verdict} Images found: {images or 'none'}."])
+
+
+def _check_alone(path: str, format: str | None, threads: int) -> list[_Tally]:
+    try:
+        return _check(open_data(path, format), threads)
+    except DataError as error:
+        tally = _Tally()
+        tally.bad.append(BadSample(0, path, str(error)))
+        return [tally]
+
+
+def _check(data: Data, threads: int) -> list[_Tally]:
+    pool = ThreadPoolExecutor(threads)
+    total = None if data.is_stream else len(data.source)
+    check = _check_file if data.is_stream else _check_range
+    try:
+        with tqdm(total=total, desc="Checking", unit=" samples", disable=None, leave=False) as bar:
+            return list(pool.map(partial(check, data, bar.update), _parts(data)))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _parts(data: Data) -> Iterable[Any]:
+    """File numbers of a stream. Otherwise ranges, which follow the chunks where there are any."""
+    if data.is_stream:
+        return range(len(data.files))
+    total = len(data.source)
+    if data.source._is_chunked:
+        bounds = np.unique(np.cumsum([0, *data.source._chunks().sizes])).tolist()
+    else:
+        bounds = [*range(0, total, _ROWS_A_PART), total]
+    return itertools.starmap(range, itertools.pairwise(bounds))
+
+
+def _check_range(data: Data, advance: Advance, rows: range) -> _Tally:
+    tally, indices = _Tally(advance), np.arange(rows.start, rows.stop)
+    with contextlib.closing(Scratch()) as scratch:
+        try:
+            data.source._prepare(indices, scratch)
+            samples = data.source._read(indices, indices.astype(np.uint64), scratch)
+            _examine(data, samples, indices, tally)
+        except DataError as error:  # A whole chunk is damaged. It is listed once.
+            tally.bad.append(BadSample.of(data.source._error(rows.start, Failure(error))))
+    tally.scanned(len(rows), [])
+    return tally
+
+
+def _check_file(data: Data, advance: Advance, file: int) -> _Tally:
     tally = _Tally(advance)
     with contextlib.closing(Scratch()) as scratch:
         try:
             for _, samples, origins in data.source._survivors(file, 0, 0, scratch.fetcher, tally):
-                tally.bad += _bad_among(data, samples, origins)
+                _examine(data, samples, origins, tally)
         except StorageError:
             raise
         except RaydlError as error:  # The rest of this file is lost, but the others can be read.
             tally.bad.append(BadSample(tally.count, str(data.files[file]), str(error)))
-    return tally.count, sorted(tally.bad, key=lambda sample: sample.index)
+    tally.bad.sort(key=lambda sample: sample.index)
+    return tally
 
 
-def _bad_among(data: Data, samples: Samples, indices: np.ndarray) -> list[BadSample]:
+def _examine(data: Data, samples: Samples, indices: np.ndarray, tally: _Tally) -> None:
     if isinstance(samples, Columns) and not data.image_fields:
-        return []
-    fields = tree.Fields(data.image_fields) if data.image_fields else None
-    outcomes = (
-        sample
-        if isinstance(sample, Failure) or not fields
-        else attempt(_decode_all, sample, fields)
-        for sample in as_rows(samples)
-    )
-    return [
-        BadSample.of(data.source._error(index, outcome))
-        for index, outcome in zip(indices.tolist(), outcomes, strict=True)
-        if isinstance(outcome, Failure)
-    ]
+        return
+    for index, sample in zip(indices.tolist(), as_rows(samples), strict=True):
+        if not isinstance(sample, Failure):
+            images = images_in(sample, data.image_fields)
+            tally.images.update({name: len(files) for name, files in images.items()})
+            sample = attempt(_decode_all, images)
+        if isinstance(sample, Failure):
+            tally.bad.append(BadSample.of(data.source._error(index, sample)))
 
 
-def _decode_all(sample: tree.Tree, fields: tree.Fields) -> None:
-    for path, leaf in tree.leaves(sample):
-        if fields.matching(path):
-            if not isinstance(leaf, bytes):
-                raise encoded.BadImage(f"{tree.dotted(path)!r} holds {leaf!r:.40}, not an image")
-            file = encoded.read_header(leaf)
+def _decode_all(images: dict[str, list[Any]]) -> None:
+    for name, files in images.items():
+        for data in files:
+            if not isinstance(data, bytes):
+                raise encoded.BadImage(f"{name!r} holds {data!r:.40}, not an image")
+            file = encoded.read_header(data)
             encoded.check_pixel_count(file.size, encoded.MAX_PIXELS)
             encoded.decode_with_pillow(file, "RGB", ops.Crop(0, 0, *file.size))

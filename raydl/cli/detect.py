@@ -3,10 +3,12 @@
 import contextlib
 import re
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
 from raydl import arguments, collate, schema, sources, tree
+from raydl import transforms as T
 from raydl.columns import as_rows
 from raydl.errors import ArgumentError
 from raydl.failure import Failure, attempt
@@ -15,13 +17,14 @@ from raydl.sources.image_folder import EXTENSIONS
 from raydl.sources.storage.fetcher import Fetcher, Span
 from raydl.sources.storage.listing import File, Listing, list_files
 from raydl.sources.storage.retries import Patience
-from raydl.sources.storage.stores import Locator
+from raydl.sources.storage.stores import Entry, Locator
 from raydl.sources.streaming.formats import NAMES
 from raydl.transforms.pixels.encoded import read_header
 
 FORMATS = ("images", *NAMES)
 _INDEXED = {"parquet": sources.Parquet, "tar": sources.WebDataset, "tfrecord": sources.TFRecord}
-_EXAMPLES = 16
+_EXAMPLES = 100
+_IMAGE_NAMES = {"image", "images", "img", "photo", "encoded", *(each[1:] for each in EXTENSIONS)}
 
 
 class Data:
@@ -44,37 +47,59 @@ class Data:
     def image_fields(self) -> list[str]:
         if self.format == "images":
             return ["image"]
-        return sorted(
-            {
-                tree.dotted(tuple(part for part in path if isinstance(part, str)))
-                for sample in self.examples(_EXAMPLES)
-                for path, leaf in tree.leaves(sample)
-                if isinstance(leaf, bytes) and not isinstance(attempt(read_header, leaf), Failure)
-            }
-        )
+        return sorted({name for sample in self._some for name in images_in(sample)})
+
+    def decoding(self, max_side: int | None) -> tuple[list[Any], list[str]]:
+        """The transforms that decode the images, and the fields that then hold them."""
+        if all(set(images_in(sample)) == set(self.image_fields) for sample in self._some):
+            return [T.Decode(self.image_fields, max_side=max_side)], self.image_fields
+        # As in a tar file of both JPEGs and PNGs.
+        return [T.Map(_with_one_image), T.Decode(max_side=max_side)], ["image"]
+
+    @cached_property
+    def _some(self) -> list[tree.Tree]:
+        return self.examples(_EXAMPLES)
 
     def uneven_fields(self) -> dict[str, Any] | None:
         """Collators for the fields whose shape varies."""
-        samples = self.examples(8 * _EXAMPLES)
+        samples = self._some
         shapes: defaultdict[str, set[Any]] = defaultdict(set)
         for sample in samples:
             for name, value in sample.items():
                 shapes[name].add(str(schema.infer(value)))
-        return {name: collate.List() for name, own in shapes.items() if len(own) > 1} or None
+        uneven = (name for name, own in shapes.items() if len(own) > 1)
+        return {name: collate.List() for name in uneven if name not in self.image_fields} or None
 
 
-def open_data(path: str, format: str | None) -> Data:
+def images_in(sample: tree.Tree, known: Collection[str] = ()) -> dict[str, list[Any]]:
+    """By field, the values that are images, or that should be by the field's name."""
+    found = defaultdict(list)
+    for path, leaf in tree.leaves(sample):
+        name = tree.dotted(tuple(part for part in path if isinstance(part, str)))
+        is_named = re.split(r"[./]", name.lower())[-1] in _IMAGE_NAMES
+        if name in known or (isinstance(leaf, bytes) and (is_named or _is_image(leaf))):
+            found[name].append(leaf)
+    return found
+
+
+def files_at(path: str, format: str | None) -> tuple[str | None, list[File]]:
+    """The format that most bytes are named for, and its files; or all, if none is so named."""
     files, _ = list_files(path, None, ".")
     weights: Counter[str | None] = Counter()
     for number in range(len(files)):
         weights[_format_by_name(files.paths[number])] += int(files.sizes[number]) + 1
     format = format or max(weights, key=lambda name: weights[name] if name else -1)
-    named = (files[n] for n in range(len(files)) if _format_by_name(files.paths[n]) == format)
-    start = _start(next(named, files[int(files.sizes.argmax())]))
+    named = [n for n in range(len(files)) if _format_by_name(files.paths[n]) == format]
+    return format, [files[number] for number in named or range(len(files))]
+
+
+def open_data(path: str, format: str | None) -> Data:
+    format, files = files_at(path, format)
+    start = _start(max(files, key=lambda file: file.size or 0))
     format = format or _format_by_content(start)
     if format is None:
         raise ArgumentError(
-            f"Cannot tell the format of {files}. Choose --format from {arguments.listed(FORMATS)}."
+            f"Cannot tell the format of {path}. Choose --format from {arguments.listed(FORMATS)}."
         )
     if format == "images":
         return _images(path, files)
@@ -85,13 +110,23 @@ def open_data(path: str, format: str | None) -> Data:
     return Data(format, source, source._files)
 
 
-def _images(path: str, files: Listing) -> Data:
+def _images(path: str, files: list[File]) -> Data:
     store, inside = Locator()(path)
     if (found := store.stat(inside)) and found.size is None:
         folder = sources.ImageFolder(path)
         return Data("images", folder, folder._files)
-    table = {"path": [str(files[number]) for number in range(len(files))]}
-    return Data("images", sources.Table(table, files={"image": "{path}"}), files)
+    table = sources.Table({"path": list(map(str, files))}, files={"image": "{path}"})
+    return Data("images", table, Listing.of(store, "", [Entry(f.path, f.size) for f in files]))
+
+
+def _is_image(file: bytes) -> bool:
+    return not isinstance(attempt(read_header, file), Failure)
+
+
+def _with_one_image(sample: dict[str, Any]) -> dict[str, Any]:
+    images = images_in(sample)
+    others = {name: value for name, value in sample.items() if name not in images}
+    return {**others, "image": next((own[0] for own in images.values()), None)}
 
 
 def _format_by_name(path: str) -> str | None:

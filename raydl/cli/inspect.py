@@ -1,13 +1,16 @@
 """Detect the format, and print the count, schema, classes and sizes."""
 
+import re
 import statistics
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from raydl import notebook, tree
-from raydl.cli.detect import Data
+import numpy as np
+
+from raydl import notebook, schema, tree
+from raydl.cli.detect import Data, open_data
+from raydl.errors import ArgumentError
 from raydl.failure import Failure, attempt
-from raydl.labels import counted
 from raydl.transforms.pixels.encoded import read_header
 
 _MEASURED = 100
@@ -19,15 +22,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--label", help="the field to count classes by; it may read all the data")
 
 
-def run(data: Data, options: Namespace) -> dict[str, Any]:
+def run(options: Namespace) -> dict[str, Any]:
+    data = open_data(options.path, options.format)
     facts = data.source._facts()
-    cheap = [
-        name for name in _LABEL_COLUMNS if name in facts["schema"] and data.format == "parquet"
-    ]
-    label = options.label or next(iter(cheap), None)
-    if label and not data.is_stream and not facts["classes"]:
-        classes = counted(data.source.column(label))
-        facts["classes"] = classes if options.label or len(classes) <= _MOST_CLASSES else {}
+    if options.label:
+        facts["classes"] = _classes(data, options.label)
+    elif data.format == "parquet" and not data.is_stream:  # It reads one column cheaply.
+        for name in [n for n in _LABEL_COLUMNS if _is_a_label(facts["schema"].get(n))][:1]:
+            classes = _classes(data, name)
+            facts["classes"] = classes if len(classes) <= _MOST_CLASSES else {}
     return {
         "format": data.format,
         "source": type(data.source).__name__,
@@ -60,6 +63,23 @@ def as_text(result: dict[str, Any]) -> str:
             f"sizes of up to {_MEASURED} images": sizes,
         }
     )
+
+
+def _is_a_label(kind: str | None) -> bool:
+    return bool(re.fullmatch(rf"u?int\d+|bool|{schema.TEXT}", kind or ""))
+
+
+def _classes(data: Data, name: str) -> dict[str, int]:
+    if data.is_stream:
+        raise ArgumentError(f"--label needs random access, and {data.files} can only be streamed.")
+    labels = data.source.column(name)
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels  # TFRecord has only lists.
+    if labels.ndim > 1 or (labels.dtype == object and not isinstance(labels[0], str | None)):
+        raise ArgumentError(f"--label needs one number or string a sample, which {name!r} lacks.")
+    values, counts = np.unique(
+        labels.astype(str) if labels.dtype == object else labels, return_counts=True
+    )
+    return dict(zip(map(str, values.tolist()), counts.tolist(), strict=True))
 
 
 def _image_sizes(data: Data) -> dict[str, dict[str, int]]:

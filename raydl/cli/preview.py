@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from raydl import arguments
-from raydl.cli.detect import Data
+from raydl.cli.detect import open_data
 from raydl.errors import ArgumentError
 from raydl.loader import Loader
-from raydl.transforms import Decode
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,17 +16,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="chooses other samples")
 
 
-def run(data: Data, options: Namespace) -> dict[str, Any]:
+def run(options: Namespace) -> dict[str, Any]:
+    data = open_data(options.path, options.format)
     from PIL import Image
 
     if not data.image_fields:
         raise ArgumentError(f"There are no images in {data.files}. Try `raydl inspect`.")
-    if options.output.suffix.lower() not in Image.registered_extensions():
+    if Image.registered_extensions().get(options.output.suffix.lower()) not in Image.SAVE:
         raise ArgumentError(f"{options.output} is not the name of an image, such as grid.png.")
     loader = Loader(
         data.source,
         global_batch_size=arguments.integer("--count", options.count, 1),
-        transform=Decode(data.image_fields, max_side=1024),
+        transform=data.decoding(max_side=1024)[0],
         seed=options.seed,
         on_error="replace",
         max_error_rate=1,

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw
 
 from raydl.collate.collation import Collation
 from raydl.display.colours import colour
+from raydl.display.lettering import lettered
 from raydl.display.sketch import Panel, Sketch
 from raydl.errors import ArgumentError
 from raydl.runtime.assignment import Assignment
@@ -27,7 +28,9 @@ def sketching(assignment: Assignment, count: int) -> Assignment:
     recipe, part = assignment.recipe, assignment.part
     chain = Chain([*recipe.chain.steps, Sketch()])
     if not recipe.is_stream:  # Only the head of a large batch is needed.
-        part = replace(part, count=max(part.batch_size // count, 1), slicing="contiguous")
+        first = assignment.order.block(0, 0, 1, part.last_batch == "drop").batches
+        rows = len(first[0].indices) if first else 0
+        part = replace(part, count=max(rows // count, 1), slicing="contiguous")
     return replace(
         assignment,
         recipe=replace(recipe, chain=chain, collation=Collation(list), meta=()),
@@ -56,7 +59,7 @@ def draw(consumer: Consumer, count: int) -> Image.Image:
     for number, (tile, caption) in enumerate(tiles):
         left, top = _GAP + number % columns * width, _GAP + number // columns * height
         strip = Image.new("RGB", (_SIDE, _CAPTION), "white")  # It cuts a long caption short.
-        ImageDraw.Draw(strip).text((0, 2), caption, "black", ImageFont.load_default(13))
+        ImageDraw.Draw(strip).text((0, 2), fill="black", **lettered(caption))
         grid.paste(strip, (left, top))
         grid.paste(tile, (left, top + _CAPTION))
     return grid
@@ -92,7 +95,9 @@ def _tile(panel: Panel) -> Image.Image:
     for number, box in enumerate(np.sort(panel.boxes.reshape(-1, 2, 2), axis=1) * scale):
         pen.rectangle(box.ravel().tolist(), outline=colour(number), width=2)
         for text in panel.box_labels[number : number + 1]:
-            pen.text(box[0] + 3, str(text), "white", stroke_width=1, stroke_fill="black")
+            pen.text(
+                box[0] + 3, fill="white", stroke_width=1, stroke_fill="black", **lettered(str(text))
+            )
     for point in panel.points * scale:
         pen.circle(point.tolist(), 2.5, "yellow", "black")
     return tile

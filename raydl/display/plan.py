@@ -58,28 +58,27 @@ class PicturedPlan(Plan):
         )
 
     def _first_steps(self) -> tuple[list[list[int]], list[list[Any]] | None]:
-        """Their indices and, where those are known without reading a sample, their labels."""
+        """Their indices and, where those are known without reading a sample, (label, name)s."""
         steps = [step[: _POSITIONS + 1] for step in itertools.islice(self, _STEPS)]
         indices = [step.tolist() for step in steps]
         if not steps:
             return indices, None
         flat = np.concatenate(steps)
-        labels = self._order.sampler._groups_of(flat)
-        if labels is None and (known := getattr(self._source, "labels", None)) is not None:
-            labels = known[flat]
-        if labels is None:
+        groups, labels = self._order.sampler._groups_of(flat), self._source._known_labels()
+        classes = getattr(self._source, "classes", [])
+        if labels is not None and (groups is None or np.array_equal(groups, labels[flat])):
+            groups = labels[flat]
+        else:
+            classes = []  # The sampler's groups are something else than the source's classes.
+        if groups is None:
             return indices, None
-        return indices, [
-            own.tolist() for own in np.split(labels, np.cumsum([*map(len, steps)])[:-1])
-        ]
+        named = [(v, classes[v] if v in range(len(classes)) else str(v)) for v in groups.tolist()]
+        bounds = itertools.pairwise(itertools.accumulate(map(len, steps), initial=0))
+        return indices, [named[start:stop] for start, stop in bounds]
 
     def _numbered(self, labels: list[list[Any]]) -> tuple[dict[Any, int], dict[Any, str]]:
         seen = sorted({label for step in labels for label in step})
-        classes = getattr(self._source, "classes", [])
-        names = {
-            v: classes[v] if type(v) is int and 0 <= v < len(classes) else str(v) for v in seen
-        }
-        return {label: number for number, label in enumerate(seen)}, names
+        return {label: n for n, label in enumerate(seen)}, {label: label[1] for label in seen}
 
 
 def _cut(parts: list[str], most: int, between: str) -> str:

@@ -1,5 +1,6 @@
 """The last step of `show()`: a transformed sample becomes panels that can be drawn."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,8 @@ class Sketch(Transform):
             raise ArgumentError(f"show() finds no image among {arguments.listed(leaves, 40)}.")
         label = _label({name: leaf for name, leaf in leaves.items() if name not in pictures})
         bound = [leaf for leaf in leaves.values() if isinstance(leaf, followers.Follower)]
+        if len(pictures) == 1:
+            bound += _torchvision_s(leaves.values(), *pictures.values())
         return tuple(
             _panel(picture, name if len(pictures) > 1 else "", label, bound)
             for name, picture in pictures.items()
@@ -78,10 +81,28 @@ def _as_picture(leaf: Any) -> Picture | None:
     if isinstance(leaf, bytes):
         decoded = attempt(Decode(max_side=1024)._apply, {"image": leaf}, 0, 0)
         return None if isinstance(decoded, Failure) else decoded["image"]
+    if _tv_kind(leaf) in ("BoundingBoxes", "Mask"):
+        return None
+    if schema.is_tensor(leaf) and leaf.is_floating_point():
+        leaf = leaf.float()  # NumPy has no bfloat16.
     if isinstance(attempt(image_kind, schema.kind_of(leaf)), Failure):
         return None
     picture = Picture.of(leaf)
     return picture if min(picture.size) >= _SMALLEST_SIDE and picture.origin_mode else None
+
+
+def _torchvision_s(leaves: Iterable[Any], picture: Picture) -> Iterator[followers.Follower]:
+    """Boxes and masks that say what they are by their type, in a sample of one image."""
+    for leaf in leaves:
+        if _tv_kind(leaf) == "BoundingBoxes" and leaf.format.name.lower() in followers.BOX_FORMATS:
+            form = leaf.format.name.lower()
+            yield followers.Boxes(None, picture.leader, picture.size, box_format=form).holding(leaf)
+        elif _tv_kind(leaf) == "Mask" and leaf.shape[-2:] == picture.size:
+            yield followers.Masks(None, picture.leader, picture.size).holding(leaf)
+
+
+def _tv_kind(leaf: Any) -> str | None:
+    return type(leaf).__name__ if type(leaf).__module__.startswith("torchvision") else None
 
 
 def _label(leaves: dict[str, Any]) -> Any:

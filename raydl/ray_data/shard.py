@@ -249,6 +249,10 @@ class Passes:
     def __len__(self) -> int:
         return self._consumer.num_steps(self._drop_last)
 
+    @property
+    def sampler(self) -> Any:
+        return self._consumer.epoch_setter()
+
     def state_dict(self, after: Any = None) -> dict[str, Any]:
         return self._consumer.state_dict(after)
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -51,6 +52,10 @@ class Consumer:
 
     def set_epoch(self, epoch: int) -> None:
         self.cursor.set_epoch(arguments.integer("epoch", epoch), self.is_endless)
+
+    def epoch_setter(self) -> SimpleNamespace:
+        """Lightning restores no loader at an epoch's end, but calls `sampler.set_epoch`."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     def state_dict(self, after: Any = None) -> dict[str, Any]:
         return state.save(self.cursor.position if after is None else self._after(after), self._run)

@@ -37,12 +37,15 @@ def advice(figures: dict[str, Any], assignment: Assignment) -> str:
 
 def _remedy(stage: str, figures: dict[str, Any], assignment: Assignment) -> str:
     recipe = assignment.recipe
+    more_readers = f"try Readers(per_shard={2 * figures['readers']})"
+    if stage == "read" and not figures["bytes_read"]:  # It is the user's own `__getitem__`.
+        return f"if the source decodes images, leave that to T.Decode, or {_MORE_CORES}"
     if stage == "read":
         wrap = "wrap preprocess in sources.batched, or " if recipe.is_stream else ""
-        return f"{wrap}raise Readers(per_shard={figures['readers']}), so that more reads overlap"
+        return f"{wrap}{more_readers}, so that more reads overlap"
     if stage == "decode":
         if figures["device"] != "cpu":
-            return f"raise Readers(per_shard={figures['readers']})"
+            return more_readers
         is_large = figures["decode_seconds"] * figures["threads"] > (
             _SECONDS_FOR_A_LARGE_PHOTO * figures["samples"]
         )
@@ -54,7 +57,7 @@ def _remedy(stage: str, figures: dict[str, Any], assignment: Assignment) -> str:
             f"if the second epoch misses the cache too, raise Readers(cache=...), or {_MORE_CORES}"
         )
     if stage == "transform" and any(isinstance(step, Map) for step in recipe.chain.steps):
-        return f"put each Map after the crop, or {_MORE_CORES}"
+        return f"replace each Map by raydl's transforms or run it after the crop, or {_MORE_CORES}"
     if stage == "collate" and recipe.collation.function:
         return f"set collate= to raydl's collators, or {_MORE_CORES}"
     if stage == "transfer":

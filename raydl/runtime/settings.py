@@ -27,7 +27,8 @@ class Readers:
         timeout: Seconds without a batch until an error says what was awaited.
 
     Example:
-        raydl.Loader(photos, global_batch_size=256, readers=raydl.Readers(per_shard=4, cache="8GB"))
+        readers = raydl.Readers(per_shard=4, cache="8GB")
+        raydl.Loader(photos, global_batch_size=256, transform=T.Decode(), readers=readers)
     """
 
     per_shard: int | None = None

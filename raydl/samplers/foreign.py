@@ -56,6 +56,9 @@ class Foreign(BuiltInSampler):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_replay": None}
 
+    def __repr__(self) -> str:
+        return self._description
+
     def num_steps(self, epoch: Epoch) -> int | None:
         if self._replay and epoch.number in self._replay.lengths:
             return self._replay.lengths[epoch.number]

@@ -97,9 +97,13 @@ class Source(ABC):
         """Where a sample is stored, for error messages."""
         return None
 
+    def _known_labels(self) -> np.ndarray | None:
+        """Each sample's class number, if no sample has to be read for it."""
+        return getattr(self, "labels", None)
+
     def _facts(self) -> dict[str, Any]:
         """What can be shown without reading more than one sample."""
-        names, labels = getattr(self, "classes", []), getattr(self, "labels", None)
+        names, labels = getattr(self, "classes", []), self._known_labels()
         counts = [] if labels is None else np.bincount(labels, minlength=len(names)).tolist()
         classes = dict(zip(names, counts, strict=False))
         return {"samples": len(self), "classes": classes, "schema": schema.listed(self._schema())}

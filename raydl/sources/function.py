@@ -76,6 +76,13 @@ class MapStyle(Function):
     def __repr__(self) -> str:
         return f"{type(self._dataset).__name__}({len(self):,} samples)"
 
+    def _known_labels(self) -> np.ndarray | None:
+        targets = getattr(self._dataset, "targets", None) if hasattr(self, "classes") else None
+        labels = attempt(np.asarray, targets)
+        if isinstance(labels, Failure) or labels.shape != (len(self),) or labels.dtype.kind != "i":
+            return None
+        return labels if (labels >= 0).all() else None
+
     def _fingerprint(self) -> str:
         return fingerprint.of_object(self._dataset)
 

@@ -31,6 +31,10 @@ class Chain:
                 )
 
     @property
+    def decodes(self) -> bool:
+        return any(isinstance(step, Decode) for step in self.steps)
+
+    @property
     def shrinks(self) -> bool:
         return any(isinstance(step, Decode) and step.max_side for step in self.steps)
 
