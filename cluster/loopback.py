@@ -35,7 +35,8 @@ def confine() -> None:
     home = Path(tempfile.mkdtemp(prefix=_HOME_PREFIX, dir="/tmp"))  # Sockets need short paths.
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (home / ".ray").mkdir()
+    (home / ".ray").mkdir(0o700)
+    (home / ".ray/auth_token").touch(0o600)
     (home / ".ray/auth_token").write_text(secrets.token_hex(32))
     os.environ.update(_SETTINGS, HOME=str(home), XDG_CACHE_HOME=str(home / "cache"))
     # Or the user's next `ray.init()` could find this Ray's address, and wait for it in vain.

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
@@ -143,3 +145,18 @@ def test_a_mean_for_values_up_to_255_warns(photos):
 def test_bad_arguments(build):
     with pytest.raises(ValueError):
         build()
+
+
+@given(st.integers(0, 10**6), st.sampled_from(["bilinear", "bicubic", "nearest"]), st.booleans())
+def test_decoding_only_what_a_trim_needs_changes_no_pixel(seed, filter, antialias):
+    chance = np.random.default_rng(seed)
+    file = encode(photo(*chance.integers(30, 400, 2).tolist(), seed))
+    resize = T.Resize(chance.integers(20, 300, 2).tolist(), filter, antialias=antialias)
+    steps = [
+        T.Decode(),
+        T.RandomCrop(28) if seed % 5 == 0 else T.RandomVerticalFlip(),
+        resize,
+        T.RandomCrop(17),
+    ]
+    (ours,), (whole,) = images(steps, [file]), images(steps, [as_pillow_shows(file)])
+    assert ours.equal(whole)

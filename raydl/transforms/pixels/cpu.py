@@ -1,6 +1,7 @@
 """The tuned CPU path: DALI decodes just the window, and the fastest kernel does each pass."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,15 +31,14 @@ class CpuRenderer(Renderer):
         jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
         if not (jpegs and self._use_dali):
             return [job.finish(self._window(job)) for job in jobs]
-        decoded = self._decode(jobs[0].mode, jpegs, list(map(_region, jobs)))
+        regions = list(map(_region, jobs))
+        decoded = self._decode(jobs[0].mode, jpegs, regions)
         results = []
-        for number, job in enumerate(jobs):
+        for number, (job, region) in enumerate(zip(jobs, regions, strict=True)):
             borrowed = np.asarray(decoded[number])
-            if _region(job) is not job.frame.window:
-                borrowed = job.frame.window.cut(borrowed)
-            pixels = job.finish(borrowed)
+            pixels = job.finish(_as_window(borrowed, region, job.frame.window))
             if np.may_share_memory(pixels.array, borrowed):  # DALI's next run overwrites it.
-                pixels = job.finish(borrowed.copy())
+                pixels = job.finish(_as_window(borrowed.copy(), region, job.frame.window))
             results.append(pixels)
         return results
 
@@ -71,7 +71,20 @@ def _region(job: Job) -> ops.Crop:
     """libjpeg smooths over damage in a progressive file, in a way that depends on the region."""
     origin = job.origin
     is_progressive = isinstance(origin, Encoded) and origin.is_progressive
-    return ops.Crop(0, 0, *job.origin_size) if is_progressive else job.frame.window
+    return ops.Crop(0, 0, *job.origin_size) if is_progressive else job.frame.needed()
+
+
+def _as_window(pixels: np.ndarray, region: ops.Crop, window: ops.Crop) -> np.ndarray:
+    if region == window:
+        return pixels
+    if region.height * region.width > window.height * window.width:
+        return window.cut(pixels)
+    # The resize must see the whole window, to weigh pixels alike. What is left unset is trimmed.
+    whole = np.empty((window.height, window.width, pixels.shape[2]), pixels.dtype)
+    replace(region, top=region.top - window.top, left=region.left - window.left).cut(whole)[:] = (
+        pixels
+    )
+    return whole
 
 
 def _custom(job: Job) -> list[ops.Custom]:

@@ -42,6 +42,15 @@ class Frame(ops.Op):
             return False
         return True
 
+    def needed(self) -> ops.Crop:
+        """The part of the window that what is left after the trim depends on."""
+        window, resize, trim = self.window, self.resize, self.trim
+        if not (resize and trim) or (trim.height, trim.width) == (resize.height, resize.width):
+            return window
+        top, height = _sources(trim.top, trim.height, window.height, resize.height)
+        left, width = _sources(trim.left, trim.width, window.width, resize.width)
+        return ops.Crop(window.top + top, window.left + left, height, width)
+
     def _commutes_with(self, op: ops.Resize) -> bool:
         # Picking the nearest pixel rounds one way, so it does not look the same in a mirror.
         return not (op.filter.startswith("nearest") and (self.horizontal or self.vertical))
@@ -70,6 +79,13 @@ def fuse(size: Size, recorded: tuple[ops.Op, ...]) -> tuple[Frame, list[ops.Op]]
         if isinstance(op, ops.Geometric):
             size = op.output_size(size)
     return first, passes[1:]
+
+
+def _sources(start: int, length: int, before: int, after: int) -> tuple[int, int]:
+    scale = before / after
+    reach = 2 * max(scale, 1) + 2  # That of the widest filter, bicubic, and some to spare.
+    first = max(int(start * scale - reach), 0)
+    return first, min(int((start + length) * scale + reach), before) - first
 
 
 def _compose(first: ops.Levels, second: ops.Levels) -> ops.Levels:
