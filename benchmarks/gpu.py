@@ -5,13 +5,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 
 import raydl
 from benchmarks import image_peers as peers
 from benchmarks.harness import CORES, compare, start_ray, steady_rate
-from benchmarks.images import augmentation, photos_in
+from benchmarks.images import augmentation, photos_in, repeated
 
 BATCH_SIZE, SKIPPED = 256, 16
 PEER = "DALI alone"
@@ -56,10 +55,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         photos = photos_in(options.data, scratch)
-        source = photos.subset(
-            np.arange((options.batches + 2 * SKIPPED) * BATCH_SIZE) % len(photos)
-        )
-        work = peers.Work(list(source.paths), [0] * len(source), BATCH_SIZE, normalize=True)
+        source, work = repeated(photos, options.batches + 2 * SKIPPED, BATCH_SIZE, normalize=True)
         start_ray()
         settings = {"raydl": {}, "raydl, CPU readers": {"device": "cpu"}}
         settings |= {f"raydl, {n} GPU readers": {"per_shard": n} for n in (1, 4) if on_gpu}

@@ -261,9 +261,8 @@ class Loader(TrainDataset):
         """An epoch's samples, transformed and in order, as a lazy Ray dataset."""
         from raydl.ray_data.dataset import to_dataset
 
-        readers = replace(
-            self._readers, per_shard=0, threads=1, device="cpu"
-        )  # A Ray Data task has one CPU.
+        # A Ray Data task has one CPU.
+        readers = replace(self._readers, per_shard=0, threads=1, device="cpu")
         assignment = replace(self._whole(), readers=readers, coordinator=None)
         return to_dataset(assignment, arguments.integer("epoch", epoch))
 

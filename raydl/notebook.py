@@ -57,16 +57,15 @@ def _table(facts: Facts) -> str:
 
 def _rows(facts: Facts) -> list[tuple[str, Any]]:
     rows = [
-        (
-            str(name),
-            value
-            if isinstance(value, Mapping)
-            else f"{value:,}"
-            if type(value) is int
-            else str(value),
-        )
+        (str(name), _as_cell(value))
         for name, value in facts.items()
         if value is not None and value != {}
     ]
     more = [("...", f"{len(rows) - _MOST_ROWS:,} more")] if len(rows) > _MOST_ROWS else []
     return rows[:_MOST_ROWS] + more
+
+
+def _as_cell(value: Any) -> Facts | str:
+    if isinstance(value, Mapping):
+        return value
+    return f"{value:,}" if type(value) is int else str(value)

@@ -1,7 +1,6 @@
 """The command line, on each format."""
 
 import gzip
-import io
 import json
 import re
 import shutil
@@ -13,11 +12,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import tfrecord
 from PIL import Image
 
 from raydl.cli import main
 from tests.support import encode, photo, real_data
+from tests.writers import write_tar, write_tfrecord
 
 FILES = [encode(photo(30 + n, 50, n)) for n in range(9)]
 FILES[4] = FILES[4][:-300]
@@ -45,10 +44,8 @@ def write(folder, kind):
         table = pa.table({"photo": images, "label": [n // 5 for n in range(9)]})
         pq.write_table(table, folder / "part-0", row_group_size=4)
     elif kind == "tfrecord":
-        writer = tfrecord.TFRecordWriter(str(folder / "train-00000-of-00001"))
-        for file in FILES:
-            writer.write({"image/encoded": (file, "byte"), "image/class/label": (1, "int")})
-        writer.close()
+        records = [{"image/encoded": (f, "byte"), "image/class/label": (1, "int")} for f in FILES]
+        write_tfrecord(folder / "train-00000-of-00001", records)
     else:
         with tarfile.open(folder / f"0.{kind}", "w:gz" if kind == "tgz" else "w") as archive:
             for number, file in enumerate(FILES):
@@ -139,19 +136,10 @@ def test_both_ways_to_start_it():
         assert all(word in shown.stdout for word in ("inspect", "check", "preview", "exit codes"))
 
 
-def write_tar(path, members):
-    with tarfile.open(path, "w") as archive:
-        for name, content in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-    return path
-
-
 def test_no_bad_image_or_file_hides_another(run, tmp_path):
-    good = {f"{n}.jpg": FILES[0] for n in range(300)}
-    write_tar(tmp_path / "a.tar", {**good, "rare.png": FILES[7]})
-    write_tar(tmp_path / "b.tar", {"0.jpg": b"<html>"})
+    good = [{"jpg": FILES[0]}] * 300
+    write_tar(tmp_path / "a.tar", [*good, {"png": FILES[7]}])
+    write_tar(tmp_path / "b.tar", [{"jpg": b"<html>"}])
     for name in "cd":
         cut = write_tar(tmp_path / f"{name}.tar", good)
         cut.write_bytes(cut.read_bytes()[:1000])
@@ -164,7 +152,7 @@ def test_no_bad_image_or_file_hides_another(run, tmp_path):
 
 
 def test_a_tar_file_of_several_image_formats(run, tmp_path):
-    mixed = write_tar(tmp_path / "0.tar", {"a.jpg": FILES[0], "b.png": encode(photo(), "PNG")})
+    mixed = write_tar(tmp_path / "0.tar", [{"jpg": FILES[0]}, {"png": encode(photo(), "PNG")}])
     assert run("preview", mixed, "-o", tmp_path / "grid.png", "--json")[1]["width"] == 466
     assert run("bench", mixed, "--seconds", 0.05, "--readers", 0)[0] == 0
     assert run("preview", mixed, "-o", tmp_path / "grid.psd")[0] == 2

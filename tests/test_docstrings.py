@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import tarfile
 import textwrap
 import warnings
 from types import SimpleNamespace
@@ -13,16 +12,15 @@ import nvidia.dali
 import pandas
 import pyarrow
 import pyarrow.compute
-import pyarrow.parquet
 import pytest
 import ray.train
-import tfrecord
 import torch
 import torchvision.transforms.v2
 
 import raydl
 from raydl import collate, samplers, sources, transforms
-from tests.support import AUGMENT, loader, write_photos
+from tests.support import AUGMENT, encode, loader, photo, write_photos
+from tests.writers import write_parquet, write_tar, write_tfrecord
 
 PUBLIC = {
     name: getattr(module, name)
@@ -39,18 +37,12 @@ def place(tmp_path_factory):
     place = tmp_path_factory.mktemp("examples")
     write_photos(place / "photos", dict.fromkeys("abcd", 8))
     (place / "labels.csv").write_text("id,age\n1,20\n")
-    (place / "clicks").mkdir()
-    pyarrow.parquet.write_table(
-        pyarrow.table({"features": [[0.5]], "label": [1]}), place / "clicks/0"
-    )
+    write_parquet(place / "clicks/0", {"features": [[0.5]], "label": [1]})
     (place / "logs").mkdir()
     (place / "logs/0.jsonl").write_text(json.dumps({"n": 1}))
-    writer = tfrecord.TFRecordWriter(str(place / "records-0"))
-    writer.write({"image/encoded": (b"", "byte"), "label": (1, "int")})
-    writer.close()
+    write_tfrecord(place / "records-0", [{"image/encoded": (b"", "byte"), "label": (1, "int")}])
     for number in range(4):
-        with tarfile.open(place / f"train-{number:03}.tar", "w") as archive:
-            archive.add(place / "photos/a/000.jpg", f"{number}.jpg")
+        write_tar(place / f"train-{number:03}.tar", [{"jpg": encode(photo())}])
     return place
 
 

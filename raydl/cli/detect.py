@@ -23,7 +23,7 @@ from raydl.transforms.pixels.encoded import read_header
 
 FORMATS = ("images", *NAMES)
 _INDEXED = {"parquet": sources.Parquet, "tar": sources.WebDataset, "tfrecord": sources.TFRecord}
-_EXAMPLES = 100
+EXAMPLES = 100
 _IMAGE_NAMES = {"image", "images", "img", "photo", "encoded", *(each[1:] for each in EXTENSIONS)}
 
 
@@ -32,14 +32,15 @@ class Data:
         self.format, self.source, self.files = format, source, files
         self.is_stream = isinstance(source, sources.Stream)
 
-    def examples(self, count: int) -> list[tree.Tree]:
+    @cached_property
+    def examples(self) -> list[tree.Tree]:
         """Good samples from all over the source, or from the start of a stream."""
         if self.is_stream:
             with contextlib.closing(Fetcher(Patience(3))) as fetcher:
                 blocks = (samples for _, samples, _ in self.source._all_survivors(fetcher))
-                return as_rows(next(filter(len, blocks), [])[:count])
-        total = min(len(self.source), count) if self.source._is_chunked else len(self.source)
-        places = range(0, total, -(-total // count))
+                return as_rows(next(filter(len, blocks), [])[:EXAMPLES])
+        total = min(len(self.source), EXAMPLES) if self.source._is_chunked else len(self.source)
+        places = range(0, total, -(-total // EXAMPLES))
         found = (attempt(self.source.__getitem__, index) for index in places)
         return [sample for sample in found if not isinstance(sample, Failure)]
 
@@ -47,24 +48,19 @@ class Data:
     def image_fields(self) -> list[str]:
         if self.format == "images":
             return ["image"]
-        return sorted({name for sample in self._some for name in images_in(sample)})
+        return sorted({name for sample in self.examples for name in images_in(sample)})
 
     def decoding(self, max_side: int | None) -> tuple[list[Any], list[str]]:
         """The transforms that decode the images, and the fields that then hold them."""
-        if all(set(images_in(sample)) == set(self.image_fields) for sample in self._some):
+        if all(set(images_in(sample)) == set(self.image_fields) for sample in self.examples):
             return [T.Decode(self.image_fields, max_side=max_side)], self.image_fields
         # As in a tar file of both JPEGs and PNGs.
         return [T.Map(_with_one_image), T.Decode(max_side=max_side)], ["image"]
 
-    @cached_property
-    def _some(self) -> list[tree.Tree]:
-        return self.examples(_EXAMPLES)
-
     def uneven_fields(self) -> dict[str, Any] | None:
         """Collators for the fields whose shape varies."""
-        samples = self._some
         shapes: defaultdict[str, set[Any]] = defaultdict(set)
-        for sample in samples:
+        for sample in self.examples:
             for name, value in sample.items():
                 shapes[name].add(str(schema.infer(value)))
         uneven = (name for name, own in shapes.items() if len(own) > 1)
@@ -85,11 +81,12 @@ def images_in(sample: tree.Tree, known: Collection[str] = ()) -> dict[str, list[
 def files_at(path: str, format: str | None) -> tuple[str | None, list[File]]:
     """The format that most bytes are named for, and its files; or all, if none is so named."""
     files, _ = list_files(path, None, ".")
+    formats = [_format_by_name(name) for name in files.paths]
     weights: Counter[str | None] = Counter()
-    for number in range(len(files)):
-        weights[_format_by_name(files.paths[number])] += int(files.sizes[number]) + 1
+    for own, size in zip(formats, files.sizes.tolist(), strict=True):
+        weights[own] += size + 1
     format = format or max(weights, key=lambda name: weights[name] if name else -1)
-    named = [n for n in range(len(files)) if _format_by_name(files.paths[n]) == format]
+    named = [number for number, own in enumerate(formats) if own == format]
     return format, [files[number] for number in named or range(len(files))]
 
 

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from raydl import notebook, schema, tree
-from raydl.cli.detect import Data, open_data
+from raydl.cli.detect import EXAMPLES, Data, open_data
 from raydl.errors import ArgumentError
 from raydl.failure import Failure, attempt
 from raydl.transforms.pixels.encoded import read_header
 
-_MEASURED = 100
 _LABEL_COLUMNS = ("label", "cls", "class", "target")
 _MOST_CLASSES = 100_000
 
@@ -28,9 +27,9 @@ def run(options: Namespace) -> dict[str, Any]:
     if options.label:
         facts["classes"] = _classes(data, options.label)
     elif data.format == "parquet" and not data.is_stream:  # It reads one column cheaply.
-        for name in [n for n in _LABEL_COLUMNS if _is_a_label(facts["schema"].get(n))][:1]:
-            classes = _classes(data, name)
-            facts["classes"] = classes if len(classes) <= _MOST_CLASSES else {}
+        name = next((n for n in _LABEL_COLUMNS if _is_a_label(facts["schema"].get(n))), None)
+        classes = _classes(data, name) if name else {}
+        facts["classes"] = classes if len(classes) <= _MOST_CLASSES else {}
     return {
         "format": data.format,
         "source": type(data.source).__name__,
@@ -60,7 +59,7 @@ def as_text(result: dict[str, Any]) -> str:
             "files": f"{result['files']:,}, {size} in all",
             "schema": result["schema"],
             f"{len(result['classes']):,} classes": result["classes"],
-            f"sizes of up to {_MEASURED} images": sizes,
+            f"sizes of up to {EXAMPLES} images": sizes,
         }
     )
 
@@ -83,7 +82,7 @@ def _classes(data: Data, name: str) -> dict[str, int]:
 
 
 def _image_sizes(data: Data) -> dict[str, dict[str, int]]:
-    samples = data.examples(_MEASURED) if data.image_fields else []
+    samples = data.examples if data.image_fields else []
     files = (leaf for each in samples for _, leaf in tree.leaves(each) if isinstance(leaf, bytes))
     headers = (attempt(read_header, file) for file in files)
     sizes = [header.size for header in headers if not isinstance(header, Failure)]

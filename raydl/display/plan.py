@@ -3,7 +3,7 @@
 import html
 import itertools
 import string
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,11 @@ _STEPS, _POSITIONS, _INDICES, _NAMED = 8, 64, 12, 12
 _SYMBOLS = string.ascii_lowercase + string.ascii_uppercase + string.digits
 
 
+class _Label(NamedTuple):
+    value: Any
+    name: str
+
+
 class PicturedPlan(Plan):
     def __init__(self, order: Order, epoch: int, drop: bool, source: Any) -> None:
         super().__init__(order, epoch, drop)
@@ -22,32 +27,35 @@ class PicturedPlan(Plan):
     def __repr__(self) -> str:
         steps, labels = self._first_steps()
         if labels is None:
-            rows = [_cut([*map(str, step)], _INDICES, " ") for step in steps]
-            return "\n".join([self._title(), *(f"{n:4}  {row}" for n, row in enumerate(rows))])
-        numbers, names = self._numbered(labels)
+            return self._as_indices(steps)
+        numbers = _numbered(labels)
         symbol = {label: (_SYMBOLS + "?")[min(n, len(_SYMBOLS))] for label, n in numbers.items()}
         rows = [_cut([symbol[label] for label in step], _POSITIONS, "") for step in labels]
-        legend = _cut([f"{symbol[label]} = {name}" for label, name in names.items()], _NAMED, ", ")
-        return "\n".join([self._title(), *(f"{n:4}  {r}" for n, r in enumerate(rows)), legend])
+        legend = _cut([f"{symbol[label]} = {label.name}" for label in numbers], _NAMED, ", ")
+        return "\n".join([self._title(), *_counted(rows), legend])
 
     def _repr_html_(self) -> str:
         steps, labels = self._first_steps()
         if labels is None:
-            return f"<pre>{html.escape(repr(self))}</pre>"
-        numbers, names = self._numbered(labels)
+            return f"<pre>{html.escape(self._as_indices(steps))}</pre>"
+        numbers = _numbered(labels)
 
-        def square(label: Any, hint: str) -> str:
+        def square(label: _Label, hint: str) -> str:
             style = f"color: {colour(numbers[label])}"
             return f'<span style="{style}" title="{html.escape(hint)}">&#9608;&#8202;</span>'
 
-        rows = [
-            [square(label, f"{index}: {names[label]}") for index, label in zip(*step, strict=True)]
+        squares = [
+            [square(label, f"{index}: {label.name}") for index, label in zip(*step, strict=True)]
             for step in zip(steps, labels, strict=True)
         ]
-        legend = [f"{square(label, name)} {html.escape(name)}" for label, name in names.items()]
-        lines = [f"{n:4}  {_cut(row, _POSITIONS, '')}" for n, row in enumerate(rows)]
+        legend = [f"{square(label, label.name)} {html.escape(label.name)}" for label in numbers]
+        lines = _counted([_cut(row, _POSITIONS, "") for row in squares])
         body = "\n".join([html.escape(self._title()), *lines, _cut(legend, _NAMED, "  ")])
         return f"<pre>{body}</pre>"
+
+    def _as_indices(self, steps: list[list[int]]) -> str:
+        rows = [_cut([*map(str, step)], _INDICES, " ") for step in steps]
+        return "\n".join([self._title(), *_counted(rows)])
 
     def _title(self) -> str:
         steps = self._order.num_steps(self._epoch, self._drop)
@@ -57,8 +65,8 @@ class PicturedPlan(Plan):
             f"by {self._order.sampler!r})"
         )
 
-    def _first_steps(self) -> tuple[list[list[int]], list[list[Any]] | None]:
-        """Their indices and, where those are known without reading a sample, (label, name)s."""
+    def _first_steps(self) -> tuple[list[list[int]], list[list[_Label]] | None]:
+        """Their indices and, where those are known without reading a sample, their labels."""
         steps = [step[: _POSITIONS + 1] for step in itertools.islice(self, _STEPS)]
         indices = [step.tolist() for step in steps]
         if not steps:
@@ -72,13 +80,19 @@ class PicturedPlan(Plan):
             classes = []  # The sampler's groups are something else than the source's classes.
         if groups is None:
             return indices, None
-        named = [(v, classes[v] if v in range(len(classes)) else str(v)) for v in groups.tolist()]
+        named = [
+            _Label(v, classes[v] if v in range(len(classes)) else str(v)) for v in groups.tolist()
+        ]
         bounds = itertools.pairwise(itertools.accumulate(map(len, steps), initial=0))
         return indices, [named[start:stop] for start, stop in bounds]
 
-    def _numbered(self, labels: list[list[Any]]) -> tuple[dict[Any, int], dict[Any, str]]:
-        seen = sorted({label for step in labels for label in step})
-        return {label: n for n, label in enumerate(seen)}, {label: label[1] for label in seen}
+
+def _numbered(labels: list[list[_Label]]) -> dict[_Label, int]:
+    return {label: n for n, label in enumerate(sorted({each for step in labels for each in step}))}
+
+
+def _counted(rows: list[str]) -> list[str]:
+    return [f"{step:4}  {row}" for step, row in enumerate(rows)]
 
 
 def _cut(parts: list[str], most: int, between: str) -> str:

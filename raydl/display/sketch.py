@@ -57,10 +57,10 @@ def _panel(picture: Picture, view: str, label: Any, bound: list[followers.Follow
     def values(kind: type) -> list[Any]:
         return [f.value for f in bound if type(f) is kind and f.leader is picture.leader]
 
-    gain, bias = np.ones(picture.kind.channels), np.zeros(picture.kind.channels)
+    levels = ops.Levels((1.0,) * picture.kind.channels, (0.0,) * picture.kind.channels)
     for op in picture.recorded:
         if isinstance(op, ops.Levels):
-            gain, bias = gain * op.gain, bias * op.gain + op.bias
+            levels = levels.then(op)
     per_box = (np.asarray(value, object) for value in values(followers.Follower))
     points = [each[..., :2].reshape(-1, 2) for each in values(followers.Keypoints)]
     return Panel(
@@ -68,7 +68,7 @@ def _panel(picture: Picture, view: str, label: Any, bound: list[followers.Follow
         view,
         label,
         picture.origin_mode == "BGR",
-        np.stack([gain, bias]),
+        np.array([levels.gain, levels.bias]),
         np.reshape(values(followers.Boxes), (-1, 4)),
         next((each for each in per_box if each.ndim == 1), np.empty(0)),
         np.concatenate(points or [np.empty((0, 2))]),

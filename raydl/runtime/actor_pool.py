@@ -108,7 +108,7 @@ class ActorPool(Pool):
         try:
             node, pid = ray.get(self._addresses[reader], timeout=0)
         except ray.exceptions.RayError:
-            if self._settings.placement == "local":
+            if not self._settings._is_spread:
                 return f"reader {reader} to start on this node, which may be overloaded."
             return (
                 f"reader {reader} to be scheduled. It asks for "

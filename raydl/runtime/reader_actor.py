@@ -30,7 +30,7 @@ class ReaderShell:
         _keep_freed_memory()
         self._recipe, self._setup = recipe, setup
         self._buffers = Lender(IDLE_BUFFERS)
-        if recipe.chain.decoded_for_good():  # While the coordinator starts, and not after it.
+        if recipe.chain.decodes:  # While the coordinator starts, and not after it.
             _load_kernels()
 
     def address(self) -> tuple[str, int]:

@@ -57,12 +57,11 @@ class Lender(BufferPool):
     def lend(self, claim: Claim, array: Any) -> Any:
         if type(array) is not np.ndarray or not array.flags.c_contiguous:
             return array
-        files = self._files.copy()
-        if array.ctypes.data not in files:
+        if (file := self._files.get(array.ctypes.data)) is None:
             return array
-        name, descriptor = files[array.ctypes.data]
+        name, descriptor = file
         self._lent.setdefault(claim.call, []).append(array)
-        existing = frozenset(each for each, _ in files.values())
+        existing = frozenset(each for each, _ in self._files.copy().values())
         return Shared(
             name, f"/proc/{os.getpid()}/fd/{descriptor}", array.shape, array.dtype, existing
         )

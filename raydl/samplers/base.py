@@ -64,7 +64,7 @@ class Sampler(ABC):
         return fingerprint.of_object(self)
 
     def _groups_of(self, indices: np.ndarray) -> np.ndarray | None:
-        """For showing: the name of the class, domain or sequence that each index is drawn from."""
+        """For showing: the name of the class or domain that each index is drawn from."""
         return None
 
     def _check(self, size: int, batch_size: int) -> None:  # noqa: B027

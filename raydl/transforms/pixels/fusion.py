@@ -72,7 +72,7 @@ def fuse(size: Size, recorded: tuple[ops.Op, ...]) -> tuple[Frame, list[ops.Op]]
     for op in recorded:
         last = passes[-1]
         if isinstance(last, ops.Levels) and isinstance(op, ops.Levels):
-            passes[-1] = _compose(last, op)
+            passes[-1] = last.then(op)
         elif not (isinstance(last, Frame) and last.absorb(op)):
             frame = Frame.whole(size)
             passes.append(frame if frame.absorb(op) else op)
@@ -86,10 +86,3 @@ def _sources(start: int, length: int, before: int, after: int) -> tuple[int, int
     reach = 2 * max(scale, 1) + 2  # That of the widest filter, bicubic, and some to spare.
     first = max(int(start * scale - reach), 0)
     return first, min(int((start + length) * scale + reach), before) - first
-
-
-def _compose(first: ops.Levels, second: ops.Levels) -> ops.Levels:
-    return ops.Levels(
-        tuple(a * b for a, b in zip(first.gain, second.gain, strict=True)),
-        tuple(a * b + c for a, b, c in zip(first.bias, second.gain, second.bias, strict=True)),
-    )

@@ -143,6 +143,12 @@ class Levels(Op):
     gain: tuple[float, ...]
     bias: tuple[float, ...]
 
+    def then(self, second: "Levels") -> "Levels":
+        return Levels(
+            tuple(a * b for a, b in zip(self.gain, second.gain, strict=True)),
+            tuple(a * b + c for a, b, c in zip(self.bias, second.gain, second.bias, strict=True)),
+        )
+
 
 @dataclass(slots=True)
 class Blend(Op):
