@@ -15,8 +15,8 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from benchmarks.harness import CORES
-from raydl.transforms.pixels import encoded
-from raydl.transforms.pixels.ops import Crop
+from raydl.imaging import encoded
+from raydl.imaging.ops import Crop
 
 SIDE = 224
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

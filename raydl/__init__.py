@@ -6,10 +6,10 @@ from raydl import collate, samplers, sources, transforms
 from raydl.batch import Batch
 from raydl.errors import RaydlError, RaydlWarning, SampleError, StateMismatchError
 from raydl.loader import Loader
-from raydl.runtime.settings import Readers
+from raydl.readers import Readers
 
 if TYPE_CHECKING:
-    from raydl.ray_data.shard import Shard
+    from raydl.integrations.ray_data.shard import Shard
 
 __all__ = [
     "Batch",
@@ -29,7 +29,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "Shard":  # Its base class is Ray Data's, which takes seconds to import.
-        from raydl.ray_data.shard import Shard
+        from raydl.integrations.ray_data.shard import Shard
 
         return Shard
     raise AttributeError(f"module 'raydl' has no attribute {name!r}")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING, Any, Self
 
-from raydl import tree
-from raydl.schema import is_tensor
+from raydl.core import tree
+from raydl.core.schema import is_tensor
 
 if TYPE_CHECKING:
     import torch

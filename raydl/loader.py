@@ -11,32 +11,33 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from raydl import arguments, batch, notebook
-from raydl.collate.collation import Collation
+from raydl import batch
+from raydl.batching.collation import Collation
+from raydl.core import arguments, notebook
 from raydl.display.plan import PicturedPlan
 from raydl.errors import ArgumentError, ArgumentTypeError, warn
-from raydl.ray_data.handover import TrainDataset
-from raydl.reading.recipe import Recipe
+from raydl.integrations.ray_train.dataset import TrainDataset
+from raydl.order.lanes import StreamLanes
+from raydl.order.plan import Order, Plan
+from raydl.order.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
+from raydl.readers import Readers
 from raydl.runtime import devices
-from raydl.runtime.assignment import Assignment
+from raydl.runtime.chain import Chain
 from raydl.runtime.consumer import Consumer
 from raydl.runtime.exchange import link_for
-from raydl.runtime.settings import Readers
+from raydl.runtime.pipeline import Pipeline
+from raydl.runtime.spec import ShardSpec
 from raydl.runtime.stream_consumer import StreamConsumer
 from raydl.samplers.blocks import Blocks
-from raydl.samplers.lanes import StreamLanes
-from raydl.samplers.plan import Order, Plan
-from raydl.samplers.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
 from raydl.sources.function import as_source
 from raydl.sources.sampling import sampler_for
 from raydl.sources.stream import Stream
-from raydl.transforms.chain import Chain
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from ray.data import Dataset
 
-    from raydl.ray_data.shard import Shard
+    from raydl.integrations.ray_data.shard import Shard
 
 
 class Loader(TrainDataset):
@@ -121,7 +122,7 @@ class Loader(TrainDataset):
                 "Lower global_batch_size, or keep the short batch."
             )
         window = sampler._window_steps(batch_size) if isinstance(sampler, Blocks) else None
-        self._recipe = Recipe(
+        self._pipeline = Pipeline(
             source,
             Chain(transform),
             Collation(collate),
@@ -130,8 +131,8 @@ class Loader(TrainDataset):
             window,
             max_error_rate if on_error == "replace" else None,
         )
-        self._recipe.check()
-        if self._readers.cache and not self._recipe.chain.decodes:
+        self._pipeline.check()
+        if self._readers.cache and not self._pipeline.chain.decodes:
             warn("The cache holds what T.Decode makes of files, but transform has no such step.")
         self._own = self._consumer(self._whole())
         self._links: list[Any] = []
@@ -139,7 +140,7 @@ class Loader(TrainDataset):
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch of whole global batches, as torch tensors."""
-        device = devices.arrival_device(self._own.assignment)
+        device = devices.arrival_device(self._own.spec)
         return self._own.one_pass(partial(self._own.arrival.torch, device=device), device)
 
     def __len__(self) -> int:
@@ -151,21 +152,21 @@ class Loader(TrainDataset):
 
     def __repr__(self) -> str:
         return (
-            f"Loader({self._recipe.source!r}, global_batch_size={self._order.batch_size}, "
+            f"Loader({self._pipeline.source!r}, global_batch_size={self._order.batch_size}, "
             f"sampler={self._order.sampler!r})"
         )
 
     def _repr_html_(self) -> str:
         notebook.close_when_only_shown(self)
-        is_stream, epoch = self._recipe.is_stream, self._own.cursor.epoch
+        is_stream, epoch = self._pipeline.is_stream, self._own.cursor.epoch
         steps = "unknown" if is_stream else self._order.num_steps(epoch, self._last_batch == "drop")
         facts = {
-            "source": repr(self._recipe.source),
-            **self._recipe.source._facts(),
+            "source": repr(self._pipeline.source),
+            **self._pipeline.source._facts(),
             "sampler": None if is_stream else repr(self._order.sampler),
             "global batch size": self._order.batch_size,
             "steps an epoch": "endless" if steps is None else steps,
-            "transform": dict(enumerate(map(repr, self._recipe.chain.steps))),
+            "transform": dict(enumerate(map(repr, self._pipeline.chain.steps))),
             "position": "epoch {}, step {}".format(*self._own.cursor.position),
         }
         return notebook.as_html("Loader", facts)
@@ -200,7 +201,7 @@ class Loader(TrainDataset):
         if isinstance(self._order.sampler, StreamLanes):
             raise ArgumentTypeError("A stream has no indices, and so no plan.")
         epoch, drop = arguments.integer("epoch", epoch), self._last_batch == "drop"
-        return PicturedPlan(self._order, epoch, drop, self._recipe.source)
+        return PicturedPlan(self._order, epoch, drop, self._pipeline.source)
 
     def show(self, n: int = 16) -> Image:
         """A Pillow image of the first `n` transformed samples, with their labels and boxes.
@@ -226,10 +227,10 @@ class Loader(TrainDataset):
             raise ArgumentError(f"locality_hints names {len(nodes)} nodes for {n} shards.")
         parts, sharing = self._slices(n), Counter(nodes)
         # Ranks of a stream that all read every lane have nothing to tell each other.
-        alone = self._recipe.is_stream and 1 in (parts[0].count, parts[0].lanes)
+        alone = self._pipeline.is_stream and 1 in (parts[0].count, parts[0].lanes)
         name = None if alone else _coordinator_name()
         assignments = [self._assign(parts[r], r, n, sharing[nodes[r]], name) for r in range(n)]
-        if self._recipe.is_stream and name:
+        if self._pipeline.is_stream and name:
             # Held here, it outlives the first rank to finish, whose lanes the others ask about.
             self._links.append(link_for(assignments[0]))
         return list(map(self._shard, assignments))
@@ -243,7 +244,7 @@ class Loader(TrainDataset):
 
         It starts no Ray. Where none runs, it reads with threads in this process.
         """
-        if self._recipe.is_stream:
+        if self._pipeline.is_stream:
             raise ArgumentError(
                 "The ranks of a stream must tell each other where it ends, so they need "
                 "streaming_split() or Ray Train, not shard()."
@@ -252,19 +253,17 @@ class Loader(TrainDataset):
         if arguments.integer("rank", rank) >= world_size:
             raise ArgumentError(f"rank must be below world_size, {world_size}, but is {rank}.")
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-        assignment = self._assign(
-            self._slices(world_size)[rank], rank, world_size, neighbours, None
-        )
-        return self._shard(replace(assignment, may_start_ray=False))
+        spec = self._assign(self._slices(world_size)[rank], rank, world_size, neighbours, None)
+        return self._shard(replace(spec, may_start_ray=False))
 
     def to_ray_dataset(self, epoch: int = 0) -> Dataset:
         """An epoch's samples, transformed and in order, as a lazy Ray dataset."""
-        from raydl.ray_data.dataset import to_dataset
+        from raydl.integrations.ray_data.dataset import to_dataset
 
         # A Ray Data task has one CPU.
         readers = replace(self._readers, per_shard=0, threads=1, device="cpu")
-        assignment = replace(self._whole(), readers=readers, coordinator=None)
-        return to_dataset(assignment, arguments.integer("epoch", epoch))
+        spec = replace(self._whole(), readers=readers, coordinator=None)
+        return to_dataset(spec, arguments.integer("epoch", epoch))
 
     def close(self) -> None:
         """End the actors of this loader and of its shards in this process."""
@@ -283,7 +282,7 @@ class Loader(TrainDataset):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _consumers=weakref.WeakSet())
-        self._own.assignment = self._whole()  # A copy has a coordinator of its own.
+        self._own.spec = self._whole()  # A copy has a coordinator of its own.
 
     def _slices(self, world_size: int) -> list[Slice]:
         batch_size = self._order.batch_size
@@ -310,17 +309,19 @@ class Loader(TrainDataset):
         batch_size, lanes = self._order.batch_size, self._order.sampler._lanes
         return Slice(number, count, batch_size, self._slicing, self._last_batch, lanes)
 
-    def _whole(self) -> Assignment:
+    def _whole(self) -> ShardSpec:
         name = (
-            None if self._readers.per_shard == 0 or self._recipe.is_stream else _coordinator_name()
+            None
+            if self._readers.per_shard == 0 or self._pipeline.is_stream
+            else _coordinator_name()
         )
         return self._assign(self._slice(0, 1), 0, 1, 1, name)
 
     def _assign(
         self, part: Slice, rank: int, world_size: int, neighbours: int, coordinator: str | None
-    ) -> Assignment:
-        return Assignment(
-            self._recipe,
+    ) -> ShardSpec:
+        return ShardSpec(
+            self._pipeline,
             self._order,
             self._readers,
             part,
@@ -331,13 +332,13 @@ class Loader(TrainDataset):
             name=self.name or "loader",
         )
 
-    def _consumer(self, assignment: Assignment) -> Consumer:
-        return (StreamConsumer if self._recipe.is_stream else Consumer)(assignment)
+    def _consumer(self, spec: ShardSpec) -> Consumer:
+        return (StreamConsumer if self._pipeline.is_stream else Consumer)(spec)
 
-    def _shard(self, assignment: Assignment) -> Shard:
-        from raydl.ray_data.shard import Shard
+    def _shard(self, spec: ShardSpec) -> Shard:
+        from raydl.integrations.ray_data.shard import Shard
 
-        consumer = self._consumer(assignment)
+        consumer = self._consumer(spec)
         self._consumers.add(consumer)
         return Shard(consumer)
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from raydl.failure import Failure
-from raydl.transforms.chain import Chain
-from raydl.transforms.pixels.cpu import CpuRenderer
-from raydl.transforms.pixels.graph import GraphRenderer
-from raydl.transforms.pixels.picture import for_user
+from raydl.core.failure import Failure
+from raydl.imaging.backends.graph import GraphBackend
+from raydl.imaging.backends.reference import ReferenceBackend
+from raydl.imaging.picture import for_user
+from raydl.runtime.chain import Chain
 from tests.support import GPU
 
 on_both_paths = pytest.mark.parametrize("path", ["cpu", "graph", pytest.param("gpu", marks=GPU)])
@@ -19,7 +19,7 @@ on_both_paths = pytest.mark.parametrize("path", ["cpu", "graph", pytest.param("g
 
 def apply(steps, samples, path="cpu"):
     """Each sample's key is its number."""
-    renderer = CpuRenderer() if path == "cpu" else GraphRenderer(0 if path == "gpu" else None)
+    renderer = ReferenceBackend() if path == "cpu" else GraphBackend(0 if path == "gpu" else None)
     results = Chain(steps).run(list(samples), np.arange(len(samples)), renderer.render)
     for result in results:
         if isinstance(result, Failure):

@@ -16,7 +16,7 @@ from PIL import Image
 
 import raydl
 from raydl import transforms as T
-from raydl import tree
+from raydl.core import tree
 
 REPOSITORY = Path(__file__).parent.parent
 AUGMENT = [T.Decode(), T.RandomResizedCrop(16), T.RandomHorizontalFlip()]

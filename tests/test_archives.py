@@ -16,10 +16,10 @@ import pytest
 
 import raydl
 from raydl import sources
+from raydl.formats import tfrecord
+from raydl.imaging.encoded import read_header
 from raydl.sources import tfrecord as tfrecord_source
-from raydl.sources.formats import tfrecord
-from raydl.sources.storage import index_cache
-from raydl.transforms.pixels.encoded import read_header
+from raydl.storage import index_cache
 from tests.support import REPOSITORY, encode, loader, photo
 from tests.writers import write_parquet, write_tar, write_tfrecord
 

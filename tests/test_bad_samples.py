@@ -184,7 +184,7 @@ def test_absurd_inputs_are_refused_under_a_memory_limit(tmp_path):
         """
 import json, resource, sys, raydl
 from raydl import sources, transforms as T
-import raydl.transforms.pixels.cpu
+import raydl.imaging.backends.reference
 used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (used + (1 << 30),) * 2)
 images = sources.ImageFolder(sys.argv[1])

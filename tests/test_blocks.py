@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import raydl
 from raydl import collate, samplers, sources
 from raydl import transforms as T
-from raydl.samplers import lanes
+from raydl.order import lanes
 from raydl.samplers.blocks import Chunks
 from tests.support import global_batches, loader, rows, shards
 from tests.writers import write_parquet
@@ -82,7 +82,7 @@ def test_ranks_together_read_little_more_than_the_data(sorted_rows, world, scram
     epochs = 3  # Several, since the last step already fetches for the next epoch.
     for shard in ranks * epochs:
         for _ in shard:
-            assert len(shard._consumer._feed.pool._reader.scratch._chunks) <= 5 * 16 // world
+            assert len(shard._consumer._feed.pool._reader.context._chunks) <= 5 * 16 // world
     assert 0.8 < sum(shard.metrics()["bytes_read"] for shard in ranks) / stored / epochs < 1.3
 
 

@@ -14,8 +14,8 @@ import pytest
 import raydl
 from raydl import sources
 from raydl import transforms as T
-from raydl.reading import cache as cache_module
-from raydl.reading.cache import Cache
+from raydl.imaging import cache as cache_module
+from raydl.imaging.cache import Cache
 from tests.support import (
     AUGMENT,
     encode,

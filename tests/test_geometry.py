@@ -11,7 +11,7 @@ from torchvision.transforms.v2 import functional as F
 import raydl
 from raydl import sources
 from raydl import transforms as T
-from raydl.randomness import Draws
+from raydl.core.randomness import Draws
 from tests.pixels import as_pillow_shows, assert_close, images, on_both_paths, recorded
 from tests.support import encode, photo, real_data
 

@@ -11,9 +11,9 @@ import raydl
 from benchmarks.kills import actor_pids
 from raydl import collate, samplers, sources
 from raydl import transforms as T
+from raydl.imaging.backends.gpu import GpuBackend
+from raydl.imaging.backends.graph import GraphBackend
 from raydl.runtime import devices
-from raydl.transforms.pixels.gpu import GpuRenderer
-from raydl.transforms.pixels.graph import GraphRenderer
 from tests.pixels import assert_close
 from tests.support import AUGMENT, GPU, encode, eventually, loader, no_actors, photo
 
@@ -78,7 +78,7 @@ def test_numpy_batches_come_to_the_host(photos, device):
 def test_actors_hand_over_the_same_bytes_through_seeks_and_deaths(
     cluster, photos, device, monkeypatch
 ):
-    from raydl.ipc.mailbox import Inbox, Parcel
+    from raydl.runtime.transport.cuda_ipc import Inbox, Parcel
 
     lend = Inbox.lend
     monkeypatch.setattr(Inbox, "lend", lambda own: lend(own) or pytest.fail("no buffer is free"))
@@ -102,7 +102,7 @@ def test_actors_hand_over_the_same_bytes_through_seeks_and_deaths(
 
 
 def test_where_ipc_fails_batches_go_through_the_host(cluster, photos, device, monkeypatch):
-    from raydl.ipc.mailbox import Inbox
+    from raydl.runtime.transport.cuda_ipc import Inbox
 
     lend = Inbox.lend
     monkeypatch.setattr(Inbox, "lend", lambda own: lend(own)._replace(open=open, address=("/no",)))
@@ -129,12 +129,10 @@ def test_where_the_decode_fails_auto_uses_the_cpu(cluster, photos, monkeypatch):
 
 
 def test_the_check_notices_wrong_pixels(monkeypatch):
-    tensors = GpuRenderer._tensors
-    monkeypatch.setattr(
-        GpuRenderer, "_tensors", lambda *given: [t.flip(2) for t in tensors(*given)]
-    )
+    tensors = GpuBackend._tensors
+    monkeypatch.setattr(GpuBackend, "_tensors", lambda *given: [t.flip(2) for t in tensors(*given)])
     with pytest.raises(raydl.RaydlError, match="differs from the CPU's"):
-        GpuRenderer("cpu", 1).check()
+        GpuBackend("cpu", 1).check()
 
 
 def test_a_bad_image_is_replaced_but_a_failing_gpu_is_raised(device, monkeypatch):
@@ -145,12 +143,12 @@ def test_a_bad_image_is_replaced_but_a_failing_gpu_is_raised(device, monkeypatch
     (batch,) = shard.iter_torch_batches(device=device)
     assert batch.valid.tolist() == [True, False, True, True]
 
-    def out_of_memory(renderer, jobs, output=GraphRenderer._output):
+    def out_of_memory(renderer, jobs, output=GraphBackend._output):
         if jobs[0].jpeg:  # Pillow could stand in for the decoder, but with other bytes.
             raise RuntimeError("CUDA out of memory")
         return output(renderer, jobs)
 
-    monkeypatch.setattr(GraphRenderer, "_output", out_of_memory)
+    monkeypatch.setattr(GraphBackend, "_output", out_of_memory)
     with pytest.raises(raydl.RaydlError, match="failed on a good image .*out of memory"):
         images(shard, device)
 
@@ -186,14 +184,14 @@ def test_no_gpu_is_an_error_before_anything_starts(photos):
     ],
 )
 def test_which_gpu_the_readers_use(photos, monkeypatch, options, consumer, expected):
-    assignment = loader(photos, 8, **{"transform": AUGMENT, **options})._own.assignment
+    spec = loader(photos, 8, **{"transform": AUGMENT, **options})._own.spec
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
-    assert devices.reader_gpu(assignment, consumer) == expected
+    assert devices.reader_gpu(spec, consumer) == expected
 
 
 def test_cpu_readers_leave_normalizing_to_the_device(photos, monkeypatch):
-    from raydl.collate import upload
+    from raydl.batching import upload
 
     sent, place = set(), upload.place
     monkeypatch.setattr(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import raydl
 from raydl import sources
-from raydl.sources.splitting import split_indices
+from raydl.core.splitting import split_indices
 from tests.support import encode, photo, real_data, write_photos
 
 

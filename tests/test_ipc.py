@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 
-PACKAGE = Path(__file__).parent.parent / "raydl"
+PACKAGE = Path(__file__).parent.parent / "raydl" / "runtime"
 sys.path.append(str(PACKAGE))  # Past raydl/__init__.py, and all that it imports.
-from ipc.mailbox import Inbox, Outbox, Parcel  # noqa: E402
-from ipc.slots import Slots  # noqa: E402
+from transport.cuda_ipc import Inbox, Outbox, Parcel  # noqa: E402
+from transport.slots import Slots  # noqa: E402
 
 sys.path.pop()
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -66,9 +66,9 @@ def test_it_imports_nothing_but_torch():
     code = """
 import sys
 sys.path.append(sys.argv[1])
-import ipc.slots
+import transport.slots
 assert "torch" not in sys.modules
-import ipc.mailbox
+import transport.cuda_ipc
 assert not {"raydl", "ray", "pyarrow", "nvidia.dali"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code, PACKAGE], check=True)

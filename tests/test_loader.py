@@ -8,7 +8,7 @@ import torch
 import raydl
 from raydl import samplers
 from raydl import transforms as T
-from raydl.buffers import BufferPool
+from raydl.core.buffers import BufferPool
 from tests.support import AUGMENT, loader, rows, run_script
 
 

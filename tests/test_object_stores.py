@@ -10,7 +10,7 @@ import pytest
 import raydl
 from benchmarks import s3
 from raydl import samplers, sources
-from raydl.sources.storage import retries
+from raydl.storage import retries
 from tests.support import AUGMENT, loader, rows
 from tests.writers import TFRECORD_COLUMNS, write_all
 

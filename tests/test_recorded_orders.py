@@ -14,7 +14,7 @@ import pytest
 
 from raydl import samplers, sources
 from raydl import transforms as T
-from raydl.randomness import Draws
+from raydl.core.randomness import Draws
 from tests import sampler_cases
 from tests.pixels import recorded
 from tests.support import encode, loader, photo
@@ -85,7 +85,7 @@ def record_transform(name):
 def record_keys():
     made = sampler_cases.case("shuffled", seed=5)
     ticket = made._own._live_feed().tickets.take(2, needed=True)[1]
-    keys = made._recipe.sample_keys([ticket]).tolist()
+    keys = made._pipeline.sample_keys([ticket]).tolist()
     return [keys, Draws(keys[0], 1, "cams.0.image").uniform()]
 
 

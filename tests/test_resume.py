@@ -167,7 +167,7 @@ def test_other_versions_and_other_things_are_refused():
 def test_starting_over_despite_a_checkpoint_warns(monkeypatch):
     import pickle
 
-    from raydl.ray_data import train
+    from raydl.integrations.ray_train import worker as train
 
     sent = pickle.dumps(case("shuffled").iterator())
     before_any_checkpoint = pickle.loads(sent)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import raydl
 from raydl import samplers
-from raydl.randomness import key, uniforms
+from raydl.core.randomness import key, uniforms
 from tests.sampler_cases import ALL, case
 from tests.support import loader, shards
 

@@ -10,8 +10,8 @@ import pytest
 
 import raydl
 from raydl import sources
-from raydl.runtime import shared_batches
-from raydl.runtime.shared_batches import Borrower, Lender, Shared
+from raydl.runtime.transport import shared_memory as shared_batches
+from raydl.runtime.transport.shared_memory import Borrower, Lender, Shared
 from tests.support import loader
 
 SHAPE = (4, 1 << 17)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from raydl import samplers
-from raydl.permutation import permute
-from raydl.randomness import Draws, derive
+from raydl.core.permutation import permute
+from raydl.core.randomness import Draws, derive
 
 
 def order(size, number=0, seed=0):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import raydl
 from raydl import samplers
-from raydl.samplers.slicing import Slice
+from raydl.order.slicing import Slice
 from tests.support import AUGMENT, global_batches, loader, rows, shards
 
 

@@ -11,9 +11,11 @@ import pytest
 import ray
 
 import raydl
-from raydl import sources, timing
+from raydl import sources
 from raydl import transforms as T
-from raydl.runtime import consumer, report
+from raydl.core import timing
+from raydl.runtime import consumer
+from raydl.runtime.metrics import report
 from tests.support import AUGMENT, eventually, loader
 
 
@@ -82,7 +84,7 @@ def test_decoding_is_no_part_of_transforming(photos, monkeypatch):
 def test_the_advice_names_a_setting(photos, figures, options, expected):
     made = loader(photos, 4, **options)
     busy = {"wait_share": 0.5, "readers": 2, "threads": 1, "device": "cpu", "samples": 10_000}
-    assert expected in report.advice({**made.metrics(), **busy, **figures}, made._own.assignment)
+    assert expected in report.advice({**made.metrics(), **busy, **figures}, made._own.spec)
 
 
 def test_prometheus_gets_the_figures(cluster):

@@ -9,12 +9,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from raydl import arguments
 from raydl import transforms as T
 from raydl.cli.detect import Data, open_data
+from raydl.core import arguments
 from raydl.errors import DataError
 from raydl.loader import Loader
-from raydl.runtime.settings import Readers
+from raydl.readers import Readers
 
 
 def add_arguments(parser: ArgumentParser) -> None:

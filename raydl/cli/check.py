@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from raydl import arguments
 from raydl.cli.detect import Data, files_at, images_in, open_data
-from raydl.columns import Columns, Samples, as_rows
+from raydl.core import arguments
+from raydl.core.bad_samples import BadSample
+from raydl.core.columns import Columns, Samples, as_rows
+from raydl.core.failure import Failure, attempt
 from raydl.errors import DataError, RaydlError, SampleError, StorageError
-from raydl.failure import Failure, attempt
-from raydl.reading.bad_samples import BadSample
-from raydl.sources.scratch import Scratch
+from raydl.imaging import encoded, ops
 from raydl.sources.stream import Observer
-from raydl.transforms.pixels import encoded, ops
+from raydl.storage.context import ReadContext
 
 _ROWS_A_PART = 32
 Advance = Callable[[int], Any]
@@ -102,10 +102,10 @@ def _parts(data: Data) -> Iterable[Any]:
 
 def _check_range(data: Data, advance: Advance, rows: range) -> _Tally:
     tally, indices = _Tally(advance), np.arange(rows.start, rows.stop)
-    with contextlib.closing(Scratch()) as scratch:
+    with contextlib.closing(ReadContext()) as context:
         try:
-            data.source._prepare(indices, scratch)
-            samples = data.source._read(indices, indices.astype(np.uint64), scratch)
+            data.source._prepare(indices, context)
+            samples = data.source._read(indices, indices.astype(np.uint64), context)
             _examine(data, samples, indices, tally)
         except DataError as error:  # A whole chunk is damaged. It is listed once.
             tally.bad.append(BadSample.of(data.source._error(rows.start, Failure(error))))
@@ -115,9 +115,9 @@ def _check_range(data: Data, advance: Advance, rows: range) -> _Tally:
 
 def _check_file(data: Data, advance: Advance, file: int) -> _Tally:
     tally = _Tally(advance)
-    with contextlib.closing(Scratch()) as scratch:
+    with contextlib.closing(ReadContext()) as context:
         try:
-            for _, samples, origins in data.source._survivors(file, 0, 0, scratch.fetcher, tally):
+            for _, samples, origins in data.source._survivors(file, 0, 0, context.fetcher, tally):
                 _examine(data, samples, origins, tally)
         except StorageError:
             raise

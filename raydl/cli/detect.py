@@ -7,19 +7,20 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
-from raydl import arguments, collate, schema, sources, tree
+from raydl import collate, sources
 from raydl import transforms as T
-from raydl.columns import as_rows
+from raydl.core import arguments, schema, tree
+from raydl.core.columns import as_rows
+from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
-from raydl.failure import Failure, attempt
-from raydl.sources.formats.compression import compression_of
+from raydl.formats.compression import compression_of
+from raydl.formats.registry import NAMES
+from raydl.imaging.encoded import read_header
 from raydl.sources.image_folder import EXTENSIONS
-from raydl.sources.storage.fetcher import Fetcher, Span
-from raydl.sources.storage.listing import File, Listing, list_files
-from raydl.sources.storage.retries import Patience
-from raydl.sources.storage.stores import Entry, Locator
-from raydl.sources.streaming.formats import NAMES
-from raydl.transforms.pixels.encoded import read_header
+from raydl.storage.fetcher import Fetcher, Span
+from raydl.storage.listing import File, Listing, list_files
+from raydl.storage.retries import RetryPolicy
+from raydl.storage.stores import Entry, Locator
 
 FORMATS = ("images", *NAMES)
 _INDEXED = {"parquet": sources.Parquet, "tar": sources.WebDataset, "tfrecord": sources.TFRecord}
@@ -36,7 +37,7 @@ class Data:
     def examples(self) -> list[tree.Tree]:
         """Good samples from all over the source, or from the start of a stream."""
         if self.is_stream:
-            with contextlib.closing(Fetcher(Patience(3))) as fetcher:
+            with contextlib.closing(Fetcher(RetryPolicy(3))) as fetcher:
                 blocks = (samples for _, samples, _ in self.source._all_survivors(fetcher))
                 return as_rows(next(filter(len, blocks), [])[:EXAMPLES])
         total = min(len(self.source), EXAMPLES) if self.source._is_chunked else len(self.source)
@@ -143,5 +144,5 @@ def _format_by_content(start: bytes) -> str | None:
 
 
 def _start(file: File) -> bytes:
-    with contextlib.closing(Fetcher(Patience(3))) as fetcher:
+    with contextlib.closing(Fetcher(RetryPolicy(3))) as fetcher:
         return fetcher.read_one(Span(file, 0, min(file.size or 0, 512)))

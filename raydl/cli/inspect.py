@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from raydl import notebook, schema, tree
 from raydl.cli.detect import EXAMPLES, Data, open_data
+from raydl.core import notebook, schema, tree
+from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
-from raydl.failure import Failure, attempt
-from raydl.transforms.pixels.encoded import read_header
+from raydl.imaging.encoded import read_header
 
 _LABEL_COLUMNS = ("label", "cls", "class", "target")
 _MOST_CLASSES = 100_000

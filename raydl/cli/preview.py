@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from raydl import arguments
 from raydl.cli.detect import open_data
+from raydl.core import arguments
 from raydl.errors import ArgumentError
 from raydl.loader import Loader
 

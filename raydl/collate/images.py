@@ -2,14 +2,14 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, schema
-from raydl.buffers import BufferPool
-from raydl.collate.collation import Collator
-from raydl.collate.stacking import Mismatch, as_pixels, require_alike, stack_images
-from raydl.columns import rows_of
+from raydl.batching.collation import Collator
+from raydl.batching.stacking import Mismatch, as_pixels, require_alike, stack_images
+from raydl.core import arguments, schema
+from raydl.core.buffers import BufferPool
+from raydl.core.columns import rows_of
+from raydl.core.tree import Fields, Path
 from raydl.errors import ArgumentError
-from raydl.transforms.pixels.picture import Pixels, channels_first
-from raydl.tree import Fields, Path
+from raydl.imaging.picture import Pixels, channels_first
 
 _IMAGE = Fields("image")
 

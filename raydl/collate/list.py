@@ -2,11 +2,11 @@ from typing import Any
 
 import numpy as np
 
-from raydl import tree
-from raydl.buffers import BufferPool
-from raydl.collate.collation import Collator
-from raydl.collate.stacking import numeric
-from raydl.columns import PerSample, rows_of
+from raydl.batching.collation import Collator
+from raydl.batching.stacking import numeric
+from raydl.core import tree
+from raydl.core.buffers import BufferPool
+from raydl.core.columns import PerSample, rows_of
 
 
 class List(Collator):

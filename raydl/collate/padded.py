@@ -3,14 +3,14 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, schema
-from raydl.buffers import BufferPool
-from raydl.collate.collation import Collator
-from raydl.collate.results import PaddedBatch
-from raydl.collate.stacking import as_arrays, as_jagged, require_alike
-from raydl.columns import Jagged, rows_of
+from raydl.batching.collation import Collator
+from raydl.batching.results import PaddedBatch
+from raydl.batching.stacking import as_arrays, as_jagged, require_alike
+from raydl.core import arguments, schema
+from raydl.core.buffers import BufferPool
+from raydl.core.columns import Jagged, rows_of
 from raydl.errors import ArgumentError
-from raydl.transforms.pixels.picture import Pixels
+from raydl.imaging.picture import Pixels
 
 
 class Padded(Collator):

@@ -1,9 +1,9 @@
 from typing import Any
 
-from raydl.buffers import BufferPool
-from raydl.collate.collation import Collator
-from raydl.collate.stacking import as_arrays, as_jagged
-from raydl.columns import Jagged, rows_of
+from raydl.batching.collation import Collator
+from raydl.batching.stacking import as_arrays, as_jagged
+from raydl.core.buffers import BufferPool
+from raydl.core.columns import Jagged, rows_of
 
 
 class Ragged(Collator):

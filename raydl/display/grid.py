@@ -10,31 +10,31 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from raydl.collate.collation import Collation
+from raydl.batching.collation import Collation
 from raydl.display.colours import colour
 from raydl.display.lettering import lettered
 from raydl.display.sketch import Panel, Sketch
 from raydl.errors import ArgumentError
-from raydl.runtime.assignment import Assignment
+from raydl.readers import Readers
+from raydl.runtime.chain import Chain
 from raydl.runtime.consumer import Consumer
-from raydl.runtime.settings import Readers
-from raydl.transforms.chain import Chain
+from raydl.runtime.spec import ShardSpec
 
 _SIDE, _CAPTION, _GAP, _MOST_COLUMNS = 224, 20, 6, 6
 
 
-def sketching(assignment: Assignment, count: int) -> Assignment:
+def sketching(spec: ShardSpec, count: int) -> ShardSpec:
     """For this process and without DALI, which a driver need not be able to run."""
-    recipe, part = assignment.recipe, assignment.part
-    chain = Chain([*recipe.chain.steps, Sketch()])
-    if not recipe.is_stream:  # Only the head of a large batch is needed.
-        first = assignment.order.block(0, 0, 1, part.last_batch == "drop").batches
+    pipeline, part = spec.pipeline, spec.part
+    chain = Chain([*pipeline.chain.steps, Sketch()])
+    if not pipeline.is_stream:  # Only the head of a large batch is needed.
+        first = spec.order.block(0, 0, 1, part.last_batch == "drop").batches
         rows = len(first[0].indices) if first else 0
         part = replace(part, count=max(rows // count, 1), slicing="contiguous")
     return replace(
-        assignment,
-        recipe=replace(recipe, chain=chain, collation=Collation(list), meta=()),
-        readers=Readers(per_shard=0, device="cpu", timeout=assignment.readers.timeout),
+        spec,
+        pipeline=replace(pipeline, chain=chain, collation=Collation(list), meta=()),
+        readers=Readers(per_shard=0, device="cpu", timeout=spec.readers.timeout),
         part=part,
         coordinator=None,
         use_dali=False,
@@ -42,7 +42,7 @@ def sketching(assignment: Assignment, count: int) -> Assignment:
 
 
 def draw(consumer: Consumer, count: int) -> Image.Image:
-    classes = getattr(consumer.assignment.recipe.source, "classes", [])
+    classes = getattr(consumer.spec.pipeline.source, "classes", [])
     with contextlib.closing(consumer):
         samples = list(itertools.islice(_samples(consumer), count))
     if not samples:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydl.display.colours import colour
-from raydl.samplers.plan import Order, Plan
+from raydl.order.plan import Order, Plan
 
 _STEPS, _POSITIONS, _INDICES, _NAMED = 8, 64, 12, 12
 _SYMBOLS = string.ascii_lowercase + string.ascii_uppercase + string.digits

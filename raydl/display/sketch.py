@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl import arguments, schema, tree
+from raydl.core import arguments, schema, tree
+from raydl.core.failure import Failure, attempt
+from raydl.core.tree import Tree
 from raydl.errors import ArgumentError
-from raydl.failure import Failure, attempt
-from raydl.transforms import followers
+from raydl.imaging import followers, ops
+from raydl.imaging.picture import Picture, image_kind
 from raydl.transforms.base import Transform
 from raydl.transforms.decode import Decode
-from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.picture import Picture, image_kind
-from raydl.tree import Tree
 
 _LABELS = ("label", "cls", "class", "target", "caption", "txt", "text", "1")
 _SMALLEST_SIDE = 8  # An array with a shorter side is hardly an image.

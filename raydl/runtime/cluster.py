@@ -8,7 +8,7 @@ import ray.util.client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydl.errors import RaydlError
-from raydl.runtime.settings import Readers
+from raydl.readers import Readers
 
 
 def connect() -> None:

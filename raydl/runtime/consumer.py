@@ -9,34 +9,36 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from raydl import arguments
 from raydl.batch import Batch, TupleBatch
-from raydl.collate.arrival import Arrival
+from raydl.batching.arrival import Arrival
+from raydl.core import arguments
+from raydl.core.tree import Tree
 from raydl.errors import ArgumentTypeError, RaydlError, warn
-from raydl.runtime import devices, report, state
-from raydl.runtime.assignment import Assignment
-from raydl.runtime.cursor import Cursor
-from raydl.runtime.feed import Delivery, Feed
-from raydl.runtime.figures import Figures
+from raydl.order import state
+from raydl.order.plan import Position, known_length
+from raydl.order.position import Cursor
+from raydl.order.slicing import Slice
+from raydl.runtime import devices
+from raydl.runtime.metrics import report
+from raydl.runtime.metrics.counters import Metrics
+from raydl.runtime.metrics.prometheus import Export
 from raydl.runtime.planned_feed import PlannedFeed
-from raydl.runtime.pool import ray_session
-from raydl.runtime.prometheus import Export
-from raydl.samplers.plan import Position, known_length
-from raydl.samplers.slicing import Slice
-from raydl.tree import Tree
+from raydl.runtime.pools.base import ray_session
+from raydl.runtime.prefetcher import Delivery, Feed
+from raydl.runtime.spec import ShardSpec
 
 T = TypeVar("T")
 Convert = Callable[[Tree, dict[str, Any]], T]
 
 
 class Consumer:
-    def __init__(self, assignment: Assignment) -> None:
-        self.assignment = assignment
+    def __init__(self, spec: ShardSpec) -> None:
+        self.spec = spec
         self.cursor = Cursor()
         self.arrival = Arrival()
-        self.figures = Figures()
+        self.figures = Metrics()
         self.on_fresh_start: str | None = None  # A warning, if the run should not start from zero.
-        self._latest_part = assignment.part
+        self._latest_part = spec.part
         self._feed: Feed | None = None
         self._export = Export()
         self._warned: set[str] = set()
@@ -48,7 +50,7 @@ class Consumer:
         return known_length(self._steps_in(self.cursor.epoch, self._part(drop_last)))
 
     def is_endless(self, epoch: int) -> bool:
-        return self._steps_in(epoch, self.assignment.part) is None
+        return self._steps_in(epoch, self.spec.part) is None
 
     def set_epoch(self, epoch: int) -> None:
         self.cursor.set_epoch(arguments.integer("epoch", epoch), self.is_endless)
@@ -67,7 +69,7 @@ class Consumer:
         self, convert: Convert[T], device: Any, drop_last: bool = False, prefetch: int = 0
     ) -> Iterator[T]:
         """`device` is where `convert` puts the batches."""
-        gpu = devices.reader_gpu(self.assignment, device)  # Raises now, and not at the first batch.
+        gpu = devices.reader_gpu(self.spec, device)  # Raises now, and not at the first batch.
         return self._pass(convert, gpu, drop_last, prefetch)
 
     def _pass(
@@ -106,18 +108,18 @@ class Consumer:
     def peek(self, convert: Convert[T]) -> T | None:
         """The run's first batch. The position does not move."""
         if self._feed is None:
-            self._use_gpu(devices.reader_gpu(self.assignment, "cpu"))
-        delivery = self._live_feed().take(Position(0, 0), self.assignment.part)
+            self._use_gpu(devices.reader_gpu(self.spec, "cpu"))
+        delivery = self._live_feed().take(Position(0, 0), self.spec.part)
         if delivery is None:
             return None
-        return convert(delivery.fields, self.assignment.recipe.attributes(delivery.ticket))
+        return convert(delivery.fields, self.spec.pipeline.attributes(delivery.ticket))
 
     def stats(self) -> str:
-        return report.report(self.metrics(), self.assignment)
+        return report.report(self.metrics(), self.spec)
 
     def metrics(self) -> dict[str, Any]:
         figures = self.figures.metrics()
-        return {**figures, "advice": report.advice(figures, self.assignment)}
+        return {**figures, "advice": report.advice(figures, self.spec)}
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -129,17 +131,17 @@ class Consumer:
 
     def _take_note(self, delivery: Delivery, part: Slice) -> tuple[dict[str, Any], int]:
         """The batch's attributes, and how many of its rows are valid."""
-        attributes = self.assignment.recipe.attributes(delivery.ticket)
+        attributes = self.spec.pipeline.attributes(delivery.ticket)
         self.figures.add_bad(delivery.bad)
         valid = int(np.count_nonzero(attributes["valid"]))
-        if self.assignment.recipe.max_error_rate is not None:  # Other ranks may have bad ones.
+        if self.spec.pipeline.max_error_rate is not None:  # Other ranks may have bad ones.
             attributes["global_size"] = valid if part.count == 1 else None
         if part.last_batch == "partial" and not valid and not delivery.bad:
             self._warn_of_filler(delivery.ticket.at)
         return attributes, valid
 
     def _publish(self, now: bool) -> None:
-        self._export.send(self.figures.counts, self.assignment.name, self.assignment.rank, now)
+        self._export.send(self.figures.counts, self.spec.name, self.spec.rank, now)
 
     def _take(self, at: Position, part: Slice, prefetch: int) -> Delivery | None:
         feed = self._live_feed()
@@ -152,7 +154,7 @@ class Consumer:
 
     @cached_property
     def _run(self) -> dict[str, Any]:
-        return state.describe_run(self.assignment)
+        return state.describe_run(self.spec)
 
     def _after(self, batch: Any) -> Position:
         try:
@@ -167,8 +169,8 @@ class Consumer:
         return Position(epoch + 1, 0) if is_last else Position(epoch, step + 1)
 
     def _steps_in(self, epoch: int, part: Slice) -> int | None:
-        order = self.assignment.order
-        if order.sampler._replays and self.assignment.coordinator and ray_session():
+        order = self.spec.order
+        if order.sampler._replays and self.spec.coordinator and ray_session():
             return cast(PlannedFeed, self._live_feed()).tickets.num_steps(epoch, part)
         return order.num_steps(epoch, part.last_batch == "drop")
 
@@ -182,9 +184,9 @@ class Consumer:
         return self._feed
 
     def _use_gpu(self, gpu: str | None) -> None:
-        if gpu != self.assignment.gpu:
+        if gpu != self.spec.gpu:
             self._close_feed()
-            self.assignment = replace(self.assignment, gpu=gpu)
+            self.spec = replace(self.spec, gpu=gpu)
 
     def _close_feed(self) -> None:
         feed, self._feed = self._feed, None
@@ -192,15 +194,15 @@ class Consumer:
             feed.close()
 
     def _open_feed(self) -> Feed:
-        return PlannedFeed(self.assignment)
+        return PlannedFeed(self.spec)
 
     def _part(self, drop_last: bool) -> Slice:
-        part = self.assignment.part
+        part = self.spec.part
         return replace(part, last_batch="drop") if drop_last else part
 
     def _warn_of_filler(self, at: Position) -> None:
         self.warn_once(
             "filler",
-            f"Step {at.step} leaves no sample for rank {self.assignment.rank}, which "
+            f"Step {at.step} leaves no sample for rank {self.spec.rank}, which "
             'gets a filler. Mask it with batch.valid, or set last_batch="drop".',
         )

@@ -14,14 +14,15 @@ from typing import Any
 import ray
 from ray.exceptions import ObjectLostError, RayActorError
 
+from raydl.core import waiting
 from raydl.errors import RaydlError
-from raydl.runtime import cluster, waiting
-from raydl.runtime.assignment import Assignment
+from raydl.order.plan import Position
+from raydl.order.planner import Deal, Planner
+from raydl.order.slicing import Slice
+from raydl.runtime import cluster
+from raydl.runtime.spec import ShardSpec
 from raydl.runtime.tickets import Tickets
-from raydl.runtime.transport import Raised
-from raydl.samplers.plan import Position
-from raydl.samplers.planner import Deal, Planner
-from raydl.samplers.slicing import Slice
+from raydl.runtime.transport.pickling import Raised
 
 _MOST_DEATHS_IN_A_ROW = 10
 _DESERTED_AFTER_SECONDS = 10
@@ -135,13 +136,13 @@ def link_to(name: str, held: Any, timeout: float, subject: str) -> CoordinatorLi
 class CoordinatedTickets(Tickets):
     """Asks the split's coordinator, and always has the next question under way."""
 
-    def __init__(self, assignment: Assignment, name: str) -> None:
-        super().__init__(assignment)
+    def __init__(self, spec: ShardSpec, name: str) -> None:
+        super().__init__(spec)
         subject = (
-            f"{assignment.order.sampler!r}. That sampler may be stuck or slow; loader.plan() runs "
+            f"{spec.order.sampler!r}. That sampler may be stuck or slow; loader.plan() runs "
             "it in this process"
         )
-        self._link = link_to(name, Planner(assignment.order), assignment.readers.timeout, subject)
+        self._link = link_to(name, Planner(spec.order), spec.readers.timeout, subject)
 
     def seek(self, position: Position, part: Slice) -> None:
         super().seek(position, part)

@@ -3,21 +3,21 @@
 from typing import Any
 
 from raydl.errors import GpuError
-from raydl.runtime.assignment import Assignment
+from raydl.runtime.spec import ShardSpec
 
 
-def arrival_device(assignment: Assignment) -> str:
+def arrival_device(spec: ShardSpec) -> str:
     """Where batches go if nobody says: they stay on a GPU that was asked for by name."""
-    readers = assignment.readers
+    readers = spec.readers
     return "cuda" if readers.device == "gpu" and readers.placement == "local" else "cpu"
 
 
-def reader_gpu(assignment: Assignment, consumer_device: Any) -> str | None:
+def reader_gpu(spec: ShardSpec, consumer_device: Any) -> str | None:
     """torch's name for the readers' GPU, as the readers see it. `None` for CPU readers."""
-    readers = assignment.readers
+    readers = spec.readers
     if readers.device == "cpu" or readers.cache:
         return None
-    if readers.device == "auto" and not assignment.recipe.suits_a_gpu:
+    if readers.device == "auto" and not spec.pipeline.suits_a_gpu:
         return None
     if readers._is_spread:
         return _first_gpu() if readers._reserved.get("GPU") else None

@@ -6,15 +6,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from raydl import arguments
+from raydl.core import arguments, waiting
 from raydl.errors import RaydlError
-from raydl.runtime import waiting
-from raydl.runtime.assignment import Assignment
-from raydl.runtime.pool import ray_session
-from raydl.samplers.lanes import lanes_of
-from raydl.samplers.ledger import Books, Facts, Window
-from raydl.samplers.plan import Position
-from raydl.samplers.slicing import Slice
+from raydl.order.lanes import lanes_of
+from raydl.order.plan import Position
+from raydl.order.progress import Books, Facts, Window
+from raydl.order.slicing import Slice
+from raydl.runtime.pools.base import ray_session
+from raydl.runtime.spec import ShardSpec
 
 _HEARTBEAT_SECONDS = 1.0
 
@@ -22,10 +21,10 @@ _HEARTBEAT_SECONDS = 1.0
 class Exchange:
     """A rank answers from its own books where it can, and otherwise asks the coordinator's."""
 
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
-        self._books = Books(assignment.part.batch_size, assignment.part.lanes)
-        self._repeats = assignment.recipe.source._repeat
+    def __init__(self, spec: ShardSpec) -> None:
+        self._spec = spec
+        self._books = Books(spec.part.batch_size, spec.part.lanes)
+        self._repeats = spec.pipeline.source._repeat
         self._link: Any = None
         self.widths = self._books.ledger(0).widths
 
@@ -35,7 +34,7 @@ class Exchange:
     def add(self, epoch: int, facts: Facts) -> None:
         if facts:
             self._books.add(epoch, facts)
-            if self._assignment.coordinator:
+            if self._spec.coordinator:
                 self._connected().ask("add", epoch, facts)
 
     def has_step(self, at: Position, whole: bool) -> bool:
@@ -57,10 +56,8 @@ class Exchange:
 
     def global_size(self, at: Position, whole: bool) -> int | None:
         if whole or self._repeats:
-            return self._assignment.part.batch_size
-        return (
-            None if self._assignment.coordinator else self._books.ledger(at.epoch).rows_at(at.step)
-        )
+            return self._spec.part.batch_size
+        return None if self._spec.coordinator else self._books.ledger(at.epoch).rows_at(at.step)
 
     def windows(self, at: Position, lanes: list[int]) -> dict[int, Window]:
         found = self._books.windows(at, lanes)
@@ -79,7 +76,7 @@ class Exchange:
     def _wait(self, lanes_awaited: Callable[[bool], list[int]], question: str) -> None:
         if not lanes_awaited(False):
             return
-        if not self._assignment.coordinator:
+        if not self._spec.coordinator:
             raise RaydlError(f"This shard no longer knows {question}.")
         started, lanes = time.monotonic(), lanes_awaited(True)
 
@@ -90,11 +87,11 @@ class Exchange:
                 lanes = lanes_awaited(True)
             return not lanes
 
-        timeout = self._assignment.readers.timeout
+        timeout = self._spec.readers.timeout
         waiting.until(is_known, timeout, lambda: self._explain(lanes, question))
 
     def _explain(self, lanes: list[int], question: str) -> str:
-        own, world = self._assignment.part, self._assignment.world_size
+        own, world = self._spec.part, self._spec.world_size
         parts = (
             Slice(r * own.count // world, own.count, own.batch_size, own.slicing, "pad")
             for r in range(world)
@@ -104,7 +101,7 @@ class Exchange:
         )
         ranks = [rank for rank, theirs in enumerate(held) if set(theirs.tolist()) & set(lanes)]
         return (
-            f"rank {self._assignment.rank} to hear from rank {arguments.listed(ranks)} "
+            f"rank {self._spec.rank} to hear from rank {arguments.listed(ranks)} "
             f"{question}. The ranks of a stream must all be running, and iterate together."
         )
 
@@ -114,7 +111,7 @@ class Exchange:
 
     def _connected(self) -> Any:
         if self._link is None or self._link.session != ray_session():
-            self._link = link_for(self._assignment)
+            self._link = link_for(self._spec)
             threading.Thread(
                 target=_keep_informed,
                 args=(weakref.ref(self), id(self._link)),
@@ -124,14 +121,12 @@ class Exchange:
         return self._link
 
 
-def link_for(assignment: Assignment) -> Any:
+def link_for(spec: ShardSpec) -> Any:
     from raydl.runtime.coordinator import link_to
 
-    assert assignment.coordinator
-    books = Books(assignment.part.batch_size, assignment.part.lanes)
-    return link_to(
-        assignment.coordinator, books, assignment.readers.timeout, "the other ranks' lanes"
-    )
+    assert spec.coordinator
+    books = Books(spec.part.batch_size, spec.part.lanes)
+    return link_to(spec.coordinator, books, spec.readers.timeout, "the other ranks' lanes")
 
 
 def _keep_informed(owner: Callable[[], Exchange | None], link: int) -> None:

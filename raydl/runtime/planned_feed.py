@@ -2,24 +2,24 @@
 
 from collections import deque
 
-from raydl import arguments
-from raydl.reading.reader import Request, Result
-from raydl.runtime.assignment import Assignment
-from raydl.runtime.feed import Delivery, Feed, Group
-from raydl.runtime.pool import ray_session
+from raydl.core import arguments
+from raydl.order.plan import Position
+from raydl.order.slicing import Slice, Ticket, indices_of
+from raydl.runtime.pools.base import ray_session
+from raydl.runtime.prefetcher import Delivery, Feed, Group
+from raydl.runtime.reader import Request, Result
+from raydl.runtime.spec import ShardSpec
 from raydl.runtime.tickets import Tickets
-from raydl.samplers.plan import Position
-from raydl.samplers.slicing import Slice, Ticket, indices_of
 
 
 class PlannedFeed(Feed):
-    def __init__(self, assignment: Assignment) -> None:
-        super().__init__(assignment)
-        self.tickets = Tickets(assignment)
-        if assignment.coordinator:
+    def __init__(self, spec: ShardSpec) -> None:
+        super().__init__(spec)
+        self.tickets = Tickets(spec)
+        if spec.coordinator:
             from raydl.runtime.coordinator import CoordinatedTickets
 
-            self.tickets = CoordinatedTickets(assignment, assignment.coordinator)
+            self.tickets = CoordinatedTickets(spec, spec.coordinator)
             self._session = ray_session()
         self._planned: deque[list[Ticket]] = deque()
         self._groups_sent = 0
@@ -61,12 +61,12 @@ class PlannedFeed(Feed):
         return self._joined(tickets, list(results.values()), bad)
 
     def _describe(self, step: Ticket) -> str:
-        file = self._assignment.recipe.source._file(int(step.indices[0]))
+        file = self._spec.pipeline.source._file(int(step.indices[0]))
         samples = arguments.listed(step.indices.tolist(), 4) + (
             f"; the first in {file}" if file else ""
         )
         epoch, number = step.at
-        return f"epoch {epoch}, step {number} of rank {self._assignment.rank} (samples {samples})"
+        return f"epoch {epoch}, step {number} of rank {self._spec.rank} (samples {samples})"
 
     def _pieces(self, tickets: list[Ticket], reader: int) -> dict[int, Ticket]:
         """A reader's rows of each ticket, by the ticket's number. A short step may leave none."""

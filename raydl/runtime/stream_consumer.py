@@ -3,35 +3,35 @@
 from typing import Any
 
 from raydl.errors import ArgumentTypeError, StateMismatchError
-from raydl.runtime import state
-from raydl.runtime.assignment import Assignment
+from raydl.order import state
+from raydl.order.plan import Position
+from raydl.order.progress import Place, Window
+from raydl.order.slicing import Slice
 from raydl.runtime.consumer import Consumer
 from raydl.runtime.exchange import Exchange
-from raydl.runtime.feed import Feed
+from raydl.runtime.prefetcher import Feed
+from raydl.runtime.spec import ShardSpec
 from raydl.runtime.stream_feed import StreamFeed
-from raydl.samplers.ledger import Place, Window
-from raydl.samplers.plan import Position
-from raydl.samplers.slicing import Slice
 
 
 class StreamConsumer(Consumer):
-    def __init__(self, assignment: Assignment) -> None:
-        super().__init__(assignment)
-        self._exchange = Exchange(assignment)
+    def __init__(self, spec: ShardSpec) -> None:
+        super().__init__(spec)
+        self._exchange = Exchange(spec)
         self._loaded: Position | None = None
 
     def num_steps(self, drop_last: bool = False) -> int:
         raise ArgumentTypeError("A stream has no len(): its length is found only by reading it.")
 
     def is_endless(self, epoch: int) -> bool:
-        return bool(self.assignment.recipe.source._repeat)
+        return bool(self.spec.pipeline.source._repeat)
 
     def state_dict(self, after: Any = None) -> dict[str, Any]:
         at = self.cursor.position if after is None else self._after(after)
         whole = self._latest_part.last_batch == "drop"
         if at.step and at != self._loaded and not self._exchange.has_step(at, whole):
             at = Position(at.epoch + 1, 0)
-        lanes = list(range(self.assignment.part.lanes if at.step else 0))
+        lanes = list(range(self.spec.part.lanes if at.step else 0))
         windows = self._exchange.windows(at, lanes)
         # For each lane: its rows before the current window, and where that window begins.
         cursors = [[windows[lane].start, *(windows[lane].place or ())] for lane in lanes]
@@ -63,7 +63,7 @@ class StreamConsumer(Consumer):
         self._exchange.close()
 
     def _open_feed(self) -> Feed:
-        return StreamFeed(self.assignment, self._exchange)
+        return StreamFeed(self.spec, self._exchange)
 
     def _steps_in(self, epoch: int, part: Slice) -> None:
         return None

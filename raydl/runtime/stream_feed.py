@@ -5,21 +5,21 @@ import itertools
 import numpy as np
 
 from raydl.errors import warn
-from raydl.reading.reader import Result
-from raydl.reading.stream_reader import StreamRequest
-from raydl.runtime.assignment import Assignment
+from raydl.order.lanes import lanes_of
+from raydl.order.plan import Position
+from raydl.order.slicing import Slice
 from raydl.runtime.exchange import Exchange
-from raydl.runtime.feed import Delivery, Feed, Group
-from raydl.samplers.lanes import lanes_of
-from raydl.samplers.plan import Position
-from raydl.samplers.slicing import Slice
+from raydl.runtime.prefetcher import Delivery, Feed, Group
+from raydl.runtime.reader import Result
+from raydl.runtime.spec import ShardSpec
+from raydl.runtime.stream_reader import StreamRequest
 
 
 class StreamFeed(Feed):
-    def __init__(self, assignment: Assignment, exchange: Exchange) -> None:
-        super().__init__(assignment)
+    def __init__(self, spec: ShardSpec, exchange: Exchange) -> None:
+        super().__init__(spec)
         self._exchange = exchange
-        self._part = part = assignment.part
+        self._part = part = spec.part
         positions = part.positions(part.batch_size)
         cuts = self.pool.cuts or [0, len(positions)]
         self._positions = [positions[start:stop] for start, stop in itertools.pairwise(cuts)]
@@ -81,6 +81,6 @@ class StreamFeed(Feed):
 
     def _describe(self, step: Position) -> str:
         return (
-            f"epoch {step.epoch}, step {step.step} of rank {self._assignment.rank} (a large "
+            f"epoch {step.epoch}, step {step.step} of rank {self._spec.rank} (a large "
             "shuffle_buffer or a strict filter makes it slow)"
         )

@@ -2,18 +2,18 @@
 
 from collections import deque
 
-from raydl.runtime.assignment import Assignment
-from raydl.samplers.plan import Position
-from raydl.samplers.planner import Deal, Planner
-from raydl.samplers.slicing import Slice, Ticket
+from raydl.order.plan import Position
+from raydl.order.planner import Deal, Planner
+from raydl.order.slicing import Slice, Ticket
+from raydl.runtime.spec import ShardSpec
 
 
 class Tickets:
     """Plans in this process."""
 
-    def __init__(self, assignment: Assignment) -> None:
-        self._planner = Planner(assignment.order)
-        self._part = assignment.part
+    def __init__(self, spec: ShardSpec) -> None:
+        self._planner = Planner(spec.order)
+        self._part = spec.part
         self._next = Position(0, 0)
         self._dealt: deque[Ticket] = deque()
 

@@ -3,11 +3,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from raydl import arguments
+from raydl.core import arguments
+from raydl.core.labels import Groups, group
+from raydl.core.permutation import cycle
+from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError
-from raydl.labels import Groups, group
-from raydl.permutation import cycle
-from raydl.randomness import derive, key
 from raydl.samplers.base import Epoch, FlatSampler, check_covers
 
 

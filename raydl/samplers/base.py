@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl import arguments, fingerprint, notebook
+from raydl.core import arguments, fingerprint, notebook
+from raydl.core.randomness import key
+from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, OutOfRangeError
-from raydl.randomness import key
-from raydl.user_code import borrowed_globals, seed_globals
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl import arguments
+from raydl.core import arguments
+from raydl.core.permutation import permute
+from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError, warn
-from raydl.permutation import permute
-from raydl.randomness import derive, key
+from raydl.order.lanes import default_lanes, lane_bounds
 from raydl.samplers.base import Epoch, FlatSampler
-from raydl.samplers.lanes import default_lanes, lane_bounds
 
 _AT_ONCE = 1 << 15  # Keeps the temporaries in the CPU's cache.
 

@@ -3,10 +3,10 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments
+from raydl.core import arguments
+from raydl.core.permutation import cycle, permute
+from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError, warn
-from raydl.permutation import cycle, permute
-from raydl.randomness import derive, key
 from raydl.samplers.base import Epoch, FlatSampler, check_covers, positive_sizes
 
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from raydl import arguments, fingerprint
+from raydl.core import arguments, fingerprint
+from raydl.core.randomness import key
+from raydl.core.user_code import borrowed_globals, global_states, restore_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError, describe
-from raydl.randomness import key
 from raydl.samplers.base import BuiltInSampler, Epoch, GlobalBatch, Sampler
-from raydl.user_code import borrowed_globals, global_states, restore_globals, seed_globals
 
 T = TypeVar("T")
 _INDICES_KEPT = 1 << 22

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments
+from raydl.core import arguments
+from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError
-from raydl.randomness import derive, key
 from raydl.samplers.base import BuiltInSampler, Epoch, GlobalBatch, check_covers, positive_sizes
 
 

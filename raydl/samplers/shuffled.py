@@ -1,7 +1,7 @@
 import numpy as np
 
-from raydl.permutation import permute
-from raydl.randomness import key
+from raydl.core.permutation import permute
+from raydl.core.randomness import key
 from raydl.samplers.base import Epoch, FlatSampler
 
 

@@ -2,9 +2,9 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments
-from raydl.permutation import permute
-from raydl.randomness import key
+from raydl.core import arguments
+from raydl.core.permutation import permute
+from raydl.core.randomness import key
 from raydl.samplers.base import Epoch, FlatSampler, some_indices
 
 

@@ -2,9 +2,9 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments
+from raydl.core import arguments
+from raydl.core.randomness import key, uniforms
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.randomness import key, uniforms
 from raydl.samplers.base import Epoch, FlatSampler, check_covers
 
 

@@ -1,6 +1,7 @@
 """Sources turn an index into a raw sample."""
 
-from raydl.schema import Array
+from raydl.core.schema import Array
+from raydl.order.preprocess import batched
 from raydl.sources.base import Source
 from raydl.sources.concat import Concat
 from raydl.sources.function import Function
@@ -8,7 +9,6 @@ from raydl.sources.image_folder import ImageFolder
 from raydl.sources.parquet import Parquet
 from raydl.sources.ray_dataset import RayDataset
 from raydl.sources.stream import Stream
-from raydl.sources.streaming.preprocess import batched
 from raydl.sources.table import Table
 from raydl.sources.tfrecord import TFRecord
 from raydl.sources.webdataset import WebDataset

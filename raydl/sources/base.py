@@ -11,16 +11,16 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from raydl import arguments, fingerprint, notebook, schema
-from raydl.columns import Samples, as_rows
+from raydl.core import arguments, fingerprint, notebook, schema
+from raydl.core.columns import Samples, as_rows
+from raydl.core.failure import Failure
+from raydl.core.randomness import derive
+from raydl.core.splitting import split_indices
+from raydl.core.tree import Fields, Tree
 from raydl.errors import ArgumentError, OutOfRangeError, SampleError, StorageError
-from raydl.failure import Failure
-from raydl.randomness import derive
 from raydl.samplers.blocks import Chunks
-from raydl.sources.scratch import Scratch
-from raydl.sources.splitting import split_indices
-from raydl.sources.storage.retries import Patience
-from raydl.tree import Fields, Tree
+from raydl.storage.context import ReadContext
+from raydl.storage.retries import RetryPolicy
 
 _TRIES_FOR_AN_EXAMPLE = 8
 
@@ -43,9 +43,9 @@ class Source(ABC):
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise OutOfRangeError(f"Index {index} is outside a source of {len(self)} samples.")
-        if self not in _SCRATCHES:
-            _SCRATCHES[self] = Scratch(window_steps=1)
-        (sample,) = self._samples(np.array([index % len(self)]), _SCRATCHES[self])
+        if self not in _CONTEXTS:
+            _CONTEXTS[self] = ReadContext(window_steps=1)
+        (sample,) = self._samples(np.array([index % len(self)]), _CONTEXTS[self])
         return sample
 
     def _repr_html_(self) -> str:
@@ -55,9 +55,9 @@ class Source(ABC):
         """One field of every sample, such as the labels for a sampler."""
         field = Fields(name)
         values: list[Any] = []
-        with closing(Scratch()) as scratch:
+        with closing(ReadContext()) as context:
             for indices in np.array_split(np.arange(len(self)), len(self) // 256 + 1):
-                values += map(field.first, self._samples(indices, scratch))
+                values += map(field.first, self._samples(indices, context))
         return as_column(values)
 
     def subset(self, indices: Any) -> Selection:
@@ -78,10 +78,10 @@ class Source(ABC):
         return [Selection(self, part) for part in split_indices(len(self), fractions, labels, seed)]
 
     @abstractmethod
-    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> Samples:
+    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Samples:
         """The samples at `indices`. `keys` seed whatever user code runs for each."""
 
-    def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:  # noqa: B027
+    def _prepare(self, indices: np.ndarray, context: ReadContext) -> None:  # noqa: B027
         """Start any slow reads that these samples will need, without waiting."""
 
     def _chunks(self) -> Chunks:
@@ -121,8 +121,8 @@ class Source(ABC):
         """The first good sample. Bad ones are reported when their turn comes."""
         for index in range(min(len(self), _TRIES_FOR_AN_EXAMPLE)):
             try:
-                with closing(Scratch(patience=Patience(0))) as scratch:
-                    return self._samples(np.array([index]), scratch)[0]
+                with closing(ReadContext(retries=RetryPolicy(0))) as context:
+                    return self._samples(np.array([index]), context)[0]
             except StorageError:  # Perhaps only the readers can reach the data.
                 break
             except SampleError:
@@ -132,9 +132,9 @@ class Source(ABC):
     def _error(self, index: int, failure: Failure) -> SampleError:
         return failure.of_sample(index, self._file(index))
 
-    def _samples(self, indices: np.ndarray, scratch: Scratch) -> list[Tree]:
-        samples = as_rows(self._read(indices, derive(0, indices), scratch))
-        scratch.end_call(1)
+    def _samples(self, indices: np.ndarray, context: ReadContext) -> list[Tree]:
+        samples = as_rows(self._read(indices, derive(0, indices), context))
+        context.end_call(1)
         for index, sample in zip(indices.tolist(), samples, strict=True):
             if isinstance(sample, Failure):
                 raise self._error(index, sample)
@@ -142,7 +142,7 @@ class Source(ABC):
 
 
 # So that a loop over `source[i]` reads each chunk once, while sources stay plain data.
-_SCRATCHES: WeakKeyDictionary[Source, Scratch] = WeakKeyDictionary()
+_CONTEXTS: WeakKeyDictionary[Source, ReadContext] = WeakKeyDictionary()
 
 
 class Selection(Source):
@@ -186,11 +186,11 @@ class Selection(Source):
             return super().column(name)
         return self._parent.column(name)[self._indices]
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> Samples:
-        return self._parent._read(self._indices[indices], keys, scratch)
+    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Samples:
+        return self._parent._read(self._indices[indices], keys, context)
 
-    def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:
-        self._parent._prepare(self._indices[indices], scratch)
+    def _prepare(self, indices: np.ndarray, context: ReadContext) -> None:
+        self._parent._prepare(self._indices[indices], context)
 
     def _chunks(self) -> Chunks:
         return self._parent._chunks().subset(self._indices)

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, columns, schema
-from raydl.columns import Columns, Samples
+from raydl.core import arguments, columns, schema
+from raydl.core.columns import Columns, Samples
+from raydl.core.failure import Failure
+from raydl.core.strings import Strings
+from raydl.core.tree import Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.failure import Failure
 from raydl.samplers.blocks import Chunks
 from raydl.sources.base import Source
 from raydl.sources.function import as_source
-from raydl.sources.scratch import Scratch
-from raydl.sources.strings import Strings
-from raydl.tree import Tree
+from raydl.storage.context import ReadContext
 
 
 class Concat(Source):
@@ -86,15 +86,15 @@ class Concat(Source):
     def _chunks(self) -> Chunks:
         return Chunks.joined([part._chunks() for part in self._parts])
 
-    def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:
+    def _prepare(self, indices: np.ndarray, context: ReadContext) -> None:
         for domain, _, inside in self._by_domain(indices):
-            self._parts[domain]._prepare(inside, scratch)
+            self._parts[domain]._prepare(inside, context)
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> Samples:
+    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Samples:
         parts: list[Samples] = []
         places = []
         for domain, rows, inside in self._by_domain(indices):
-            part = self._parts[domain]._read(inside, keys[rows], scratch)
+            part = self._parts[domain]._read(inside, keys[rows], context)
             if isinstance(part, Columns):
                 fields = self._with_domain(part.fields, domain, np.full(len(rows), domain))
                 parts.append(Columns(fields, len(rows)))

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydl import arguments, fingerprint, tree
+from raydl.core import arguments, fingerprint, tree
+from raydl.core.declared import Declared
+from raydl.core.failure import Failure, attempt, is_transient
+from raydl.core.tree import Tree
+from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentTypeError
-from raydl.failure import Failure, attempt, may_pass
 from raydl.sources.base import Source
-from raydl.sources.declared import Declared
-from raydl.sources.scratch import Scratch
 from raydl.sources.table import Table
-from raydl.tree import Tree
-from raydl.user_code import borrowed_globals, seed_globals
+from raydl.storage.context import ReadContext
 
 
 class Function(Source):
@@ -50,10 +50,10 @@ class Function(Source):
     def _schema(self) -> Tree | None:
         return self._declared.fields if self._declared else super()._schema()
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> list[Tree]:
+    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> list[Tree]:
         def read(index: int, key: int) -> Tree | Failure:
             work = partial(attempt, self._sample, index, key)
-            return scratch.patience.retrying(work, f"sample {index}", may_pass)
+            return context.retries.retrying(work, f"sample {index}", is_transient)
 
         with borrowed_globals():
             return list(map(read, indices.tolist(), keys.tolist()))

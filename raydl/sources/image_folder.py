@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, schema
+from raydl.core import arguments, schema
+from raydl.core.failure import Failure
+from raydl.core.strings import Strings
+from raydl.core.tree import Tree
 from raydl.errors import ArgumentError, PathError, warn
-from raydl.failure import Failure
 from raydl.sources.base import Source, no_such_column
-from raydl.sources.scratch import Scratch
-from raydl.sources.storage.fetcher import Span
-from raydl.sources.storage.listing import Listing, is_stray
-from raydl.sources.storage.stores import Entry, Locator, Store
-from raydl.sources.strings import Strings
-from raydl.tree import Tree
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Span
+from raydl.storage.listing import Listing, is_stray
+from raydl.storage.stores import Entry, Locator, Store
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
@@ -90,12 +90,12 @@ class ImageFolder(Source):
             raise no_such_column(name, list(self._schema()))
         return self._labels.copy() if name == "label" else super().column(name)
 
-    def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:
-        if scratch.fetcher.works_ahead(self._files.store):
-            scratch.fetcher.start(self._spans(indices))
+    def _prepare(self, indices: np.ndarray, context: ReadContext) -> None:
+        if context.fetcher.works_ahead(self._files.store):
+            context.fetcher.start(self._spans(indices))
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> list[Tree]:
-        contents = scratch.fetcher.read_each(self._spans(indices))
+    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> list[Tree]:
+        contents = context.fetcher.read_each(self._spans(indices))
         return list(map(self._sample, contents, self._labels[indices].tolist()))
 
     def _spans(self, indices: np.ndarray) -> list[Span]:

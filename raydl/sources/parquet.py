@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydl import arguments
+from raydl.core import arguments
 from raydl.errors import DataError, warn
-from raydl.sources.arrow import common_types
-from raydl.sources.chunked import ChunkedSource
-from raydl.sources.formats.parquet import (
-    blaming,
+from raydl.formats.arrow import common_types
+from raydl.formats.chunked import ChunkedSource
+from raydl.formats.parquet import (
+    as_data_error,
     choose_columns,
     hive_partitions,
     read_footer,
     read_metadata,
     read_row_group,
 )
-from raydl.sources.scratch import Scratch
-from raydl.sources.storage.fetcher import Fetcher
-from raydl.sources.storage.listing import list_files
-from raydl.sources.storage.threads import in_parallel
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Fetcher
+from raydl.storage.listing import list_files
+from raydl.storage.threads import in_parallel
 
 
 class Parquet(ChunkedSource):
@@ -73,14 +73,14 @@ class Parquet(ChunkedSource):
     def _file(self, index: int) -> str:
         return str(self._files[self._groups[self._chunk_of(index), 0]])
 
-    def _load(self, chunk: int, names: list[str], scratch: Scratch) -> Any:
+    def _load(self, chunk: int, names: list[str], context: ReadContext) -> Any:
         number, group = self._groups[chunk].tolist()
         file, stored = self._files[number], [name for name in names if name in self._types]
-        with blaming(file, f"row group {group}"):
-            metadata = scratch.remembered(
-                (self._token, number), lambda: read_metadata(file, scratch.fetcher)
+        with as_data_error(file, f"row group {group}"):
+            metadata = context.remembered(
+                (self._token, number), lambda: read_metadata(file, context.fetcher)
             )
-            table = read_row_group(file, metadata, group, stored, scratch.fetcher)
+            table = read_row_group(file, metadata, group, stored, context.fetcher)
             rows = metadata.row_group(group).num_rows
             return pa.table(
                 {

@@ -3,11 +3,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydl import fingerprint
+from raydl.core import fingerprint
 from raydl.errors import ArgumentTypeError, DataError
-from raydl.sources import arrow
-from raydl.sources.chunked import ChunkedSource
-from raydl.sources.scratch import Scratch
+from raydl.formats import arrow
+from raydl.formats.chunked import ChunkedSource
+from raydl.storage.context import ReadContext
 
 
 class RayDataset(ChunkedSource):
@@ -41,7 +41,7 @@ class RayDataset(ChunkedSource):
     def _fingerprint(self) -> str:
         return f"RayDataset(blocks #{self._digest})"
 
-    def _load(self, chunk: int, names: list[str], scratch: Scratch) -> Any:
+    def _load(self, chunk: int, names: list[str], context: ReadContext) -> Any:
         import ray
 
         block: Any = ray.get(self._blocks[chunk])

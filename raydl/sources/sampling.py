@@ -9,7 +9,7 @@ from raydl.samplers.foreign import as_sampler
 from raydl.samplers.sequential import Sequential
 from raydl.samplers.shuffled import Shuffled
 from raydl.sources.base import Source
-from raydl.sources.scratch import CHUNK_BYTES_KEPT
+from raydl.storage.context import CHUNK_BYTES_KEPT
 
 
 def sampler_for(source: Source, given: Any, batch_size: int) -> Sampler:

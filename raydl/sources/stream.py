@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, fingerprint, notebook, schema
-from raydl.columns import Samples, as_rows
+from raydl.core import arguments, fingerprint, notebook, schema
+from raydl.core.columns import Samples, as_rows
+from raydl.core.failure import Failure, is_transient
+from raydl.core.randomness import derive, key
+from raydl.core.tree import Tree
+from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError, RaydlError, SampleError, describe
-from raydl.failure import Failure, may_pass
-from raydl.randomness import derive, key
-from raydl.samplers.lanes import default_lanes
-from raydl.sources.archive import MAX_RECORD_BYTES
-from raydl.sources.storage.fetcher import Fetcher
-from raydl.sources.storage.listing import list_files
-from raydl.sources.storage.retries import Patience
-from raydl.sources.streaming import formats
-from raydl.sources.streaming.blocks import Options
-from raydl.sources.streaming.preprocess import check_functions, run_functions
-from raydl.tree import Tree
-from raydl.user_code import borrowed_globals, seed_globals
+from raydl.formats import registry as formats
+from raydl.formats.archive import MAX_RECORD_BYTES
+from raydl.formats.blocks import Options
+from raydl.order.lanes import default_lanes
+from raydl.order.preprocess import check_functions, run_functions
+from raydl.storage.fetcher import Fetcher
+from raydl.storage.listing import list_files
+from raydl.storage.retries import RetryPolicy
 
 _ROW_BITS = 40  # A row's origin is its file's number and its own, in one integer.
 _BLOCKS_FOR_AN_EXAMPLE = 4
@@ -92,7 +92,7 @@ class Stream:
                 raise ArgumentError(
                     f"{self._files[0]} and {self._files[number]} differ in format. Set format=."
                 )
-        with contextlib.closing(Fetcher(Patience(3))) as fetcher:
+        with contextlib.closing(Fetcher(RetryPolicy(3))) as fetcher:
             first = self._files[int(np.argmax(self._files.sizes > 0))]
             columns = formats.prepare_columns(self._format, columns, first, fetcher, limit)
         self._options = Options(columns, limit)
@@ -200,7 +200,7 @@ class Stream:
 
     def _with_retries(self, work: Callable[[], Any], name: str, fetcher: Fetcher) -> Any:
         try:
-            return fetcher.patience.retrying(work, name, may_pass)
+            return fetcher.retries.retrying(work, name, is_transient)
         except (RaydlError, MemoryError):
             raise
         except Exception as error:
@@ -239,7 +239,10 @@ class Stream:
         return None if example is None else schema.infer(example)
 
     def _example(self) -> Tree | None:
-        with contextlib.closing(Fetcher(Patience(0))) as fetcher, contextlib.suppress(RaydlError):
+        with (
+            contextlib.closing(Fetcher(RetryPolicy(0))) as fetcher,
+            contextlib.suppress(RaydlError),
+        ):
             for _, samples, _ in itertools.islice(
                 self._all_survivors(fetcher), _BLOCKS_FOR_AN_EXAMPLE
             ):

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydl import arguments
-from raydl.columns import Columns, PerSample, Samples, as_rows
+from raydl.core import arguments
+from raydl.core.columns import Columns, PerSample, Samples, as_rows
+from raydl.core.failure import Failure
+from raydl.core.schema import is_tensor
 from raydl.errors import ArgumentError, ArgumentTypeError, DataError, describe
-from raydl.failure import Failure
-from raydl.schema import is_tensor
-from raydl.sources import arrow
+from raydl.formats import arrow
 from raydl.sources.base import Source, column_holding, no_such_column
-from raydl.sources.scratch import Scratch
-from raydl.sources.storage.fetcher import Span
-from raydl.sources.storage.listing import File
-from raydl.sources.storage.stores import Locator
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Span
+from raydl.storage.listing import File
+from raydl.storage.stores import Locator
 
 
 class Table(Source):
@@ -65,15 +65,15 @@ class Table(Source):
         files = [file for own in self._files(np.array([index])).values() for file in own if file]
         return ", ".join(map(str, files)) or None
 
-    def _prepare(self, indices: np.ndarray, scratch: Scratch) -> None:
+    def _prepare(self, indices: np.ndarray, context: ReadContext) -> None:
         for files in self._files(indices).values():
-            scratch.fetcher.start(Span(file) for file in files if file)
+            context.fetcher.start(Span(file) for file in files if file)
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> Samples:
+    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Samples:
         columns = arrow.to_columns(self._table.take(indices), self._with_nulls)
         errors: dict[int, Exception] = {}
         for field, files in self._files(indices).items():
-            found = iter(scratch.fetcher.read_each([Span(file) for file in files if file]))
+            found = iter(context.fetcher.read_each([Span(file) for file in files if file]))
             unnamed = DataError(f"the path of {field!r} is made from a null")
             contents = [next(found) if file else unnamed for file in files]
             errors |= {

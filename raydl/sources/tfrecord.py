@@ -2,17 +2,17 @@ from typing import Any
 
 import numpy as np
 
+from raydl.core.failure import Failure
+from raydl.core.tree import Tree
 from raydl.errors import DataError, describe
-from raydl.failure import Failure
-from raydl.sources.archive import MAX_RECORD_BYTES, Archive
-from raydl.sources.formats import tfrecord
-from raydl.sources.formats.compression import refuse_if_compressed
-from raydl.sources.scratch import Scratch
-from raydl.sources.storage.fetcher import Span
-from raydl.sources.storage.index_cache import Index, indexes
-from raydl.sources.storage.listing import File, list_files
-from raydl.sources.storage.range_file import RangeFile
-from raydl.tree import Tree
+from raydl.formats import tfrecord
+from raydl.formats.archive import MAX_RECORD_BYTES, Archive
+from raydl.formats.compression import refuse_if_compressed
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Span
+from raydl.storage.index_cache import Index, indexes
+from raydl.storage.listing import File, list_files
+from raydl.storage.range_file import RangeFile
 
 
 class TFRecord(Archive):
@@ -45,8 +45,8 @@ class TFRecord(Archive):
         offsets = self._offsets[indices] + tfrecord.HEADER.size
         return self._spans_at(indices, offsets, self._sizes[indices] + tfrecord.FOOTER.size)
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> list[Tree]:
-        bodies = scratch.fetcher.read(self._spans(indices))
+    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> list[Tree]:
+        bodies = context.fetcher.read(self._spans(indices))
         return [self._parse(index, body) for index, body in zip(indices, bodies, strict=True)]
 
     def _parse(self, index: int, body: bytes) -> Tree | Failure:

@@ -3,18 +3,18 @@ from typing import Any
 
 import numpy as np
 
+from raydl.core.failure import Failure
+from raydl.core.strings import Strings
+from raydl.core.tree import Tree
 from raydl.errors import DataError, describe
-from raydl.failure import Failure
-from raydl.sources.archive import MAX_RECORD_BYTES, Archive
+from raydl.formats import tar
+from raydl.formats.archive import MAX_RECORD_BYTES, Archive
 from raydl.sources.base import as_column
-from raydl.sources.formats import tar
-from raydl.sources.scratch import Scratch
-from raydl.sources.storage.fetcher import Span
-from raydl.sources.storage.index_cache import Index, indexes
-from raydl.sources.storage.listing import File, list_files
-from raydl.sources.storage.range_file import RangeFile
-from raydl.sources.strings import Strings
-from raydl.tree import Tree
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Span
+from raydl.storage.index_cache import Index, indexes
+from raydl.storage.listing import File, list_files
+from raydl.storage.range_file import RangeFile
 
 
 class WebDataset(Archive):
@@ -59,12 +59,12 @@ class WebDataset(Archive):
                 index, Failure(DataError(f"{self._keys[index]} has no {name} member"))
             )
         values = []
-        with contextlib.closing(Scratch()) as scratch:
+        with contextlib.closing(ReadContext()) as context:
             for part in np.array_split(owners, len(self) // 4096 + 1):
                 spans = self._spans_at(
                     part, self._offsets[members[part]], self._sizes[members[part]]
                 )
-                for index, data in zip(part.tolist(), scratch.fetcher.read(spans), strict=True):
+                for index, data in zip(part.tolist(), context.fetcher.read(spans), strict=True):
                     sample = self._sample(index, {members[index]: data})
                     if isinstance(sample, Failure):
                         raise self._error(index, sample)
@@ -80,8 +80,8 @@ class WebDataset(Archive):
         flat = [member for own in members for member in own]
         return self._spans_at(owners, self._offsets[flat], self._sizes[flat])
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray, scratch: Scratch) -> list[Tree]:
-        data = iter(scratch.fetcher.read(self._spans(indices)))
+    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> list[Tree]:
+        data = iter(context.fetcher.read(self._spans(indices)))
         return [
             self._sample(index, {member: next(data) for member in self._members(index)})
             for index in indices.tolist()

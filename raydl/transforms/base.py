@@ -4,15 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
-from raydl import arguments, schema, tree
-from raydl.columns import Columns
+from raydl.core import arguments, schema, tree
+from raydl.core.columns import Columns
+from raydl.core.failure import Failure, attempt
+from raydl.core.randomness import Draws
+from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.failure import Failure, attempt
-from raydl.randomness import Draws
-from raydl.transforms import followers
-from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.picture import Picture, Render, image_kind
-from raydl.tree import Fields, Path, Tree
+from raydl.imaging import followers, ops
+from raydl.imaging.picture import Picture, Render, image_kind
 
 Field = str | int | list[str | int] | list[str]
 

@@ -1,12 +1,11 @@
 from collections.abc import Iterator, Sequence
 
-from raydl import arguments
+from raydl.core import arguments
+from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
-from raydl.randomness import Draws
-from raydl.transforms import options
+from raydl.imaging import ops, options
+from raydl.imaging.picture import Picture
 from raydl.transforms.base import Field, ImageTransform
-from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.picture import Picture
 
 
 class GaussianBlur(ImageTransform):

@@ -1,14 +1,14 @@
 from dataclasses import replace
 from typing import Any
 
-from raydl import schema
-from raydl.columns import Columns, Jagged, PerSample
+from raydl.core import schema
+from raydl.core.columns import Columns, Jagged, PerSample
+from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
+from raydl.imaging import ops
+from raydl.imaging.followers import Follower, Masks
+from raydl.imaging.picture import Picture
 from raydl.transforms.base import Field, Transform, for_each_leaf
-from raydl.transforms.followers import Follower, Masks
-from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.picture import Picture
-from raydl.tree import Fields, Path, Tree
 
 
 class Cast(Transform):

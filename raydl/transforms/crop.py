@@ -2,14 +2,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from raydl import arguments, schema
+from raydl.core import arguments, schema
+from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
-from raydl.randomness import Draws
-from raydl.transforms import options
+from raydl.imaging import ops, options
+from raydl.imaging.picture import Picture
 from raydl.transforms.base import Field, ImageTransform
 from raydl.transforms.pad import fill_for, padded
-from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.picture import Picture
 
 
 class CenterCrop(ImageTransform):

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, schema, tree
+from raydl.core import arguments, schema, tree
+from raydl.core.randomness import Draws
+from raydl.core.randomness import key as hashed
+from raydl.core.tree import Fields, Path, Tree
+from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.randomness import Draws
-from raydl.randomness import key as hashed
+from raydl.imaging import ops
+from raydl.imaging.followers import Follower
+from raydl.imaging.picture import Picture, for_user
+from raydl.imaging.settling import settle
 from raydl.transforms.base import Field, ImageTransform, Transform, Turn, for_each_leaf
-from raydl.transforms.followers import Follower
-from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.picture import Picture, for_user
-from raydl.transforms.settling import settle
-from raydl.tree import Fields, Path, Tree
-from raydl.user_code import borrowed_globals, seed_globals
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, schema, tree
+from raydl.core import arguments, schema, tree
+from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.transforms import followers
+from raydl.imaging import encoded, followers, ops
+from raydl.imaging.picture import Picture, image_kind
 from raydl.transforms.base import Field, Transform, for_each_leaf
-from raydl.transforms.pixels import encoded, ops
-from raydl.transforms.pixels.picture import Picture, image_kind
-from raydl.tree import Fields, Path, Tree
 
 _UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
     2: (ops.Flip(True, False),),

@@ -3,13 +3,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from raydl import arguments, schema
-from raydl.randomness import Draws, uniforms
-from raydl.transforms import options
+from raydl.core import arguments, schema
+from raydl.core.randomness import Draws, uniforms
+from raydl.imaging import ops, options
+from raydl.imaging.picture import Picture
 from raydl.transforms.base import Field, ImageTransform
 from raydl.transforms.pad import fill_for
-from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.picture import Picture
 
 
 class RandomErasing(ImageTransform):

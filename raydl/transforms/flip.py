@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from raydl import arguments
-from raydl.randomness import Draws
+from raydl.core import arguments
+from raydl.core.randomness import Draws
+from raydl.imaging import ops
+from raydl.imaging.picture import Picture
 from raydl.transforms.base import Field, ImageTransform
-from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.picture import Picture
 
 
 class _RandomFlip(ImageTransform):

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, schema, tree
-from raydl.columns import Columns, Jagged, PerSample
+from raydl.core import arguments, schema, tree
+from raydl.core.columns import Columns, Jagged, PerSample
+from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.imaging.followers import Follower
 from raydl.transforms.base import Field, Transform
-from raydl.transforms.followers import Follower
-from raydl.tree import Fields, Path, Tree
 
 
 class Lookup(Transform):

@@ -1,13 +1,12 @@
 from collections.abc import Iterator, Sequence
 
-from raydl import schema
+from raydl.core import schema
+from raydl.core.randomness import Draws
+from raydl.core.tree import Path, Tree
 from raydl.errors import ArgumentError, warn
-from raydl.randomness import Draws
-from raydl.transforms import options
+from raydl.imaging import ops, options
+from raydl.imaging.picture import Picture, image_kind
 from raydl.transforms.base import Field, ImageTransform, for_each_leaf
-from raydl.transforms.pixels import ops
-from raydl.transforms.pixels.picture import Picture, image_kind
-from raydl.tree import Path, Tree
 
 
 class ToFloat(ImageTransform):

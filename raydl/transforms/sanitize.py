@@ -3,11 +3,11 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, tree
+from raydl.core import arguments, tree
+from raydl.core.tree import Path, Tree
 from raydl.errors import ArgumentError
+from raydl.imaging.followers import Boxes, Follower
 from raydl.transforms.base import Transform
-from raydl.transforms.followers import Boxes, Follower
-from raydl.tree import Path, Tree
 
 
 class SanitizeBoundingBoxes(Transform):

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from raydl import arguments, tree
-from raydl.columns import Columns, Jagged
+from raydl.core import arguments, tree
+from raydl.core.columns import Columns, Jagged
+from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.imaging.followers import Follower
+from raydl.imaging.picture import Picture
 from raydl.transforms.base import Transform
-from raydl.transforms.followers import Follower
-from raydl.transforms.pixels.picture import Picture
-from raydl.tree import Fields, Path, Tree
 
 _NOTHING = object()
 

@@ -1,0 +1,1 @@
+"""Columns to batches: collation in the reader, then tensors in the consumer."""

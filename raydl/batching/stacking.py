@@ -1,0 +1,194 @@
+"""The default way to collate one field."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydl.batching.results import DeviceImages, Unscaled
+from raydl.core import schema
+from raydl.core.buffers import BufferPool
+from raydl.core.columns import Jagged, PerSample
+from raydl.errors import ArgumentError
+from raydl.imaging.picture import DevicePixels, Picture, Pixels
+
+_UNEVEN = "Collate this field with collate.Padded(), collate.Ragged() or collate.List()."
+_NUMBERS = (int, float, np.number, np.bool_)
+
+
+class Mismatch(ArgumentError):
+    """One item of a batch does not fit the others."""
+
+    def __init__(self, item: int, problem: str) -> None:
+        super().__init__(f"Item {item} {problem}")
+        self.item = item
+        self.problem = problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mismatch, (self.item, self.problem)
+
+
+def require_alike(values: Sequence[Any], aspect: Callable[[Any], Any], what: str, fix: str) -> None:
+    expected = aspect(values[0])
+    for item, value in enumerate(values):
+        if aspect(value) != expected:
+            raise Mismatch(item, f"has {what} {aspect(value)}, but the first has {expected}. {fix}")
+
+
+def stack(column: Any, pool: BufferPool) -> Any:
+    if isinstance(column, Jagged):
+        lengths = column.lengths
+        if (lengths != lengths[0]).any():
+            require_alike(lengths.tolist(), int, "length", _UNEVEN)
+        return column.values.reshape(len(column), lengths[0], *column.values.shape[1:])
+    if isinstance(column, PerSample):
+        return _stack_values(column.values, pool)
+    return widen_integers(column) if isinstance(column, np.ndarray) else column
+
+
+def _stack_values(values: Sequence[Any], pool: BufferPool) -> Any:
+    if all(isinstance(value, _NUMBERS) for value in values):
+        return widen_integers(np.array(values))
+    if all(_is_photo(value) for value in values):
+        return stack_images([as_pixels(value) for value in values], "NCHW", pool)
+    if all(isinstance(value, list) and not value for value in values):
+        return PerSample([[] for _ in values])
+    arrays = [numeric(value) for value in values]
+    if any(array is None for array in arrays) and not any(map(_says_numbers, values, arrays)):
+        return PerSample([list(value) if isinstance(value, list) else value for value in values])
+    for item, array in enumerate(arrays):
+        if array is None:
+            raise Mismatch(
+                item,
+                f"is {values[item]!r:.60}, but others are numbers. Give it a number, or keep the "
+                "values in a list with collate.List().",
+            )
+    return _stack_arrays(arrays, values, pool)
+
+
+def _is_photo(value: Any) -> bool:
+    return value.is_photo if isinstance(value, Pixels) else schema.is_pillow_image(value)
+
+
+def _says_numbers(value: Any, array: Any) -> bool:
+    """An empty list may just as well be one of strings."""
+    return array is not None and not (isinstance(value, list) and not value)
+
+
+def _stack_arrays(arrays: list[Any], values: Sequence[Any], pool: BufferPool) -> Any:
+    require_alike(arrays, lambda array: tuple(array.shape), "shape", _UNEVEN)
+    if schema.is_tensor(arrays[0]):
+        import torch
+
+        return torch.stack(arrays)
+    stacked = pool.empty((len(arrays), *arrays[0].shape), common_dtype(arrays, values))
+    return widen_integers(np.stack(arrays, out=stacked))
+
+
+def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> Any:
+    require_alike(
+        images,
+        lambda image: "x".join(map(str, image.shape[:2])),
+        "size",
+        "Give all images one size with Resize((height, width)) or a crop, or collate.Padded().",
+    )
+    require_alike(
+        images, lambda image: image.shape[2], "channel count", "Decode() them to one mode."
+    )
+    require_alike(images, lambda image: image.dtype, "dtype", "ToFloat() makes all float32.")
+    levels = images[0].levels
+    if any(image.levels != levels for image in images):
+        images, levels = [Pixels(image.chw().transpose(1, 2, 0)) for image in images], None
+    axes = (2, 0, 1) if layout == "NCHW" else (0, 1, 2)
+    tensors = [image.tensor for image in images if isinstance(image, DevicePixels)]
+    if len(tensors) == len(images):
+        import torch
+
+        on_device = torch.stack(tensors).permute(0, *(axis + 1 for axis in axes))
+        return DeviceImages(on_device.contiguous(), levels, axes.index(2))
+    views = [image.array.transpose(axes) for image in images]
+    stacked = pool.empty((len(views), *views[0].shape), views[0].dtype)
+    for view, row in zip(views, stacked, strict=True):
+        _copy_image(view, row)
+    return stacked if levels is None else Unscaled(stacked, levels, axes.index(2))
+
+
+def _copy_image(view: np.ndarray, out: np.ndarray) -> None:
+    if view.strides[2] < 0 and view.itemsize == 1 and view.shape[2] % 8 == 0:
+        # NumPy reads bytes backwards slowly. Mirroring words, and swapping their bytes, is quick.
+        forwards = np.ascontiguousarray(view[:, :, ::-1])
+        np.copyto(out.view("<u8"), forwards.view(">u8")[:, :, ::-1])
+    else:
+        np.copyto(out, view)
+
+
+def as_pixels(value: Any) -> Pixels:
+    if isinstance(value, Pixels):
+        return value
+    origin = Picture.of(value).origin
+    assert isinstance(origin, np.ndarray)
+    return Pixels(origin)
+
+
+def numeric(value: Any) -> Any:
+    """The value as an array, or as a tensor if NumPy lacks its dtype. `None` if it is no number."""
+    if isinstance(value, Pixels) or schema.is_pillow_image(value):
+        return as_pixels(value).chw()
+    if schema.is_tensor(value):
+        try:
+            return value.numpy(force=True)
+        except TypeError:
+            return value
+    if isinstance(value, (*_NUMBERS, list, np.ndarray)):
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            return None
+        return array if array.dtype.kind in "biufc" else None
+    return None
+
+
+def as_arrays(values: Sequence[Any]) -> list[np.ndarray]:
+    """Sequences or images as arrays of one dtype. A null is an empty sequence."""
+    values = [[] if value is None else value for value in values]
+    arrays = [numeric(value) for value in values]
+    for item, array in enumerate(arrays):
+        if not isinstance(array, np.ndarray) or not array.ndim:
+            fixes = {
+                schema.BYTES: "Decode() it",
+                schema.TEXT: "Lookup() turns strings into numbers",
+            }
+            first = values[item][0] if isinstance(values[item], list) else values[item]
+            fix = fixes.get(schema.kind_of(first), "collate.List() takes anything")  # type: ignore[arg-type]
+            raise Mismatch(item, f"is {values[item]!r:.60}, not an array of numbers. {fix}.")
+    dtype = common_dtype(arrays, values)
+    rest = next((array.shape[1:] for array in arrays if array.shape != (0,)), ())
+    shaped = (array.reshape(0, *rest) if array.shape == (0,) else array for array in arrays)
+    return [array.astype(dtype, copy=False) for array in shaped]
+
+
+def as_jagged(arrays: list[np.ndarray]) -> Jagged:
+    require_alike(
+        arrays,
+        lambda array: array.shape[1:],
+        "rows of shape",
+        "Only the first axis may differ, except with collate.List() or collate.Padded(dims=...).",
+    )
+    return Jagged.of(np.concatenate(arrays), [len(array) for array in arrays])
+
+
+def common_dtype(arrays: list[np.ndarray], values: Sequence[Any]) -> np.dtype:
+    # An empty list says nothing about its type, so its neighbours decide.
+    typed = {
+        array.dtype
+        for array, value in zip(arrays, values, strict=True)
+        if array.size or not isinstance(value, list)
+    }
+    return np.result_type(*typed) if typed else np.dtype(np.int64)
+
+
+def widen_integers(column: np.ndarray) -> np.ndarray:
+    """Integer scalars become int64, as losses and embeddings expect. uint64 would not fit."""
+    if column.ndim == 1 and column.dtype.kind in "iu" and column.dtype != np.uint64:
+        return column.astype(np.int64, copy=False)
+    return column

@@ -1,0 +1,1 @@
+"""What every layer shares: trees, schemas, columns, hashing and argument checks."""

@@ -1,0 +1,48 @@
+"""A sample that went wrong travels on as a value, so that its neighbours are not disturbed."""
+
+import errno
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from raydl.errors import SampleError, StorageError, describe
+
+_FAULTY_STORAGE = {
+    errno.EIO,
+    errno.ESTALE,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOSPC,
+    errno.ENOTCONN,
+}
+_FAULTY_STORAGE |= {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH}
+_LIBRARY_NAMES = ("ConnectionError", "Timeout", "TimeoutError")  # In requests, botocore and others.
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: Exception
+
+    def of_sample(self, index: int, file: str | None) -> SampleError:
+        error = SampleError(index, file, describe(self.error))
+        error.__cause__ = self.error
+        return error
+
+
+def is_transient(error: Exception) -> bool:
+    """Whether a user's code failed because of the disk or the network, and not the sample."""
+    by_name = any(kind.__name__ in _LIBRARY_NAMES for kind in type(error).__mro__)
+    by_number = isinstance(error, OSError) and error.errno in _FAULTY_STORAGE
+    return (
+        by_name or by_number or (isinstance(error, OSError) and "NETWORK_CONNECTION" in str(error))
+    )
+
+
+def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The result, or a `Failure`. What is no fault of the sample is raised."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        if isinstance(error, MemoryError | PermissionError | StorageError) or is_transient(error):
+            raise
+        return Failure(error)

@@ -1,0 +1,185 @@
+"""Samples, schemas and batches are trees: nested dicts, tuples and lists with values as leaves."""
+
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from raydl.core.arguments import listed
+from raydl.errors import ArgumentError, ArgumentTypeError
+
+Path = tuple[str | int, ...]
+Tree = Any
+_CONTAINERS = (dict, tuple, list)
+
+
+def is_branch(node: Any) -> bool:
+    """A list of numbers or strings is one value, such as token IDs; other lists are structure."""
+    if not isinstance(node, _CONTAINERS):
+        return False
+    if not isinstance(node, list):
+        return True
+    while isinstance(node, list | tuple) and node:
+        node = node[0]
+    return not (node is None or isinstance(node, numbers.Number | np.bool_ | str | list | tuple))
+
+
+def children(branch: Any) -> Iterator[tuple[Any, Any]]:
+    return iter(branch.items()) if isinstance(branch, dict) else enumerate(branch)
+
+
+def rebuild(branch: Any, values: list[Any]) -> Any:
+    """A branch of the same kind and keys, with other values."""
+    if isinstance(branch, dict):
+        return dict(zip(branch, values, strict=True))
+    if hasattr(branch, "_fields"):
+        return type(branch)(*values)
+    return tuple(values) if isinstance(branch, tuple) else values
+
+
+def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if is_branch(tree):
+        for name, child in children(tree):
+            yield from leaves(child, (*path, name))
+    else:
+        yield path, tree
+
+
+def map_leaves(tree: Tree, change: Callable[[Path, Any], Any], path: Path = ()) -> Tree:
+    if type(tree) is dict:
+        return {name: map_leaves(node, change, (*path, name)) for name, node in tree.items()}
+    if not is_branch(tree):
+        return change(path, tree)
+    return rebuild(tree, [map_leaves(node, change, (*path, name)) for name, node in children(tree)])
+
+
+def has(tree: Tree, path: Path) -> bool:
+    for name in path:
+        if not is_branch(tree) or name not in dict(children(tree)):
+            return False
+        tree = tree[name]
+    return True
+
+
+def update(tree: Tree, path: Path, change: Callable[[Any], Any]) -> Tree:
+    """A copy of the tree with `change` applied to the part at `path`."""
+    if not path:
+        return change(tree)
+    parts = [update(c, path[1:], change) if name == path[0] else c for name, c in children(tree)]
+    return rebuild(tree, parts)
+
+
+def combine(trees: list[Tree], merge: Callable[[Path, list[Any]], Any], path: Path = ()) -> Tree:
+    """One tree from several of the same shape, by merging the leaves that stand at each place."""
+    if not any(map(is_branch, trees)):
+        return merge(path, trees)
+    keys = [{name for name, _ in children(each)} if is_branch(each) else None for each in trees]
+    if any(own != keys[0] for own in keys):
+        raise ArgumentError(
+            f"Samples differ in structure at {dotted(path) or 'the top'!r}: {keys}."
+        )
+    names = [name for name, _ in children(trees[0])]
+    return rebuild(trees[0], [combine([t[n] for t in trees], merge, (*path, n)) for n in names])
+
+
+def as_sample(value: Any) -> Tree:
+    """What a user's code returned, with a dict or a tuple at the top."""
+    if isinstance(value, dict | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return dict(value)
+    return tuple(value) if is_branch(value) else {"item": value}
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def _is_flat(fields: dict[Any, Any]) -> bool:
+    for name, value in fields.items():
+        if isinstance(value, _CONTAINERS) or type(name) is not str or "." in name:
+            return False
+    return True
+
+
+class Fields:
+    """The parts of a tree that a `field=` argument names.
+
+    A name matches the end of a path, with or without its list positions: "image", "cams.image",
+    "cams.*.image" and "cams.0.image" all match `sample["cams"][0]["image"]`.
+    """
+
+    def __init__(self, field: Any) -> None:
+        given = list(field) if isinstance(field, list | tuple) else [field]
+        if not given or not all(isinstance(name, str | int) for name in given):
+            raise ArgumentTypeError(
+                f"field must be a name, a dotted path or a list of them, not {field!r}."
+            )
+        self.names = tuple(map(str, given))
+        self._matches: dict[Path, tuple[str, ...]] = {}
+
+    def __repr__(self) -> str:
+        return repr(self.names[0] if len(self.names) == 1 else list(self.names))
+
+    def matching(self, path: Path) -> tuple[str, ...]:
+        """Those of the names that lead to `path`."""
+        if path not in self._matches:
+            spellings = {
+                "." + dotted(path),
+                "." + dotted(tuple(part for part in path if not isinstance(part, int))),
+                "." + dotted(tuple("*" if isinstance(part, int) else part for part in path)),
+            }
+            if path == (0,):
+                spellings.add(".image")  # As in the (image, label) pairs of torch datasets.
+            self._matches[path] = tuple(
+                name
+                for name in self.names
+                if name == dotted(path)
+                or (not name.isdigit() and any(s.endswith("." + name) for s in spellings))
+            )
+        return self._matches[path]
+
+    def may_overlap(self, other: "Fields") -> bool:
+        """Whether one may name a part of what the other names, judging by the names alone."""
+        ours, theirs = (
+            {part for name in f.names for part in name.split(".")} for f in (self, other)
+        )
+        return not ours.isdisjoint(theirs)
+
+    def replace(self, tree: Tree, change: Callable[[Path, Any], Any]) -> Tree:
+        """A copy of the tree with `change` applied to each part named. Every name must exist."""
+        name = self.names[0]
+        if type(tree) is dict and len(self.names) == 1 and name in tree and _is_flat(tree):
+            return {**tree, name: change((name,), tree[name])}  # The usual case, done quickly.
+        found: set[str] = set()
+        changed = self._replace(tree, change, (), found)
+        if len(found) < len(self.names):
+            self.require(found, tree)
+        return changed
+
+    def first(self, tree: Tree) -> Any:
+        found: list[Any] = []
+        self.replace(tree, lambda _, part: found.append(part))
+        return found[0]
+
+    def require(self, found: set[str], tree: Tree) -> None:
+        if missing := [name for name in self.names if name not in found]:
+            existing = [dotted(path) for path, _ in leaves(tree)]
+            raise ArgumentError(
+                f"there is no field {listed(missing)}. The fields are {listed(existing, 40)}."
+            )
+
+    def _replace(
+        self, branch: Tree, change: Callable[[Path, Any], Any], path: Path, found: set[str]
+    ) -> Tree:
+        values = []
+        for name, child in children(branch):
+            here = (*path, name)
+            if names := self.matching(here):
+                found.update(names)
+                child = change(here, child)
+            elif is_branch(child):
+                child = self._replace(child, change, here, found)
+            values.append(child)
+        return rebuild(branch, values)

@@ -1,0 +1,1 @@
+"""Bytes to columns. A format's module serves both random and sequential reading."""

@@ -1,0 +1,69 @@
+"""Sources whose samples lie one after another in large files, and are found by an offset index."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from raydl.core import arguments
+from raydl.core.failure import Failure
+from raydl.errors import DataError
+from raydl.samplers.blocks import Chunks
+from raydl.sources.base import Source
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Span
+from raydl.storage.listing import Listing
+
+MAX_RECORD_BYTES = 256 << 20
+
+
+class Archive(Source):
+    def __init__(self, files: Listing, counts: list[int], max_record_bytes: int) -> None:
+        self._max_record_bytes = arguments.integer("max_record_bytes", max_record_bytes, 1)
+        self._files = files
+        self._starts = np.cumsum([0, *counts], dtype=np.int64)
+        if not len(self):
+            raise DataError(f"There are no samples in {files}.")
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._files}, {len(self):,} samples)"
+
+    @abstractmethod
+    def _spans(self, indices: np.ndarray) -> list[Span]: ...
+
+    def _fingerprint(self) -> str:
+        return f"{type(self).__name__}({self._files.fingerprint()})"
+
+    def _local_paths(self) -> list[str]:
+        return self._files.local_paths()
+
+    def _file(self, index: int) -> str:
+        return str(self._files[self._file_numbers(index)])
+
+    def _chunks(self) -> Chunks:
+        return Chunks(np.diff(self._starts))
+
+    def _prepare(self, indices: np.ndarray, context: ReadContext) -> None:
+        if context.fetcher.works_ahead(self._files.store):
+            context.fetcher.start(self._spans(indices))
+
+    def _spans_at(self, indices: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> list[Span]:
+        numbers = self._file_numbers(indices).tolist()
+        files = {number: self._files[number] for number in set(numbers)}
+        places = zip(numbers, offsets.tolist(), sizes.tolist(), strict=True)
+        # Nothing of an oversized record is fetched; `_oversized` makes it a bad sample.
+        return [
+            Span(files[n], at, size * (size <= self._max_record_bytes)) for n, at, size in places
+        ]
+
+    def _oversized(self, offset: int, size: int) -> Failure | None:
+        if size <= self._max_record_bytes:
+            return None
+        limit = f"max_record_bytes={self._max_record_bytes:,}"
+        return Failure(DataError(f"the record at offset {offset} has {size:,} bytes, over {limit}"))
+
+    def _file_numbers(self, indices: Any) -> Any:
+        return np.searchsorted(self._starts, indices, side="right") - 1

@@ -1,0 +1,1 @@
+"""Pixel back ends. Each has a name, and implements `base.Backend`."""

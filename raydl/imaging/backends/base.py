@@ -1,0 +1,119 @@
+"""What the renderers share: grouping pictures into DALI runs, and isolating bad ones."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from raydl.core.failure import Failure
+from raydl.imaging import ops
+from raydl.imaging.backends import kernels
+from raydl.imaging.encoded import Encoded, decode_with_pillow
+from raydl.imaging.fusion import Frame, fuse
+from raydl.imaging.picture import Picture, Pixels, size_of
+
+MOST_A_RUN = 64
+_PIXELS_A_RUN = 1 << 24
+
+
+class Job(NamedTuple):
+    origin: Encoded | np.ndarray
+    mode: str
+    frame: Frame
+    passes: list[ops.Op]
+
+    @classmethod
+    def of(cls, picture: Picture) -> "Job":
+        return cls(
+            picture.origin, picture.origin_mode, *fuse(picture.origin_size, picture.recorded)
+        )
+
+    @property
+    def origin_size(self) -> ops.Size:
+        return size_of(self.origin)
+
+    @property
+    def last_levels(self) -> ops.Levels | None:
+        last = self.passes[-1] if self.passes else None
+        return last if isinstance(last, ops.Levels) else None
+
+    @property
+    def jpeg(self) -> bytes | None:
+        """The file, if it is one for DALI to decode."""
+        origin = self.origin
+        if isinstance(origin, Encoded) and origin.height_at and origin.shrink == 1:
+            return None if self.mode == "RGBA" else origin.data
+        return None
+
+    def window_pixels(self) -> np.ndarray:
+        """The frame's window, without DALI."""
+        origin = self.origin
+        if isinstance(origin, Encoded):
+            return decode_with_pillow(origin, self.mode, self.frame.window)
+        return self.frame.window.cut(origin)
+
+    def finish(self, window: np.ndarray) -> Pixels:
+        """All that follows the window, with the CPU's kernels."""
+        pixels = kernels.finish_frame(self.frame, window)
+        for op in self.passes:
+            if op is self.last_levels:
+                return Pixels(pixels, self.last_levels)
+            pixels = kernels.run(op, pixels)
+        return Pixels(pixels, mode=self.mode)
+
+    def for_pillow(self) -> "Job":
+        assert isinstance(self.origin, Encoded)
+        return self._replace(origin=self.origin._replace(height_at=0))
+
+
+class Backend(ABC):
+    """Turns pictures into pixels. Each thread needs a renderer of its own."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+
+    def render(self, pictures: list[Picture]) -> list[Pixels | Failure]:
+        jobs = list(map(Job.of, pictures))
+        results: dict[int, Pixels | Failure] = {}
+        for numbers in self._runs(jobs):
+            results.update(zip(numbers, self._isolating([jobs[n] for n in numbers]), strict=True))
+        return [results[number] for number in range(len(jobs))]
+
+    @abstractmethod
+    def _signature(self, job: Job) -> Hashable:
+        """Jobs with equal signatures can run together."""
+
+    @abstractmethod
+    def _run(self, jobs: list[Job]) -> list[Pixels]: ...
+
+    def _runs(self, jobs: list[Job]) -> Iterator[list[int]]:
+        groups: dict[Hashable, list[int]] = {}
+        for number, job in enumerate(jobs):
+            groups.setdefault(self._signature(job), []).append(number)
+        for numbers in groups.values():
+            run: list[int] = []
+            pixels = 0
+            for number in numbers:
+                if len(run) == MOST_A_RUN or pixels > _PIXELS_A_RUN:
+                    yield run
+                    run, pixels = [], 0
+                run.append(number)
+                pixels += math.prod(jobs[number].origin_size)
+            yield run
+
+    def _isolating(self, jobs: list[Job]) -> list[Pixels | Failure]:
+        try:
+            return list(self._run(jobs))
+        except MemoryError:
+            raise
+        except Exception as error:
+            if len(jobs) > 1:
+                return [result for job in jobs for result in self._isolating([job])]
+            return [self._after_failing(jobs[0], error)]
+
+    def _after_failing(self, job: Job, error: Exception) -> Pixels | Failure:
+        """Pillow has the last word on whether a file is bad."""
+        return Failure(error) if job.jpeg is None else self._isolating([job.for_pillow()])[0]

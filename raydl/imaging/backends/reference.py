@@ -1,0 +1,92 @@
+"""The tuned CPU path: DALI decodes just the window, and the fastest kernel does each pass."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raydl.core.timing import timed
+from raydl.imaging import ops
+from raydl.imaging.backends.base import Backend, Job
+from raydl.imaging.encoded import Encoded
+from raydl.imaging.fusion import Frame
+from raydl.imaging.picture import Pixels
+
+
+class ReferenceBackend(Backend):
+    def __init__(self, use_dali: bool = True) -> None:
+        super().__init__()
+        self._use_dali = use_dali
+        self._decoders: dict[str, Any] = {}
+        self._graph: Backend | None = None
+
+    def _signature(self, job: Job) -> Hashable:
+        return job.jpeg is not None and job.mode, tuple(id(op.define) for op in _custom(job))
+
+    def _run(self, jobs: list[Job]) -> list[Pixels]:
+        if custom := _custom(jobs[0]):
+            return self._run_custom(jobs, custom)
+        jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
+        if not (jpegs and self._use_dali):
+            return [job.finish(self._window(job)) for job in jobs]
+        regions = list(map(_region, jobs))
+        decoded = self._decode(jobs[0].mode, jpegs, regions)
+        results = []
+        for number, (job, region) in enumerate(zip(jobs, regions, strict=True)):
+            borrowed = np.asarray(decoded[number])
+            pixels = job.finish(_as_window(borrowed, region, job.frame.window))
+            if np.may_share_memory(pixels.array, borrowed):  # DALI's next run overwrites it.
+                pixels = job.finish(_as_window(borrowed.copy(), region, job.frame.window))
+            results.append(pixels)
+        return results
+
+    def _decode(self, mode: str, jpegs: list[bytes], windows: list[ops.Crop]) -> Any:
+        from raydl.imaging.backends import dali
+
+        if mode not in self._decoders:
+            self._decoders[mode] = dali.FedPipeline(partial(dali.decode_regions, mode))
+        with timed(self.counts, "decode"):
+            return self._decoders[mode].run(dali.region_inputs(jpegs, windows))
+
+    def _window(self, job: Job) -> np.ndarray:
+        if isinstance(job.origin, np.ndarray):
+            return job.window_pixels()
+        with timed(self.counts, "decode"):
+            return job.window_pixels()
+
+    def _run_custom(self, jobs: list[Job], custom: list[Any]) -> list[Pixels]:
+        from raydl.imaging.backends.graph import GraphBackend
+
+        self._graph = self._graph or GraphBackend()
+        ready = self._run([job._replace(passes=job.passes[:-1]) for job in jobs])
+        images = [each.chw().transpose(1, 2, 0) if each.levels else each.array for each in ready]
+        return self._graph._run(
+            [Job(image, "", Frame.whole(image.shape[:2]), custom) for image in images]
+        )
+
+
+def _region(job: Job) -> ops.Crop:
+    """libjpeg smooths over damage in a progressive file, in a way that depends on the region."""
+    origin = job.origin
+    is_progressive = isinstance(origin, Encoded) and origin.is_progressive
+    return ops.Crop(0, 0, *job.origin_size) if is_progressive else job.frame.needed()
+
+
+def _as_window(pixels: np.ndarray, region: ops.Crop, window: ops.Crop) -> np.ndarray:
+    if region == window:
+        return pixels
+    if region.height * region.width > window.height * window.width:
+        return window.cut(pixels)
+    # The resize must see the whole window, to weigh pixels alike. What is left unset is trimmed.
+    whole = np.empty((window.height, window.width, pixels.shape[2]), pixels.dtype)
+    replace(region, top=region.top - window.top, left=region.left - window.left).cut(whole)[:] = (
+        pixels
+    )
+    return whole
+
+
+def _custom(job: Job) -> list[ops.Custom]:
+    """A user's DALI operators, which are always a job's last pass."""
+    return [op for op in job.passes[-1:] if isinstance(op, ops.Custom)]

@@ -1,0 +1,88 @@
+"""Folds a picture's operations into as few passes over its pixels as give the same result."""
+
+from dataclasses import dataclass
+
+from raydl.imaging import ops
+from raydl.imaging.ops import Size
+
+
+@dataclass(slots=True)
+class Frame(ops.Op):
+    """Any run of crops, flips and quarter turns around one resize, in the order of these fields.
+
+    With the window first, a decoder can skip the rest of the image. With the flips last, they are
+    only strides of the copy into the batch.
+    """
+
+    window: ops.Crop
+    resize: ops.Resize | None = None
+    trim: ops.Crop | None = None
+    horizontal: bool = False
+    vertical: bool = False
+    transposed: bool = False
+
+    @classmethod
+    def whole(cls, size: Size) -> "Frame":
+        return cls(ops.Crop(0, 0, *size))
+
+    def absorb(self, op: ops.Op) -> bool:
+        """Make `op` a part of this frame, if it can be one."""
+        if isinstance(op, ops.Crop):
+            self._crop(op)
+        elif isinstance(op, ops.Flip):
+            self.horizontal ^= op.vertical if self.transposed else op.horizontal
+            self.vertical ^= op.horizontal if self.transposed else op.vertical
+        elif isinstance(op, ops.Transpose):
+            self.transposed = not self.transposed
+        elif isinstance(op, ops.Resize) and self.resize is None and self._commutes_with(op):
+            size = (op.width, op.height) if self.transposed else (op.height, op.width)
+            self.resize = ops.Resize(*size, op.filter, op.antialias)
+            self.trim = ops.Crop(0, 0, *size)
+        else:
+            return False
+        return True
+
+    def needed(self) -> ops.Crop:
+        """The part of the window that what is left after the trim depends on."""
+        window, resize, trim = self.window, self.resize, self.trim
+        if not (resize and trim) or (trim.height, trim.width) == (resize.height, resize.width):
+            return window
+        top, height = _sources(trim.top, trim.height, window.height, resize.height)
+        left, width = _sources(trim.left, trim.width, window.width, resize.width)
+        return ops.Crop(window.top + top, window.left + left, height, width)
+
+    def _commutes_with(self, op: ops.Resize) -> bool:
+        # Picking the nearest pixel rounds one way, so it does not look the same in a mirror.
+        return not (op.filter.startswith("nearest") and (self.horizontal or self.vertical))
+
+    def _crop(self, op: ops.Crop) -> None:
+        top, left, height, width = op.top, op.left, op.height, op.width
+        if self.transposed:
+            top, left, height, width = left, top, width, height
+        area = self.trim or self.window
+        area.top += area.height - top - height if self.vertical else top
+        area.left += area.width - left - width if self.horizontal else left
+        area.height, area.width = height, width
+
+
+def fuse(size: Size, recorded: tuple[ops.Op, ...]) -> tuple[Frame, list[ops.Op]]:
+    """The frame to decode, and the passes that follow it."""
+    first = Frame.whole(size)
+    passes: list[ops.Op] = [first]
+    for op in recorded:
+        last = passes[-1]
+        if isinstance(last, ops.Levels) and isinstance(op, ops.Levels):
+            passes[-1] = last.then(op)
+        elif not (isinstance(last, Frame) and last.absorb(op)):
+            frame = Frame.whole(size)
+            passes.append(frame if frame.absorb(op) else op)
+        if isinstance(op, ops.Geometric):
+            size = op.output_size(size)
+    return first, passes[1:]
+
+
+def _sources(start: int, length: int, before: int, after: int) -> tuple[int, int]:
+    scale = before / after
+    reach = 2 * max(scale, 1) + 2  # That of the widest filter, bicubic, and some to spare.
+    first = max(int(start * scale - reach), 0)
+    return first, min(int((start + length) * scale + reach), before) - first

@@ -1,0 +1,180 @@
+"""An image on its way through the transforms: where its pixels come from, and what awaits them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from raydl.core import schema, tree
+from raydl.core.failure import Failure
+from raydl.errors import ArgumentError
+from raydl.imaging import ops
+from raydl.imaging.encoded import MAX_PIXELS, BadImage, Encoded, pillow_pixels, shrunk
+
+MASK, MASKS = "mask", "masks"  # The modes of labels of shape (H, W) and (N, H, W).
+_MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(slots=True)
+class Picture:
+    origin: Encoded | np.ndarray  # A file, or HWC pixels.
+    origin_mode: str
+    size: ops.Size
+    kind: schema.Image
+    recorded: tuple[ops.Op, ...] = ()
+    leader: Hashable = None  # What the fields that follow this image know it by.
+
+    @classmethod
+    def of(cls, value: Any) -> Picture:
+        """A picture of what a user's code may hold: a Pillow image, an array or a tensor."""
+        if isinstance(value, Picture):
+            return value
+        kind = image_kind(schema.kind_of(value))
+        mode = _MODE_BY_CHANNELS.get(kind.channels, "")
+        if schema.is_pillow_image(value):
+            pixels = pillow_pixels(value, mode)
+        else:
+            pixels = np.asarray(value.detach() if schema.is_tensor(value) else value, kind.dtype)
+            pixels = pixels.transpose(1, 2, 0) if channels_first(pixels.shape) else pixels
+            pixels = np.atleast_3d(pixels)
+        return cls(pixels, mode, (pixels.shape[0], pixels.shape[1]), kind)
+
+    @property
+    def origin_size(self) -> ops.Size:
+        return size_of(self.origin)
+
+    def shrunk(self, op: ops.Shrink) -> Picture:
+        """Before any other operation."""
+        size, origin = op.output_size(self.size), self.origin
+        if isinstance(origin, Encoded):
+            return replace(self, origin=origin._replace(size=size, shrink=op.factor), size=size)
+        return replace(self, origin=shrunk(origin, op.factor), size=size)
+
+    def then(self, op: ops.Op, kind: schema.Image | None = None) -> Picture:
+        size = op.output_size(self.size) if isinstance(op, ops.Geometric) else self.size
+        # Resizing the shorter side of a sliver would ask for terabytes.
+        if size[0] * size[1] > max(MAX_PIXELS, 4 * self.size[0] * self.size[1]):
+            raise BadImage(f"a step would blow its size {self.size} up to {size}")
+        recorded = (*self.recorded, op)
+        return Picture(
+            self.origin, self.origin_mode, size, kind or self.kind, recorded, self.leader
+        )
+
+
+@dataclass(slots=True)
+class Pixels:
+    """A rendered image. Its last change of levels is left for later, since uint8 travels faster."""
+
+    array: np.ndarray  # HWC, with any strides.
+    levels: ops.Levels | None = None
+    mode: str = ""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def is_photo(self) -> bool:
+        return self.mode not in (MASK, MASKS)
+
+    @property
+    def kind(self) -> schema.Image | schema.Array:
+        if self.is_photo:
+            return schema.Image(self.shape[2], self.dtype.name)
+        return schema.Array(self.dtype, (None,) * (2 if self.mode == MASK else 3))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype if self.levels is None else np.dtype(np.float32)
+
+    def chw(self) -> np.ndarray:
+        """The finished image, in memory of its own."""
+        planes = self.array.transpose(2, 0, 1)
+        if self.levels is None:
+            return planes[0].copy() if self.mode == MASK else planes.copy()
+        return apply_levels(planes, self.levels, np.empty(planes.shape, np.float32), axis=0)
+
+
+class DevicePixels(Pixels):
+    """A rendered image on a GPU. It comes to the host only if something asks for its array."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Any, levels: ops.Levels | None) -> None:
+        self.tensor, self.levels, self.mode = tensor, levels, ""
+
+    @property
+    def array(self) -> np.ndarray:  # type: ignore[override]
+        return self.tensor.cpu().numpy()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float32 if self.levels else schema.dtype_name(self.tensor.dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pixels, (self.array, self.levels)
+
+
+Render = Callable[[list[Picture]], list[Pixels | Failure]]
+
+
+def size_of(origin: Encoded | np.ndarray) -> ops.Size:
+    return origin.size if isinstance(origin, Encoded) else (origin.shape[0], origin.shape[1])
+
+
+def for_user(sample: tree.Tree) -> tree.Tree:
+    """A rendered sample as a user's function sees it, with images as CHW tensors.
+
+    It is a copy, so that a function that works in place cannot change the source.
+    """
+
+    def finish(_: tree.Path, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray | list) or schema.is_pillow_image(leaf):
+            return leaf.copy()
+        if not isinstance(leaf, Pixels):
+            return leaf.clone() if schema.is_tensor(leaf) else leaf
+        import torch
+
+        return torch.from_numpy(leaf.chw())
+
+    return tree.map_leaves(sample, finish)
+
+
+def apply_levels(pixels: np.ndarray, levels: ops.Levels, out: np.ndarray, axis: int) -> np.ndarray:
+    shape = [-1 if dimension == axis else 1 for dimension in range(3)]
+    np.copyto(out, pixels)
+    # Two roundings on every machine; a fused multiply-add would give other bytes on some.
+    out *= np.array(levels.gain, np.float32).reshape(shape)
+    if any(levels.bias):
+        out += np.array(levels.bias, np.float32).reshape(shape)
+    return out
+
+
+def image_kind(leaf: Any) -> schema.Image:
+    """A schema's leaf seen as an image."""
+    if isinstance(leaf, schema.Image):
+        return leaf
+    if isinstance(leaf, schema.Array) and len(leaf.shape) in (2, 3):
+        dtype = "float32" if leaf.dtype.startswith("float") else leaf.dtype
+        if dtype in ("uint8", "float32"):
+            if len(leaf.shape) == 2:
+                return schema.Image(1, dtype)
+            return schema.Image(leaf.shape[0 if channels_first(leaf.shape) else 2] or 3, dtype)
+    if leaf == schema.BYTES:
+        raise ArgumentError("it holds undecoded bytes. Put Decode() before this step.")
+    raise ArgumentError(f"it holds {leaf}, not a uint8 or float image.")
+
+
+def channels_first(shape: tuple[int | None, ...]) -> bool:
+    """CHW or HWC? Three channels are likeliest, then one or four, then the shorter end."""
+    if len(shape) != 3:
+        return False
+    first, last = ((n != 3, n not in _MODE_BY_CHANNELS, n or 1 << 30) for n in shape[::2])
+    return first <= last

@@ -1,0 +1,1 @@
+"""A shard as a Ray Data iterator, and a loader as a Ray dataset."""

@@ -1,0 +1,63 @@
+"""A loader's epoch as a lazy Ray dataset."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import ray
+from ray.data import Dataset, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from raydl.batching.arrival import Arrival
+from raydl.errors import ArgumentError
+from raydl.integrations.ray_data import formats
+from raydl.order.plan import Position
+from raydl.runtime.planned_feed import PlannedFeed
+from raydl.runtime.spec import ShardSpec
+
+
+def to_dataset(spec: ShardSpec, epoch: int) -> Dataset:
+    steps = spec.order.num_steps(epoch, spec.part.last_batch == "drop")
+    if steps is None:
+        raise ArgumentError("An endless sampler's epoch cannot be a dataset.")
+    if spec.pipeline.collation.function:
+        raise ArgumentError("A collate function's results cannot be the rows of a dataset.")
+    dataset = ray.data.read_datasource(LoaderDatasource(spec, epoch, steps))
+    dataset.context.execution_options.preserve_order = True
+    return dataset
+
+
+class LoaderDatasource(Datasource):
+    def __init__(self, spec: ShardSpec, epoch: int, steps: int) -> None:
+        super().__init__()
+        self._shared = ray.put(spec)
+        self._epoch = epoch
+        self._steps = steps
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ReadTask]:
+        # Every task has a start-up to pay for, such as a window of chunks, so there are few.
+        cpus = int(ray.cluster_resources().get("CPU", 1))
+        count = max(min(parallelism, self._steps, 2 * cpus), 1)
+        bounds = (np.arange(count + 1) * self._steps // count).tolist()
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None, input_files=None)
+        return [
+            ReadTask(partial(_read_steps, self._shared, self._epoch, range(*steps)), unknown)
+            for steps in itertools.pairwise(bounds)
+        ]
+
+
+def _read_steps(shared: Any, epoch: int, steps: range) -> Iterator[Any]:
+    spec: Any = ray.get(shared)
+    arrival = Arrival()
+    with contextlib.closing(PlannedFeed(spec)) as feed:
+        for step in steps:
+            delivery = feed.take(Position(epoch, step), spec.part)
+            assert delivery is not None
+            attributes = spec.pipeline.attributes(delivery.ticket)
+            yield formats.real_table(arrival.numpy(delivery.fields, attributes))

@@ -1,0 +1,276 @@
+"""A consumer with the face of a Ray Data iterator."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import ray
+from ray.data import DataContext, DataIterator, Schema
+from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
+from ray.data.dataset import MaterializedDataset
+
+from raydl.batching.arrival import place_all
+from raydl.core import arguments
+from raydl.core.tree import Tree
+from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.integrations.ray_data import formats
+from raydl.integrations.ray_train import worker as train
+from raydl.runtime import devices
+from raydl.runtime.consumer import Consumer, Convert
+
+
+class Shard(DataIterator):
+    """One rank's slice of every global batch. Each pass over it is the next epoch.
+
+    Example:
+        shard = ray.train.get_dataset_shard("train")
+        for epoch in range(shard.epoch, 90):
+            for batch in shard.iter_torch_batches():
+                step(batch["image"], batch["label"])
+    """
+
+    def __init__(self, consumer: Consumer) -> None:
+        self._consumer = consumer
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # Judged on arrival, since a checkpoint that this very run reports later means no restart.
+        if train.has_checkpoint():
+            self._consumer.on_fresh_start = (
+                "Ray Train has a checkpoint, but this shard starts from epoch 0, step 0. Save "
+                "shard.state_dict() in the checkpoint and call shard.load_state_dict() with it; "
+                "get_dataset_shard(state_dict=...) does not reach raydl. To start over on "
+                "purpose, call shard.set_epoch(0)."
+            )
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next undelivered batch."""
+        return self._consumer.cursor.position.epoch
+
+    @property
+    def step(self) -> int:
+        """The step of the next undelivered batch, within its epoch."""
+        return self._consumer.cursor.position.step
+
+    @property
+    def rank(self) -> int:
+        """This shard's number, from 0."""
+        return self._consumer.spec.rank
+
+    @property
+    def world_size(self) -> int:
+        """How many shards share each global batch."""
+        return self._consumer.spec.world_size
+
+    @property
+    def batch_size(self) -> int:
+        """This rank's rows in a full global batch."""
+        return self._consumer.spec.part.size
+
+    @property
+    def global_batch_size(self) -> int:
+        """The rows of all ranks together."""
+        return self._consumer.spec.order.batch_size
+
+    def __len__(self) -> int:
+        return self._consumer.num_steps()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.iter_torch_batches())
+
+    def __repr__(self) -> str:
+        return f"Shard(rank {self.rank} of {self.world_size}, epoch {self.epoch}, step {self.step})"
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass."""
+        self._consumer.set_epoch(epoch)
+
+    def state_dict(self, after: Any = None) -> dict[str, Any]:
+        """The position of the next undelivered batch, as JSON, valid on any number of ranks.
+
+        A loop that fetches ahead passes the last batch that it really used as `after`.
+        """
+        return self._consumer.state_dict(after)
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        """Start the next pass at a saved position.
+
+        A state from another source, sampler, seed or batch size raises `StateMismatchError`. With
+        `strict=False` it warns instead, and the saved epoch starts again.
+        """
+        self._consumer.load_state_dict(state, strict)
+
+    def iter_torch_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = None,
+        dtypes: Any = None,
+        device: Any = "auto",
+        collate_fn: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+        pin_memory: bool = False,
+    ) -> "Passes":
+        """Batches of torch tensors, on the Ray Train worker's device unless `device` is given.
+
+        `batch_size` can only be this rank's size. `drop_last` drops a short global batch on every
+        rank. `prefetch_batches` can raise the readers' own look-ahead.
+        """
+        if collate_fn is not None and dtypes is not None:
+            raise ArgumentError("collate_fn cannot be used with dtypes. Convert inside collate_fn.")
+        if collate_fn is not None and not callable(collate_fn):
+            raise ArgumentTypeError(f"collate_fn must be callable, not {collate_fn!r}.")
+        if device == "auto":
+            device = train.worker_device() or devices.arrival_device(self._consumer.spec)
+        arrival = self._consumer.arrival
+
+        def collated(fields: Tree, attributes: dict[str, Any]) -> Any:
+            assert collate_fn is not None
+            batch = formats.convert(arrival.numpy(fields, attributes), _format_for(collate_fn))
+            return place_all(collate_fn(batch), device, pin_memory)
+
+        plain = partial(arrival.torch, device=device, dtypes=dtypes, pin_memory=pin_memory)
+        self._check_batching(batch_size, local_shuffle_buffer_size, local_shuffle_seed)
+        return self._passes(
+            collated if collate_fn else plain,
+            drop_last,
+            prefetch_batches,
+            "cpu" if collate_fn else device,
+        )
+
+    def iter_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = None,
+        batch_format: str | None = "default",
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+    ) -> "Passes":
+        """Batches in "numpy" (the default), "pandas" or "pyarrow" format."""
+        arguments.choice("batch_format", batch_format, formats.FORMATS)
+        self._check_batching(batch_size, local_shuffle_buffer_size, local_shuffle_seed)
+        convert = self._from_numpy(partial(formats.convert, batch_format=batch_format))
+        return self._passes(convert, drop_last, prefetch_batches)
+
+    def iter_rows(self) -> Iterable[Any]:
+        """This rank's samples one by one, without fillers."""
+        return _Rows(self._passes(self._from_numpy(formats.real_rows)))
+
+    def materialize(self) -> MaterializedDataset:
+        """One pass of this rank's samples, without fillers, as a Ray dataset."""
+        if self._consumer.is_endless(self.epoch):
+            raise ArgumentError("An endless shard's samples cannot be materialized.")
+        tables = self._passes(self._from_numpy(formats.real_table))
+        blocks: list[Any] = [ray.put(table) for table in tables]
+        return ray.data.from_arrow_refs(blocks) if blocks else ray.data.from_items([])
+
+    def schema(self) -> Schema | None:
+        """The columns of a batch in Arrow format. It reads a batch, but moves nothing."""
+        table = self._consumer.peek(self._from_numpy(formats.to_arrow))
+        return None if table is None else Schema(table.schema)
+
+    def stats(self) -> str:
+        """Throughput, waiting, the time of each stage, faults, and what to change."""
+        return self._consumer.stats()
+
+    def metrics(self) -> dict[str, Any]:
+        """The figures of `stats()`."""
+        return self._consumer.metrics()
+
+    def close(self) -> None:
+        """End this shard's actors. Another pass would start new ones."""
+        self._consumer.close()
+
+    def get_context(self) -> DataContext:
+        return DataContext.get_current()
+
+    def _iter_batches(
+        self, *, _collate_fn: Any = None, _finalize_fn: Any = None, **options: Any
+    ) -> Iterable[Any]:
+        """Ray's iterators for TensorFlow and JAX come through here."""
+        batches: Iterable[Any] = self.iter_batches(**options)
+        for change in filter(None, (_collate_fn, _finalize_fn)):
+            batches = map(change, batches)
+        return batches
+
+    def _to_ref_bundle_iterator(self) -> NoReturn:
+        raise ArgumentTypeError("A raydl shard delivers batches, not blocks. Use iter_batches().")
+
+    def _from_numpy(self, change: Callable[[Any], Any]) -> Convert[Any]:
+        arrival = self._consumer.arrival
+        return lambda fields, attributes: change(arrival.numpy(fields, attributes))
+
+    def _passes(
+        self, convert: Convert[Any], drop_last: bool = False, prefetch: int = 0, device: Any = "cpu"
+    ) -> "Passes":
+        if workers := train.workers_on_node():
+            self._consumer.spec = replace(self._consumer.spec, shards_on_node=workers)
+        prefetch = arguments.integer("prefetch_batches", prefetch)
+        return Passes(self._consumer, convert, device, drop_last, prefetch)
+
+    def _check_batching(self, batch_size: int | None, *local_shuffle: int | None) -> None:
+        if batch_size not in (None, self.batch_size):
+            raise ArgumentError(
+                f"batch_size={batch_size} would undo the sampler: rank {self.rank} of "
+                f"{self.world_size} gets {self.batch_size} rows of each global batch of "
+                f"{self.global_batch_size}. Leave it out, and set the Loader's global_batch_size."
+            )
+        if any(value is not None for value in local_shuffle):
+            self._consumer.warn_once(
+                "shuffle",
+                "local_shuffle_buffer_size and local_shuffle_seed are ignored. The Loader's "
+                "sampler and seed decide the order.",
+            )
+
+
+class Passes:
+    """A shard's batches in one format. Each iteration is a pass."""
+
+    def __init__(
+        self, consumer: Consumer, convert: Convert[Any], device: Any, drop_last: bool, prefetch: int
+    ) -> None:
+        self._consumer = consumer
+        self._convert = convert
+        self._device = device
+        self._drop_last = drop_last
+        self._prefetch = prefetch
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._consumer.one_pass(self._convert, self._device, self._drop_last, self._prefetch)
+
+    def __len__(self) -> int:
+        return self._consumer.num_steps(self._drop_last)
+
+    @property
+    def sampler(self) -> Any:
+        return self._consumer.epoch_setter()
+
+    def state_dict(self, after: Any = None) -> dict[str, Any]:
+        return self._consumer.state_dict(after)
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        self._consumer.load_state_dict(state, strict)
+
+
+class _Rows:
+    def __init__(self, batches: Passes) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        for rows in self._batches:
+            yield from rows
+
+
+def _format_for(collate_fn: Any) -> str:
+    if isinstance(collate_fn, ArrowBatchCollateFn):
+        return "pyarrow"
+    return "pandas" if isinstance(collate_fn, PandasBatchCollateFn) else "numpy"

@@ -1,0 +1,1 @@
+"""The hand-over to Ray Train, and what a shard asks of its worker."""

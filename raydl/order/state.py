@@ -1,0 +1,74 @@
+"""The saved state: a position, and a fingerprint of everything that gives it its meaning."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raydl.core import fingerprint
+from raydl.errors import StateMismatchError, warn
+from raydl.order.plan import Position
+from raydl.runtime.spec import ShardSpec
+
+FORMAT_VERSION = 1  # Of the dict's layout.
+ORDER_VERSION = 1  # Of the indices and random parameters that a position stands for.
+
+
+def describe_run(spec: ShardSpec) -> dict[str, Any]:
+    order = spec.order
+    return {
+        "length": order.size,
+        "source": fingerprint.shorten(spec.pipeline.source._fingerprint(), 200),
+        "sampler": fingerprint.shorten(order.sampler._fingerprint(), 200),
+        "seed": order.seed,
+        "global_batch_size": order.batch_size,
+    }
+
+
+def save(position: Position, run: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "order_version": ORDER_VERSION,
+        "epoch": position.epoch,
+        "step": position.step,
+        "fingerprint": dict(run),
+    }
+
+
+def load(state: Any, run: dict[str, Any], strict: bool) -> Position:
+    version = _count(state, "format_version")
+    if version != FORMAT_VERSION:
+        raise StateMismatchError(
+            f"The state has format_version {version}, but this raydl reads {FORMAT_VERSION}. "
+            "Upgrade raydl to load it."
+        )
+    position = Position(_count(state, "epoch"), _count(state, "step"))
+    if not isinstance(state.get("fingerprint"), Mapping):
+        raise _not_a_state("fingerprint")
+    saved = {"order_version": _count(state, "order_version"), **state["fingerprint"]}
+    differences = "; ".join(
+        f"{name} was {saved.get(name)} and is now {value}"
+        for name, value in {"order_version": ORDER_VERSION, **run}.items()
+        if saved.get(name) != value
+    )
+    if not differences:
+        return position
+    problem = f"The state was saved by a different run: {differences}."
+    if strict:
+        raise StateMismatchError(
+            f"{problem} Build the loader as it was, or pass strict=False to start epoch "
+            f"{position.epoch} again."
+        )
+    warn(f"{problem} Epoch {position.epoch} starts again.")
+    return Position(position.epoch, 0)
+
+
+def _count(state: Any, name: str) -> int:
+    value = state.get(name) if isinstance(state, Mapping) else None
+    if not isinstance(value, int) or value < 0:
+        raise _not_a_state(name)
+    return value
+
+
+def _not_a_state(missing: str) -> StateMismatchError:
+    return StateMismatchError(
+        f"This is not what a raydl state_dict() returns: it has no usable {missing!r}."
+    )

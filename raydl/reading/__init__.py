@@ -1,1 +1,0 @@
-"""From a ticket to a batch, in one process and without Ray."""

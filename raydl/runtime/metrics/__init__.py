@@ -1,0 +1,1 @@
+"""What a consumer counts, and how it is reported."""

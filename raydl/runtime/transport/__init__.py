@@ -1,0 +1,1 @@
+"""The channel that carries a reader's arrays to its consumer, and its three back ends."""

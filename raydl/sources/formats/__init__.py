@@ -1,1 +1,0 @@
-"""File formats, apart from the sources that serve them."""

@@ -1,1 +1,0 @@
-"""Listing and reading files, wherever they are."""

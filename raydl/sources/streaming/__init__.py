@@ -1,1 +1,0 @@
-"""Files that are read from start to end, in lanes."""

@@ -1,0 +1,1 @@
+"""Paths to bytes: listing and reading files, wherever they are."""

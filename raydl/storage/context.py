@@ -1,0 +1,96 @@
+"""What one reader keeps between batches. Sources themselves never change, so readers share them."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from raydl.storage.fetcher import Fetcher
+from raydl.storage.retries import RetryPolicy
+
+CHUNK_BYTES_KEPT = 1 << 30
+LOADS_AT_ONCE = 8
+_MOST_REMEMBERED = 256
+
+
+@dataclass
+class _Held:
+    table: Future[Any]
+    last_used: int
+    size: int = 0
+
+
+class ReadContext:
+    """Reads under way, and decoded chunks.
+
+    When chunks are read in windows of `window_steps` steps, one that a whole window has not touched
+    is finished with. In any other order, the most recent are kept, up to a fixed size.
+    """
+
+    def __init__(self, window_steps: int | None = None, retries: RetryPolicy | None = None) -> None:
+        self.fetcher = Fetcher(retries)
+        self.retries = self.fetcher.retries
+        self.window_steps = window_steps
+        # Each thread's heap keeps what it has freed, so many threads are only for slow storage.
+        self._pools = {
+            remote: ThreadPoolExecutor(LOADS_AT_ONCE if remote else 1, "raydl-chunk")
+            for remote in (False, True)
+        }
+        self._chunks: OrderedDict[Hashable, _Held] = OrderedDict()
+        self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
+        self._bytes = 0
+        self._steps_read = 0
+
+    def remembered(self, name: Hashable, make: Callable[[], Any]) -> Any:
+        """Something small that is costly to make, such as a file's footer."""
+        value = self._remembered.pop(name, None) or make()
+        self._remembered[name] = value
+        if len(self._remembered) > _MOST_REMEMBERED:
+            self._remembered.popitem(last=False)
+        return value
+
+    def start_chunk(self, name: Hashable, load: Callable[[], Any], remote: bool) -> None:
+        if name not in self._chunks:
+            self._chunks[name] = _Held(self._pools[remote].submit(load), self._steps_read)
+        self._chunks[name].last_used = self._steps_read
+        self._chunks.move_to_end(name)
+
+    def chunk(self, name: Hashable) -> Any:
+        """A chunk that was started."""
+        held = self._chunks[name]
+        try:
+            table = held.table.result()
+        except Exception:
+            del self._chunks[name]  # The next batch tries again.
+            raise
+        if not held.size:
+            held.size = table.nbytes
+            self._bytes += held.size
+        return table
+
+    def trim(self) -> None:
+        while self._chunks:
+            oldest = next(iter(self._chunks.values()))
+            if self.window_steps is None:
+                if self._bytes <= CHUNK_BYTES_KEPT or len(self._chunks) == 1:
+                    return
+            elif self._steps_read - oldest.last_used <= self.window_steps:
+                return
+            self._bytes -= self._chunks.popitem(last=False)[1].size
+
+    def end_call(self, steps: int) -> None:
+        self.trim()
+        self._steps_read += steps
+        self.fetcher.next_round()
+
+    def take_counts(self) -> dict[str, int]:
+        """Since the last time."""
+        retries, self.retries.count = self.retries.count, 0
+        return {"bytes_read": self.fetcher.take_bytes_read(), "retries": retries}
+
+    def close(self) -> None:
+        self.fetcher.close()
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+        self._chunks.clear()

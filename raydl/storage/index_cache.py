@@ -1,0 +1,76 @@
+"""Offset indexes, one a data file, kept in the user's cache folder."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from raydl.errors import describe, warn
+from raydl.storage.fetcher import Fetcher
+from raydl.storage.listing import File, Listing
+from raydl.storage.range_file import RangeFile
+from raydl.storage.threads import in_parallel
+
+FORMAT_VERSION = 1
+_BLOCK = {True: 4 << 20, False: 4 << 10}  # Read at a time, by whether the store is remote.
+
+Index = dict[str, np.ndarray]
+Scan = Callable[[RangeFile, File], Index]
+
+
+def indexes(files: Listing, kind: str, scan: Scan) -> list[Index]:
+    """Each file's index. One that is missing, stale or damaged is made with `scan`."""
+    unsaved: list[OSError] = []
+
+    def index_of(number: int) -> Index:
+        file, modified = files[number], int(files.modified[number])
+        path = cache_path(kind, file)
+        stamp = np.array([FORMAT_VERSION, file.size, modified], np.int64)
+        index = _load(path, stamp)
+        if index is None:
+            index = scan(RangeFile(file, fetcher, _BLOCK[file.store.is_remote]), file)
+            try:
+                if modified:  # Without a time, a change could go unnoticed.
+                    _save(path, {**index, "stamp": stamp})
+            except OSError as error:
+                unsaved.append(error)
+        return index
+
+    with contextlib.closing(Fetcher()) as fetcher:
+        found = in_parallel(index_of, range(len(files)), f"Indexing {kind} files")
+    if unsaved:
+        warn(
+            f"Indexes cannot be cached, so they will be built again ({describe(unsaved[0])}). "
+            "Set XDG_CACHE_HOME to a writable folder."
+        )
+    return found
+
+
+def cache_path(kind: str, file: File) -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    name = hashlib.sha256(os.fsencode(str(file))).hexdigest()[:32]
+    return Path(root, "raydl", "indexes", f"{kind}-{name}.npz")
+
+
+def _load(path: Path, stamp: np.ndarray) -> Index | None:
+    try:
+        with np.load(path, allow_pickle=False) as stored:  # A zip file, so it has checksums.
+            index = dict(stored)
+    except Exception:
+        return None
+    return index if np.array_equal(index.pop("stamp", ()), stamp) else None
+
+
+def _save(path: Path, index: Index) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
+    try:
+        with open(descriptor, "wb") as file:
+            np.savez(file, allow_pickle=False, **index)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

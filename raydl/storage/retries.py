@@ -1,0 +1,73 @@
+"""Transient errors are retried for a while. Permanent ones are raised at once."""
+
+import errno
+import random
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from raydl.errors import MissingFileError, RaydlError, StorageError, describe
+
+T = TypeVar("T")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+_PERMANENT = (PermissionError, IsADirectoryError)
+# Arrow reports most of an object store's answers as a plain OSError.
+_MISSING = re.compile(r"NO_SUCH_(KEY|BUCKET)|NOT_FOUND|Bucket '.*' not found")
+_DENIED = re.compile(
+    r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED|UNAUTHENTICATED"
+    r"|HTTP status 40[013]|Not a regular file"
+)
+_jitter = random.SystemRandom()  # Not the global generator, which belongs to the user.
+
+
+class RetryPolicy:
+    """Retries with growing pauses, for at most `seconds` a fault."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.count = 0
+
+    @classmethod
+    def within(cls, timeout: float) -> "RetryPolicy":
+        """Gives up before the consumer does, since its error can name the file."""
+        return cls(0.8 * timeout)
+
+    def retrying(
+        self, attempt: Callable[[], T], name: str, only: Callable[[Exception], bool] | None = None
+    ) -> T:
+        """`name` is what `attempt` reads. With `only`, other errors are none of the storage's."""
+        pause, first_fault = _FIRST_PAUSE, None
+        while True:
+            try:
+                return attempt()
+            except (RaydlError, MemoryError):
+                raise
+            except Exception as error:  # fsspec's clients raise classes of their own.
+                if isinstance(error, _PERMANENT) or _DENIED.search(str(error)):
+                    raise StorageError(f"Cannot read {name}: {describe(error)}") from error
+                if not only(error) if only else isinstance(error, ValueError | TypeError):
+                    raise
+                if _is_missing(error):
+                    raise MissingFileError(f"{name} does not exist.") from error
+                first_fault = first_fault or time.monotonic()
+                left = first_fault + self.seconds - time.monotonic()
+                if left <= 0:
+                    raise StorageError(
+                        f"Cannot read {name}, after trying for {self.seconds:g} s: "
+                        f"{describe(error)}"
+                    ) from error
+            self.count += 1
+            time.sleep(min(pause * _jitter.uniform(0.5, 1), left))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def with_short_retry(attempt: Callable[[], T], name: str) -> T:
+    """For listing: a person is waiting, and a wrong address is likelier than an outage."""
+    return RetryPolicy(3).retrying(attempt, name)
+
+
+def _is_missing(error: Exception) -> bool:
+    codes = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+    by_kind = isinstance(error, FileNotFoundError) or getattr(error, "errno", None) in codes
+    return by_kind or bool(_MISSING.search(str(error)))

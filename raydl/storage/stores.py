@@ -1,0 +1,228 @@
+"""The local disk and `pyarrow.fs` file systems, behind one small interface."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from pyarrow import fs
+
+from raydl.errors import ArgumentError, ArgumentTypeError, FileChangedError, describe
+from raydl.storage.retries import with_short_retry
+
+CONNECTIONS = 64
+_OPEN_FILES = 256
+_URI = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9+]*://)(?P<host>[^/?]*)(?P<path>.*?)(?P<query>\?\w+=.*)?"
+)
+
+Skip = Callable[[str], bool]
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int | None  # None for a folder.
+    modified: int = 0
+
+
+class Store(ABC):
+    is_remote: bool
+    scheme = ""  # Goes before a path in messages.
+
+    @abstractmethod
+    def stat(self, path: str) -> Entry | None: ...
+
+    @abstractmethod
+    def walk(self, root: str, skip: Skip, deep: bool = True) -> Iterator[Entry]:
+        """Files and folders below `root`, by relative path, but none under a skipped name."""
+
+    @abstractmethod
+    def read(self, path: str, size: int | None, offset: int, length: int | None) -> bytes:
+        """One attempt at a range, or at a whole file. `size` is what the listing said, if known."""
+
+    def _check_size(self, path: str, listed: int | None, found: int) -> None:
+        if listed not in (None, found):
+            raise FileChangedError(
+                f"{self.scheme}{path} has changed since it was listed: it had {listed} bytes and "
+                f"now has {found}. Build the source again."
+            )
+
+
+class LocalStore(Store):
+    is_remote = False
+
+    def stat(self, path: str) -> Entry | None:
+        try:
+            status = with_short_retry(lambda: os.stat(path), path)
+        except FileNotFoundError:
+            return None
+        return Entry(path, None if os.path.isdir(path) else status.st_size, status.st_mtime_ns)
+
+    def walk(self, root: str, skip: Skip, deep: bool = True) -> Iterator[Entry]:
+        """Links are followed, except back into a folder that is being walked."""
+        pending = [("", frozenset([_identity(os.stat(root))]))]
+        while pending:
+            folder, ancestors = pending.pop()
+            for entry in _scan(os.path.join(root, folder)):
+                if skip(entry.name):
+                    continue
+                try:
+                    status = entry.stat()
+                except OSError:  # A broken link. Reading it will say so, by name.
+                    yield Entry(folder + entry.name, 0)
+                    continue
+                if entry.is_file():
+                    yield Entry(folder + entry.name, status.st_size, status.st_mtime_ns)
+                elif entry.is_dir() and _identity(status) not in ancestors:
+                    yield Entry(folder + entry.name, None)
+                    if deep:
+                        pending.append((f"{folder}{entry.name}/", ancestors | {_identity(status)}))
+
+    def read(self, path: str, size: int | None, offset: int, length: int | None) -> bytes:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            found = os.fstat(descriptor).st_size
+            self._check_size(path, size, found)
+            wanted = found if length is None else length
+            data = os.pread(descriptor, wanted, offset)
+            while len(data) < wanted:  # One call stops at 2 GB.
+                more = os.pread(descriptor, wanted - len(data), offset + len(data))
+                data += _complete(more, 1)
+            return data
+        finally:
+            os.close(descriptor)
+
+
+class ArrowStore(Store):
+    is_remote = True
+
+    def __init__(self, filesystem: Any, scheme: str = "") -> None:
+        self.scheme = scheme
+        self._filesystem: Any = filesystem
+        self._open: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Unpickled in this order, so the client is made after room for its connections.
+        return {"_room": None, **vars(self), "_open": None} | {"_room": _ManyConnections()}
+
+    def stat(self, path: str) -> Entry | None:
+        info = with_short_retry(lambda: self._filesystem.get_file_info(path), self.scheme + path)
+        return None if info.type == fs.FileType.NotFound else _entry(info, path)
+
+    def walk(self, root: str, skip: Skip, deep: bool = True) -> Iterator[Entry]:
+        selector = fs.FileSelector(root, recursive=deep)
+        found = with_short_retry(
+            lambda: self._filesystem.get_file_info(selector), self.scheme + root
+        )
+        prefix = root.strip("/")
+        for info in found:
+            relative = info.path.strip("/").removeprefix(prefix).lstrip("/")
+            if relative and not any(map(skip, relative.split("/"))):
+                yield _entry(info, relative)
+
+    def read(self, path: str, size: int | None, offset: int, length: int | None) -> bytes:
+        if length is None:
+            with self._filesystem.open_input_file(path) as file:
+                self._check_size(path, size, file.size())
+                return _complete(file.read_at(file.size(), 0), file.size())
+        # Opening costs a request, so files that are read in parts stay open.
+        self._open = self._open or lru_cache(_OPEN_FILES)(self._filesystem.open_input_file)
+        try:
+            file = self._open(path)
+            self._check_size(path, size, file.size())
+            return _complete(file.read_at(length, offset), length)
+        except Exception:
+            self._open.cache_clear()
+            raise
+
+
+class _ManyConnections:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _allow_many_connections, ()
+
+
+LOCAL = LocalStore()
+
+
+class Locator:
+    """Finds the store that a path or URI lies in, and the path within it.
+
+    The working folder, the home folder and each store are fixed when first seen, so that a path
+    means the same in every reader.
+    """
+
+    def __init__(self, filesystem: Any = None) -> None:
+        self._filesystem = None if filesystem is None else _as_arrow(filesystem)
+        self._working_folder, self._home = os.getcwd(), os.path.expanduser("~")
+        self._stores: dict[tuple[str, ...], tuple[Store, str]] = {}
+
+    def __call__(self, path: Any) -> tuple[Store, str]:
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentTypeError(f"Expected a path or URI, not {path!r}.")
+        path = os.fspath(path)
+        uri = _URI.fullmatch(path)
+        if self._filesystem is not None:
+            scheme, inside = (uri["scheme"], uri["host"] + uri["path"]) if uri else ("", path)
+            store, _ = self._stores.setdefault((), (ArrowStore(self._filesystem, scheme), ""))
+            return store, inside.rstrip("/")
+        if uri is None or uri["scheme"] == "file://":
+            return LOCAL, self._absolute(uri["path"] if uri else path)
+        address = (uri["scheme"], uri["host"], uri["query"] or "")
+        if address not in self._stores:
+            self._stores[address] = _from_uri(*address)
+        store, root = self._stores[address]
+        return store, (root.rstrip("/") + uri["path"]).rstrip("/")
+
+    def _absolute(self, path: str) -> str:
+        path = self._home + path[1:] if path.startswith("~/") else os.path.expanduser(path)
+        return os.path.normpath(os.path.join(self._working_folder, path))
+
+
+def _allow_many_connections() -> None:
+    """Arrow's S3 client opens as many connections as there are I/O threads when it is made."""
+    pa.set_io_thread_count(max(pa.io_thread_count(), CONNECTIONS))
+
+
+def _from_uri(scheme: str, host: str, query: str) -> tuple[Store, str]:
+    _allow_many_connections()
+    shown = scheme + host.rpartition("@")[2]  # Without any password.
+    try:
+        filesystem, root = with_short_retry(
+            lambda: fs.FileSystem.from_uri(f"{scheme}{host}/{query}"), shown
+        )
+    except ValueError as error:
+        raise ArgumentError(
+            f"pyarrow cannot open {shown} ({describe(error)}). Pass an fsspec filesystem= for it."
+        ) from None
+    return ArrowStore(filesystem, scheme), root
+
+
+def _as_arrow(filesystem: Any) -> Any:
+    if isinstance(filesystem, fs.FileSystem):
+        return filesystem
+    if hasattr(filesystem, "protocol") and hasattr(filesystem, "cat_file"):
+        return fs.PyFileSystem(fs.FSSpecHandler(filesystem))
+    raise ArgumentTypeError(f"filesystem must be from pyarrow or fsspec, not {filesystem!r}.")
+
+
+def _entry(info: Any, path: str) -> Entry:
+    return Entry(path, info.size if info.is_file else None, info.mtime_ns or 0)
+
+
+def _scan(folder: str) -> list[os.DirEntry[str]]:
+    return with_short_retry(lambda: list(os.scandir(folder)), folder)
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def _complete(data: bytes, least: int) -> bytes:
+    if len(data) < least:
+        raise OSError(f"the read ended after {len(data)} bytes")
+    return data

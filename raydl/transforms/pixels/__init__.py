@@ -1,1 +1,0 @@
-"""How pictures become pixels: transforms only record operations, and a renderer runs them."""
