@@ -11,11 +11,11 @@ import numpy as np
 
 import raydl
 from benchmarks.harness import start_ray
-from benchmarks.kills import kill_and_compare
 from benchmarks.usage import private_megabytes, readers_megabytes
 from examples.shapes import draw_folder
 from raydl import sources
 from raydl import transforms as T
+from testbed.kills import kill_and_compare
 
 STORE_BYTES = 300 << 20
 AUGMENT = [T.Decode(), T.RandomResizedCrop(32), T.RandomHorizontalFlip()]

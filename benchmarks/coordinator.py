@@ -16,10 +16,10 @@ import psutil
 
 import raydl
 from benchmarks.harness import start_ray
-from benchmarks.kills import actor_pids
 from raydl.order.plan import Position
 from raydl.order.planner import Deal
 from raydl.runtime.coordinator import CoordinatedTickets
+from testbed.kills import actor_pids
 
 ROWS_A_SHARD = 32
 STEPS_A_SECOND = 10

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 
 import raydl
-from benchmarks import s3
 from benchmarks.harness import compare, start_ray, steady_rate
 from benchmarks.images import BATCH_SIZE, SKIPPED, augmentation, photos_in, touch
 from benchmarks.usage import readers_megabytes
 from raydl import sources
-from tests.writers import TFRECORD_COLUMNS, write_all
+from testbed import s3
+from testbed.writers import TFRECORD_COLUMNS, write_all
 
 BATCHES = 48
 KINDS = {

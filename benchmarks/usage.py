@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.kills import actor_pids
+from testbed.kills import actor_pids
 
 _BUSY = 0.05  # Of a core.
 

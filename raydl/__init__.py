@@ -2,25 +2,30 @@
 
 from typing import TYPE_CHECKING, Any
 
-from raydl import collate, samplers, sources, transforms
-from raydl.batch import Batch
+from raydl import collate, errors, samplers, sources, transforms
+from raydl.batch import Batch, TupleBatch
 from raydl.errors import RaydlError, RaydlWarning, SampleError, StateMismatchError
 from raydl.loader import Loader
+from raydl.order.plan import Plan
 from raydl.readers import Readers
 
 if TYPE_CHECKING:
-    from raydl.integrations.ray_data.shard import Shard
+    from raydl.integrations.ray_data.shard import Passes, Shard
 
 __all__ = [
     "Batch",
     "Loader",
+    "Passes",
+    "Plan",
     "RaydlError",
     "RaydlWarning",
     "Readers",
     "SampleError",
     "Shard",
     "StateMismatchError",
+    "TupleBatch",
     "collate",
+    "errors",
     "samplers",
     "sources",
     "transforms",
@@ -28,8 +33,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Shard":  # Its base class is Ray Data's, which takes seconds to import.
-        from raydl.integrations.ray_data.shard import Shard
+    if name in ("Passes", "Shard"):  # These need Ray Data, which takes seconds to import.
+        from raydl.integrations.ray_data import shard
 
-        return Shard
+        return getattr(shard, name)
     raise AttributeError(f"module 'raydl' has no attribute {name!r}")

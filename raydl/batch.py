@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, TypedDict
+
+import numpy as np
 
 from raydl.core import tree
 from raydl.core.schema import is_tensor
@@ -12,6 +15,18 @@ if TYPE_CHECKING:
     import torch
 
 ATTRIBUTES = ("indices", "valid", "first", "global_size", "epoch", "step", "seed")
+
+
+class Attributes(TypedDict):
+    """Those of a `Batch`, before they become tensors."""
+
+    indices: np.ndarray | None
+    valid: np.ndarray
+    first: np.ndarray
+    global_size: int | None
+    epoch: int
+    step: int
+    seed: int
 
 
 class _Attributes:
@@ -54,10 +69,16 @@ class Batch(_Attributes, dict[str, Any]):
 
 
 class TupleBatch(_Attributes, tuple[Any, ...]):
-    """The batch of samples that are tuples, with the attributes of `Batch`."""
+    """The batch of samples that are tuples, with the attributes of `Batch`.
+
+    Example:
+        pairs = raydl.Loader(pairs_of_image_and_label, global_batch_size=4)
+        images, labels = batch = next(iter(pairs))
+        assert isinstance(batch, raydl.TupleBatch) and batch.valid.all()
+    """
 
 
-def make_batch(fields: tree.Tree, attributes: dict[str, Any]) -> Any:
+def make_batch(fields: tree.Tree, attributes: Mapping[str, object]) -> Any:
     batch = Batch(fields) if isinstance(fields, dict) else TupleBatch(fields)
     vars(batch).update(attributes)
     return batch

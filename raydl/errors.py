@@ -1,7 +1,26 @@
-"""Everything that raydl raises or warns about."""
+"""Everything that raydl raises or warns about. All errors can be imported from here."""
 
 import warnings
-from typing import Any
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "BadImage",
+    "CacheError",
+    "DataError",
+    "FileChangedError",
+    "GpuError",
+    "MissingFileError",
+    "OutOfRangeError",
+    "PathError",
+    "RaydlError",
+    "RaydlWarning",
+    "SampleError",
+    "StalledError",
+    "StateMismatchError",
+    "StorageError",
+    "TooManyBadSamples",
+]
 
 
 class RaydlError(Exception):
@@ -47,6 +66,14 @@ class DataError(RaydlError, ValueError):
     """A file is damaged, or does not fit the others."""
 
 
+class BadImage(RaydlError):
+    """The bytes are no image, or a damaged one."""
+
+
+class TooManyBadSamples(RaydlError):
+    """Replacing bad samples would leave little of the data."""
+
+
 class CacheError(StorageError):
     """Shared memory is too small for the cache."""
 
@@ -79,7 +106,7 @@ class SampleError(RaydlError):
         self.file = file
         self.cause = cause
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.index, self.file, self.cause), self.__dict__
 
 

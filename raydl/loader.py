@@ -6,32 +6,34 @@ import os
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 from raydl import batch
-from raydl.batching.collation import Collation
+from raydl.batching.targets import ToTorch
+from raydl.collate.base import Collator, collation_of
 from raydl.core import arguments, notebook
+from raydl.display import ipython
 from raydl.display.plan import PicturedPlan
 from raydl.errors import ArgumentError, ArgumentTypeError, warn
 from raydl.integrations.ray_train.dataset import TrainDataset
-from raydl.order.lanes import StreamLanes
-from raydl.order.plan import Order, Plan
+from raydl.order.base import Rank
+from raydl.order.plan import Plan
 from raydl.order.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
 from raydl.readers import Readers
 from raydl.runtime import devices
 from raydl.runtime.chain import Chain
-from raydl.runtime.consumer import Consumer
-from raydl.runtime.exchange import link_for
+from raydl.runtime.consumer import Consumer, as_it_is, link_for
+from raydl.runtime.link import CoordinatorLink
+from raydl.runtime.ordering import order_of
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.spec import ShardSpec
-from raydl.runtime.stream_consumer import StreamConsumer
-from raydl.samplers.blocks import Blocks
-from raydl.sources.function import as_source
-from raydl.sources.sampling import sampler_for
-from raydl.sources.stream import Stream
+from raydl.sources.base import summary
+from raydl.sources.map_style import as_source
+from raydl.sources.stream import Stream, stream_summary
+from raydl.transforms.base import Transform
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -72,12 +74,12 @@ class Loader(TrainDataset):
 
     def __init__(
         self,
-        source: Any,
+        source: object,
         *,
         global_batch_size: int,
-        sampler: Any = None,
-        transform: Any = (),
-        collate: Any = None,
+        sampler: object = None,
+        transform: Transform | Sequence[Transform] | None = (),
+        collate: Mapping[Any, Collator] | Callable[[list[Any]], object] | None = None,
         seed: int = 0,
         last_batch: str = "partial",
         on_error: str = "raise",
@@ -100,48 +102,30 @@ class Loader(TrainDataset):
 
         arguments.choice("on_error", on_error, ("raise", "replace"))
         max_error_rate = arguments.number("max_error_rate", max_error_rate, 0, 1)
-        is_stream = isinstance(source, Stream)
-        if "global_size" in meta and (on_error == "replace" or (is_stream and not source._repeat)):
+        self._source = source if isinstance(source, Stream) else as_source(source)
+        self._order = order = order_of(self._source, sampler, batch_size, seed)
+        if "global_size" in meta and (on_error == "replace" or not order.knows_global_size):
             raise ArgumentError("meta cannot hold global_size here: readers do not know it.")
-        if is_stream:
-            if sampler is not None or "indices" in meta:
-                raise ArgumentError("A stream has no indices, for a sampler or for meta.")
-            sampler = StreamLanes(source._lane_count(batch_size))
-        else:
-            source = as_source(source)
-            sampler = sampler_for(source, sampler, batch_size)
-        self._slicing = arguments.choice("slicing", slicing or sampler.slicing, SLICINGS)
-        self._order = Order(sampler, 0 if is_stream else len(source), batch_size, seed)
-        if (
-            last_batch == "drop"
-            and not (is_stream or sampler._replays)
-            and not Plan(self._order, 0, drop=True)
-        ):
+        if "indices" in meta and not order.has_indices:
+            raise ArgumentError("A stream has no indices for meta to hold.")
+        self._slicing = arguments.choice("slicing", slicing or order.slicing, SLICINGS)
+        if last_batch == "drop" and not order.may_fill_a_batch():
             raise ArgumentError(
                 f'last_batch="drop" leaves no step: an epoch has fewer than {batch_size} samples. '
                 "Lower global_batch_size, or keep the short batch."
             )
-        window = sampler._window_steps(batch_size) if isinstance(sampler, Blocks) else None
-        self._pipeline = Pipeline(
-            source,
-            Chain(transform),
-            Collation(collate),
-            seed,
-            meta,
-            window,
-            max_error_rate if on_error == "replace" else None,
-        )
+        ceiling = max_error_rate if on_error == "replace" else None
+        self._pipeline = Pipeline(order, Chain(transform), collation_of(collate), meta, ceiling)
         self._pipeline.check()
         if self._readers.cache and not self._pipeline.chain.decodes:
             warn("The cache holds what T.Decode makes of files, but transform has no such step.")
-        self._own = self._consumer(self._whole())
-        self._links: list[Any] = []
+        self._own = Consumer(self._whole())
+        self._links: list[CoordinatorLink] = []
         self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch of whole global batches, as torch tensors."""
-        device = devices.arrival_device(self._own.spec)
-        return self._own.one_pass(partial(self._own.arrival.torch, device=device), device)
+        return self._own.one_pass(ToTorch(devices.default_device(self._own.spec)), as_it_is)
 
     def __len__(self) -> int:
         """The steps in an epoch."""
@@ -151,28 +135,30 @@ class Loader(TrainDataset):
         return True
 
     def __repr__(self) -> str:
-        return (
-            f"Loader({self._pipeline.source!r}, global_batch_size={self._order.batch_size}, "
-            f"sampler={self._order.sampler!r})"
-        )
+        sampler = f", sampler={self._order.sampler_name}" if self._order.sampler_name else ""
+        return f"Loader({self._source!r}, global_batch_size={self._order.batch_size}{sampler})"
 
     def _repr_html_(self) -> str:
-        notebook.close_when_only_shown(self)
-        is_stream, epoch = self._pipeline.is_stream, self._own.cursor.epoch
-        steps = "unknown" if is_stream else self._order.num_steps(epoch, self._last_batch == "drop")
-        facts = {
-            "source": repr(self._pipeline.source),
-            **self._pipeline.source._facts(),
-            "sampler": None if is_stream else repr(self._order.sampler),
+        ipython.close_when_only_shown(self)
+        source, tracker = self._source, self._own.tracker
+        if isinstance(source, Stream):
+            about, steps = stream_summary(source), "unknown"
+        else:
+            count = self._order.sampling().num_steps(tracker.epoch, self._last_batch == "drop")
+            about, steps = summary(source), "endless" if count is None else f"{count:,}"
+        shown = {
+            "source": repr(source),
+            **about,
+            "sampler": self._order.sampler_name,
             "global batch size": self._order.batch_size,
-            "steps an epoch": "endless" if steps is None else steps,
-            "transform": dict(enumerate(map(repr, self._pipeline.chain.steps))),
-            "position": "epoch {}, step {}".format(*self._own.cursor.position),
+            "steps an epoch": steps,
+            "transform": dict(enumerate(map(repr, self._pipeline.chain.transforms))),
+            "position": "epoch {}, step {}".format(*tracker.position),
         }
-        return notebook.as_html("Loader", facts)
+        return notebook.as_html("Loader", shown)
 
     @property
-    def sampler(self) -> Any:
+    def sampler(self) -> SimpleNamespace:
         """Only for loops that call `loader.sampler.set_epoch(epoch)`, as Lightning's does."""
         return self._own.epoch_setter()
 
@@ -180,7 +166,7 @@ class Loader(TrainDataset):
         """Choose the epoch of the next `iter(loader)`."""
         self._own.set_epoch(epoch)
 
-    def state_dict(self, after: Any = None) -> dict[str, Any]:
+    def state_dict(self, after: object = None) -> dict[str, Any]:
         """The position of `iter(loader)`; see `Shard.state_dict`."""
         return self._own.state_dict(after)
 
@@ -198,10 +184,8 @@ class Loader(TrainDataset):
 
     def plan(self, epoch: int = 0) -> Plan:
         """An epoch's global batches as indices, with no Ray and no sample read."""
-        if isinstance(self._order.sampler, StreamLanes):
-            raise ArgumentTypeError("A stream has no indices, and so no plan.")
         epoch, drop = arguments.integer("epoch", epoch), self._last_batch == "drop"
-        return PicturedPlan(self._order, epoch, drop, self._pipeline.source)
+        return PicturedPlan(self._order.sampling(), epoch, drop, self._source)
 
     def show(self, n: int = 16) -> Image:
         """A Pillow image of the first `n` transformed samples, with their labels and boxes.
@@ -211,7 +195,7 @@ class Loader(TrainDataset):
         from raydl.display import grid
 
         n = arguments.integer("n", n, 1)
-        return grid.draw(self._consumer(grid.sketching(self._whole(), n)), n)
+        return grid.draw(self._whole(), n, getattr(self._source, "classes", []))
 
     def streaming_split(
         self, n: int, *, equal: bool = True, locality_hints: Sequence[str] | None = None
@@ -226,14 +210,13 @@ class Loader(TrainDataset):
         if len(nodes) != n:
             raise ArgumentError(f"locality_hints names {len(nodes)} nodes for {n} shards.")
         parts, sharing = self._slices(n), Counter(nodes)
-        # Ranks of a stream that all read every lane have nothing to tell each other.
-        alone = self._pipeline.is_stream and 1 in (parts[0].count, parts[0].lanes)
-        name = None if alone else _coordinator_name()
-        assignments = [self._assign(parts[r], r, n, sharing[nodes[r]], name) for r in range(n)]
-        if self._pipeline.is_stream and name:
+        name = _coordinator_name() if self._order.uses_coordinator(parts[0]) else None
+        specs = [self._spec(Rank(r, n, parts[r]), sharing[nodes[r]], name) for r in range(n)]
+        if not self._order.has_indices and (link := link_for(specs[0])):
             # Held here, it outlives the first rank to finish, whose lanes the others ask about.
-            self._links.append(link_for(assignments[0]))
-        return list(map(self._shard, assignments))
+            link.connect()
+            self._links.append(link)
+        return list(map(self._shard, specs))
 
     def iterator(self) -> Shard:
         """One shard of whole global batches."""
@@ -244,7 +227,7 @@ class Loader(TrainDataset):
 
         It starts no Ray. Where none runs, it reads with threads in this process.
         """
-        if self._pipeline.is_stream:
+        if not self._order.has_indices:
             raise ArgumentError(
                 "The ranks of a stream must tell each other where it ends, so they need "
                 "streaming_split() or Ray Train, not shard()."
@@ -253,8 +236,8 @@ class Loader(TrainDataset):
         if arguments.integer("rank", rank) >= world_size:
             raise ArgumentError(f"rank must be below world_size, {world_size}, but is {rank}.")
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-        spec = self._assign(self._slices(world_size)[rank], rank, world_size, neighbours, None)
-        return self._shard(replace(spec, may_start_ray=False))
+        own = Rank(rank, world_size, self._slices(world_size)[rank])
+        return self._shard(replace(self._spec(own, neighbours, None), may_start_ray=False))
 
     def to_ray_dataset(self, epoch: int = 0) -> Dataset:
         """An epoch's samples, transformed and in order, as a lazy Ray dataset."""
@@ -277,12 +260,13 @@ class Loader(TrainDataset):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_consumers": None, "_links": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _consumers=weakref.WeakSet())
-        self._own.spec = self._whole()  # A copy has a coordinator of its own.
+        if self._own.link:  # A copy has a coordinator of its own.
+            self._own.link.name = _coordinator_name()
 
     def _slices(self, world_size: int) -> list[Slice]:
         batch_size = self._order.batch_size
@@ -300,45 +284,26 @@ class Loader(TrainDataset):
                 f"{batch_size // count} rows and some one more. Weight the loss by "
                 "batch.global_size, or choose a multiple."
             )
-        self._order.sampler._check_world(batch_size, count)
-        if self._order.sampler._lanes > 1 and count > 1 and self._slicing == "strided":
-            warn('With slicing="strided", every rank reads the chunks of all lanes.')
+        self._order.check_world(count, self._slicing)
         return [self._slice(rank // self._replicas, count) for rank in range(world_size)]
 
     def _slice(self, number: int, count: int) -> Slice:
-        batch_size, lanes = self._order.batch_size, self._order.sampler._lanes
+        batch_size, lanes = self._order.batch_size, self._order.lanes
         return Slice(number, count, batch_size, self._slicing, self._last_batch, lanes)
 
     def _whole(self) -> ShardSpec:
-        name = (
-            None
-            if self._readers.per_shard == 0 or self._pipeline.is_stream
-            else _coordinator_name()
-        )
-        return self._assign(self._slice(0, 1), 0, 1, 1, name)
+        part = self._slice(0, 1)
+        plans_apart = self._readers.per_shard != 0 and self._order.uses_coordinator(part)
+        return self._spec(Rank(0, 1, part), 1, _coordinator_name() if plans_apart else None)
 
-    def _assign(
-        self, part: Slice, rank: int, world_size: int, neighbours: int, coordinator: str | None
-    ) -> ShardSpec:
-        return ShardSpec(
-            self._pipeline,
-            self._order,
-            self._readers,
-            part,
-            rank,
-            world_size,
-            neighbours,
-            coordinator,
-            name=self.name or "loader",
-        )
-
-    def _consumer(self, spec: ShardSpec) -> Consumer:
-        return (StreamConsumer if self._pipeline.is_stream else Consumer)(spec)
+    def _spec(self, rank: Rank, neighbours: int, coordinator: str | None) -> ShardSpec:
+        name = self.name or "loader"
+        return ShardSpec(self._pipeline, self._readers, rank, neighbours, coordinator, name=name)
 
     def _shard(self, spec: ShardSpec) -> Shard:
         from raydl.integrations.ray_data.shard import Shard
 
-        consumer = self._consumer(spec)
+        consumer = Consumer(spec)
         self._consumers.add(consumer)
         return Shard(consumer)
 

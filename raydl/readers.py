@@ -48,11 +48,11 @@ class Readers:
         arguments.integer("prefetch", self.prefetch, 1)
         if not arguments.number("timeout", self.timeout, 0):
             raise ArgumentError("timeout must be above 0 seconds.")
-        if self._cache_bytes and self.device == "gpu":
+        if cache_bytes(self) and self.device == "gpu":
             raise ArgumentError('The cache is for CPU readers. Leave out cache, or device="gpu".')
         if self.resources is not None:
             self._check_resources()
-        if self.device == "gpu" and self._is_spread and not self._reserved.get("GPU"):
+        if self.device == "gpu" and is_spread(self) and not reserved(self).get("GPU"):
             raise ArgumentError('Spread GPU readers need a share, like resources={"GPU": 0.5}.')
 
     def _check_resources(self) -> None:
@@ -63,30 +63,31 @@ class Readers:
         if self.placement == "local":
             raise ArgumentError('Local readers reserve nothing. Set placement="spread" as well.')
 
-    @property
-    def _cache_bytes(self) -> int:
-        return (
-            0 if self.cache is None else arguments.byte_size("cache", self.cache, _SMALLEST_CACHE)
-        )
 
-    @property
-    def _is_spread(self) -> bool:
-        return self.placement == "spread" and self.per_shard != 0
+def cache_bytes(readers: Readers) -> int:
+    size = readers.cache
+    return 0 if size is None else arguments.byte_size("cache", size, _SMALLEST_CACHE)
 
-    @property
-    def _reserved(self) -> dict[str, float]:
-        """By each spread reader."""
-        return dict(self.resources or {"CPU": 1})
 
-    def _count(self, room: int, on_gpu: bool) -> int:
-        """How many readers a shard gets that has `room` cores, or places for spread readers."""
-        if self.per_shard is not None:
-            return self.per_shard
-        if on_gpu or self._is_spread:
-            return min(room, _MOST_DEFAULT_GPU_READERS if on_gpu else _MOST_DEFAULT_READERS)
-        # Processes scale best, but each holds its own copy of torch and DALI.
-        return room // -(-room // _MOST_DEFAULT_READERS)
+def is_spread(readers: Readers) -> bool:
+    return readers.placement == "spread" and readers.per_shard != 0
 
-    def _threads(self, room: int, count: int) -> int:
-        cores = int(self._reserved.get("CPU", 1)) if self._is_spread else room // count
-        return self.threads or max(cores, 1)
+
+def reserved(readers: Readers) -> dict[str, float]:
+    """By each spread reader."""
+    return dict(readers.resources or {"CPU": 1})
+
+
+def reader_count(readers: Readers, room: int, on_gpu: bool) -> int:
+    """For a shard that has `room` cores, or that many places for spread readers."""
+    if readers.per_shard is not None:
+        return readers.per_shard
+    if on_gpu or is_spread(readers):
+        return min(room, _MOST_DEFAULT_GPU_READERS if on_gpu else _MOST_DEFAULT_READERS)
+    # Processes scale best, but each holds its own copy of torch and DALI.
+    return room // -(-room // _MOST_DEFAULT_READERS)
+
+
+def thread_count(readers: Readers, room: int, count: int) -> int:
+    cores = int(reserved(readers).get("CPU", 1)) if is_spread(readers) else room // count
+    return readers.threads or max(cores, 1)

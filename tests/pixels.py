@@ -1,4 +1,4 @@
-"""Runs transforms on single samples, by either renderer."""
+"""Runs transforms on single samples, by either back end."""
 
 import io
 
@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
+from raydl.core.columns import Columns
 from raydl.core.failure import Failure
 from raydl.imaging.backends.graph import GraphBackend
 from raydl.imaging.backends.reference import ReferenceBackend
@@ -20,7 +21,8 @@ on_both_paths = pytest.mark.parametrize("path", ["cpu", "graph", pytest.param("g
 def apply(steps, samples, path="cpu"):
     """Each sample's key is its number."""
     renderer = ReferenceBackend() if path == "cpu" else GraphBackend(0 if path == "gpu" else None)
-    results = Chain(steps).run(list(samples), np.arange(len(samples)), renderer.render)
+    columns, keys = Columns.of_rows(list(samples)), np.arange(len(samples))
+    results = Chain(steps).run(columns, keys, renderer.render).rows()
     for result in results:
         if isinstance(result, Failure):
             raise result.error

@@ -16,12 +16,11 @@ import pytest
 
 import raydl
 from raydl import sources
-from raydl.formats import tfrecord
+from raydl.formats import framing, tfrecord
 from raydl.imaging.encoded import read_header
-from raydl.sources import tfrecord as tfrecord_source
 from raydl.storage import index_cache
+from testbed.writers import write_parquet, write_tar, write_tfrecord
 from tests.support import REPOSITORY, encode, loader, photo
-from tests.writers import write_parquet, write_tar, write_tfrecord
 
 RECORDS = [{"n": (n, "int"), "text": (b"x" * n, "byte")} for n in range(5)]
 MEMBERS = [{"cls": n, "txt": "x" * n} for n in range(5)]
@@ -142,7 +141,7 @@ def test_cut_and_compressed_files_are_refused(tmp_path):
         (sources.TFRecord, whole_record[:-1], r"cut off: the record at offset \d+"),
         (
             sources.TFRecord,
-            length + struct.pack("<I", tfrecord.checksum(length)),
+            length + struct.pack("<I", framing.checksum(length)),
             f"claims {1 << 60}",
         ),
         (sources.TFRecord, gzip.compress(whole_record), "gzip.*Stream"),
@@ -205,8 +204,8 @@ def test_fuzzed_image_headers():
 
 
 def test_an_index_is_cached_and_rebuilt_when_stale_or_damaged(tmp_path, cache, monkeypatch):
-    scans, scan = [], tfrecord_source._scan
-    monkeypatch.setattr(tfrecord_source, "_scan", lambda *given: scans.append(1) or scan(*given))
+    scans, scan = [], tfrecord._scan
+    monkeypatch.setattr(tfrecord, "_scan", lambda *given: scans.append(1) or scan(*given))
     path = write_tfrecord(tmp_path / "a.tfrecord", RECORDS)
 
     def opened():

@@ -9,6 +9,7 @@ import pytest
 import raydl
 from raydl import samplers, sources
 from raydl import transforms as T
+from testbed.writers import write_all, write_tar, write_tfrecord
 from tests.streams import numbers, stream, write_numbers
 from tests.support import (
     AUGMENT,
@@ -21,7 +22,6 @@ from tests.support import (
     shards,
     write_photos,
 )
-from tests.writers import write_all, write_tar, write_tfrecord
 
 BAD = [3, 4, 11]
 

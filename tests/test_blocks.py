@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 import raydl
 from raydl import collate, samplers, sources
 from raydl import transforms as T
+from raydl.formats.chunks import Chunks
+from raydl.formats.user_data import FunctionData
 from raydl.order import lanes
-from raydl.samplers.blocks import Chunks
+from raydl.samplers.base import schedule_of
+from testbed.writers import write_parquet
 from tests.support import global_batches, loader, rows, shards
-from tests.writers import write_parquet
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +31,12 @@ def sorted_rows(tmp_path_factory):
     return sources.Parquet(root), sum(file.stat().st_size for file in root.iterdir())
 
 
+class ChunkedRange(FunctionData):
+    def __init__(self, sizes):
+        super().__init__(int, sum(sizes), None)
+        self.chunks = lambda: Chunks(np.array(sizes))
+
+
 @given(
     st.lists(st.integers(0, 40), min_size=1, max_size=30).filter(any),
     st.integers(1, 20),
@@ -38,9 +46,10 @@ def sorted_rows(tmp_path_factory):
 )
 def test_every_sample_once_and_only_the_last_step_short(sizes, batch_size, count, buffer, shuffle):
     count = count and min(count, batch_size)
-    sampler = samplers.Blocks(shuffle, buffer, count)._bind(Chunks(np.array(sizes)), batch_size)
+    data = ChunkedRange(sizes)
+    sampler = schedule_of(samplers.Blocks(shuffle, buffer, count), data, batch_size)
     epoch = samplers.Epoch(1, sum(sizes), batch_size, 0)
-    batches = [sampler.batch(epoch, step) for step in range(sampler.num_steps(epoch))]
+    batches = [sampler.batches(epoch, n, n + 1)[0].indices for n in range(sampler.num_steps(epoch))]
     assert sorted(np.concatenate(batches)) == list(range(sum(sizes)))
     assert {len(batch) for batch in batches[:-1]} <= {batch_size}
 
@@ -82,7 +91,7 @@ def test_ranks_together_read_little_more_than_the_data(sorted_rows, world, scram
     epochs = 3  # Several, since the last step already fetches for the next epoch.
     for shard in ranks * epochs:
         for _ in shard:
-            assert len(shard._consumer._feed.pool._reader.context._chunks) <= 5 * 16 // world
+            assert len(shard._consumer._prefetcher.pool._reader.context._chunks) <= 5 * 16 // world
     assert 0.8 < sum(shard.metrics()["bytes_read"] for shard in ranks) / stored / epochs < 1.3
 
 

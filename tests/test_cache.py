@@ -16,6 +16,7 @@ from raydl import sources
 from raydl import transforms as T
 from raydl.imaging import cache as cache_module
 from raydl.imaging.cache import Cache
+from raydl.readers import cache_bytes
 from tests.support import (
     AUGMENT,
     encode,
@@ -169,7 +170,7 @@ def test_a_cache_without_decode_warns(photos):
 
 def test_sizes():
     sizes = {"8GB": 8e9, "1.5 GiB": 1.5 * 2**30, "500m": 5e8, 10**9: 1e9, 8e9: 8e9}
-    assert {text: raydl.Readers(cache=text)._cache_bytes for text in sizes} == sizes
+    assert {text: cache_bytes(raydl.Readers(cache=text)) for text in sizes} == sizes
     for wrong in ("lots", 8, True, "-1GB"):
         with pytest.raises(ValueError, match='"8GB"'):
             raydl.Readers(cache=wrong)

@@ -15,8 +15,8 @@ import pytest
 from PIL import Image
 
 from raydl.cli import main
+from testbed.writers import write_tar, write_tfrecord
 from tests.support import encode, photo, real_data
-from tests.writers import write_tar, write_tfrecord
 
 FILES = [encode(photo(30 + n, 50, n)) for n in range(9)]
 FILES[4] = FILES[4][:-300]

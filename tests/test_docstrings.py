@@ -19,8 +19,8 @@ import torchvision.transforms.v2
 
 import raydl
 from raydl import collate, samplers, sources, transforms
+from testbed.writers import write_parquet, write_tar, write_tfrecord
 from tests.support import AUGMENT, encode, loader, photo, write_photos
-from tests.writers import write_parquet, write_tar, write_tfrecord
 
 PUBLIC = {
     name: getattr(module, name)

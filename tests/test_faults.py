@@ -13,8 +13,8 @@ import pytest
 import ray
 
 import raydl
-from benchmarks.kills import actor_pids, kill_and_compare
 from raydl import samplers, sources
+from testbed.kills import actor_pids, kill_and_compare
 from tests.streams import numbers, split, stream, write_numbers
 from tests.support import AUGMENT, eventually, loader, no_actors, rows
 

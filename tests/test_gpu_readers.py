@@ -8,13 +8,15 @@ import pytest
 import torch
 
 import raydl
-from benchmarks.kills import actor_pids
 from raydl import collate, samplers, sources
 from raydl import transforms as T
 from raydl.imaging.backends.gpu import GpuBackend
 from raydl.imaging.backends.graph import GraphBackend
 from raydl.runtime import devices
+from raydl.runtime.gpu import Gpu
+from testbed.kills import actor_pids
 from tests.pixels import assert_close
+from tests.stand_ins import StandInGpu
 from tests.support import AUGMENT, GPU, encode, eventually, loader, no_actors, photo
 
 NORMALIZED = [*AUGMENT, T.Normalize((0.4, 0.5, 0.6), (0.2, 0.3, 0.25))]
@@ -24,7 +26,7 @@ without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a
 @pytest.fixture
 def stand_in(monkeypatch):
     monkeypatch.setattr(
-        devices, "reader_gpu", lambda a, _: None if a.readers.device == "cpu" else "cpu"
+        devices, "reader_gpu", lambda a, _: None if a.readers.device == "cpu" else StandInGpu()
     )
 
 
@@ -78,13 +80,24 @@ def test_numpy_batches_come_to_the_host(photos, device):
 def test_actors_hand_over_the_same_bytes_through_seeks_and_deaths(
     cluster, photos, device, monkeypatch
 ):
-    from raydl.runtime.transport.cuda_ipc import Inbox, Parcel
+    from raydl.runtime.transport.cuda_ipc import CudaChannel, Extent
 
-    lend = Inbox.lend
-    monkeypatch.setattr(Inbox, "lend", lambda own: lend(own) or pytest.fail("no buffer is free"))
-    routes, collect = set(), Inbox.collect
+    lend = CudaChannel.lease
     monkeypatch.setattr(
-        Inbox, "collect", lambda *given: routes.update(map(type, given[2])) or collect(*given)
+        CudaChannel, "lease", lambda own: lend(own) or pytest.fail("no buffer is free")
+    )
+    routes, collect = set(), CudaChannel.receive
+    monkeypatch.setattr(
+        CudaChannel,
+        "receive",
+        lambda *given: (
+            routes.update(
+                (isinstance(h, Extent), h.overflow is not None)
+                for h in given[2]
+                if not isinstance(h, np.ndarray) or h.ndim == 4
+            )
+            or collect(*given)
+        ),
     )
     options = {"sampler": samplers.Blocks(lanes=2)}  # Both readers have a part of each batch.
     shard, alone = shard_of(photos, per_shard=2, **options), shard_of(photos, **options)
@@ -95,17 +108,19 @@ def test_actors_hand_over_the_same_bytes_through_seeks_and_deaths(
     shard.set_epoch(1)
     held += images(shard, device)
     assert_same(held, images(alone, device) + images(alone, device))
-    assert routes == {Parcel}
+    assert routes == {(True, False)}
     assert (shard.metrics()["restarts"], shard.metrics()["fallback"]) == (1, None)
     shard.close()
     eventually(no_actors)
 
 
 def test_where_ipc_fails_batches_go_through_the_host(cluster, photos, device, monkeypatch):
-    from raydl.runtime.transport.cuda_ipc import Inbox
+    from raydl.runtime.transport.cuda_ipc import CudaChannel
 
-    lend = Inbox.lend
-    monkeypatch.setattr(Inbox, "lend", lambda own: lend(own)._replace(open=open, address=("/no",)))
+    lend = CudaChannel.lease
+    monkeypatch.setattr(
+        CudaChannel, "lease", lambda own: lend(own)._replace(open=open, address=("/no",))
+    )
     shard, alone = shard_of(photos, per_shard=1), shard_of(photos)
     with pytest.warns(raydl.RaydlWarning, match="host memory: CUDA IPC fails.*FileNotFoundError"):
         assert_same(images(shard, device), images(alone, device))
@@ -117,7 +132,7 @@ def test_where_ipc_fails_batches_go_through_the_host(cluster, photos, device, mo
 @without_a_gpu
 def test_where_the_decode_fails_auto_uses_the_cpu(cluster, photos, monkeypatch):
     expected = images(shard_of(photos, "cpu"))
-    monkeypatch.setattr(devices, "reader_gpu", lambda *_: "cuda:0")
+    monkeypatch.setattr(devices, "reader_gpu", lambda *_: Gpu("cuda:0"))
     shard = shard_of(photos, "auto", per_shard=1)
     with pytest.warns(raydl.RaydlWarning, match="use the CPU. DALI cannot decode on cuda:0"):
         assert_same(images(shard), expected)
@@ -132,7 +147,7 @@ def test_the_check_notices_wrong_pixels(monkeypatch):
     tensors = GpuBackend._tensors
     monkeypatch.setattr(GpuBackend, "_tensors", lambda *given: [t.flip(2) for t in tensors(*given)])
     with pytest.raises(raydl.RaydlError, match="differs from the CPU's"):
-        GpuBackend("cpu", 1).check()
+        StandInGpu().backend(1).check()
 
 
 def test_a_bad_image_is_replaced_but_a_failing_gpu_is_raised(device, monkeypatch):
@@ -166,9 +181,9 @@ def test_no_gpu_is_an_error_before_anything_starts(photos):
 @pytest.mark.parametrize(
     ("options", "consumer", "expected"),
     [
-        ({}, torch.device("cuda", 3), "cuda:3"),
+        ({}, "cuda:3", "cuda:3"),
         ({}, "cuda", "cuda:2"),
-        ({}, 1, "cuda:1"),
+        ({}, "cuda:1", "cuda:1"),
         ({}, "cpu", None),
         ({"transform": []}, "cuda:3", None),
         ({"transform": [T.Decode(), T.Map(dict)]}, "cuda:3", None),
@@ -187,17 +202,17 @@ def test_which_gpu_the_readers_use(photos, monkeypatch, options, consumer, expec
     spec = loader(photos, 8, **{"transform": AUGMENT, **options})._own.spec
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
-    assert devices.reader_gpu(spec, consumer) == expected
+    assert devices.reader_gpu(spec, consumer) == (expected and Gpu(expected))
 
 
 def test_cpu_readers_leave_normalizing_to_the_device(photos, monkeypatch):
     from raydl.batching import upload
 
-    sent, place = set(), upload.place
+    sent, place = set(), upload.Upload.place
     monkeypatch.setattr(
-        upload,
+        upload.Upload,
         "place",
-        lambda v, *rest: sent.add((v.ndim, type(v), str(v.dtype))) or place(v, *rest),
+        lambda own, v: sent.add((v.ndim, type(v), str(v.dtype))) or place(own, v),
     )
     first, *_ = images(shard_of(photos, "cpu"), "meta")
     assert (first.device.type, first.dtype) == ("meta", torch.float32)

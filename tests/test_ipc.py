@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.host_memory import HostMemory
+
 PACKAGE = Path(__file__).parent.parent / "raydl" / "runtime"
 sys.path.append(str(PACKAGE))  # Past raydl/__init__.py, and all that it imports.
-from transport.cuda_ipc import Inbox, Outbox, Parcel  # noqa: E402
+from transport.cuda_ipc import CudaChannel, CudaMemory, CudaSender  # noqa: E402
 from transport.slots import Slots  # noqa: E402
 
 sys.path.pop()
@@ -80,12 +82,17 @@ def batch(number, rows=8, device="cpu"):
     return [images.to(device), torch.rand(rows, 5, generator=chance).to(device).T]
 
 
+def memory(device):
+    return HostMemory() if device == "cpu" else CudaMemory(torch.cuda.Stream(device))
+
+
 def write(pipe, device):
-    outbox = Outbox()
+    own = memory(device)
+    sender = CudaSender(own)
     while True:
-        loan, number, rows = pipe.recv()
-        sent = outbox.send(loan, batch(number, rows, device))
-        pipe.send([each if isinstance(each, Parcel) else each.numpy() for each in sent])
+        lease, number, rows = pipe.recv()
+        with own.on_stream():
+            pipe.send(sender.send(lease, batch(number, rows, device)))
 
 
 class Writer:
@@ -96,42 +103,42 @@ class Writer:
         self.process.start()
         theirs.close()
 
-    def ask(self, loan, number, rows=8):
-        self.pipe.send((loan, number, rows))
-        return loan
+    def ask(self, lease, number, rows=8):
+        self.pipe.send((lease, number, rows))
+        return lease
 
     def answer(self):
-        return [
-            each if isinstance(each, Parcel) else torch.tensor(each) for each in self.pipe.recv()
-        ]
+        return self.pipe.recv()
 
 
 def same(tensors, expected):
-    return all(a.cpu().equal(b) for a, b in zip(tensors, expected, strict=True))
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return all(torch.as_tensor(a).cpu().equal(b) for a, b in zip(tensors, expected, strict=True))
 
 
 @on_each_device
 def test_batches_cross_unharmed_whatever_the_writer_does(device):
-    inbox, writer = Inbox(device, slots=3), Writer(device)
-    loans, held = [writer.ask(inbox.lend(), number) for number in range(3)], []
-    assert inbox.lend() is None
+    channel, writer = CudaChannel(memory(device), slots=3), Writer(device)
+    leases, held = [writer.ask(channel.lease(), number) for number in range(3)], []
+    assert channel.lease() is None
     for number in range(3, 40):
         sent = writer.answer()
-        assert all(isinstance(each, Parcel) for each in sent)
-        held.append(inbox.collect(loans[number - 3], sent))
-        loans.append(writer.ask(inbox.lend(), number))
-    assert len({loan.address for loan in loans}) == 3
+        assert all(each.overflow is None for each in sent)
+        held.append(channel.receive(leases[number - 3], sent))
+        leases.append(writer.ask(channel.lease(), number))
+    assert len({lease.address for lease in leases}) == 3
 
-    inbox.recall()  # Three calls are still under way. The large batch outgrows the buffers, once.
+    channel.recall()  # Three calls are still under way. The large batch outgrows the buffers, once.
     routes = []
     for number in range(4):
-        loan = writer.ask(inbox.lend(), number, rows=1000)
+        lease = writer.ask(channel.lease(), number, rows=1000)
         sent = [writer.answer() for _ in range(1 if number else 4)][-1]
-        routes.append(type(sent[0]))
-        assert same(inbox.collect(loan, sent), batch(number, 1000))
-    assert routes == [torch.Tensor, Parcel, Parcel, Parcel]
+        routes.append(sent[0].overflow is None)
+        assert same(channel.receive(lease, sent), batch(number, 1000))
+    assert routes == [False, True, True, True]
 
-    freeing = inbox.close(writer.process.pid)
+    freeing = channel.close(writer.process.pid)
     freeing.join(0.3)
     assert freeing.is_alive()
     writer.process.kill()
@@ -142,8 +149,8 @@ def test_batches_cross_unharmed_whatever_the_writer_does(device):
 
 
 def lend_and_wait(pipe, device):
-    inbox = Inbox(device, slots=1)
-    pipe.send(inbox.lend())
+    channel = CudaChannel(memory(device), slots=1)
+    pipe.send(channel.lease())
     pipe.recv()
 
 
@@ -153,7 +160,7 @@ def test_a_writer_outlives_its_consumer(device):
     pipe, theirs = context.Pipe()
     consumer = context.Process(target=lend_and_wait, args=(theirs, device), daemon=True)
     consumer.start()
-    loan, outbox = pipe.recv(), Outbox()
-    before = outbox.send(loan, batch(0, device=device))
+    lease, sender = pipe.recv(), CudaSender(memory(device))
+    before = sender.send(lease, batch(0, device=device))
     consumer.kill(), consumer.join()
-    assert outbox.send(loan, batch(1, device=device)) == before
+    assert sender.send(lease, batch(1, device=device)) == before

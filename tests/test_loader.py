@@ -9,6 +9,7 @@ import raydl
 from raydl import samplers
 from raydl import transforms as T
 from raydl.core.buffers import BufferPool
+from raydl.readers import reader_count, thread_count
 from tests.support import AUGMENT, loader, rows, run_script
 
 
@@ -149,8 +150,8 @@ def test_bad_reader_settings(options):
 
 def test_default_readers_use_the_cores_without_exceeding_them():
     for cores in range(1, 200):
-        count = raydl.Readers()._count(cores, on_gpu=False)
-        threads = raydl.Readers()._threads(cores, count)
+        count = reader_count(raydl.Readers(), cores, on_gpu=False)
+        threads = thread_count(raydl.Readers(), cores, count)
         assert count <= 8 and 0.75 * cores <= count * threads <= cores
 
 

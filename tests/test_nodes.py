@@ -14,6 +14,7 @@ import raydl
 from examples import resume
 from raydl import sources
 from raydl.runtime import devices
+from tests.stand_ins import StandInGpu
 from tests.streams import write_numbers
 from tests.support import (
     AUGMENT,
@@ -143,7 +144,7 @@ def test_gpu_readers_see_their_worker_s_gpus_and_reserve_none(nodes, monkeypatch
     @ray.remote(num_gpus=2, num_cpus=0)
     class GpuWorker:
         def read(self, shard):
-            devices._gpu_here = lambda _: "cpu"
+            devices._gpu_here = lambda _: StandInGpu()
             (batch,) = shard.iter_batches()
             return dict(batch), os.environ["CUDA_VISIBLE_DEVICES"], shard.metrics()["fallback"]
 
@@ -154,7 +155,7 @@ def test_gpu_readers_see_their_worker_s_gpus_and_reserve_none(nodes, monkeypatch
     assert (seen["visible"][0], seen["held"][0], fallback) == (visible, "[]", None)
     ray.kill(worker)
 
-    monkeypatch.setattr(devices, "_first_gpu", lambda: "cpu")
+    monkeypatch.setattr(devices, "_first_gpu", StandInGpu)
     spread = raydl.Readers(device="gpu", per_shard=1, placement="spread", resources={"GPU": 1})
     with loader(Environment(), 1, readers=spread) as made:
         with pytest.warns(raydl.RaydlWarning, match="host memory: they are spread"):

@@ -8,11 +8,11 @@ import threading
 import pytest
 
 import raydl
-from benchmarks import s3
 from raydl import samplers, sources
 from raydl.storage import retries
+from testbed import s3
+from testbed.writers import TFRECORD_COLUMNS, write_all
 from tests.support import AUGMENT, loader, rows
-from tests.writers import TFRECORD_COLUMNS, write_all
 
 KINDS = {
     "photos": sources.ImageFolder,
@@ -53,9 +53,9 @@ def test_the_same_batches_and_states_as_from_disk(server, proxy, kind):
     for remote in (by_uri, by_filesystem):
         assert epoch(remote) == epoch(local)
         assert loader(remote, 8).state_dict() == loader(local, 8).state_dict()
-        assert s3.SECRET_KEY not in repr(remote) + remote._file(0) and "s3://bucket/" in repr(
-            remote
-        )
+        assert s3.SECRET_KEY not in repr(remote) + remote._data.file_of(
+            0
+        ) and "s3://bucket/" in repr(remote)
 
 
 def test_globs_ranges_and_tables(proxy, photos):

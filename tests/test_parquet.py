@@ -13,8 +13,8 @@ import torch
 import raydl
 from raydl import collate, samplers, sources
 from raydl import transforms as T
+from testbed.writers import write_parquet
 from tests.support import loader
-from tests.writers import write_parquet
 
 NAN, NO_TIME = math.nan, np.iinfo(np.int64).min
 NOON = datetime.datetime(1970, 1, 2, 12)
@@ -203,7 +203,7 @@ def test_damaged_files(tmp_path):
 
 
 def test_scattered_reads_of_large_data_warn_and_stay_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr("raydl.sources.sampling.CHUNK_BYTES_KEPT", 20_000)
+    monkeypatch.setattr("raydl.runtime.ordering.CHUNK_BYTES_KEPT", 20_000)
     monkeypatch.setattr("raydl.storage.context.CHUNK_BYTES_KEPT", 20_000)
     source = sources.Parquet(
         write_parquet(tmp_path / "a.parquet", {"x": range(20_000)}, row_group_size=1000)
@@ -212,4 +212,4 @@ def test_scattered_reads_of_large_data_warn_and_stay_bounded(tmp_path, monkeypat
         made = loader(source, 500, sampler=samplers.Shuffled())
     batch = next(iter(made))
     assert batch["x"].equal(batch.indices)
-    assert len(made._own._feed.pool._reader.context._chunks) <= 2
+    assert len(made._own._prefetcher.pool._reader.context._chunks) <= 2

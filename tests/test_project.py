@@ -13,12 +13,17 @@ LAYERS = [
     {"cli", "__main__"},
     {"loader"},
     {"display"},
-    {"ray_data"},
+    {"integrations"},
     {"runtime"},
-    {"reading"},
-    {"transforms", "collate"},
-    {"sources"},
-    {"samplers"},
+    {"samplers", "sources", "transforms", "collate"},
+    {"batching"},
+    {"order"},
+    {"imaging"},
+    {"formats"},
+    {"storage"},
+    {"batch", "readers"},
+    {"core"},
+    {"errors"},
 ]
 
 
@@ -48,18 +53,33 @@ print(raydl.__file__, len(list(loader.iterator())))
     assert output.split() == [str(tmp_path / "site/raydl/__init__.py"), "4"]
 
 
-def depth(module):
-    return next((n for n, layer in enumerate(LAYERS) if module in layer), len(LAYERS))
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("package", sorted(set().union(*LAYERS) | {"shared"}))
-def test_imports_point_down(package):
+def test_imports_point_down():
+    depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
     root = REPOSITORY / "raydl"
     for file in set(root.rglob("*.py")) - {root / "__init__.py"}:
         own = file.relative_to(root).parts[0].removesuffix(".py")
-        if own != package and not (package == "shared" and depth(own) == len(LAYERS)):
-            continue
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "raydl":
-                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert depth(name) >= depth(own), f"{file} imports {name}"
+        assert own in depth, f"{own} belongs to no layer"
+        for top, *rest in imports(file):
+            assert top != "raydl" or depth[rest[0]] >= depth[own], f"{file} imports {rest}"
+
+
+@pytest.mark.parametrize(
+    ("folder", "others"),
+    [
+        ("tests", {"benchmarks"}),
+        ("benchmarks", {"tests"}),
+        ("testbed", {"tests", "benchmarks"}),
+        ("raydl", {"tests", "benchmarks", "testbed", "examples"}),
+    ],
+)
+def test_tests_and_benchmarks_stay_apart(folder, others):
+    for file in (REPOSITORY / folder).rglob("*.py"):
+        assert not others & {top for top, *_ in imports(file)}, file

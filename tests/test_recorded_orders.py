@@ -84,8 +84,8 @@ def record_transform(name):
 
 def record_keys():
     made = sampler_cases.case("shuffled", seed=5)
-    ticket = made._own._live_feed().tickets.take(2, needed=True)[1]
-    keys = made._pipeline.sample_keys([ticket]).tolist()
+    rows = made._own._dispatcher.requests(2, needed=True).by_reader[0].rows
+    keys = rows.cut(1, 2).keys(5).tolist()
     return [keys, Draws(keys[0], 1, "cams.0.image").uniform()]
 
 

@@ -16,8 +16,8 @@ import torchvision
 import raydl
 from raydl import samplers, sources
 from raydl import transforms as T
+from testbed.writers import TFRECORD_COLUMNS, write_all
 from tests.support import AUGMENT, check_resumes_anywhere, global_batches, loader, rows, shards
-from tests.writers import TFRECORD_COLUMNS, write_all
 
 KINDS = ["folder", "tar", "tfrecord", "parquet", "table", "ray", "concat"]
 

@@ -6,8 +6,8 @@ import pytest
 
 import raydl
 from raydl import sources
+from testbed.writers import write_parquet, write_tar, write_tfrecord
 from tests.streams import numbers, stream
-from tests.writers import write_parquet, write_tar, write_tfrecord
 
 CSV = 'id,price,name\n1,2.5,plain\n2,3,"a, é"\n3,4.25,last\n'
 CLEAN = [

@@ -15,9 +15,9 @@ import raydl
 from examples import next_item
 from raydl import samplers, sources
 from raydl import transforms as T
+from testbed.writers import write_all, write_parquet
 from tests.streams import numbers, side_by_side, split, stream, write_numbers
 from tests.support import AUGMENT, IN_PROCESS, eventually, no_actors, rows
-from tests.writers import write_all, write_parquet
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(gets a filler|ends the stream)")
 
@@ -124,9 +124,9 @@ def test_overlap_gives_each_lane_all_files_in_its_own_order(tmp_path):
 
 def test_default_lanes(tmp_path):
     def lanes(name, counts):
-        return sources.Stream(write_numbers(tmp_path / name, counts), shuffle_buffer=0)._lane_count(
-            64
-        )
+        return sources.Stream(
+            write_numbers(tmp_path / name, counts), shuffle_buffer=0
+        )._data.lane_count(64)
 
     assert [lanes("one", [9]), lanes("even", [9] * 33), lanes("uneven", [160] + [9] * 32)] == [
         1,

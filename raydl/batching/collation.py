@@ -2,112 +2,84 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from raydl.batching.arrival import Arrival
-from raydl.batching.results import DeviceImages, PaddedBatch, Unscaled, Untouched
+from raydl.batching.results import ImageBatch, PaddedBatch, Untouched, on_host
 from raydl.batching.stacking import Mismatch, require_alike, stack
-from raydl.core import arguments, schema, tree
+from raydl.core import columns, tree
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Columns, PerSample, Samples, as_rows, join_leaves, rows_of
+from raydl.core.columns import Column, Columns, PerSample, rows_of
+from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
-from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.picture import Pixels, for_user
+from raydl.errors import ArgumentError
+from raydl.imaging.picture import for_user
 
-# A batch is collated whole, or in pieces by several readers and then once more when joined.
-Stage = Literal["whole", "piece", "joined"]
+# A batch is collated whole, or in pieces by its readers and then once more when they are joined.
+Phase = Literal["whole", "piece", "joined"]
 
 
-class Collator(ABC):
-    """Collates one field. Called on a list of samples, it is a torch `collate_fn`."""
+class Field(NamedTuple):
+    path: Path = ()
+    kind: Leaf | None = None  # From the schema, if that is known.
 
-    _row_by_row: ClassVar[bool] = False  # Whether its results for pieces can simply be joined.
 
-    @abstractmethod
-    def _collate(self, column: Any, pool: BufferPool) -> Any:
-        """`column` is an array, a `Jagged` or a `PerSample`."""
+class FieldCollator(NamedTuple):
+    """A collator as the engine sees it."""
 
-    def _suits(self, path: Path, value: Any) -> bool:
-        """Whether to take this field, when the collator was given whole samples."""
-        kind = value.kind if isinstance(value, Pixels) else schema.kind_of(value)
-        return isinstance(kind, schema.Image) or (
-            isinstance(kind, schema.Array) and bool(kind.shape)
-        )
-
-    def __call__(self, samples: Sequence[Any]) -> Any:
-        if not len(samples):
-            raise ArgumentError(f"{type(self).__name__} got an empty list; a batch needs a sample.")
-        pool, items = BufferPool(0), list(samples)
-        if isinstance(items[0], dict | tuple):
-            return Arrival().tensors(Collation(self)(items, pool))
-        return Arrival().tensors(self._collate(PerSample(items), pool))
-
-    def __repr__(self) -> str:
-        return arguments.as_call(self)
+    collate: Callable[[Column, Field, BufferPool], Tree]
+    suits: Callable[[Path, object], bool]  # Whether to take a field, given whole samples.
+    row_by_row: bool = False  # Whether its results for pieces can simply be joined.
+    is_user_code: bool = False
 
 
 class Collation:
-    def __init__(self, collate: Any) -> None:
-        self.function = None
-        self._everywhere = collate if isinstance(collate, Collator) else None
-        self._by_field: list[tuple[Fields, Collator]] = []
-        if isinstance(collate, Mapping):
-            self._by_field = [(Fields(field), collator) for field, collator in collate.items()]
-            for field, collator in self._by_field:
-                if not isinstance(collator, Collator):
-                    raise ArgumentTypeError(
-                        f"collate[{field}] must be a collator, like Padded(), not {collator!r}."
-                    )
-        elif callable(collate) and not self._everywhere:
-            self.function = collate
-        elif collate is not None and not self._everywhere:
-            raise ArgumentTypeError(
-                f"collate must be a function of samples or a dict of collators, not {collate!r}."
-            )
-
-    @property
-    def is_default(self) -> bool:
-        return not (self.function or self._everywhere or self._by_field)
-
-    @property
-    def names_fields(self) -> bool:
-        return bool(self._by_field)
+    def __init__(
+        self,
+        by_field: Sequence[tuple[Fields, FieldCollator]] = (),
+        everywhere: FieldCollator | None = None,
+        function: Callable[[list[Any]], object] | None = None,
+    ) -> None:
+        self._by_field, self._everywhere, self.function = by_field, everywhere, function
+        self.collators = [own for _, own in by_field] + ([everywhere] if everywhere else [])
+        self.runs_user_code = function is not None or any(c.is_user_code for c in self.collators)
+        self._kinds: dict[Path, Leaf] = {}
 
     def only_stacks(self, images: Fields) -> bool:
         named = (collator for field, collator in self._by_field if field.may_overlap(images))
         collators = filter(None, (self._everywhere, *named))
-        return self.function is None and all(collator._row_by_row for collator in collators)
+        return self.function is None and all(collator.row_by_row for collator in collators)
 
-    def check(self, fields: Tree) -> None:
+    def check(self, fields: Schema) -> None:
+        """Refuse names that the schema lacks, and keep it for the collators."""
+        self._kinds = {_first_items(path): leaf for path, leaf in tree.leaves(fields)}
         for field, _ in self._by_field:
             try:
                 field.first(fields)
             except ArgumentError as error:
                 raise ArgumentError(f"collate: {error}") from None
 
-    def __call__(self, samples: Samples, pool: BufferPool, stage: Stage = "whole") -> Tree:
+    def only_regroups(self, samples: Columns) -> bool:
+        """Whether the samples are as good as collated, wherever they are cut into batches."""
+        return not (self.function or self.collators) and samples.is_flat
+
+    def __call__(self, samples: Columns, pool: BufferPool, phase: Phase = "whole") -> Columns:
         if self.function is None:
-            top = samples.fields if isinstance(samples, Columns) else PerSample(samples)
-            return self._gather(top, (), _Work(len(samples), pool, stage))
-        if stage == "piece":
-            return PerSample(as_rows(samples))
-        return Untouched(self.function([for_user(row) for row in as_rows(samples)]))
+            fields = self._gather(samples.fields, (), _Work(len(samples), pool, phase))
+        elif phase == "piece":
+            fields = PerSample(samples.rows())
+        else:
+            fields = Untouched(self.function([for_user(row) for row in samples.rows()]))
+        return Columns(fields, len(samples))
 
-    def join(self, pieces: list[Tree], length: int, pool: BufferPool) -> Samples:
-        """The pieces of a batch, ready for the "joined" stage."""
-        if self.function:
-            return join_leaves(pieces).values
-        return Columns(tree.combine(pieces, lambda _, parts: _join(parts, pool)), length)
-
-    def _gather(self, column: Any, path: Path, work: _Work) -> Tree:
+    def _gather(self, column: Tree, path: Path, work: _Work) -> Tree:
         try:
-            if collator := self._collator_for(path, column):
-                return work.run(collator, column)
+            if self.collators and (collator := self._collator_for(path, column)):
+                return work.run(collator, column, Field(path, self._kinds.get(_first_items(path))))
             if isinstance(column, PerSample):
                 column = _one_level_down(column)
             if not tree.is_branch(column):
@@ -119,34 +91,45 @@ class Collation:
         gathered = tree.rebuild(column, parts)
         return _with_masks(gathered) if isinstance(gathered, dict) else gathered
 
-    def _collator_for(self, path: Path, column: Any) -> Collator | None:
+    def _collator_for(self, path: Path, column: Tree) -> FieldCollator | None:
         for field, collator in self._by_field if path else ():
             if field.matching(path):
                 return collator
         if (
             self._everywhere
             and path
-            and not (tree.is_branch(column) or isinstance(column, Unscaled | DeviceImages))
+            and not (tree.is_branch(column) or isinstance(column, ImageBatch))
         ):
             (value,) = rows_of(column[:1], 1)
-            if not tree.is_branch(value) and self._everywhere._suits(path, value):
+            if not tree.is_branch(value) and self._everywhere.suits(path, value):
                 return self._everywhere
         return None
 
 
-class _Work:
-    def __init__(self, length: int, pool: BufferPool, stage: Stage) -> None:
-        self.length, self.pool, self.stage = length, pool, stage
+class _Work(NamedTuple):
+    length: int
+    pool: BufferPool
+    phase: Phase
 
-    def run(self, collator: Collator, column: Any) -> Any:
-        if self.stage == ("joined" if collator._row_by_row else "piece"):
+    def run(self, collator: FieldCollator, column: Tree, field: Field) -> Tree:
+        if self.phase == ("joined" if collator.row_by_row else "piece"):
             return column
         if tree.is_branch(column):
             column = PerSample(rows_of(column, self.length))
-        return collator._collate(column, self.pool)
+        return collator.collate(column, field, self.pool)
 
 
-def _one_level_down(column: PerSample) -> Any:
+def join_pieces(pieces: Sequence[Columns], pool: BufferPool) -> Columns:
+    """Ready for the "joined" phase."""
+    return columns.join(pieces, partial(_join_leaves, pool))
+
+
+def _first_items(path: Path) -> Path:
+    """A schema may show one item for a list of any length, but not so for a tuple sample."""
+    return (*path[:1], *(0 if isinstance(part, int) else part for part in path[1:]))
+
+
+def _one_level_down(column: PerSample) -> Tree:
     """A list of dicts as a dict of columns, and likewise for tuples and lists."""
     values = column.values
     require_alike(values, _outline, "structure", "Keep such a field whole with collate.List().")
@@ -156,13 +139,13 @@ def _one_level_down(column: PerSample) -> Any:
     return tree.rebuild(values[0], parts)
 
 
-def _outline(node: Any) -> Any:
+def _outline(node: Tree) -> object:
     if isinstance(node, dict):
         return set(node)
     return f"a sequence of {len(node)}" if tree.is_branch(node) else "a single value"
 
 
-def _with_masks(fields: dict[Any, Any]) -> dict[Any, Any]:
+def _with_masks(fields: dict[str, Tree]) -> dict[str, Tree]:
     flat = {}
     for name, value in fields.items():
         if not isinstance(value, PaddedBatch):
@@ -174,27 +157,24 @@ def _with_masks(fields: dict[Any, Any]) -> dict[Any, Any]:
     return flat
 
 
-def _join(parts: list[Any], pool: BufferPool) -> Any:
+def _join_leaves(pool: BufferPool, parts: list[Tree]) -> Tree:
     first = parts[0]
-    if any(isinstance(part, DeviceImages) for part in parts):
-        return _join_on_device(parts, pool)
-    if all(
-        type(p) is np.ndarray and p.dtype == first.dtype and p.shape[1:] == first.shape[1:]
-        for p in parts
-    ):
-        shape = (sum(map(len, parts)), *first.shape[1:])
-        return np.concatenate(parts, out=pool.empty(shape, first.dtype))
-    if all(isinstance(part, Unscaled) and part.levels == first.levels for part in parts):
-        images = _join([part.images for part in parts], pool)
-        return replace(first, images=images) if isinstance(images, np.ndarray) else images
-    return join_leaves([part.scale(pool) if isinstance(part, Unscaled) else part for part in parts])
-
-
-def _join_on_device(parts: list[Any], pool: BufferPool) -> Any:
+    if not any(isinstance(part, ImageBatch) for part in parts):
+        return columns.join_leaves(parts, pool)
+    forms = [isinstance(p, ImageBatch) and (p.levels, tuple(p.pixels.shape[1:])) for p in parts]
+    if forms.count(forms[0]) < len(parts):
+        return columns.join_leaves(
+            [part.finish_on_host(pool) if isinstance(part, ImageBatch) else part for part in parts]
+        )
+    pixels = [part.pixels for part in parts]
+    if any(isinstance(each, np.ndarray) for each in pixels):
+        hosted = list(map(on_host, pixels))
+        shape = (sum(map(len, hosted)), *hosted[0].shape[1:])
+        joined = pool.empty(shape, np.result_type(*hosted))
+        return replace(first, pixels=np.concatenate(hosted, out=joined))
     import torch
 
-    forms = [isinstance(p, DeviceImages) and (p.levels, p.images.shape[1:]) for p in parts]
-    if forms.count(forms[0]) < len(parts):
-        return _join([p.on_host() if isinstance(p, DeviceImages) else p for p in parts], pool)
-    device = max((part.images.device for part in parts), key=lambda each: each.type != "cpu")
-    return replace(parts[0], images=torch.cat([part.images.to(device) for part in parts]))
+    from raydl.core.cuda import on_loading_stream
+
+    with on_loading_stream(pixels[0].device):
+        return replace(first, pixels=torch.cat(pixels))

@@ -1,71 +1,81 @@
 """What collation makes besides plain columns."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from raydl.core.buffers import BufferPool
-from raydl.core.schema import is_tensor
 from raydl.imaging.ops import Levels
 from raydl.imaging.picture import apply_levels
 
+if TYPE_CHECKING:
+    import torch
+
 
 @dataclass(frozen=True)
-class Unscaled:
-    """uint8 images that become float32 on arrival, in the copy that is made there anyway."""
+class ImageBatch:
+    """Stacked images that lie on a GPU, or whose last change of levels is left to the consumer."""
 
-    images: np.ndarray
-    levels: Levels
+    pixels: np.ndarray | torch.Tensor
+    levels: Levels | None
     channel_axis: int  # Within one image.
 
-    def scale(self, pool: BufferPool) -> np.ndarray:
-        scaled = pool.empty(self.images.shape, np.float32)
-        for image, out in zip(self.images, scaled, strict=True):  # One image fits the CPU's cache.
+    @property
+    def nbytes(self) -> int:
+        return self.pixels.nbytes
+
+    def finish_on_host(self, pool: BufferPool) -> np.ndarray:
+        pixels = on_host(self.pixels)
+        if self.levels is None:
+            return pixels
+        scaled = pool.empty(pixels.shape, np.float32)
+        for image, out in zip(pixels, scaled, strict=True):  # One image fits the CPU's cache.
             apply_levels(image, self.levels, out, self.channel_axis)
         return scaled
 
-
-@dataclass(frozen=True)
-class DeviceImages:
-    """Images that a GPU reader has stacked, and that still await any change of levels."""
-
-    images: Any  # A torch tensor.
-    levels: Levels | None
-    channel_axis: int
-
-    def on_host(self) -> "np.ndarray | Unscaled":
-        images = self.images.cpu().numpy()
-        return images if self.levels is None else Unscaled(images, self.levels, self.channel_axis)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if not is_tensor(self.images):  # It only says where the tensor lies.
-            return DeviceImages, (self.images, self.levels, self.channel_axis)
-        # As an array, it crosses the object store without further copies.
-        return _from_host, (self.images.cpu().numpy(), self.levels, self.channel_axis)
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(self.finish_on_host(BufferPool(0)))
 
 
-def _from_host(images: np.ndarray, levels: Levels | None, axis: int) -> DeviceImages:
-    import torch
-
-    return DeviceImages(torch.tensor(images), levels, axis)
-
-
-@dataclass(frozen=True)
 class Untouched:
-    """The result of a user's collate function."""
+    """What a user's own collation has made."""
 
-    value: Any
-    size: int = 0  # In bytes, once it has travelled.
+    nbytes = 0  # Known once it has been packed for travel.
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 class PaddedBatch(NamedTuple):
+    """What `Padded` gives outside a dict. `mask` is True at real values.
+
+    Example:
+        values, mask = collate.Padded()([[1, 2], [3]])
+    """
+
     values: Any
     mask: Any
 
 
 class RaggedBatch(NamedTuple):
-    """Row `i` is `values[offsets[i] : offsets[i + 1]]`."""
+    """What `Ragged` gives. Row `i` is `values[offsets[i] : offsets[i + 1]]`.
+
+    Example:
+        values, offsets = collate.Ragged()([[1, 2], [3]])
+    """
 
     values: Any
     offsets: Any
+
+
+def on_host(pixels: np.ndarray | torch.Tensor) -> np.ndarray:
+    if isinstance(pixels, np.ndarray):
+        return pixels
+    from raydl.core.cuda import on_loading_stream
+
+    with on_loading_stream(pixels.device):
+        return pixels.cpu().numpy()

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from raydl.batching.results import DeviceImages, Unscaled
+from raydl.batching.results import ImageBatch
 from raydl.core import schema
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Jagged, PerSample
+from raydl.core.columns import Column, Jagged, PerSample
 from raydl.errors import ArgumentError
 from raydl.imaging.picture import DevicePixels, Picture, Pixels
 
@@ -24,7 +24,7 @@ class Mismatch(ArgumentError):
         self.item = item
         self.problem = problem
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Mismatch, (self.item, self.problem)
 
 
@@ -35,7 +35,7 @@ def require_alike(values: Sequence[Any], aspect: Callable[[Any], Any], what: str
             raise Mismatch(item, f"has {what} {aspect(value)}, but the first has {expected}. {fix}")
 
 
-def stack(column: Any, pool: BufferPool) -> Any:
+def stack(column: Column | ImageBatch, pool: BufferPool) -> Column | ImageBatch:
     if isinstance(column, Jagged):
         lengths = column.lengths
         if (lengths != lengths[0]).any():
@@ -66,11 +66,11 @@ def _stack_values(values: Sequence[Any], pool: BufferPool) -> Any:
     return _stack_arrays(arrays, values, pool)
 
 
-def _is_photo(value: Any) -> bool:
+def _is_photo(value: object) -> bool:
     return value.is_photo if isinstance(value, Pixels) else schema.is_pillow_image(value)
 
 
-def _says_numbers(value: Any, array: Any) -> bool:
+def _says_numbers(value: object, array: object) -> bool:
     """An empty list may just as well be one of strings."""
     return array is not None and not (isinstance(value, list) and not value)
 
@@ -85,7 +85,7 @@ def _stack_arrays(arrays: list[Any], values: Sequence[Any], pool: BufferPool) ->
     return widen_integers(np.stack(arrays, out=stacked))
 
 
-def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> Any:
+def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndarray | ImageBatch:
     require_alike(
         images,
         lambda image: "x".join(map(str, image.shape[:2])),
@@ -104,13 +104,16 @@ def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> Any:
     if len(tensors) == len(images):
         import torch
 
-        on_device = torch.stack(tensors).permute(0, *(axis + 1 for axis in axes))
-        return DeviceImages(on_device.contiguous(), levels, axes.index(2))
+        from raydl.core.cuda import on_loading_stream
+
+        with on_loading_stream(tensors[0].device):
+            on_device = torch.stack(tensors).permute(0, *(axis + 1 for axis in axes)).contiguous()
+        return ImageBatch(on_device, levels, axes.index(2))
     views = [image.array.transpose(axes) for image in images]
     stacked = pool.empty((len(views), *views[0].shape), views[0].dtype)
     for view, row in zip(views, stacked, strict=True):
         _copy_image(view, row)
-    return stacked if levels is None else Unscaled(stacked, levels, axes.index(2))
+    return stacked if levels is None else ImageBatch(stacked, levels, axes.index(2))
 
 
 def _copy_image(view: np.ndarray, out: np.ndarray) -> None:
@@ -122,7 +125,7 @@ def _copy_image(view: np.ndarray, out: np.ndarray) -> None:
         np.copyto(out, view)
 
 
-def as_pixels(value: Any) -> Pixels:
+def as_pixels(value: object) -> Pixels:
     if isinstance(value, Pixels):
         return value
     origin = Picture.of(value).origin

@@ -1,37 +1,62 @@
-"""Moves a batch to the caller's device, without making the caller or its GPU wait."""
+"""Moves a batch to its device, without making the caller or its GPU wait."""
 
-from functools import cache, lru_cache
-from typing import Any
+from contextlib import ExitStack
+from functools import lru_cache
+from typing import Self
 
 import numpy as np
 import torch
 
-from raydl.imaging.ops import Levels
+from raydl.core.cuda import loading_stream, on_loading_stream
 
 
-def place(value: np.ndarray | torch.Tensor, device: Any, pin_memory: bool) -> torch.Tensor:
-    device = torch.device(device)
-    on_host = isinstance(value, np.ndarray) or value.is_cpu
-    if on_host and (device.type == "cuda" or (pin_memory and torch.cuda.is_available())):
-        value = _pinned(value)
-    tensor = torch.tensor(value) if isinstance(value, np.ndarray) else value
-    if not (on_host and device.type == "cuda"):
-        return tensor.to(device)
-    # On a stream of its own, the copy overlaps the training step that is still running.
-    callers = torch.cuda.current_stream(device)
-    copying = _copy_stream(callers.device)
-    with torch.cuda.stream(copying):
-        tensor = tensor.to(callers.device, non_blocking=True)
-    callers.wait_stream(copying)
-    tensor.record_stream(callers)
-    return tensor
+class Upload:
+    """Any thread can make a batch's tensors, within `with`. Their user then calls `hand_over`."""
+
+    def __init__(self, device: torch.device, pin_for: torch.device | None) -> None:
+        """`pin_for` is the GPU in whose context host memory is pinned."""
+        self._device, self._pin_for = device, pin_for
+        self._made: list[torch.Tensor] = []
+        self._done: torch.cuda.Event | None = None
+        self._contexts = ExitStack()
+
+    def __enter__(self) -> Self:
+        if self._pin_for is not None:
+            self._contexts.enter_context(torch.cuda.device(self._pin_for))
+            self._contexts.enter_context(on_loading_stream(self._pin_for))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._device.type == "cuda":
+            self._done = loading_stream(self._device).record_event()
+        self._contexts.close()
+
+    def place(self, value: np.ndarray | torch.Tensor) -> torch.Tensor:
+        """Every tensor that the caller will get must pass through here."""
+        if self._pin_for is not None and (isinstance(value, np.ndarray) or value.is_cpu):
+            value = _pinned(value)
+        tensor = torch.tensor(value) if isinstance(value, np.ndarray) else value
+        tensor = tensor.to(self._device, non_blocking=self._device.type == "cuda")
+        self._made.append(tensor)
+        return tensor
+
+    def hand_over(self) -> None:
+        """Make the calling thread's stream wait for the tensors, and count as their user."""
+        if self._done is not None:
+            callers = torch.cuda.current_stream(self._device)
+            callers.wait_event(self._done)
+            for tensor in self._made:
+                tensor.record_stream(callers)
+        self._made.clear()
 
 
-def scale(images: torch.Tensor, levels: Levels, channel_axis: int) -> torch.Tensor:
+def scale(
+    images: torch.Tensor, gain: tuple[float, ...], bias: tuple[float, ...], channel_axis: int
+) -> torch.Tensor:
     """`apply_levels`, on the device that the images are on."""
     shape = [-1 if axis == channel_axis else 1 for axis in range(3)]
-    scaled = images * _constant(levels.gain, images.device).view(shape)
-    return scaled.add_(_constant(levels.bias, images.device).view(shape))
+    scaled = images * _constant(gain, images.device).view(shape)
+    return scaled.add_(_constant(bias, images.device).view(shape))
 
 
 def _pinned(value: np.ndarray | torch.Tensor) -> torch.Tensor:
@@ -44,12 +69,7 @@ def _pinned(value: np.ndarray | torch.Tensor) -> torch.Tensor:
     return pinned
 
 
-@cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
 @lru_cache(64)
 def _constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
-    """Kept, since making a tensor on a GPU waits for all that the GPU has still to do."""
+    """Kept, since making a tensor on a GPU waits for all that its stream has still to do."""
     return torch.tensor(values, dtype=torch.float32, device=device)

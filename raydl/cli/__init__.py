@@ -6,8 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from raydl.cli import bench, check, detect, inspect, preview
-from raydl.core.bad_samples import TooManyBadSamples
-from raydl.errors import DataError, RaydlError, SampleError
+from raydl.errors import DataError, RaydlError, SampleError, TooManyBadSamples
 
 _COMMANDS = {"inspect": inspect, "check": check, "preview": preview, "bench": bench}
 _BAD_DATA = (DataError, SampleError, TooManyBadSamples)

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from raydl import transforms as T
-from raydl.cli.detect import Data, open_data
+from raydl.cli.detect import Found, open_data
 from raydl.core import arguments
 from raydl.errors import DataError
 from raydl.loader import Loader
@@ -30,9 +30,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    data = open_data(options.path, options.format)
+    found = open_data(options.path, options.format)
     seconds = arguments.number("--seconds", options.seconds, 0)
-    with _loader(data, options) as loader, contextlib.redirect_stdout(sys.stderr):  # Ray prints.
+    with _loader(found, options) as loader, contextlib.redirect_stdout(sys.stderr):  # Ray prints.
         batches = _endless(loader)
         next(batches)
         ends = time.monotonic() + seconds
@@ -56,20 +56,20 @@ def _endless(loader: Loader) -> Iterator[Any]:
             raise DataError(f"{loader!r} has no samples.")
 
 
-def _loader(data: Data, options: Namespace) -> Loader:
+def _loader(found: Found, options: Namespace) -> Loader:
     steps: list[Any] = []
-    if data.image_fields:
-        steps, fields = data.decoding(options.max_side)
+    if found.image_fields:
+        steps, fields = found.decoding(options.max_side)
         steps += [
             T.RandomResizedCrop(options.size, field=fields),
             T.RandomHorizontalFlip(field=fields),
         ]
-    usual = 64 if data.image_fields else 4096
+    usual = 64 if found.image_fields else 4096
     return Loader(
-        data.source,
+        found.source,
         global_batch_size=usual if options.batch_size is None else options.batch_size,
         transform=steps,
-        collate=data.uneven_fields(),
+        collate=found.uneven_fields(),
         on_error="replace",
         readers=Readers(
             per_shard=options.readers,

@@ -14,21 +14,22 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from raydl.cli.detect import Data, files_at, images_in, open_data
+from raydl.cli.detect import Found, files_at, images_in, open_data
 from raydl.core import arguments
 from raydl.core.bad_samples import BadSample
-from raydl.core.columns import Columns, Samples, as_rows
+from raydl.core.columns import Columns
 from raydl.core.failure import Failure, attempt
-from raydl.errors import DataError, RaydlError, SampleError, StorageError
+from raydl.errors import BadImage, DataError, RaydlError, SampleError, StorageError
+from raydl.formats.data import IndexedData
 from raydl.imaging import encoded, ops
-from raydl.sources.stream import Observer
+from raydl.order.stream_data import StreamData
 from raydl.storage.context import ReadContext
 
 _ROWS_A_PART = 32
 Advance = Callable[[int], Any]
 
 
-class _Tally(Observer):
+class _Tally:
     def __init__(self, advance: Advance = int) -> None:
         self.count, self._advance = 0, advance
         self.bad: list[BadSample] = []
@@ -77,48 +78,46 @@ def _check_alone(path: str, format: str | None, threads: int) -> list[_Tally]:
         return [tally]
 
 
-def _check(data: Data, threads: int) -> list[_Tally]:
-    pool = ThreadPoolExecutor(threads)
-    total = None if data.is_stream else len(data.source)
-    check = _check_file if data.is_stream else _check_range
+def _check(found: Found, threads: int) -> list[_Tally]:
+    data, pool = found.data, ThreadPoolExecutor(threads)
+    total = None if isinstance(data, StreamData) else len(data)
     try:
         with tqdm(total=total, desc="Checking", unit=" samples", disable=None, leave=False) as bar:
-            return list(pool.map(partial(check, data, bar.update), _parts(data)))
+            if isinstance(data, StreamData):
+                files = range(len(data.files))
+                return list(pool.map(partial(_check_file, found, data, bar.update), files))
+            return list(pool.map(partial(_check_range, found, data, bar.update), _ranges(data)))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _parts(data: Data) -> Iterable[Any]:
-    """File numbers of a stream. Otherwise ranges, which follow the chunks where there are any."""
-    if data.is_stream:
-        return range(len(data.files))
-    total = len(data.source)
-    if data.source._is_chunked:
-        bounds = np.unique(np.cumsum([0, *data.source._chunks().sizes])).tolist()
+def _ranges(data: IndexedData) -> Iterable[range]:
+    """They follow the chunks, where there are any."""
+    if data.is_chunked:
+        bounds = np.unique(np.cumsum([0, *data.chunks().sizes])).tolist()
     else:
-        bounds = [*range(0, total, _ROWS_A_PART), total]
+        bounds = [*range(0, len(data), _ROWS_A_PART), len(data)]
     return itertools.starmap(range, itertools.pairwise(bounds))
 
 
-def _check_range(data: Data, advance: Advance, rows: range) -> _Tally:
+def _check_range(found: Found, data: IndexedData, advance: Advance, rows: range) -> _Tally:
     tally, indices = _Tally(advance), np.arange(rows.start, rows.stop)
     with contextlib.closing(ReadContext()) as context:
         try:
-            data.source._prepare(indices, context)
-            samples = data.source._read(indices, indices.astype(np.uint64), context)
-            _examine(data, samples, indices, tally)
+            data.prefetch(indices, context)
+            _examine(found, data.read(indices, indices.astype(np.uint64), context), indices, tally)
         except DataError as error:  # A whole chunk is damaged. It is listed once.
-            tally.bad.append(BadSample.of(data.source._error(rows.start, Failure(error))))
+            tally.bad.append(BadSample.of(data.error(rows.start, Failure(error))))
     tally.scanned(len(rows), [])
     return tally
 
 
-def _check_file(data: Data, advance: Advance, file: int) -> _Tally:
+def _check_file(found: Found, data: StreamData, advance: Advance, file: int) -> _Tally:
     tally = _Tally(advance)
     with contextlib.closing(ReadContext()) as context:
         try:
-            for _, samples, origins in data.source._survivors(file, 0, 0, context.fetcher, tally):
-                _examine(data, samples, origins, tally)
+            for rows in data.scan(context, [file], tally.scanned):
+                _examine(found, rows.columns, rows.ids, tally)
         except StorageError:
             raise
         except RaydlError as error:  # The rest of this file is lost, but the others can be read.
@@ -127,23 +126,23 @@ def _check_file(data: Data, advance: Advance, file: int) -> _Tally:
     return tally
 
 
-def _examine(data: Data, samples: Samples, indices: np.ndarray, tally: _Tally) -> None:
-    if isinstance(samples, Columns) and not data.image_fields:
+def _examine(found: Found, samples: Columns, indices: np.ndarray, tally: _Tally) -> None:
+    if samples.is_flat and not found.image_fields:
         return
-    for index, sample in zip(indices.tolist(), as_rows(samples), strict=True):
+    for index, sample in zip(indices.tolist(), samples.rows(), strict=True):
         if not isinstance(sample, Failure):
-            images = images_in(sample, data.image_fields)
+            images = images_in(sample, found.image_fields)
             tally.images.update({name: len(files) for name, files in images.items()})
             sample = attempt(_decode_all, images)
         if isinstance(sample, Failure):
-            tally.bad.append(BadSample.of(data.source._error(index, sample)))
+            tally.bad.append(BadSample.of(found.data.error(index, sample)))
 
 
 def _decode_all(images: dict[str, list[Any]]) -> None:
     for name, files in images.items():
         for data in files:
             if not isinstance(data, bytes):
-                raise encoded.BadImage(f"{name!r} holds {data!r:.40}, not an image")
+                raise BadImage(f"{name!r} holds {data!r:.40}, not an image")
             file = encoded.read_header(data)
             encoded.check_pixel_count(file.size, encoded.MAX_PIXELS)
             encoded.decode_with_pillow(file, "RGB", ops.Crop(0, 0, *file.size))

@@ -10,37 +10,47 @@ from typing import Any
 from raydl import collate, sources
 from raydl import transforms as T
 from raydl.core import arguments, schema, tree
-from raydl.core.columns import as_rows
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
+from raydl.formats import registry
 from raydl.formats.compression import compression_of
-from raydl.formats.registry import NAMES
+from raydl.formats.image_files import EXTENSIONS
+from raydl.formats.names import format_of
 from raydl.imaging.encoded import read_header
-from raydl.sources.image_folder import EXTENSIONS
+from raydl.order.stream_data import StreamData
+from raydl.sources.base import data_of
+from raydl.sources.stream import stream_data
+from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.listing import File, Listing, list_files
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.stores import Entry, Locator
 
-FORMATS = ("images", *NAMES)
+FORMATS = ("images", *registry.FORMATS)
 _INDEXED = {"parquet": sources.Parquet, "tar": sources.WebDataset, "tfrecord": sources.TFRecord}
 EXAMPLES = 100
 _IMAGE_NAMES = {"image", "images", "img", "photo", "encoded", *(each[1:] for each in EXTENSIONS)}
 
 
-class Data:
-    def __init__(self, format: str, source: Any, files: Listing) -> None:
-        self.format, self.source, self.files = format, source, files
-        self.is_stream = isinstance(source, sources.Stream)
+class Found:
+    """What lies at a path, opened as the source that suits it."""
+
+    def __init__(
+        self, format: str, source: sources.Source | sources.Stream, files: Listing | None = None
+    ) -> None:
+        self.format, self.source = format, source
+        self.data = stream_data(source) if isinstance(source, sources.Stream) else data_of(source)
+        self.files: Listing = files or self.data.files  # type: ignore[union-attr]
 
     @cached_property
     def examples(self) -> list[tree.Tree]:
         """Good samples from all over the source, or from the start of a stream."""
-        if self.is_stream:
-            with contextlib.closing(Fetcher(RetryPolicy(3))) as fetcher:
-                blocks = (samples for _, samples, _ in self.source._all_survivors(fetcher))
-                return as_rows(next(filter(len, blocks), [])[:EXAMPLES])
-        total = min(len(self.source), EXAMPLES) if self.source._is_chunked else len(self.source)
+        if isinstance(self.data, StreamData):
+            with contextlib.closing(ReadContext(retries=RetryPolicy(3))) as context:
+                first = next(self.data.scan(context), None)
+                return first.columns[:EXAMPLES].rows() if first else []
+        assert isinstance(self.source, sources.Source)
+        total = min(len(self.data), EXAMPLES) if self.data.is_chunked else len(self.data)
         places = range(0, total, -(-total // EXAMPLES))
         found = (attempt(self.source.__getitem__, index) for index in places)
         return [sample for sample in found if not isinstance(sample, Failure)]
@@ -81,7 +91,7 @@ def images_in(sample: tree.Tree, known: Collection[str] = ()) -> dict[str, list[
 
 def files_at(path: str, format: str | None) -> tuple[str | None, list[File]]:
     """The format that most bytes are named for, and its files; or all, if none is so named."""
-    files, _ = list_files(path, None, ".")
+    files = list_files(path, None, lambda _: True)
     formats = [_format_by_name(name) for name in files.paths]
     weights: Counter[str | None] = Counter()
     for own, size in zip(formats, files.sizes.tolist(), strict=True):
@@ -91,7 +101,7 @@ def files_at(path: str, format: str | None) -> tuple[str | None, list[File]]:
     return format, [files[number] for number in named or range(len(files))]
 
 
-def open_data(path: str, format: str | None) -> Data:
+def open_data(path: str, format: str | None) -> Found:
     format, files = files_at(path, format)
     start = _start(max(files, key=lambda file: file.size or 0))
     format = format or _format_by_content(start)
@@ -102,19 +112,16 @@ def open_data(path: str, format: str | None) -> Data:
     if format == "images":
         return _images(path, files)
     if format in _INDEXED and not compression_of(start):
-        source = _INDEXED[format](path)
-    else:
-        source = sources.Stream(path, shuffle_buffer=0, format=format)
-    return Data(format, source, source._files)
+        return Found(format, _INDEXED[format](path))
+    return Found(format, sources.Stream(path, shuffle_buffer=0, format=format))
 
 
-def _images(path: str, files: list[File]) -> Data:
+def _images(path: str, files: list[File]) -> Found:
     store, inside = Locator()(path)
     if (found := store.stat(inside)) and found.size is None:
-        folder = sources.ImageFolder(path)
-        return Data("images", folder, folder._files)
+        return Found("images", sources.ImageFolder(path))
     table = sources.Table({"path": list(map(str, files))}, files={"image": "{path}"})
-    return Data("images", table, Listing.of(store, "", [Entry(f.path, f.size) for f in files]))
+    return Found("images", table, Listing.of(store, "", [Entry(f.path, f.size) for f in files]))
 
 
 def _is_image(file: bytes) -> bool:
@@ -128,10 +135,7 @@ def _with_one_image(sample: dict[str, Any]) -> dict[str, Any]:
 
 
 def _format_by_name(path: str) -> str | None:
-    name = path.rpartition("/")[2].lower()
-    if name.endswith(EXTENSIONS):
-        return "images"
-    return next((format for format, pattern in NAMES.items() if re.search(pattern, name)), None)
+    return "images" if path.lower().endswith(EXTENSIONS) else format_of(path)
 
 
 def _format_by_content(start: bytes) -> str | None:

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from raydl.cli.detect import EXAMPLES, Data, open_data
+from raydl.cli.detect import EXAMPLES, Found, open_data
 from raydl.core import notebook, schema, tree
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
 from raydl.imaging.encoded import read_header
+from raydl.sources.base import summary
+from raydl.sources.stream import Stream, stream_summary
 
 _LABEL_COLUMNS = ("label", "cls", "class", "target")
 _MOST_CLASSES = 100_000
@@ -22,23 +24,28 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    data = open_data(options.path, options.format)
-    facts = data.source._facts()
+    found = open_data(options.path, options.format)
+    source = found.source
+    facts: dict[str, Any] = (
+        stream_summary(source) if isinstance(source, Stream) else summary(source)
+    )
     if options.label:
-        facts["classes"] = _classes(data, options.label)
-    elif data.format == "parquet" and not data.is_stream:  # It reads one column cheaply.
+        facts["classes"] = _classes(found, options.label)
+    elif found.format == "parquet" and not isinstance(
+        source, Stream
+    ):  # It reads one column cheaply.
         name = next((n for n in _LABEL_COLUMNS if _is_a_label(facts["schema"].get(n))), None)
-        classes = _classes(data, name) if name else {}
+        classes = _classes(found, name) if name else {}
         facts["classes"] = classes if len(classes) <= _MOST_CLASSES else {}
     return {
-        "format": data.format,
-        "source": type(data.source).__name__,
+        "format": found.format,
+        "source": type(found.source).__name__,
         "samples": facts.get("samples"),
-        "files": len(data.files),
-        "bytes": int(data.files.sizes.sum()),
+        "files": len(found.files),
+        "bytes": int(found.files.sizes.sum()),
         "schema": facts["schema"],
         "classes": facts.get("classes", {}),
-        "image_sizes": _image_sizes(data),
+        "image_sizes": _image_sizes(found),
     }
 
 
@@ -68,10 +75,10 @@ def _is_a_label(kind: str | None) -> bool:
     return bool(re.fullmatch(rf"u?int\d+|bool|{schema.TEXT}", kind or ""))
 
 
-def _classes(data: Data, name: str) -> dict[str, int]:
-    if data.is_stream:
-        raise ArgumentError(f"--label needs random access, and {data.files} can only be streamed.")
-    labels = data.source.column(name)
+def _classes(found: Found, name: str) -> dict[str, int]:
+    if isinstance(found.source, Stream):
+        raise ArgumentError(f"--label needs random access, and {found.files} can only be streamed.")
+    labels = found.source.column(name)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels  # TFRecord has only lists.
     if labels.ndim > 1 or (labels.dtype == object and not isinstance(labels[0], str | None)):
         raise ArgumentError(f"--label needs one number or string a sample, which {name!r} lacks.")
@@ -81,8 +88,8 @@ def _classes(data: Data, name: str) -> dict[str, int]:
     return dict(zip(map(str, values.tolist()), counts.tolist(), strict=True))
 
 
-def _image_sizes(data: Data) -> dict[str, dict[str, int]]:
-    samples = data.examples if data.image_fields else []
+def _image_sizes(found: Found) -> dict[str, dict[str, int]]:
+    samples = found.examples if found.image_fields else []
     files = (leaf for each in samples for _, leaf in tree.leaves(each) if isinstance(leaf, bytes))
     headers = (attempt(read_header, file) for file in files)
     sizes = [header.size for header in headers if not isinstance(header, Failure)]

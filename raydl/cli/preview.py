@@ -17,17 +17,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    data = open_data(options.path, options.format)
+    found = open_data(options.path, options.format)
     from PIL import Image
 
-    if not data.image_fields:
-        raise ArgumentError(f"There are no images in {data.files}. Try `raydl inspect`.")
+    if not found.image_fields:
+        raise ArgumentError(f"There are no images in {found.files}. Try `raydl inspect`.")
     if Image.registered_extensions().get(options.output.suffix.lower()) not in Image.SAVE:
         raise ArgumentError(f"{options.output} is not the name of an image, such as grid.png.")
     loader = Loader(
-        data.source,
+        found.source,
         global_batch_size=arguments.integer("--count", options.count, 1),
-        transform=data.decoding(max_side=1024)[0],
+        transform=found.decoding(max_side=1024)[0],
         seed=options.seed,
         on_error="replace",
         max_error_rate=1,

@@ -2,11 +2,13 @@ from typing import Any
 
 import numpy as np
 
-from raydl.batching.collation import Collator
+from raydl.batching.collation import Field
+from raydl.batching.results import ImageBatch
 from raydl.batching.stacking import Mismatch, as_pixels, require_alike, stack_images
+from raydl.collate.base import BuiltInCollator
 from raydl.core import arguments, schema
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import rows_of
+from raydl.core.columns import Column, rows_of
 from raydl.core.tree import Fields, Path
 from raydl.errors import ArgumentError
 from raydl.imaging.picture import Pixels, channels_first
@@ -14,7 +16,7 @@ from raydl.imaging.picture import Pixels, channels_first
 _IMAGE = Fields("image")
 
 
-class Images(Collator):
+class Images(BuiltInCollator):
     """Stacks images of one size, from either layout, in one copy into memory that is used again.
 
     Args:
@@ -28,23 +30,23 @@ class Images(Collator):
 
     _row_by_row = True
 
-    def __init__(self, layout: str = "NCHW", dtype: Any = None, buffers: int = 2) -> None:
+    def __init__(self, layout: str = "NCHW", dtype: object = None, buffers: int = 2) -> None:
         self.layout = arguments.choice("layout", layout, ("NCHW", "NHWC"))
         self.dtype = None if dtype is None else schema.dtype_name(dtype)
         arguments.choice("dtype", self.dtype, (None, "uint8", "float32"))
         self.buffers = arguments.integer("buffers", buffers)
         self._pool = BufferPool(self.buffers)
 
-    def _suits(self, path: Path, value: Any) -> bool:
+    def _suits(self, path: Path, value: object) -> bool:
         return bool(_IMAGE.matching(path)) or (isinstance(value, Pixels) and value.is_photo)
 
-    def _collate(self, column: Any, pool: BufferPool) -> Any:
+    def _collate(self, column: Column, field: Field, pool: BufferPool) -> np.ndarray | ImageBatch:
         values = rows_of(column, len(column))
         images = [self._check(item, value) for item, value in enumerate(values)]
         require_alike(values, _layout, "layout", "Make them agree with Decode(), or permute them.")
         return stack_images(images, self.layout, self._pool)
 
-    def _check(self, item: int, value: Any) -> Pixels:
+    def _check(self, item: int, value: object) -> Pixels:
         kind = None if isinstance(value, Pixels) else schema.kind_of(value)
         if isinstance(kind, schema.Array) and kind.dtype not in ("uint8", "float32"):
             raise Mismatch(item, f'has dtype {kind.dtype}. Cast("float32") makes it an image.')

@@ -1,19 +1,23 @@
+import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from raydl.batching.collation import Collator
+from raydl.batching.collation import Field
 from raydl.batching.results import PaddedBatch
-from raydl.batching.stacking import as_arrays, as_jagged, require_alike
+from raydl.batching.stacking import Mismatch, as_arrays, as_jagged, require_alike
+from raydl.collate.base import BuiltInCollator
 from raydl.core import arguments, schema
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Jagged, rows_of
+from raydl.core.columns import Column, Jagged, rows_of
 from raydl.errors import ArgumentError
-from raydl.imaging.picture import Pixels
+from raydl.imaging.picture import Pixels, channels_first
+
+_IMAGE_NAMES = {"image", "images", "img", "pixel", "pixels", "photo", "jpg", "png"}
+_POINT_NAMES = {"keypoints", "kpts", "points", "boxes", "joints", "landmarks", "pose", "poses"}
 
 
-class Padded(Collator):
+class Padded(BuiltInCollator):
     """Pads a field to its longest row, and adds `<field>_mask`, which is True at real values.
 
     Sequences, such as tokens and boxes, are padded along their first axis; images along their
@@ -26,7 +30,7 @@ class Padded(Collator):
         value: What to pad with.
         multiple: The padded length is rounded up to a multiple of this.
         mask: False leaves the mask out.
-        dims: The axes of a sample to pad, where the above guesses wrong.
+        dims: The axes of a sample to pad, where neither the schema nor the field's role tells.
 
     Example:
         collate={"history": collate.Padded(side="left", max_length=200, keep="end")}
@@ -52,13 +56,13 @@ class Padded(Collator):
         self.mask = arguments.flag("mask", mask)
         self.dims = None if dims is None else sorted(arguments.integers("dims", dims).tolist())
 
-    def _collate(self, column: Any, pool: BufferPool) -> Any:
+    def _collate(self, column: Column, field: Field, pool: BufferPool) -> PaddedBatch | np.ndarray:
         if isinstance(column, Jagged) and self.dims in (None, [0]):
             padded = self._pad_rows(column, pool)
         else:
             values = rows_of(column, len(column))
             arrays = as_arrays(values)
-            dims = self.dims or _dims_to_pad(values, arrays)
+            dims = self.dims or _axes_to_pad(field, values[0], arrays)
             if not all(0 <= dim < arrays[0].ndim for dim in dims):
                 raise ArgumentError(f"dims={dims} does not fit the shape {arrays[0].shape}.")
             if dims == [0]:
@@ -117,18 +121,37 @@ class Padded(Collator):
         return padded
 
 
-def _dims_to_pad(values: list[Any], arrays: list[np.ndarray]) -> list[int]:
-    first = arrays[0]
-    if isinstance(values[0], Pixels) or schema.is_pillow_image(values[0]):
-        return [first.ndim - 2, first.ndim - 1]
-    if first.ndim == 3:
-        if first.shape[0] in (1, 3, 4) and all(_is_chw(array, first.shape[0]) for array in arrays):
-            return [1, 2]
-        if first.dtype == np.uint8 and first.shape[2] in (1, 3, 4):
-            return [0, 1]
-    return [0]
+def _axes_to_pad(field: Field, value: object, arrays: list[np.ndarray]) -> list[int]:
+    """By the field's role or its schema, so that they are the same in every batch."""
+    count = arrays[0].ndim
+    if isinstance(value, Pixels) or schema.is_pillow_image(value) or _is_torchvision_image(value):
+        return [count - 2, count - 1]
+    stated = field.kind.shape if isinstance(field.kind, schema.Array) else ()
+    varying = [axis for axis, side in enumerate(stated) if side is None]
+    if len(stated) == count and 0 < len(varying) < 3:
+        return varying
+    names = [part for part in field.path if isinstance(part, str)]
+    words = set(re.split("[^a-z]+", names[-1].lower())) if names else set()
+    if count != 3 or words & _POINT_NAMES:
+        return [0]
+
+    is_stated = len(stated) == 3 and not varying
+    shape = stated if is_stated else arrays[0].shape
+    if words & _IMAGE_NAMES:
+        return [1, 2] if channels_first(shape) else [0, 1]
+    # Points end in a few coordinates, and images that nothing else marks are wider than that.
+    if shape[0] in (1, 3, 4) and shape[2] not in range(5):
+        odd = [item for item, array in enumerate(arrays) if len(array) != shape[0]]
+        if odd and is_stated:
+            raise Mismatch(
+                odd[0],
+                f"has shape {arrays[odd[0]].shape}, but the source's first looks like a CHW image "
+                f"of shape {shape}. Name the axes to pad, as in Padded(dims=[0]).",
+            )
+        return [0] if odd else [1, 2]
+    return [0, 1] if arrays[0].dtype == np.uint8 and shape[2] in (1, 3, 4) else [0]
 
 
-def _is_chw(array: np.ndarray, channels: int) -> bool:
-    """Keypoints have three axes too, but end in two or three coordinates."""
-    return array.ndim == 3 and array.shape[0] == channels and array.shape[2] > 3
+def _is_torchvision_image(value: object) -> bool:
+    kind = type(value)
+    return kind.__module__.startswith("torchvision") and kind.__name__ in ("Image", "Mask")

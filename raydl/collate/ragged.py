@@ -1,12 +1,11 @@
-from typing import Any
-
-from raydl.batching.collation import Collator
+from raydl.batching.collation import Field
 from raydl.batching.stacking import as_arrays, as_jagged
+from raydl.collate.base import BuiltInCollator
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Jagged, rows_of
+from raydl.core.columns import Column, Jagged, rows_of
 
 
-class Ragged(Collator):
+class Ragged(BuiltInCollator):
     """Joins rows of any length, without padding, into a named tuple `(values, offsets)`.
 
     Row `i` is `values[offsets[i] : offsets[i + 1]]`.
@@ -15,7 +14,7 @@ class Ragged(Collator):
         torch.nn.EmbeddingBag(1000, 16, include_last_offset=True)(*batch["ids"])
     """
 
-    def _collate(self, column: Any, pool: BufferPool) -> Jagged:
+    def _collate(self, column: Column, field: Field, pool: BufferPool) -> Jagged:
         if isinstance(column, Jagged):
             return column
         return as_jagged(as_arrays(rows_of(column, len(column))))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raydl.errors import RaydlError, SampleError
+from raydl.errors import SampleError, TooManyBadSamples
 
 _FEWEST_JUDGED = 100
 _MEMORY = 10_000  # Samples, so that a good first week cannot excuse a bad day.
@@ -20,10 +20,6 @@ class BadSample:
 
     def __str__(self) -> str:
         return f"sample {self.index}{f' ({self.file})' if self.file else ''}: {self.cause}"
-
-
-class TooManyBadSamples(RaydlError):
-    """Replacing bad samples would leave little of the data."""
 
 
 class ErrorBudget:
@@ -54,6 +50,11 @@ class ErrorBudget:
                 )
         if self._seen > _MEMORY:
             self._seen, self._bad = _MEMORY / 2, self._bad * _MEMORY / 2 / self._seen
+
+    def scanned(self, samples: int, bad: list[SampleError]) -> None:
+        for error in bad:
+            self.note(error)
+        self.judge(samples)
 
     def take_notes(self) -> list[BadSample]:
         notes, self._notes = self._notes, []

@@ -3,12 +3,12 @@
 import math
 import weakref
 from collections import deque
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 IDLE_BUFFERS = 16
-_SMALLEST_POOLED = 1 << 18
+SMALLEST_POOLED = 1 << 18
 _ALIGNMENT = 64
 
 
@@ -22,12 +22,12 @@ class BufferPool:
         # A deque's operations are atomic; a lock could deadlock inside the garbage collector.
         self._idle: deque[np.ndarray] = deque(maxlen=capacity)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return BufferPool, (self._idle.maxlen,)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < _SMALLEST_POOLED:
+        if size < SMALLEST_POOLED:
             return np.empty(shape, dtype)
         memory = self._take(size)
         # Through a memoryview, every later view keeps `lease` alive, and not just `memory`.

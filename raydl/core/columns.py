@@ -1,25 +1,26 @@
-"""Many samples at once: a tree shaped like one sample, whose leaves have a row for each.
-
-A leaf is a NumPy array, a `Jagged` or a `PerSample`.
-"""
+"""The one form of samples in flight: a tree shaped like a sample, whose leaves have a row each."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from raydl.core import tree
-from raydl.core.tree import Tree
+from raydl.core.buffers import BufferPool
+from raydl.core.failure import Failure
+from raydl.core.tree import Sample, Tree
+
+Row = Sample | Failure
 
 
 @dataclass(frozen=True)
 class PerSample:
-    """Values that do not stack, such as strings."""
+    """Values that do not stack, such as strings, or whole rows that Python code has made."""
 
     values: list[Any]
 
@@ -40,7 +41,7 @@ class Jagged:
     offsets: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, lengths: Any) -> Jagged:
+    def of(cls, values: np.ndarray, lengths: ArrayLike) -> Jagged:
         return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
 
     @property
@@ -51,8 +52,12 @@ class Jagged:
         return len(self.offsets) - 1
 
     def __getitem__(self, rows: slice | np.ndarray) -> Jagged:
-        starts = self.offsets[:-1][rows]
-        return self.parts(starts, self.offsets[1:][rows] - starts)
+        if isinstance(rows, slice):
+            start, stop, _ = rows.indices(len(self))
+            offsets = self.offsets[start : stop + 1]
+            return Jagged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+        starts = self.offsets[rows]
+        return self.parts(starts, self.offsets[rows + 1] - starts)
 
     def parts(self, starts: np.ndarray, lengths: np.ndarray) -> Jagged:
         """New rows, each a run of `values`."""
@@ -60,21 +65,18 @@ class Jagged:
         return Jagged.of(self.values[np.arange(len(shifts)) + shifts], lengths)
 
 
+Column = np.ndarray | Jagged | PerSample
+
+
 @dataclass(frozen=True)
 class Columns:
-    fields: Tree
+    fields: Tree  # With `Column`s as leaves.
     length: int
 
-    @cached_property
-    def are_plain(self) -> bool:
-        """Whether they are a dict of arrays, as most tables are."""
-        fields = self.fields
-        return isinstance(fields, dict) and set(map(type, fields.values())) == {np.ndarray}
-
-    @cached_property
-    def outline(self) -> list[tuple[Any, ...]]:
-        """Of plain columns. Those with equal outlines can simply be concatenated."""
-        return [(name, array.dtype, array.shape[1:]) for name, array in self.fields.items()]
+    @classmethod
+    def of_rows(cls, rows: Sequence[Row]) -> Columns:
+        """Rows may differ in structure, so they stay whole until they are collated."""
+        return cls(PerSample(list(rows)), len(rows))
 
     @property
     def is_flat(self) -> bool:
@@ -82,37 +84,22 @@ class Columns:
         lists = (leaf.values for _, leaf in tree.leaves(self.fields) if isinstance(leaf, PerSample))
         return all(set(map(type, values)) <= {str, bytes, type(None)} for values in lists)
 
+    def rows(self) -> list[Row]:
+        return rows_of(self.fields, self.length)
+
+    def failures(self) -> dict[int, Failure]:
+        """The bad samples, by row."""
+        rows = self.fields.values if isinstance(self.fields, PerSample) else ()
+        return {number: row for number, row in enumerate(rows) if isinstance(row, Failure)}
+
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, rows: slice | np.ndarray) -> Columns:
-        length = len(range(self.length)[rows]) if isinstance(rows, slice) else len(rows)
-        if self.are_plain and isinstance(rows, slice):
-            return Columns({name: array[rows] for name, array in self.fields.items()}, length)
-        return Columns(tree.map_leaves(self.fields, lambda _, leaf: _pick(leaf, rows)), length)
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    """Some rows of columns that several steps share, so that these travel as a few large arrays."""
-
-    columns: Columns
-    start: int
-    stop: int
-
-    def rows(self) -> Columns:
-        return self.columns[self.start : self.stop]
-
-
-Samples = Columns | list[Any]  # In a list, a bad sample is a `Failure`.
-
-
-def as_rows(samples: Samples) -> list[Any]:
-    return rows_of(samples.fields, samples.length) if isinstance(samples, Columns) else samples
-
-
-def take(samples: Samples, rows: np.ndarray) -> Samples:
-    return samples[rows] if isinstance(samples, Columns) else [samples[n] for n in rows.tolist()]
+        if isinstance(rows, slice):
+            fields = tree.map_leaves(self.fields, lambda _, leaf: leaf[rows])
+            return Columns(fields, len(range(self.length)[rows]))
+        return Columns(tree.map_leaves(self.fields, lambda _, leaf: _take(leaf, rows)), len(rows))
 
 
 def rows_of(column: Tree, length: int) -> list[Any]:
@@ -127,42 +114,47 @@ def rows_of(column: Tree, length: int) -> list[Any]:
     return [tree.rebuild(column, [part[row] for part in parts]) for row in range(length)]
 
 
-def join_leaves(parts: Sequence[Any]) -> Any:
-    """The rows of all parts, one part after another."""
-    if len({_form(part) for part in parts}) > 1 or isinstance(parts[0], PerSample):
+def join_leaves(parts: Sequence[Any], pool: BufferPool | None = None) -> Column:
+    """No dtype changes here, or a batch's would depend on which other rows travelled with it."""
+    first = parts[0]
+    if isinstance(first, PerSample) or len(set(map(_form, parts))) > 1:
         return PerSample([row for part in parts for row in rows_of(part, len(part))])
-    if isinstance(parts[0], Jagged):
-        values = np.concatenate([part.values for part in parts])
-        return Jagged.of(values, np.concatenate([part.lengths for part in parts]))
-    return np.concatenate(parts)
+    if isinstance(first, np.ndarray):
+        shape = (sum(map(len, parts)), *first.shape[1:])
+        return np.concatenate(parts, out=pool.empty(shape, first.dtype) if pool else None)
+    values = np.concatenate([part.values for part in parts])
+    return Jagged.of(values, np.concatenate([part.lengths for part in parts]))
 
 
-def join(parts: Sequence[Samples]) -> Samples:
+def join(parts: Sequence[Columns], leaves: Callable[[list[Tree]], Tree] = join_leaves) -> Columns:
+    """The rows of all parts, one part after another."""
     if len(parts) == 1:
         return parts[0]
-    tables = [part for part in parts if isinstance(part, Columns)]
-    outlines = {frozenset(path for path, _ in tree.leaves(table.fields)) for table in tables}
-    if len(tables) < len(parts) or len(outlines) > 1:
-        return [row for part in parts for row in as_rows(part)]
-    fields = tree.combine([table.fields for table in tables], lambda _, same: join_leaves(same))
-    return Columns(fields, sum(map(len, tables)))
+
+    def joined(nodes: list[Tree]) -> Tree:
+        outlines = set(map(_outline, nodes))
+        if outlines == {None}:
+            return leaves(nodes)
+        if len(outlines) > 1:
+            pairs = zip(nodes, parts, strict=True)
+            return PerSample([row for node, part in pairs for row in rows_of(node, len(part))])
+        names = [name for name, _ in tree.children(nodes[0])]
+        return tree.rebuild(nodes[0], [joined([node[name] for node in nodes]) for name in names])
+
+    return Columns(joined([part.fields for part in parts]), sum(map(len, parts)))
 
 
-def join_plain(parts: Sequence[Any]) -> dict[str, np.ndarray] | None:
-    """The quick way for excerpts of plain, alike columns. `None` for anything else."""
-    if not all(isinstance(part, Excerpt) and part.columns.are_plain for part in parts):
-        return None
-    if any(part.columns.outline != parts[0].columns.outline for part in parts):
-        return None
-    cuts = [(part.columns.fields, slice(part.start, part.stop)) for part in parts]
-    return {name: np.concatenate([own[name][rows] for own, rows in cuts]) for name in cuts[0][0]}
+def _take(leaf: Column, rows: np.ndarray) -> Column:
+    # `take` is twice as fast as indexing.
+    return leaf.take(rows, axis=0) if isinstance(leaf, np.ndarray) else leaf[rows]
 
 
-def _pick(leaf: Any, rows: slice | np.ndarray) -> Any:
-    is_take = isinstance(leaf, np.ndarray) and isinstance(rows, np.ndarray)
-    return leaf.take(rows, axis=0) if is_take else leaf[rows]  # Twice as fast as indexing.
+def _outline(node: Tree) -> frozenset[str] | int | None:
+    if isinstance(node, dict):
+        return frozenset(node)
+    return len(node) if isinstance(node, tuple | list) else None
 
 
-def _form(leaf: Any) -> Any:
+def _form(leaf: Column) -> tuple[object, ...]:
     array = leaf.values if isinstance(leaf, Jagged) else leaf
-    return type(leaf), getattr(array, "shape", ())[1:]
+    return (type(leaf), array.dtype, array.shape[1:]) if isinstance(array, np.ndarray) else ()

@@ -53,6 +53,9 @@ class Kind:
         return self.name
 
 
+Leaf = Array | Image | Kind
+Schema = dict[str, Any] | tuple[Any, ...]  # With `Leaf`s as leaves.
+
 BYTES = Kind("bytes")
 TEXT = Kind("a string")
 UNKNOWN = Kind("a Python object")
@@ -67,16 +70,16 @@ def is_pillow_image(value: Any) -> bool:
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 
-def listed(fields: Tree | None) -> dict[str, str]:
+def listed(fields: Schema | None) -> dict[str, str]:
     """Each field's dotted name and what it holds, for showing."""
     return {tree.dotted(path): str(leaf) for path, leaf in tree.leaves(fields or {})}
 
 
-def infer(sample: Tree) -> Tree:
+def infer(sample: Tree) -> Schema:
     return tree.map_leaves(sample, lambda _, value: kind_of(value))
 
 
-def kind_of(value: Any) -> Array | Image | Kind:
+def kind_of(value: Any) -> Leaf:
     if isinstance(value, bytes | bytearray | memoryview):
         return BYTES
     if isinstance(value, str):

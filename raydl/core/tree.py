@@ -10,7 +10,8 @@ from raydl.core.arguments import listed
 from raydl.errors import ArgumentError, ArgumentTypeError
 
 Path = tuple[str | int, ...]
-Tree = Any
+Tree = Any  # Any part of one, down to a leaf.
+Sample = dict[str, Any] | tuple[Any, ...]
 _CONTAINERS = (dict, tuple, list)
 
 
@@ -47,11 +48,11 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(tree: Tree, change: Callable[[Path, Any], Any], path: Path = ()) -> Tree:
-    if type(tree) is dict:
+    if isinstance(tree, dict):
         return {name: map_leaves(node, change, (*path, name)) for name, node in tree.items()}
-    if not is_branch(tree):
-        return change(path, tree)
-    return rebuild(tree, [map_leaves(node, change, (*path, name)) for name, node in children(tree)])
+    if isinstance(tree, _CONTAINERS) and is_branch(tree):
+        return rebuild(tree, [map_leaves(node, change, (*path, n)) for n, node in enumerate(tree)])
+    return change(path, tree)
 
 
 def has(tree: Tree, path: Path) -> bool:
@@ -83,24 +84,17 @@ def combine(trees: list[Tree], merge: Callable[[Path, list[Any]], Any], path: Pa
     return rebuild(trees[0], [combine([t[n] for t in trees], merge, (*path, n)) for n in names])
 
 
-def as_sample(value: Any) -> Tree:
+def as_sample(value: object) -> Sample:
     """What a user's code returned, with a dict or a tuple at the top."""
     if isinstance(value, dict | tuple):
         return value
     if isinstance(value, Mapping):
         return dict(value)
-    return tuple(value) if is_branch(value) else {"item": value}
+    return tuple(value) if isinstance(value, list) and is_branch(value) else {"item": value}
 
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
-
-
-def _is_flat(fields: dict[Any, Any]) -> bool:
-    for name, value in fields.items():
-        if isinstance(value, _CONTAINERS) or type(name) is not str or "." in name:
-            return False
-    return True
 
 
 class Fields:
@@ -149,9 +143,6 @@ class Fields:
 
     def replace(self, tree: Tree, change: Callable[[Path, Any], Any]) -> Tree:
         """A copy of the tree with `change` applied to each part named. Every name must exist."""
-        name = self.names[0]
-        if type(tree) is dict and len(self.names) == 1 and name in tree and _is_flat(tree):
-            return {**tree, name: change((name,), tree[name])}  # The usual case, done quickly.
         found: set[str] = set()
         changed = self._replace(tree, change, (), found)
         if len(found) < len(self.names):
@@ -173,13 +164,12 @@ class Fields:
     def _replace(
         self, branch: Tree, change: Callable[[Path, Any], Any], path: Path, found: set[str]
     ) -> Tree:
-        values = []
-        for name, child in children(branch):
+        parts = dict(children(branch))
+        for name, child in parts.items():
             here = (*path, name)
             if names := self.matching(here):
                 found.update(names)
-                child = change(here, child)
-            elif is_branch(child):
-                child = self._replace(child, change, here, found)
-            values.append(child)
-        return rebuild(branch, values)
+                parts[name] = change(here, child)
+            elif isinstance(child, _CONTAINERS) and is_branch(child):
+                parts[name] = self._replace(child, change, here, found)
+        return parts if isinstance(branch, dict) else rebuild(branch, list(parts.values()))

@@ -1,5 +1,6 @@
 """Runs users' functions with the global random generators seeded, and restores those after."""
 
+import pickle
 import random
 import threading
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+GlobalStates = tuple[Any, ...]
 _ONE_AT_A_TIME = threading.RLock()
 
 
@@ -17,14 +19,21 @@ def seed_globals(key: int) -> None:
     _torch_generator().manual_seed(key)
 
 
-def global_states() -> tuple[Any, ...]:
+def global_states() -> GlobalStates:
     return random.getstate(), np.random.get_state(legacy=False), _torch_generator().get_state()
 
 
-def restore_globals(states: tuple[Any, ...]) -> None:
+def restore_globals(states: GlobalStates) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
     _torch_generator().set_state(states[2])
+
+
+def have_changed(states: GlobalStates) -> bool:
+    """Whether anything has drawn from the generators since."""
+    python, numpy, torch = global_states()
+    same = python == states[0] and pickle.dumps(numpy) == pickle.dumps(states[1])
+    return not (same and torch.equal(states[2]))
 
 
 @contextmanager

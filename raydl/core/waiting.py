@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from raydl.errors import StalledError, warn
 
@@ -22,27 +21,6 @@ def until(is_over: Callable[[float], bool], timeout: float, explain: Callable[[]
         raise StalledError(
             f"Gave up after {timeout:g} s (Readers(timeout=...)) of waiting for {explain()}"
         )
-
-
-def get(ref: Any, timeout: float, explain: Callable[[], str]) -> Any:
-    """The value of a Ray object."""
-    import ray
-
-    values = []
-
-    def has_come(seconds: float) -> bool:
-        try:
-            values.append(ray.get(ref, timeout=seconds))
-        except ray.exceptions.GetTimeoutError:
-            return False
-        except ray.exceptions.RayError as error:
-            # Ray's frames and its error refer to each other. That cycle would keep our callers,
-            # and so their actors, alive until the garbage collector happens to run.
-            raise error.with_traceback(None) from None
-        return True
-
-    until(has_come, timeout, explain)
-    return values[0]
 
 
 def _within(is_over: Callable[[float], bool], deadline: float) -> bool:

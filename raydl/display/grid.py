@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
 from raydl.batching.collation import Collation
+from raydl.batching.targets import ToNumpy
 from raydl.display.colours import colour
 from raydl.display.lettering import lettered
 from raydl.display.sketch import Panel, Sketch
@@ -23,27 +24,24 @@ from raydl.runtime.spec import ShardSpec
 _SIDE, _CAPTION, _GAP, _MOST_COLUMNS = 224, 20, 6, 6
 
 
-def sketching(spec: ShardSpec, count: int) -> ShardSpec:
+def _sketching(spec: ShardSpec, count: int) -> ShardSpec:
     """For this process and without DALI, which a driver need not be able to run."""
-    pipeline, part = spec.pipeline, spec.part
-    chain = Chain([*pipeline.chain.steps, Sketch()])
-    if not pipeline.is_stream:  # Only the head of a large batch is needed.
-        first = spec.order.block(0, 0, 1, part.last_batch == "drop").batches
+    pipeline, part = spec.pipeline, spec.rank.part
+    chain = Chain([*pipeline.chain.transforms, Sketch()])
+    if spec.order.has_indices:  # Only the head of a large batch is needed.
+        first = spec.order.sampling().block(0, 0, 1, part.last_batch == "drop").batches
         rows = len(first[0].indices) if first else 0
         part = replace(part, count=max(rows // count, 1), slicing="contiguous")
-    return replace(
-        spec,
-        pipeline=replace(pipeline, chain=chain, collation=Collation(list), meta=()),
-        readers=Readers(per_shard=0, device="cpu", timeout=spec.readers.timeout),
-        part=part,
-        coordinator=None,
+    return ShardSpec(
+        replace(pipeline, chain=chain, collation=Collation(function=list), meta=()),
+        Readers(per_shard=0, device="cpu", timeout=spec.readers.timeout),
+        replace(spec.rank, part=part),
         use_dali=False,
     )
 
 
-def draw(consumer: Consumer, count: int) -> Image.Image:
-    classes = getattr(consumer.spec.pipeline.source, "classes", [])
-    with contextlib.closing(consumer):
+def draw(spec: ShardSpec, count: int, classes: Sequence[str]) -> Image.Image:
+    with contextlib.closing(Consumer(_sketching(spec, count))) as consumer:
         samples = list(itertools.islice(_samples(consumer), count))
     if not samples:
         raise ArgumentError("There is no sample to show.")
@@ -66,9 +64,10 @@ def draw(consumer: Consumer, count: int) -> Image.Image:
 
 
 def _samples(consumer: Consumer) -> Iterator[tuple[int | None, tuple[Panel, ...]]]:
-    for samples, batch in consumer.one_pass(lambda fields, batch: (fields.value, batch), "cpu"):
-        for row in np.flatnonzero(batch["valid"]):
-            yield None if batch["indices"] is None else batch["indices"][row], samples[row]
+    has_indices = consumer.spec.order.has_indices
+    for delivery in consumer.one_pass(ToNumpy(), lambda delivery: delivery):
+        for row in np.flatnonzero(delivery.rows.valid):
+            yield delivery.rows.indices[row] if has_indices else None, delivery.batch[row]
 
 
 def _caption(panel: Panel, index: int | None, classes: Sequence[str]) -> str:

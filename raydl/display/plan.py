@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydl.display.colours import colour
-from raydl.order.plan import Order, Plan
+from raydl.order.plan import Plan, Sampling
+from raydl.sources.base import known_labels
 
 _STEPS, _POSITIONS, _INDICES, _NAMED = 8, 64, 12, 12
 _SYMBOLS = string.ascii_lowercase + string.ascii_uppercase + string.digits
@@ -20,8 +21,8 @@ class _Label(NamedTuple):
 
 
 class PicturedPlan(Plan):
-    def __init__(self, order: Order, epoch: int, drop: bool, source: Any) -> None:
-        super().__init__(order, epoch, drop)
+    def __init__(self, sampling: Sampling, epoch: int, drop: bool, source: Any) -> None:
+        super().__init__(sampling, epoch, drop)
         self._source = source
 
     def __repr__(self) -> str:
@@ -58,11 +59,11 @@ class PicturedPlan(Plan):
         return "\n".join([self._title(), *_counted(rows)])
 
     def _title(self) -> str:
-        steps = self._order.num_steps(self._epoch, self._drop)
+        steps = self._sampling.num_steps(self._epoch, self._drop)
         count = "endless" if steps is None else f"{steps:,}"
         return (
-            f"Plan(epoch {self._epoch}, {count} steps of {self._order.batch_size:,}, "
-            f"by {self._order.sampler!r})"
+            f"Plan(epoch {self._epoch}, {count} steps of {self._sampling.batch_size:,}, "
+            f"by {self._sampling.schedule.name})"
         )
 
     def _first_steps(self) -> tuple[list[list[int]], list[list[_Label]] | None]:
@@ -72,7 +73,8 @@ class PicturedPlan(Plan):
         if not steps:
             return indices, None
         flat = np.concatenate(steps)
-        groups, labels = self._order.sampler._groups_of(flat), self._source._known_labels()
+        groups_of = self._sampling.schedule.groups_of
+        groups, labels = groups_of(flat) if groups_of else None, known_labels(self._source)
         classes = getattr(self._source, "classes", [])
         if labels is not None and (groups is None or np.array_equal(groups, labels[flat])):
             groups = labels[flat]

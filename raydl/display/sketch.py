@@ -7,11 +7,13 @@ import numpy as np
 
 from raydl.core import arguments, schema, tree
 from raydl.core.failure import Failure, attempt
-from raydl.core.tree import Tree
+from raydl.core.schema import Schema
+from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import followers, ops
 from raydl.imaging.picture import Picture, image_kind
-from raydl.transforms.base import Transform
+from raydl.runtime.chain import Chain
+from raydl.transforms.base import BuiltInTransform
 from raydl.transforms.decode import Decode
 
 _LABELS = ("label", "cls", "class", "target", "caption", "txt", "text", "1")
@@ -32,11 +34,11 @@ class Panel(NamedTuple):
     masks: tuple[Any, ...]
 
 
-class Sketch(Transform):
-    def _check(self, fields: Tree) -> Tree:
+class Sketch(BuiltInTransform):
+    def _check(self, fields: Schema) -> Schema:
         return fields
 
-    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         leaves = {tree.dotted(path): leaf for path, leaf in tree.leaves(sample)}
         pictures = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Picture)}
         pictures = pictures or {n: p for n, leaf in leaves.items() if (p := _as_picture(leaf))}
@@ -78,8 +80,8 @@ def _panel(picture: Picture, view: str, label: Any, bound: list[followers.Follow
 def _as_picture(leaf: Any) -> Picture | None:
     """Of a sample that no transform has decoded."""
     if isinstance(leaf, bytes):
-        decoded = attempt(Decode(max_side=1024)._apply, {"image": leaf}, 0, 0)
-        return None if isinstance(decoded, Failure) else decoded["image"]
+        (decoded,) = Chain(Decode(max_side=1024)).record([{"image": leaf}], [0], lambda _: [])
+        return None if isinstance(decoded, Failure) else Fields("image").first(decoded)
     if _tv_kind(leaf) in ("BoundingBoxes", "Mask"):
         return None
     if schema.is_tensor(leaf) and leaf.is_floating_point():

@@ -1,4 +1,4 @@
-"""Sources whose samples lie one after another in large files, and are found by an offset index."""
+"""Samples that lie one after another in large files, and are found by an offset index."""
 
 from abc import abstractmethod
 from typing import Any
@@ -8,19 +8,18 @@ import numpy as np
 from raydl.core import arguments
 from raydl.core.failure import Failure
 from raydl.errors import DataError
-from raydl.samplers.blocks import Chunks
-from raydl.sources.base import Source
+from raydl.formats.chunks import Chunks
+from raydl.formats.data import IndexedData
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
 from raydl.storage.listing import Listing
 
-MAX_RECORD_BYTES = 256 << 20
 
-
-class Archive(Source):
-    def __init__(self, files: Listing, counts: list[int], max_record_bytes: int) -> None:
+class ArchiveData(IndexedData):
+    def __init__(self, name: str, files: Listing, counts: list[int], max_record_bytes: int) -> None:
+        self._name = name
         self._max_record_bytes = arguments.integer("max_record_bytes", max_record_bytes, 1)
-        self._files = files
+        self.files = files
         self._starts = np.cumsum([0, *counts], dtype=np.int64)
         if not len(self):
             raise DataError(f"There are no samples in {files}.")
@@ -29,30 +28,30 @@ class Archive(Source):
         return int(self._starts[-1])
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._files}, {len(self):,} samples)"
+        return f"{self._name}({self.files}, {len(self):,} samples)"
 
     @abstractmethod
     def _spans(self, indices: np.ndarray) -> list[Span]: ...
 
-    def _fingerprint(self) -> str:
-        return f"{type(self).__name__}({self._files.fingerprint()})"
+    def fingerprint(self) -> str:
+        return f"{self._name}({self.files.fingerprint()})"
 
-    def _local_paths(self) -> list[str]:
-        return self._files.local_paths()
+    def local_paths(self) -> list[str]:
+        return self.files.local_paths()
 
-    def _file(self, index: int) -> str:
-        return str(self._files[self._file_numbers(index)])
+    def file_of(self, index: int) -> str:
+        return str(self.files[self._file_numbers(index)])
 
-    def _chunks(self) -> Chunks:
+    def chunks(self) -> Chunks:
         return Chunks(np.diff(self._starts))
 
-    def _prepare(self, indices: np.ndarray, context: ReadContext) -> None:
-        if context.fetcher.works_ahead(self._files.store):
+    def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
+        if context.fetcher.works_ahead(self.files.store):
             context.fetcher.start(self._spans(indices))
 
     def _spans_at(self, indices: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> list[Span]:
         numbers = self._file_numbers(indices).tolist()
-        files = {number: self._files[number] for number in set(numbers)}
+        files = {number: self.files[number] for number in set(numbers)}
         places = zip(numbers, offsets.tolist(), sizes.tolist(), strict=True)
         # Nothing of an oversized record is fetched; `_oversized` makes it a bad sample.
         return [
@@ -65,5 +64,5 @@ class Archive(Source):
         limit = f"max_record_bytes={self._max_record_bytes:,}"
         return Failure(DataError(f"the record at offset {offset} has {size:,} bytes, over {limit}"))
 
-    def _file_numbers(self, indices: Any) -> Any:
+    def _file_numbers(self, indices: int | np.ndarray) -> Any:
         return np.searchsorted(self._starts, indices, side="right") - 1

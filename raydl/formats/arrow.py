@@ -1,33 +1,40 @@
 """Arrow tables as columns of NumPy arrays. docs/sources.md lists what each type becomes."""
 
-from collections.abc import Collection, Iterator
-from typing import Any
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raydl.core import fingerprint, tree
-from raydl.core.columns import Columns, Jagged, PerSample, rows_of
+from raydl.core import arguments, fingerprint, tree
+from raydl.core.columns import Column, Columns, Jagged, PerSample, rows_of
+from raydl.core.schema import is_tensor
 from raydl.core.tree import Fields, Path, Tree
-from raydl.errors import DataError
+from raydl.errors import ArgumentError, DataError, describe
 
 _NOT_A_TIME = np.iinfo(np.int64).min
 
 
-def to_columns(table: Any, with_nulls: Collection[Path] = ()) -> Columns:
-    """`with_nulls` names integer and bool fields that have a null anywhere in the source.
+class Nulls(NamedTuple):
+    """What becomes of nulls among integers and bools, which a tensor cannot hold."""
 
-    They become floats in every batch, so that no dtype depends on which rows came together.
-    """
+    # Fields that have one anywhere in the source. They are floats in every batch.
+    as_floats: Collection[Path] = ()
+    # Whether one in any other field is NaN in its own row. Otherwise it is an error.
+    as_gaps: bool = False
+
+
+def to_columns(table: pa.Table, nulls: Nulls) -> Columns:
     fields = {
-        name: _convert(_whole(column), (name,), with_nulls)
+        name: _convert(_whole(column), (name,), nulls)
         for name, column in zip(table.schema.names, table.columns, strict=True)
     }
     return Columns(fields, table.num_rows)
 
 
-def null_paths(table: Any) -> set[Path]:
-    def search(array: Any, path: Path) -> Iterator[Path]:
+def null_paths(table: pa.Table) -> set[Path]:
+    def search(array: pa.Array, path: Path) -> Iterator[Path]:
         if pa.types.is_struct(array.type):
             for field, child in zip(array.type, array.flatten(), strict=True):
                 yield from search(child, (*path, field.name))
@@ -45,37 +52,37 @@ def one_column(columns: Columns, name: str) -> np.ndarray:
     return np.fromiter(rows_of(column, len(columns)), object, len(columns))
 
 
-def _is_embedded_file(kind: Any) -> bool:
+def _is_embedded_file(kind: pa.DataType) -> bool:
     """Hugging Face stores an image or a sound as a struct of its bytes and its former path."""
     return pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
 
 
-def _whole(column: Any) -> Any:
+def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if not isinstance(column, pa.ChunkedArray):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def _convert(array: Any, path: Path, with_nulls: Collection[Path]) -> Tree:
+def _convert(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
     kind = array.type
     if pa.types.is_floating(kind):
         return array.to_numpy(zero_copy_only=False)
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
-        return _convert_whole_numbers(array, path, path in with_nulls)
+        return _convert_whole_numbers(array, path, nulls)
     if pa.types.is_decimal(kind):
         return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
         counts = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
         return counts.cast(pa.int64()).fill_null(_NOT_A_TIME).to_numpy()
     if pa.types.is_dictionary(kind):
-        return _convert(array.dictionary_decode(), path, with_nulls)
+        return _convert(array.dictionary_decode(), path, nulls)
     if isinstance(kind, pa.BaseExtensionType):
-        return _convert_extension(array, path, with_nulls)
+        return _convert_extension(array, path, nulls)
     if _is_embedded_file(kind):
         return PerSample(array.flatten()[kind.get_field_index("bytes")].to_pylist())
     if pa.types.is_struct(kind):
         return {
-            field.name: _convert(child, (*path, field.name), with_nulls)
+            field.name: _convert(child, (*path, field.name), nulls)
             for field, child in zip(kind, array.flatten(), strict=True)
         }
     if _is_list(kind):
@@ -83,8 +90,8 @@ def _convert(array: Any, path: Path, with_nulls: Collection[Path]) -> Tree:
     return PerSample(array.to_pylist())
 
 
-def _convert_whole_numbers(array: Any, path: Path, as_floats: bool) -> np.ndarray:
-    if as_floats:
+def _convert_whole_numbers(array: pa.Array, path: Path, nulls: Nulls) -> Column:
+    if path in nulls.as_floats:
         try:
             array = array.cast(pa.float64())
         except pa.ArrowInvalid:
@@ -92,6 +99,8 @@ def _convert_whole_numbers(array: Any, path: Path, as_floats: bool) -> np.ndarra
                 f"Column {tree.dotted(path)!r} has nulls, and integers too large for the float64 "
                 "that could hold those as NaN. Fill the nulls, or leave the column out."
             ) from None
+    elif array.null_count and nulls.as_gaps:
+        return PerSample([math.nan if value is None else value for value in array.to_pylist()])
     elif array.null_count:
         raise DataError(
             f"Column {tree.dotted(path)!r} has nulls among its {array.type} values, which a tensor "
@@ -100,17 +109,17 @@ def _convert_whole_numbers(array: Any, path: Path, as_floats: bool) -> np.ndarra
     return array.to_numpy(zero_copy_only=False)
 
 
-def _is_list(kind: Any) -> bool:
+def _is_list(kind: pa.DataType) -> bool:
     checks = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
     return any(
         check(kind) for check in (*checks, pa.types.is_list_view, pa.types.is_large_list_view)
     )
 
 
-def _convert_list(array: Any, path: Path) -> Any:
+def _convert_list(array: pa.Array, path: Path) -> Column:
     """A null list is an empty one."""
     flat = array.flatten()
-    items = _convert(flat, path, ())
+    items = _convert(flat, path, Nulls())
     if pa.types.is_fixed_size_list(array.type):
         size = array.type.list_size
         if isinstance(items, np.ndarray) and not array.null_count:
@@ -131,10 +140,10 @@ def _stacked_if_even(row: list[Any]) -> Any:
     return np.stack(row) if len(shapes) == 1 and None not in shapes else row
 
 
-def _convert_extension(array: Any, path: Path, with_nulls: Collection[Path]) -> Tree:
+def _convert_extension(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
     if "variable_shaped_tensor" in array.type.extension_name:  # Ray's, with a shape for each row.
         return PerSample(list(array.to_numpy(zero_copy_only=False)))
-    column = _convert(array.storage, path, with_nulls)
+    column = _convert(array.storage, path, nulls)
     shape = getattr(array.type, "shape", None)
     if shape is None or None in shape or isinstance(column, PerSample) or array.null_count:
         return column
@@ -143,7 +152,7 @@ def _convert_extension(array: Any, path: Path, with_nulls: Collection[Path]) -> 
     return tensors.transpose(0, *(axis + 1 for axis in order)) if order else tensors
 
 
-def _common_type(first: Any, second: Any) -> Any:
+def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if first == second:
         return first
     try:
@@ -153,7 +162,7 @@ def _common_type(first: Any, second: Any) -> Any:
         return None
 
 
-def plain_type(kind: Any) -> Any:
+def plain_type(kind: pa.DataType) -> pa.DataType:
     """A type for the same values whose rows can be taken and joined, however large they are."""
     if pa.types.is_dictionary(kind):
         return plain_type(kind.value_type)
@@ -166,30 +175,34 @@ def plain_type(kind: Any) -> Any:
     return kind
 
 
-def common_types(schemas: dict[str, Any], names: list[str] | None = None) -> dict[str, Any]:
-    """One type for each column that fits it everywhere. The keys of `schemas` name places."""
-    if names is None:
-        names = list(dict.fromkeys(name for own in schemas.values() for name in own.names))
-    types: dict[str, Any] = {}
+def common_types(
+    schemas: dict[str, pa.Schema], names: list[str]
+) -> tuple[dict[str, pa.DataType], str | None]:
+    """The type of each column that has one which fits everywhere, and the first disagreement.
+
+    The keys of `schemas` name places.
+    """
+    types: dict[str, pa.DataType | None] = {}
+    conflict = None
     for place, own_schema in schemas.items():
         own_types = dict(zip(own_schema.names, own_schema.types, strict=True))
         for name in names:
             if name not in own_types:
-                raise DataError(
-                    f"{place} lacks the column {name!r}. Read only columns that all have."
-                )
+                lacking = f"{place} lacks the column {name!r}. Read only columns that all have."
+                conflict = conflict or lacking
+                continue
             own = plain_type(own_types[name])
-            agreed = _common_type(types.get(name, own), own)
-            if agreed is None:
-                raise DataError(
-                    f"{place} has {own} in column {name!r}, but earlier data has {types[name]}. "
+            if (earlier := types.get(name, own)) is not None:
+                types[name] = _common_type(earlier, own)
+            if types[name] is None and not conflict:
+                conflict = (
+                    f"{place} has {own} in column {name!r}, but earlier data has {earlier}. "
                     "Leave that column out, or write it with one type."
                 )
-            types[name] = agreed
-    return types
+    return {name: kind for name, kind in types.items() if kind is not None}, conflict
 
 
-def digest_of_numbers(table: Any) -> str:
+def digest_of_numbers(table: pa.Table) -> str:
     """Of some evenly spaced rows. Strings are left out: they may be paths, and data may move."""
     rows = np.linspace(0, table.num_rows - 1, min(table.num_rows, 64)).astype(np.int64)
     numeric = [
@@ -197,3 +210,40 @@ def digest_of_numbers(table: Any) -> str:
     ]
     values = [column.take(rows).to_numpy().astype(np.float64) for column in numeric]
     return fingerprint.digest(*map(np.nan_to_num, values))
+
+
+def as_arrow(data: Any) -> pa.Table:
+    try:
+        if isinstance(data, Mapping):
+            table = pa.table({name: _as_array(values) for name, values in data.items()})
+        elif hasattr(data, "iloc"):  # pandas. An index without a name only numbers the rows.
+            table = pa.Table.from_pandas(data, preserve_index=any(data.index.names))
+        else:
+            table = pa.table(data)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise ArgumentError(
+            "Table takes an Arrow table, a data frame or a dict of equally long arrays, and got "
+            f"{type(data).__name__} ({describe(error)})."
+        ) from None
+    if len(set(table.column_names)) < table.num_columns:
+        raise ArgumentError(f"Column names repeat: {arguments.listed(table.column_names, 40)}.")
+    plain = pa.schema([field.with_type(plain_type(field.type)) for field in table.schema])
+    return table.cast(plain).combine_chunks()
+
+
+def _as_array(values: Any) -> pa.Array:
+    if isinstance(values, Mapping):
+        return pa.StructArray.from_arrays(list(map(_as_array, values.values())), list(values))
+    if isinstance(values, list) and values and (is_tensor(values[0]) or np.ndim(values[0]) > 1):
+        arrays = [np.asarray(value) for value in values]
+        if len({array.shape[1:] for array in arrays}) == 1 and arrays[0].ndim:
+            ends = np.cumsum([0, *map(len, arrays)])
+            return pa.LargeListArray.from_arrays(ends, _as_array(np.concatenate(arrays)))
+        values = np.stack(arrays)
+    values = values.numpy(force=True) if is_tensor(values) else values
+    if not isinstance(values, np.ndarray) or values.ndim < 2:
+        return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+    nested = pa.array(values.ravel())
+    for size in reversed(values.shape[1:]):
+        nested = pa.FixedSizeListArray.from_arrays(nested, size)
+    return nested

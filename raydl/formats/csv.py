@@ -9,33 +9,48 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raydl.core import arguments
-from raydl.core.columns import as_rows
 from raydl.core.failure import Failure
 from raydl.errors import DataError, warn
 from raydl.formats import arrow
 from raydl.formats.blocks import (
     ROWS_A_BLOCK,
     Block,
+    Format,
     Options,
+    Parsed,
     Record,
-    Rows,
+    choose_columns,
     in_blocks,
-    lines,
-    require_utf8,
 )
 from raydl.formats.opening import open_plain
-from raydl.formats.parquet import choose_columns
+from raydl.formats.text import lines, require_utf8
 from raydl.storage.fetcher import Fetcher
-from raydl.storage.listing import File
+from raydl.storage.listing import File, Listing
+from raydl.storage.retries import RetryPolicy
 
 _LINES_SNIFFED = 60
 _NULLS = {"", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "NaN", "nan", "\\N"}
 _CODE = re.compile(r"[+-]?0\d+|\+\d+|-?\d{19,}")  # Postcodes and the like are not numbers.
 _NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?\s*")
 _THOUSANDS = re.compile(r"-?\d{1,3}([,. '\u00a0\u202f]\d{3})+([.,]\d+)?")
+
+
+class CsvFormat(Format):
+    def __init__(self, files: Listing, options: Options) -> None:
+        super().__init__(files, options)
+        with contextlib.closing(Fetcher(RetryPolicy(3))) as fetcher:
+            self._types = _column_types(files[int(np.argmax(files.sizes > 0))], fetcher, options)
+
+    def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+        file = self.files[number]
+        sheet = _Sheet(open_plain(file, fetcher), file, self.options)
+        if sheet.names:
+            choose_columns(self._types, sheet.names, str(file))
+        return in_blocks(sheet.records, partial(_parse, sheet, self._types))
 
 
 class _Sheet:
@@ -117,7 +132,7 @@ def _sniff(head: list[str]) -> tuple[str, int]:
     )
 
 
-def column_types(file: File, fetcher: Fetcher, options: Options) -> dict[str, Any]:
+def _column_types(file: File, fetcher: Fetcher, options: Options) -> dict[str, Any]:
     """Those that the user stated, and for the rest what the first rows show."""
     sheet = _Sheet(open_plain(file, fetcher), file, options)
     stated = options.columns or {}
@@ -177,14 +192,7 @@ def _fits(cells: list[str], names: list[str]) -> bool:
     return not any(names[len(cells) :]) and not "".join(cells[len(names) :]).strip()
 
 
-def blocks(plain: Any, file: File, options: Options) -> Iterator[Block]:
-    sheet = _Sheet(plain, file, options)
-    if sheet.names:
-        choose_columns(options.columns, sheet.names, str(file))
-    return in_blocks(sheet.records, partial(_parse, sheet, options.columns))
-
-
-def _parse(sheet: _Sheet, types: dict[str, Any], records: list[Record]) -> Rows:
+def _parse(sheet: _Sheet, types: dict[str, Any], records: list[Record]) -> Parsed:
     bad = {
         record.number: f"it has {len(record.raw)} cells, but the header has {len(sheet.names)}"
         for record in records
@@ -194,11 +202,15 @@ def _parse(sheet: _Sheet, types: dict[str, Any], records: list[Record]) -> Rows:
     columns = {name: _column(sheet, name, kind, whole, bad) for name, kind in types.items()}
     numbers = [record.number for record in records]
     if not bad:
-        return Rows(pa.table(columns), numbers)
+        return Parsed(pa.table(columns), numbers)
     good = dict(
-        zip((r.number for r in whole), as_rows(arrow.to_columns(pa.table(columns))), strict=True)
+        zip(
+            (r.number for r in whole),
+            arrow.to_columns(pa.table(columns), arrow.Nulls()).rows(),
+            strict=True,
+        )
     )
-    return Rows(
+    return Parsed(
         [Failure(DataError(f"line {n}: {bad[n]}")) if n in bad else good[n] for n in numbers],
         numbers,
     )

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from raydl.errors import DataError, RaydlError
-from raydl.formats import tfrecord
+from raydl.formats import framing
 from raydl.formats.compression import compression_of
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import File
@@ -17,10 +17,10 @@ _REQUEST = {True: 4 << 20, False: 256 << 10}  # By whether the store is remote.
 
 
 def codec_of(stored: RangeFile, file: File) -> str | None:
-    start = stored.read(tfrecord.HEADER.size)
+    start = stored.read(framing.HEADER.size)
     stored.seek(0)
     # A record's length may look like a signature, but then its checksum follows.
-    name = compression_of(start) if tfrecord.length_in(start) is None else None
+    name = compression_of(start) if framing.length_in(start) is None else None
     if name and name not in _CODECS:
         raise DataError(f"{file} is compressed with {name}. Use gzip or zstd.")
     return name and _CODECS[name]

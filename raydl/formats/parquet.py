@@ -1,124 +1,161 @@
-"""Parquet files: footers, row groups and Hive's folder names."""
+"""Parquet files and Hive's folder names, with one schema for indexed reading and for streams."""
 
 import contextlib
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from raydl.core import arguments
-from raydl.core.tree import Path
-from raydl.errors import ArgumentError, DataError, RaydlError
-from raydl.storage.fetcher import Fetcher, Span
-from raydl.storage.listing import File
-from raydl.storage.range_file import RangeFile
+from raydl.errors import DataError, describe, warn
+from raydl.formats import arrow
+from raydl.formats.blocks import Block, Format, Options, Parsed, choose_columns
+from raydl.formats.chunked import ChunkedData
+from raydl.formats.parquet_file import Footer, ParquetFile
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Fetcher
+from raydl.storage.index_cache import Index, indexes
+from raydl.storage.listing import File, Listing
 
+_ROWS_A_BLOCK = 8192
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-class Footer(NamedTuple):
-    schema: Any
-    rows: list[int]  # Of each row group.
-    decoded_bytes: int
-    with_nulls: set[Path]
+class ParquetFormat(Format):
+    """The footers give each column one type, unless `columns` states them all."""
 
-
-def read_row_group(
-    file: File, metadata: Any, group: int, names: list[str], fetcher: Fetcher
-) -> Any:
-    stored = RangeFile(file, fetcher)
-    parquet = pq.ParquetFile(
-        stored, metadata=metadata, pre_buffer=False, page_checksum_verification=True
-    )
-    leaves = [n for n, path in enumerate(parquet.reader.column_paths) if path[0] in names]
-    stored.preload(_extent(metadata.row_group(group).column(leaf)) for leaf in leaves)
-    return parquet.reader.read_row_group(group, column_indices=leaves, use_threads=False)
-
-
-def _extent(column: Any) -> tuple[int, int]:
-    offsets = (column.dictionary_page_offset, column.data_page_offset)
-    return min((offset for offset in offsets if offset), default=0), column.total_compressed_size
-
-
-def read_metadata(file: File, fetcher: Fetcher) -> Any:
-    """Just the footer's bytes are read; pyarrow's own way reads 64 kB of every file."""
-    assert file.size is not None
-    tail = fetcher.read_one(Span(file, file.size - 8, 8)) if file.size >= 12 else b""
-    if not tail.endswith(b"PAR1"):
-        raise DataError(
-            f"{file} is cut off, or is no Parquet file: it has no footer at offset {file.size}."
+    def __init__(self, files: Listing, options: Options, unpack: bool = True) -> None:
+        super().__init__(files, options)
+        self._unpack = unpack
+        wanted = options.columns
+        stated = {name: kind for name, kind in (wanted or {}).items() if kind is not None}
+        footers = {} if wanted and stated == wanted else self._read_footers()
+        self.groups = np.array(  # The file, number, rows and decoded bytes of each row group.
+            [
+                (file, group, rows, footer.decoded_bytes[group])
+                for file, footer in footers.items()
+                for group, rows in enumerate(footer.rows)
+                if rows
+            ]
         )
-    length = int.from_bytes(tail[:4], "little") + 8
-    if length > file.size:
-        raise DataError(
-            f"{file} is damaged: at offset {file.size - 8} it claims a footer of {length} bytes, "
-            f"but it holds only {file.size}."
+        stored = dict.fromkeys(name for footer in footers.values() for name in footer.schema.names)
+        partitions = hive_partitions(files.folders)
+        self._partitions = {name: own for name, own in partitions.items() if name not in stored}
+
+        existing = [*stored, *self._partitions] if footers else list(wanted or ())
+        self.names = choose_columns(wanted, existing, str(files))
+        if wanted is None:
+            self.names = [name for name in self.names if not _PANDAS_INDEX.fullmatch(name)]
+        schemas = {str(files[number]): footer.schema for number, footer in footers.items()}
+        unstated = [name for name in self.names if name in stored and name not in stated]
+        types, self.conflict = arrow.common_types(schemas, unstated)
+        self._types = types | stated
+
+        with_nulls = set().union(*(footer.with_nulls for footer in footers.values()))
+        with_nulls |= {(name,) for name, values in self._partitions.items() if values.null_count}
+        self.nulls = arrow.Nulls(with_nulls)
+
+    def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+        if not self.files.sizes[number]:
+            return
+
+        def cut(group: Callable[[], pa.Table], first_row: int, start: int) -> Parsed:
+            table = group().slice(start, _ROWS_A_BLOCK)
+            return Parsed(table, range(first_row + start, first_row + start + table.num_rows))
+
+        opened, first_row = self.open(self.files[number], fetcher), 0
+        for group, rows in enumerate(opened.rows):
+            table = cache(partial(self.read, opened, number, group, self.names))
+            for start in range(0, rows, _ROWS_A_BLOCK):
+                yield partial(cut, table, first_row, start)
+            first_row += rows
+
+    def open(self, file: File, fetcher: Fetcher) -> ParquetFile:
+        return ParquetFile(file, fetcher, self.options, self._unpack)
+
+    def read(self, opened: ParquetFile, number: int, group: int, names: list[str]) -> pa.Table:
+        """A row group of file `number`, in the common types."""
+        table, place = opened.read(group, names), str(self.files[number])
+        found = {
+            name: pa.repeat(values[number], opened.rows[group])
+            for name, values in self._partitions.items()
+            if name in names
+        } | dict(zip(table.column_names, table.columns, strict=True))
+        if self.options.columns:
+            choose_columns(names, list(found), place)
+        return pa.table({n: self._cast(n, found[n], place) for n in names if n in found})
+
+    def _cast(self, name: str, column: pa.ChunkedArray, place: str) -> pa.ChunkedArray:
+        kind = self._types.get(name) or arrow.plain_type(column.type)
+        try:
+            return column.cast(kind)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"Column {name!r} of {place} does not fit {kind}: {describe(error)}. State "
+                "another type in columns=, or leave it out."
+            ) from None
+
+    def _read_footers(self) -> dict[int, Footer]:
+        """Of the files that have rows."""
+
+        def scan(file: File, fetcher: Fetcher) -> Index:
+            if not file.size and file.store.stat(file.path):
+                return Footer(pa.schema([]), [], [], set()).to_index()
+            return self.open(file, fetcher).footer().to_index()
+
+        found = map(Footer.of_index, indexes(self.files, "parquet", scan))
+        return {number: footer for number, footer in enumerate(found) if sum(footer.rows)}
+
+
+class ParquetData(ChunkedData):
+    def __init__(self, files: Listing, options: Options) -> None:
+        self.files, self._is_remote = files, files.store.is_remote
+        self._format = format = ParquetFormat(files, options, unpack=False)
+        if not len(format.groups):
+            raise DataError(f"There are no rows in {files}.")
+        if format.conflict:
+            raise DataError(format.conflict)
+        if blank := [str(files[n]) for n, size in enumerate(files.sizes) if not size]:
+            warn(f"These files have 0 bytes and are left out: {arguments.listed(blank, 3)}.")
+        self.decoded_bytes = int(format.groups[:, 3].sum())
+        super().__init__(format.groups[:, 2].tolist(), format.names, format.nulls)
+
+    def __repr__(self) -> str:
+        return f"Parquet({self.files}, {len(self):,} rows, {len(self._names)} columns)"
+
+    def fingerprint(self) -> str:
+        return f"Parquet({self.files.fingerprint()})"
+
+    def local_paths(self) -> list[str]:
+        return self.files.local_paths()
+
+    def file_of(self, index: int) -> str:
+        return str(self.files[self._format.groups[self._chunk_of(index), 0]])
+
+    def _load(self, chunk: int, names: list[str], context: ReadContext) -> pa.Table:
+        number, group = self._format.groups[chunk, :2].tolist()
+        opened = context.remembered(
+            (self._token, number), lambda: self._format.open(self.files[number], context.fetcher)
         )
-    return pq.read_metadata(
-        pa.BufferReader(fetcher.read_one(Span(file, file.size - length, length)))
-    )
+        return self._format.read(opened, number, group, names)
 
 
-def read_footer(file: File, fetcher: Fetcher) -> Footer:
-    if not file.size and file.store.stat(file.path):
-        return Footer(None, [], 0, set())
-    with as_data_error(file, "its footer"):
-        parquet = pq.ParquetFile(RangeFile(file, fetcher), metadata=read_metadata(file, fetcher))
-        schema, metadata = parquet.schema_arrow, parquet.metadata
-        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-        with_nulls: set[Path] = {(field.name,) for field in schema if pa.types.is_null(field.type)}
-        for leaf, path in enumerate(parquet.reader.column_paths):
-            column = parquet.schema.column(leaf)
-            if (
-                column.physical_type in ("INT32", "INT64", "BOOLEAN")
-                and column.max_definition_level
-            ):
-                counts = (group.column(leaf).statistics for group in groups)
-                if any(count is not None and count.null_count for count in counts):
-                    with_nulls.add(tuple(path))
-    decoded_bytes = sum(group.total_byte_size for group in groups)
-    return Footer(schema, [group.num_rows for group in groups], decoded_bytes, with_nulls)
-
-
-@contextlib.contextmanager
-def as_data_error(file: File, part: str) -> Iterator[None]:
-    try:
-        yield
-    except (RaydlError, MemoryError):
-        raise
-    except Exception as error:  # Faults of the storage are raydl's own errors by now.
-        raise DataError(f"{file} is damaged in {part}: {error}") from error
-
-
-def hive_partitions(folders: list[str]) -> dict[str, Any]:
+def hive_partitions(folders: Sequence[str]) -> dict[str, pa.Array]:
     """From folders like `year=2024/city=Oslo`, each key's value for each file."""
     pairs = [
         dict(part.split("=", 1) for part in each.split("/") if "=" in part) for each in folders
     ]
     columns = {}
     for name in dict.fromkeys(name for own in pairs for name in own):
-        texts = [own.get(name, "__HIVE_DEFAULT_PARTITION__") for own in pairs]
-        values = pa.array(
-            [None if t == "__HIVE_DEFAULT_PARTITION__" else unquote(t) for t in texts]
-        )
+        texts = (own.get(name, _NULL_PARTITION) for own in pairs)
+        values = pa.array([None if text == _NULL_PARTITION else unquote(text) for text in texts])
         with contextlib.suppress(pa.ArrowInvalid):
-            values = values.cast(pa.int64())
+            numbers = values.cast(pa.int64())
+            if len(numbers.unique()) == len(values.unique()):  # 02134 is not 2134.
+                values = numbers
         columns[unquote(name)] = values
     return columns
-
-
-def choose_columns(columns: Any, existing: list[str], place: str) -> list[str]:
-    if columns is None:
-        return [name for name in existing if not _PANDAS_INDEX.fullmatch(name)]
-    names = list(dict.fromkeys(arguments.names("columns", columns)))
-    if not names:
-        raise ArgumentError("columns is empty. Leave it out to read them all.")
-    if missing := [name for name in names if name not in existing]:
-        raise DataError(
-            f"There is no column {arguments.listed(missing)} in {place}. "
-            f"The columns are {arguments.listed(existing, 40)}."
-        )
-    return names

@@ -1,8 +1,7 @@
 """WebDataset's convention: the members of a tar file that share a name are one sample."""
 
-import io
-import json
-import math
+import contextlib
+import itertools
 import posixpath
 import tarfile
 from collections.abc import Iterator
@@ -10,9 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.errors import DataError, RaydlError, describe
+from raydl.core.columns import Columns, Row
+from raydl.core.failure import Failure
+from raydl.core.strings import Strings
+from raydl.errors import ArgumentError, DataError, RaydlError, describe
+from raydl.formats.archive import ArchiveData
+from raydl.formats.blocks import Block, Format, Options, Record, in_blocks, one_by_one, typed_row
 from raydl.formats.compression import refuse_if_compressed
-from raydl.storage.listing import File, is_stray
+from raydl.formats.data import as_column
+from raydl.formats.members import decode
+from raydl.formats.opening import open_plain
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Fetcher, Span
+from raydl.storage.index_cache import Index, indexes, open_for_scan
+from raydl.storage.listing import File, Listing, is_stray
 from raydl.storage.range_file import RangeFile
 
 _NOT_SAMPLES = ("readme", "license", "licence", "thumbs")
@@ -43,6 +53,141 @@ class StrictHeader(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]
 
 
+class TarFormat(Format):
+    def __init__(self, files: Listing, options: Options) -> None:
+        super().__init__(files, options)
+        if any((options.columns or {}).values()):
+            raise ArgumentError("The members of a tar file take no Arrow type. Give only names.")
+
+    def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+        records = self._records(self.files[number], fetcher)
+        return in_blocks(records, one_by_one(self._parse, "sample"))
+
+    def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:
+        samples = itertools.groupby(self._members(file, fetcher), lambda member: member[0])
+        try:
+            for number, (_, own) in enumerate(samples):
+                fields = {field: data for _, field, data in own}
+                yield Record(number, sum(map(len, fields.values())), fields)
+        except tarfile.TarError as error:
+            raise DataError(f"{file} is cut off, damaged or no tar file: {error}.") from error
+
+    def _members(self, file: File, fetcher: Fetcher) -> Iterator[tuple[str, str, bytes]]:
+        plain, wanted = open_plain(file, fetcher), self.options.columns
+        with tarfile.open(fileobj=plain, mode="r|", tarinfo=StrictHeader) as archive:
+            while info := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                parts = name_parts(info.name)
+                if parts and (info.islnk() or info.issym()):
+                    raise DataError(
+                        f"{file}: {info.name!r} is a link. Pack it with tar --dereference."
+                    )
+                if parts and info.isfile() and (not wanted or parts[1] in wanted):
+                    self.options.check_size(file, f"offset {info.offset}", info.size)
+                    yield *parts, archive.extractfile(info).read()  # type: ignore[union-attr]
+
+    def _parse(self, fields: dict[str, bytes]) -> Row:
+        row = {name: decode(name, fields[name]) for name in sorted(fields)}
+        return typed_row(row, self.options.columns)
+
+
+class TarData(ArchiveData):
+    def __init__(self, name: str, files: Listing, max_record_bytes: int) -> None:
+        found = indexes(files, "tar", _scan)
+        super().__init__(name, files, [len(index["counts"]) for index in found], max_record_bytes)
+
+        def joined(name: str) -> np.ndarray:
+            return np.concatenate([index[name] for index in found])
+
+        self._first_member = np.concatenate([[0], np.cumsum(joined("counts"))])
+        self._offsets, self._sizes = joined("offsets"), joined("sizes")
+        self._keys = Strings(joined("keys"), np.concatenate([[0], np.cumsum(joined("key_sizes"))]))
+        self._names: list[str] = np.unique(joined("names")).tolist()
+        self._fields = np.concatenate(
+            [np.searchsorted(self._names, index["names"])[index["fields"]] for index in found]
+        ).astype(np.int32)
+
+    def stored_column(self, name: str) -> np.ndarray | None:
+        if name == "__key__":
+            return np.fromiter(self._keys, object, len(self))
+        if name not in self._names:
+            return None
+        members = np.flatnonzero(self._fields == self._names.index(name))
+        owners = np.searchsorted(self._first_member, members, side="right") - 1
+        if len(owners) < len(self):
+            index = int(np.setdiff1d(np.arange(len(self)), owners)[0])
+            raise self.error(index, Failure(DataError(f"{self._keys[index]} has no {name} member")))
+        values = []
+        with contextlib.closing(ReadContext()) as context:
+            for part in np.array_split(owners, len(self) // 4096 + 1):
+                spans = self._spans_at(
+                    part, self._offsets[members[part]], self._sizes[members[part]]
+                )
+                for index, data in zip(part.tolist(), context.fetcher.read(spans), strict=True):
+                    sample = self._sample(index, {members[index]: data})
+                    if isinstance(sample, Failure):
+                        raise self.error(index, sample)
+                    values.append(sample[name])
+        return as_column(values)
+
+    def _members(self, index: int) -> range:
+        return range(self._first_member[index], self._first_member[index + 1])
+
+    def _spans(self, indices: np.ndarray) -> list[Span]:
+        members = [self._members(index) for index in indices.tolist()]
+        owners = np.repeat(indices, list(map(len, members)))
+        flat = [member for own in members for member in own]
+        return self._spans_at(owners, self._offsets[flat], self._sizes[flat])
+
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        data = iter(context.fetcher.read(self._spans(indices)))
+        return Columns.of_rows(
+            [
+                self._sample(index, {member: next(data) for member in self._members(index)})
+                for index in indices.tolist()
+            ]
+        )
+
+    def _sample(self, index: int, data: dict[int, bytes]) -> dict[str, object] | Failure:
+        sample = {}
+        for member, stored in data.items():
+            if failure := self._oversized(self._offsets[member], self._sizes[member]):
+                return failure
+            field = self._names[self._fields[member]]
+            try:
+                sample[field] = decode(field, stored)
+            except Exception as error:
+                where = f"{self._keys[index]}.{field} at offset {self._offsets[member]}"
+                return Failure(DataError(f"{where}: {describe(error)}"))
+        return sample
+
+    def file_of(self, index: int) -> str:
+        return f"{super().file_of(index)}:{self._keys[index]}"
+
+
+def _scan(file: File, fetcher: Fetcher) -> Index:
+    """A sample's members need not be neighbours, since `tar` packs a folder in any order."""
+    samples: list[dict[str, Member]] = []
+    latest: dict[str, dict[str, Member]] = {}
+    for member in _members(open_for_scan(file, fetcher), file):
+        if member.key not in latest or member.field in latest[member.key]:
+            latest[member.key] = {}
+            samples.append(latest[member.key])
+        latest[member.key][member.field] = member
+    members = [member for sample in samples for member in sorted(sample.values())]
+    names, fields = np.unique(np.array([m.field for m in members], str), return_inverse=True)
+    keys = Strings.of(next(iter(sample.values())).key for sample in samples)
+    return {
+        "counts": np.array([len(sample) for sample in samples], np.int64),
+        "offsets": np.array([member.offset for member in members], np.int64),
+        "sizes": np.array([member.size for member in members], np.int64),
+        "names": names,
+        "fields": fields,
+        "keys": keys.data,
+        "key_sizes": np.diff(keys.offsets),
+    }
+
+
 def name_parts(name: str) -> tuple[str, str] | None:
     """A member's key and field, or `None` if it belongs to no sample."""
     path = posixpath.normpath(name)
@@ -55,7 +200,7 @@ def name_parts(name: str) -> tuple[str, str] | None:
     return folder + slash + stem, field.lower()
 
 
-def members(stored: RangeFile, file: File) -> Iterator[Member]:
+def _members(stored: RangeFile, file: File) -> Iterator[Member]:
     """Reads only headers. A link stands for the member that it points at."""
     assert file.size is not None
     places: dict[str, tuple[int, int]] = {}
@@ -103,26 +248,3 @@ def _headers(stored: RangeFile, file: File) -> Iterator[tarfile.TarInfo]:
         raise DataError(
             f"{file} is cut off, damaged or no tar file at offset {offset} ({describe(error)})."
         ) from error
-
-
-def decode(field: str, data: bytes) -> Any:
-    """By the last part of the extension. Anything else stays bytes; nothing is unpickled."""
-    extension = field.rpartition(".")[2]
-    if extension in ("cls", "cls2"):
-        return int(data.decode("utf-8-sig"))
-    if extension in ("txt", "text"):
-        return data.decode("utf-8-sig")
-    if extension == "json":
-        return json.loads(data)
-    return _array(data) if extension == "npy" else data
-
-
-def _array(data: bytes) -> np.ndarray:
-    """`numpy.load` would allocate whatever the header claims before looking at the data."""
-    file, npy = io.BytesIO(data), np.lib.format
-    old = npy.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    if dtype.hasobject:
-        raise ValueError("the array holds pickled objects, which are never loaded")
-    values = np.frombuffer(data, dtype, math.prod(shape), file.tell())
-    return values.reshape(shape, order="F" if fortran else "C").astype(dtype.newbyteorder("="))

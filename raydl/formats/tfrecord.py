@@ -1,178 +1,102 @@
-"""TFRecord framing, and the `Example` and `SequenceExample` messages inside, without TensorFlow."""
+"""TFRecord files: checksummed records, each an `Example` or a `SequenceExample`."""
 
-import struct
-from collections.abc import Mapping
-from functools import cache
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
-import google_crc32c
 import numpy as np
-import pyarrow as pa
 
-from raydl.core import arguments
-from raydl.errors import ArgumentTypeError, DataError
-
-HEADER = struct.Struct("<QI")  # The data's length, and the checksum of that length.
-FOOTER = struct.Struct("<I")  # The data's checksum.
-_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-_TEXT_TYPES = {pa.string().id, pa.large_string().id}
-_NUMBER_TYPES = {pa.from_numpy_dtype(code).id for code in "?bBhHiIqQefd"}
-_DTYPES = {"int64_list": np.int64, "float_list": np.float32}
-
-Columns = dict[str, Any] | None  # Each feature to read, with its Arrow type or None.
-
-
-def checksum(data: bytes) -> int:
-    crc = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+from raydl.core.columns import Columns, Row
+from raydl.core.failure import Failure
+from raydl.errors import DataError, describe
+from raydl.formats import example
+from raydl.formats.archive import ArchiveData
+from raydl.formats.blocks import Block, Format, Options, Record, in_blocks, one_by_one
+from raydl.formats.compression import refuse_if_compressed
+from raydl.formats.framing import FOOTER, HEADER, checksum, length_in
+from raydl.formats.opening import open_plain
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Fetcher, Span
+from raydl.storage.index_cache import Index, indexes, open_for_scan
+from raydl.storage.listing import File, Listing
 
 
-def length_in(header: bytes) -> int | None:
-    """The length that a header states, if it is a whole and sound one."""
-    if len(header) < HEADER.size:
-        return None
-    length, expected = HEADER.unpack_from(header)
-    return length if checksum(header[:8]) == expected else None
+class TFRecordFormat(Format):
+    def __init__(self, files: Listing, options: Options) -> None:
+        super().__init__(files, options)
+        example.check_types(options.columns)
+
+    def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+        records = self._records(self.files[number], fetcher)
+        return in_blocks(records, one_by_one(self.parse, "record"))
+
+    def parse(self, body: bytes) -> Row:
+        """From a record's data and footer."""
+        data = body[: -FOOTER.size]
+        if FOOTER.unpack_from(body, len(data))[0] != checksum(data):
+            raise DataError("its checksum is wrong")
+        return example.parse(data, self.options.columns)
+
+    def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:
+        plain, offset = open_plain(file, fetcher), 0
+        for number, header in enumerate(iter(partial(plain.read, HEADER.size), b"")):
+            size = length_in(header)
+            if size is not None and size > self.options.max_record_bytes:
+                self.options.check_size(file, f"offset {offset}", size)
+            body = b"" if size is None else plain.read(size + FOOTER.size)
+            if size is None or len(body) < size + FOOTER.size:
+                raise DataError(
+                    f"{file} is cut off, damaged or no TFRecord file at offset {offset}."
+                )
+            yield Record(number, size, body)
+            offset += len(header) + len(body)
 
 
-def check_columns(columns: Any) -> Columns:
-    if columns is None:
-        return None
-    if isinstance(columns, pa.Schema):
-        columns = dict(zip(columns.names, columns.types, strict=True))
-    if not isinstance(columns, Mapping):
-        return dict.fromkeys(arguments.names("columns", columns))
-    for name, kind in columns.items():
-        if kind is not None and not (isinstance(kind, pa.DataType) and _is_supported(kind)):
-            raise ArgumentTypeError(
-                f"columns[{name!r}] must be an Arrow number, string or binary type, or a list of "
-                f"one, such as pyarrow.int64(); got {kind!r}."
-            )
-    return dict(columns)
+class TFRecordData(ArchiveData):
+    def __init__(self, name: str, format: TFRecordFormat) -> None:
+        found = indexes(format.files, "tfrecord", _scan)
+        counts = [len(index["offsets"]) for index in found]
+        super().__init__(name, format.files, counts, format.options.max_record_bytes)
+        self._format = format
+        self._offsets = np.concatenate([index["offsets"] for index in found])
+        self._sizes = np.concatenate([index["sizes"] for index in found]) + FOOTER.size
 
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        bodies = context.fetcher.read(self._spans(indices))
+        return Columns.of_rows(list(map(self._parse, indices, bodies)))
 
-def parse(body: bytes, columns: Columns) -> dict[str, Any]:
-    """A sample from a record's data and footer."""
-    data = body[: -FOOTER.size]
-    if FOOTER.unpack_from(body, len(data))[0] != checksum(data):
-        raise DataError("its checksum is wrong")
-    message = _message_class().FromString(data)
-    features, lists = message.context.feature, message.feature_lists.feature_list
-    sample = {}
-    for name in sorted([*features, *lists]) if columns is None else columns:
-        if name in lists:
-            values: Any = [_values(feature) for feature in lists[name].feature]
-            shapes = {getattr(step, "shape", None) for step in values}
-            values = np.stack(values) if len(shapes) == 1 and None not in shapes else values
-        elif name in features:
-            values = _values(features[name])
-        else:
-            existing = arguments.listed(sorted([*features, *lists]), 40)
-            raise DataError(f"it has no feature {name!r}, only {existing}")
-        kind = columns and columns[name]
+    def _spans(self, indices: np.ndarray) -> list[Span]:
+        return self._spans_at(indices, self._offsets[indices] + HEADER.size, self._sizes[indices])
+
+    def _parse(self, index: int, body: bytes) -> Row:
+        offset = self._offsets[index]
+        if failure := self._oversized(offset, self._sizes[index]):
+            return failure
         try:
-            sample[name] = values if kind is None else _as_type(values, kind)
-        except (ValueError, TypeError) as error:
-            raise DataError(f"feature {name!r} does not fit {kind}: {error}") from None
-    return sample
+            return self._format.parse(body)
+        except Exception as error:
+            return Failure(DataError(f"the record at offset {offset}: {describe(error)}"))
 
 
-def _values(feature: Any) -> Any:
-    kind = feature.WhichOneof("kind")
-    if kind in _DTYPES:
-        return np.array(getattr(feature, kind).value, _DTYPES[kind])
-    return list(feature.bytes_list.value)
-
-
-def _is_list(kind: Any) -> bool:
-    return isinstance(kind, _LIST_TYPES)
-
-
-def _is_text(kind: Any) -> bool:
-    return kind.id in _TEXT_TYPES
-
-
-def _is_number(kind: Any) -> bool:
-    return kind.id in _NUMBER_TYPES
-
-
-def _is_supported(kind: Any) -> bool:
-    if _is_list(kind):
-        return _is_supported(kind.value_type)
-    return _is_number(kind) or _is_text(kind) or kind in (pa.binary(), pa.large_binary())
-
-
-def _as_type(values: Any, kind: Any) -> Any:
-    if not _is_list(kind):
-        if len(values) != 1:
-            raise ValueError(f"it has {len(values)} values")
-        return _as_items(values, kind)[0]
-    item = kind.value_type
-    if _is_list(item) and isinstance(values, np.ndarray) and values.ndim == 1:
-        values = values.reshape(-1, getattr(item, "list_size", 1))  # As boxes are stored: flat.
-    if getattr(kind, "list_size", len(values)) != len(values):
-        raise ValueError(f"it has {len(values)} values")
-    if isinstance(values, np.ndarray):
-        if _is_list(item):
-            if getattr(item, "list_size", values.shape[1]) != values.shape[1]:
-                raise ValueError(f"each step has {values.shape[1]} values")
-            return _as_items(values, item.value_type)
-        if values.ndim == 1 or values.shape[1] == 1:
-            return _as_items(values.reshape(len(values)), item)
-    if len(values) and not isinstance(values[0], bytes):
-        return [_as_type(step, item) for step in values]
-    return [] if _is_list(item) and not values else _as_items(values, item)
-
-
-def _as_items(values: Any, kind: Any) -> Any:
-    if isinstance(values, np.ndarray) != _is_number(kind) and len(values):
-        raise TypeError(f"it holds {getattr(values, 'dtype', 'bytes')}")
-    if not _is_number(kind):
-        return list(map(bytes.decode, values)) if _is_text(kind) else list(values)
-    with np.errstate(invalid="ignore"):
-        cast = np.asarray(values).astype(kind.to_pandas_dtype(), copy=False)
-    if not pa.types.is_floating(kind) and not np.array_equal(cast, values):
-        raise ValueError("its values would change")
-    return cast
-
-
-@cache
-def _message_class() -> Any:
-    """`SequenceExample`, whose first field is all that an `Example` has."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    kinds: Any = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-
-    def add_field(owner: Any, name: str, kind: int | str, repeated: bool = False) -> Any:
-        field = owner.field.add(name=name, number=len(owner.field) + 1)
-        field.label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
-        field.type = kinds.TYPE_MESSAGE if isinstance(kind, str) else kind
-        if isinstance(kind, str):
-            field.type_name = kind
-        return field
-
-    def add_map(owner: str, name: str, value: str) -> None:
-        message = file.message_type.add(name=owner)
-        entry = message.nested_type.add(name=f"{value}Entry")
-        entry.options.map_entry = True
-        add_field(entry, "key", kinds.TYPE_STRING)
-        add_field(entry, "value", f".{value}")
-        add_field(message, name, f".{owner}.{entry.name}", repeated=True)
-
-    feature = file.message_type.add(name="Feature")
-    feature.oneof_decl.add(name="kind")
-    for name in ("bytes", "float", "int64"):
-        values = file.message_type.add(name=f"{name.title()}List")
-        add_field(values, "value", getattr(kinds, f"TYPE_{name.upper()}"), repeated=True)
-        add_field(feature, f"{name}_list", f".{values.name}").oneof_index = 0
-    add_field(file.message_type.add(name="FeatureList"), "feature", ".Feature", repeated=True)
-    add_map("Features", "feature", "Feature")
-    add_map("FeatureLists", "feature_list", "FeatureList")
-    example = file.message_type.add(name="SequenceExample")
-    add_field(example, "context", ".Features")
-    add_field(example, "feature_lists", ".FeatureLists")
-
-    pool = descriptor_pool.DescriptorPool()  # Its own, so that TensorFlow's can be loaded too.
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("SequenceExample"))
+def _scan(file: File, fetcher: Fetcher) -> Index:
+    assert file.size is not None
+    stored = open_for_scan(file, fetcher)
+    offsets, sizes, offset = [], [], 0
+    while offset < file.size:
+        stored.seek(offset)
+        header = stored.read(HEADER.size)
+        size = length_in(header)
+        if size is None:
+            if not offset:
+                refuse_if_compressed(file, header)
+            raise DataError(
+                f"{file} is cut off, damaged or no TFRecord file: offset {offset} holds no header."
+            )
+        offsets.append(offset)
+        sizes.append(size)
+        offset += HEADER.size + size + FOOTER.size
+        if offset > file.size:
+            raise DataError(
+                f"{file} is cut off: the record at offset {offsets[-1]} claims {size} bytes, and "
+                f"the file ends at {file.size}."
+            )
+    return {"offsets": np.array(offsets, np.int64), "sizes": np.array(sizes, np.int64)}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.errors import RaydlError, describe
+from raydl.errors import BadImage, describe
 from raydl.imaging.ops import Crop, Size
 
 CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
@@ -18,10 +18,6 @@ _BASELINE_OR_PROGRESSIVE = (0xC0, 0xC1, _PROGRESSIVE)
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
 # Pillow knows more, but some of those run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
-
-
-class BadImage(RaydlError):
-    """The bytes are no image, or a damaged one."""
 
 
 class Encoded(NamedTuple):

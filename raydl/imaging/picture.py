@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from raydl.core import schema, tree
 from raydl.core.failure import Failure
-from raydl.errors import ArgumentError
+from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import ops
-from raydl.imaging.encoded import MAX_PIXELS, BadImage, Encoded, pillow_pixels, shrunk
+from raydl.imaging.encoded import MAX_PIXELS, Encoded, pillow_pixels, shrunk
+
+if TYPE_CHECKING:
+    import torch
 
 MASK, MASKS = "mask", "masks"  # The modes of labels of shape (H, W) and (N, H, W).
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -103,12 +106,15 @@ class DevicePixels(Pixels):
 
     __slots__ = ("tensor",)
 
-    def __init__(self, tensor: Any, levels: ops.Levels | None) -> None:
+    def __init__(self, tensor: torch.Tensor, levels: ops.Levels | None) -> None:
         self.tensor, self.levels, self.mode = tensor, levels, ""
 
     @property
     def array(self) -> np.ndarray:  # type: ignore[override]
-        return self.tensor.cpu().numpy()
+        from raydl.core.cuda import on_loading_stream
+
+        with on_loading_stream(self.tensor.device):
+            return self.tensor.cpu().numpy()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,7 +124,7 @@ class DevicePixels(Pixels):
     def dtype(self) -> np.dtype:
         return np.dtype(np.float32 if self.levels else schema.dtype_name(self.tensor.dtype))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Pixels, (self.array, self.levels)
 
 
@@ -157,7 +163,7 @@ def apply_levels(pixels: np.ndarray, levels: ops.Levels, out: np.ndarray, axis: 
     return out
 
 
-def image_kind(leaf: Any) -> schema.Image:
+def image_kind(leaf: object) -> schema.Image:
     """A schema's leaf seen as an image."""
     if isinstance(leaf, schema.Image):
         return leaf

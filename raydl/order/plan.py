@@ -10,16 +10,13 @@ import numpy as np
 
 from raydl.core import arguments
 from raydl.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
-from raydl.samplers.base import Epoch, GlobalBatch, Sampler
+from raydl.order.position import Position
+from raydl.order.schedule import Epoch, GlobalBatch, Schedule
 
+ENDLESS = "The sampler is endless, so there is no len()."
 _INDICES_A_BLOCK = 1 << 18
 _INDICES_A_RANK = 1 << 11  # So that calls to the coordinator grow with the indices, not the ranks.
 _MOST_STEPS_A_BLOCK = 256
-
-
-class Position(NamedTuple):
-    epoch: int
-    step: int
 
 
 class Block(NamedTuple):
@@ -30,8 +27,8 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Order:
-    sampler: Sampler
+class Sampling:
+    schedule: Schedule
     size: int
     batch_size: int
     seed: int
@@ -45,14 +42,14 @@ class Order:
         return Epoch(number, self.size, self.batch_size, self.seed)
 
     def num_steps(self, epoch: int, drop: bool) -> int | None:
-        count = self.sampler._count(self.epoch(epoch))
+        count = self.schedule.num_steps(self.epoch(epoch))
         if count and drop:
             return count - 1 + len(self.block(epoch, count - 1, 1, drop).batches)
         return count
 
     def block(self, epoch: int, start: int, count: int, drop: bool) -> Block:
         # Two steps further show whether the epoch ends here, even once a short step is dropped.
-        batches = self.sampler._batches(self.epoch(epoch), start, start + count + 2)
+        batches = self.schedule.batches(self.epoch(epoch), start, start + count + 2)
         if drop and 0 < len(batches) < count + 2 and len(batches[-1].indices) < self.batch_size:
             batches = batches[:-1]
         for step, batch in enumerate(batches[:count], start):
@@ -79,35 +76,32 @@ class Plan:
         len(plan), plan[0], [photos.labels[indices] for indices in plan]
     """
 
-    def __init__(self, order: Order, epoch: int, drop: bool) -> None:
-        self._order = order
+    def __init__(self, sampling: Sampling, epoch: int, drop: bool) -> None:
+        self._sampling = sampling
         self._epoch = epoch
         self._drop = drop
 
     def __len__(self) -> int:
-        return known_length(self._order.num_steps(self._epoch, self._drop))
+        steps = self._sampling.num_steps(self._epoch, self._drop)
+        if steps is None:  # A TypeError is what list() and tqdm take for "no length".
+            raise ArgumentTypeError(ENDLESS)
+        return steps
 
     def __bool__(self) -> bool:
-        return bool(self._order.block(self._epoch, 0, 1, self._drop).batches)
+        return bool(self._sampling.block(self._epoch, 0, 1, self._drop).batches)
 
     def __getitem__(self, step: int) -> np.ndarray:
         step = operator.index(step)
         start = step + len(self) if step < 0 else step
         if start >= 0:
-            for batch in self._order.block(self._epoch, start, 1, self._drop).batches:
+            for batch in self._sampling.block(self._epoch, start, 1, self._drop).batches:
                 return batch.indices.copy()
         raise OutOfRangeError(f"Epoch {self._epoch} has no step {step}.")
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        count = self._order.steps_a_block()
+        count = self._sampling.steps_a_block()
         for start in itertools.count(0, count):
-            block = self._order.block(self._epoch, start, count, self._drop)
+            block = self._sampling.block(self._epoch, start, count, self._drop)
             yield from (batch.indices.copy() for batch in block.batches)
             if block.ends_epoch:
                 return
-
-
-def known_length(num_steps: int | None) -> int:
-    if num_steps is None:  # A TypeError is what list() and tqdm take for "no length".
-        raise ArgumentTypeError("The sampler is endless, so there is no len().")
-    return num_steps

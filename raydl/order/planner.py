@@ -1,18 +1,20 @@
-"""Evaluates the sampler once, and deals each rank its rows."""
+"""Evaluates the sampler once, and gives each rank its rows."""
 
 from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
 
-from raydl.order.plan import Block, Order, Position
-from raydl.order.slicing import Slice, Ticket
+from raydl.order.plan import Block, Sampling
+from raydl.order.position import Position
+from raydl.order.slicing import Slice
+from raydl.order.step_rows import StepRows
 
 _BLOCKS_KEPT = 16
 _INDICES_KEPT = 1 << 24
 
 
-class Deal(NamedTuple):
+class PlannedRows(NamedTuple):
     """A rank's rows of consecutive steps, in a few arrays, so that little else travels."""
 
     start: Position
@@ -21,30 +23,35 @@ class Deal(NamedTuple):
     indices: np.ndarray
     began: np.ndarray | None
 
-    def tickets(self, part: Slice) -> list[Ticket]:
-        epoch, first = self.start
-        stops = [*(Position(epoch, first + n) for n in range(len(self.sizes))), self.after]
-        tickets, row = [], 0
-        for at, after, size in zip(stops, stops[1:], self.sizes.tolist(), strict=False):
-            positions = part.positions(size)
-            rows = slice(row, row := row + len(positions))
-            began = None if self.began is None else self.began[rows]
-            tickets.append(Ticket(at, after, self.indices[rows], positions, began, size))
-        return tickets
+    def rows(self, part: Slice) -> StepRows:
+        (epoch, first), sizes = self.start, self.sizes.tolist()
+        each = list(map(part.positions, sizes))
+        counts, positions = list(map(len, each)), np.concatenate(each)
+        steps = list(range(first, first + len(sizes)))
+        valid = positions < np.repeat(self.sizes, counts)
+        return StepRows(
+            [epoch] * len(sizes), steps, sizes, counts, self.indices, positions, valid, self.began
+        )
 
 
 class Planner:
     """Holds nothing but a cache, so a new planner answers just as a lost one would have."""
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
         self._blocks: OrderedDict[tuple[int, int, int, bool], Block] = OrderedDict()
 
-    def num_steps(self, epoch: int, part: Slice) -> int | None:
-        return self._order.num_steps(epoch, part.last_batch == "drop")
+    def __repr__(self) -> str:
+        return (
+            f"{self._sampling.schedule.name}. That sampler may be stuck or slow; loader.plan() "
+            "runs it in this process"
+        )
 
-    def deal(self, start: Position, part: Slice) -> Deal:
-        steps = self._order.steps_a_block(part.count)
+    def num_steps(self, epoch: int, part: Slice) -> int | None:
+        return self._sampling.num_steps(epoch, part.last_batch == "drop")
+
+    def plan(self, start: Position, part: Slice) -> PlannedRows:
+        steps = self._sampling.steps_a_block(part.count)
         skipped = start.step % steps
         block = self._block(start.epoch, start.step - skipped, steps, part.last_batch == "drop")
         batches = block.batches[skipped:]
@@ -52,7 +59,7 @@ class Planner:
         sizes = [len(batch.indices) for batch in batches]
         rows = list(zip(batches, map(part.rows, sizes), strict=True))
         began = [batch.began[own] for batch, own in rows if batch.began is not None]
-        return Deal(
+        return PlannedRows(
             start,
             Position(start.epoch + 1, 0) if block.ends_epoch else after,
             np.array(sizes, np.int32),
@@ -63,8 +70,8 @@ class Planner:
     def _block(self, epoch: int, start: int, steps: int, drop: bool) -> Block:
         name = (epoch, start, steps, drop)
         if name not in self._blocks:
-            self._blocks[name] = self._order.block(epoch, start, steps, drop)
-            affordable = _INDICES_KEPT // (steps * self._order.batch_size)
+            self._blocks[name] = self._sampling.block(epoch, start, steps, drop)
+            affordable = _INDICES_KEPT // (steps * self._sampling.batch_size)
             if len(self._blocks) > min(max(affordable, 4), _BLOCKS_KEPT):
                 self._blocks.popitem(last=False)
         self._blocks.move_to_end(name)

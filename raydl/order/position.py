@@ -1,13 +1,17 @@
 """Where a consumer stands in the run, and where its next pass begins."""
 
 from collections.abc import Callable
-
-from raydl.order.plan import Position
+from typing import NamedTuple
 
 IsEndless = Callable[[int], bool]  # Of an epoch. Asked only where it matters, as it can be slow.
 
 
-class Cursor:
+class Position(NamedTuple):
+    epoch: int
+    step: int
+
+
+class PassTracker:
     def __init__(self) -> None:
         self.position = Position(0, 0)  # Of the next undelivered batch.
         self.passes = 0

@@ -1,39 +1,54 @@
 """The saved state: a position, and a fingerprint of everything that gives it its meaning."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from raydl.core import fingerprint
 from raydl.errors import StateMismatchError, warn
-from raydl.order.plan import Position
-from raydl.runtime.spec import ShardSpec
+from raydl.order.position import Position
 
 FORMAT_VERSION = 1  # Of the dict's layout.
 ORDER_VERSION = 1  # Of the indices and random parameters that a position stands for.
 
 
-def describe_run(spec: ShardSpec) -> dict[str, Any]:
-    order = spec.order
-    return {
-        "length": order.size,
-        "source": fingerprint.shorten(spec.pipeline.source._fingerprint(), 200),
-        "sampler": fingerprint.shorten(order.sampler._fingerprint(), 200),
-        "seed": order.seed,
-        "global_batch_size": order.batch_size,
-    }
+class Run(TypedDict):
+    length: int
+    source: str
+    sampler: str
+    seed: int
+    global_batch_size: int
 
 
-def save(position: Position, run: dict[str, Any]) -> dict[str, Any]:
+class State(TypedDict):
+    format_version: int
+    order_version: int
+    epoch: int
+    step: int
+    fingerprint: Run
+    lanes: NotRequired[list[list[int]]]  # A stream's cursors.
+
+
+def describe_run(length: int, source: str, sampler: str, seed: int, batch_size: int) -> Run:
+    return Run(
+        length=length,
+        source=fingerprint.shorten(source, 200),
+        sampler=fingerprint.shorten(sampler, 200),
+        seed=seed,
+        global_batch_size=batch_size,
+    )
+
+
+def save(position: Position, run: Run) -> State:
     return {
         "format_version": FORMAT_VERSION,
         "order_version": ORDER_VERSION,
         "epoch": position.epoch,
         "step": position.step,
-        "fingerprint": dict(run),
+        "fingerprint": run.copy(),
     }
 
 
-def load(state: Any, run: dict[str, Any], strict: bool) -> Position:
+def load(state: Mapping[str, Any], run: Run, strict: bool) -> Position:
     version = _count(state, "format_version")
     if version != FORMAT_VERSION:
         raise StateMismatchError(
@@ -61,7 +76,7 @@ def load(state: Any, run: dict[str, Any], strict: bool) -> Position:
     return Position(position.epoch, 0)
 
 
-def _count(state: Any, name: str) -> int:
+def _count(state: object, name: str) -> int:
     value = state.get(name) if isinstance(state, Mapping) else None
     if not isinstance(value, int) or value < 0:
         raise _not_a_state(name)

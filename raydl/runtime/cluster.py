@@ -1,14 +1,18 @@
 """What raydl asks of the Ray cluster: a connection, this node's size, and a place for actors."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import ray
 import ray.util.client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raydl.core import waiting
 from raydl.errors import RaydlError
-from raydl.readers import Readers
+from raydl.readers import Readers, is_spread, reserved
+
+Actor = Any  # A handle, whose methods Ray makes at run time.
 
 
 def connect() -> None:
@@ -20,14 +24,6 @@ def connect() -> None:
             "it. Give the loader to a TorchTrainer or to a remote function, or submit the script "
             "with `ray job submit`. To iterate here, use Readers(per_shard=0)."
         )
-
-
-def session() -> tuple[str, str] | None:
-    """Changes with every `ray.init()`. Handles from another session are dead."""
-    if not ray.is_initialized() or ray.util.client.ray.is_connected():
-        return None
-    context = ray.get_runtime_context()
-    return context.get_job_id(), context.get_node_id()
 
 
 def cores_here() -> int:
@@ -45,9 +41,9 @@ def on_this_node() -> dict[str, Any]:
 
 
 def reader_options(readers: Readers) -> dict[str, Any]:
-    if not readers._is_spread:
+    if not is_spread(readers):
         return on_this_node()
-    custom = readers._reserved
+    custom = reserved(readers)
     return {
         "num_cpus": custom.pop("CPU", 0),
         "num_gpus": custom.pop("GPU", 0),
@@ -57,13 +53,32 @@ def reader_options(readers: Readers) -> dict[str, Any]:
     }
 
 
-def room_for(reserved: dict[str, float]) -> int:
+def room_for(each: dict[str, float]) -> int:
     """How many actors that each reserve this much could start now."""
     free = ray.available_resources()
-    return int(min((free.get(name, 0) / n for name, n in reserved.items() if n), default=1))
+    return int(min((free.get(name, 0) / n for name, n in each.items() if n), default=1))
 
 
 def free_resources() -> dict[str, float]:
     internal = ("node:", "object_store", "bundle_", "memory")
     free = ray.available_resources().items()
     return {name: n for name, n in free if not name.startswith(internal) and "_group_" not in name}
+
+
+def get(ref: ray.ObjectRef, timeout: float, explain: Callable[[], str]) -> Any:
+    """The value of a Ray object."""
+    values = []
+
+    def has_come(seconds: float) -> bool:
+        try:
+            values.append(ray.get(ref, timeout=seconds))
+        except ray.exceptions.GetTimeoutError:
+            return False
+        except ray.exceptions.RayError as error:
+            # Ray's frames and its error refer to each other. That cycle would keep our callers,
+            # and so their actors, alive until the garbage collector happens to run.
+            raise error.with_traceback(None) from None
+        return True
+
+    waiting.until(has_come, timeout, explain)
+    return values[0]

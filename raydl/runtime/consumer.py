@@ -1,124 +1,125 @@
-"""The heart of a shard and of `iter(loader)`: passes over a feed, and the position between them."""
+"""The heart of a shard and of `iter(loader)`: passes over the batches, and the position."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
 from raydl.batch import Batch, TupleBatch
-from raydl.batching.arrival import Arrival
+from raydl.batching.targets import Target
 from raydl.core import arguments
-from raydl.core.tree import Tree
 from raydl.errors import ArgumentTypeError, RaydlError, warn
-from raydl.order import state
-from raydl.order.plan import Position, known_length
-from raydl.order.position import Cursor
+from raydl.order.position import PassTracker, Position
 from raydl.order.slicing import Slice
 from raydl.runtime import devices
+from raydl.runtime.gpu import Gpu
+from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.metrics import report
 from raydl.runtime.metrics.counters import Metrics
 from raydl.runtime.metrics.prometheus import Export
-from raydl.runtime.planned_feed import PlannedFeed
-from raydl.runtime.pools.base import ray_session
-from raydl.runtime.prefetcher import Delivery, Feed
+from raydl.runtime.prefetcher import Delivery, Prefetcher
+from raydl.runtime.session import Session, ray_session
 from raydl.runtime.spec import ShardSpec
 
 T = TypeVar("T")
-Convert = Callable[[Tree, dict[str, Any]], T]
+Finish = Callable[[Delivery], T]  # What the caller's own thread makes of each batch.
+as_it_is: Finish[Any] = attrgetter("batch")
 
 
 class Consumer:
     def __init__(self, spec: ShardSpec) -> None:
         self.spec = spec
-        self.cursor = Cursor()
-        self.arrival = Arrival()
-        self.figures = Metrics()
+        self.tracker = PassTracker()
+        self.link = link_for(spec)
         self.on_fresh_start: str | None = None  # A warning, if the run should not start from zero.
-        self._latest_part = spec.part
-        self._feed: Feed | None = None
+        self._dispatcher = spec.order.dispatcher(spec.rank, self.link, spec.readers.timeout)
+        self._latest_part = spec.rank.part
+        self._prefetcher: Prefetcher | None = None
+        self._session: Session | None = None  # Of the Ray that the prefetcher depends on.
+        self._metrics = Metrics()
         self._export = Export()
         self._warned: set[str] = set()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_feed": None}
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_prefetcher": None}
 
     def num_steps(self, drop_last: bool = False) -> int:
-        return known_length(self._steps_in(self.cursor.epoch, self._part(drop_last)))
+        steps = self._dispatcher.num_steps(self.tracker.epoch, self._part(drop_last))
+        if steps is None:  # A TypeError is what list() and tqdm take for "no length".
+            raise ArgumentTypeError(self.spec.order.why_no_length)
+        return steps
 
     def is_endless(self, epoch: int) -> bool:
-        return self._steps_in(epoch, self.spec.part) is None
+        return self._dispatcher.is_endless(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        self.cursor.set_epoch(arguments.integer("epoch", epoch), self.is_endless)
+        self.tracker.set_epoch(arguments.integer("epoch", epoch), self.is_endless)
 
     def epoch_setter(self) -> SimpleNamespace:
         """Lightning restores no loader at an epoch's end, but calls `sampler.set_epoch`."""
         return SimpleNamespace(set_epoch=self.set_epoch)
 
-    def state_dict(self, after: Any = None) -> dict[str, Any]:
-        return state.save(self.cursor.position if after is None else self._after(after), self._run)
+    def state_dict(self, after: object = None) -> dict[str, Any]:
+        at = self.tracker.position if after is None else self._after(after)
+        return dict(self._dispatcher.save(at, self._latest_part))
 
-    def load_state_dict(self, saved: Any, strict: bool = True) -> None:
-        self.cursor.restore(state.load(saved, self._run, strict))
+    def load_state_dict(self, saved: Mapping[str, Any], strict: bool = True) -> None:
+        self.tracker.restore(self._dispatcher.restore(saved, strict))
 
     def one_pass(
-        self, convert: Convert[T], device: Any, drop_last: bool = False, prefetch: int = 0
+        self, target: Target, finish: Finish[T], drop_last: bool = False, prefetch: int = 0
     ) -> Iterator[T]:
-        """`device` is where `convert` puts the batches."""
-        gpu = devices.reader_gpu(self.spec, device)  # Raises now, and not at the first batch.
-        return self._pass(convert, gpu, drop_last, prefetch)
+        gpu = devices.reader_gpu(self.spec, target.device)  # Raises now, not at the first batch.
+        return self._pass(target, finish, gpu, drop_last, prefetch)
 
     def _pass(
-        self, convert: Convert[T], gpu: str | None, drop_last: bool, prefetch: int
+        self, target: Target, finish: Finish[T], gpu: Gpu | None, drop_last: bool, prefetch: int
     ) -> Iterator[T]:
         self._use_gpu(gpu)
-        if self.on_fresh_start and self.cursor.is_untouched:
+        if self.on_fresh_start and self.tracker.is_untouched:
             warn(self.on_fresh_start)
         part = self._latest_part = self._part(drop_last)
-        at = self.cursor.begin_pass(self.is_endless)
-        this_pass, epoch, delivered = self.cursor.passes, at.epoch, 0.0
+        at, target = self.tracker.begin_pass(self.is_endless), target.in_this_thread()
+        this_pass, epoch, delivered = self.tracker.passes, at.epoch, 0.0
         while at.epoch == epoch:
-            if self.cursor.passes != this_pass:
+            if self.tracker.passes != this_pass:
                 raise RaydlError(
                     "This pass is over: a newer one began, or a state was loaded. For two passes "
                     "at once, take a loader.iterator() for each."
                 )
             started = time.perf_counter()
-            delivery = self._take(at, part, prefetch)
+            delivery = self._live_prefetcher().take(at, part, target, prefetch)
             if delivery is None:
-                self.cursor.position = Position(epoch + 1, 0)
+                self.tracker.position = Position(epoch + 1, 0)
                 self._publish(now=True)
                 return
-            ticket = delivery.ticket
-            attributes, valid = self._take_note(delivery, part)
-            arrived = time.perf_counter()
-            # In a list, so that a paused generator holds neither the batch nor its raw form.
-            ready = [convert(delivery.fields, attributes)]
+            valid, arrived = self._take_note(delivery, part), time.perf_counter()
+            # In a list, so that a paused generator does not hold the batch.
+            ready, at, transfer = [finish(delivery)], delivery.after, delivery.transfer_seconds
             del delivery
             away, delivered = started - (delivered or started), time.perf_counter()
-            self.figures.add_batch(valid, away, arrived - started, delivered - arrived)
-            at = self.cursor.position = ticket.after
+            transfer += delivered - arrived
+            self._metrics.add_batch(valid, away, delivered - started, transfer)
+            self.tracker.position = at
             self._publish(now=at.epoch != epoch)
             yield ready.pop()
 
-    def peek(self, convert: Convert[T]) -> T | None:
-        """The run's first batch. The position does not move."""
-        if self._feed is None:
-            self._use_gpu(devices.reader_gpu(self.spec, "cpu"))
-        delivery = self._live_feed().take(Position(0, 0), self.spec.part)
-        if delivery is None:
-            return None
-        return convert(delivery.fields, self.spec.pipeline.attributes(delivery.ticket))
+    def batch_at(self, at: Position, target: Target) -> Any:
+        """`None` if there is no such step. The position does not move."""
+        if self._prefetcher is None:
+            self._use_gpu(devices.reader_gpu(self.spec, target.device))
+        delivery = self._live_prefetcher().take(at, self.spec.rank.part, target)
+        return None if delivery is None else delivery.batch
 
     def stats(self) -> str:
         return report.report(self.metrics(), self.spec)
 
     def metrics(self) -> dict[str, Any]:
-        figures = self.figures.metrics()
+        figures = self._metrics.as_dict()
         return {**figures, "advice": report.advice(figures, self.spec)}
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -127,34 +128,30 @@ class Consumer:
             warn(message)
 
     def close(self) -> None:
-        self._close_feed()
+        self._close_prefetcher()
+        self._dispatcher.forget()
+        if self.link:
+            self.link.close()
 
-    def _take_note(self, delivery: Delivery, part: Slice) -> tuple[dict[str, Any], int]:
-        """The batch's attributes, and how many of its rows are valid."""
-        attributes = self.spec.pipeline.attributes(delivery.ticket)
-        self.figures.add_bad(delivery.bad)
-        valid = int(np.count_nonzero(attributes["valid"]))
-        if self.spec.pipeline.max_error_rate is not None:  # Other ranks may have bad ones.
-            attributes["global_size"] = valid if part.count == 1 else None
+    def _take_note(self, delivery: Delivery, part: Slice) -> int:
+        """Settles the batch's `global_size`, and returns how many of its rows are valid."""
+        self._metrics.add_bad(delivery.bad)
+        valid, size = int(np.count_nonzero(delivery.rows.valid)), delivery.global_size
+        pipeline = self.spec.pipeline
+        if pipeline.max_error_rate is not None:  # Other ranks may have bad ones.
+            size = valid if part.count == 1 else None
+        if not pipeline.collation.function:
+            delivery.batch.global_size = size
         if part.last_batch == "partial" and not valid and not delivery.bad:
-            self._warn_of_filler(delivery.ticket.at)
-        return attributes, valid
+            self.warn_once(
+                "filler",
+                f"Step {delivery.rows.steps[0]} leaves no sample for rank {self.spec.rank.number}, "
+                'which gets a filler. Mask it with batch.valid, or set last_batch="drop".',
+            )
+        return valid
 
     def _publish(self, now: bool) -> None:
-        self._export.send(self.figures.counts, self.spec.name, self.spec.rank, now)
-
-    def _take(self, at: Position, part: Slice, prefetch: int) -> Delivery | None:
-        feed = self._live_feed()
-        try:
-            return feed.take(at, part, prefetch)
-        finally:
-            if feed.counts:
-                self.figures.counts.update(feed.counts)
-                feed.counts.clear()
-
-    @cached_property
-    def _run(self) -> dict[str, Any]:
-        return state.describe_run(self.spec)
+        self._export.send(self._metrics.counts, self.spec.name, self.spec.rank.number, now)
 
     def _after(self, batch: Any) -> Position:
         try:
@@ -165,44 +162,39 @@ class Consumer:
             raise ArgumentTypeError(
                 'after= needs a raydl.Batch, or a batch with the fields of meta=["epoch", "step"].'
             ) from None
-        is_last = step + 1 == self._steps_in(epoch, self._latest_part)
+        is_last = step + 1 == self._dispatcher.num_steps(epoch, self._latest_part)
         return Position(epoch + 1, 0) if is_last else Position(epoch, step + 1)
 
-    def _steps_in(self, epoch: int, part: Slice) -> int | None:
-        order = self.spec.order
-        if order.sampler._replays and self.spec.coordinator and ray_session():
-            return cast(PlannedFeed, self._live_feed()).tickets.num_steps(epoch, part)
-        return order.num_steps(epoch, part.last_batch == "drop")
+    def _live_prefetcher(self) -> Prefetcher:
+        if self._prefetcher and self._session and self._session != ray_session():
+            self.close()  # Its actors have ended with their Ray.
+        if self._prefetcher is None:
+            prefetcher = Prefetcher(self.spec, self._dispatcher, self._metrics)
+            if self.link:
+                self.link.connect()
+            self._prefetcher, pool = prefetcher, prefetcher.pool
+            self._session = ray_session() if self.link or pool.works_ahead else None
+            self._metrics.note_readers(pool)
+            if pool.fallback:
+                self.warn_once("fallback", pool.fallback)
+        return self._prefetcher
 
-    def _live_feed(self) -> Feed:
-        if self._feed is None or not self._feed.is_alive():
-            self.close()
-            self._feed = self._open_feed()
-            self.figures.note_readers(self._feed.pool)
-            if self._feed.pool.fallback:
-                self.warn_once("fallback", self._feed.pool.fallback)
-        return self._feed
-
-    def _use_gpu(self, gpu: str | None) -> None:
+    def _use_gpu(self, gpu: Gpu | None) -> None:
         if gpu != self.spec.gpu:
-            self._close_feed()
+            self._close_prefetcher()
             self.spec = replace(self.spec, gpu=gpu)
 
-    def _close_feed(self) -> None:
-        feed, self._feed = self._feed, None
-        if feed:
-            feed.close()
-
-    def _open_feed(self) -> Feed:
-        return PlannedFeed(self.spec)
+    def _close_prefetcher(self) -> None:
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher:
+            prefetcher.close()
 
     def _part(self, drop_last: bool) -> Slice:
-        part = self.spec.part
+        part = self.spec.rank.part
         return replace(part, last_batch="drop") if drop_last else part
 
-    def _warn_of_filler(self, at: Position) -> None:
-        self.warn_once(
-            "filler",
-            f"Step {at.step} leaves no sample for rank {self.spec.rank}, which "
-            'gets a filler. Mask it with batch.valid, or set last_batch="drop".',
-        )
+
+def link_for(spec: ShardSpec) -> CoordinatorLink | None:
+    if spec.coordinator is None:
+        return None
+    return CoordinatorLink(spec.coordinator, spec.order.shared_state, spec.readers.timeout)

@@ -1,29 +1,33 @@
-"""A feed produces the batch at any position, and keeps its readers working on those that follow.
+"""A prefetcher produces the batch at any position, and keeps its readers working on the next ones.
 
 Everything under way can be thrown away and asked for again. That is how it seeks, and how it
-recovers from a dead reader, an error or Ctrl-C.
+recovers from a dead reader, an error or Ctrl-C. All of that happens in the caller's thread. Another
+thread only joins, copies, pins and normalizes the batches that have arrived.
 """
 
-from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from raydl.batching.results import DeviceImages, Unscaled, Untouched
+from raydl.batching.targets import Target
 from raydl.core import tree
 from raydl.core.bad_samples import BadSample
-from raydl.core.buffers import BufferPool
-from raydl.core.columns import Excerpt, Jagged, PerSample
+from raydl.core.buffers import IDLE_BUFFERS, BufferPool
+from raydl.core.columns import Jagged, PerSample
 from raydl.core.failure import Failure
 from raydl.core.tree import Tree
 from raydl.errors import RaydlError
-from raydl.order.plan import Position
-from raydl.order.slicing import Slice, Ticket
-from raydl.runtime.pools.base import Call, ReaderLost, Reply, ray_session
+from raydl.order.base import Dispatcher, Requests
+from raydl.order.position import Position
+from raydl.order.slicing import Slice
+from raydl.order.step_rows import StepRows
+from raydl.runtime.metrics.counters import Metrics
+from raydl.runtime.pipeline import Pipeline
+from raydl.runtime.pools.base import Call, CallLost
 from raydl.runtime.pools.opening import open_pool
-from raydl.runtime.reader import Result
+from raydl.runtime.raw_batch import RawBatch
+from raydl.runtime.reader import Reply
 from raydl.runtime.spec import ShardSpec
 
 # An actor call costs about a millisecond, so cheap steps travel together, up to these limits.
@@ -35,138 +39,174 @@ _MOST_DEATHS_A_STEP = 12
 
 
 class Delivery(NamedTuple):
-    ticket: Ticket
-    fields: Tree
+    batch: Any
+    rows: StepRows
+    after: Position  # Where the run goes on.
+    global_size: int | None
     bad: Sequence[BadSample]
+    transfer_seconds: float
 
 
-class Group(NamedTuple):
-    """Consecutive steps, and the calls that produce them, each with the steps it has rows of."""
+class _Sent(NamedTuple):
+    """Consecutive steps, and the calls that produce them."""
 
-    steps: list[Any]
-    calls: list[tuple[Call, Sequence[int]]]
+    requests: Requests
+    calls: list[Call]
 
 
-class Feed(ABC):
-    def __init__(self, spec: ShardSpec) -> None:
-        self.counts: Counter[str] = Counter()
-        self._spec = spec
+class _Arrived(NamedTuple):
+    batches: deque[RawBatch]
+    converting: Future[None] | None
+
+
+class Prefetcher:
+    def __init__(self, spec: ShardSpec, dispatcher: Dispatcher, metrics: Metrics) -> None:
         self.pool = open_pool(spec)
-        self._session = ray_session() if self.pool.works_ahead else None
+        self._spec, self._dispatcher, self._metrics = spec, dispatcher, metrics
         # Readers take turns with groups of steps. Where there are lanes, all work on each group.
         self._turns = 1 if self.pool.cuts else self.pool.count
-        self._buffers = BufferPool(2)
-        self._expected: tuple[Position, Slice] | None = None
-        self._sent: deque[Group] = deque()
-        self._arrived: deque[tuple[Any, dict[int, Any]]] = deque()
+        self._buffers = BufferPool(IDLE_BUFFERS)
+        self._thread = ThreadPoolExecutor(1, "raydl-transfer")
+        self._expected: tuple[Position, Slice, Target] | None = None
+        self._sent: deque[_Sent] = deque()
+        self._arrived: deque[_Arrived] = deque()
+        self._is_within_group = False  # Whether the first of those has begun to be delivered.
         self._steps_a_call = 1
 
-    def is_alive(self) -> bool:
-        """False once the Ray that its actors ran on was shut down."""
-        return self._session is None or self._session == ray_session()
-
-    def take(self, at: Position, part: Slice, prefetch: int = 0) -> Delivery | None:
+    def take(self, at: Position, part: Slice, target: Target, prefetch: int = 0) -> Delivery | None:
         """The batch at a position, or `None` if its epoch has no such step."""
         expected, self._expected = self._expected, None
         suspects: list[int | None] = []
         while True:
             self.pool.watching = len(suspects) >= _DEATHS_BEFORE_WATCHING
-            if suspects or expected != (at, part):
-                self._sent.clear()
-                self._arrived.clear()
+            if expected != (at, part, target):
+                self._forget()
                 self.pool.forget_calls()
-                self._seek(at, part)
+                self._dispatcher.seek(at, part, self.pool.count, self.pool.cuts)
             try:
-                delivery = self._next(prefetch)
+                delivery = self._next(target, prefetch)
                 break
-            except ReaderLost as lost:
-                self.counts["restarts"] += 1
-                self._steps_a_call = 1
-                suspects.append(lost.suspect)
-                self._give_up_if_hopeless(suspects, at, str(lost))
+            except CallLost as lost:
+                expected = None
+                if lost.died:
+                    self._metrics.counts["restarts"] += 1
+                    self._steps_a_call = 1
+                    suspects.append(lost.suspect)
+                    self._give_up_if_hopeless(suspects, at, str(lost))
         if delivery:
-            self._expected = (delivery.ticket.after, part)
+            self._expected = (delivery.after, part, target)
         return delivery
 
     def close(self) -> None:
-        self._sent.clear()
-        self._arrived.clear()
+        self._forget()
+        self._thread.shutdown()
         self.pool.close()
 
-    @abstractmethod
-    def _seek(self, at: Position, part: Slice) -> None: ...
+    def _forget(self) -> None:
+        self._sent.clear()
+        self._arrived.clear()
+        self._is_within_group = False
 
-    @abstractmethod
-    def _send_next(self, needed: bool) -> Group | None:
-        """Ask the readers for the next steps, if there are any to ask for."""
-
-    @abstractmethod
-    def _deliver(self, step: Any, results: dict[int, Result]) -> Delivery | None:
-        """A step's batch, from what each reader made of it."""
-
-    @abstractmethod
-    def _describe(self, step: Any) -> str: ...
-
-    def _next(self, prefetch: int) -> Delivery | None:
+    def _next(self, target: Target, prefetch: int) -> Delivery | None:
         if not self._arrived:
-            if not self._sent and (first := self._send_next(needed=True)):
-                self._sent.append(first)
-            if not self._sent:
+            if not (self._sent or self._send(needed=True)):
                 return None
             self._work_ahead(prefetch)
-            self._receive(self._sent.popleft())
+            self._receive(target)
+        batches, converting = self._arrived[0]
+        raw, self._is_within_group = batches.popleft(), bool(batches)
+        if not batches:
+            self._arrived.popleft()
         self._work_ahead(prefetch)
-        step, results = self._arrived.popleft()
-        for reader in list(results):
-            if isinstance(results[reader], BaseException):
-                raise results.pop(reader)  # Not kept in this frame, which its traceback holds.
-        return self._deliver(step, results)
+        # Looking costs as much as a small step does, so it is done twice a group.
+        if len(batches) in (0, self._steps_a_call // 2) and self._next_group_is_here():
+            self._receive(target)
+        if converting:
+            converting.result()
+        return self._deliver(raw, target)
+
+    def _send(self, needed: bool) -> bool:
+        requests = self._dispatcher.requests(self._steps_a_call, needed)
+        if requests:
+            calls = [self.pool.send(*each) for each in requests.by_reader.items()]
+            self._sent.append(_Sent(requests, calls))
+        return requests is not None
+
+    def _groups_waiting(self) -> int:
+        """Those that have arrived, and of which nothing is delivered yet."""
+        return len(self._arrived) - self._is_within_group
 
     def _work_ahead(self, prefetch: int) -> None:
         if not self.pool.works_ahead or self.pool.watching:
             return
         wanted = max(self._turns * self._spec.readers.prefetch, -(-prefetch // self._steps_a_call))
-        while len(self._sent) < min(wanted, self._turns * self.pool.most_ahead):
-            if not (group := self._send_next(needed=False)):
-                return
-            self._sent.append(group)
+        room = min(wanted, self._turns * self.pool.most_ahead) - self._groups_waiting()
+        while len(self._sent) < room and self._send(needed=False):
+            pass
 
-    def _receive(self, group: Group) -> None:
-        results: list[dict[int, Any]] = [{} for _ in group.steps]
-        for call, steps in group.calls:
-            reply = self.pool.receive(call, lambda: self._describe(group.steps[0]))
-            self.counts.update(reply.counts)
-            for step, result in zip(steps, reply.results, strict=False):
-                results[step][call.reader] = result
-        self._arrived.extend(zip(group.steps, results, strict=True))
-        if self.pool.works_ahead and isinstance(reply.results[0], Result):
-            self._adapt(reply, _size(reply.results[0].fields))
+    def _next_group_is_here(self) -> bool:
+        if not self._sent or self._groups_waiting():
+            return False
+        return all(map(self.pool.has_reply, self._sent[0].calls))
 
-    def _adapt(self, reply: Reply, bytes_a_step: int) -> None:
-        seconds_a_step = max(reply.seconds / len(reply.results), 1e-6)
+    def _receive(self, target: Target) -> None:
+        requests, calls = self._sent.popleft()
+        batches = list(map(RawBatch, requests.stops, requests.stops[1:]))
+        for call in calls:
+            reply = self._reply(call, requests)
+            for step, batch in enumerate(batches):
+                batch.add(call.reader, reply, step, bool(self.pool.cuts))
+        converting, pipeline = None, self._spec.pipeline
+        if self.pool.works_ahead:
+            self._adapt(reply)
+            if pipeline.collation.runs_user_code:  # It is seeded through the global generators.
+                for batch in batches:
+                    batch.join(pipeline, self._buffers)
+            converting = self._thread.submit(_convert, batches, pipeline, target, self._buffers)
+        self._arrived.append(_Arrived(deque(batches), converting))
+
+    def _reply(self, call: Call, requests: Requests) -> Reply:
+        epoch, step = requests.stops[0]
+
+        def awaited() -> str:
+            detail = self._dispatcher.describe(requests)
+            return f"epoch {epoch}, step {step} of rank {self._spec.rank.number} ({detail})"
+
+        reply = self.pool.receive(call, awaited)
+        self._metrics.add_reply(reply, self.pool)
+        if reply.progress:
+            self._dispatcher.note(epoch, reply.progress)
+        return reply
+
+    def _deliver(self, raw: RawBatch, target: Target) -> Delivery | None:
+        raw.raise_any_error()
+        verdict = self._dispatcher.confirm(raw.at, raw.rows)
+        if verdict is None:
+            return None
+        for reader, request in verdict.fillers.items():
+            requests = Requests([raw.at, raw.after], {reader: request})
+            reply = self._reply(self.pool.send(reader, request), requests)
+            raw.add(reader, reply, 0, bool(self.pool.cuts))
+        raw.convert(self._spec.pipeline, target, self._buffers)  # Unless that is done already.
+        return Delivery(*raw.hand_over(), raw.after, verdict.global_size, raw.bad, raw.seconds)
+
+    def _adapt(self, reply: Reply) -> None:
+        if reply.rows is None or not reply.parts:
+            return
+        steps = len(reply.rows.steps)
+        seconds_a_step = max(reply.seconds / steps, 1e-6)
+        bytes_a_step = _size(reply.parts[0].fields) / (1 if reply.is_cut else steps)
         affordable = min(_SECONDS_A_CALL / seconds_a_step, _BYTES_A_CALL / bytes_a_step)
         # By halves and doubles, since one call may have paid for the chunks of many.
         near = min(max(affordable, self._steps_a_call / 2), 2 * self._steps_a_call)
         self._steps_a_call = int(max(min(near, _STEPS_A_CALL), 1))
-
-    def _joined(
-        self, tickets: list[Ticket], results: list[Result], bad: Sequence[BadSample]
-    ) -> Delivery:
-        ticket, pieces = tickets[0], [result.fields for result in results]
-        if len(tickets) > 1:
-            rows = [(each.indices, each.positions, each.valid) for each in tickets]
-            indices, positions, real = map(np.concatenate, zip(*rows, strict=True))
-            ticket = ticket._replace(indices=indices, positions=positions, real=real)
-        if self.pool.cuts or isinstance(pieces[0], Excerpt):
-            return Delivery(ticket, self._spec.pipeline.join(pieces, ticket, self._buffers), bad)
-        return Delivery(ticket, pieces[0], bad)
 
     def _give_up_if_hopeless(self, suspects: list[int | None], at: Position, reason: str) -> None:
         if suspects[-1] is not None and suspects[-1] == suspects[-2]:
             crash = RaydlError(
                 "it ends its reader's process every time, by a crash or for lack of memory"
             )
-            raise self._spec.pipeline.source._error(suspects[-1], Failure(crash)) from None
+            raise self._spec.order.data.error(suspects[-1], Failure(crash)) from None
         if len(suspects) == _MOST_DEATHS_A_STEP:
             raise RaydlError(
                 f"Readers died {len(suspects)} times at epoch {at.epoch}, step {at.step}, and no "
@@ -174,18 +214,19 @@ class Feed(ABC):
             ) from None
 
 
-def _size(fields: Any) -> int:
-    """Roughly the bytes of one step."""
-    if isinstance(fields, Excerpt):
-        return _size(fields.rows().fields)
+def _convert(batches: list[RawBatch], pipeline: Pipeline, target: Target, pool: BufferPool) -> None:
+    for batch in batches:
+        batch.convert(pipeline, target, pool)
+
+
+def _size(fields: Tree) -> int:
+    """Roughly the bytes."""
     total = 1
     for _, leaf in tree.leaves(fields):
-        if isinstance(leaf, Untouched):
-            total += leaf.size
-        elif isinstance(leaf, PerSample):
-            total += len(leaf) * _size(leaf.values[0])
-        elif isinstance(leaf, Jagged | Unscaled | DeviceImages):
-            total += (leaf.values if isinstance(leaf, Jagged) else leaf.images).nbytes
+        if isinstance(leaf, PerSample):
+            total += len(leaf) and len(leaf) * _size(leaf.values[0])
+        elif isinstance(leaf, Jagged):
+            total += leaf.values.nbytes
         else:
             total += len(leaf) if isinstance(leaf, bytes | str) else getattr(leaf, "nbytes", 8)
     return total

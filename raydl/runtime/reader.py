@@ -1,177 +1,191 @@
-"""Read, transform, collate."""
+"""A reader: rows, transform, collate. It is the same in an actor and in the caller's process."""
 
-import itertools
 import os
+import socket
 import sys
-from abc import ABC, abstractmethod
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 import numpy as np
 
-from raydl.core.bad_samples import BadSample, ErrorBudget, TooManyBadSamples
+from raydl.core.bad_samples import BadSample, ErrorBudget
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Columns, Excerpt, Samples, as_rows
+from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure, is_transient
 from raydl.core.randomness import key as hashed
 from raydl.core.timing import timed
-from raydl.core.tree import Tree
+from raydl.errors import PathError, TooManyBadSamples
+from raydl.formats.data import Data
 from raydl.imaging.cache import Cache
-from raydl.imaging.renderer import Renderer
-from raydl.order.progress import Facts
-from raydl.order.slicing import Ticket, indices_of, pack, unpack
+from raydl.imaging.renderer import Renderer, cpu_backend
+from raydl.order.base import Request
+from raydl.order.progress import Progress
+from raydl.order.step_rows import StepRows
+from raydl.readers import cache_bytes
 from raydl.runtime.pipeline import Pipeline
-from raydl.runtime.setup import ReaderConfig
+from raydl.runtime.session import ray_session
+from raydl.runtime.spec import ReaderConfig
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 
-_ALL = slice(None)
-_MOST_SUBSTITUTES_TRIED = 10_000
+
+@dataclass
+class Reply:
+    """What a reader has made of the steps of one request."""
+
+    rows: StepRows | None = None
+    # The columns of each step, or of all steps together where collating would gain nothing.
+    parts: list[Columns] = field(default_factory=list)
+    is_cut: bool = True
+    bad: dict[int, list[BadSample]] = field(default_factory=dict)  # By step.
+    error: BaseException | None = None  # Of the first step that has no part.
+    progress: Progress | None = None
+    seconds: float = 0
+    counts: dict[str, float] = field(default_factory=dict)
+    backend: str | None = None
+
+    def piece(self, step: int) -> tuple[Columns, StepRows] | None:
+        """`None` if an error came first."""
+        if self.rows is None or len(self.parts) <= (step if self.is_cut else 0):
+            return None
+        columns = self.parts[step] if self.is_cut else self.parts[0][self.rows.span(step)]
+        return columns, self.rows.cut(step, step + 1)
 
 
-class Result(NamedTuple):
-    fields: Tree  # None if there are no rows.
-    ticket: Ticket | None = None  # Where the rows are not those that were asked for.
-    bad: Sequence[BadSample] = ()
-    facts: Facts | None = None
-
-
-class BaseReader(ABC):
-    def __init__(self, pipeline: Pipeline, setup: ReaderConfig, buffers: BufferPool) -> None:
-        self.context = ReadContext(pipeline.window_steps, RetryPolicy.within(setup.timeout))
-        # If set, it is told of each sample before work on it, to find one that ends the process.
-        self.watch: Callable[[int | None], None] | None = None
-        self._pipeline = pipeline
-        self._source: Any = pipeline.source
-        self._stage = setup.stage
-        self._render = Renderer(setup, _open_cache(pipeline, setup))
-        self._counts: Counter[str] = Counter()
-        self._buffers = buffers
+class Reader:
+    def __init__(self, pipeline: Pipeline, config: ReaderConfig, buffers: BufferPool) -> None:
+        order, gpu = pipeline.order, config.gpu
+        _require_local_paths(order.data)
+        self.context = ReadContext(order.window_steps, RetryPolicy.within(config.readers.timeout))
+        self.renderer = Renderer(
+            partial(gpu.backend, config.threads) if gpu else partial(cpu_backend, config.use_dali),
+            1 if gpu else config.threads,  # There, DALI has the threads.
+            _open_cache(order.data, cache_bytes(config.readers)),
+        )
+        self._pipeline, self._data = pipeline, order.data
+        self._phase, self._buffers = config.phase, buffers
         self._errors = ErrorBudget(pipeline.max_error_rate)
+        self._rows = order.row_reader(self.context, self._errors, self._is_good)
+        self._counts: Counter[str] = Counter()
 
-    @abstractmethod
-    def read(self, request: Any) -> Iterator[Result]: ...
+    def read(self, request: Request) -> Reply:
+        """The same again if asked twice."""
+        reply, started = Reply(), time.perf_counter()
+        try:
+            self._fill(reply, request)
+        except Exception as error:
+            reply.error = error
+        reply.seconds, reply.counts = time.perf_counter() - started, self._take_counts()
+        reply.backend = self.renderer.backend_name
+        return reply
 
-    def check_gpu(self) -> None:
-        self._render.check_gpu()
+    def close(self) -> None:
+        self.renderer.close()
+        self.context.close()
 
-    def take_counts(self) -> Mapping[str, float]:
+    def _fill(self, reply: Reply, request: Request) -> None:
+        pipeline = self._pipeline
+        with timed(self._counts, "read"):
+            samples, rows, reply.progress = self._rows.read(request)
+        keys = cache(partial(rows.keys, pipeline.order.seed))
+        if len(samples) and pipeline.chain.transforms:
+            samples = self._transform(samples, keys(), rows.indices)
+        failures = samples.failures()
+        if failures:  # Substitutes are written into these.
+            rows = replace(rows, indices=rows.indices.copy(), valid=rows.valid.copy())
+        reply.rows, reply.is_cut = rows, not pipeline.collation.only_regroups(samples)
+
+        count = len(rows.steps)
+        for start in range(count if reply.is_cut else 1):
+            stop = start + 1 if reply.is_cut else count
+            span = slice(rows.bounds[start], rows.bounds[stop])
+            part, own = samples[span], rows.cut(start, stop)
+            if failures:
+                part = self._replace_bad(part, own, keys()[span])
+            if notes := self._errors.take_notes():
+                reply.bad[start] = notes
+            if pipeline.order.has_indices:  # A stream's rows were counted when they were read.
+                self._errors.judge(len(part))
+            if len(part):
+                part = pipeline.with_meta(part, own)
+            if len(part) and reply.is_cut:
+                with timed(self._counts, "collate"):
+                    part = pipeline.collate(part, own, self._buffers, self._phase)
+            reply.parts.append(part)
+
+    def _transform(self, raw: Columns, keys: np.ndarray, indices: np.ndarray) -> Columns:
+        def transform(rows: slice) -> Columns:
+            work = partial(self._pipeline.chain.run, raw[rows], keys[rows], self.renderer)
+            return self.context.retries.retrying(work, "what a transform needs", is_transient)
+
+        with timed(self._counts, "transform"):
+            return self.context.marked(indices, transform)
+
+    def _is_good(self, row: Columns) -> bool:
+        return not self._pipeline.chain.run(row, np.zeros(1, np.uint64), self.renderer).failures()
+
+    def _replace_bad(self, samples: Columns, rows: StepRows, keys: np.ndarray) -> Columns:
+        replaced = list(samples.rows())
+        for row, failure in samples.failures().items():
+            index = int(rows.indices[row])
+            if rows.valid[row] or self._pipeline.max_error_rate is None:  # A filler counts once.
+                self._errors.note(self._data.error(index, failure))
+            rows.indices[row], replaced[row] = self._substitute(index, keys[row : row + 1])
+            rows.valid[row] = False
+        return Columns.of_rows(replaced)
+
+    def _substitute(self, index: int, key: np.ndarray) -> tuple[int, Row]:
+        """A good, transformed sample to stand in for a bad one."""
+        tried = 0
+        for other, raw in self._rows.substitutes(index, key):
+            (sample,) = self._transform(raw, key, np.array([other])).rows()
+            if not isinstance(sample, Failure):
+                return other, sample
+            tried, latest = tried + 1, self._data.error(other, sample)
+        raise TooManyBadSamples(
+            f"No good sample follows sample {index} within {tried}, so nothing can replace it. "
+            f"{latest}"
+        )
+
+    def _take_counts(self) -> dict[str, float]:
         """What has happened since the last time."""
-        counts = {**self.context.take_counts(), **self._render.counts, **self._counts}
+        counts: dict[str, float] = {
+            **self.context.take_counts(),
+            **self.renderer.counts,
+            **self._counts,
+        }
         if "decode_seconds" in counts and "transform_seconds" in counts:  # One is within the other.
             counts["transform_seconds"] -= counts["decode_seconds"]
-        self._render.counts.clear()
+        self.renderer.counts.clear()
         self._counts.clear()
         return counts
 
-    def close(self) -> None:
-        self._render.close()
-        self.context.close()
 
-    @abstractmethod
-    def _substitute(self, index: int, key: np.ndarray) -> tuple[int, Tree]:
-        """A good, transformed sample to stand in for a bad one."""
-
-    def _finish(self, raw: Samples, keys: np.ndarray, ticket: Ticket) -> tuple[Tree, Ticket]:
-        samples = self._watched(ticket.indices, partial(self._transform_rows, raw, keys))
-        if not isinstance(samples, Columns) and Failure in set(map(type, samples)):
-            samples, ticket = self._replace_bad(samples, keys, ticket)
-        samples = self._pipeline.with_meta(samples, ticket)
-        with timed(self._counts, "collate"):
-            return self._pipeline.collate(samples, ticket, self._buffers, self._stage), ticket
-
-    def _transform_rows(self, raw: Samples, keys: np.ndarray, rows: slice = _ALL) -> Samples:
-        work = partial(
-            self._pipeline.chain.run, raw if rows is _ALL else raw[rows], keys[rows], self._render
-        )
-        with timed(self._counts, "transform"):
-            return self.context.retries.retrying(work, "what a transform needs", is_transient)
-
-    def _watched(self, indices: np.ndarray, work: Callable[[slice], Samples]) -> Samples:
-        if self.watch:
-            for row, index in enumerate(indices.tolist()):
-                self.watch(index)
-                work(slice(row, row + 1))
-            self.watch(None)
-        return work(_ALL)
-
-    def _replace_bad(
-        self, samples: list[Any], keys: np.ndarray, ticket: Ticket
-    ) -> tuple[list[Any], Ticket]:
-        samples, indices, valid = list(samples), ticket.indices.copy(), ticket.valid.copy()
-        for row, sample in enumerate(samples):
-            if isinstance(sample, Failure):
-                index = int(indices[row])
-                if (
-                    valid[row] or self._pipeline.max_error_rate is None
-                ):  # A filler counts only once.
-                    self._errors.note(self._source._error(index, sample))
-                indices[row], samples[row] = self._substitute(index, keys[row : row + 1])
-                valid[row] = False
-        return samples, ticket._replace(indices=indices, real=valid)
-
-
-class Request(NamedTuple):
-    tickets: Sequence[Ticket]
-    upcoming: np.ndarray  # Indices that storage is already asked for.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpacked, (pack(self.tickets), self.upcoming)
-
-
-def _unpacked(packed: tuple[Any, ...], upcoming: np.ndarray) -> Request:
-    return Request(unpack(packed), upcoming)
-
-
-class Reader(BaseReader):
-    """Produces the batch of any ticket, and the same one again if asked twice."""
-
-    def read(self, request: Request) -> Iterator[Result]:
-        tickets = request.tickets
-        keys = self._pipeline.sample_keys(tickets)
-        indices = indices_of(tickets)
-        try:
-            for group in filter(len, (indices, request.upcoming)):
-                self._source._prepare(group, self.context)
-            raw = self._read(indices, keys)
-        finally:
-            self.context.end_call(len(tickets))
-        bounds = itertools.pairwise(np.cumsum([0, *(len(t.indices) for t in tickets)]).tolist())
-        for ticket, (start, stop) in zip(tickets, bounds, strict=True):
-            if isinstance(raw, Columns) and self._pipeline.is_plain:
-                yield Result(Excerpt(raw, start, stop))
-                continue
-            fields, served = self._finish(raw[start:stop], keys[start:stop], ticket)
-            bad = self._errors.take_notes()
-            self._errors.judge(stop - start)
-            yield Result(fields, None if served is ticket else served, bad)
-
-    def _read(self, indices: np.ndarray, keys: np.ndarray) -> Samples:
-        with timed(self._counts, "read"):
-            return self._watched(
-                indices, lambda rows: self._source._read(indices[rows], keys[rows], self.context)
-            )
-
-    def _substitute(self, index: int, key: np.ndarray) -> tuple[int, Tree]:
-        for distance in range(1, min(len(self._source), _MOST_SUBSTITUTES_TRIED) + 1):
-            other = (index + distance) % len(self._source)
-            raw = self._read(np.array([other]), key)
-            (sample,) = as_rows(
-                self._watched(np.array([other]), partial(self._transform_rows, raw, key))
-            )
-            if not isinstance(sample, Failure):
-                return other, sample
-        raise TooManyBadSamples(
-            f"No good sample follows sample {index} within {distance}, so nothing can replace "
-            f"it. {self._source._error(other, sample)}"
-        )
-
-
-def _open_cache(pipeline: Pipeline, setup: ReaderConfig) -> Cache | None:
+def _open_cache(data: Data, size: int) -> Cache | None:
     """Loaders of one source share it, unless another installation's decoders would fill it."""
-    if not setup.cache_bytes:
+    if not size:
         return None
-    name = hashed(repr(pipeline.source), pipeline.source._fingerprint(), sys.prefix, os.geteuid())
-    return Cache(f"{name:016x}", setup.cache_bytes)
+    return Cache(f"{hashed(repr(data), data.fingerprint(), sys.prefix, os.geteuid()):016x}", size)
+
+
+def _require_local_paths(data: Data) -> None:
+    """Otherwise every sample would be missing, and would count as a bad one."""
+    for path in data.local_paths():
+        if not os.path.exists(path) or (os.path.isdir(path) and _is_empty(path)):
+            session = ray_session()
+            node = f"node {socket.gethostname()}" + (f" (Ray node {session[1]})" if session else "")
+            raise PathError(
+                f"{path} is missing or empty on {node}, where a reader runs. Mount it on every "
+                "node, copy it there, or use a URI such as s3://."
+            )
+
+
+def _is_empty(folder: str) -> bool:
+    """As a mount point is, when nothing is mounted on it."""
+    try:
+        with os.scandir(folder) as entries:
+            return next(entries, None) is None
+    except OSError:
+        return False

@@ -1,32 +1,40 @@
-"""One consumer's share of a loader's work. It is plain data, so it can be sent anywhere."""
+"""One shard's share of a loader's work. It is plain data, so it can be sent anywhere."""
 
 from dataclasses import dataclass
 
-from raydl.batching.collation import Stage
-from raydl.order.plan import Order
-from raydl.order.slicing import Slice
+from raydl.batching.collation import Phase
+from raydl.order.base import Order, Rank
 from raydl.readers import Readers
+from raydl.runtime.gpu import Gpu
 from raydl.runtime.pipeline import Pipeline
-from raydl.runtime.setup import ReaderConfig
+
+
+@dataclass(frozen=True)
+class ReaderConfig:
+    """How one reader works. The pipeline alone decides what it produces."""
+
+    readers: Readers
+    threads: int
+    phase: Phase
+    gpu: Gpu | None
+    use_dali: bool
 
 
 @dataclass(frozen=True)
 class ShardSpec:
     pipeline: Pipeline
-    order: Order
     readers: Readers
-    part: Slice
-    rank: int
-    world_size: int
-    shards_on_node: int
-    coordinator: str | None  # The name of the split's actor; without one, the consumer plans.
+    rank: Rank
+    shards_on_node: int = 1
+    coordinator: str | None = None  # The name of the split's actor, if it has one.
     may_start_ray: bool = True
     name: str = "loader"  # In Ray's metrics.
     use_dali: bool = True
-    gpu: str | None = None  # torch's name for the readers' GPU. The consumer fills it in.
+    gpu: Gpu | None = None  # The readers'. The consumer fills it in.
 
-    def setup(self, threads: int, stage: Stage) -> ReaderConfig:
-        readers = self.readers
-        return ReaderConfig(
-            threads, stage, readers.timeout, self.gpu, readers._cache_bytes, self.use_dali
-        )
+    @property
+    def order(self) -> Order:
+        return self.pipeline.order
+
+    def reader_config(self, threads: int, phase: Phase) -> ReaderConfig:
+        return ReaderConfig(self.readers, threads, phase, self.gpu, self.use_dali)

@@ -1,7 +1,8 @@
 """Samplers choose the indices of each global batch."""
 
+from raydl.order.schedule import Epoch
 from raydl.samplers.balanced import Balanced
-from raydl.samplers.base import Epoch, Sampler
+from raydl.samplers.base import Sampler
 from raydl.samplers.blocks import Blocks
 from raydl.samplers.cycle import Cycle
 from raydl.samplers.domains import Domains

@@ -8,7 +8,8 @@ from raydl.core.labels import Groups, group
 from raydl.core.permutation import cycle
 from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError
-from raydl.samplers.base import Epoch, FlatSampler, check_covers
+from raydl.order.schedule import Epoch
+from raydl.samplers.base import FlatSampler, check_covers
 
 
 class Balanced(FlatSampler):
@@ -57,7 +58,7 @@ class Balanced(FlatSampler):
         groups = Groups(np.concatenate(members), np.array([len(m) for m in members[1:]]), names)
         return cls(groups, num_samples, per_class, shuffle)
 
-    def _parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> dict[str, object]:
         return {
             "classes": self._groups.sizes,
             "members": self._groups.members,
@@ -66,8 +67,8 @@ class Balanced(FlatSampler):
             "shuffle": self._shuffle,
         }
 
-    def _facts(self) -> dict[str, str]:
-        return {name: value for name, value in super()._facts().items() if name != "members"}
+    def _summary(self) -> dict[str, str]:
+        return {name: value for name, value in super()._summary().items() if name != "members"}
 
     def _groups_of(self, indices: np.ndarray) -> np.ndarray:
         members = self._groups.members

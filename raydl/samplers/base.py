@@ -1,35 +1,17 @@
 """The sampler protocol."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from raydl.core import arguments, fingerprint, notebook
 from raydl.core.randomness import key
 from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, OutOfRangeError
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """What a sampler knows: the epoch's `number`, the source's `size`, and the loader's global
-    `batch_size` and `seed`.
-
-    Example:
-        samplers.Shuffled().batch(samplers.Epoch(number=0, size=100, batch_size=8, seed=0), step=0)
-    """
-
-    number: int
-    size: int
-    batch_size: int
-    seed: int
-
-
-class GlobalBatch(NamedTuple):
-    indices: np.ndarray
-    began: np.ndarray | None = None  # For each position, the step where its sequence began.
+from raydl.formats.data import IndexedData
+from raydl.order.foreign import foreign_schedule
+from raydl.order.schedule import Epoch, GlobalBatch, Schedule
 
 
 class Sampler(ABC):
@@ -46,31 +28,40 @@ class Sampler(ABC):
     """
 
     slicing = "contiguous"
-    _lanes = 0
-    _replays = False  # Whether even its length is found by running it.
 
     @abstractmethod
     def num_steps(self, epoch: Epoch) -> int | None:
         """The number of global batches in `epoch`, or `None` if it never ends."""
 
     @abstractmethod
-    def batch(self, epoch: Epoch, step: int) -> Any:
+    def batch(self, epoch: Epoch, step: int) -> ArrayLike:
         """The indices of one global batch: at least one, and at most `epoch.batch_size`."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
+    def _schedule(self, data: IndexedData, batch_size: int) -> Schedule:
+        self._check(len(data), batch_size)
+        return Schedule(
+            repr(self),
+            self._fingerprint,
+            self._count,
+            self._batches,
+            self.slicing,
+            check_world=self._check_world,
+            groups_of=self._groups_of,
+        )
+
     def _fingerprint(self) -> str:
         return fingerprint.of_object(self)
 
     def _groups_of(self, indices: np.ndarray) -> np.ndarray | None:
-        """For showing: the name of the class or domain that each index is drawn from."""
         return None
 
-    def _check(self, size: int, batch_size: int) -> None:  # noqa: B027
+    def _check(self, size: int, batch_size: int) -> None:
         """Refuse a source or batch size that this sampler cannot serve."""
 
-    def _check_world(self, batch_size: int, world_size: int) -> None:  # noqa: B027
+    def _check_world(self, batch_size: int, world_size: int) -> None:
         """Warn if this many ranks would defeat the sampler's purpose."""
 
     def _batches(self, epoch: Epoch, start: int, stop: int) -> list[GlobalBatch]:
@@ -96,7 +87,7 @@ class BuiltInSampler(Sampler):
             return batch.indices.copy()
         raise OutOfRangeError(f"Epoch {epoch.number} has no step {step}.")
 
-    def _parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> dict[str, object]:
         """All that decides the order. Saved states hold these names and values."""
         return {}
 
@@ -104,13 +95,13 @@ class BuiltInSampler(Sampler):
         return fingerprint.of_call(type(self).__name__, self._parameters())
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={value}" for name, value in self._facts().items())
+        shown = ", ".join(f"{name}={value}" for name, value in self._summary().items())
         return f"{type(self).__name__}({shown})"
 
     def _repr_html_(self) -> str:
-        return notebook.as_html(type(self).__name__, self._facts())
+        return notebook.as_html(type(self).__name__, self._summary())
 
-    def _facts(self) -> dict[str, str]:
+    def _summary(self) -> dict[str, str]:
         parameters = self._parameters().items()
         return {name: _in_brief(value) for name, value in parameters if value is not None}
 
@@ -137,7 +128,7 @@ class FlatSampler(BuiltInSampler):
         return [GlobalBatch(indices[at : at + size]) for at in range(0, len(indices), size)]
 
 
-def _in_brief(value: Any) -> str:
+def _in_brief(value: object) -> str:
     if not isinstance(value, np.ndarray):
         return repr(value)
     if len(value) <= 8:
@@ -145,14 +136,14 @@ def _in_brief(value: Any) -> str:
     return f"<{len(value):,} values from {value.min():.10g} to {value.max():.10g}>"
 
 
-def some_indices(name: str, indices: Any) -> np.ndarray:
+def some_indices(name: str, indices: ArrayLike) -> np.ndarray:
     array = arguments.integers(name, indices)
     if not len(array):
         raise ArgumentError(f"{name} is empty, so there is nothing to draw.")
     return array
 
 
-def positive_sizes(part: str, sizes: Any) -> np.ndarray:
+def positive_sizes(part: str, sizes: ArrayLike) -> np.ndarray:
     array = some_indices(f"The list of {part.lower()} sizes", sizes)
     if array.min() < 1:
         raise ArgumentError(f"{part} {array.argmin()} has {array.min()} samples. Leave it out.")
@@ -165,3 +156,10 @@ def check_covers(statement: str, count: int, size: int) -> None:
             f"{statement.format(count)}, but the source has {size} samples. Take both from the "
             "same source, after any split or subset."
         )
+
+
+def schedule_of(sampler: object, data: IndexedData, batch_size: int) -> Schedule:
+    """A sampler as the engine sees it."""
+    if isinstance(sampler, Sampler):
+        return sampler._schedule(data, batch_size)  # noqa: SLF001
+    return foreign_schedule(sampler)

@@ -1,8 +1,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Self
 
 import numpy as np
 
@@ -10,36 +9,13 @@ from raydl.core import arguments
 from raydl.core.permutation import permute
 from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError, warn
+from raydl.formats.chunks import Chunks
+from raydl.formats.data import IndexedData
 from raydl.order.lanes import default_lanes, lane_bounds
-from raydl.samplers.base import Epoch, FlatSampler
+from raydl.order.schedule import Epoch, Schedule
+from raydl.samplers.base import FlatSampler
 
 _AT_ONCE = 1 << 15  # Keeps the temporaries in the CPU's cache.
-
-
-class Chunks(NamedTuple):
-    """How a source's samples are stored together."""
-
-    sizes: np.ndarray
-    members: np.ndarray | None = None  # The indices, chunk after chunk, unless they just count up.
-
-    @classmethod
-    def joined(cls, parts: Sequence[Chunks]) -> Chunks:
-        sizes = np.concatenate([part.sizes for part in parts])
-        if all(part.members is None for part in parts):
-            return cls(sizes)
-        starts = np.cumsum([0, *(part.sizes.sum() for part in parts)])
-        return cls(
-            sizes, np.concatenate([p._all() + s for p, s in zip(parts, starts, strict=False)])
-        )
-
-    def subset(self, indices: np.ndarray) -> Chunks:
-        places = indices if self.members is None else np.argsort(self.members)[indices]
-        chunks = np.searchsorted(np.cumsum(self.sizes), places, side="right")
-        in_order = bool((np.diff(chunks) >= 0).all())
-        return Chunks(np.bincount(chunks), None if in_order else np.argsort(chunks, kind="stable"))
-
-    def _all(self) -> np.ndarray:
-        return np.arange(self.sizes.sum()) if self.members is None else self.members
 
 
 class Blocks(FlatSampler):
@@ -63,18 +39,20 @@ class Blocks(FlatSampler):
         self._chunks = Chunks(np.empty(0, np.int64))
         self._layout: tuple[Epoch, np.ndarray, np.ndarray] | None = None
 
-    def _bind(self, chunks: Chunks, batch_size: int) -> Blocks:
-        """This sampler for one source, with its defaults settled."""
-        bound = copy.copy(self)
-        bound._chunks, bound._layout = chunks._replace(sizes=chunks.sizes[chunks.sizes > 0]), None
-        sizes = bound._chunks.sizes
-        bound._lanes = self._lanes or default_lanes(batch_size, len(sizes))
-        if bound._lanes > batch_size:
-            raise ArgumentError(f"{bound._lanes} lanes cannot share a batch of {batch_size}.")
-        bound._buffer = self._buffer or bound._lanes * int(sizes.mean())
-        return bound
+    def _schedule(self: Self, data: IndexedData, batch_size: int) -> Schedule:
+        """Of a copy with its defaults settled, since one sampler may serve several sources."""
+        bound: Self = copy.copy(self)
+        chunks = data.chunks()
+        sizes = chunks.sizes[chunks.sizes > 0]
+        bound._chunks, bound._layout = Chunks(sizes, chunks.members), None
+        bound._lanes = lanes = self._lanes or default_lanes(batch_size, len(sizes))
+        if lanes > batch_size:
+            raise ArgumentError(f"{lanes} lanes cannot share a batch of {batch_size}.")
+        bound._buffer = self._buffer or lanes * int(sizes.mean())
+        schedule = super(Blocks, bound)._schedule(data, batch_size)
+        return schedule._replace(lanes=lanes, window_steps=bound._window_steps(batch_size))
 
-    def _parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> dict[str, object]:
         return {
             "shuffle": self._shuffle,
             "shuffle_buffer": self._buffer if self._shuffle and self._buffer else None,

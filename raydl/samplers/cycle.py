@@ -1,11 +1,11 @@
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from raydl.core import arguments
 from raydl.core.permutation import cycle
 from raydl.core.randomness import key
-from raydl.samplers.base import Epoch, FlatSampler, some_indices
+from raydl.order.schedule import Epoch
+from raydl.samplers.base import FlatSampler, some_indices
 
 
 class Cycle(FlatSampler):
@@ -17,12 +17,14 @@ class Cycle(FlatSampler):
         samplers.Cycle(range(len(photos)), num_samples=100_000)
     """
 
-    def __init__(self, indices: Any, num_samples: int | None = None, shuffle: bool = True) -> None:
+    def __init__(
+        self, indices: ArrayLike, num_samples: int | None = None, shuffle: bool = True
+    ) -> None:
         self._indices = some_indices("indices", indices)
         self._num_samples = arguments.optional_integer("num_samples", num_samples, 1)
         self._shuffle = arguments.flag("shuffle", shuffle)
 
-    def _parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> dict[str, object]:
         return {
             "indices": self._indices,
             "num_samples": self._num_samples,

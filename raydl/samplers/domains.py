@@ -7,7 +7,8 @@ from raydl.core import arguments
 from raydl.core.permutation import cycle, permute
 from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError, warn
-from raydl.samplers.base import Epoch, FlatSampler, check_covers, positive_sizes
+from raydl.order.schedule import Epoch
+from raydl.samplers.base import FlatSampler, check_covers, positive_sizes
 
 
 class Domains(FlatSampler):
@@ -35,7 +36,7 @@ class Domains(FlatSampler):
             )
         self._until = arguments.choice("until", until, ("shortest", "longest"))
 
-    def _parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> dict[str, object]:
         return {"sizes": self._sizes, "per_batch": self._per_batch, "until": self._until}
 
     def _groups_of(self, indices: np.ndarray) -> np.ndarray:

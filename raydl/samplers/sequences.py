@@ -1,14 +1,15 @@
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from raydl.core import arguments
 from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError
-from raydl.samplers.base import BuiltInSampler, Epoch, GlobalBatch, check_covers, positive_sizes
+from raydl.order.schedule import Epoch, GlobalBatch
+from raydl.samplers.base import BuiltInSampler, check_covers, positive_sizes
 
 
 class Sequences(BuiltInSampler):
@@ -21,18 +22,18 @@ class Sequences(BuiltInSampler):
         samplers.Sequences([len(frames) for frames in videos])
     """
 
-    def __init__(self, lengths: Any, shuffle: bool = True) -> None:
+    def __init__(self, lengths: ArrayLike, shuffle: bool = True) -> None:
         self._lengths = positive_sizes("Sequence", lengths)
         self._shuffle = arguments.flag("shuffle", shuffle)
         self._player: _Player | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_player": None}
 
     def num_steps(self, epoch: Epoch) -> None:
         return None
 
-    def _parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> dict[str, object]:
         return {"lengths": self._lengths, "shuffle": self._shuffle}
 
     def _check(self, size: int, batch_size: int) -> None:

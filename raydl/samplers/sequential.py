@@ -1,6 +1,7 @@
 import numpy as np
 
-from raydl.samplers.base import Epoch, FlatSampler
+from raydl.order.schedule import Epoch
+from raydl.samplers.base import FlatSampler
 
 
 class Sequential(FlatSampler):

@@ -2,7 +2,8 @@ import numpy as np
 
 from raydl.core.permutation import permute
 from raydl.core.randomness import key
-from raydl.samplers.base import Epoch, FlatSampler
+from raydl.order.schedule import Epoch
+from raydl.samplers.base import FlatSampler
 
 
 class Shuffled(FlatSampler):

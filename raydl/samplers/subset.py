@@ -1,11 +1,11 @@
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from raydl.core import arguments
 from raydl.core.permutation import permute
 from raydl.core.randomness import key
-from raydl.samplers.base import Epoch, FlatSampler, some_indices
+from raydl.order.schedule import Epoch
+from raydl.samplers.base import FlatSampler, some_indices
 
 
 class Subset(FlatSampler):
@@ -15,11 +15,11 @@ class Subset(FlatSampler):
         samplers.Subset(numpy.flatnonzero(photos.labels == 3), shuffle=True)
     """
 
-    def __init__(self, indices: Any, shuffle: bool = False) -> None:
+    def __init__(self, indices: ArrayLike, shuffle: bool = False) -> None:
         self._indices = some_indices("indices", indices)
         self._shuffle = arguments.flag("shuffle", shuffle)
 
-    def _parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> dict[str, object]:
         return {"indices": self._indices, "shuffle": self._shuffle}
 
     def _check(self, size: int, batch_size: int) -> None:

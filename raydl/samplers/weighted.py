@@ -1,11 +1,11 @@
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from raydl.core import arguments
 from raydl.core.randomness import key, uniforms
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.samplers.base import Epoch, FlatSampler, check_covers
+from raydl.order.schedule import Epoch
+from raydl.samplers.base import FlatSampler, check_covers
 
 
 class Weighted(FlatSampler):
@@ -17,7 +17,7 @@ class Weighted(FlatSampler):
         samplers.Weighted(1 / numpy.bincount(photos.labels)[photos.labels])
     """
 
-    def __init__(self, weights: Any, num_samples: int | None = None) -> None:
+    def __init__(self, weights: ArrayLike, num_samples: int | None = None) -> None:
         given = arguments.vector("weights", weights)
         try:
             values = given.astype(np.float64, copy=False)
@@ -40,7 +40,7 @@ class Weighted(FlatSampler):
         self._before = np.cumsum(in_bucket, out=in_bucket)
         self._num_samples = arguments.optional_integer("num_samples", num_samples, 1) or len(values)
 
-    def _parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> dict[str, object]:
         return {"weights": self._bounds, "num_samples": self._num_samples}
 
     def _check(self, size: int, batch_size: int) -> None:

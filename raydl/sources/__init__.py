@@ -1,8 +1,8 @@
 """Sources turn an index into a raw sample."""
 
 from raydl.core.schema import Array
-from raydl.order.preprocess import batched
-from raydl.sources.base import Source
+from raydl.order.stages.preprocess import batched
+from raydl.sources.base import Selection, Source
 from raydl.sources.concat import Concat
 from raydl.sources.function import Function
 from raydl.sources.image_folder import ImageFolder
@@ -20,6 +20,7 @@ __all__ = [
     "ImageFolder",
     "Parquet",
     "RayDataset",
+    "Selection",
     "Source",
     "Stream",
     "TFRecord",

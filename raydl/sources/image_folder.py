@@ -3,28 +3,19 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from raydl.core import arguments, schema
-from raydl.core.failure import Failure
+from raydl.core import arguments
 from raydl.core.strings import Strings
-from raydl.core.tree import Tree
 from raydl.errors import ArgumentError, PathError, warn
-from raydl.sources.base import Source, no_such_column
-from raydl.storage.context import ReadContext
-from raydl.storage.fetcher import Span
+from raydl.formats.image_files import EXTENSIONS, ImageFileData
+from raydl.sources.base import BuiltInSource
 from raydl.storage.listing import Listing, is_stray
 from raydl.storage.stores import Entry, Locator, Store
 
-EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
-)
 
-
-class ImageFolder(Source):
+class ImageFolder(BuiltInSource):
     """A folder of images, with a subfolder for each class: `{"image": bytes, "label": int}`.
 
     Classes and files are numbered as torchvision numbers them. `classes` picks the subfolders to
@@ -40,7 +31,7 @@ class ImageFolder(Source):
         root: str | os.PathLike[str],
         classes: Sequence[str] | None = None,
         *,
-        filesystem: Any = None,
+        filesystem: object = None,
     ) -> None:
         store, inside = Locator(filesystem)(root)
         self._root = store.scheme + inside
@@ -63,12 +54,7 @@ class ImageFolder(Source):
             )
         self._files = Listing.of(store, inside, files)
         self._labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def __repr__(self) -> str:
-        return f"ImageFolder({self._root!r}, {len(self):,} images, {len(self.classes)} classes)"
+        super().__init__(ImageFileData(self._root, self._files, self._labels, len(self.classes)))
 
     @property
     def paths(self) -> Strings:
@@ -84,40 +70,6 @@ class ImageFolder(Source):
         labels = self._labels.view()
         labels.flags.writeable = False
         return labels
-
-    def column(self, name: str) -> np.ndarray:
-        if name not in self._schema():
-            raise no_such_column(name, list(self._schema()))
-        return self._labels.copy() if name == "label" else super().column(name)
-
-    def _prepare(self, indices: np.ndarray, context: ReadContext) -> None:
-        if context.fetcher.works_ahead(self._files.store):
-            context.fetcher.start(self._spans(indices))
-
-    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> list[Tree]:
-        contents = context.fetcher.read_each(self._spans(indices))
-        return list(map(self._sample, contents, self._labels[indices].tolist()))
-
-    def _spans(self, indices: np.ndarray) -> list[Span]:
-        return [Span(self._files[index]) for index in indices.tolist()]
-
-    def _sample(self, data: bytes | Exception, label: int) -> Tree | Failure:
-        if isinstance(data, Exception):
-            return Failure(data)
-        return {"image": data, "label": label} if self.classes else {"image": data}
-
-    def _fingerprint(self) -> str:
-        return f"ImageFolder({self._files.fingerprint()})"
-
-    def _local_paths(self) -> list[str]:
-        return self._files.local_paths()
-
-    def _file(self, index: int) -> str:
-        return self.paths[index]
-
-    def _schema(self) -> Tree:
-        label = {"label": schema.Array("int64")} if self.classes else {}
-        return {"image": schema.BYTES, **label}
 
     def _choose_classes(
         self, wanted: Sequence[str] | None, folders: list[str], filled: set[str]

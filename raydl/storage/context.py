@@ -4,11 +4,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
 
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.retries import RetryPolicy
 
+T = TypeVar("T")
 CHUNK_BYTES_KEPT = 1 << 30
 LOADS_AT_ONCE = 8
 _MOST_REMEMBERED = 256
@@ -16,7 +20,7 @@ _MOST_REMEMBERED = 256
 
 @dataclass
 class _Held:
-    table: Future[Any]
+    table: Future[pa.Table]
     last_used: int
     size: int = 0
 
@@ -32,6 +36,8 @@ class ReadContext:
         self.fetcher = Fetcher(retries)
         self.retries = self.fetcher.retries
         self.window_steps = window_steps
+        # If set, it is told of each sample before work on it, to find one that ends the process.
+        self.marker: Callable[[int | None], None] | None = None
         # Each thread's heap keeps what it has freed, so many threads are only for slow storage.
         self._pools = {
             remote: ThreadPoolExecutor(LOADS_AT_ONCE if remote else 1, "raydl-chunk")
@@ -42,7 +48,16 @@ class ReadContext:
         self._bytes = 0
         self._steps_read = 0
 
-    def remembered(self, name: Hashable, make: Callable[[], Any]) -> Any:
+    def marked(self, indices: np.ndarray, work: Callable[[slice], T]) -> T:
+        """`work` on all rows. With a marker, it first tries each row alone."""
+        if self.marker:
+            for row, index in enumerate(indices.tolist()):
+                self.marker(index)
+                work(slice(row, row + 1))
+            self.marker(None)
+        return work(slice(None))
+
+    def remembered(self, name: Hashable, make: Callable[[], T]) -> T:
         """Something small that is costly to make, such as a file's footer."""
         value = self._remembered.pop(name, None) or make()
         self._remembered[name] = value
@@ -50,13 +65,13 @@ class ReadContext:
             self._remembered.popitem(last=False)
         return value
 
-    def start_chunk(self, name: Hashable, load: Callable[[], Any], remote: bool) -> None:
+    def start_chunk(self, name: Hashable, load: Callable[[], pa.Table], remote: bool) -> None:
         if name not in self._chunks:
             self._chunks[name] = _Held(self._pools[remote].submit(load), self._steps_read)
         self._chunks[name].last_used = self._steps_read
         self._chunks.move_to_end(name)
 
-    def chunk(self, name: Hashable) -> Any:
+    def chunk(self, name: Hashable) -> pa.Table:
         """A chunk that was started."""
         held = self._chunks[name]
         try:

@@ -1,4 +1,4 @@
-"""Offset indexes, one a data file, kept in the user's cache folder."""
+"""Offset indexes and footers, one for each data file, kept in the user's cache folder."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 _BLOCK = {True: 4 << 20, False: 4 << 10}  # Read at a time, by whether the store is remote.
 
 Index = dict[str, np.ndarray]
-Scan = Callable[[RangeFile, File], Index]
+Scan = Callable[[File, Fetcher], Index]
 
 
 def indexes(files: Listing, kind: str, scan: Scan) -> list[Index]:
@@ -32,7 +32,7 @@ def indexes(files: Listing, kind: str, scan: Scan) -> list[Index]:
         stamp = np.array([FORMAT_VERSION, file.size, modified], np.int64)
         index = _load(path, stamp)
         if index is None:
-            index = scan(RangeFile(file, fetcher, _BLOCK[file.store.is_remote]), file)
+            index = scan(file, fetcher)
             try:
                 if modified:  # Without a time, a change could go unnoticed.
                     _save(path, {**index, "stamp": stamp})
@@ -48,6 +48,10 @@ def indexes(files: Listing, kind: str, scan: Scan) -> list[Index]:
             "Set XDG_CACHE_HOME to a writable folder."
         )
     return found
+
+
+def open_for_scan(file: File, fetcher: Fetcher) -> RangeFile:
+    return RangeFile(file, fetcher, _BLOCK[file.store.is_remote])
 
 
 def cache_path(kind: str, file: File) -> Path:

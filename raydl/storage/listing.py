@@ -6,8 +6,8 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,8 @@ _WILDCARD = re.compile(r"[*?\[]")
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 _NOT_DATA = re.compile(r"(?i)^(readme|licen[sc]e|thumbs\.db)|\.(md|ya?ml|crc|idx|index)$")
 _SELDOM_DATA = (".txt", ".json")  # Beside other files, these describe the data.
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 class File(NamedTuple):
@@ -41,6 +43,7 @@ class Listing:
     paths: Strings
     sizes: np.ndarray
     modified: np.ndarray
+    folders: Sequence[str] = ()  # For each file, those between it and the path that found it.
 
     @classmethod
     def of(cls, store: Store, root: str, entries: Sequence[Entry]) -> Listing:
@@ -75,11 +78,8 @@ def is_stray(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
-def list_files(paths: Any, filesystem: Any, usual_name: str) -> tuple[Listing, list[str]]:
-    """The files, and for each the folders between it and the path that found it.
-
-    From a folder come the files whose names match `usual_name`, or else all that may be data.
-    """
+def list_files(paths: Paths, filesystem: object, is_usual: Callable[[str], bool]) -> Listing:
+    """From a folder come the files whose names are usual, or else all that may be data."""
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not isinstance(given, Sequence) or not given:
         raise ArgumentError(f"paths must be a file, folder, glob or a list of them, not {paths!r}.")
@@ -91,13 +91,13 @@ def list_files(paths: Any, filesystem: Any, usual_name: str) -> tuple[Listing, l
         )
 
     def expand(pattern: str) -> list[tuple[Entry, str]]:
-        return list(_expand(store, pattern, re.compile(usual_name, re.IGNORECASE).search))
+        return list(_expand(store, pattern, is_usual))
 
     patterns = [each for _, path in located for each in _patterns(store, path)]
     found = [pair for pairs in in_parallel(expand, patterns) for pair in pairs]
     root = os.path.commonpath([os.path.dirname(entry.path) for entry, _ in found])
     entries = [entry._replace(path=entry.path[len(root) :].lstrip("/")) for entry, _ in found]
-    return Listing.of(store, root, entries), [between for _, between in found]
+    return replace(Listing.of(store, root, entries), folders=[between for _, between in found])
 
 
 def _patterns(store: Store, path: str) -> list[str]:
@@ -119,7 +119,7 @@ def _open_braces(pattern: str) -> list[str]:
 
 
 def _expand(
-    store: Store, pattern: str, is_usual: Callable[[str], Any]
+    store: Store, pattern: str, is_usual: Callable[[str], bool]
 ) -> Iterator[tuple[Entry, str]]:
     exact = store.stat(pattern)  # A name may well hold brackets.
     wildcard = None if exact else _WILDCARD.search(pattern)
@@ -158,7 +158,7 @@ def _glob(store: Store, folder: str, parts: list[str]) -> Iterator[Entry]:
                 yield from _glob(store, found.path, rest)
 
 
-def _in_folder(store: Store, folder: str, is_usual: Callable[[str], Any]) -> list[Entry]:
+def _in_folder(store: Store, folder: str, is_usual: Callable[[str], bool]) -> list[Entry]:
     files = sorted(entry for entry in store.walk(folder, _is_bookkeeping) if entry.size is not None)
     files = [file for file in files if not _NOT_DATA.search(file.path.rpartition("/")[2])]
     likely = [file for file in files if not file.path.lower().endswith(_SELDOM_DATA)] or files

@@ -1,6 +1,7 @@
 """Transforms turn raw samples into tensors. They take torchvision's names and arguments."""
 
 from raydl.transforms.affine import RandomAffine
+from raydl.transforms.base import Transform
 from raydl.transforms.blur import GaussianBlur
 from raydl.transforms.cast import Cast
 from raydl.transforms.colour import ColorJitter, Grayscale
@@ -43,4 +44,5 @@ __all__ = [
     "SanitizeBoundingBoxes",
     "Select",
     "ToFloat",
+    "Transform",
 ]

@@ -31,7 +31,7 @@ class RandomAffine(ImageTransform):
         translate: Sequence[float] | None = None,
         scale: Sequence[float] | None = None,
         shear: float | Sequence[float] | None = None,
-        interpolation: Any = "nearest",
+        interpolation: object = "nearest",
         fill: float | Sequence[float] = 0,
         center: Sequence[float] | None = None,
         *,

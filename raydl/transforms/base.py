@@ -1,17 +1,22 @@
-"""What every transform is: a change of the schema, and the same change of each sample."""
+"""The transform protocol. A built-in one changes the schema as it changes each sample."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from raydl.core import arguments, schema, tree
-from raydl.core.columns import Columns
+from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.randomness import Draws
-from raydl.core.tree import Fields, Path, Tree
+from raydl.core.schema import Leaf, Schema
+from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import followers, ops
-from raydl.imaging.picture import Picture, Render, image_kind
+from raydl.imaging.picture import Picture, Render, for_user, image_kind
+from raydl.imaging.renderer import cpu_backend
+from raydl.imaging.settling import settle
 
 Field = str | int | list[str | int] | list[str]
 
@@ -25,26 +30,72 @@ class Turn(NamedTuple):
     render: Render
 
 
+class Step(NamedTuple):
+    """A transform as the engine sees it."""
+
+    name: str
+    random: str | None
+    makes_pictures: bool
+    check: Callable[[Schema], Schema | None]
+    run: Callable[[list[Row], Turn], list[Row]]
+    run_on_columns: Callable[[Columns], Columns | None]
+
+
 class Transform(ABC):
-    _random: ClassVar[str | None] = None  # "draws", or "globals" for seeded user code.
-    _makes_pictures: ClassVar[bool] = True  # Without any such step, there is nothing to render.
+    """Changes one sample. Subclass it with `__call__(sample, rng)`, and return the new sample.
+
+    Images arrive as CHW tensors. `rng` is a NumPy `Generator` that is keyed to the sample's place
+    in the run, so its draws are the same on any number of workers, and after a resume.
+
+    Example:
+        class Noise(T.Transform):
+            def __call__(self, sample, rng):
+                return {**sample, "features": sample["features"] + rng.normal(scale=0.1)}
+
+        raydl.Loader(clicks, global_batch_size=64, transform=[Noise()])
+    """
 
     @abstractmethod
-    def _check(self, fields: Tree) -> Tree | None:
+    def __call__(self, sample: Any, rng: np.random.Generator) -> Any: ...
+
+    def __repr__(self) -> str:
+        return arguments.as_call(self)
+
+
+class BuiltInTransform(Transform):
+    """In a loader it only records what to do to an image, so that several steps can be fused."""
+
+    _random: ClassVar[str | None] = None  # Steps that are random in one way are numbered together.
+    _makes_pictures: ClassVar[bool] = True  # Without any such step, there is nothing to render.
+
+    def __call__(self, sample: Any, rng: np.random.Generator) -> Any:
+        render = cpu_backend(use_dali=False).render
+        turn = Turn([int(rng.integers(1 << 63))], 0, type(self).__name__, render)
+        (result,) = settle(self._run([tree.as_sample(sample)], turn), render)
+        if isinstance(result, Failure):
+            raise result.error
+        return for_user(result)
+
+    def _step(self) -> Step:
+        hooks = (self._check, self._run, self._apply_to_columns)
+        return Step(type(self).__name__, self._random, self._makes_pictures, *hooks)
+
+    @abstractmethod
+    def _check(self, fields: Schema) -> Schema | None:
         """The schema after this step, or `None` if only running it can tell.
 
         Raises `ArgumentError` if the step does not fit.
         """
 
     @abstractmethod
-    def _apply(self, sample: Tree, key: int, number: int) -> Tree: ...
+    def _apply(self, sample: Sample, key: int, number: int) -> Sample: ...
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:
         """The whole batch at once, if this step can do that."""
         return None
 
-    def _run(self, samples: list[Any], turn: Turn) -> list[Any]:
-        def apply(sample: Any, key: int) -> Any:
+    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+        def apply(sample: Row, key: int) -> Row:
             if isinstance(sample, Failure):
                 return sample
             result = attempt(self._apply, sample, key, turn.number)
@@ -54,11 +105,8 @@ class Transform(ABC):
 
         return list(map(apply, samples, turn.keys))
 
-    def __repr__(self) -> str:
-        return arguments.as_call(self)
 
-
-class ImageTransform(Transform):
+class ImageTransform(BuiltInTransform):
     """Records operations on every image that `field` names, and moves what is bound to it."""
 
     def __init__(self, field: Field, shared: bool = True) -> None:
@@ -72,13 +120,13 @@ class ImageTransform(Transform):
         """What the image is after this step. Raises `ArgumentError` if the step cannot take it."""
         return before
 
-    def _check(self, fields: Tree) -> Tree:
-        def after(_: Path, leaf: Any) -> Any:
+    def _check(self, fields: Schema) -> Schema:
+        def after(_: Path, leaf: Leaf) -> Leaf:
             return leaf if leaf == schema.UNKNOWN else self._kind(image_kind(leaf))
 
         return for_each_leaf(self._fields, fields, after)
 
-    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         moves: followers.Moves = {}
 
         def record(path: Path, value: Any) -> Any:
@@ -97,6 +145,10 @@ class ImageTransform(Transform):
 
         sample = for_each_leaf(self._fields, sample, record)
         return followers.move(sample, moves) if moves else sample
+
+
+def step_of(transform: BuiltInTransform) -> Step:
+    return transform._step()  # noqa: SLF001
 
 
 def for_each_leaf(fields: Fields, sample: Tree, change: Callable[[Path, Any], Any]) -> Tree:

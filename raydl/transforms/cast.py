@@ -3,15 +3,16 @@ from typing import Any
 
 from raydl.core import schema
 from raydl.core.columns import Columns, Jagged, PerSample
-from raydl.core.tree import Fields, Path, Tree
+from raydl.core.schema import Leaf, Schema
+from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.followers import Follower, Masks
 from raydl.imaging.picture import Picture
-from raydl.transforms.base import Field, Transform, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, Field, for_each_leaf
 
 
-class Cast(Transform):
+class Cast(BuiltInTransform):
     """Change the dtype of numbers and arrays, without scaling. Floats are cut towards zero.
 
     A value that an integer type cannot hold makes the sample a bad one.
@@ -26,8 +27,8 @@ class Cast(Transform):
             raise ArgumentError("NumPy has no bfloat16. Use iter_torch_batches(dtypes=...).")
         self.field = Fields(field)
 
-    def _check(self, fields: Tree) -> Tree:
-        def after(_: Path, leaf: Any) -> Any:
+    def _check(self, fields: Schema) -> Schema:
+        def after(_: Path, leaf: Leaf) -> Leaf:
             if leaf in (schema.TEXT, schema.BYTES):
                 raise ArgumentError(f"it holds {leaf}. Lookup() or Decode() makes numbers of it.")
             if isinstance(leaf, schema.Image):
@@ -36,7 +37,7 @@ class Cast(Transform):
 
         return for_each_leaf(self.field, fields, after)
 
-    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         return for_each_leaf(self.field, sample, lambda _, value: self._cast(value))
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:

@@ -1,6 +1,5 @@
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
@@ -93,7 +92,7 @@ class RandomResizedCrop(ImageTransform):
         size: int | Sequence[int],
         scale: tuple[float, float] = (0.08, 1.0),
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
-        interpolation: Any = "bilinear",
+        interpolation: object = "bilinear",
         antialias: bool = True,
         *,
         field: Field = "image",

@@ -1,4 +1,4 @@
-"""Transforms that run a user's code. Both need real pixels, so they end a fused run of steps."""
+"""Transforms that run a user's code. They need real pixels, so they end a fused run of steps."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from raydl.core import arguments, schema, tree
+from raydl.core.columns import Row
 from raydl.core.randomness import Draws
 from raydl.core.randomness import key as hashed
-from raydl.core.tree import Fields, Path, Tree
+from raydl.core.schema import Schema
+from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging import ops
 from raydl.imaging.followers import Follower
 from raydl.imaging.picture import Picture, for_user
 from raydl.imaging.settling import settle
-from raydl.transforms.base import Field, ImageTransform, Transform, Turn, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, Field, ImageTransform, Step, Turn, for_each_leaf
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class _Settled:
     after: Tree
 
 
-class Map(Transform):
+class Map(BuiltInTransform):
     """Run a Python function on each sample, or on each field that `field` names.
 
     Images arrive as CHW tensors, so torchvision's transforms work. `random`, NumPy and torch are
@@ -37,28 +39,29 @@ class Map(Transform):
         T.Map(torchvision.transforms.v2.RandAugment(), field="image")
     """
 
-    _random = "globals"
+    _random = "map"
 
     def __init__(
-        self, fn: Callable[[Any], Any], field: Field | None = None, *, shared: bool = True
+        self, fn: Callable[..., Any], field: Field | None = None, *, shared: bool = True
     ) -> None:
         self.fn = _function(fn)
         self.field = None if field is None else Fields(field)
         self._shared = arguments.flag("shared", shared)
 
-    def _check(self, fields: Tree) -> None:
+    def _check(self, fields: Schema) -> None:
         if self.field:
             self.field.first(fields)
 
-    def _run(self, samples: list[Any], turn: Turn) -> list[Any]:
+    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
         settled = settle(samples, turn.render, self.field, _Settled)
         with borrowed_globals():
             return super()._run(settled, turn)
 
-    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+    def _apply(self, sample: Tree, key: int, number: int) -> Sample:
         def call(path: Path, part: _Settled) -> Any:
-            seed_globals(hashed("map", key, number, "" if self._shared else tree.dotted(path)))
-            result = self.fn(for_user(part.after))
+            own = hashed(str(self._random), key, number, "" if self._shared else tree.dotted(path))
+            seed_globals(own)
+            result = self._call(for_user(part.after), own)
             if result is None:
                 raise ArgumentError(f"{self.fn!r} returned None. It must return the new value.")
             return _rebind(part.before, result if path else tree.as_sample(result), whole=not path)
@@ -66,6 +69,24 @@ class Map(Transform):
         if self.field is None:
             return call((), sample)
         return self.field.replace(sample, call)
+
+    def _call(self, value: Tree, key: int) -> Tree:
+        return self.fn(value)
+
+
+class UserTransform(Map):
+    """Runs a user's `Transform`. It is numbered apart, so adding one changes no `Map`'s draws."""
+
+    _random = "transform"
+
+    def __repr__(self) -> str:
+        return repr(self.fn)
+
+    def _step(self) -> Step:
+        return super()._step()._replace(name=type(self.fn).__name__)
+
+    def _call(self, value: Tree, key: int) -> Tree:
+        return self.fn(value, np.random.Generator(np.random.Philox(key)))
 
 
 class Dali(ImageTransform):
@@ -82,13 +103,13 @@ class Dali(ImageTransform):
         super().__init__(field)
         self.fn = _function(fn)
 
-    def _check(self, fields: Tree) -> Tree:
+    def _check(self, fields: Schema) -> Schema:
         return for_each_leaf(self._fields, super()._check(fields), lambda *_: schema.UNKNOWN)
 
     def _ops(self, picture: Picture, draws: Draws) -> list[ops.Op]:
         return [ops.Custom(self.fn)]
 
-    def _run(self, samples: list[Any], turn: Turn) -> list[Any]:
+    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
         def as_pictures(before: Tree, after: Tree) -> Tree:
             return tree.combine(
                 [before, after], lambda _, pair: _continued(pair[0], pair[1].array, False)
@@ -97,7 +118,7 @@ class Dali(ImageTransform):
         return settle(super()._run(samples, turn), turn.render, self._fields, as_pictures)
 
 
-def _function(fn: Any) -> Any:
+def _function(fn: object) -> Callable[..., Any]:
     if not callable(fn):
         raise ArgumentTypeError(f"fn must be a function, not {fn!r}.")
     return fn

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from raydl.core import arguments, schema, tree
-from raydl.core.tree import Fields, Path, Tree
-from raydl.errors import ArgumentError
+from raydl.core.schema import Leaf, Schema
+from raydl.core.tree import Fields, Path, Sample, Tree
+from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import encoded, followers, ops
 from raydl.imaging.picture import Picture, image_kind
-from raydl.transforms.base import Field, Transform, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, Field, for_each_leaf
 
 _UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
     2: (ops.Flip(True, False),),
@@ -24,7 +25,7 @@ _GREY = ("grey", "gray")
 Names = str | Sequence[str] | None
 
 
-class Decode(Transform):
+class Decode(BuiltInTransform):
     """Image files to uint8 pixels. Only the region that later steps keep is really decoded.
 
     It also takes Pillow images and arrays. The fields named below lie beside each image, in its
@@ -84,8 +85,8 @@ class Decode(Transform):
         }
         self._kind = schema.Image(encoded.CHANNELS[self.mode])
 
-    def _check(self, fields: Tree) -> Tree:
-        def decoded(_: Path, leaf: Any) -> schema.Image:
+    def _check(self, fields: Schema) -> Schema:
+        def decoded(_: Path, leaf: Leaf) -> Leaf:
             if leaf in (schema.BYTES, schema.UNKNOWN):
                 return self._kind
             if leaf == schema.TEXT:
@@ -95,10 +96,10 @@ class Decode(Transform):
         fields = for_each_leaf(self.field, self._unwrapped(fields), decoded)
         for path in self._paths(fields):
             for name in self._bound:
-                self._replace_sibling(fields, path, name, lambda value: value)
+                fields = self._replace_sibling(fields, path, name, self._as_bound)
         return fields
 
-    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         turns: followers.Moves = {}
         leaders: dict[Path, tuple[object, ops.Size]] = {}
 
@@ -123,6 +124,11 @@ class Decode(Transform):
             sample = self._bind(sample, path, *first)
         return followers.move(sample, turns) if any(turns.values()) else sample
 
+    def _as_bound(self, leaf: Tree) -> Tree:
+        """Boxes and points come in any number, and `Padded` pads the axes that may vary."""
+        is_array = isinstance(leaf, schema.Array) and leaf.shape
+        return schema.Array(leaf.dtype, (None, *leaf.shape[1:])) if is_array else leaf
+
     def _shrink(self, size: ops.Size) -> ops.Shrink | None:
         if self.max_side is None or max(size) <= self.max_side:
             return None
@@ -134,7 +140,7 @@ class Decode(Transform):
             encoded.check_pixel_count(file.size, self._max_pixels)
             return Picture(file, self.mode, file.size, self._kind), file.orientation
         if value is None:
-            raise encoded.BadImage("the image is missing (null)")
+            raise BadImage("the image is missing (null)")
         if isinstance(value, Picture):
             raise ArgumentError("it is decoded already.")
         orientation = 1

@@ -6,13 +6,14 @@ import numpy as np
 
 from raydl.core import arguments, schema, tree
 from raydl.core.columns import Columns, Jagged, PerSample
-from raydl.core.tree import Fields, Path, Tree
+from raydl.core.schema import Leaf, Schema
+from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.followers import Follower
-from raydl.transforms.base import Field, Transform
+from raydl.transforms.base import BuiltInTransform, Field
 
 
-class Lookup(Transform):
+class Lookup(BuiltInTransform):
     """Turns strings or IDs, single or in lists, into numbers.
 
     `table` is a dict, or a list whose entries are numbered from 0. Bytes count as UTF-8 strings.
@@ -44,8 +45,8 @@ class Lookup(Transform):
         self._dtype = np.dtype(np.float32 if numbers.dtype.kind == "f" else np.int64)
         self._table = {_plain(entry): number for entry, number in table.items()}
 
-    def _check(self, fields: Tree) -> Tree:
-        def after(_: Path, leaf: Any) -> Any:
+    def _check(self, fields: Schema) -> Schema:
+        def after(_: Path, leaf: Leaf) -> Leaf:
             if isinstance(leaf, schema.Image):
                 raise ArgumentError(f"the field holds {leaf}, not strings or IDs.")
             shape = getattr(leaf, "shape", (None,) if leaf == schema.UNKNOWN else ())
@@ -53,7 +54,7 @@ class Lookup(Transform):
 
         return self.field.replace(fields, lambda _, part: tree.map_leaves(part, after))
 
-    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         return self.field.replace(sample, lambda _, part: self._look_up(part))
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:

@@ -2,7 +2,8 @@ from collections.abc import Iterator, Sequence
 
 from raydl.core import schema
 from raydl.core.randomness import Draws
-from raydl.core.tree import Path, Tree
+from raydl.core.schema import Schema
+from raydl.core.tree import Path
 from raydl.errors import ArgumentError, warn
 from raydl.imaging import ops, options
 from raydl.imaging.picture import Picture, image_kind
@@ -48,7 +49,7 @@ class Normalize(ToFloat):
         if 0 in self.std:
             raise ArgumentError(f"std must not be zero, but is {std!r}.")
 
-    def _check(self, fields: Tree) -> Tree:
+    def _check(self, fields: Schema) -> Schema:
         def check_scale(_: Path, leaf: object) -> None:
             if image_kind(leaf).dtype == "uint8" and max(self.mean) > 1:
                 warn(

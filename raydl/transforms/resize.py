@@ -1,5 +1,4 @@
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from raydl.core import arguments
 from raydl.core.randomness import Draws
@@ -21,7 +20,7 @@ class Resize(ImageTransform):
     def __init__(
         self,
         size: int | Sequence[int] | None,
-        interpolation: Any = "bilinear",
+        interpolation: object = "bilinear",
         max_size: int | None = None,
         antialias: bool = True,
         *,
@@ -68,7 +67,7 @@ class RandomShortestSize(ImageTransform):
         self,
         min_size: int | Sequence[int],
         max_size: int | None = None,
-        interpolation: Any = "bilinear",
+        interpolation: object = "bilinear",
         antialias: bool = True,
         *,
         field: Field = "image",

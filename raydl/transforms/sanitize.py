@@ -4,13 +4,14 @@ from typing import Any
 import numpy as np
 
 from raydl.core import arguments, tree
-from raydl.core.tree import Path, Tree
+from raydl.core.schema import Schema
+from raydl.core.tree import Path, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging.followers import Boxes, Follower
-from raydl.transforms.base import Transform
+from raydl.transforms.base import BuiltInTransform
 
 
-class SanitizeBoundingBoxes(Transform):
+class SanitizeBoundingBoxes(BuiltInTransform):
     """Drops boxes that have left the picture, with their entries in the `per_box` fields.
 
     A box stays if both its sides reach `min_size` and its area reaches `min_area`.
@@ -23,10 +24,10 @@ class SanitizeBoundingBoxes(Transform):
         self.min_size = arguments.number("min_size", min_size, 0)
         self.min_area = arguments.number("min_area", min_area, 0)
 
-    def _check(self, fields: Tree) -> Tree:
+    def _check(self, fields: Schema) -> Schema:
         return fields
 
-    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         boxes = [leaf for _, leaf in tree.leaves(sample) if isinstance(leaf, Boxes)]
         if not boxes:
             raise ArgumentError("no boxes are bound to an image. Name them in Decode(boxes=...).")

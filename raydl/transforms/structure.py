@@ -1,5 +1,6 @@
 """Transforms that rearrange a sample's fields."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,21 +9,25 @@ import numpy as np
 
 from raydl.core import arguments, tree
 from raydl.core.columns import Columns, Jagged
-from raydl.core.tree import Fields, Path, Tree
+from raydl.core.schema import Schema
+from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.followers import Follower
 from raydl.imaging.picture import Picture
-from raydl.transforms.base import Transform
+from raydl.transforms.base import BuiltInTransform
 
 _NOTHING = object()
 
 
-class _Rearrangement(Transform):
+class _Rearrangement(BuiltInTransform):
     """It looks at no value, so `_check` serves schemas, samples and columns alike."""
 
     _makes_pictures = False
 
-    def _apply(self, sample: Tree, key: int, number: int) -> Tree:
+    @abstractmethod
+    def _check(self, fields: Schema) -> Schema: ...
+
+    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         return self._check(sample)
 
     def _apply_to_columns(self, columns: Columns) -> Columns:
@@ -39,7 +44,7 @@ class Select(_Rearrangement):
     def __init__(self, field: Any, *more: str | int) -> None:
         self.field = Fields([field, *more] if more else field)
 
-    def _check(self, fields: Tree) -> Tree:
+    def _check(self, fields: Schema) -> Schema:
         self.field.first(fields)
         return self._kept(fields, ())
 
@@ -73,7 +78,7 @@ class Rename(_Rearrangement):
         self.names = {str(old): arguments.names("A new name", new) for old, new in names.items()}
         self._fields = Fields(list(self.names))
 
-    def _check(self, fields: Tree) -> Tree:
+    def _check(self, fields: Schema) -> Schema:
         found: set[str] = set()
         renamed = self._renamed(fields, (), found)
         self._fields.require(found, fields)
@@ -107,7 +112,7 @@ def _copy(part: Tree, number: int) -> Tree:
         if isinstance(leaf, Picture | Follower):
             return replace(leaf, leader=leaf.leader and (leaf.leader, number))
         if isinstance(leaf, Jagged):
-            return leaf[:]
+            return Jagged(leaf.values.copy(), leaf.offsets.copy())
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
     return tree.map_leaves(part, apart)

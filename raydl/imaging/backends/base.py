@@ -1,10 +1,10 @@
-"""What the renderers share: grouping pictures into DALI runs, and isolating bad ones."""
+"""The interface of a pixel back end, with the grouping of pictures and isolating of bad ones."""
 
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -70,10 +70,15 @@ class Job(NamedTuple):
 
 
 class Backend(ABC):
-    """Turns pictures into pixels. Each thread needs a renderer of its own."""
+    """Turns pictures into pixels. Each thread needs an instance of its own."""
+
+    name: ClassVar[str]  # As `stats()` shows it.
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
+
+    def check(self) -> None:
+        """Raise `GpuError` if its device does not work."""
 
     def render(self, pictures: list[Picture]) -> list[Pixels | Failure]:
         jobs = list(map(Job.of, pictures))
@@ -87,7 +92,8 @@ class Backend(ABC):
         """Jobs with equal signatures can run together."""
 
     @abstractmethod
-    def _run(self, jobs: list[Job]) -> list[Pixels]: ...
+    def run(self, jobs: list[Job]) -> list[Pixels]:
+        """Jobs of one signature. A bad image may fail them all."""
 
     def _runs(self, jobs: list[Job]) -> Iterator[list[int]]:
         groups: dict[Hashable, list[int]] = {}
@@ -106,7 +112,7 @@ class Backend(ABC):
 
     def _isolating(self, jobs: list[Job]) -> list[Pixels | Failure]:
         try:
-            return list(self._run(jobs))
+            return list(self.run(jobs))
         except MemoryError:
             raise
         except Exception as error:

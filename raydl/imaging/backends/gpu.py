@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from raydl.core import schema
+from raydl.core.cuda import loading_stream, on_loading_stream
 from raydl.core.failure import Failure, attempt
 from raydl.errors import GpuError, describe
 from raydl.imaging import ops
@@ -21,11 +22,11 @@ _LARGEST_MEAN_DIFFERENCE = 3  # Of 255. Decoders differ in rounding, by about on
 
 
 class GpuBackend(GraphBackend):
-    """`device` is torch's name for the GPU. With "cpu", DALI's CPU operators stand in."""
+    name = "gpu"
 
     def __init__(self, device: str, threads: int) -> None:
-        super().__init__(torch.device(device).index, threads)
-        self._device = device
+        self._device = torch.device(device)
+        super().__init__(self._device.index, threads)
 
     def check(self) -> None:
         """Raise unless a small JPEG comes out as it does on the CPU."""
@@ -40,8 +41,8 @@ class GpuBackend(GraphBackend):
         )
         picture = Picture(read_header(file.getvalue()), "RGB", (32, 48), schema.Image(3), steps)
         try:
-            (ours,) = self._run([Job.of(picture)])
-            (expected,) = ReferenceBackend(use_dali=False)._run([Job.of(picture)])
+            (ours,) = self.run([Job.of(picture)])
+            (expected,) = ReferenceBackend(use_dali=False).run([Job.of(picture)])
             difference = np.abs(ours.array.astype(int) - expected.array).mean()
         except Exception as error:
             raise GpuError(f"DALI cannot decode on {self._device}: {describe(error)}") from error
@@ -50,27 +51,28 @@ class GpuBackend(GraphBackend):
                 f"A test image from {self._device} differs from the CPU's by {difference:.0f}."
             )
 
-    def _run(self, jobs: list[Job]) -> list[Pixels]:
-        if self._gpu is not None:  # Or torch would make a context on GPU 0 as well.
-            torch.cuda.set_device(self._gpu)
+    def run(self, jobs: list[Job]) -> list[Pixels]:
         if jobs[0].mode in (MASK, MASKS):
-            return super()._run(jobs)
+            return super().run(jobs)
         levels = [job.last_levels for job in jobs]  # Left for the consumer, as on the CPU.
         bare = [job._replace(passes=job.passes[:-1]) if job.last_levels else job for job in jobs]
-        return list(map(DevicePixels, self._tensors(self._output(bare)), levels))
+        output = self._output(bare)
+        with on_loading_stream(self._device):
+            tensors = self._tensors(output)
+            self._synchronize()  # DALI's next run may overwrite what they are copied from.
+        return list(map(DevicePixels, tensors, levels))
 
     def _tensors(self, output: Any) -> list[torch.Tensor]:
         if output.is_dense_tensor():
-            tensors = list(torch.from_dlpack(output.as_tensor()).clone())
-        else:
-            tensors = [torch.from_dlpack(output[n]).clone() for n in range(len(output))]
-        if tensors[0].is_cuda:  # DALI's next run may overwrite what they are copied from.
-            torch.cuda.current_stream(self._device).synchronize()
-        return tensors
+            return list(torch.from_dlpack(output.as_tensor()).clone())
+        return [torch.from_dlpack(output[n]).clone() for n in range(len(output))]
+
+    def _synchronize(self) -> None:
+        loading_stream(self._device).synchronize()
 
     def _after_failing(self, job: Job, error: Exception) -> Pixels | Failure:
         """A failing GPU must not pass for bad data, so the CPU decides whether an image is bad."""
-        if isinstance(attempt(ReferenceBackend()._run, [job]), Failure):
+        if isinstance(attempt(ReferenceBackend().run, [job]), Failure):
             return super()._after_failing(job, error)
         raise GpuError(
             f"{self._device} failed on a good image ({describe(error)}). If it lacks memory, use "

@@ -15,8 +15,10 @@ from raydl.imaging.picture import MASK, MASKS, Pixels
 
 
 class GraphBackend(Backend):
-    """With a GPU's number it uses the mixed decoder and GPU operators. Without one, the same
-    graph runs on DALI's CPU operators."""
+    """With a GPU's number it uses the mixed decoder and GPU operators. Without one, it runs
+    on DALI's CPU operators, as a user's `T.Dali` step does in a CPU reader."""
+
+    name = "graph"
 
     def __init__(self, gpu: int | None = None, threads: int = 1) -> None:
         super().__init__()
@@ -30,7 +32,7 @@ class GraphBackend(Backend):
         shapes = tuple((node.build, node.fixed, tuple(node.fed)) for node in _nodes(job))
         return job.jpeg is not None, job.mode, pixel_type, shapes
 
-    def _run(self, jobs: list[Job]) -> list[Pixels]:
+    def run(self, jobs: list[Job]) -> list[Pixels]:
         if jobs[0].mode in (MASK, MASKS):  # Labels come in dtypes that DALI cannot resample.
             return [job.finish(job.window_pixels()) for job in jobs]
         output = self._output(jobs).as_cpu()

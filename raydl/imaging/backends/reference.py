@@ -1,9 +1,9 @@
-"""The tuned CPU path: DALI decodes just the window, and the fastest kernel does each pass."""
+"""The reference back end: DALI decodes just the window, and torch or NumPy does each pass."""
 
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,18 +14,23 @@ from raydl.imaging.encoded import Encoded
 from raydl.imaging.fusion import Frame
 from raydl.imaging.picture import Pixels
 
+if TYPE_CHECKING:
+    from raydl.imaging.backends import dali
+
 
 class ReferenceBackend(Backend):
+    name = "reference"
+
     def __init__(self, use_dali: bool = True) -> None:
         super().__init__()
         self._use_dali = use_dali
-        self._decoders: dict[str, Any] = {}
+        self._decoders: dict[str, dali.FedPipeline] = {}
         self._graph: Backend | None = None
 
     def _signature(self, job: Job) -> Hashable:
         return job.jpeg is not None and job.mode, tuple(id(op.define) for op in _custom(job))
 
-    def _run(self, jobs: list[Job]) -> list[Pixels]:
+    def run(self, jobs: list[Job]) -> list[Pixels]:
         if custom := _custom(jobs[0]):
             return self._run_custom(jobs, custom)
         jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
@@ -56,14 +61,14 @@ class ReferenceBackend(Backend):
         with timed(self.counts, "decode"):
             return job.window_pixels()
 
-    def _run_custom(self, jobs: list[Job], custom: list[Any]) -> list[Pixels]:
+    def _run_custom(self, jobs: list[Job], custom: list[ops.Custom]) -> list[Pixels]:
         from raydl.imaging.backends.graph import GraphBackend
 
         self._graph = self._graph or GraphBackend()
-        ready = self._run([job._replace(passes=job.passes[:-1]) for job in jobs])
+        ready = self.run([job._replace(passes=job.passes[:-1]) for job in jobs])
         images = [each.chw().transpose(1, 2, 0) if each.levels else each.array for each in ready]
-        return self._graph._run(
-            [Job(image, "", Frame.whole(image.shape[:2]), custom) for image in images]
+        return self._graph.run(
+            [Job(image, "", Frame.whole(image.shape[:2]), [*custom]) for image in images]
         )
 
 

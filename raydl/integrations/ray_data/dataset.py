@@ -4,23 +4,23 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import ray
 from ray.data import Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from raydl.batching.arrival import Arrival
+from raydl.batching.targets import ToNumpy
 from raydl.errors import ArgumentError
 from raydl.integrations.ray_data import formats
-from raydl.order.plan import Position
-from raydl.runtime.planned_feed import PlannedFeed
+from raydl.order.position import Position
+from raydl.runtime.consumer import Consumer
 from raydl.runtime.spec import ShardSpec
 
 
 def to_dataset(spec: ShardSpec, epoch: int) -> Dataset:
-    steps = spec.order.num_steps(epoch, spec.part.last_batch == "drop")
+    steps = spec.order.sampling().num_steps(epoch, spec.rank.part.last_batch == "drop")
     if steps is None:
         raise ArgumentError("An endless sampler's epoch cannot be a dataset.")
     if spec.pipeline.collation.function:
@@ -40,7 +40,7 @@ class LoaderDatasource(Datasource):
     def estimate_inmemory_data_size(self) -> None:
         return None
 
-    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ReadTask]:
+    def get_read_tasks(self, parallelism: int, *_: object, **__: object) -> list[ReadTask]:
         # Every task has a start-up to pay for, such as a window of chunks, so there are few.
         cpus = int(ray.cluster_resources().get("CPU", 1))
         count = max(min(parallelism, self._steps, 2 * cpus), 1)
@@ -52,12 +52,7 @@ class LoaderDatasource(Datasource):
         ]
 
 
-def _read_steps(shared: Any, epoch: int, steps: range) -> Iterator[Any]:
-    spec: Any = ray.get(shared)
-    arrival = Arrival()
-    with contextlib.closing(PlannedFeed(spec)) as feed:
+def _read_steps(shared: ray.ObjectRef, epoch: int, steps: range) -> Iterator[pa.Table]:
+    with contextlib.closing(Consumer(ray.get(shared))) as consumer:
         for step in steps:
-            delivery = feed.take(Position(epoch, step), spec.part)
-            assert delivery is not None
-            attributes = spec.pipeline.attributes(delivery.ticket)
-            yield formats.real_table(arrival.numpy(delivery.fields, attributes))
+            yield formats.real_table(consumer.batch_at(Position(epoch, step), ToNumpy()))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import ray
@@ -10,14 +11,17 @@ from ray.data import DataContext, DataIterator, Schema
 from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
 from ray.data.dataset import MaterializedDataset
 
-from raydl.batching.arrival import place_all
+from raydl.batching.results import Untouched
+from raydl.batching.targets import Target, ToNumpy, ToTorch
 from raydl.core import arguments
-from raydl.core.tree import Tree
+from raydl.core.buffers import BufferPool
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.integrations.ray_data import formats
-from raydl.integrations.ray_train import worker as train
+from raydl.integrations.ray_train import worker
+from raydl.order.position import Position
 from raydl.runtime import devices
-from raydl.runtime.consumer import Consumer, Convert
+from raydl.runtime.consumer import Consumer, Finish, as_it_is
+from raydl.runtime.prefetcher import Delivery
 
 
 class Shard(DataIterator):
@@ -36,7 +40,7 @@ class Shard(DataIterator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         # Judged on arrival, since a checkpoint that this very run reports later means no restart.
-        if train.has_checkpoint():
+        if worker.has_checkpoint():
             self._consumer.on_fresh_start = (
                 "Ray Train has a checkpoint, but this shard starts from epoch 0, step 0. Save "
                 "shard.state_dict() in the checkpoint and call shard.load_state_dict() with it; "
@@ -47,27 +51,27 @@ class Shard(DataIterator):
     @property
     def epoch(self) -> int:
         """The epoch of the next undelivered batch."""
-        return self._consumer.cursor.position.epoch
+        return self._consumer.tracker.position.epoch
 
     @property
     def step(self) -> int:
         """The step of the next undelivered batch, within its epoch."""
-        return self._consumer.cursor.position.step
+        return self._consumer.tracker.position.step
 
     @property
     def rank(self) -> int:
         """This shard's number, from 0."""
-        return self._consumer.spec.rank
+        return self._consumer.spec.rank.number
 
     @property
     def world_size(self) -> int:
         """How many shards share each global batch."""
-        return self._consumer.spec.world_size
+        return self._consumer.spec.rank.world_size
 
     @property
     def batch_size(self) -> int:
         """This rank's rows in a full global batch."""
-        return self._consumer.spec.part.size
+        return self._consumer.spec.rank.part.size
 
     @property
     def global_batch_size(self) -> int:
@@ -90,7 +94,7 @@ class Shard(DataIterator):
         """Choose the epoch of the next pass."""
         self._consumer.set_epoch(epoch)
 
-    def state_dict(self, after: Any = None) -> dict[str, Any]:
+    def state_dict(self, after: object = None) -> dict[str, Any]:
         """The position of the next undelivered batch, as JSON, valid on any number of ranks.
 
         A loop that fetches ahead passes the last batch that it really used as `after`.
@@ -127,23 +131,20 @@ class Shard(DataIterator):
             raise ArgumentError("collate_fn cannot be used with dtypes. Convert inside collate_fn.")
         if collate_fn is not None and not callable(collate_fn):
             raise ArgumentTypeError(f"collate_fn must be callable, not {collate_fn!r}.")
-        if device == "auto":
-            device = train.worker_device() or devices.arrival_device(self._consumer.spec)
-        arrival = self._consumer.arrival
-
-        def collated(fields: Tree, attributes: dict[str, Any]) -> Any:
-            assert collate_fn is not None
-            batch = formats.convert(arrival.numpy(fields, attributes), _format_for(collate_fn))
-            return place_all(collate_fn(batch), device, pin_memory)
-
-        plain = partial(arrival.torch, device=device, dtypes=dtypes, pin_memory=pin_memory)
         self._check_batching(batch_size, local_shuffle_buffer_size, local_shuffle_seed)
-        return self._passes(
-            collated if collate_fn else plain,
-            drop_last,
-            prefetch_batches,
-            "cpu" if collate_fn else device,
-        )
+        if device == "auto":
+            device = worker.worker_device() or devices.default_device(self._consumer.spec)
+        name = f"cuda:{device}" if isinstance(device, int) else str(device)
+        target = ToTorch(name, dtypes, pin_memory)
+        if collate_fn is None:
+            return self._passes(target, as_it_is, drop_last, prefetch_batches)
+
+        def collated(delivery: Delivery) -> object:
+            """In the caller's thread, since the function may draw from its random generators."""
+            own = Untouched(collate_fn(formats.convert(delivery.batch, _format_for(collate_fn))))
+            return target.in_this_thread().to_tensors(own, BufferPool(0)).hand_over()
+
+        return self._passes(ToNumpy(), collated, drop_last, prefetch_batches)
 
     def iter_batches(
         self,
@@ -158,25 +159,25 @@ class Shard(DataIterator):
         """Batches in "numpy" (the default), "pandas" or "pyarrow" format."""
         arguments.choice("batch_format", batch_format, formats.FORMATS)
         self._check_batching(batch_size, local_shuffle_buffer_size, local_shuffle_seed)
-        convert = self._from_numpy(partial(formats.convert, batch_format=batch_format))
-        return self._passes(convert, drop_last, prefetch_batches)
+        convert = partial(formats.convert, batch_format=batch_format)
+        return self._from_numpy(convert, drop_last, prefetch_batches)
 
     def iter_rows(self) -> Iterable[Any]:
         """This rank's samples one by one, without fillers."""
-        return _Rows(self._passes(self._from_numpy(formats.real_rows)))
+        return _Rows(self._from_numpy(formats.real_rows))
 
     def materialize(self) -> MaterializedDataset:
         """One pass of this rank's samples, without fillers, as a Ray dataset."""
         if self._consumer.is_endless(self.epoch):
             raise ArgumentError("An endless shard's samples cannot be materialized.")
-        tables = self._passes(self._from_numpy(formats.real_table))
+        tables = self._from_numpy(formats.real_table)
         blocks: list[Any] = [ray.put(table) for table in tables]
         return ray.data.from_arrow_refs(blocks) if blocks else ray.data.from_items([])
 
     def schema(self) -> Schema | None:
         """The columns of a batch in Arrow format. It reads a batch, but moves nothing."""
-        table = self._consumer.peek(self._from_numpy(formats.to_arrow))
-        return None if table is None else Schema(table.schema)
+        batch = self._consumer.batch_at(Position(0, 0), ToNumpy())
+        return None if batch is None else Schema(formats.to_arrow(batch).schema)
 
     def stats(self) -> str:
         """Throughput, waiting, the time of each stage, faults, and what to change."""
@@ -205,17 +206,18 @@ class Shard(DataIterator):
     def _to_ref_bundle_iterator(self) -> NoReturn:
         raise ArgumentTypeError("A raydl shard delivers batches, not blocks. Use iter_batches().")
 
-    def _from_numpy(self, change: Callable[[Any], Any]) -> Convert[Any]:
-        arrival = self._consumer.arrival
-        return lambda fields, attributes: change(arrival.numpy(fields, attributes))
+    def _from_numpy(
+        self, change: Callable[[Any], object], drop_last: bool = False, prefetch: int = 0
+    ) -> "Passes":
+        return self._passes(ToNumpy(), lambda delivery: change(delivery.batch), drop_last, prefetch)
 
     def _passes(
-        self, convert: Convert[Any], drop_last: bool = False, prefetch: int = 0, device: Any = "cpu"
+        self, target: Target, finish: Finish[object], drop_last: bool, prefetch: int
     ) -> "Passes":
-        if workers := train.workers_on_node():
+        if workers := worker.workers_on_node():
             self._consumer.spec = replace(self._consumer.spec, shards_on_node=workers)
         prefetch = arguments.integer("prefetch_batches", prefetch)
-        return Passes(self._consumer, convert, device, drop_last, prefetch)
+        return Passes(self._consumer, target, finish, drop_last, prefetch)
 
     def _check_batching(self, batch_size: int | None, *local_shuffle: int | None) -> None:
         if batch_size not in (None, self.batch_size):
@@ -233,31 +235,45 @@ class Shard(DataIterator):
 
 
 class Passes:
-    """A shard's batches in one format. Each iteration is a pass."""
+    """A shard's batches in one format. Each iteration is a pass.
+
+    Example:
+        batches: raydl.Passes = loader.iterator().iter_torch_batches()
+        for batch in batches:
+            state = batches.state_dict()
+    """
 
     def __init__(
-        self, consumer: Consumer, convert: Convert[Any], device: Any, drop_last: bool, prefetch: int
+        self,
+        consumer: Consumer,
+        target: Target,
+        finish: Finish[object],
+        drop_last: bool,
+        prefetch: int,
     ) -> None:
         self._consumer = consumer
-        self._convert = convert
-        self._device = device
+        self._target = target
+        self._finish = finish
         self._drop_last = drop_last
         self._prefetch = prefetch
 
     def __iter__(self) -> Iterator[Any]:
-        return self._consumer.one_pass(self._convert, self._device, self._drop_last, self._prefetch)
+        return self._consumer.one_pass(self._target, self._finish, self._drop_last, self._prefetch)
 
     def __len__(self) -> int:
         return self._consumer.num_steps(self._drop_last)
 
     @property
-    def sampler(self) -> Any:
+    def sampler(self) -> SimpleNamespace:
+        """Only for loops that call `sampler.set_epoch(epoch)`, as Lightning's does."""
         return self._consumer.epoch_setter()
 
-    def state_dict(self, after: Any = None) -> dict[str, Any]:
+    def state_dict(self, after: object = None) -> dict[str, Any]:
+        """See `Shard.state_dict`."""
         return self._consumer.state_dict(after)
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        """See `Shard.load_state_dict`."""
         self._consumer.load_state_dict(state, strict)
 
 
@@ -270,7 +286,7 @@ class _Rows:
             yield from rows
 
 
-def _format_for(collate_fn: Any) -> str:
+def _format_for(collate_fn: object) -> str:
     if isinstance(collate_fn, ArrowBatchCollateFn):
         return "pyarrow"
     return "pandas" if isinstance(collate_fn, PandasBatchCollateFn) else "numpy"

@@ -9,11 +9,13 @@ from typing import Any
 
 from raydl.core.bad_samples import BadSample
 from raydl.runtime.pools.base import Pool
+from raydl.runtime.reader import Reply
 
 STAGES = ("read", "decode", "transform", "collate", "transfer")
 FAULTS = ("retries", "restarts", "bad_samples")
 COUNTS = ("batches", "samples", "bytes_read", "cache_hits", "cache_misses", *FAULTS)
 SECONDS = tuple(f"{name}_seconds" for name in ("startup", "loop", "wait", *STAGES))
+_READERS = ("readers", "threads", "device", "backend", "transport", "fallback")
 _BAD_SAMPLES_LISTED = 100
 _LOGGED_AT_ONCE, _SECONDS_A_LOG_LINE = 5, 30
 
@@ -25,30 +27,36 @@ class Metrics:
         self.counts: Counter[str] = Counter()
         self._bad: deque[BadSample] = deque(maxlen=_BAD_SAMPLES_LISTED)
         self._logged_at = 0.0
-        self._readers: dict[str, Any] = dict.fromkeys(("readers", "threads", "device", "fallback"))
+        self._readers: dict[str, object] = dict.fromkeys(_READERS)
         self._is_starting = True
 
     def note_readers(self, pool: Pool) -> None:
         self._is_starting = True
         self._readers = {
             "readers": pool.count if pool.works_ahead else 0,
-            "threads": pool.setup.threads,
-            "device": pool.setup.gpu or "cpu",
+            "threads": pool.config.threads,
+            "device": pool.config.gpu.name if pool.config.gpu else "cpu",
+            "backend": None,
+            "transport": pool.transport,
             "fallback": pool.fallback,
         }
 
-    def add_batch(self, samples: int, away: float, awaited: float, converted: float) -> None:
+    def add_reply(self, reply: Reply, pool: Pool) -> None:
+        self.counts.update(reply.counts)
+        self._readers["backend"] = reply.backend or self._readers["backend"]
+        self._readers |= {"transport": pool.transport, "fallback": pool.fallback}
+
+    def add_batch(self, samples: int, away: float, waited: float, transfer: float) -> None:
         """`away` is the time that the caller took over the batch before, in the same pass."""
         counts: Any = self.counts
         counts["batches"] += 1
         counts["samples"] += samples
-        waited = awaited + converted
         if self._is_starting:  # It says nothing about the pace of a long run.
             self._is_starting = False
             counts["startup_seconds"] += waited
             counts["startup_samples"] += samples
         else:
-            counts["transfer_seconds"] += converted
+            counts["transfer_seconds"] += transfer
             counts["wait_seconds"] += waited
             counts["loop_seconds"] += waited + away
 
@@ -62,7 +70,7 @@ class Metrics:
                 self._logged_at = now
                 logger.warning("Left out %s (%d so far; stats() lists more)", sample, count)
 
-    def metrics(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
         counts, loop = self.counts, self.counts["loop_seconds"]
         steady_samples = counts["samples"] - counts["startup_samples"]
         return {

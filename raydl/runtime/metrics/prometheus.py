@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from raydl.runtime.metrics.counters import COUNTS, SECONDS
-from raydl.runtime.pools.base import ray_session
+from raydl.runtime.session import Session, ray_session
 
 _SECONDS_BETWEEN = 1.0
 
@@ -22,13 +22,13 @@ class Export:
         self._sent_at = time.monotonic()
         if session := ray_session():
             for name, counter in _counters(session).items():
-                if (news := counts[name] - self._sent.get(name, 0)) > 0:
-                    counter.inc(news, {"loader": loader, "rank": str(rank)})
+                if (added := counts[name] - self._sent.get(name, 0)) > 0:
+                    counter.inc(added, {"loader": loader, "rank": str(rank)})
                     self._sent[name] = counts[name]
 
 
 @cache
-def _counters(session: tuple[str, str]) -> dict[str, Any]:
+def _counters(session: Session) -> dict[str, Any]:
     from ray.util.metrics import Counter
 
     return {

@@ -15,7 +15,7 @@ _MORE_CORES = 'add cores with Readers(placement="spread", per_shard=...)'
 
 def report(figures: dict[str, Any], spec: ShardSpec) -> str:
     title = (
-        f"Rank {spec.rank} of {spec.world_size}: {figures['batches']:,} batches, "
+        f"Rank {spec.rank.number} of {spec.rank.world_size}: {figures['batches']:,} batches, "
         f"{figures['samples']:,} samples"
     )
     return "\n".join([title, *(f"  {name:12}{text}" for name, text in _lines(figures))])
@@ -41,7 +41,7 @@ def _remedy(stage: str, figures: dict[str, Any], spec: ShardSpec) -> str:
     if stage == "read" and not figures["bytes_read"]:  # It is the user's own `__getitem__`.
         return f"if the source decodes images, leave that to T.Decode, or {_MORE_CORES}"
     if stage == "read":
-        wrap = "wrap preprocess in sources.batched, or " if pipeline.is_stream else ""
+        wrap = "" if pipeline.order.has_indices else "wrap preprocess in sources.batched, or "
         return f"{wrap}{more_readers}, so that more reads overlap"
     if stage == "decode":
         if figures["device"] != "cpu":
@@ -56,7 +56,7 @@ def _remedy(stage: str, figures: dict[str, Any], spec: ShardSpec) -> str:
         return (
             f"if the second epoch misses the cache too, raise Readers(cache=...), or {_MORE_CORES}"
         )
-    if stage == "transform" and any(isinstance(step, Map) for step in pipeline.chain.steps):
+    if stage == "transform" and any(isinstance(step, Map) for step in pipeline.chain.transforms):
         return f"replace each Map by raydl's transforms or run it after the crop, or {_MORE_CORES}"
     if stage == "collate" and pipeline.collation.function:
         return f"set collate= to raydl's collators, or {_MORE_CORES}"
@@ -78,6 +78,10 @@ def _lines(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
         readers = f"{figures['readers'] or 'in this process,'} on {figures['device']}"
         megabytes = figures["bytes_read"] / 1e6
         yield "Readers", f"{readers}, threads={figures['threads']}; {megabytes:,.1f} MB read"
+    if figures["backend"]:
+        yield "Pixels", f"{figures['backend']} back end"
+    if figures["transport"]:
+        yield "Transport", figures["transport"]
     if figures["fallback"]:
         yield "Fallback", figures["fallback"]
     hits, misses = figures["cache_hits"], figures["cache_misses"]

@@ -2,118 +2,160 @@
 
 import weakref
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayError
 
-from raydl.core import waiting
 from raydl.errors import RaydlError, StalledError
 from raydl.order import lanes
+from raydl.order.base import Request
+from raydl.readers import is_spread, reader_count, reserved, thread_count
 from raydl.runtime import cluster
-from raydl.runtime.pools.base import Call, Pool, ReaderLost, Reply
+from raydl.runtime.cluster import Actor
+from raydl.runtime.pools.base import Call, CallLost, Pool
 from raydl.runtime.pools.reader_actor import CrashMarkerActor, ReaderActor
+from raydl.runtime.reader import Reply
+from raydl.runtime.session import Session, ray_session
 from raydl.runtime.spec import ShardSpec
-from raydl.runtime.transport.pickling import unpack, with_arrays
-from raydl.runtime.transport.shared_memory import Borrower, Claim
+from raydl.runtime.transport import replies
+from raydl.runtime.transport.channel import Channel, Lease
+from raydl.runtime.transport.shared_memory import SharedMemoryChannel
+
+
+@dataclass
+class Worker:
+    actor: Actor
+    address: ray.ObjectRef  # Its node and process.
+    channel: Channel
+    pid: int | None = None  # Known from its first reply on.
+
+
+@dataclass
+class ActorCall(Call):
+    ref: ray.ObjectRef
+    channel: Channel
+    lease: Lease
+    sent: replies.Sent | None = None
 
 
 class ActorPool(Pool):
     works_ahead = True
 
     def __init__(self, spec: ShardSpec) -> None:
-        self._settings = spec.readers
-        readers, part = spec.readers, spec.part
-        if readers._is_spread:  # Half, so that a validation loader finds room too.
-            room = max(cluster.room_for(readers._reserved) // (2 * spec.world_size), 1)
+        super().__init__()
+        self._settings = readers = spec.readers
+        if is_spread(readers):  # Half, so that a validation loader finds room too.
+            room = max(cluster.room_for(reserved(readers)) // (2 * spec.rank.world_size), 1)
         else:
             room = max(cluster.cores_here() // spec.shards_on_node, 1)
-        self.count, self.cuts = readers._count(room, bool(spec.gpu)), []
+        self.count, part = reader_count(readers, room, bool(spec.gpu)), spec.rank.part
         if part.lanes:
             positions = part.positions(part.batch_size)
             cuts = lanes.divide(positions, part.batch_size, part.lanes, self.count)
             self.count = len(cuts) - 1
             self.cuts = cuts if self.count > 1 else []
-        threads = readers._threads(room, self.count)
-        self.setup = spec.setup(threads, "piece" if self.cuts else "whole")
+        threads = thread_count(readers, room, self.count)
+        self.config = spec.reader_config(threads, "piece" if self.cuts else "whole")
         # Through the object store, the readers of a node share the source's arrays.
         self._pipeline = ray.put(spec.pipeline)
-        self._actors: dict[int, Any] = {}
-        self._addresses: dict[int, Any] = {}
-        self._borrowers = {reader: Borrower() for reader in range(self.count)}
-        self._shares_memory = not readers._is_spread
-        self._marker: Any = None
-        self._kill_all = weakref.finalize(self, _kill, self._actors, cluster.session())
-        self._kill_all.atexit = False
+        self._workers: dict[int, Worker] = {}
+        self._is_direct = not is_spread(readers)  # Whether arrays bypass the object store.
+        self._marker: Actor | None = None
+        self._end_all = weakref.finalize(self, _end, self._workers, ray_session())
+        self._end_all.atexit = False
         for reader in range(self.count):
             self._start(reader)
 
-    def send(self, reader: int, request: Any) -> Call:
-        claim = self._borrowers[reader].claim() if self._shares_memory else None
-        return self._call(reader, request, claim)
-
-    def receive(self, call: Call, awaited: Callable[[], str]) -> Reply:
-        try:
-            reply = waiting.get(
-                call.ref, self._settings.timeout, lambda: self._explain(call.reader, awaited())
-            )
-        except (RayActorError, ObjectLostError, OutOfMemoryError) as error:
-            if getattr(error, "actor_init_failed", False):
-                self._start(call.reader)
-                raise RaydlError(f"A reader could not start. {error}") from None
-            self._start(call.reader)
-            suspect = self._marker and ray.get(self._marker.take.remote(call.reader))
-            raise ReaderLost(str(error), suspect) from None
-        except StalledError:
-            self._start(call.reader)  # So that another pass does not queue behind the stuck one.
-            raise
-        return reply._replace(results=self._borrowed(call, list(map(unpack, reply.results))))
-
-    def close(self) -> None:
-        self._kill_all()
-        self._borrowers.clear()
-        self._marker = None
-
-    def _borrowed(self, call: Call, results: list[Any]) -> list[Any]:
-        if not isinstance(call.loan, Claim):
-            return results
-        try:
-            return with_arrays(results, partial(self._borrowers[call.reader].borrow, call.loan))
-        except OSError as error:
-            # Its death would explain it. Unless sharing has worked before, so would a container.
-            self._shares_memory = any(each.has_worked for each in self._borrowers.values())
-            self._start(call.reader)
-            raise ReaderLost(str(error), None) from None
-
-    def _call(self, reader: int, request: Any, loan: Any) -> Call:
+    def send(self, reader: int, request: Request) -> ActorCall:
         if not self.watching:
             self._marker = None
         elif self._marker is None:
             self._marker = CrashMarkerActor.options(**cluster.on_this_node()).remote()
-        watch = self._marker and (self._marker, reader)
-        return Call(reader, request, self._actors[reader].read.remote(request, watch, loan), loan)
+        worker = self._workers[reader]
+        lease = worker.channel.lease()
+        ref = worker.actor.read.remote(request, lease, self._marker and (self._marker, reader))
+        return ActorCall(reader, request, ref, worker.channel, lease)
+
+    def has_reply(self, call: ActorCall) -> bool:
+        if call.sent is None and ray.wait([call.ref], timeout=0)[0]:
+            try:
+                call.sent = self._await(call.reader, call.ref, str)
+            except RayError:
+                return False
+        return call.sent is not None
+
+    def receive(self, call: ActorCall, awaited: Callable[[], str]) -> Reply:
+        sent = call.sent or self._await_or_replace(call.reader, call.ref, awaited)
+        worker = self._workers[call.reader]
+        worker.pid = worker.pid or ray.get(worker.address)[1]
+        try:
+            reply = replies.receive(sent, call.channel, call.lease)
+        except OSError as error:
+            # Its death would explain it. If it still answers, so would a container.
+            self._await_or_replace(call.reader, worker.actor.address.remote(), awaited)
+            self._fall_back(
+                f"Batches go through the object store: shared memory is out of reach ({error})."
+            )
+            raise CallLost(str(error), died=False) from None
+        self.fallback = self.fallback or call.channel.fallback
+        return reply
+
+    def forget_calls(self) -> None:
+        for worker in self._workers.values():
+            worker.channel.recall()
+
+    def close(self) -> None:
+        self._end_all()
+        self._marker = None
 
     def _options(self) -> dict[str, Any]:
         return cluster.reader_options(self._settings)
 
+    def _direct_channel(self) -> Channel:
+        return SharedMemoryChannel()
+
     def _start(self, reader: int) -> None:
-        if reader in self._actors:
-            ray.kill(self._actors[reader])
-        self._actors[reader] = ReaderActor.options(**self._options()).remote(
-            self._pipeline, self.setup
-        )
-        self._addresses[reader] = self._actors[reader].address.remote()
+        if reader in self._workers:
+            ray.kill(self._workers[reader].actor)
+            self._workers[reader].channel.close(self._workers[reader].pid)
+        channel = self._direct_channel() if self._is_direct else Channel()
+        actor = ReaderActor.options(**self._options()).remote(self._pipeline, self.config)
+        self._workers[reader] = Worker(actor, actor.address.remote(), channel)
+        self.transport = channel.name
+
+    def _fall_back(self, reason: str) -> None:
+        self._is_direct, self.transport, self.fallback = False, Channel.name, reason
+        for worker in self._workers.values():
+            worker.channel.close(worker.pid)
+            worker.channel = Channel()
+
+    def _await(self, reader: int, ref: ray.ObjectRef, awaited: Callable[[], str]) -> Any:
+        return cluster.get(ref, self._settings.timeout, lambda: self._explain(reader, awaited()))
+
+    def _await_or_replace(self, reader: int, ref: ray.ObjectRef, awaited: Callable[[], str]) -> Any:
+        try:
+            return self._await(reader, ref, awaited)
+        except (RayActorError, ObjectLostError, OutOfMemoryError) as error:
+            self._start(reader)
+            if getattr(error, "actor_init_failed", False):
+                raise RaydlError(f"A reader could not start. {error}") from None
+            suspect = ray.get(self._marker.take.remote(reader)) if self._marker else None
+            raise CallLost(str(error), suspect=suspect) from None
+        except StalledError:
+            self._start(reader)  # So that another pass does not queue behind the stuck one.
+            raise
 
     def _explain(self, reader: int, awaited: str) -> str:
         try:
-            node, pid = ray.get(self._addresses[reader], timeout=0)
-        except ray.exceptions.RayError:
-            if not self._settings._is_spread:
+            node, pid = ray.get(self._workers[reader].address, timeout=0)
+        except RayError:
+            if not is_spread(self._settings):
                 return f"reader {reader} to start on this node, which may be overloaded."
             return (
                 f"reader {reader} to be scheduled. It asks for "
-                f"{self._settings._reserved}, and the cluster has "
+                f"{reserved(self._settings)}, and the cluster has "
                 f"{cluster.free_resources()} free. Ask for less with Readers(resources=..., "
                 'per_shard=...), add nodes, or use placement="local", which reserves nothing.'
             )
@@ -124,8 +166,9 @@ class ActorPool(Pool):
         )
 
 
-def _kill(actors: dict[int, Any], session: tuple[str, str] | None) -> None:
-    if cluster.session() == session:
-        for actor in actors.values():
-            ray.kill(actor)
-    actors.clear()
+def _end(workers: dict[int, Worker], session: Session | None) -> None:
+    while workers:
+        _, worker = workers.popitem()
+        if ray_session() == session:
+            ray.kill(worker.actor)
+        worker.channel.close(worker.pid)

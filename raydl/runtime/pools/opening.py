@@ -1,9 +1,10 @@
-"""Starts the kind of readers that an spec calls for."""
+"""Starts the kind of readers that a shard's spec calls for."""
 
 from dataclasses import replace
 
 from raydl.errors import GpuError
-from raydl.runtime.pools.base import Pool, ray_session
+from raydl.runtime.pools.base import LocalPool, Pool
+from raydl.runtime.session import ray_session
 from raydl.runtime.spec import ShardSpec
 
 
@@ -21,7 +22,7 @@ def open_pool(spec: ShardSpec) -> Pool:
 
 def _open(spec: ShardSpec) -> Pool:
     if spec.readers.per_shard == 0 or not (spec.may_start_ray or ray_session()):
-        return Pool(spec)
+        return LocalPool(spec)
     from raydl.runtime import cluster
     from raydl.runtime.pools.actors import ActorPool
 

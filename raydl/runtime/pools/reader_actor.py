@@ -5,100 +5,96 @@ import ctypes
 import gc
 import importlib
 import os
-import time
-from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import ray
+from ray.actor import ActorHandle
 
-from raydl.core.buffers import IDLE_BUFFERS
-from raydl.errors import GpuError
+from raydl.core.buffers import IDLE_BUFFERS, BufferPool
+from raydl.errors import PathError, describe
+from raydl.order.base import Request
 from raydl.runtime.pipeline import Pipeline
-from raydl.runtime.pools.base import Reply, make_reader
-from raydl.runtime.reader import BaseReader
-from raydl.runtime.setup import ReaderConfig
-from raydl.runtime.transport.pickling import (
-    Raised,
-    device_tensors,
-    pack,
-    with_arrays,
-    with_device_tensors,
-)
-from raydl.runtime.transport.shared_memory import Claim, Lender
+from raydl.runtime.reader import Reader, Reply
+from raydl.runtime.spec import ReaderConfig
+from raydl.runtime.transport import replies
+from raydl.runtime.transport.channel import Handle, Lease, Sender
+from raydl.runtime.transport.shared_memory import SharedMemorySender
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class ReaderShell:
-    def __init__(self, pipeline: Pipeline, setup: ReaderConfig) -> None:
+    def __init__(self, pipeline: Pipeline, config: ReaderConfig) -> None:
         _keep_freed_memory()
-        self._pipeline, self._setup = pipeline, setup
-        self._buffers = Lender(IDLE_BUFFERS)
+        self._pipeline, self._config = pipeline, config
         if pipeline.chain.decodes:  # While the coordinator starts, and not after it.
             _load_kernels()
 
     def address(self) -> tuple[str, int]:
         return ray.util.get_node_ip_address(), os.getpid()
 
-    def read(self, request: Any, watch: tuple[Any, int] | None, loan: Any) -> Reply:
-        started = time.perf_counter()
-        results: list[Any] = []
-        counts: Mapping[str, float] = {}
-        if isinstance(loan, Claim):
-            self._buffers.settle(loan)
+    def read(
+        self, request: Request, lease: Lease, marker: tuple[ActorHandle, int] | None
+    ) -> replies.Sent:
+        def mark(index: int | None) -> None:
+            assert marker
+            ray.get(marker[0].put.remote(marker[1], index))
+
         try:
-            reader = self._reader
-            reader.watch = watch and (lambda index: ray.get(watch[0].put.remote(watch[1], index)))
+            self._sender.begin(lease)
+            self._reader.context.marker = mark if marker else None
             try:
-                for result in reader.read(request):
-                    results.append(pack(result))
+                return replies.send(self._reader.read(request), self._sender, lease)
             finally:
-                reader.watch, counts = None, reader.take_counts()
+                self._reader.context.marker = None
         except Exception as error:
-            results.append(Raised.of(error))
-        if isinstance(loan, Claim):
-            results = with_arrays(results, partial(self._buffers.lend, loan))
-        elif self._setup.gpu:
-            results = with_device_tensors(results, self._outbox.send(loan, device_tensors(results)))
-        return Reply(results, time.perf_counter() - started, counts)
+            return replies.send(Reply(error=error), Sender(), None)
 
     def gpu_fault(self) -> str | None:
         try:
-            self._reader.check_gpu()
-        except GpuError as error:
-            return str(error)
-        except Exception:  # Not the GPU's; the first read raises it with its own type.
-            return None
+            with contextlib.suppress(PathError):  # The first read raises it with its own type.
+                self._reader.renderer.check()
+        except Exception as error:
+            return describe(error)
         return None
 
-    def echo(self, loan: Any, tensor: Any) -> list[Any]:
-        return self._outbox.send(loan, [tensor.to(self._setup.gpu)])
+    def echo(self, lease: Lease, pattern: np.ndarray) -> list[Handle]:
+        import torch
+
+        assert self._config.gpu
+        with self._config.gpu.memory().on_stream():
+            return self._sender.send(lease, [torch.tensor(pattern, device=self._config.gpu.name)])
+
+    # These are made in a call, so that an error in making them reaches the consumer as it is.
 
     @cached_property
-    def _reader(self) -> BaseReader:
-        """Made in a call, so that an error in making it reaches the consumer as it is."""
-        return make_reader(self._pipeline, self._setup, self._buffers)
+    def _reader(self) -> Reader:
+        buffers = self._sender.buffers or BufferPool(IDLE_BUFFERS)
+        return Reader(self._pipeline, self._config, buffers)
 
     @cached_property
-    def _outbox(self) -> Any:
-        from raydl.runtime.transport.cuda_ipc import Outbox
+    def _sender(self) -> Sender:
+        if not self._config.gpu:
+            return SharedMemorySender()
+        from raydl.runtime.transport.cuda_ipc import CudaSender
 
-        return Outbox()
+        return CudaSender(self._config.gpu.memory())
 
 
 class CrashMarker:
     """Outlives a crashing reader, and so can tell which sample it was at."""
 
     def __init__(self) -> None:
-        self._notes: dict[int, int | None] = {}
+        self._marks: dict[int, int | None] = {}
 
     def put(self, reader: int, index: int | None) -> None:
-        self._notes[reader] = index
+        self._marks[reader] = index
 
     def take(self, reader: int) -> int | None:
-        return self._notes.pop(reader, None)
+        return self._marks.pop(reader, None)
 
 
 ReaderActor: Any = ray.remote(ReaderShell)

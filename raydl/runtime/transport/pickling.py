@@ -1,20 +1,22 @@
-"""Results that need care to cross from an actor to its consumer."""
+"""Values that need care to cross from an actor to its consumer."""
+
+from __future__ import annotations
 
 import io
 import pickle
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from ray import cloudpickle
 
-from raydl.batching.results import DeviceImages, Unscaled, Untouched
-from raydl.core import tree
+from raydl.batching.results import Untouched
 from raydl.core.schema import is_tensor
 from raydl.errors import RaydlError, describe
-from raydl.runtime.reader import Result
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Raised:
     trace: str
 
     @classmethod
-    def of(cls, error: Exception) -> "Raised":
+    def of(cls, error: BaseException) -> Raised:
         cause = _dumps_or_empty(error.__cause__) if error.__cause__ else None
         origin = error.__cause__ or error
         own = isinstance(origin, RaydlError)  # Its message says it all.
@@ -42,75 +44,21 @@ class Raised:
         return error
 
 
-@dataclass(frozen=True)
-class Packed:
-    """A collate function's result, with its arrays and tensors apart so that they travel fast."""
+class Packed(Untouched):
+    """A user's own result, with its arrays and tensors apart so that they travel fast."""
 
-    outline: bytes
-    buffers: list[np.ndarray]
-
-    @classmethod
-    def of(cls, result: Untouched) -> "Packed":
+    def __init__(self, result: Untouched) -> None:
         buffers: list[pickle.PickleBuffer] = []
         file = io.BytesIO()
-        _TensorPickler(file, protocol=5, buffer_callback=buffers.append).dump(result)
-        return cls(file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
+        _TensorPickler(file, protocol=5, buffer_callback=buffers.append).dump(result.value)
+        self._outline = file.getvalue()
+        self._buffers = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+        self.nbytes = len(self._outline) + sum(map(len, self._buffers))
 
-    def rebuild(self) -> Untouched:
+    @property
+    def value(self) -> Any:
         # Copies, because the object store's memory is read-only.
-        result = pickle.loads(self.outline, buffers=[buffer.copy().data for buffer in self.buffers])
-        return Untouched(result.value, len(self.outline) + sum(map(len, self.buffers)))
-
-
-def pack(result: Result) -> Result:
-    is_untouched = isinstance(result.fields, Untouched)
-    return result._replace(fields=Packed.of(result.fields)) if is_untouched else result
-
-
-def unpack(result: Any) -> Result | BaseException:
-    if isinstance(result, Raised):
-        return result.rebuild()
-    return (
-        result._replace(fields=result.fields.rebuild())
-        if isinstance(result.fields, Packed)
-        else result
-    )
-
-
-def device_tensors(results: list[Any]) -> list[Any]:
-    """The GPU tensors in a reply's results, or whatever travels in their place."""
-    leaves = (leaf for r in results if isinstance(r, Result) for _, leaf in tree.leaves(r.fields))
-    return [leaf.images for leaf in leaves if isinstance(leaf, DeviceImages)]
-
-
-def with_device_tensors(results: list[Any], tensors: list[Any]) -> list[Any]:
-    remaining = iter(tensors)
-    return _with_leaves(
-        results,
-        lambda leaf: (
-            replace(leaf, images=next(remaining)) if isinstance(leaf, DeviceImages) else leaf
-        ),
-    )
-
-
-def with_arrays(results: list[Any], change: Callable[[Any], Any]) -> list[Any]:
-    return _with_leaves(
-        results,
-        lambda leaf: (
-            replace(leaf, images=change(leaf.images))
-            if isinstance(leaf, Unscaled)
-            else change(leaf)
-        ),
-    )
-
-
-def _with_leaves(results: list[Any], change: Callable[[Any], Any]) -> list[Any]:
-    return [
-        result._replace(fields=tree.map_leaves(result.fields, lambda _, leaf: change(leaf)))
-        if isinstance(result, Result) and tree.is_branch(result.fields)
-        else result
-        for result in results
-    ]
+        return pickle.loads(self._outline, buffers=[each.copy().data for each in self._buffers])
 
 
 class _TensorPickler(cloudpickle.CloudPickler):
@@ -123,7 +71,7 @@ class _TensorPickler(cloudpickle.CloudPickler):
         return super().reducer_override(value)
 
 
-def _tensor(array: np.ndarray) -> Any:
+def _tensor(array: np.ndarray) -> torch.Tensor:
     import torch
 
     return torch.from_numpy(array)

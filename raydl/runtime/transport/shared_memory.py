@@ -5,27 +5,35 @@ earlier calls the consumer still awaits or holds arrays of, and all other memory
 The memory has no name, so it ends with the last of the two.
 """
 
+from __future__ import annotations
+
 import itertools
+import math
 import mmap
 import os
 import uuid
 import weakref
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raydl.core.buffers import BufferPool
+from raydl.core.buffers import IDLE_BUFFERS, SMALLEST_POOLED, BufferPool
+from raydl.runtime.transport.channel import Channel, Handle, Sender
+
+if TYPE_CHECKING:
+    from raydl.runtime.transport.channel import Array
 
 _MOST_SHARED = 32  # Each takes file descriptors. Further batches use the object store.
 
 
 @dataclass(frozen=True)
-class Claim:
+class SharedLease:
     """While it exists in the consumer, the arrays of its call stay as they are."""
 
     call: int
-    others: frozenset[int]  # The earlier claims that still exist.
+    others: frozenset[int]  # The earlier leases that still exist.
     forked: frozenset[int]  # Those that a child process has inherited, and may keep for good.
 
 
@@ -40,31 +48,53 @@ class Shared:
     existing: frozenset[str]  # The names of all the reader's buffers.
 
 
-class Lender(BufferPool):
-    """The reader's end."""
+@dataclass(frozen=True)
+class Overflow:
+    """An array for which no shared memory was left."""
 
+    array: np.ndarray
+
+
+class SharedMemorySender(Sender):
+    buffers: SharedBuffers
+
+    def __init__(self, capacity: int = IDLE_BUFFERS) -> None:
+        self.buffers = SharedBuffers(capacity)
+        self._sent: dict[int, list[np.ndarray]] = {}
+
+    def begin(self, lease: SharedLease | None) -> None:
+        if lease:
+            for call in lease.forked:
+                self.buffers.give_up(self._sent.get(call, ()))
+            self._sent = {call: self._sent[call] for call in lease.others & self._sent.keys()}
+
+    def send(self, lease: SharedLease | None, arrays: Sequence[Array]) -> list[Handle]:
+        handles = super().send(lease, arrays)
+        for number, array in enumerate(handles):
+            if lease and isinstance(array, np.ndarray) and array.nbytes >= SMALLEST_POOLED:
+                handles[number] = self.buffers.handle(array)
+                if isinstance(handles[number], Shared):
+                    self._sent.setdefault(lease.call, []).append(array)
+        return handles
+
+
+class SharedBuffers(BufferPool):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self._files: dict[int, tuple[str, int]] = {}  # Name and descriptor, by address.
-        self._lent: dict[int, list[np.ndarray]] = {}
         self._given_up: set[int] = set()  # Addresses that are never written again.
 
-    def settle(self, claim: Claim) -> None:
-        for call in claim.forked:
-            self._given_up.update(array.ctypes.data for array in self._lent.get(call, ()))
-        self._lent = {call: self._lent[call] for call in claim.others & self._lent.keys()}
+    def give_up(self, arrays: Iterable[np.ndarray]) -> None:
+        self._given_up.update(array.ctypes.data for array in arrays)
 
-    def lend(self, claim: Claim, array: Any) -> Any:
-        if type(array) is not np.ndarray or not array.flags.c_contiguous:
-            return array
-        if (file := self._files.get(array.ctypes.data)) is None:
-            return array
+    def handle(self, array: np.ndarray) -> Handle:
+        file = self._files.get(array.ctypes.data) if array.flags.c_contiguous else None
+        if file is None:
+            return Overflow(array) if len(self._files) >= _MOST_SHARED else array
         name, descriptor = file
-        self._lent.setdefault(claim.call, []).append(array)
         existing = frozenset(each for each, _ in self._files.copy().values())
-        return Shared(
-            name, f"/proc/{os.getpid()}/fd/{descriptor}", array.shape, array.dtype, existing
-        )
+        path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        return Shared(name, path, array.shape, array.dtype, existing)
 
     def _take(self, size: int) -> np.ndarray:
         while (memory := super()._take(size)).ctypes.data in self._given_up:
@@ -83,43 +113,52 @@ class Lender(BufferPool):
         return memory
 
 
-class Borrower:
-    """The consumer's end."""
+class SharedMemoryChannel(Channel):
+    name = "shared memory"
 
     def __init__(self) -> None:
-        self.has_worked = False
         self._calls = itertools.count()
-        self._claims: weakref.WeakValueDictionary[int, Claim] = weakref.WeakValueDictionary()
+        self._leases: weakref.WeakValueDictionary[int, SharedLease] = weakref.WeakValueDictionary()
         self._mapped: dict[str, mmap.mmap] = {}
         self._forked: frozenset[int] = frozenset()
-        _BORROWERS.add(self)
+        _CHANNELS.add(self)
 
-    def claim(self) -> Claim:
-        claim = Claim(next(self._calls), frozenset(self._claims), self._forked)
+    def lease(self) -> SharedLease:
+        lease = SharedLease(next(self._calls), frozenset(self._leases), self._forked)
         self._forked = frozenset()
-        self._claims[claim.call] = claim
-        return claim
+        self._leases[lease.call] = lease
+        return lease
 
-    def borrow(self, claim: Claim, array: Any) -> Any:
-        """Raises `OSError` if the reader has died, or if its memory is out of reach."""
-        if not isinstance(array, Shared):
-            return array
-        if array.name not in self._mapped:
-            self._mapped = {name: m for name, m in self._mapped.items() if name in array.existing}
-            self._mapped[array.name] = _map(array)
-            self.has_worked = True
-        # Every later view keeps `lease` alive, and the finalizer keeps the claim until then.
-        lease = np.frombuffer(self._mapped[array.name], array.dtype, int(np.prod(array.shape)))
-        weakref.finalize(lease, id, claim).atexit = False
-        return lease.reshape(array.shape)
+    def receive(self, lease: SharedLease, handles: Sequence[Any]) -> list[Array]:
+        return [self._open(lease, handle) for handle in handles]
+
+    def note_fork(self) -> None:
+        self._forked |= frozenset(self._leases)
+
+    def _open(self, lease: SharedLease, handle: Shared | Overflow | np.ndarray) -> np.ndarray:
+        if isinstance(handle, Overflow):
+            self.fallback = (
+                f"Some batches go through the object store: more than {_MOST_SHARED} arrays of "
+                "one reader were held at once."
+            )
+            return handle.array
+        if not isinstance(handle, Shared):
+            return handle
+        if handle.name not in self._mapped:
+            self._mapped = {name: m for name, m in self._mapped.items() if name in handle.existing}
+            self._mapped[handle.name] = _map(handle)
+        # Every later view keeps `flat` alive, and the finalizer keeps the lease until then.
+        flat = np.frombuffer(self._mapped[handle.name], handle.dtype, math.prod(handle.shape))
+        weakref.finalize(flat, id, lease).atexit = False
+        return flat.reshape(handle.shape)
 
 
-_BORROWERS: weakref.WeakSet[Borrower] = weakref.WeakSet()
+_CHANNELS: weakref.WeakSet[SharedMemoryChannel] = weakref.WeakSet()
 
 
 def _before_a_fork() -> None:
-    for borrower in list(_BORROWERS):
-        borrower._forked |= frozenset(borrower._claims)
+    for channel in list(_CHANNELS):
+        channel.note_fork()
 
 
 os.register_at_fork(before=_before_a_fork)

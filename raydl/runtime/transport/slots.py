@@ -1,4 +1,4 @@
-"""Which of a fixed number of buffers a writer may fill. It knows nothing of memory or CUDA.
+"""Which of a fixed number of buffers a reader may fill. It knows nothing of memory or CUDA.
 
 free ──lend──► lent ──hold──► held ──its event has happened──► free
                 └──────────────recall─────────────────────────►
@@ -15,7 +15,7 @@ class Event(Protocol):
 
 
 class Slots:
-    """For one writer, which fills the slots in the order that they were lent."""
+    """For one reader, which fills the slots in the order that they were lent."""
 
     def __init__(self, count: int) -> None:
         self._free = deque(range(count))
@@ -23,7 +23,7 @@ class Slots:
         self._held: deque[tuple[int, Event]] = deque()
 
     def lend(self) -> int | None:
-        """A slot that nobody reads, or `None` if the writer has them all."""
+        """A slot that the consumer is done with, or `None` if the reader has them all."""
         while self._held and (self._held[0][1].query() or not self._free):
             self._held[0][1].synchronize()
             self._free.append(self._held.popleft()[0])
@@ -34,12 +34,12 @@ class Slots:
         return slot
 
     def hold(self, slot: int, until: Event) -> None:
-        """A filled slot is being read."""
+        """A filled slot is being copied from."""
         self._lent.remove(slot)
         self._held.append((slot, until))
 
     def recall(self) -> None:
-        """Nobody will read the lent slots. The writer may still fill them, but that comes before
-        whatever it is asked for next, so they can be lent to it again."""
+        """Nobody wants what the lent slots hold. The reader may still fill them, but that comes
+        before whatever it is asked for next, so they can be lent to it again."""
         self._free.extend(sorted(self._lent))
         self._lent.clear()

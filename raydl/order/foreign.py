@@ -11,16 +11,14 @@ from raydl.core import arguments, fingerprint
 from raydl.core.randomness import key
 from raydl.core.user_code import borrowed_globals, global_states, restore_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError, describe
-from raydl.samplers.base import BuiltInSampler, Epoch, GlobalBatch, Sampler
+from raydl.order.schedule import Epoch, GlobalBatch, Schedule
 
 T = TypeVar("T")
 _INDICES_KEPT = 1 << 22
 _STEPS_KEPT_IF_ENDLESS = 8192
 
 
-def as_sampler(sampler: Any) -> Sampler:
-    if isinstance(sampler, Sampler):
-        return sampler
+def foreign_schedule(sampler: object) -> Schedule:
     if isinstance(sampler, type):
         raise ArgumentTypeError(f"sampler is a class. Write {sampler.__name__}(...).")
     if isinstance(sampler, str) or not (_is_stepwise(sampler) or isinstance(sampler, Iterable)):
@@ -34,12 +32,11 @@ def as_sampler(sampler: Any) -> Sampler:
                 "A DistributedSampler would shard the data a second time, since raydl slices each "
                 "global batch by rank. Use samplers.Shuffled() or samplers.Sequential()."
             )
-    return Foreign(sampler)
+    own = _Foreign(sampler)
+    return Schedule(repr(own), own.__repr__, own.num_steps, own.batches, replays=True)
 
 
-class Foreign(BuiltInSampler):
-    _replays = True
-
+class _Foreign:
     def __init__(self, sampler: Any) -> None:
         from ray import cloudpickle
 
@@ -53,7 +50,7 @@ class Foreign(BuiltInSampler):
         self._description = fingerprint.of_object(sampler, self._stated_length)
         self._replay: _Replay | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_replay": None}
 
     def __repr__(self) -> str:
@@ -64,10 +61,7 @@ class Foreign(BuiltInSampler):
             return self._replay.lengths[epoch.number]
         return self._using_replay(epoch, None, lambda replay: replay.finish_epoch())
 
-    def _fingerprint(self) -> str:
-        return self._description
-
-    def _batches(self, epoch: Epoch, start: int, stop: int) -> list[GlobalBatch]:
+    def batches(self, epoch: Epoch, start: int, stop: int) -> list[GlobalBatch]:
         if self._replay and epoch.number in self._replay.finished:
             batches = self._replay.finished[epoch.number][start:stop]
         else:

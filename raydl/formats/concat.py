@@ -1,0 +1,87 @@
+from collections.abc import Iterator
+
+import numpy as np
+
+from raydl.core import arguments, columns, schema
+from raydl.core.columns import Columns, PerSample
+from raydl.core.failure import Failure
+from raydl.core.schema import Schema
+from raydl.core.tree import Tree
+from raydl.errors import ArgumentError
+from raydl.formats.chunks import Chunks
+from raydl.formats.data import IndexedData
+from raydl.storage.context import ReadContext
+
+
+class ConcatData(IndexedData):
+    has_domains = True
+
+    def __init__(self, parts: list[IndexedData]) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self.is_chunked = any(part.is_chunked for part in parts)
+        self.decoded_bytes = sum(part.decoded_bytes for part in parts)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __repr__(self) -> str:
+        return f"Concat([{arguments.listed(self._parts, 4)}])"
+
+    def stored_column(self, name: str) -> np.ndarray:
+        if name == "domain":
+            return np.repeat(np.arange(len(self._parts)), np.diff(self._starts))
+        return np.concatenate([part.column(name) for part in self._parts if len(part)])
+
+    def fingerprint(self) -> str:
+        parts = ", ".join(f"{len(part)} of {part.fingerprint()}" for part in self._parts)
+        return f"Concat({parts})"
+
+    def local_paths(self) -> list[str]:
+        return [path for part in self._parts for path in part.local_paths()]
+
+    def file_of(self, index: int) -> str | None:
+        ((domain, _, inside),) = self._by_domain(np.array([index]))
+        return self._parts[domain].file_of(int(inside[0]))
+
+    def schema(self) -> Schema | None:
+        fields = next(part for part in self._parts if len(part)).schema()
+        return fields and self._with_domain(fields, 0, schema.Array("int64"))
+
+    def chunks(self) -> Chunks:
+        return Chunks.joined([part.chunks() for part in self._parts])
+
+    def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
+        for domain, _, inside in self._by_domain(indices):
+            self._parts[domain].prefetch(inside, context)
+
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        parts: list[Columns] = []
+        places = []
+        for domain, rows, inside in self._by_domain(indices):
+            part = self._parts[domain].read(inside, keys[rows], context)
+            if not isinstance(part.fields, PerSample):
+                fields = self._with_domain(part.fields, domain, np.full(len(rows), domain))
+                parts.append(Columns(fields, len(rows)))
+            else:
+                samples = [self._with_domain(sample, domain, domain) for sample in part.rows()]
+                parts.append(Columns.of_rows(samples))
+            places.append(rows)
+        return columns.join(parts)[np.argsort(np.concatenate(places))]
+
+    def _by_domain(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each domain that occurs, with its rows and their indices within its source."""
+        domains = np.searchsorted(self._starts, indices, side="right") - 1
+        for domain in np.unique(domains).tolist():
+            rows = np.flatnonzero(domains == domain)
+            yield domain, rows, indices[rows] - self._starts[domain]
+
+    def _with_domain(self, sample: Tree, domain: int, value: object) -> Tree:
+        if isinstance(sample, Failure):
+            return sample
+        nested = self._parts[domain].has_domains  # The outer numbers replace the inner ones.
+        if isinstance(sample, tuple):
+            return (*sample[: -1 if nested else None], value)
+        if "domain" in sample and not nested:
+            raise ArgumentError(f"Concat adds the field 'domain', but source {domain} has one.")
+        return {**sample, "domain": value}

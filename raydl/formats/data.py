@@ -1,0 +1,130 @@
+"""What the engine asks of data. Every public source holds one of these."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import closing
+
+import numpy as np
+
+from raydl.core import arguments, schema
+from raydl.core.columns import Columns
+from raydl.core.failure import Failure
+from raydl.core.randomness import derive
+from raydl.core.schema import Schema
+from raydl.core.tree import Fields, Sample
+from raydl.errors import ArgumentError, SampleError, StorageError
+from raydl.formats.chunks import Chunks
+from raydl.storage.context import ReadContext
+from raydl.storage.retries import RetryPolicy
+
+_TRIES_FOR_AN_EXAMPLE = 8
+
+
+class Data(ABC):
+    conflict: str | None = None  # How its files disagree, unless some step reconciles them.
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """What the samples are, but not where: saved states stay valid when the data moves."""
+
+    @abstractmethod
+    def example(self) -> Sample | None:
+        """The first good sample. Bad ones are reported when their turn comes."""
+
+    def schema(self) -> Schema | None:
+        """`None` if it cannot be told."""
+        example = self.example()
+        return None if example is None else schema.infer(example)
+
+    def local_paths(self) -> list[str]:
+        """Files or folders on the local disk that every reader's node must have."""
+        return []
+
+    def file_of(self, index: int) -> str | None:
+        """Where a sample is stored, for error messages."""
+        return None
+
+    def error(self, index: int, failure: Failure) -> SampleError:
+        return failure.of_sample(index, self.file_of(index))
+
+
+class IndexedData(Data):
+    is_chunked = False  # Whether reading one sample costs as much as reading its whole chunk.
+    decoded_bytes = 0  # Of all such chunks, where they must be decoded.
+    has_domains = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        """The samples at `indices`. `keys` seed whatever user code runs for each."""
+
+    def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
+        """Start any slow reads that these samples will need, without waiting."""
+
+    def chunks(self) -> Chunks:
+        """For `Blocks`. Samples that are not stored together count as even runs."""
+        size = min(max(len(self) // 256, 1), 1024)
+        return Chunks(np.diff(np.arange(0, len(self), size), append=len(self)))
+
+    def stored_column(self, name: str) -> np.ndarray | None:
+        """One field of every sample, if that can be had without reading whole samples."""
+        return None
+
+    def column(self, name: str) -> np.ndarray:
+        if (stored := self.stored_column(name)) is not None:
+            return stored
+        field = Fields(name)
+        values: list[object] = []
+        with closing(ReadContext()) as context:
+            for indices in np.array_split(np.arange(len(self)), len(self) // 256 + 1):
+                values += map(field.first, self.samples(indices, context))
+        return as_column(values)
+
+    def example(self) -> Sample | None:
+        for index in range(min(len(self), _TRIES_FOR_AN_EXAMPLE)):
+            try:
+                with closing(ReadContext(retries=RetryPolicy(0))) as context:
+                    return self.samples(np.array([index]), context)[0]
+            except StorageError:  # Perhaps only the readers can reach the data.
+                break
+            except SampleError:
+                continue
+        return None
+
+    def samples(self, indices: np.ndarray, context: ReadContext) -> list[Sample]:
+        """Outside a run. A bad one is raised."""
+        rows = self.read(indices, derive(0, indices), context).rows()
+        context.end_call(1)
+        samples = []
+        for index, row in zip(indices.tolist(), rows, strict=True):
+            if isinstance(row, Failure):
+                raise self.error(index, row)
+            samples.append(row)
+        return samples
+
+
+def as_column(values: Sequence[object]) -> np.ndarray:
+    """Numbers and equal arrays stack; anything else gives an array of objects."""
+    kinds = {schema.kind_of(value) for value in values}
+    shapes = {kind.shape if isinstance(kind, schema.Array) else None for kind in kinds}
+    if len(shapes) == 1 and None not in shapes:
+        return np.array([np.asarray(value) for value in values])
+    return np.fromiter(values, object, len(values))
+
+
+def column_holding(name: str, stored: Sequence[str], *others: str) -> str:
+    """The stored column that a name, or a dotted path, leads into."""
+    top = name if name in stored else name.partition(".")[0]
+    if top not in stored:
+        raise no_such_column(name, [*stored, *others])
+    return top
+
+
+def no_such_column(name: str, existing: Sequence[str]) -> ArgumentError:
+    return ArgumentError(
+        f"There is no column {name!r}. The columns are {arguments.listed(existing, 40)}."
+    )

@@ -1,0 +1,21 @@
+"""The lengths and checksums around each record of a TFRecord file."""
+
+import struct
+
+import google_crc32c
+
+HEADER = struct.Struct("<QI")  # The data's length, and the checksum of that length.
+FOOTER = struct.Struct("<I")  # The data's checksum.
+
+
+def checksum(data: bytes) -> int:
+    crc = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def length_in(header: bytes) -> int | None:
+    """The length that a header states, if it is a whole and sound one."""
+    if len(header) < HEADER.size:
+        return None
+    length, expected = HEADER.unpack_from(header)
+    return length if checksum(header[:8]) == expected else None

@@ -1,0 +1,49 @@
+"""Arrow tables in Ray's object store."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydl.core import fingerprint
+from raydl.errors import DataError
+from raydl.formats import arrow
+from raydl.formats.chunked import ChunkedData
+from raydl.storage.context import ReadContext
+
+
+class RayBlockData(ChunkedData):
+    def __init__(self, blocks: list[Any]) -> None:
+        import ray
+
+        look: Any = ray.remote(num_cpus=0)(_describe)
+        found = ray.get([look.remote(block) for block in blocks])
+        self._blocks = [block for block, (rows, *_) in zip(blocks, found, strict=True) if rows]
+        if not self._blocks:
+            raise DataError("The Ray dataset has no rows.")
+        sizes, schemas, with_nulls, digests = zip(*(each for each in found if each[0]), strict=True)
+        names = list(dict.fromkeys(name for schema in schemas for name in schema.names))
+        places = {f"Block {number}": schema for number, schema in enumerate(schemas)}
+        self._types, conflict = arrow.common_types(places, names)
+        if conflict:
+            raise DataError(conflict)
+        self._digest = fingerprint.digest(np.array(sizes), np.array(digests))
+        super().__init__(list(sizes), names, arrow.Nulls(set().union(*with_nulls)))
+
+    def __repr__(self) -> str:
+        return f"RayDataset({len(self):,} rows in {len(self._blocks):,} blocks)"
+
+    def fingerprint(self) -> str:
+        return f"RayDataset(blocks #{self._digest})"
+
+    def _load(self, chunk: int, names: list[str], context: ReadContext) -> pa.Table:
+        import ray
+
+        block: pa.Table = ray.get(self._blocks[chunk])
+        return pa.table(
+            {name: block[name].cast(self._types[name]) for name in names}
+        ).combine_chunks()
+
+
+def _describe(block: pa.Table) -> tuple[Any, ...]:
+    return block.num_rows, block.schema, arrow.null_paths(block), arrow.digest_of_numbers(block)

@@ -1,0 +1,47 @@
+import numpy as np
+
+from raydl.core import fingerprint
+from raydl.core.columns import Columns
+from raydl.core.schema import Schema
+from raydl.formats.chunks import Chunks
+from raydl.formats.data import IndexedData
+from raydl.storage.context import ReadContext
+
+
+class SubsetData(IndexedData):
+    def __init__(self, parent: IndexedData, indices: np.ndarray) -> None:
+        self._parent, self._indices = parent, indices
+        self.is_chunked, self.decoded_bytes = parent.is_chunked, parent.decoded_bytes
+        self.has_domains = parent.has_domains
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __repr__(self) -> str:
+        return f"{self._parent!r}.subset({len(self):,} samples)"
+
+    def stored_column(self, name: str) -> np.ndarray | None:
+        stored = self._parent.stored_column(name)
+        return None if stored is None else stored[self._indices]
+
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        return self._parent.read(self._indices[indices], keys, context)
+
+    def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
+        self._parent.prefetch(self._indices[indices], context)
+
+    def chunks(self) -> Chunks:
+        return self._parent.chunks().subset(self._indices)
+
+    def fingerprint(self) -> str:
+        chosen = fingerprint.of_call("subset", {"indices": self._indices})
+        return f"{self._parent.fingerprint()}.{chosen}"
+
+    def file_of(self, index: int) -> str | None:
+        return self._parent.file_of(int(self._indices[index]))
+
+    def local_paths(self) -> list[str]:
+        return self._parent.local_paths()
+
+    def schema(self) -> Schema | None:
+        return self._parent.schema()

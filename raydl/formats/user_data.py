@@ -1,0 +1,111 @@
+"""Samples that a user's code produces."""
+
+import operator
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raydl.core import fingerprint, tree, user_code
+from raydl.core.columns import Columns, Row
+from raydl.core.declared import Declared
+from raydl.core.failure import Failure, attempt, is_transient
+from raydl.core.schema import Schema
+from raydl.core.tree import Sample
+from raydl.formats.data import IndexedData
+from raydl.storage.context import ReadContext
+
+_GETTERS = {"__getitem__", "__getitems__"}
+
+
+class FunctionData(IndexedData):
+    def __init__(self, get: Callable[[int], object], length: int, schema: object) -> None:
+        self._get = get
+        self._length = length
+        self._declared = None if schema is None else Declared(schema)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        name = getattr(self._get, "__name__", type(self._get).__name__)
+        return f"Function({name}, {len(self):,} samples)"
+
+    def fingerprint(self) -> str:
+        return fingerprint.of_object(self._get, name="Function")
+
+    def schema(self) -> Schema | None:
+        return self._declared.fields if self._declared else super().schema()
+
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        def read(index: int, key: int) -> Row:
+            work = partial(attempt, self._sample, index, key)
+            return context.retries.retrying(work, f"sample {index}", is_transient)
+
+        with user_code.borrowed_globals():
+            return Columns.of_rows(list(map(read, indices.tolist(), keys.tolist())))
+
+    def _sample(self, index: int, key: int) -> Sample:
+        user_code.seed_globals(key)
+        return self._conform(self._get(index))
+
+    def _conform(self, value: object) -> Sample:
+        sample = tree.as_sample(value)
+        return self._declared.conform(sample) if self._declared else sample
+
+
+class DatasetData(FunctionData):
+    """An object with `__len__` and `__getitem__`, and perhaps `__getitems__`."""
+
+    def __init__(self, dataset: Any, schema: object = None) -> None:
+        super().__init__(partial(operator.getitem, dataset), len(dataset), schema)
+        self._dataset = dataset
+        self._token = uuid.uuid4().hex
+
+    def __repr__(self) -> str:
+        return f"{type(self._dataset).__name__}({len(self):,} samples)"
+
+    def fingerprint(self) -> str:
+        return fingerprint.of_object(self._dataset)
+
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        batched = context.remembered(self._token, partial(_Batched, self._dataset))
+        work = partial(attempt, batched.get, indices.tolist())
+        values = context.retries.retrying(work, "a batch of samples", is_transient)
+        if values is None or isinstance(values, Failure):  # One by one, the bad sample is found.
+            return super().read(indices, keys, context)
+        return Columns.of_rows([attempt(self._conform, value) for value in values])
+
+
+class _Batched:
+    """`__getitems__`, for as long as it can stand in for `__getitem__`."""
+
+    def __init__(self, dataset: object) -> None:
+        # An inherited one would not know of a subclass's own `__getitem__`.
+        methods = (vars(kind).keys() & _GETTERS for kind in type(dataset).__mro__)
+        is_current = "__getitems__" in next(filter(None, methods), ())
+        self._get = getattr(dataset, "__getitems__", None) if is_current else None
+
+    def get(self, indices: list[int]) -> list[object] | None:
+        if self._get is None or not indices:
+            return None
+        with user_code.borrowed_globals():
+            before = user_code.global_states()
+            values = self._get(indices)
+            # Random draws need a seed for each sample, or they would depend on the rank's slice.
+            has_drawn = user_code.have_changed(before)
+        if has_drawn or not isinstance(values, list) or len(values) != len(indices):
+            self._get = None
+            return None
+        return None if _may_be_collated(values) else values
+
+
+def _may_be_collated(values: list[object]) -> bool:
+    """As `[features, labels]` is, for two indices."""
+    return all(
+        (isinstance(value, list) and len(value) == len(values))
+        or tuple(getattr(value, "shape", ()))[:1] == (len(values),)
+        for value in values
+    )

@@ -1,0 +1,45 @@
+"""A sampler as the engine sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """What a sampler knows: the epoch's `number`, the source's `size`, and the loader's global
+    `batch_size` and `seed`.
+
+    Example:
+        samplers.Shuffled().batch(samplers.Epoch(number=0, size=100, batch_size=8, seed=0), step=0)
+    """
+
+    number: int
+    size: int
+    batch_size: int
+    seed: int
+
+
+class GlobalBatch(NamedTuple):
+    indices: np.ndarray
+    began: np.ndarray | None = None  # For each position, the step where its sequence began.
+
+
+class Schedule(NamedTuple):
+    """Built-in samplers, users' own and those of other loaders each give one."""
+
+    name: str
+    fingerprint: Callable[[], str]
+    num_steps: Callable[[Epoch], int | None]
+    # The batches of a range of steps, or as many of them as the epoch has.
+    batches: Callable[[Epoch, int, int], list[GlobalBatch]]
+    slicing: str = "contiguous"
+    lanes: int = 0
+    window_steps: int | None = None  # A chunk that is not touched for this long is done with.
+    replays: bool = False  # Whether even its length is found by running it.
+    # Given the batch size and the ranks, it warns if those would defeat the sampler's purpose.
+    check_world: Callable[[int, int], None] | None = None
+    # For showing: the name of the class or domain that each index is drawn from.
+    groups_of: Callable[[np.ndarray], np.ndarray | None] | None = None

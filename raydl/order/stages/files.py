@@ -1,0 +1,90 @@
+"""The first stage: a lane's files, as blocks of rows."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from raydl.core.failure import Failure, is_transient
+from raydl.core.randomness import key
+from raydl.core.user_code import borrowed_globals, seed_globals
+from raydl.errors import RaydlError, SampleError, describe
+from raydl.formats.blocks import Block, Format, Parsed
+from raydl.order.stages.base import FileCursor
+from raydl.storage.context import ReadContext
+
+T = TypeVar("T")
+ROW_BITS = 40  # A row's ID is its file's number and its own, in one integer.
+
+
+class FileBlock(NamedTuple):
+    parsed: Parsed
+    file: int  # Among all the stream's.
+    run: int  # The key of this pass's random values.
+    cursor: FileCursor
+
+
+class Files:
+    """`pass_of(number)` gives the files of a pass, and its key."""
+
+    def __init__(
+        self,
+        format: Format,
+        pass_of: Callable[[int], tuple[Sequence[int], int]],
+        repeat: bool,
+        context: ReadContext,
+    ) -> None:
+        self._format, self._pass_of, self._repeat, self._context = format, pass_of, repeat, context
+
+    def open(self, cursor: FileCursor) -> Iterator[FileBlock]:
+        while True:
+            files, run = self._pass_of(cursor.pass_number)
+            while cursor.file < len(files):
+                yield from self._read(files[cursor.file], run, cursor)
+                cursor = FileCursor(cursor.pass_number, cursor.file + 1)
+            if not self._repeat:
+                return
+            yield FileBlock(Parsed([], []), 0, run, cursor)  # So that even an empty pass is seen.
+            cursor = FileCursor(cursor.pass_number + 1)
+
+    def _read(self, file: int, run: int, cursor: FileCursor) -> Iterator[FileBlock]:
+        blocks: Iterator[Block] | None = None
+
+        def parse_next() -> Parsed | None:
+            nonlocal blocks
+            # An iterator that has raised is dead, so a retry opens the file again.
+            opened, blocks = (
+                blocks or itertools.islice(self._blocks(file, run), cursor.block, None),
+                None,
+            )
+            with borrowed_globals() if self._format.runs_user_code else contextlib.nullcontext():
+                block = next(opened, None)
+            parsed, blocks = block and block(), opened
+            return parsed
+
+        while parsed := with_retries(parse_next, str(self._format.files[file]), self._context):
+            yield FileBlock(parsed, file, run, cursor)
+            cursor = cursor._replace(block=cursor.block + 1)
+
+    def _blocks(self, file: int, run: int) -> Iterator[Block]:
+        blocks = self._format.blocks(file, self._context.fetcher)
+        for number in itertools.count():
+            if self._format.runs_user_code:
+                seed_globals(key("format", run, file, number))
+            if (block := next(blocks, None)) is None:
+                return
+            yield block
+
+
+def with_retries(work: Callable[[], T], file: str, context: ReadContext) -> T:
+    try:
+        return context.retries.retrying(work, file, is_transient)
+    except (RaydlError, MemoryError):
+        raise
+    except Exception as error:
+        raise RaydlError(f"Reading {file} failed: {describe(error)}") from error
+
+
+def row_error(format: Format, row_id: int, failure: Failure) -> SampleError:
+    file, number = divmod(row_id, 1 << ROW_BITS)
+    return failure.of_sample(number, str(format.files[file]))

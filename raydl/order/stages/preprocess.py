@@ -1,0 +1,163 @@
+"""The second stage: a stream's own functions, which may drop rows."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydl.core import tree
+from raydl.core.columns import Columns, Row
+from raydl.core.failure import Failure, attempt
+from raydl.core.randomness import key
+from raydl.core.user_code import borrowed_globals, seed_globals
+from raydl.errors import ArgumentError, ArgumentTypeError, DataError, SampleError
+from raydl.formats import arrow
+from raydl.formats.blocks import Format
+from raydl.order.stages.base import Chunk, FileCursor, RowCursor, Rows, Stage
+from raydl.order.stages.files import ROW_BITS, FileBlock, row_error, with_retries
+from raydl.storage.context import ReadContext
+
+_EMPTY_PASSES_ALLOWED = 3
+
+Function = Callable[[Any], Any]
+OnScan = Callable[[int, list[SampleError]], None]  # Hears of a block's rows, and the bad ones.
+
+
+@dataclass(frozen=True)
+class batched:
+    """Marks a `preprocess` function that takes an Arrow record batch and returns one, or `None`.
+
+    Example:
+        sources.batched(lambda rows: rows.filter(pyarrow.compute.field("clicks") > 0))
+    """
+
+    fn: Function
+
+    def __call__(self, rows: pa.RecordBatch) -> pa.RecordBatch | pa.Table | None:
+        return self.fn(rows)
+
+
+def check_functions(preprocess: Any) -> tuple[Function, ...]:
+    functions = tuple(preprocess) if isinstance(preprocess, list | tuple) else (preprocess,)
+    for function in functions:
+        if not callable(function.fn if isinstance(function, batched) else function):
+            raise ArgumentTypeError(f"preprocess must hold functions, not {function!r}.")
+    return functions
+
+
+class Preprocess:
+    def __init__(
+        self,
+        files: Stage[FileCursor, FileBlock],
+        format: Format,
+        functions: Sequence[Function],
+        context: ReadContext,
+        on_scan: OnScan,
+    ) -> None:
+        self._files, self._format, self._functions = files, format, functions
+        self._context, self._on_scan = context, on_scan
+
+    def open(self, cursor: RowCursor) -> Iterator[Chunk[RowCursor]]:
+        """Every block that keeps a row."""
+        last_fruitful = cursor.block.pass_number - 1
+        for block in self._files.open(cursor.block):
+            rows = self._run_with_retries(block)
+            skipped = cursor.kept if block.cursor == cursor.block else 0
+            if len(rows.ids) > skipped:
+                last_fruitful = block.cursor.pass_number
+                yield Chunk(rows.pick(slice(skipped, None)), RowCursor(block.cursor, skipped))
+            elif block.cursor.pass_number - last_fruitful > _EMPTY_PASSES_ALLOWED:
+                raise DataError(
+                    f"A lane of the stream found no row in {_EMPTY_PASSES_ALLOWED} passes over its "
+                    "files: they are empty, or preprocess drops everything. If only some files "
+                    "are like that, use fewer lanes."
+                )
+
+    def _run_with_retries(self, block: FileBlock) -> Rows:
+        # A function may have changed rows in place, so a retry reads the block again.
+        afresh = (next(self._files.open(block.cursor)) for _ in itertools.count())
+        tries, file = itertools.chain([block], afresh), str(self._format.files[block.file])
+        rows, bad = with_retries(lambda: self._run(next(tries)), file, self._context)
+        self._on_scan(len(block.parsed.numbers), bad)
+        return rows
+
+    def _run(self, block: FileBlock) -> tuple[Rows, list[SampleError]]:
+        """After a batched function, each row has the ID of its block's first."""
+        (rows, numbers), nulls = block.parsed, self._format.nulls
+        ids = _as_array(numbers) + (block.file << ROW_BITS)
+        first, bad = ids[:1], list[SampleError]()
+        if isinstance(rows, list):
+            rows, ids = self._each(None, rows, ids, bad)
+        with borrowed_globals() if self._functions else contextlib.nullcontext():
+            if self._functions:
+                seed_globals(key("preprocess", block.run, block.file, block.cursor.block))
+            for function in self._functions:
+                if not len(ids):
+                    break
+                if isinstance(function, batched):
+                    self._mark(int(first[0]))
+                    rows = _whole(function, rows)
+                    ids, nulls = np.repeat(first, len(rows)), arrow.Nulls(as_gaps=True)
+                else:
+                    each = _as_columns(rows, nulls._replace(as_gaps=True)).rows()
+                    rows, ids = self._each(function, each, ids, bad)
+        self._mark(None)
+        return Rows(_as_columns(rows, nulls), ids), bad
+
+    def _each(
+        self, function: Function | None, rows: list[Row], ids: np.ndarray, bad: list[SampleError]
+    ) -> tuple[list[Row], np.ndarray]:
+        kept: list[Row] = []
+        kept_ids = []
+        for row, row_id in zip(rows, ids.tolist(), strict=True):
+            result: object = row
+            if function:
+                self._mark(row_id)
+                result = attempt(function, row)
+            if isinstance(result, bool | np.bool_):
+                raise ArgumentError(
+                    f"The preprocess function {function!r} returned {result}. It must return the "
+                    "row to keep it, or None to drop it."
+                )
+            if isinstance(result, Failure):
+                bad.append(row_error(self._format, row_id, result))
+            elif result is not None:
+                kept.append(tree.as_sample(result))
+                kept_ids.append(row_id)
+        return kept, np.array(kept_ids, np.int64)
+
+    def _mark(self, row_id: int | None) -> None:
+        if self._context.marker:
+            self._context.marker(row_id)
+
+
+def _whole(function: batched, rows: pa.Table | list[Any]) -> pa.Table | list[Row]:
+    if isinstance(rows, list):
+        rows = arrow.as_arrow(
+            {
+                name: [row.get(name) for row in rows]
+                for name in dict.fromkeys(n for r in rows for n in r)
+            }
+        )
+    result = function(rows.combine_chunks().to_batches()[0])
+    if result is None:
+        return []
+    if not isinstance(result, pa.Table | pa.RecordBatch):
+        raise ArgumentTypeError(
+            f"{function!r} must return an Arrow batch, not {type(result).__name__}."
+        )
+    return pa.table(result)
+
+
+def _as_columns(rows: pa.Table | list[Row], nulls: arrow.Nulls) -> Columns:
+    return Columns.of_rows(rows) if isinstance(rows, list) else arrow.to_columns(rows, nulls)
+
+
+def _as_array(numbers: Sequence[int]) -> np.ndarray:
+    if isinstance(numbers, range):
+        return np.arange(numbers.start, numbers.stop)
+    return np.array(numbers, np.int64)

@@ -1,0 +1,57 @@
+"""The last stage: a lane's rows, shuffled in consecutive windows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from raydl.core.randomness import derive, key
+from raydl.order.stages.base import Chunk, RowCursor, Rows, Stage, Windows
+
+
+class Shuffle:
+    """Without a key in `run`, the windows only mark where a lane can resume."""
+
+    def __init__(
+        self, rows: Stage[RowCursor, Chunk[RowCursor]], size: int, run: int | None
+    ) -> None:
+        self._rows, self._size, self._run = rows, size, run
+
+    def open(self, cursor: Windows) -> Iterator[Chunk[Windows]]:
+        """All the windows that a block holds come at once, so small ones cost no more a row."""
+        start, ahead = cursor.start, None
+        chunks = self._rows.open(cursor.first) if cursor.first else iter(())
+        while ahead := ahead or next(chunks, None):
+            first, parts, count = ahead.cursor, [], 0
+            wanted = max(len(ahead.rows.ids) // self._size, 1) * self._size
+            # No window reaches into another pass.
+            while (
+                count < wanted
+                and ahead
+                and ahead.cursor.block.pass_number == first.block.pass_number
+            ):
+                part, ahead = _split(ahead, wanted - count)
+                parts.append(part)
+                count += len(part.ids)
+                ahead = next(chunks, None) if count < wanted else ahead
+            windows = Windows(start, count, self._size, first, count < wanted and not ahead)
+            yield Chunk(self._shuffled(parts, start), windows)
+            start += count
+        yield Chunk(Rows.join([]), Windows.end(start))
+
+    def _shuffled(self, parts: list[Rows], start: int) -> Rows:
+        rows = Rows.join(parts)
+        parts.clear()  # Or the paused generator would hold every row twice.
+        if self._run is None:
+            return rows
+        size = min(self._size, len(rows.ids))
+        offsets = np.arange(0, len(rows.ids), size)
+        keys = np.array([key(self._run, at) for at in (start + offsets).tolist()], np.uint64)
+        order = np.argsort(derive(keys[:, None], np.arange(size)), axis=1) + offsets[:, None]
+        return rows.pick(order.ravel())
+
+
+def _split(chunk: Chunk[RowCursor], count: int) -> tuple[Rows, Chunk[RowCursor] | None]:
+    if count >= len(chunk.rows.ids):
+        return chunk.rows, None
+    rest = Chunk(chunk.rows.pick(slice(count, None)), chunk.cursor.skip(count))
+    return chunk.rows.pick(slice(count)), rest

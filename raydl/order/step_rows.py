@@ -1,0 +1,104 @@
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from raydl.core.randomness import derive, key
+from raydl.order.position import Position
+
+
+@dataclass
+class StepRows:
+    """Some rows of consecutive steps. It is a few arrays, however many steps there are."""
+
+    # One value for each step:
+    epochs: list[int]
+    steps: list[int]
+    global_sizes: list[int]
+    counts: list[int]  # Of its rows here, which may be none.
+    # One value for each row:
+    indices: np.ndarray  # In the source. For a stream, the row's file and number.
+    positions: np.ndarray  # In the global batch.
+    valid: np.ndarray
+    began: np.ndarray | None = None  # The step where the row's sequence began.
+
+    @classmethod
+    def join(cls, parts: Sequence[StepRows]) -> StepRows:
+        """The steps of all parts, one part after another."""
+        began = [part.began for part in parts if part.began is not None]
+        return cls(
+            [epoch for part in parts for epoch in part.epochs],
+            [step for part in parts for step in part.steps],
+            [size for part in parts for size in part.global_sizes],
+            [count for part in parts for count in part.counts],
+            np.concatenate([part.indices for part in parts]),
+            np.concatenate([part.positions for part in parts]),
+            np.concatenate([part.valid for part in parts]),
+            np.concatenate(began) if began else None,
+        )
+
+    @classmethod
+    def merge(cls, parts: Sequence[StepRows]) -> StepRows:
+        """The rows that several readers have of one step."""
+        if len(parts) == 1:
+            return parts[0]
+        rows, first = cls.join(parts), parts[0]
+        rows.epochs, rows.steps, rows.global_sizes = first.epochs, first.steps, first.global_sizes
+        rows.counts = [len(rows.indices)]
+        return rows
+
+    @cached_property
+    def bounds(self) -> list[int]:
+        return list(itertools.accumulate(self.counts, initial=0))
+
+    def at(self, number: int) -> Position:
+        return Position(self.epochs[number], self.steps[number])
+
+    def span(self, number: int) -> slice:
+        return slice(self.bounds[number], self.bounds[number + 1])
+
+    def cut(self, start: int, stop: int) -> StepRows:
+        """A range of the steps."""
+        steps, rows = slice(start, stop), slice(self.bounds[start], self.bounds[stop])
+        return self._with(steps, self.counts[steps], lambda array: array[rows])
+
+    def share(self, low: int, high: int, total: int) -> StepRows:
+        """Of each step, the rows between two fractions."""
+        spans = [
+            slice(start + low * count // total, start + high * count // total)
+            for start, count in zip(self.bounds, self.counts, strict=False)
+        ]
+        counts = [span.stop - span.start for span in spans]
+        return self._with(slice(None), counts, lambda a: np.concatenate([a[s] for s in spans]))
+
+    def keys(self, seed: int) -> np.ndarray:
+        """The root of each row's random values. Nothing about ranks or readers goes into it."""
+        by_epoch = {epoch: key("sample", seed, epoch) for epoch in set(self.epochs)}
+        roots = np.array([by_epoch[epoch] for epoch in self.epochs], np.uint64)
+        if self.began is None:
+            return derive(np.repeat(derive(roots, self.steps), self.counts), self.positions)
+        return derive(derive(np.repeat(roots, self.counts), self.began), self.positions)
+
+    def first(self) -> np.ndarray:
+        """Where a row is the first frame of its sequence."""
+        if self.began is None:
+            return np.zeros(len(self.indices), bool)
+        return self.began == np.repeat(self.steps, self.counts)
+
+    def _with(
+        self, steps: slice, counts: list[int], pick: Callable[[np.ndarray], np.ndarray]
+    ) -> StepRows:
+        return StepRows(
+            self.epochs[steps],
+            self.steps[steps],
+            self.global_sizes[steps],
+            counts,
+            pick(self.indices),
+            pick(self.positions),
+            pick(self.valid),
+            None if self.began is None else pick(self.began),
+        )

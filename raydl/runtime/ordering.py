@@ -1,0 +1,31 @@
+"""Joins a source and a sampler into an order."""
+
+from raydl.errors import ArgumentError, warn
+from raydl.order.base import Order
+from raydl.order.indexed import IndexedOrder
+from raydl.order.stream import StreamOrder
+from raydl.samplers import Blocks, Sequential, Shuffled
+from raydl.samplers.base import schedule_of
+from raydl.sources.base import Source, data_of
+from raydl.sources.stream import Stream, stream_data
+from raydl.storage.context import CHUNK_BYTES_KEPT
+
+
+def order_of(source: Source | Stream, sampler: object, batch_size: int, seed: int) -> Order:
+    if isinstance(source, Stream):
+        if sampler is not None:
+            raise ArgumentError("A stream has no indices for a sampler to choose.")
+        return StreamOrder(stream_data(source), batch_size, seed)
+    data = data_of(source)
+    if not len(data):
+        raise ArgumentError(f"The source has no samples: {source!r}.")
+    if sampler is None:
+        sampler = Blocks() if data.is_chunked else Shuffled()
+    schedule = schedule_of(sampler, data, batch_size)
+    if data.decoded_bytes > CHUNK_BYTES_KEPT and not isinstance(sampler, Blocks | Sequential):
+        warn(
+            f"{schedule.name} may draw from anywhere in {data.decoded_bytes / 1e9:.1f} GB of row "
+            "groups, more than a reader keeps, so each batch may read many of them again. "
+            "samplers.Blocks() reads each once; tar and TFRecord files suit any sampler."
+        )
+    return IndexedOrder(data, schedule, batch_size, seed)

@@ -1,0 +1,42 @@
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from raydl.errors import ArgumentTypeError
+from raydl.formats.user_data import DatasetData
+from raydl.sources.base import BuiltInSource, Source, class_numbers
+from raydl.sources.table import Table
+
+
+class MapStyle(BuiltInSource):
+    """Any object with `__len__` and `__getitem__`, such as a torch or Hugging Face dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(DatasetData(dataset))
+        if isinstance(getattr(dataset, "classes", None), list):  # As torchvision's have.
+            self.classes: list[str] = dataset.classes
+            self.labels = class_numbers(getattr(dataset, "targets", None), len(self))
+
+
+def as_source(source: object) -> Source:
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, str | os.PathLike):
+        raise ArgumentTypeError(
+            f"source is a path. Say what it holds, as in sources.ImageFolder({str(source)!r})."
+        )
+    kind = type(source)
+    if hasattr(source, "iloc") or isinstance(source, pa.Table | pa.RecordBatch):
+        return Table(source)  # Their own __getitem__ gives columns.
+    if kind.__module__.startswith("ray.data"):
+        raise ArgumentTypeError("source is a Ray dataset. Wrap it in sources.RayDataset(...).")
+    if isinstance(source, Mapping) or not (
+        hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+    ):
+        raise ArgumentTypeError(
+            "source must come from raydl.sources, or be indexed by number through __len__ and "
+            f"__getitem__, which a {kind.__name__} is not. For a dict of arrays, use Table."
+        )
+    return MapStyle(source)
