@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test test-gpu lint bench bench-gpu
+.PHONY: setup demo test test-quick test-gpu lint bench bench-against bench-gpu
 
 setup: $(INSTALLED)
 
@@ -18,6 +18,9 @@ test: setup
 	@$(BIN)/python -m compileall -q raydl examples tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
+test-quick: setup
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not ray" $(ARGS)
+
 test-gpu: setup
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
 	$(BIN)/python -m pytest -m gpu $(ARGS)
@@ -30,6 +33,10 @@ lint: setup
 bench: setup
 	@$(BIN)/python -m compileall -q raydl
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+bench-against: setup
+	@$(BIN)/python -m compileall -q raydl
+	$(BIN)/python -m benchmarks.regression $(REF) $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 bench-gpu: setup
 	$(BIN)/python -m benchmarks.gpu $(if $(DATA),--data "$(DATA)") $(ARGS)

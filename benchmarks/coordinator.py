@@ -9,6 +9,7 @@ import pickle
 import time
 import uuid
 from collections import Counter
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,9 +17,10 @@ import psutil
 
 import raydl
 from benchmarks.harness import start_ray
-from raydl.order.plan import Position
-from raydl.order.planner import Deal
-from raydl.runtime.coordinator import CoordinatedTickets
+from raydl.order.base import Rank
+from raydl.order.planner import PlannedRows
+from raydl.order.step_rows import StepRows
+from raydl.runtime.link import CoordinatorLink
 from testbed.kills import actor_pids
 
 ROWS_A_SHARD = 32
@@ -26,52 +28,53 @@ STEPS_A_SECOND = 10
 SAMPLES = 14_000_000  # An epoch of the largest run ends within the minute.
 
 
-class Shard(CoordinatedTickets):
+class CountingLink(CoordinatorLink):
     seen: ClassVar[Counter[str]] = Counter()
 
-    def _deal(self, needed: bool) -> Deal | None:
-        self.seen["waits"] += needed and not self._question.is_answered()
-        deal = super()._deal(needed)
-        if deal is not None:
-            moved = len(pickle.dumps((self._question.arguments, deal), protocol=5))
-            self.seen.update(calls=1, indices=len(deal.indices), bytes=moved)
-        return deal
+    def ask(self, *message: object) -> Any:
+        question = super().ask(*message)
+
+        def get() -> PlannedRows:
+            self.seen["waits"] += not question.is_ready()
+            planned = question.get()
+            moved = len(pickle.dumps((message, planned), protocol=5))
+            self.seen.update(calls=1, indices=len(planned.indices), bytes=moved)
+            return planned
+
+        return SimpleNamespace(is_ready=question.is_ready, get=get)
 
 
 def simulate(world: int, seconds: int) -> None:
     loader = raydl.Loader(range(SAMPLES), global_batch_size=ROWS_A_SHARD * world)
-    name = f"coordinator-{uuid.uuid4().hex}"
-    shards = [
-        Shard(loader._assign(part, rank, world, 1, name), name)
-        for rank, part in enumerate(loader._slices(world))
-    ]
+    order = loader._order
+    link = CountingLink(f"coordinator-{uuid.uuid4().hex}", order.shared_state, timeout=300)
+    parts = enumerate(loader._slices(world))
+    shards = [order.dispatcher(Rank(rank, world, part), link, 300) for rank, part in parts]
     look_ahead = 8 * (raydl.Readers().prefetch + 1)  # That of the most readers a shard gets.
-    ahead: list[list[Any]] = [[] for _ in shards]
+    ahead: list[list[StepRows]] = [[] for _ in shards]
 
-    def step() -> list[Any]:
+    def step() -> list[StepRows]:
         for shard, own in zip(shards, ahead, strict=True):
-            while len(own) <= look_ahead and (tickets := shard.take(1, needed=not own)):
-                own += tickets
+            while len(own) <= look_ahead and (requests := shard.requests(1, needed=not own)):
+                own.append(requests.by_reader[0].rows)
         return [own.pop(0) for own in ahead]
 
     before = set(actor_pids("Coordinator"))
-    for shard in shards:
-        shard.seek(Position(0, 0), shard._part)
     step()
     (pid,) = set(actor_pids("Coordinator")) - before or before
     coordinator = psutil.Process(pid)
-    Shard.seen.clear()
+    CountingLink.seen.clear()
     cpu, started = sum(coordinator.cpu_times()[:2]), time.perf_counter()
     for number in range(seconds * STEPS_A_SECOND):
         due = started + number / STEPS_A_SECOND
         time.sleep(max(due - time.perf_counter(), 0))
-        tickets = step()
+        rows = step()
     elapsed = max(time.perf_counter() - started, seconds)
     busy = (sum(coordinator.cpu_times()[:2]) - cpu) / elapsed
 
-    epoch, number = tickets[0].at
-    assert np.array_equal(np.concatenate([t.indices for t in tickets]), loader.plan(epoch)[number])
-    rate, seen = seconds * STEPS_A_SECOND / elapsed, Shard.seen
+    epoch, number = rows[0].at(0)
+    assert np.array_equal(np.concatenate([own.indices for own in rows]), loader.plan(epoch)[number])
+    rate, seen = seconds * STEPS_A_SECOND / elapsed, CountingLink.seen
     print(
         f"{world:6,} shards: {rate:.2f} steps a second for {seconds} s, with "
         f"{seen['waits']} waits for indices; coordinator {busy:.0%} of a core; "

@@ -15,8 +15,6 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from benchmarks.harness import CORES
-from raydl.imaging import encoded
-from raydl.imaging.ops import Crop
 
 SIDE = 224
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -70,6 +68,9 @@ def data_loader(work: Work, pillow: Callable[[str], Image.Image] | None = None) 
 
 def drafting_alone(work: Work) -> Epoch:
     """With raydl's decoder, at a quarter of the size and only down to each crop's last row."""
+    # Here, so that benchmarks.regression can import this module beside any release.
+    from raydl.imaging import encoded
+    from raydl.imaging.ops import Crop
 
     def decode(path: str) -> int:
         file = encoded.read_header(Path(path).read_bytes())

@@ -101,10 +101,8 @@ def touch(batch: dict[str, Any]) -> int:
     return len(batch["scene"])
 
 
-def six_cameras(jpegs: list[bytes]) -> None:
-    workers = {"num_workers": CORES, "persistent_workers": True, "collate_fn": collate_with_lists}
-    theirs = DataLoader(TransformedFrames(jpegs), BATCH_SIZE, shuffle=True, **workers)
-    ours = raydl.Loader(
+def make_loader(jpegs: list[bytes]) -> raydl.Loader:
+    return raydl.Loader(
         Frames(jpegs),
         global_batch_size=BATCH_SIZE,
         transform=[
@@ -116,6 +114,12 @@ def six_cameras(jpegs: list[bytes]) -> None:
         ],
         collate={"boxes": collate.List(), "labels": collate.List()},
     )
+
+
+def six_cameras(jpegs: list[bytes]) -> None:
+    workers = {"num_workers": CORES, "persistent_workers": True, "collate_fn": collate_with_lists}
+    theirs = DataLoader(TransformedFrames(jpegs), BATCH_SIZE, shuffle=True, **workers)
+    ours = make_loader(jpegs)
     loaders = {"DataLoader, tuned": theirs, "raydl": ours}
     contenders = {k: partial(steady_rate, v, touch, SKIPPED, BATCHES) for k, v in loaders.items()}
     compare(
