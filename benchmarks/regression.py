@@ -114,7 +114,7 @@ def side(tree: Path, root: Path) -> Iterator[Connection]:
 
 def one_round(pipe: Connection) -> float:
     pipe.send(True)
-    return pipe.recv()
+    return float(pipe.recv())  # Its cost would leave out the readers, which are Ray's children.
 
 
 def main() -> None:

@@ -6,11 +6,12 @@ from hypothesis import settings
 
 import tests
 from cluster.loopback import confine
-from tests.support import REPOSITORY, write_photos
+from tests.helpers.support import REPOSITORY, write_photos
 
 confine()
 os.environ.update(
     PYTHONPATH=os.pathsep.join([str(REPOSITORY), str(REPOSITORY / "tests/startup")]),
+    OMP_NUM_THREADS="1",  # Two test processes share the cores, and idle threads would spin.
     RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",  # Each report waits for the next check.
     RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S="3",  # An elastic run first tries for its old size.
@@ -19,9 +20,17 @@ settings.register_profile("quick", max_examples=40, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames or item.get_closest_marker("slow"):
+            item.add_marker("ray")
+
+
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(pytestconfig):
     """One Ray for all tests, which may add nodes. Two Train workers take every CPU that it has."""
+    assert pytestconfig.option.markexpr != "not ray", "This test needs the mark `ray`."
     import ray
     from ray.cluster_utils import Cluster
 

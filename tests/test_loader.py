@@ -10,7 +10,7 @@ from raydl import samplers
 from raydl import transforms as T
 from raydl.core.buffers import BufferPool
 from raydl.readers import reader_count, thread_count
-from tests.support import AUGMENT, loader, rows, run_script
+from tests.helpers.support import AUGMENT, loader, rows, run_script
 
 
 def test_a_batch(photos):

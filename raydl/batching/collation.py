@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from raydl.batching.results import ImageBatch, PaddedBatch, Untouched, on_host
+from raydl.batching.results import ImageBatch, PaddedBatch, Untouched
 from raydl.batching.stacking import Mismatch, require_alike, stack
-from raydl.core import columns, tree
+from raydl.core import tree
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Column, Columns, PerSample, rows_of
+from raydl.core.columns import Column, Columns, Jagged, PerSample, rows_of
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
@@ -63,9 +59,18 @@ class Collation:
             except ArgumentError as error:
                 raise ArgumentError(f"collate: {error}") from None
 
-    def only_regroups(self, samples: Columns) -> bool:
-        """Whether the samples are as good as collated, wherever they are cut into batches."""
-        return not (self.function or self.collators) and samples.is_flat
+    def ignores_cuts(self, samples: Columns) -> bool:
+        """Whether collating the samples and then cutting them gives the same batches."""
+        if self.function or self.collators or not samples.is_flat:
+            return False
+        lists = (leaf for _, leaf in tree.leaves(samples.fields) if isinstance(leaf, Jagged))
+        return all((each.lengths == each.lengths[:1]).all() for each in lists)
+
+    def is_finished(self, joined: Columns) -> bool:
+        """Whether the joined pieces of a batch need no more collating."""
+        if self.function or self.collators:
+            return False
+        return not any(isinstance(leaf, PerSample) for _, leaf in tree.leaves(joined.fields))
 
     def __call__(self, samples: Columns, pool: BufferPool, phase: Phase = "whole") -> Columns:
         if self.function is None:
@@ -119,11 +124,6 @@ class _Work(NamedTuple):
         return collator.collate(column, field, self.pool)
 
 
-def join_pieces(pieces: Sequence[Columns], pool: BufferPool) -> Columns:
-    """Ready for the "joined" phase."""
-    return columns.join(pieces, partial(_join_leaves, pool))
-
-
 def _first_items(path: Path) -> Path:
     """A schema may show one item for a list of any length, but not so for a tuple sample."""
     return (*path[:1], *(0 if isinstance(part, int) else part for part in path[1:]))
@@ -155,26 +155,3 @@ def _with_masks(fields: dict[str, Tree]) -> dict[str, Tree]:
         else:
             flat[name], flat[f"{name}_mask"] = value
     return flat
-
-
-def _join_leaves(pool: BufferPool, parts: list[Tree]) -> Tree:
-    first = parts[0]
-    if not any(isinstance(part, ImageBatch) for part in parts):
-        return columns.join_leaves(parts, pool)
-    forms = [isinstance(p, ImageBatch) and (p.levels, tuple(p.pixels.shape[1:])) for p in parts]
-    if forms.count(forms[0]) < len(parts):
-        return columns.join_leaves(
-            [part.finish_on_host(pool) if isinstance(part, ImageBatch) else part for part in parts]
-        )
-    pixels = [part.pixels for part in parts]
-    if any(isinstance(each, np.ndarray) for each in pixels):
-        hosted = list(map(on_host, pixels))
-        shape = (sum(map(len, hosted)), *hosted[0].shape[1:])
-        joined = pool.empty(shape, np.result_type(*hosted))
-        return replace(first, pixels=np.concatenate(hosted, out=joined))
-    import torch
-
-    from raydl.core.cuda import on_loading_stream
-
-    with on_loading_stream(pixels[0].device):
-        return replace(first, pixels=torch.cat(pixels))

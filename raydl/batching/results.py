@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from raydl.core import columns
 from raydl.core.buffers import BufferPool
+from raydl.core.columns import Columns
 from raydl.imaging.ops import Levels
 from raydl.imaging.picture import apply_levels
 
@@ -27,6 +29,23 @@ class ImageBatch:
     @property
     def nbytes(self) -> int:
         return self.pixels.nbytes
+
+    @property
+    def form(self) -> object:
+        return self.levels, tuple(self.pixels.shape[1:]), str(self.pixels.dtype).split(".")[-1]
+
+    @classmethod
+    def join(cls, parts: Sequence[ImageBatch], pool: BufferPool | None) -> ImageBatch:
+        pixels: list[Any] = [part.pixels for part in parts]
+        if any(isinstance(each, np.ndarray) for each in pixels):
+            hosted = [Columns(on_host(each), len(each)) for each in pixels]
+            return replace(parts[0], pixels=columns.join(hosted, pool).fields)
+        import torch
+
+        from raydl.core.cuda import on_loading_stream
+
+        with on_loading_stream(pixels[0].device):
+            return replace(parts[0], pixels=torch.cat(pixels))
 
     def finish_on_host(self, pool: BufferPool) -> np.ndarray:
         pixels = on_host(self.pixels)

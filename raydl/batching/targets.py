@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from raydl.batch import Attributes, make_batch
 from raydl.batching.results import ImageBatch, RaggedBatch, Untouched
 from raydl.core import arguments, tree
-from raydl.core.buffers import BufferPool
+from raydl.core.buffers import SMALLEST_POOLED, BufferPool
 from raydl.core.columns import Jagged, PerSample
 from raydl.core.schema import is_tensor
 from raydl.core.tree import Path, Tree
@@ -85,10 +86,9 @@ class ToTorch:
     def to_batch(self, fields: Tree, attributes: Attributes, pool: BufferPool) -> Converted:
         if isinstance(fields, Untouched):
             return self.to_tensors(fields, pool)
-        _check_dtypes(self.dtypes, fields)
-        return self._convert(
-            pool, lambda own: make_batch(own.of(fields, self.dtypes), own.of(attributes, None))
-        )
+        if self.dtypes is not None:
+            _check_dtypes(self.dtypes, fields)
+        return self._convert(pool, lambda own: own.batch(fields, attributes, self.dtypes))
 
     def to_tensors(self, fields: Tree, pool: BufferPool) -> Converted:
         return self._convert(pool, lambda own: own.of(fields, self.dtypes))
@@ -108,36 +108,38 @@ class ToTorch:
 Target = ToNumpy | ToTorch
 
 
-class _Tensors(NamedTuple):
+@dataclass(slots=True)
+class _Tensors:
     pool: BufferPool
     upload: Upload | None  # Without one, they stay in ordinary host memory.
     leave_the_host: bool = False
 
     def of(self, fields: Tree, dtypes: Dtypes) -> Tree:
-        import torch
-
-        def tensor(value: Any, dtype: torch.dtype | None) -> Any:
-            if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-                value = (
-                    self._placed(value) if self.upload else torch.from_numpy(_own(value, self.pool))
-                )
-            elif isinstance(value, torch.Tensor):
-                value = self._placed(value)
-            else:
-                return value
-            return value if dtype is None else self._placed(value.to(dtype))
-
         def convert(path: Path, leaf: Tree) -> object:
-            dtype = None if dtypes is None else _dtype_for(dtypes, path)
-            if isinstance(leaf, PerSample):
-                return [tree.map_leaves(row, lambda _, v: tensor(v, dtype)) for row in leaf.values]
-            if isinstance(leaf, Jagged):
-                return RaggedBatch(tensor(leaf.values, dtype), tensor(leaf.offsets, None))
-            if isinstance(leaf, Untouched):
-                return self._moved(leaf.value)
-            return tensor(self._images(leaf) if isinstance(leaf, ImageBatch) else leaf, dtype)
+            return self.leaf(leaf, None if dtypes is None else _dtype_for(dtypes, path))
 
         return tree.map_leaves(fields, convert)
+
+    def batch(self, fields: Tree, attributes: Attributes, dtypes: Dtypes) -> object:
+        batch = make_batch(self.of(fields, dtypes), attributes)
+        batch.valid, batch.first = self.leaf(batch.valid), self.leaf(batch.first)
+        batch.indices = self.leaf(batch.indices)
+        return batch
+
+    def leaf(self, leaf: Tree, dtype: torch.dtype | None = None) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            leaf = self.upload.place(leaf) if self.upload else _from_numpy()(_own(leaf, self.pool))
+        elif is_tensor(leaf):
+            leaf = self._placed(leaf)
+        elif isinstance(leaf, ImageBatch):
+            return self.leaf(self._images(leaf), dtype)
+        elif isinstance(leaf, PerSample):
+            return [tree.map_leaves(row, lambda _, v: self.leaf(v, dtype)) for row in leaf.values]
+        elif isinstance(leaf, Jagged):
+            return RaggedBatch(self.leaf(leaf.values, dtype), self.leaf(leaf.offsets))
+        else:
+            return self._moved(leaf.value) if isinstance(leaf, Untouched) else leaf
+        return leaf if dtype is None else self._placed(leaf.to(dtype))
 
     def _placed(self, value: Any) -> torch.Tensor:
         return self.upload.place(value) if self.upload else value.cpu()
@@ -158,10 +160,19 @@ class _Tensors(NamedTuple):
         return tree.map_leaves(value, lambda _, v: self._placed(v) if is_tensor(v) else v)
 
 
+@cache
+def _from_numpy() -> Callable[[np.ndarray], torch.Tensor]:
+    import torch
+
+    return torch.from_numpy
+
+
 def _own(value: Any, pool: BufferPool) -> Any:
     """Arrays in the object store, and views of a source's data, are read-only."""
     if not isinstance(value, np.ndarray) or value.flags.writeable:
         return value
+    if value.nbytes < SMALLEST_POOLED:
+        return value.copy()
     own = pool.empty(value.shape, value.dtype)
     own[...] = value
     return own

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +58,15 @@ class Jagged:
             return Jagged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
         starts = self.offsets[rows]
         return self.parts(starts, self.offsets[rows + 1] - starts)
+
+    @property
+    def form(self) -> object:
+        return Jagged, _form(self.values)
+
+    @classmethod
+    def join(cls, parts: Sequence[Jagged], pool: BufferPool | None) -> Jagged:
+        values = np.concatenate([part.values for part in parts])
+        return cls.of(values, np.concatenate([part.lengths for part in parts]))
 
     def parts(self, starts: np.ndarray, lengths: np.ndarray) -> Jagged:
         """New rows, each a run of `values`."""
@@ -114,34 +123,34 @@ def rows_of(column: Tree, length: int) -> list[Any]:
     return [tree.rebuild(column, [part[row] for part in parts]) for row in range(length)]
 
 
-def join_leaves(parts: Sequence[Any], pool: BufferPool | None = None) -> Column:
-    """No dtype changes here, or a batch's would depend on which other rows travelled with it."""
-    first = parts[0]
-    if isinstance(first, PerSample) or len(set(map(_form, parts))) > 1:
-        return PerSample([row for part in parts for row in rows_of(part, len(part))])
-    if isinstance(first, np.ndarray):
-        shape = (sum(map(len, parts)), *first.shape[1:])
-        return np.concatenate(parts, out=pool.empty(shape, first.dtype) if pool else None)
-    values = np.concatenate([part.values for part in parts])
-    return Jagged.of(values, np.concatenate([part.lengths for part in parts]))
+def join(parts: Sequence[Columns], pool: BufferPool | None = None) -> Columns:
+    """The rows of all parts, one part after another.
 
-
-def join(parts: Sequence[Columns], leaves: Callable[[list[Tree]], Tree] = join_leaves) -> Columns:
-    """The rows of all parts, one part after another."""
+    No dtype changes here, or a batch's would depend on which other rows travelled with it.
+    """
     if len(parts) == 1:
         return parts[0]
+    lengths = list(map(len, parts))
+    total = sum(lengths)
 
     def joined(nodes: list[Tree]) -> Tree:
-        outlines = set(map(_outline, nodes))
-        if outlines == {None}:
-            return leaves(nodes)
-        if len(outlines) > 1:
-            pairs = zip(nodes, parts, strict=True)
-            return PerSample([row for node, part in pairs for row in rows_of(node, len(part))])
-        names = [name for name, _ in tree.children(nodes[0])]
-        return tree.rebuild(nodes[0], [joined([node[name] for node in nodes]) for name in names])
+        first, form = nodes[0], _form(nodes[0])
+        if form is None or any(_form(node) != form for node in nodes[1:]):
+            return PerSample([row for rows in map(rows_of, nodes, lengths) for row in rows])
+        if isinstance(first, np.ndarray):
+            out = (
+                pool.empty((total, *first.shape[1:]), first.dtype)
+                if pool and first.ndim > 1
+                else None
+            )
+            return np.concatenate(nodes, out=out)
+        if not tree.is_branch(first):
+            return first.join(nodes, pool)
+        return tree.rebuild(
+            first, [joined([node[n] for node in nodes]) for n, _ in tree.children(first)]
+        )
 
-    return Columns(joined([part.fields for part in parts]), sum(map(len, parts)))
+    return Columns(joined([part.fields for part in parts]), total)
 
 
 def _take(leaf: Column, rows: np.ndarray) -> Column:
@@ -149,12 +158,10 @@ def _take(leaf: Column, rows: np.ndarray) -> Column:
     return leaf.take(rows, axis=0) if isinstance(leaf, np.ndarray) else leaf[rows]
 
 
-def _outline(node: Tree) -> frozenset[str] | int | None:
+def _form(node: Tree) -> object:
+    """Nodes of one form can be joined as they are. Other kinds of leaf have `form` and `join`."""
+    if isinstance(node, np.ndarray):
+        return node.dtype, node.shape[1:]
     if isinstance(node, dict):
-        return frozenset(node)
-    return len(node) if isinstance(node, tuple | list) else None
-
-
-def _form(leaf: Column) -> tuple[object, ...]:
-    array = leaf.values if isinstance(leaf, Jagged) else leaf
-    return (type(leaf), array.dtype, array.shape[1:]) if isinstance(array, np.ndarray) else ()
+        return node.keys()
+    return len(node) if isinstance(node, tuple | list) else getattr(node, "form", None)

@@ -1,6 +1,6 @@
 """Random values as hashes of a key, so that each can be computed alone and again.
 
-Stored checkpoints depend on every constant here; tests/test_recorded_orders.py guards them.
+Stored checkpoints depend on every constant here; the recordings in tests/order guard them.
 """
 
 import hashlib

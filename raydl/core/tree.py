@@ -40,11 +40,14 @@ def rebuild(branch: Any, values: list[Any]) -> Any:
 
 
 def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if is_branch(tree):
-        for name, child in children(tree):
-            yield from leaves(child, (*path, name))
-    else:
+    if not is_branch(tree):
         yield path, tree
+        return
+    for name, child in children(tree):
+        if isinstance(child, _CONTAINERS):
+            yield from leaves(child, (*path, name))
+        else:
+            yield (*path, name), child
 
 
 def map_leaves(tree: Tree, change: Callable[[Path, Any], Any], path: Path = ()) -> Tree:

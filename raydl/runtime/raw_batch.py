@@ -3,11 +3,10 @@
 import time
 from dataclasses import dataclass, field
 
-from raydl.batching.collation import join_pieces
 from raydl.batching.targets import Converted, Target
 from raydl.core.bad_samples import BadSample
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Columns
+from raydl.core.columns import Columns, join
 from raydl.order.position import Position
 from raydl.order.step_rows import StepRows
 from raydl.runtime.pipeline import Pipeline
@@ -25,7 +24,7 @@ class RawBatch:
     errors: list[BaseException] = field(default_factory=list)
     seconds: float = 0  # Spent on joining and converting it.
     _pieces: dict[int, Columns] = field(default_factory=dict)
-    _needs_collating: bool = False
+    _in_pieces: bool = False
     _joined: tuple[Columns, StepRows] | None = None
     _converted: Converted | None = None
 
@@ -37,7 +36,7 @@ class RawBatch:
             reply.error = None  # A traceback would otherwise lead back to its own error.
         elif piece and len(piece[0]):
             self._pieces[reader], self.rows[reader] = piece
-            self._needs_collating |= in_pieces or not reply.is_cut
+            self._in_pieces = in_pieces
             self._joined = self._converted = None
 
     def join(self, pipeline: Pipeline, pool: BufferPool) -> None:
@@ -46,8 +45,8 @@ class RawBatch:
         started, readers = time.perf_counter(), sorted(self._pieces)
         try:
             rows = StepRows.merge([self.rows[reader] for reader in readers])
-            columns = join_pieces([self._pieces[reader] for reader in readers], pool)
-            if self._needs_collating:
+            columns = join([self._pieces[reader] for reader in readers], pool)
+            if self._in_pieces and not pipeline.collation.is_finished(columns):
                 columns = pipeline.collate(columns, rows, pool, "joined")
             self._joined = columns, rows
         except Exception as error:

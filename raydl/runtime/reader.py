@@ -36,7 +36,7 @@ class Reply:
     """What a reader has made of the steps of one request."""
 
     rows: StepRows | None = None
-    # The columns of each step, or of all steps together where collating would gain nothing.
+    # The columns of each step, or of all steps together where that gives the same batches.
     parts: list[Columns] = field(default_factory=list)
     is_cut: bool = True
     bad: dict[int, list[BadSample]] = field(default_factory=dict)  # By step.
@@ -95,7 +95,7 @@ class Reader:
         failures = samples.failures()
         if failures:  # Substitutes are written into these.
             rows = replace(rows, indices=rows.indices.copy(), valid=rows.valid.copy())
-        reply.rows, reply.is_cut = rows, not pipeline.collation.only_regroups(samples)
+        reply.rows, reply.is_cut = rows, not pipeline.collation.ignores_cuts(samples)
 
         count = len(rows.steps)
         for start in range(count if reply.is_cut else 1):
@@ -110,7 +110,6 @@ class Reader:
                 self._errors.judge(len(part))
             if len(part):
                 part = pipeline.with_meta(part, own)
-            if len(part) and reply.is_cut:
                 with timed(self._counts, "collate"):
                     part = pipeline.collate(part, own, self._buffers, self._phase)
             reply.parts.append(part)

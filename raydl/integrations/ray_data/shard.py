@@ -29,7 +29,7 @@ class Shard(DataIterator):
 
     Example:
         shard = ray.train.get_dataset_shard("train")
-        for epoch in range(shard.epoch, 90):
+        for epoch in range(shard.epoch, 3):
             for batch in shard.iter_torch_batches():
                 step(batch["image"], batch["label"])
     """

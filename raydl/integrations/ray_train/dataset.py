@@ -1,6 +1,6 @@
 """What Ray Train asks of the objects in `datasets=`, besides `streaming_split` and `iterator`.
 
-Ray does not document it, so tests/test_ray_contract.py pins it.
+Ray does not document it, so tests/integrations/test_ray_contract.py pins it.
 """
 
 from types import SimpleNamespace

@@ -1,0 +1,169 @@
+"""The command line, on each format."""
+
+import gzip
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from raydl.cli import main
+from testbed.writers import write_tar, write_tfrecord
+from tests.helpers.support import encode, photo, real_data
+
+FILES = [encode(photo(30 + n, 50, n)) for n in range(9)]
+FILES[4] = FILES[4][:-300]
+FILES[7] = encode(photo(), "PNG")[:-300]  # Only decoding all of it shows the damage.
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        code = main(list(map(str, arguments)))
+        output = capsys.readouterr()
+        return code, json.loads(output.out) if "--json" in arguments else output.out + output.err
+
+    return run
+
+
+def write(folder, kind):
+    if kind == "images":
+        for number, file in enumerate(FILES):
+            (folder / f"class {number // 5}").mkdir(exist_ok=True)
+            (folder / f"class {number // 5}/{number}.jpg").write_bytes(file)
+        (folder / "labels.csv").write_text("id,label\n")
+    elif kind == "parquet":
+        images = [{"bytes": file, "path": None} for file in FILES]
+        table = pa.table({"photo": images, "label": [n // 5 for n in range(9)]})
+        pq.write_table(table, folder / "part-0", row_group_size=4)
+    elif kind == "tfrecord":
+        records = [{"image/encoded": (f, "byte"), "image/class/label": (1, "int")} for f in FILES]
+        write_tfrecord(folder / "train-00000-of-00001", records)
+    else:
+        with tarfile.open(folder / f"0.{kind}", "w:gz" if kind == "tgz" else "w") as archive:
+            for number, file in enumerate(FILES):
+                (member := folder / f"{number}.jpg").write_bytes(file)
+                archive.add(member, member.name)
+                member.unlink()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [
+        ("images", "ImageFolder"),
+        ("parquet", "Parquet"),
+        ("tfrecord", "TFRecord"),
+        ("tar", "WebDataset"),
+        ("tgz", "Stream"),
+    ],
+)
+def test_inspect_check_and_preview(run, tmp_path, tmp_path_factory, kind, source):
+    folder = write(tmp_path, kind)
+    code, found = run("inspect", folder, "--json")
+    assert (code, found["source"], found["samples"]) == (0, source, None if kind == "tgz" else 9)
+    assert found["image_sizes"]["height"]["least"] == 30 and found["schema"]
+    assert list(found["classes"].values()) == ([5, 4] if kind in ("images", "parquet") else [])
+    assert f"sources.{source}" in run("inspect", folder)[1]
+
+    code, checked = run("check", folder, "--json")
+    first = min(bad["index"] for bad in checked["bad_samples"])
+    assert (code, checked["samples"]) == (1, 9) and first in (4, 5)  # A stream counts from one.
+    assert [bad["index"] - first for bad in checked["bad_samples"]] == [0, 3]
+    assert "9 samples checked, 2 bad." in run("check", folder, "--threads", 1)[1]
+
+    grid = tmp_path_factory.mktemp("out") / "grid.png"
+    assert run("preview", folder, "-o", grid, "-n", 4)[0] == 0
+    assert Image.open(grid).width == 466
+
+
+def test_a_glob_or_one_image(run, folder):
+    assert run("check", folder / "cat/*.jpg") == (
+        0,
+        "5 samples checked, none bad. Images found: 5 in 'image'.\n",
+    )
+    assert run("inspect", folder / "cat/000.jpg", "--json")[1]["samples"] == 1
+
+
+def test_text_files(run, tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"n": 1}\n{"n": \n{"n": 3}\n'))
+    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(b'{"n": 1}\n' * 50)[:-12])
+    (tmp_path / "c.jsonl.gz").write_bytes(gzip.compress(b'{"n": 1}\n'))
+    code, checked = run("check", tmp_path, "--json")
+    assert code == 1 and checked["bad_samples"][0]["index"] == 2
+    assert [Path(bad["file"]).name[0] for bad in checked["bad_samples"]] == ["a", "b"]
+    assert run("inspect", tmp_path, "--json")[1]["schema"] == {"n": "int64"}
+    code, message = run("preview", tmp_path)
+    assert code == 2 and "no images" in message
+
+
+def test_real_files(run):
+    assert run("check", real_data("images/ordinary"))[0] == 0
+
+
+def test_unusable_input_exits_with_two(run, tmp_path, folder):
+    assert run("inspect", tmp_path / "no", "--json") == (
+        2,
+        {"error": f"{tmp_path}/no does not exist."},
+    )
+    (tmp_path / "data.bin").write_bytes(b"neither this nor that")
+    code, message = run("check", tmp_path)
+    assert code == 2 and "--format" in message
+    assert run("check", tmp_path, "--format", "parquet")[0] == 1
+    assert run("preview", folder, "-o", tmp_path / "no/grid.png")[0] == 2
+    assert run("bench", folder, "--cache", "lots")[0] == 2
+
+
+def test_bench(run, cluster, folder, tmp_path):
+    code, figures = run("bench", folder, "--seconds", 1, "--readers", 1, "--cache", "9MB", "--json")
+    assert code == 0 and figures["samples_per_second"] > 0 and figures["cache_hits"] > 0
+    pq.write_table(pa.table({"ids": [[1], [2, 3]] * 9}), tmp_path / "ragged.parquet")
+    code, text = run("bench", tmp_path, "--seconds", 0.1, "--readers", 0)
+    assert code == 0 and "Throughput" in text and "Advice" in text
+
+
+def test_both_ways_to_start_it():
+    script = shutil.which("raydl", path=Path(sys.executable).parent)
+    for command in ([script], [sys.executable, "-m", "raydl"]):
+        shown = subprocess.run([*command, "--help"], capture_output=True, text=True, check=True)
+        assert all(word in shown.stdout for word in ("inspect", "check", "preview", "exit codes"))
+
+
+def test_no_bad_image_or_file_hides_another(run, tmp_path):
+    good = [{"jpg": FILES[0]}] * 300
+    write_tar(tmp_path / "a.tar", [*good, {"png": FILES[7]}])
+    write_tar(tmp_path / "b.tar", [{"jpg": b"<html>"}])
+    for name in "cd":
+        cut = write_tar(tmp_path / f"{name}.tar", good)
+        cut.write_bytes(cut.read_bytes()[:1000])
+    code, checked = run("check", tmp_path, "--json")
+    assert (code, checked["images"]) == (1, {"jpg": 301, "png": 1})
+    assert [re.search(r"(\w)\.tar", bad["file"])[1] for bad in checked["bad_samples"]] == list(
+        "abcd"
+    )
+    assert run("preview", tmp_path / "b.tar")[0] == 1
+
+
+def test_a_tar_file_of_several_image_formats(run, tmp_path):
+    mixed = write_tar(tmp_path / "0.tar", [{"jpg": FILES[0]}, {"png": encode(photo(), "PNG")}])
+    assert run("preview", mixed, "-o", tmp_path / "grid.png", "--json")[1]["width"] == 466
+    assert run("bench", mixed, "--seconds", 0.05, "--readers", 0)[0] == 0
+    assert run("preview", mixed, "-o", tmp_path / "grid.psd")[0] == 2
+
+
+def test_only_labels_are_counted_as_classes(run, tmp_path):
+    table = pa.table({"label": [[1, 2], [3]], "target": [0.5, 0.7], "city": ["Ås", None]})
+    pq.write_table(table, tmp_path / "0.parquet")
+    assert run("inspect", tmp_path, "--json")[1]["classes"] == {}
+    assert run("inspect", tmp_path, "--json", "--label", "city")[1]["classes"] == {
+        "None": 1,
+        "Ås": 1,
+    }
+    assert [run("inspect", tmp_path, "--label", name)[0] for name in ("label", "nope")] == [2, 2]

@@ -1,0 +1,19 @@
+"""A GPU for machines without one: DALI's CPU operators, and shared memory."""
+
+from raydl.runtime.gpu import Gpu
+from tests.helpers.host_memory import HostMemory
+
+
+class StandInGpu(Gpu):
+    def __init__(self):
+        super().__init__("cpu")
+
+    def backend(self, threads):
+        from raydl.imaging.backends.gpu import GpuBackend
+
+        backend = GpuBackend("cpu", threads)
+        backend._synchronize = lambda: None
+        return backend
+
+    def memory(self):
+        return HostMemory()

@@ -1,0 +1,43 @@
+"""What users saved with a release resumes with the same bytes. These fixtures never change."""
+
+import pytest
+
+from tests.helpers import release_cases
+
+RECORDED = release_cases.recordings()
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    return release_cases.cases(release_cases.unpack(tmp_path_factory.mktemp("release")))
+
+
+def check(build, recordings, per_shard=0):
+    for recording in recordings:
+        with release_cases.make_loader(build, per_shard) as loader:
+            loader.load_state_dict(recording["state"])
+            digests, states = zip(
+                *release_cases.steps_of(loader, len(recording["next"])), strict=True
+            )
+        assert list(digests) == recording["next"]
+        assert states[-1] == recording["later_state"]
+
+
+@pytest.mark.parametrize("name", [name for name in RECORDED if name != "RayDataset"])
+def test_a_released_state_resumes(cases, name):
+    check(cases[name][0], RECORDED[name])
+
+
+@pytest.mark.parametrize(
+    "name", ["RayDataset", "Parquet in lanes", "stream of padded ends", "stream of jsonl, filtered"]
+)
+def test_it_resumes_on_reader_actors(cluster, cases, name):
+    check(cases[name][0], RECORDED[name][-1:], per_shard=2)
+
+
+def test_every_case_is_recorded_and_the_cursors_count_blocks(cases):
+    assert cases.keys() == RECORDED.keys()
+    for name, recordings in RECORDED.items():
+        cursors = [cursor for each in recordings for cursor in each["state"].get("lanes", [])]
+        if name.startswith("stream") and name != "stream of images":
+            assert any(cursor[3:4] > [0] for cursor in cursors), name

@@ -1,0 +1,85 @@
+"""The demo, the package as installed, and the direction of its imports."""
+
+import ast
+import os
+import re
+import shutil
+
+import pytest
+
+from tests.helpers.support import REPOSITORY, run_script
+
+LAYERS = [
+    {"cli", "__main__"},
+    {"loader"},
+    {"display"},
+    {"integrations"},
+    {"runtime"},
+    {"samplers", "sources", "transforms", "collate"},
+    {"batching"},
+    {"order"},
+    {"imaging"},
+    {"formats"},
+    {"storage"},
+    {"batch", "readers"},
+    {"core"},
+    {"errors"},
+]
+
+
+@pytest.mark.slow
+def test_the_demo_learns():
+    output = run_script(None, "-m", "examples.demo", "--epochs", 6, timeout=400)
+    assert float(re.findall(r"validation accuracy ([\d.]+)%", output)[-1]) > 90
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path, folder):
+    run_script(None, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    assert (tmp_path / "site/raydl/py.typed").exists()
+    output = run_script(
+        """
+import sys, raydl
+from raydl import transforms as T
+loader = raydl.Loader(raydl.sources.ImageFolder(sys.argv[1]), global_batch_size=8,
+    transform=[T.Decode(), T.Resize((8, 8))], readers=raydl.Readers(per_shard=0))
+print(raydl.__file__, len(list(loader.iterator())))
+""",
+        folder,
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(tmp_path / "site")},
+    )
+    assert output.split() == [str(tmp_path / "site/raydl/__init__.py"), "4"]
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_point_down():
+    depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
+    root = REPOSITORY / "raydl"
+    for file in set(root.rglob("*.py")) - {root / "__init__.py"}:
+        own = file.relative_to(root).parts[0].removesuffix(".py")
+        assert own in depth, f"{own} belongs to no layer"
+        for top, *rest in imports(file):
+            assert top != "raydl" or depth[rest[0]] >= depth[own], f"{file} imports {rest}"
+
+
+@pytest.mark.parametrize(
+    ("folder", "others"),
+    [
+        ("tests", {"benchmarks"}),
+        ("benchmarks", {"tests"}),
+        ("testbed", {"tests", "benchmarks"}),
+        ("raydl", {"tests", "benchmarks", "testbed", "examples"}),
+    ],
+)
+def test_tests_and_benchmarks_stay_apart(folder, others):
+    for file in (REPOSITORY / folder).rglob("*.py"):
+        assert not others & {top for top, *_ in imports(file)}, file

@@ -1,0 +1,132 @@
+"""The real coordinator and reader actors."""
+
+import gc
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import raydl
+from raydl import samplers, sources
+from raydl import transforms as T
+from tests.helpers.support import (
+    AUGMENT,
+    eventually,
+    global_batches,
+    live_actors,
+    loader,
+    no_actors,
+    rows,
+    run_script,
+    shards,
+    write_photos,
+)
+
+pytestmark = pytest.mark.usefixtures("cluster")
+ONE_READER = raydl.Readers(per_shard=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not divide")
+@pytest.mark.parametrize(("world", "readers"), [(1, 2), (2, 1), (2, 2), (3, 1), (4, 0)])
+def test_the_one_rule(photos, world, readers):
+    transform = [*AUGMENT, T.Normalize(0.4, 0.3)]
+    alone = shards(loader(photos, 8, transform=transform), 1)
+    with loader(photos, 8, transform=transform, readers=raydl.Readers(per_shard=readers)) as made:
+        ranks = made.streaming_split(world)
+        for _ in range(3):
+            assert [len(shard) for shard in ranks] == [4] * world
+            assert list(global_batches(ranks)) == list(global_batches(alone))
+        assert {name: len(pids) for name, pids in live_actors().items()} == {
+            "ReaderShell": world * readers,
+            "Coordinator": 1,
+        }
+    eventually(no_actors)
+
+
+@pytest.mark.parametrize("readers", [0, 1])
+def test_batches_are_the_caller_s(photos, readers):
+    large = [T.Decode(), T.RandomCrop(200, pad_if_needed=True)]  # Large enough to be pooled.
+    expected = loader(photos, 4, transform=large)
+    with loader(photos, 4, transform=large, readers=raydl.Readers(per_shard=readers)) as made:
+        held = []
+        for _ in range(4):
+            for batch, twin in zip(made, expected, strict=True):
+                assert rows(batch) == rows(twin)
+                if batch.step % 3 == 0:
+                    held.append((batch["image"][1:], twin["image"][1:].clone()))
+                else:
+                    batch["image"].zero_(), batch["label"].fill_(9), batch.indices.fill_(0)
+        assert all(view.equal(copy) for view, copy in held)
+
+        made.set_epoch(2), expected.set_epoch(2)  # Jumps and breaks discard what was prefetched.
+        for _ in range(2):
+            assert rows(next(iter(made))) == rows(next(iter(expected)))
+
+
+def test_a_collate_function_s_result_is_writable(photos):
+    def collate(samples):
+        images = torch.stack([sample["image"] for sample in samples])
+        return [images, images.numpy().copy(), images.bfloat16(), {"note": "kept"}]
+
+    with loader(photos, 4, transform=AUGMENT, collate=collate, readers=ONE_READER) as made:
+        tensor, array, halves, note = next(iter(made))
+    assert tensor.equal(next(iter(loader(photos, 4, transform=AUGMENT)))["image"])
+    assert np.array_equal(array, tensor) and halves.equal(tensor.bfloat16())
+    assert array.flags.writeable and note == {"note": "kept"}
+
+
+def test_an_error_arrives_at_its_step_with_its_own_type(tmp_path):
+    write_photos(tmp_path, {"a": 9})
+    (tmp_path / "a/006.jpg").write_bytes(b"<html>")
+    options = {"sampler": samplers.Sequential(), "transform": AUGMENT, "readers": ONE_READER}
+    with loader(sources.ImageFolder(tmp_path), 2, **options) as made:
+        for _ in range(2):
+            steps = []
+            with pytest.raises(raydl.SampleError, match="006.jpg") as caught:
+                steps.extend(batch.step for batch in made)
+            assert steps == [0, 1, 2] and type(caught.value) is raydl.SampleError
+
+
+def test_a_pickled_shard_outlives_its_loader_and_its_peers(photos):
+    made = loader(photos.subset(np.arange(1200) % 26), 2)
+    first, second = (pickle.loads(pickle.dumps(shard)) for shard in made.streaming_split(2))
+    expected = [indices[1] for indices in made.plan()]
+    del made
+    next(iter(first))
+    first.close()
+    assert [batch.indices.item() for batch in second] == expected
+    del second
+    eventually(no_actors)
+
+
+def test_dropping_the_last_reference_ends_the_actors(photos):
+    made = loader(photos, 4, readers=ONE_READER)
+    gc.disable()
+    try:
+        next(iter(made))
+        assert not no_actors()
+        del made
+        eventually(no_actors)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+def test_a_plain_script_starts_its_own_ray_and_survives_a_new_one(folder):
+    output = run_script(
+        """
+import sys, ray, raydl
+from raydl import transforms as T
+loader = raydl.Loader(raydl.sources.ImageFolder(sys.argv[1]), global_batch_size=8,
+    transform=[T.Decode(), T.RandomResizedCrop(8)])
+for _ in range(2):
+    print("seen", [(batch.epoch, len(batch["image"])) for batch in loader], ray.is_initialized())
+    ray.shutdown()
+print("loaded DALI:", "nvidia.dali" in sys.modules)
+""",
+        folder,
+    )
+    assert "seen [(0, 8), (0, 8), (0, 8), (0, 2)] True" in output
+    assert "seen [(1, 8), (1, 8), (1, 8), (1, 2)] True" in output
+    assert "loaded DALI: False" in output

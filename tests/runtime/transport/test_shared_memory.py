@@ -1,0 +1,101 @@
+"""Batches that a reader writes straight into memory that its consumer has mapped."""
+
+import multiprocessing
+import os
+import pickle
+import random
+
+import numpy as np
+import pytest
+
+import raydl
+from raydl import sources
+from raydl.runtime.transport import shared_memory
+from raydl.runtime.transport.shared_memory import (
+    Overflow,
+    Shared,
+    SharedMemoryChannel,
+    SharedMemorySender,
+)
+from tests.helpers.support import loader
+
+SHAPE = (4, 1 << 17)
+
+
+def call(sender, channel, value):
+    lease = channel.lease()
+    travelled = pickle.loads(pickle.dumps(lease))
+    sender.begin(travelled)
+    array = sender.buffers.empty(SHAPE, np.uint8)
+    array[:] = value
+    return lease, *sender.send(travelled, [array])
+
+
+def receive(channel, lease, handle):
+    return channel.receive(lease, [handle])[0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_memory_is_reused_but_never_while_awaited_or_held(seed):
+    chance, sender, channel = random.Random(seed), SharedMemorySender(4), SharedMemoryChannel()
+    awaited, held, names = [], [], set()
+    for value in range(250):
+        awaited.append((value, *call(sender, channel, value)))
+        names.add(awaited[-1][2].name)
+        if chance.random() < 0.05:
+            awaited.clear()
+        if len(awaited) > 2:
+            expected, lease, shared = awaited.pop(0)
+            held.append((expected, receive(channel, lease, shared)[1:, ::1000]))
+        held = [each for each in held if chance.random() < 0.7]
+        assert all((view == expected).all() for expected, view in held)
+    assert len(names) < 50
+
+
+def test_a_hoarder_gets_ordinary_arrays_and_no_descriptor_stays():
+    before = len(os.listdir("/proc/self/fd"))
+    sender, channel = SharedMemorySender(2), SharedMemoryChannel()
+    calls = [call(sender, channel, value) for value in range(40)]
+    assert [type(array) for _, array in calls] == [Shared] * 32 + [Overflow] * 8
+    arrays = [receive(channel, *each) for each in calls]
+    assert "more than 32 arrays" in channel.fallback
+    del sender, channel, calls
+    assert [array.max() for array in arrays] == list(range(40))
+    del arrays
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+def test_with_a_real_reader(cluster, monkeypatch, reachable):
+    mapped, map_it = [], shared_memory._map
+
+    def spy(array):
+        mapped.append(array.name)
+        return map_it(array if reachable else Shared("another", *list(vars(array).values())[1:]))
+
+    monkeypatch.setattr(shared_memory, "_map", spy)
+    source = sources.Function(lambda index: np.full(1 << 20, index, np.uint8), 200)
+    with loader(source, 5, readers=raydl.Readers(per_shard=1)) as made:
+        for batch in made:
+            assert (batch.indices == batch["item"][:, ::999].T).all()
+            batch["item"].zero_()
+        figures = made.metrics()
+        assert figures["restarts"] == 0
+        assert figures["transport"] == ("shared memory" if reachable else "object store")
+        assert ("shared memory is out of reach" in made.stats()) != reachable
+    assert 1 <= len(mapped) <= (8 if reachable else 1)
+
+
+def test_a_forked_child_keeps_its_batch():
+    sender, channel, fork = (
+        SharedMemorySender(4),
+        SharedMemoryChannel(),
+        multiprocessing.get_context("fork"),
+    )
+    array, later = receive(channel, *call(sender, channel, 1)), fork.Event()
+    child = fork.Process(target=lambda own: later.wait() and os._exit(own.max()), args=(array,))
+    child.start()
+    del array
+    names = {call(sender, channel, 2)[1].name for _ in range(9)}
+    later.set(), child.join()
+    assert child.exitcode == 1 and len(names) == 1
