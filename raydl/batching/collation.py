@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from raydl.batching.results import ImageBatch, PaddedBatch, Untouched
-from raydl.batching.stacking import Mismatch, require_alike, stack
+from raydl.batching.stacking import Mismatch, nulls_as_nan, require_alike, stack
 from raydl.core import tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Columns, Jagged, PerSample, rows_of
-from raydl.core.schema import Leaf, Schema
+from raydl.core.schema import Array, Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging.picture import for_user
@@ -30,6 +30,7 @@ class FieldCollator(NamedTuple):
     collate: Callable[[Column, Field, BufferPool], Tree]
     suits: Callable[[Path, object], bool]  # Whether to take a field, given whole samples.
     row_by_row: bool = False  # Whether its results for pieces can simply be joined.
+    keeps_nulls: bool = False
     is_user_code: bool = False
 
 
@@ -43,6 +44,7 @@ class Collation:
         self._by_field, self._everywhere, self.function = by_field, everywhere, function
         self.collators = [own for _, own in by_field] + ([everywhere] if everywhere else [])
         self.runs_user_code = function is not None or any(c.is_user_code for c in self.collators)
+        self.is_of_text = False  # If so, a null among numbers is NaN.
         self._kinds: dict[Path, Leaf] = {}
 
     def only_stacks(self, images: Fields) -> bool:
@@ -83,10 +85,19 @@ class Collation:
 
     def _gather(self, column: Tree, path: Path, work: _Work) -> Tree:
         try:
-            if self.collators and (collator := self._collator_for(path, column)):
+            collator = self._collator_for(path, column) if self.collators else None
+            is_text = self.is_of_text and path and isinstance(column, PerSample)
+            if is_text and not (collator and collator.keeps_nulls):
+                kind = self._kinds.get(_first_items(path))
+                is_list = getattr(kind, "shape", ()) and set(map(type, column.values)) == {
+                    type(None)
+                }
+                column = nulls_as_nan(column, isinstance(kind, Array) and not is_list)
+                collator = collator or self._collator_for(path, column)
+            if collator:
                 return work.run(collator, column, Field(path, self._kinds.get(_first_items(path))))
             if isinstance(column, PerSample):
-                column = _one_level_down(column)
+                column = _one_level_down(column, path)
             if not tree.is_branch(column):
                 return stack(column, work.pool)
         except Mismatch as error:
@@ -106,7 +117,7 @@ class Collation:
             and not (tree.is_branch(column) or isinstance(column, ImageBatch))
         ):
             (value,) = rows_of(column[:1], 1)
-            if not tree.is_branch(value) and self._everywhere.suits(path, value):
+            if self._everywhere.suits(path, value):
                 return self._everywhere
         return None
 
@@ -129,10 +140,13 @@ def _first_items(path: Path) -> Path:
     return (*path[:1], *(0 if isinstance(part, int) else part for part in path[1:]))
 
 
-def _one_level_down(column: PerSample) -> Tree:
+def _one_level_down(column: PerSample, path: Path) -> Tree:
     """A list of dicts as a dict of columns, and likewise for tuples and lists."""
     values = column.values
-    require_alike(values, _outline, "structure", "Keep such a field whole with collate.List().")
+    fix = f"Keep such a field whole with collate={{{tree.dotted(path)!r}: collate.List()}}."
+    require_alike(
+        values, _outline, "structure", fix if path else "Keep the common fields with Select."
+    )
     if not tree.is_branch(values[0]):
         return column
     parts = [PerSample([value[name] for value in values]) for name, _ in tree.children(values[0])]

@@ -1,18 +1,24 @@
 """The default way to collate one field."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from raydl.batching.results import ImageBatch
-from raydl.core import schema
+from raydl.core import exact, schema
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Column, Jagged, PerSample
+from raydl.core.columns import Column, Jagged, PerSample, WithNulls
 from raydl.errors import ArgumentError
 from raydl.imaging.picture import DevicePixels, Picture, Pixels
 
 _UNEVEN = "Collate this field with collate.Padded(), collate.Ragged() or collate.List()."
+_ROUNDED = (
+    "Give fill_null= a value for its nulls, state its type in columns=, or keep it with "
+    "collate.List()."
+)
+_NULLS = "Give fill_null= a value for them, or keep them with collate.List()."
 _NUMBERS = (int, float, np.number, np.bool_)
 
 
@@ -48,20 +54,26 @@ def stack(column: Column | ImageBatch, pool: BufferPool) -> Column | ImageBatch:
 
 def _stack_values(values: Sequence[Any], pool: BufferPool) -> Any:
     if all(isinstance(value, _NUMBERS) for value in values):
-        return widen_integers(np.array(values))
+        try:
+            return widen_integers(exact.as_array(list(values)))
+        except exact.Rounded as error:
+            item = next(
+                n for n, value in enumerate(values) if np.asarray(value).item() == error.value
+            )
+            raise Mismatch(item, f"is beside floats or nulls, and {error}. {_ROUNDED}") from None
     if all(_is_photo(value) for value in values):
         return stack_images([as_pixels(value) for value in values], "NCHW", pool)
     if all(isinstance(value, list) and not value for value in values):
         return PerSample([[] for _ in values])
-    arrays = [numeric(value) for value in values]
+    arrays = _each_numeric(values)
     if any(array is None for array in arrays) and not any(map(_says_numbers, values, arrays)):
         return PerSample([list(value) if isinstance(value, list) else value for value in values])
     for item, array in enumerate(arrays):
         if array is None:
             raise Mismatch(
                 item,
-                f"is {values[item]!r:.60}, but others are numbers. Give it a number, or keep the "
-                "values in a list with collate.List().",
+                f"is {values[item]!r:.60}, but others are numbers. Give it a number, as fill_null= "
+                "does, or keep the values in a list with collate.List().",
             )
     return _stack_arrays(arrays, values, pool)
 
@@ -81,7 +93,8 @@ def _stack_arrays(arrays: list[Any], values: Sequence[Any], pool: BufferPool) ->
         import torch
 
         return torch.stack(arrays)
-    stacked = pool.empty((len(arrays), *arrays[0].shape), common_dtype(arrays, values))
+    arrays = _in_one_dtype(arrays, values)
+    stacked = pool.empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
     return widen_integers(np.stack(arrays, out=stacked))
 
 
@@ -144,7 +157,7 @@ def numeric(value: Any) -> Any:
             return value
     if isinstance(value, (*_NUMBERS, list, np.ndarray)):
         try:
-            array = np.asarray(value)
+            array = exact.as_array(value)
         except ValueError:
             return None
         return array if array.dtype.kind in "biufc" else None
@@ -154,7 +167,7 @@ def numeric(value: Any) -> Any:
 def as_arrays(values: Sequence[Any]) -> list[np.ndarray]:
     """Sequences or images as arrays of one dtype. A null is an empty sequence."""
     values = [[] if value is None else value for value in values]
-    arrays = [numeric(value) for value in values]
+    arrays = _each_numeric(values)
     for item, array in enumerate(arrays):
         if not isinstance(array, np.ndarray) or not array.ndim:
             fixes = {
@@ -164,10 +177,9 @@ def as_arrays(values: Sequence[Any]) -> list[np.ndarray]:
             first = values[item][0] if isinstance(values[item], list) else values[item]
             fix = fixes.get(schema.kind_of(first), "collate.List() takes anything")  # type: ignore[arg-type]
             raise Mismatch(item, f"is {values[item]!r:.60}, not an array of numbers. {fix}.")
-    dtype = common_dtype(arrays, values)
+    arrays = _in_one_dtype(arrays, values)
     rest = next((array.shape[1:] for array in arrays if array.shape != (0,)), ())
-    shaped = (array.reshape(0, *rest) if array.shape == (0,) else array for array in arrays)
-    return [array.astype(dtype, copy=False) for array in shaped]
+    return [array.reshape(0, *rest) if array.shape == (0,) else array for array in arrays]
 
 
 def as_jagged(arrays: list[np.ndarray]) -> Jagged:
@@ -180,14 +192,53 @@ def as_jagged(arrays: list[np.ndarray]) -> Jagged:
     return Jagged.of(np.concatenate(arrays), [len(array) for array in arrays])
 
 
-def common_dtype(arrays: list[np.ndarray], values: Sequence[Any]) -> np.dtype:
+def _each_numeric(values: Sequence[Any]) -> list[Any]:
+    arrays = []
+    for item, value in enumerate(values):
+        if _holds_nulls(value):
+            raise Mismatch(item, f"is {value!r:.60}, with nulls among integers. {_NULLS}")
+        try:
+            arrays.append(numeric(value))
+        except exact.Rounded as error:
+            raise Mismatch(item, f"has floats or nulls too, and {error}. {_ROUNDED}") from None
+    return arrays
+
+
+def _holds_nulls(value: object) -> bool:
+    if not isinstance(value, list) or isinstance(value, WithNulls):
+        return isinstance(value, WithNulls)
+    return bool(value) and isinstance(value[0], list | np.ndarray) and any(map(_holds_nulls, value))
+
+
+def _in_one_dtype(arrays: list[np.ndarray], values: Sequence[Any]) -> list[np.ndarray]:
     # An empty list says nothing about its type, so its neighbours decide.
-    typed = {
-        array.dtype
-        for array, value in zip(arrays, values, strict=True)
-        if array.size or not isinstance(value, list)
-    }
-    return np.result_type(*typed) if typed else np.dtype(np.int64)
+    typed = [
+        a for a, value in zip(arrays, values, strict=True) if a.size or not isinstance(value, list)
+    ]
+    dtype = exact.common_dtype(typed) if typed else np.dtype(np.int64)
+    alike = []
+    for item, array in enumerate(arrays):
+        try:
+            alike.append(array if array.dtype == dtype else exact.astype(array, dtype))
+        except exact.Rounded as error:
+            raise Mismatch(item, f"is beside floats or nulls, and {error}. {_ROUNDED}") from None
+    return alike
+
+
+def nulls_as_nan(column: PerSample, is_numeric: bool) -> PerSample:
+    """For text, which has no types. `is_numeric` decides where a batch holds only nulls."""
+
+    def filled(values: list[Any], is_numeric: bool) -> list[Any]:
+        kinds = set(map(type, values))
+        if list in kinds:
+            return [filled(each, is_numeric) if type(each) is list else each for each in values]
+        others = kinds - {type(None)}
+        are_numbers = all(issubclass(kind, _NUMBERS) for kind in others) if others else is_numeric
+        if others == kinds or not are_numbers:
+            return values
+        return [math.nan if value is None else value for value in values]
+
+    return PerSample(filled(column.values, is_numeric))
 
 
 def widen_integers(column: np.ndarray) -> np.ndarray:

@@ -3,9 +3,11 @@
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 
 from raydl.cli import bench, check, detect, inspect, preview
+from raydl.core.notebook import one_line, printable
 from raydl.errors import DataError, RaydlError, SampleError, TooManyBadSamples
 
 _COMMANDS = {"inspect": inspect, "check": check, "preview": preview, "bench": bench}
@@ -17,16 +19,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     command = _COMMANDS[options.command]
     try:
-        result = command.run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            result = command.run(options)
     except (RaydlError, OSError) as error:
-        print(f"raydl: {error}", file=sys.stderr)
+        _say(str(error))
         if options.json:
             print(json.dumps({"error": str(error)}))
         return 1 if isinstance(error, _BAD_DATA) else 2
     except KeyboardInterrupt:
         return 130
-    print(json.dumps(result, indent=2) if options.json else command.as_text(result))
+    text = json.dumps(result, indent=2) if options.json else printable(command.as_text(result))
+    print(text)
     return 1 if result.get("bad_samples") else 0
+
+
+def _say(message: str) -> None:
+    print(f"raydl: {one_line(message)}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,7 +45,10 @@ def _parser() -> argparse.ArgumentParser:
         about = command.__doc__
         own = commands.add_parser(name, help=about, description=about, epilog=_EXIT_CODES)
         own.add_argument("path", metavar="PATH", help="a file, folder, quoted glob or URI")
-        own.add_argument("--format", choices=detect.FORMATS, help="by default, the files tell")
+        own.add_argument(
+            "--format", choices=detect.FORMATS, help="by default, the files' names decide"
+        )
+        own.add_argument("--delimiter", help="of CSV files; by default it is detected")
         own.add_argument("--json", action="store_true", help="print the result as JSON")
         command.add_arguments(own)
     return parser

@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    found = open_data(options.path, options.format)
+    found = open_data(options.path, options.format, options.delimiter)
     seconds = arguments.number("--seconds", options.seconds, 0)
     with _loader(found, options) as loader, contextlib.redirect_stdout(sys.stderr):  # Ray prints.
         batches = _endless(loader)

@@ -49,10 +49,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> dict[str, Any]:
     threads = arguments.integer("--threads", options.threads, 1)
     try:
-        tallies = _check(open_data(options.path, options.format), threads)
+        tallies = _check(open_data(options.path, options.format, options.delimiter), threads)
     except DataError as error:  # One damaged file must not hide the others.
         format, files = files_at(options.path, options.format)
-        tallies = [tally for file in files for tally in _check_alone(str(file), format, threads)]
+        tallies = [
+            tally
+            for file in files
+            for tally in _check_alone(str(file), format, options.delimiter, threads)
+        ]
         if not any(tally.bad for tally in tallies):  # They only fail to fit together.
             raise error from None
     return {
@@ -69,9 +73,11 @@ def as_text(result: dict[str, Any]) -> str:
     return "\n".join([*bad, f"{verdict} Images found: {images or 'none'}."])
 
 
-def _check_alone(path: str, format: str | None, threads: int) -> list[_Tally]:
+def _check_alone(
+    path: str, format: str | None, delimiter: str | None, threads: int
+) -> list[_Tally]:
     try:
-        return _check(open_data(path, format), threads)
+        return _check(open_data(path, format, delimiter), threads)
     except DataError as error:
         tally = _Tally()
         tally.bad.append(BadSample(0, path, str(error)))

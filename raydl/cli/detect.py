@@ -2,27 +2,30 @@
 
 import contextlib
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from raydl import collate, sources
 from raydl import transforms as T
 from raydl.core import arguments, schema, tree
 from raydl.core.failure import Failure, attempt
-from raydl.errors import ArgumentError
+from raydl.errors import ArgumentError, RaydlWarning
 from raydl.formats import registry
 from raydl.formats.compression import compression_of
-from raydl.formats.image_files import EXTENSIONS
-from raydl.formats.names import format_of
+from raydl.formats.image_files import EXTENSIONS, ImageFileData
 from raydl.imaging.encoded import read_header
 from raydl.order.stream_data import StreamData
-from raydl.sources.base import data_of
+from raydl.sources.base import BuiltInSource, data_of
 from raydl.sources.stream import stream_data
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.listing import File, Listing, list_files
+from raydl.storage.names import format_of
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.stores import Entry, Locator
 
@@ -35,12 +38,10 @@ _IMAGE_NAMES = {"image", "images", "img", "photo", "encoded", *(each[1:] for eac
 class Found:
     """What lies at a path, opened as the source that suits it."""
 
-    def __init__(
-        self, format: str, source: sources.Source | sources.Stream, files: Listing | None = None
-    ) -> None:
+    def __init__(self, format: str, source: sources.Source | sources.Stream) -> None:
         self.format, self.source = format, source
         self.data = stream_data(source) if isinstance(source, sources.Stream) else data_of(source)
-        self.files: Listing = files or self.data.files  # type: ignore[union-attr]
+        self.files: Listing = self.data.files  # type: ignore[union-attr]
 
     @cached_property
     def examples(self) -> list[tree.Tree]:
@@ -91,7 +92,8 @@ def images_in(sample: tree.Tree, known: Collection[str] = ()) -> dict[str, list[
 
 def files_at(path: str, format: str | None) -> tuple[str | None, list[File]]:
     """The format that most bytes are named for, and its files; or all, if none is so named."""
-    files = list_files(path, None, lambda _: True)
+    with warnings.catch_warnings(action="ignore", category=RaydlWarning):  # The source warns.
+        files = list_files(path, None, lambda _: True)
     formats = [_format_by_name(name) for name in files.paths]
     weights: Counter[str | None] = Counter()
     for own, size in zip(formats, files.sizes.tolist(), strict=True):
@@ -101,7 +103,7 @@ def files_at(path: str, format: str | None) -> tuple[str | None, list[File]]:
     return format, [files[number] for number in named or range(len(files))]
 
 
-def open_data(path: str, format: str | None) -> Found:
+def open_data(path: str, format: str | None, delimiter: str | None = None) -> Found:
     format, files = files_at(path, format)
     start = _start(max(files, key=lambda file: file.size or 0))
     format = format or _format_by_content(start)
@@ -113,15 +115,17 @@ def open_data(path: str, format: str | None) -> Found:
         return _images(path, files)
     if format in _INDEXED and not compression_of(start):
         return Found(format, _INDEXED[format](path))
-    return Found(format, sources.Stream(path, shuffle_buffer=0, format=format))
+    return Found(format, sources.Stream(path, shuffle_buffer=0, format=format, delimiter=delimiter))
 
 
 def _images(path: str, files: list[File]) -> Found:
     store, inside = Locator()(path)
     if (found := store.stat(inside)) and found.size is None:
         return Found("images", sources.ImageFolder(path))
-    table = sources.Table({"path": list(map(str, files))}, files={"image": "{path}"})
-    return Found("images", table, Listing.of(store, "", [Entry(f.path, f.size) for f in files]))
+    listing = Listing.of(store, "", [Entry(file.path, file.size) for file in files])
+    return Found(
+        "images", BuiltInSource(ImageFileData(path, listing, np.zeros(len(files), int), 0))
+    )
 
 
 def _is_image(file: bytes) -> bool:

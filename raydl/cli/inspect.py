@@ -12,7 +12,7 @@ from raydl.core import notebook, schema, tree
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
 from raydl.imaging.encoded import read_header
-from raydl.sources.base import summary
+from raydl.sources.base import BuiltInSource, summary
 from raydl.sources.stream import Stream, stream_summary
 
 _LABEL_COLUMNS = ("label", "cls", "class", "target")
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    found = open_data(options.path, options.format)
+    found = open_data(options.path, options.format, options.delimiter)
     source = found.source
     facts: dict[str, Any] = (
         stream_summary(source) if isinstance(source, Stream) else summary(source)
@@ -39,13 +39,14 @@ def run(options: Namespace) -> dict[str, Any]:
         facts["classes"] = classes if len(classes) <= _MOST_CLASSES else {}
     return {
         "format": found.format,
-        "source": type(found.source).__name__,
+        "source": "Table" if type(source) is BuiltInSource else type(source).__name__,
         "samples": facts.get("samples"),
         "files": len(found.files),
         "bytes": int(found.files.sizes.sum()),
         "schema": facts["schema"],
         "classes": facts.get("classes", {}),
         "image_sizes": _image_sizes(found),
+        "skipped": {each.path: each.reason for each in found.files.skipped},
     }
 
 
@@ -67,6 +68,7 @@ def as_text(result: dict[str, Any]) -> str:
             "schema": result["schema"],
             f"{len(result['classes']):,} classes": result["classes"],
             f"sizes of up to {EXAMPLES} images": sizes,
+            "passed over": result["skipped"],
         }
     )
 
@@ -85,7 +87,10 @@ def _classes(found: Found, name: str) -> dict[str, int]:
     values, counts = np.unique(
         labels.astype(str) if labels.dtype == object else labels, return_counts=True
     )
-    return dict(zip(map(str, values.tolist()), counts.tolist(), strict=True))
+    column, names = getattr(found.data, "class_label", None) or (None, [])
+    known = dict(enumerate(names)) if column == name else {}
+    shown = (str(known.get(value, value)) for value in values.tolist())
+    return dict(zip(shown, counts.tolist(), strict=True))
 
 
 def _image_sizes(found: Found) -> dict[str, dict[str, int]]:

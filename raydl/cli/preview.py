@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    found = open_data(options.path, options.format)
+    found = open_data(options.path, options.format, options.delimiter)
     from PIL import Image
 
     if not found.image_fields:

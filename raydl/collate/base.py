@@ -44,6 +44,7 @@ class BuiltInCollator(Collator):
     """It works on whole columns. Called on a list of samples, it is a torch `collate_fn`."""
 
     _row_by_row: ClassVar[bool] = False
+    _keeps_nulls: ClassVar[bool] = False
 
     @abstractmethod
     def _collate(self, column: Column, field: Field, pool: BufferPool) -> Tree: ...
@@ -52,7 +53,7 @@ class BuiltInCollator(Collator):
         return _has_axes(path, value)
 
     def _for_engine(self) -> FieldCollator:
-        return FieldCollator(self._collate, self._suits, self._row_by_row)
+        return FieldCollator(self._collate, self._suits, self._row_by_row, self._keeps_nulls)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         if not len(samples):
@@ -87,7 +88,9 @@ def _for_engine(collator: Collator) -> FieldCollator:
     is_inherited = type(collator).__call__ is BuiltInCollator.__call__
     if isinstance(collator, BuiltInCollator) and is_inherited:
         return collator._for_engine()  # noqa: SLF001
-    return FieldCollator(partial(_call_user_code, collator), _has_axes, is_user_code=True)
+    return FieldCollator(
+        partial(_call_user_code, collator), _has_axes, keeps_nulls=True, is_user_code=True
+    )
 
 
 def _call_user_code(collator: Collator, column: Column, field: Field, pool: BufferPool) -> Tree:
@@ -101,5 +104,7 @@ def _call_user_code(collator: Collator, column: Column, field: Field, pool: Buff
 
 
 def _has_axes(_: Path, value: object) -> bool:
+    if tree.is_branch(value):
+        return False
     kind = value.kind if isinstance(value, Pixels) else schema.kind_of(value)
     return isinstance(kind, schema.Image) or (isinstance(kind, schema.Array) and bool(kind.shape))

@@ -9,7 +9,7 @@ from raydl.collate.base import BuiltInCollator
 from raydl.core import arguments, schema
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, rows_of
-from raydl.core.tree import Fields, Path
+from raydl.core.tree import Fields, Path, is_branch
 from raydl.errors import ArgumentError
 from raydl.imaging.picture import Pixels, channels_first
 
@@ -38,7 +38,8 @@ class Images(BuiltInCollator):
         self._pool = BufferPool(self.buffers)
 
     def _suits(self, path: Path, value: object) -> bool:
-        return bool(_IMAGE.matching(path)) or (isinstance(value, Pixels) and value.is_photo)
+        is_named = bool(_IMAGE.matching(path)) and not is_branch(value)
+        return is_named or (isinstance(value, Pixels) and value.is_photo)
 
     def _collate(self, column: Column, field: Field, pool: BufferPool) -> np.ndarray | ImageBatch:
         values = rows_of(column, len(column))

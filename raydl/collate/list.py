@@ -5,7 +5,7 @@ import numpy as np
 from raydl.batching.collation import Field
 from raydl.batching.stacking import numeric
 from raydl.collate.base import BuiltInCollator
-from raydl.core import tree
+from raydl.core import exact, tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, PerSample, rows_of
 
@@ -17,12 +17,29 @@ class List(BuiltInCollator):
         collate={"boxes": collate.List(), "annotations": collate.List()}
     """
 
+    _keeps_nulls = True
+
+    def _suits(self, path: tree.Path, value: object) -> bool:
+        """Any list but one of records or images, whose fields are collated one by one."""
+        if not isinstance(value, list):
+            return super()._suits(path, value)
+        return not tree.is_branch(value) or _holds_only_bytes(value)
+
     def _collate(self, column: Column, field: Field, pool: BufferPool) -> PerSample:
         return PerSample([tree.map_leaves(value, _own) for value in rows_of(column, len(column))])
 
 
+def _holds_only_bytes(value: object) -> bool:
+    if isinstance(value, list):
+        return all(map(_holds_only_bytes, value))
+    return value is None or isinstance(value, bytes)
+
+
 def _own(_: tree.Path, value: Any) -> Any:
-    array = numeric(value)
+    try:
+        array = numeric(value)
+    except exact.Rounded:
+        array = None
     if array is None:
-        return value
+        return list(value) if isinstance(value, list) else value
     return array.copy() if isinstance(array, np.ndarray) else array.clone()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from raydl.core.notebook import one_line
 from raydl.errors import SampleError, TooManyBadSamples
 
 _FEWEST_JUDGED = 100
@@ -19,7 +20,8 @@ class BadSample:
         return cls(error.index, error.file, error.cause)
 
     def __str__(self) -> str:
-        return f"sample {self.index}{f' ({self.file})' if self.file else ''}: {self.cause}"
+        where = f" ({self.file})" if self.file else ""
+        return one_line(f"sample {self.index}{where}: {self.cause}")
 
 
 class ErrorBudget:

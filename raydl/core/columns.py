@@ -18,6 +18,10 @@ from raydl.core.tree import Sample, Tree
 Row = Sample | Failure
 
 
+class WithNulls(list[Any]):
+    """A stored list of integers or bools with a null among them, which no array can hold."""
+
+
 @dataclass(frozen=True)
 class PerSample:
     """Values that do not stack, such as strings, or whole rows that Python code has made."""

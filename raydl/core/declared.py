@@ -87,7 +87,7 @@ def _conform(value: Any, expected: Any, path: Path) -> Any:
 
 
 def _as_array(value: Any, expected: schema.Array) -> Any:
-    array = schema.cast(value, expected.dtype, exact=True)
+    array = schema.cast(value, expected.dtype, is_exact=True)
     if array.shape == (0,) and len(expected.shape) > 1:  # As `[]` stands for no boxes.
         array = np.reshape(array, (0, *(side or 0 for side in expected.shape[1:])))
     sides = zip(array.shape, expected.shape, strict=False)

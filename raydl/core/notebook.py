@@ -9,7 +9,7 @@ _CELL = 'style="text-align: left; vertical-align: top"'
 
 
 def as_html(title: str, summary: Summary) -> str:
-    return f"<div><strong>{html.escape(title)}</strong>{_table(summary)}</div>"
+    return f"<div><strong>{html.escape(printable(title))}</strong>{_table(summary)}</div>"
 
 
 def as_text(summary: Summary, indent: str = "") -> str:
@@ -34,7 +34,7 @@ def _table(summary: Summary) -> str:
 
 def _rows(summary: Summary) -> list[tuple[str, Summary | str]]:
     rows = [
-        (str(name), _as_cell(value))
+        (one_line(name), _as_cell(value))
         for name, value in summary.items()
         if value is not None and value != {}
     ]
@@ -45,4 +45,15 @@ def _rows(summary: Summary) -> list[tuple[str, Summary | str]]:
 def _as_cell(value: object) -> Summary | str:
     if isinstance(value, Mapping):
         return value
-    return f"{value:,}" if type(value) is int else str(value)
+    return f"{value:,}" if type(value) is int else one_line(value)
+
+
+def one_line(value: object) -> str:
+    return printable(str(value)).replace("\n", "\\n")
+
+
+def printable(text: str) -> str:
+    """With escapes for control characters and for bytes that are not UTF-8, but for line ends."""
+    return "".join(
+        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text
+    )

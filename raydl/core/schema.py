@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raydl.core import arguments, tree
+from raydl.core import arguments, exact, tree
 from raydl.core.tree import Tree
 from raydl.errors import ArgumentTypeError
 
@@ -112,18 +112,23 @@ def dtype_name(dtype: Any) -> str:
     return found.name
 
 
-def cast(value: Any, dtype: str, exact: bool) -> Any:
+def cast(value: Any, dtype: str, is_exact: bool) -> Any:
     """Numbers in another dtype. Raises `ValueError` where an integer type cannot hold one.
 
-    Unless `exact`, fractions are cut off first.
+    Unless `is_exact`, fractions are cut off first, and a float type may round.
     """
-    array = np.asarray(value.detach() if is_tensor(value) else value)
+    try:
+        array = exact.as_array(value.detach() if is_tensor(value) else value)
+        if is_exact and array.dtype.kind in "iu":
+            exact.astype(array, dtype)
+    except exact.Rounded as error:
+        raise ValueError(str(error)) from None
     if array.dtype.kind not in "biufc":
         raise ValueError(f"{value!r:.60} is not made of numbers")
     with np.errstate(invalid="ignore", over="ignore"):
         result = array.astype(dtype, copy=False)
-    if result is not array and result.dtype.kind in ("biu" if exact else "iu"):
-        whole = np.trunc(array) if array.dtype.kind == "f" and not exact else array
+    if result is not array and result.dtype.kind in ("biu" if is_exact else "iu"):
+        whole = np.trunc(array) if array.dtype.kind == "f" and not is_exact else array
         if (wrong := result != whole).any():
             raise ValueError(f"{dtype} cannot hold {array[wrong][0]}")
     return result[()]

@@ -33,7 +33,13 @@ def _sketching(spec: ShardSpec, count: int) -> ShardSpec:
         rows = len(first[0].indices) if first else 0
         part = replace(part, count=max(rows // count, 1), slicing="contiguous")
     return ShardSpec(
-        replace(pipeline, chain=chain, collation=Collation(function=list), meta=()),
+        replace(
+            pipeline,
+            chain=chain,
+            collation=Collation(function=list),
+            meta=(),
+            usual_fields=frozenset(),
+        ),
         Readers(per_shard=0, device="cpu", timeout=spec.readers.timeout),
         replace(spec.rank, part=part),
         use_dali=False,

@@ -16,6 +16,8 @@ from raydl.storage.listing import Listing
 
 
 class ArchiveData(IndexedData):
+    rows_may_differ = True
+
     def __init__(self, name: str, files: Listing, counts: list[int], max_record_bytes: int) -> None:
         self._name = name
         self._max_record_bytes = arguments.integer("max_record_bytes", max_record_bytes, 1)

@@ -1,14 +1,14 @@
 """Arrow tables as columns of NumPy arrays. docs/sources.md lists what each type becomes."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raydl.core import arguments, fingerprint, tree
-from raydl.core.columns import Column, Columns, Jagged, PerSample, rows_of
+from raydl.core import arguments, exact, tree
+from raydl.core.columns import Column, Columns, Jagged, PerSample, WithNulls, rows_of
 from raydl.core.schema import is_tensor
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError, DataError, describe
@@ -23,14 +23,32 @@ class Nulls(NamedTuple):
     as_floats: Collection[Path] = ()
     # Whether one in any other field is NaN in its own row. Otherwise it is an error.
     as_gaps: bool = False
+    in_a_list: bool = False  # There it stays `None`, for `collate.List()`.
 
 
 def to_columns(table: pa.Table, nulls: Nulls) -> Columns:
+    refuse_pickles(table.schema)
     fields = {
         name: _convert(_whole(column), (name,), nulls)
         for name, column in zip(table.schema.names, table.columns, strict=True)
     }
     return Columns(fields, table.num_rows)
+
+
+def refuse_pickles(fields: Iterable[pa.Field], path: Path = ()) -> None:
+    """Where Ray is imported, converting such a value to Python would run whatever it holds."""
+    for field in fields:
+        kind, own = field.type, (*path, field.name)
+        names = [(field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")]
+        while isinstance(kind, pa.BaseExtensionType | pa.DictionaryType):
+            names.append(getattr(kind, "extension_name", ""))
+            kind = kind.value_type if pa.types.is_dictionary(kind) else kind.storage_type
+        if any("pickled_object" in name for name in names):
+            raise DataError(
+                f"Column {tree.dotted(own)!r} holds pickled Python objects, which are never "
+                "loaded. Leave it out with columns=, or store it as an Arrow type."
+            )
+        refuse_pickles(map(kind.field, range(kind.num_fields)), own)
 
 
 def null_paths(table: pa.Table) -> set[Path]:
@@ -70,7 +88,7 @@ def _convert(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
         return _convert_whole_numbers(array, path, nulls)
     if pa.types.is_decimal(kind):
-        return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return _convert_decimals(array, path)
     if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
         counts = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
         return counts.cast(pa.int64()).fill_null(_NOT_A_TIME).to_numpy()
@@ -85,9 +103,22 @@ def _convert(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
             field.name: _convert(child, (*path, field.name), nulls)
             for field, child in zip(kind, array.flatten(), strict=True)
         }
-    if _is_list(kind):
+    if is_list(kind):
         return _convert_list(array, path)
     return PerSample(array.to_pylist())
+
+
+def _convert_decimals(array: pa.Array, path: Path) -> np.ndarray:
+    floats = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False).copy()
+    large = np.flatnonzero(exact.is_large(floats * 4))  # Arrow's own division is not exact.
+    for row, value in zip(large, array.take(large).to_pylist(), strict=True):
+        floats[row] = float(value)
+        if value == int(value) != float(value):
+            raise DataError(
+                f"Column {tree.dotted(path)!r} has decimals, and float64 would round {value}. "
+                "State an integer or string type for it in columns=."
+            )
+    return floats
 
 
 def _convert_whole_numbers(array: pa.Array, path: Path, nulls: Nulls) -> Column:
@@ -97,19 +128,22 @@ def _convert_whole_numbers(array: pa.Array, path: Path, nulls: Nulls) -> Column:
         except pa.ArrowInvalid:
             raise DataError(
                 f"Column {tree.dotted(path)!r} has nulls, and integers too large for the float64 "
-                "that could hold those as NaN. Fill the nulls, or leave the column out."
+                "that could hold those as NaN. Give fill_null= a value for it, or leave it out of "
+                "columns=."
             ) from None
+    elif array.null_count and nulls.in_a_list:
+        return PerSample(array.to_pylist())
     elif array.null_count and nulls.as_gaps:
         return PerSample([math.nan if value is None else value for value in array.to_pylist()])
     elif array.null_count:
         raise DataError(
             f"Column {tree.dotted(path)!r} has nulls among its {array.type} values, which a tensor "
-            "cannot hold. Fill them, store the column as floats, or leave it out."
+            "cannot hold. Give fill_null= a value for it, or a float type in columns=."
         )
     return array.to_numpy(zero_copy_only=False)
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     checks = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
     return any(
         check(kind) for check in (*checks, pa.types.is_list_view, pa.types.is_large_list_view)
@@ -119,7 +153,7 @@ def _is_list(kind: pa.DataType) -> bool:
 def _convert_list(array: pa.Array, path: Path) -> Column:
     """A null list is an empty one."""
     flat = array.flatten()
-    items = _convert(flat, path, Nulls())
+    items = _convert(flat, path, Nulls(in_a_list=True))
     if pa.types.is_fixed_size_list(array.type):
         size = array.type.list_size
         if isinstance(items, np.ndarray) and not array.null_count:
@@ -131,7 +165,10 @@ def _convert_list(array: pa.Array, path: Path) -> Column:
         return Jagged.of(items, lengths)
     values, ends = rows_of(items, len(flat)), np.cumsum(lengths).tolist()
     rows = [values[end - n : end] for end, n in zip(ends, lengths.tolist(), strict=True)]
-    return PerSample(list(map(_stacked_if_even, rows)) if _is_list(flat.type) else rows)
+    if pa.types.is_integer(flat.type) or pa.types.is_boolean(flat.type):
+        dtype = flat.type.to_pandas_dtype()
+        return PerSample([WithNulls(row) if None in row else np.array(row, dtype) for row in rows])
+    return PerSample(list(map(_stacked_if_even, rows)) if is_list(flat.type) else rows)
 
 
 def _stacked_if_even(row: list[Any]) -> Any:
@@ -202,16 +239,6 @@ def common_types(
     return {name: kind for name, kind in types.items() if kind is not None}, conflict
 
 
-def digest_of_numbers(table: pa.Table) -> str:
-    """Of some evenly spaced rows. Strings are left out: they may be paths, and data may move."""
-    rows = np.linspace(0, table.num_rows - 1, min(table.num_rows, 64)).astype(np.int64)
-    numeric = [
-        c for c in table.columns if pa.types.is_integer(c.type) or pa.types.is_floating(c.type)
-    ]
-    values = [column.take(rows).to_numpy().astype(np.float64) for column in numeric]
-    return fingerprint.digest(*map(np.nan_to_num, values))
-
-
 def as_arrow(data: Any) -> pa.Table:
     try:
         if isinstance(data, Mapping):
@@ -220,15 +247,30 @@ def as_arrow(data: Any) -> pa.Table:
             table = pa.Table.from_pandas(data, preserve_index=any(data.index.names))
         else:
             table = pa.table(data)
-    except (pa.ArrowException, TypeError, ValueError) as error:
+    except (pa.ArrowException, ArithmeticError, TypeError, ValueError) as error:
         raise ArgumentError(
             "Table takes an Arrow table, a data frame or a dict of equally long arrays, and got "
             f"{type(data).__name__} ({describe(error)})."
         ) from None
     if len(set(table.column_names)) < table.num_columns:
         raise ArgumentError(f"Column names repeat: {arguments.listed(table.column_names, 40)}.")
+    refuse_pickles(table.schema)
     plain = pa.schema([field.with_type(plain_type(field.type)) for field in table.schema])
     return table.cast(plain).combine_chunks()
+
+
+def array_of(values: Any) -> pa.Array:
+    """Arrow takes every Python integer for an int64."""
+    try:
+        return pa.array(values)
+    except OverflowError:
+        return pa.array(values, _unsigned(pa.infer_type(values)))
+
+
+def _unsigned(kind: pa.DataType) -> pa.DataType:
+    if is_list(kind):
+        return pa.list_(_unsigned(kind.value_type))
+    return pa.uint64() if kind == pa.int64() else kind
 
 
 def _as_array(values: Any) -> pa.Array:
@@ -242,7 +284,7 @@ def _as_array(values: Any) -> pa.Array:
         values = np.stack(arrays)
     values = values.numpy(force=True) if is_tensor(values) else values
     if not isinstance(values, np.ndarray) or values.ndim < 2:
-        return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+        return values if isinstance(values, pa.Array | pa.ChunkedArray) else array_of(values)
     nested = pa.array(values.ravel())
     for size in reversed(values.shape[1:]):
         nested = pa.FixedSizeListArray.from_arrays(nested, size)

@@ -5,27 +5,22 @@ cursor without parsing them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from raydl.core import arguments
 from raydl.core.columns import Row
 from raydl.core.failure import Failure
-from raydl.errors import ArgumentError, ArgumentTypeError, DataError, describe
-from raydl.formats import arrow
+from raydl.errors import DataError, describe
+from raydl.formats import arrow, refining
+from raydl.formats.options import Options
 from raydl.storage.fetcher import Fetcher
-from raydl.storage.listing import File, Listing
+from raydl.storage.listing import Listing
 
-MAX_RECORD_BYTES = 256 << 20
 ROWS_A_BLOCK = 1024
 _BYTES_A_BLOCK = 4 << 20
-
-ColumnsArgument: TypeAlias = Sequence[str] | Mapping[str, pa.DataType | None] | pa.Schema | None
-ColumnTypes = dict[str, pa.DataType | None]  # Each column to read, with its type if one is stated.
 
 
 class Parsed(NamedTuple):
@@ -42,23 +37,13 @@ class Record(NamedTuple):
     raw: Any
 
 
-@dataclass(frozen=True)
-class Options:
-    columns: ColumnTypes | None = None
-    max_record_bytes: int = MAX_RECORD_BYTES
-
-    def check_size(self, file: File, where: str, size: int) -> None:
-        if size > self.max_record_bytes:
-            raise DataError(
-                f"{file}: the record at {where} is larger than max_record_bytes, "
-                f"{self.max_record_bytes:,}. Raise that limit if the file is sound."
-            )
-
-
 class Format(ABC):
     """Some files of one format, and how to read each from start to end."""
 
     runs_user_code = False
+    is_text = rows_may_differ = False  # See `Data`.
+    integer_fields: Sequence[str] = ()
+    unit = "row"  # What the rows' numbers count.
     nulls = arrow.Nulls(as_gaps=True)  # For the blocks that are tables.
     conflict: str | None = None  # How the files' schemas disagree.
 
@@ -66,60 +51,31 @@ class Format(ABC):
         self.files = files
         self.options = options
 
-    @abstractmethod
     def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
-        """Those of one file."""
+        """Those of one file, filtered, filled and typed as the options say."""
+        return (partial(self._refined, block) for block in self._stored_blocks(number, fetcher))
 
+    @abstractmethod
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]: ...
 
-def column_types(columns: ColumnsArgument) -> ColumnTypes | None:
-    if isinstance(columns, pa.Schema):
-        return dict(zip(columns.names, columns.types, strict=True))
-    if not isinstance(columns, Mapping):
-        return None if columns is None else dict.fromkeys(arguments.names("columns", columns))
-    for name, kind in columns.items():
-        if kind is not None and not isinstance(kind, pa.DataType):
-            raise _NoArrowType(
-                f"columns[{name!r}] must be an Arrow type, such as pyarrow.int64(); got {kind!r}."
+    def _refined(self, block: Block) -> Parsed:
+        rows, numbers = block()
+        if self.options.filter is not None and len(numbers):
+            kept = refining.matching(rows, self.options)
+            numbers = [numbers[row] for row in kept]
+            rows = (
+                [rows[row] for row in kept]
+                if isinstance(rows, list)
+                else rows.take(pa.array(kept, pa.int64()))
             )
-    return dict(columns)
+        if not isinstance(rows, list):
+            return Parsed(refining.refine_table(rows, self.options), numbers)
+        if self.options.columns is not None or self.options.fill_null:
+            rows = list(map(partial(_attempt, self._refine_row, self.unit), rows, numbers))
+        return Parsed(rows, numbers)
 
-
-class _NoArrowType(ArgumentError, ArgumentTypeError):
-    """Programs catch it as either."""
-
-
-def choose_columns(wanted: Iterable[str] | None, existing: list[str], place: str) -> list[str]:
-    if wanted is None:
-        return existing
-    if not (names := list(wanted)):
-        raise ArgumentError("columns is empty. Leave it out to read them all.")
-    if missing := [name for name in names if name not in existing]:
-        raise DataError(
-            f"There is no column {arguments.listed(missing)} in {place}. "
-            f"The columns are {arguments.listed(existing, 40)}."
-        )
-    return names
-
-
-def typed_table(table: pa.Table, columns: ColumnTypes | None) -> pa.Table:
-    wanted = columns or dict.fromkeys(table.column_names)
-    try:
-        types = {name: kind or arrow.plain_type(table[name].type) for name, kind in wanted.items()}
-        return pa.table({name: table[name].cast(kind) for name, kind in types.items()})
-    except (pa.ArrowException, KeyError) as error:
-        raise DataError(f"The rows do not fit columns=: {describe(error)}") from None
-
-
-def typed_row(row: Any, columns: ColumnTypes | None) -> Row:
-    if columns is None:
-        return row
-    if missing := [name for name in columns if name not in row]:
-        lacks = f"it lacks {arguments.listed(missing)}, and has {arguments.listed(row)}"
-        return Failure(DataError(lacks))
-    if stated := {name: kind for name, kind in columns.items() if kind is not None}:
-        table = typed_table(pa.table({name: [row[name]] for name in stated}), stated)
-        row = row | arrow.to_columns(table, arrow.Nulls()).rows()[0]
-    return {name: row[name] for name in columns}
+    def _refine_row(self, row: Row) -> Row:
+        return refining.refine_row(row, self.options)
 
 
 def in_blocks(
@@ -138,10 +94,15 @@ def in_blocks(
 
 
 def one_by_one(parse: Callable[[Any], Row], unit: str) -> Callable[[list[Record]], Parsed]:
-    def attempt(record: Record) -> Row:
-        try:
-            return parse(record.raw)
-        except Exception as error:
-            return Failure(DataError(f"{unit} {record.number}: {describe(error)}"))
+    def parse_all(records: list[Record]) -> Parsed:
+        rows = [_attempt(parse, unit, record.raw, record.number) for record in records]
+        return Parsed(rows, [record.number for record in records])
 
-    return lambda records: Parsed(list(map(attempt, records)), [each.number for each in records])
+    return parse_all
+
+
+def _attempt(parse: Callable[[Any], Row], unit: str, raw: object, number: int) -> Row:
+    try:
+        return raw if isinstance(raw, Failure) else parse(raw)
+    except Exception as error:
+        return Failure(DataError(f"{unit} {number}: {describe(error)}"))

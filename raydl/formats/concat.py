@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from raydl.core import arguments, columns, schema
+from raydl.core import arguments, columns, exact, schema
 from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
 from raydl.core.schema import Schema
@@ -20,6 +20,8 @@ class ConcatData(IndexedData):
         self._parts = parts
         self._starts = np.cumsum([0, *map(len, parts)])
         self.is_chunked = any(part.is_chunked for part in parts)
+        self.is_text = any(part.is_text for part in parts)
+        self.rows_may_differ = all(part.rows_may_differ for part in parts)
         self.decoded_bytes = sum(part.decoded_bytes for part in parts)
 
     def __len__(self) -> int:
@@ -31,11 +33,20 @@ class ConcatData(IndexedData):
     def stored_column(self, name: str) -> np.ndarray:
         if name == "domain":
             return np.repeat(np.arange(len(self._parts)), np.diff(self._starts))
-        return np.concatenate([part.column(name) for part in self._parts if len(part)])
+        parts = [part.column(name) for part in self._parts if len(part)]
+        try:
+            dtype = exact.common_dtype(parts)
+            return np.concatenate([exact.astype(part, dtype) for part in parts])
+        except exact.Rounded:
+            return np.concatenate([part.astype(object) for part in parts])
 
     def fingerprint(self) -> str:
         parts = ", ".join(f"{len(part)} of {part.fingerprint()}" for part in self._parts)
         return f"Concat({parts})"
+
+    def content(self) -> str | None:
+        contents = [part.content() for part in self._parts]
+        return ", ".join(map(str, contents)) if any(contents) else None
 
     def local_paths(self) -> list[str]:
         return [path for part in self._parts for path in part.local_paths()]

@@ -1,241 +1,258 @@
-"""CSV as people save it. Python's parser is used because it knows the line of every row."""
+"""CSV as people save it: the columns' types, and cells as values of those."""
 
 import contextlib
-import csv
 import itertools
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
-from raydl.core import arguments
+from raydl.core import exact
+from raydl.core.columns import Row
 from raydl.core.failure import Failure
-from raydl.errors import DataError, warn
-from raydl.formats import arrow
-from raydl.formats.blocks import (
-    ROWS_A_BLOCK,
-    Block,
-    Format,
-    Options,
-    Parsed,
-    Record,
-    choose_columns,
-    in_blocks,
-)
+from raydl.errors import DataError
+from raydl.formats import arrow, refining
+from raydl.formats.blocks import ROWS_A_BLOCK, Block, Format, Parsed, Record, in_blocks
+from raydl.formats.csv_layout import NULLS
+from raydl.formats.csv_sheet import Sheet
 from raydl.formats.opening import open_plain
-from raydl.formats.text import lines, require_utf8
+from raydl.formats.options import Options, choose_columns
+from raydl.formats.text import require_utf8
 from raydl.storage.fetcher import Fetcher
-from raydl.storage.listing import File, Listing
+from raydl.storage.listing import Listing
 from raydl.storage.retries import RetryPolicy
 
-_LINES_SNIFFED = 60
-_NULLS = {"", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "NaN", "nan", "\\N"}
-_CODE = re.compile(r"[+-]?0\d+|\+\d+|-?\d{19,}")  # Postcodes and the like are not numbers.
-_NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?\s*")
+# Postcodes, phone numbers and the like are not numbers.
+_CODE = re.compile(r"(?m)^([+-]?0(\d+|[xX]\w+)|\+\d+)$")
+_LONG = re.compile(r"-?\d{19,}")
+_INTEGER = re.compile(r"[+-]?\d+")
 _THOUSANDS = re.compile(r"-?\d{1,3}([,. '\u00a0\u202f]\d{3})+([.,]\d+)?")
+_MAY_BE_THOUSANDS = re.compile(r"(?m)^-?[1-9]\d{0,2}\.\d{3}$")
+_DECIMAL_POINT = re.compile(r"-?\d*\.\d+([eE][+-]?\d+)?")
+
+
+class _Column(NamedTuple):
+    kind: pa.DataType
+    is_stated: bool
+    is_filled: bool
 
 
 class CsvFormat(Format):
+    """Types come from `columns`, or else from the first rows of the first file."""
+
+    is_text = True
+    unit = "line"
+
     def __init__(self, files: Listing, options: Options) -> None:
         super().__init__(files, options)
+        file = files[int(np.argmax(files.sizes > 0))]
         with contextlib.closing(Fetcher(RetryPolicy(3))) as fetcher:
-            self._types = _column_types(files[int(np.argmax(files.sizes > 0))], fetcher, options)
+            sheet = Sheet(open_plain(file, fetcher), file, options)
+            head = itertools.islice(sheet.records, ROWS_A_BLOCK)
+            rows = [  # The start of a long cell shows its type.
+                record._replace(raw=[cell[:1000] for cell in record.raw])
+                for record in head
+                if _fits(record.raw, sheet.names)
+            ]
+            sheet.close()
+        existing = [name for name in sheet.names if name]
+        if not (names := choose_columns(options.columns, existing, str(file))):
+            raise DataError(f"{file} has no header.")
+        refining.check_fills(options, names)
+        names += [name for name in existing if name not in names and options.needs(name)]
+        self._has_points = _shows_decimal_points([cell.strip() for row in rows for cell in row.raw])
+        self._columns = {name: self._infer(sheet, name, rows) for name in names}
+        self.integer_fields = [n for n, c in self._columns.items() if pa.types.is_integer(c.kind)]
 
-    def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
         file = self.files[number]
-        sheet = _Sheet(open_plain(file, fetcher), file, self.options)
+        sheet = Sheet(open_plain(file, fetcher), file, self.options)
         if sheet.names:
-            choose_columns(self._types, sheet.names, str(file))
-        return in_blocks(sheet.records, partial(_parse, sheet, self._types))
+            choose_columns(self._columns, sheet.names, str(file))
+        return in_blocks(sheet.records, partial(self._parse, sheet))
 
+    def _refine_row(self, row: Row) -> Row:
+        """It has its types already."""
+        names = self.options.columns and dict.fromkeys(self.options.columns)
+        return refining.refine_row(row, Options(names, fill_null=self.options.fill_null))
 
-class _Sheet:
-    """A file's header, and the records below it."""
-
-    def __init__(self, plain: Any, file: File, options: Options) -> None:
-        csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes, 2**31 - 1)))
-        text = lines(plain, file, options)
-        head = list(itertools.islice(text, _LINES_SNIFFED))
-        self.file = file
-        self.delimiter, width = _sniff(head)
-        self.records = self._records(itertools.chain(head, text))
-        self.names: list[str] = []
-        for titles, record in enumerate(self.records):
-            cells = [cell.strip() for cell in record.raw]
-            # A title is narrower than the table, even where it is padded with delimiters.
-            named = sum(map(bool, cells)) + (not cells[0])  # pandas leaves its index unnamed.
-            if named >= min(width, 2) and 2 * named >= width and len(cells) >= width:
-                self.names = self._checked(cells, record.number, titles > 0)
-                break
-
-    def _records(self, text: Iterable[str]) -> Iterator[Record]:
-        reader, line = (
-            csv.reader(text, delimiter=self.delimiter, strict=True, skipinitialspace=True),
-            1,
+    def _infer(self, sheet: Sheet, name: str, rows: list[Record]) -> _Column:
+        stated, fill = (
+            (self.options.columns or {}).get(name),
+            (self.options.fill_null or {}).get(name),
         )
+        if stated is not None:
+            return _Column(stated, True, fill is not None)
+        cells = [cell.strip() for cell in _cells(sheet, name, rows)]
+        column = _Column(_type_of(sheet, name, rows, cells, fill), False, fill is not None)
+        if pa.types.is_floating(column.kind):  # Said now, since every such row would be bad.
+            for record, cell in zip(rows, cells, strict=True):
+                if doubt := self._doubt(cell, column.kind, sheet.delimiter, cells):
+                    raise DataError(f"{sheet.file}, line {record.number}: column {name!r} {doubt}.")
+        return column
+
+    def _parse(self, sheet: Sheet, records: list[Record]) -> Parsed:
+        bad = {
+            record.number: f"it has {len(record.raw)} cells, but the header has {len(sheet.names)}"
+            for record in records
+            if len(record.raw) != len(sheet.names) and not _fits(record.raw, sheet.names)
+        }
+        whole = [record for record in records if record.number not in bad]
+        fractions: dict[int, dict[str, float]] = {}
+        columns = {name: self._column(sheet, name, whole, bad, fractions) for name in self._columns}
+        numbers = [record.number for record in records]
+        if not (bad or fractions):
+            return Parsed(pa.table(columns), numbers)
+        # As rows, each value keeps a type of its own. A null that is to be filled stays one.
+        nulls = arrow.Nulls(as_gaps=True)
+        parsed = arrow.to_columns(pa.table(columns), nulls).rows()
+        good = {r.number: dict(cast(dict, row)) for r, row in zip(whole, parsed, strict=True)}
+        for name in self.options.fill_null or ():
+            for row in np.flatnonzero(columns[name].is_null().to_numpy(zero_copy_only=False)):
+                good[whole[row].number][name] = None
+        for number, values in fractions.items():
+            good[number] |= values
+        rows = [Failure(DataError(f"line {n}: {bad[n]}")) if n in bad else good[n] for n in numbers]
+        return Parsed(rows, numbers)
+
+    def _column(
+        self,
+        sheet: Sheet,
+        name: str,
+        records: list[Record],
+        bad: dict[int, str],
+        fractions: dict[int, dict[str, float]],
+    ) -> pa.Array:
+        """A cell that does not fit is noted by its line, and a null stands in for it."""
+        column, cells = self._columns[name], _cells(sheet, name, records)
+        with contextlib.suppress(ValueError):
+            return self._convert(cells, column, sheet.delimiter, cells)
+        usable = list(cells)
+        for row, (record, cell) in enumerate(zip(records, cells, strict=True)):
+            try:
+                self._convert([cell], column, sheet.delimiter, cells)
+                continue
+            except ValueError as error:
+                usable[row], problem = "", str(error)
+            if pa.types.is_integer(column.kind) and not _INTEGER.fullmatch(cell.strip()):
+                with contextlib.suppress(ValueError):
+                    wider = column._replace(kind=pa.float64())
+                    (value,) = self._convert([cell], wider, sheet.delimiter, cells).to_pylist()
+                    fractions.setdefault(record.number, {})[name] = value
+                    continue
+            bad.setdefault(record.number, f"column {name!r} {problem}")
+        return self._convert(usable, column, sheet.delimiter, cells)
+
+    def _convert(
+        self, cells: list[str], column: _Column, delimiter: str, block: list[str]
+    ) -> pa.Array:
+        """Raises `ValueError` with the end of a sentence about the column."""
         try:
-            for cells in reader:
-                if size := len("".join(cells).strip()):
-                    yield Record(line, size, cells)
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise DataError(
-                f"{self.file}: the quotes from line {line} on do not pair up ({error})."
+            require_utf8("".join(cells))
+        except DataError:
+            raise ValueError("holds text that is not UTF-8. Save the file as UTF-8") from None
+        kind = column.kind
+        if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+            return pa.array([cell or None for cell in cells] if column.is_filled else cells, kind)
+        cells = list(map(str.strip, cells))
+        text = "\n".join(cells)
+        if not column.is_stated and (code := _CODE.search(text)):
+            raise ValueError(
+                f"holds {code[0]!r:.40}, which is no plain number; columns= can state its type"
+            )
+        try:
+            array = _cast(cells, kind, delimiter)
+        except pa.ArrowException:
+            raise ValueError(
+                f"holds {cells[0]!r:.40}, not {kind}; columns= can state another type"
             ) from None
+        if pa.types.is_floating(kind):
+            doubtful = exact.is_large(array.to_numpy(zero_copy_only=False)).any()
+            if doubtful or (
+                delimiter == ";" and not column.is_stated and _MAY_BE_THOUSANDS.search(text)
+            ):
+                context = None if column.is_stated else block
+                for doubt in filter(
+                    None, (self._doubt(c, kind, delimiter, context) for c in cells)
+                ):
+                    raise ValueError(doubt)
+        return array
 
-    def _checked(self, names: list[str], line: int, below_title: bool) -> list[str]:
-        try:
-            require_utf8("".join(names))
-        except DataError as error:
-            raise DataError(f"{self.file}, line {line}: {error}.") from None
-        named = [name for name in names if name]
-        if len(set(named)) < len(named):
-            raise DataError(
-                f"{self.file}: the header on line {line} repeats a name: {arguments.listed(names)}."
+    def _doubt(
+        self, cell: str, kind: pa.DataType, delimiter: str, others: list[str] | None
+    ) -> str | None:
+        """Why a float may not be what the cell means."""
+        if _INTEGER.fullmatch(cell) and int(cell) != kind.to_pandas_dtype()(cell).item():
+            return (
+                f"holds {cell:.40}, which {kind} would round. If that type is due to gaps, use "
+                "fill_null=; or state another in columns="
             )
-        numbers = [name for name in named if _NUMBER.fullmatch(name)]
-        counted = numbers == list(map(str, range(len(numbers))))  # As pandas names columns.
-        if not counted and (numbers == named or below_title):
-            raise DataError(
-                f"{self.file} has no header as wide as its rows: line {line} holds numbers."
-            )
-        return names
-
-
-def _sniff(head: list[str]) -> tuple[str, int]:
-    """The delimiter that gives the most rows one width, and that width."""
-
-    def fit(delimiter: str) -> tuple[int, int]:
-        rows = [cells for cells in csv.reader(head, delimiter=delimiter) if "".join(cells).strip()]
-        widths = Counter(len(cells) for cells in rows if len(cells) > 1)
-        width, count = max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
+        if others is None or delimiter != ";" or not _MAY_BE_THOUSANDS.fullmatch(cell):
+            return None
+        has_points = self._has_points or _shows_decimal_points(list(map(str.strip, others)))
+        if has_points and not any("," in other for other in others):
+            return None
         return (
-            (count, width)
-            if 2 * count > len(rows) or (count > 1 and len(rows[-1]) == width)
-            else (0, 1)
+            f"holds {cell!r}. Between semicolons, is the point a thousands mark? If so, remove it. "
+            "If it is a decimal point, state the column's type in columns="
         )
 
-    # Commas come last: they also stand in decimals and in prose.
-    delimiter = max("\t;|,", key=lambda each: fit(each)[0])
-    if not fit(delimiter)[0]:
-        return ",", 1
-    # Delimiters at the ends of rows make no further column.
-    rows = (
-        cells for cells in csv.reader(head, delimiter=delimiter) if len(cells) == fit(delimiter)[1]
-    )
-    return delimiter, max(
-        n for cells in rows for n, cell in enumerate(["x", *cells]) if cell.strip()
-    )
+
+def _cells(sheet: Sheet, name: str, records: list[Record]) -> list[str]:
+    number = sheet.names.index(name)
+    cells = [record.raw[number] for record in records]
+    return [cell.lstrip(" ") for cell in cells] if any(sheet.spaced[number : number + 1]) else cells
 
 
-def _column_types(file: File, fetcher: Fetcher, options: Options) -> dict[str, Any]:
-    """Those that the user stated, and for the rest what the first rows show."""
-    sheet = _Sheet(open_plain(file, fetcher), file, options)
-    stated = options.columns or {}
-    names = choose_columns(options.columns, [name for name in sheet.names if name], str(file))
-    rows = [r for r in itertools.islice(sheet.records, ROWS_A_BLOCK) if _fits(r.raw, sheet.names)]
-    if not names:
-        raise DataError(f"{file} has no header.")
-    return {name: stated.get(name) or _infer(sheet, name, rows) for name in names}
-
-
-def _infer(sheet: _Sheet, name: str, rows: list[Record]) -> Any:
-    column = sheet.names.index(name)
-    cells = [row.raw[column].strip() for row in rows]
-    values = [cell for cell in cells if cell not in _NULLS]
-    if not values or any(map(_CODE.fullmatch, values)):
+def _type_of(
+    sheet: Sheet, name: str, rows: list[Record], cells: list[str], fill: object
+) -> pa.DataType:
+    values = [cell for cell in cells if cell not in NULLS]
+    has_gaps = len(values) < len(cells) and fill is None
+    if not values and isinstance(fill, int | float):
+        return pa.scalar(fill).type
+    if not values or any(_CODE.fullmatch(value) or _LONG.fullmatch(value) for value in values):
         return pa.large_string()
     if {value.lower() for value in values} <= {"true", "false"}:
-        return pa.bool_() if len(values) == len(cells) else pa.large_string()
+        return pa.large_string() if has_gaps else pa.bool_()
     words = {value for value in set(values) if not _reads_as(value, pa.float64(), sheet.delimiter)}
     odd = [row for row, cell in zip(rows, cells, strict=True) if cell in words]
     is_second_header = odd == rows[:1] and len(values) > 2
     if is_second_header or (words and all(map(_THOUSANDS.fullmatch, words))):
+        (first,) = _cells(sheet, name, odd[:1])
         raise DataError(
-            f"{sheet.file}, line {odd[0].number}: column {name!r} holds {odd[0].raw[column]!r}, "
+            f"{sheet.file}, line {odd[0].number}: column {name!r} holds {first!r}, "
             "which may be a header or have thousands separators. Mend it, or state the "
             "column's type in columns=."
         )
     if 2 * len(odd) >= len(values):  # Fewer words among numbers are malformed rows.
         return pa.large_string()
-    whole = all(_reads_as(cell, pa.int64(), sheet.delimiter) for cell in set(cells) - words)
-    return pa.int64() if whole else pa.float64()
+    is_whole = all(_reads_as(cell, pa.int64(), sheet.delimiter) for cell in set(values) - words)
+    return pa.int64() if is_whole and not has_gaps and not isinstance(fill, float) else pa.float64()
 
 
-def _reads_as(cell: str, kind: Any, delimiter: str) -> bool:
+def _reads_as(cell: str, kind: pa.DataType, delimiter: str) -> bool:
     try:
-        _convert([cell], kind, delimiter)
-    except (ValueError, DataError):
+        _cast([cell], kind, delimiter)
+    except ValueError:
         return False
     return True
 
 
-def _convert(cells: Sequence[str], kind: Any, delimiter: str) -> Any:
-    require_utf8("".join(cells))
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        return pa.array(cells, kind)
-    stripped = [None if cell in _NULLS else cell for cell in map(str.strip, cells)]
+def _cast(cells: Sequence[str], kind: pa.DataType, delimiter: str) -> pa.Array:
+    values = [None if cell in NULLS else cell for cell in cells]
     if delimiter == ";":  # Where semicolons part the cells, commas are decimal points.
-        stripped = [cell and cell.replace(",", ".") for cell in stripped]
-    array = pa.array(stripped, pa.string()).cast(kind)
-    if array.null_count and (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
-        raise ValueError("it is empty")
-    return array
+        values = [cell and cell.replace(",", ".") for cell in values]
+    return pa.array(values, pa.string()).cast(kind)
+
+
+def _shows_decimal_points(cells: list[str]) -> bool:
+    return any(_DECIMAL_POINT.fullmatch(c) and not _MAY_BE_THOUSANDS.fullmatch(c) for c in cells)
 
 
 def _fits(cells: list[str], names: list[str]) -> bool:
     """Spreadsheets may add empty cells at the end of a row, or of the header."""
     return not any(names[len(cells) :]) and not "".join(cells[len(names) :]).strip()
-
-
-def _parse(sheet: _Sheet, types: dict[str, Any], records: list[Record]) -> Parsed:
-    bad = {
-        record.number: f"it has {len(record.raw)} cells, but the header has {len(sheet.names)}"
-        for record in records
-        if len(record.raw) != len(sheet.names) and not _fits(record.raw, sheet.names)
-    }
-    whole = [record for record in records if record.number not in bad]
-    columns = {name: _column(sheet, name, kind, whole, bad) for name, kind in types.items()}
-    numbers = [record.number for record in records]
-    if not bad:
-        return Parsed(pa.table(columns), numbers)
-    good = dict(
-        zip(
-            (r.number for r in whole),
-            arrow.to_columns(pa.table(columns), arrow.Nulls()).rows(),
-            strict=True,
-        )
-    )
-    return Parsed(
-        [Failure(DataError(f"line {n}: {bad[n]}")) if n in bad else good[n] for n in numbers],
-        numbers,
-    )
-
-
-def _column(sheet: _Sheet, name: str, kind: Any, records: list[Record], bad: dict[int, str]) -> Any:
-    """A cell that does not fit makes its line a bad one, and a placeholder stands in for it."""
-    column = sheet.names.index(name)
-    cells = [record.raw[column] for record in records]
-    with contextlib.suppress(ValueError, DataError):
-        return _convert(cells, kind, sheet.delimiter)
-    misfits = [row for row, cell in enumerate(cells) if not _reads_as(cell, kind, sheet.delimiter)]
-    if pa.types.is_integer(kind):
-        fractions = [row for row in misfits if _reads_as(cells[row], pa.float64(), sheet.delimiter)]
-        if fractions:
-            warn(
-                f"{sheet.file}, line {records[fractions[0]].number}: column {name!r} began as "
-                f"integers, but holds {cells[fractions[0]]!r}. Batches near it have floats; "
-                "columns= with pyarrow.float64() would keep one dtype."
-            )
-            return _column(sheet, name, pa.float64(), records, bad)
-    for row in misfits:
-        problem = f"{cells[row]!r:.40}, not {kind}; columns= can state another type"
-        if pa.types.is_large_string(kind) or pa.types.is_string(kind):
-            problem = "text that is not UTF-8. Save the file as UTF-8"
-        bad.setdefault(records[row].number, f"column {name!r} holds {problem}")
-        cells[row] = "1970-01-01" if pa.types.is_temporal(kind) else "0"
-    return _convert(cells, kind, sheet.delimiter)

@@ -8,8 +8,9 @@ from functools import partial
 import pyarrow as pa
 
 from raydl.core import tree
-from raydl.formats.blocks import Block, Format, Options, Parsed, typed_row, typed_table
+from raydl.formats.blocks import Block, Format, Parsed
 from raydl.formats.opening import open_plain
+from raydl.formats.options import Options
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import Listing
 
@@ -25,15 +26,12 @@ class CustomFormat(Format):
         super().__init__(files, options)
         self.parse = parse
 
-    def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
-        count, columns = 0, self.options.columns
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+        count = 0
         parsed = self.parse(open_plain(self.files[number], fetcher))
         for is_table, run in itertools.groupby(parsed, _is_table):
             while items := list(itertools.islice(run, 1 if is_table else _ROWS_A_BLOCK)):
-                if is_table:
-                    rows = typed_table(pa.table(items[0]), columns)
-                else:
-                    rows = [typed_row(tree.as_sample(item), columns) for item in items]
+                rows = pa.table(items[0]) if is_table else list(map(tree.as_sample, items))
                 yield partial(Parsed, rows, range(count, count + len(rows)))
                 count += len(rows)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 
-from raydl.core import arguments, schema
-from raydl.core.columns import Columns
+from raydl.core import arguments, exact, schema
+from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import derive
 from raydl.core.schema import Schema
@@ -19,11 +20,15 @@ from raydl.formats.chunks import Chunks
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 
+ROWS_FOR_AN_EXAMPLE = 16
 _TRIES_FOR_AN_EXAMPLE = 8
 
 
 class Data(ABC):
     conflict: str | None = None  # How its files disagree, unless some step reconciles them.
+    unit = "sample"  # What an error's index counts.
+    is_text = False  # Whether each value has a type of its own, as in JSON.
+    rows_may_differ = False  # Whether nothing makes its samples have the same fields.
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -31,7 +36,15 @@ class Data(ABC):
 
     @abstractmethod
     def example(self) -> Sample | None:
-        """The first good sample. Bad ones are reported when their turn comes."""
+        """A typical good sample from the start. Bad ones are reported when their turn comes."""
+
+    def content(self) -> str | None:
+        """What else tells this data from other data. States of format 1 do not hold it."""
+        return None
+
+    def integer_fields(self) -> Sequence[str]:
+        """Of text: those that its first rows show to be integers."""
+        return ()
 
     def schema(self) -> Schema | None:
         """`None` if it cannot be told."""
@@ -85,6 +98,11 @@ class IndexedData(Data):
         return as_column(values)
 
     def example(self) -> Sample | None:
+        if self.rows_may_differ:
+            first = np.arange(min(len(self), ROWS_FOR_AN_EXAMPLE))
+            with closing(ReadContext(retries=RetryPolicy(0))) as context, suppress(StorageError):
+                return typical(self.read(first, derive(0, first), context).rows())
+            return None
         for index in range(min(len(self), _TRIES_FOR_AN_EXAMPLE)):
             try:
                 with closing(ReadContext(retries=RetryPolicy(0))) as context:
@@ -107,12 +125,31 @@ class IndexedData(Data):
         return samples
 
 
+def typical(rows: Sequence[Row]) -> Sample | None:
+    """One with the commonest fields, whose nulls are filled from the others."""
+    good = [row for row in rows if not isinstance(row, Failure)]
+    records = [row for row in good if isinstance(row, dict)]
+    if not records:
+        return good[0] if good else None
+    counts = Counter(map(frozenset, records))
+    best = max(records, key=lambda row: (counts[frozenset(row)], len(row)))
+
+    def filled(name: str) -> object:
+        values = [row[name] for row in (best, *records) if row.get(name) is not None]
+        return (
+            typical(values) if values and isinstance(values[0], dict) else next(iter(values), None)
+        )
+
+    return {name: filled(name) for name in best}
+
+
 def as_column(values: Sequence[object]) -> np.ndarray:
     """Numbers and equal arrays stack; anything else gives an array of objects."""
     kinds = {schema.kind_of(value) for value in values}
     shapes = {kind.shape if isinstance(kind, schema.Array) else None for kind in kinds}
     if len(shapes) == 1 and None not in shapes:
-        return np.array([np.asarray(value) for value in values])
+        with suppress(exact.Rounded):
+            return exact.as_array([exact.as_array(value) for value in values])  # type: ignore[arg-type]
     return np.fromiter(values, object, len(values))
 
 

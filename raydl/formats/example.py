@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydl.core import arguments
+from raydl.core import arguments, exact
 from raydl.errors import ArgumentTypeError, DataError
-from raydl.formats.blocks import ColumnTypes
+from raydl.formats.options import ColumnTypes, Options
 
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _TEXT_TYPES = {pa.string().id, pa.large_string().id}
@@ -25,26 +25,37 @@ def check_types(columns: ColumnTypes | None) -> None:
             )
 
 
-def parse(data: bytes, columns: ColumnTypes | None) -> dict[str, object]:
+def parse(data: bytes, options: Options) -> dict[str, object]:
     message = _message_class().FromString(data)
     features, lists = message.context.feature, message.feature_lists.feature_list
-    sample = {}
-    for name in sorted([*features, *lists]) if columns is None else columns:
+    columns, fills, sample = options.columns, options.fill_null or {}, {}
+    names = sorted({*features, *lists, *fills}) if columns is None else list(columns)
+    if columns and options.filter is not None:
+        names += [name for name in features if name not in columns and options.may_filter_on(name)]
+    for name in names:
         if name in lists:
             values: Any = [_values(feature) for feature in lists[name].feature]
             shapes = {getattr(step, "shape", None) for step in values}
             values = np.stack(values) if len(shapes) == 1 and None not in shapes else values
+        elif name in fills and not (name in features and len(_values(features[name]))):
+            values = _as_feature(fills[name])
         elif name in features:
             values = _values(features[name])
         else:
             existing = arguments.listed(sorted([*features, *lists]), 40)
             raise DataError(f"it has no feature {name!r}, only {existing}")
-        kind = columns and columns[name]
+        kind = columns.get(name) if columns else None
         try:
             sample[name] = values if kind is None else _as_type(values, kind)
-        except (ValueError, TypeError) as error:
+        except (ArithmeticError, ValueError, TypeError) as error:
             raise DataError(f"feature {name!r} does not fit {kind}: {error}") from None
     return sample
+
+
+def _as_feature(value: object) -> Any:
+    if isinstance(value, str | bytes):
+        return [value.encode() if isinstance(value, str) else value]
+    return np.array([value], np.float32 if isinstance(value, float) else np.int64)
 
 
 def _values(feature: Any) -> Any:
@@ -99,8 +110,7 @@ def _as_items(values: Any, kind: pa.DataType) -> Any:
         raise TypeError(f"it holds {getattr(values, 'dtype', 'bytes')}")
     if not _is_number(kind):
         return list(map(bytes.decode, values)) if _is_text(kind) else list(values)
-    with np.errstate(invalid="ignore"):
-        cast = np.asarray(values).astype(kind.to_pandas_dtype(), copy=False)
+    cast = exact.astype(np.asarray(values), kind.to_pandas_dtype())
     if not pa.types.is_floating(kind) and not np.array_equal(cast, values):
         raise ValueError("its values would change")
     return cast

@@ -1,22 +1,24 @@
 """JSON Lines: an object on each line."""
 
-import json
 import re
 from collections.abc import Iterator
 
 from raydl.core.columns import Row
 from raydl.errors import DataError
-from raydl.formats.blocks import Block, Format, Record, in_blocks, one_by_one, typed_row
+from raydl.formats.blocks import Block, Format, Record, in_blocks, one_by_one
 from raydl.formats.opening import open_plain
-from raydl.formats.text import lines, require_utf8
+from raydl.formats.text import lines, parse_json, require_utf8
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import File
 
 
 class JsonLinesFormat(Format):
-    def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+    is_text = rows_may_differ = True
+    unit = "line"
+
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
         records = self._records(self.files[number], fetcher)
-        return in_blocks(records, one_by_one(self._parse, "line"))
+        return in_blocks(records, one_by_one(self._parse, self.unit))
 
     def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:
         for number, line in enumerate(lines(open_plain(file, fetcher), file, self.options), 1):
@@ -27,10 +29,7 @@ class JsonLinesFormat(Format):
 
     def _parse(self, line: str) -> Row:
         require_utf8(line)
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise DataError(f"it is not JSON: {error.msg} at character {error.pos + 1}") from None
+        row = parse_json(line)
         if not isinstance(row, dict):
-            raise DataError(f"it holds {line.strip()!r:.40}, not an object")
-        return typed_row(row, self.options.columns)
+            raise DataError(f"it holds {line[:80].strip()!r:.40}, not an object")
+        return row

@@ -1,10 +1,11 @@
 """The values in a tar sample's members."""
 
 import io
-import json
 import math
 
 import numpy as np
+
+from raydl.formats.text import parse_json
 
 
 def decode(field: str, data: bytes) -> object:
@@ -15,7 +16,7 @@ def decode(field: str, data: bytes) -> object:
     if extension in ("txt", "text"):
         return data.decode("utf-8-sig")
     if extension == "json":
-        return json.loads(data)
+        return parse_json(data)
     return _array(data) if extension == "npy" else data
 
 

@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raydl.core.tree import Path
 from raydl.errors import DataError, RaydlError
-from raydl.formats.blocks import Options
+from raydl.formats import arrow
+from raydl.formats.compression import refuse_if_compressed
 from raydl.formats.opening import codec_of, open_plain
+from raydl.formats.options import Options
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.index_cache import Index
 from raydl.storage.listing import File
@@ -47,7 +50,7 @@ class ParquetFile:
     """With `unpack`, a file that was compressed as a whole is held in memory."""
 
     def __init__(self, file: File, fetcher: Fetcher, options: Options, unpack: bool) -> None:
-        self._file, self._fetcher = file, fetcher
+        self._file, self._fetcher, self._options = file, fetcher, options
         self._whole: bytes | None = None
         with _as_data_error(file, "its footer"):
             if unpack and codec_of(RangeFile(file, fetcher), file):
@@ -80,17 +83,76 @@ class ParquetFile:
             stored = RangeFile(self._file, self._fetcher)
             reader = self._open(stored).reader
             leaves = [n for n, path in enumerate(reader.column_paths) if path[0] in names]
+            chunks = list(map(self._groups[group].column, leaves))
+            self._check_size(group, sum(map(_least_decoded_bytes, chunks)))
             if self._whole is None:
-                stored.preload(_extent(self._groups[group].column(leaf)) for leaf in leaves)
-            return reader.read_row_group(group, column_indices=leaves, use_threads=False)
+                stored.preload(map(_extent, chunks))
+            # Strings that repeat are read as a dictionary first, which shows what they will take.
+            if coded := [c.path_in_schema for c in chunks if self._may_swell(c)]:
+                reader = self._open(stored, coded).reader
+            table = reader.read_row_group(group, column_indices=leaves, use_threads=False)
+            arrow.refuse_pickles(table.schema)
+            if coded:
+                self._check_size(group, sum(map(_decoded_bytes, table.columns)))
+            return table
 
-    def _open(self, stored: RangeFile) -> pq.ParquetFile:
+    def groups_that_may_match(self, schema: pa.Schema, known: pc.Expression) -> set[int]:
+        """By the file's statistics and what is `known` of its partitions."""
+        import pyarrow.dataset
+
+        source = (
+            RangeFile(self._file, self._fetcher)
+            if self._whole is None
+            else pa.BufferReader(self._whole)
+        )
+        try:
+            fragment = pyarrow.dataset.ParquetFileFormat().make_fragment(source, None, known)
+            return {group.id for group in fragment.subset(self._options.filter, schema).row_groups}
+        except (pa.ArrowException, TypeError):  # Reading them says what is wrong, if anything is.
+            return set(range(len(self.rows)))
+
+    def _may_swell(self, chunk: pq.ColumnChunkMetaData) -> bool:
+        size, count = chunk.total_uncompressed_size, chunk.num_values
+        is_coded = chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
+        entries = chunk.data_page_offset - chunk.dictionary_page_offset if is_coded else 0
+        is_mostly_codes = chunk.total_compressed_size - entries < 4 * count
+        is_flat = chunk.path_in_schema in self._metadata.schema.names
+        return (
+            is_coded
+            and is_flat
+            and is_mostly_codes
+            and size * count > self._options.max_row_group_bytes
+        )
+
+    def _check_size(self, group: int, size: int) -> None:
+        if size > self._options.max_row_group_bytes:
+            raise DataError(
+                f"{self._file}: row group {group} decodes to at least {size:,} bytes, more than "
+                f"max_row_group_bytes={self._options.max_row_group_bytes:,}. Read fewer columns, "
+                "write smaller row groups, or raise that limit."
+            )
+
+    def _open(self, stored: RangeFile, as_dictionaries: list[str] | None = None) -> pq.ParquetFile:
         return pq.ParquetFile(
             stored if self._whole is None else pa.BufferReader(self._whole),
             metadata=self._metadata,
+            read_dictionary=as_dictionaries,
             pre_buffer=False,
             page_checksum_verification=True,
         )
+
+
+def _least_decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
+    width = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}.get(chunk.physical_type, 8)
+    return max(chunk.total_uncompressed_size, width * chunk.num_values)
+
+
+def _decoded_bytes(column: pa.ChunkedArray) -> int:
+    kind = column.type
+    if not pa.types.is_dictionary(kind) or pa.types.is_primitive(kind.value_type):
+        return column.nbytes
+    sizes = (pc.binary_length(part.dictionary).take(part.indices) for part in column.chunks)
+    return sum(pc.sum(each).as_py() or 0 for each in sizes)
 
 
 def _extent(column: pq.ColumnChunkMetaData) -> tuple[int, int]:
@@ -103,6 +165,7 @@ def _read_metadata(file: File, fetcher: Fetcher) -> pq.FileMetaData:
     assert file.size is not None
     tail = fetcher.read_one(Span(file, file.size - 8, 8)) if file.size >= 12 else b""
     if not tail.endswith(b"PAR1"):
+        refuse_if_compressed(file, fetcher.read_one(Span(file, 0, min(file.size, 8))))
         raise DataError(
             f"{file} is cut off, or is no Parquet file: it has no footer at offset {file.size}."
         )

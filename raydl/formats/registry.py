@@ -2,15 +2,17 @@
 
 from raydl.core import arguments
 from raydl.errors import ArgumentError
-from raydl.formats.blocks import Format, Options
+from raydl.formats.blocks import Format
 from raydl.formats.csv import CsvFormat
 from raydl.formats.custom import CustomFormat, Parse
 from raydl.formats.json_lines import JsonLinesFormat
-from raydl.formats.names import format_of
+from raydl.formats.options import Options
 from raydl.formats.parquet import ParquetFormat
 from raydl.formats.tar import TarFormat
+from raydl.formats.text import TextFormat
 from raydl.formats.tfrecord import TFRecordFormat
 from raydl.storage.listing import Listing, Paths, list_files
+from raydl.storage.names import format_of
 
 FORMATS: dict[str, type[Format]] = {
     "parquet": ParquetFormat,
@@ -18,6 +20,7 @@ FORMATS: dict[str, type[Format]] = {
     "tar": TarFormat,
     "jsonl": JsonLinesFormat,
     "csv": CsvFormat,
+    "text": TextFormat,
 }
 
 
@@ -29,7 +32,10 @@ def open_format(
     arguments.choice("format", format, (None, *FORMATS))
     wanted = [format] if format else FORMATS
     files = list_files(paths, filesystem, lambda name: format_of(name) in wanted)
-    return FORMATS[format or _format_of_all(files)](files, options)
+    format = format or _format_of_all(files)
+    if options.delimiter and format != "csv":
+        raise ArgumentError(f'delimiter is for CSV, but {files} is {format}. Set format="csv".')
+    return FORMATS[format](files, options)
 
 
 def _format_of_all(files: Listing) -> str:

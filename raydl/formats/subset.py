@@ -3,6 +3,7 @@ import numpy as np
 from raydl.core import fingerprint
 from raydl.core.columns import Columns
 from raydl.core.schema import Schema
+from raydl.core.tree import Sample
 from raydl.formats.chunks import Chunks
 from raydl.formats.data import IndexedData
 from raydl.storage.context import ReadContext
@@ -13,6 +14,7 @@ class SubsetData(IndexedData):
         self._parent, self._indices = parent, indices
         self.is_chunked, self.decoded_bytes = parent.is_chunked, parent.decoded_bytes
         self.has_domains = parent.has_domains
+        self.is_text, self.rows_may_differ = parent.is_text, parent.rows_may_differ
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -36,6 +38,12 @@ class SubsetData(IndexedData):
     def fingerprint(self) -> str:
         chosen = fingerprint.of_call("subset", {"indices": self._indices})
         return f"{self._parent.fingerprint()}.{chosen}"
+
+    def content(self) -> str | None:
+        return self._parent.content()
+
+    def example(self) -> Sample | None:
+        return self._parent.example() if self.rows_may_differ else super().example()
 
     def file_of(self, index: int) -> str | None:
         return self._parent.file_of(int(self._indices[index]))

@@ -10,7 +10,7 @@ from raydl.core import arguments
 from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
 from raydl.errors import ArgumentError, DataError
-from raydl.formats import arrow
+from raydl.formats import arrow, digests
 from raydl.formats.data import IndexedData, column_holding, no_such_column
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
@@ -41,7 +41,10 @@ class TableData(IndexedData):
         return arrow.one_column(arrow.to_columns(self._table.select([top]), self._nulls), name)
 
     def fingerprint(self) -> str:
-        return f"Table(numbers #{arrow.digest_of_numbers(self._table)})"
+        return f"Table(numbers #{digests.digest_of_numbers(self._table)})"
+
+    def content(self) -> str:
+        return f"rows #{digests.digest_of_values(self._table)}"
 
     def local_paths(self) -> list[str]:
         return [folder for each in self._templates.values() if (folder := each.local_folder())]
@@ -59,7 +62,7 @@ class TableData(IndexedData):
         errors: dict[int, Exception] = {}
         for field, files in self._files(indices).items():
             found = iter(context.fetcher.read_each([Span(file) for file in files if file]))
-            unnamed = DataError(f"the path of {field!r} is made from a null")
+            unnamed = DataError(f"the path of {field!r} is empty, or made from a null")
             contents = [next(found) if file else unnamed for file in files]
             errors |= {
                 row: data for row, data in enumerate(contents) if isinstance(data, Exception)
@@ -114,4 +117,4 @@ class _Template:
             )
         except ValueError as error:
             raise ArgumentError(f"Cannot make a path from {row}: {error}.") from None
-        return File(*self._locate(path))
+        return File(*self._locate(path)) if path and "\0" not in path else None

@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import posixpath
+import sys
 import tarfile
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,18 +15,22 @@ from raydl.core.failure import Failure
 from raydl.core.strings import Strings
 from raydl.errors import ArgumentError, DataError, RaydlError, describe
 from raydl.formats.archive import ArchiveData
-from raydl.formats.blocks import Block, Format, Options, Record, in_blocks, one_by_one, typed_row
+from raydl.formats.blocks import Block, Format, Record, in_blocks, one_by_one
 from raydl.formats.compression import refuse_if_compressed
 from raydl.formats.data import as_column
 from raydl.formats.members import decode
 from raydl.formats.opening import open_plain
+from raydl.formats.options import Options
 from raydl.storage.context import ReadContext
+from raydl.storage.data_files import is_hidden
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.index_cache import Index, indexes, open_for_scan
-from raydl.storage.listing import File, Listing, is_stray
+from raydl.storage.listing import File, Listing
 from raydl.storage.range_file import RangeFile
 
-_NOT_SAMPLES = ("readme", "license", "licence", "thumbs")
+T = TypeVar("T")
+_DOCUMENTS = ("readme", "license", "licence")
+_TAR_BLOCK = 512
 
 
 class Member(NamedTuple):
@@ -54,26 +59,28 @@ class StrictHeader(tarfile.TarInfo):
 
 
 class TarFormat(Format):
+    is_text = rows_may_differ = True
+    unit = "sample"
+
     def __init__(self, files: Listing, options: Options) -> None:
         super().__init__(files, options)
         if any((options.columns or {}).values()):
             raise ArgumentError("The members of a tar file take no Arrow type. Give only names.")
 
-    def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
         records = self._records(self.files[number], fetcher)
-        return in_blocks(records, one_by_one(self._parse, "sample"))
+        return in_blocks(records, one_by_one(self._parse, self.unit))
 
     def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:
-        samples = itertools.groupby(self._members(file, fetcher), lambda member: member[0])
         try:
-            for number, (_, own) in enumerate(samples):
-                fields = {field: data for _, field, data in own}
+            samples = _without_documents(_neighbours(self._members(file, fetcher), file))
+            for number, (_, fields) in enumerate(samples):
                 yield Record(number, sum(map(len, fields.values())), fields)
         except tarfile.TarError as error:
             raise DataError(f"{file} is cut off, damaged or no tar file: {error}.") from error
 
     def _members(self, file: File, fetcher: Fetcher) -> Iterator[tuple[str, str, bytes]]:
-        plain, wanted = open_plain(file, fetcher), self.options.columns
+        plain = open_plain(file, fetcher)
         with tarfile.open(fileobj=plain, mode="r|", tarinfo=StrictHeader) as archive:
             while info := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
@@ -82,18 +89,19 @@ class TarFormat(Format):
                     raise DataError(
                         f"{file}: {info.name!r} is a link. Pack it with tar --dereference."
                     )
-                if parts and info.isfile() and (not wanted or parts[1] in wanted):
+                if parts and info.isfile() and self.options.needs(parts[1]):
                     self.options.check_size(file, f"offset {info.offset}", info.size)
                     yield *parts, archive.extractfile(info).read()  # type: ignore[union-attr]
 
     def _parse(self, fields: dict[str, bytes]) -> Row:
-        row = {name: decode(name, fields[name]) for name in sorted(fields)}
-        return typed_row(row, self.options.columns)
+        return {name: decode(name, fields[name]) for name in sorted(fields)}
 
 
 class TarData(ArchiveData):
+    is_text = True  # Its JSON members are.
+
     def __init__(self, name: str, files: Listing, max_record_bytes: int) -> None:
-        found = indexes(files, "tar", _scan)
+        found = indexes(files, "tar", _scan, _is_complete)
         super().__init__(name, files, [len(index["counts"]) for index in found], max_record_bytes)
 
         def joined(name: str) -> np.ndarray:
@@ -174,6 +182,8 @@ def _scan(file: File, fetcher: Fetcher) -> Index:
             latest[member.key] = {}
             samples.append(latest[member.key])
         latest[member.key][member.field] = member
+    named = ((next(iter(sample.values())).key, sample) for sample in samples)
+    samples = [sample for _, sample in _without_documents(named)]
     members = [member for sample in samples for member in sorted(sample.values())]
     names, fields = np.unique(np.array([m.field for m in members], str), return_inverse=True)
     keys = Strings.of(next(iter(sample.values())).key for sample in samples)
@@ -185,7 +195,67 @@ def _scan(file: File, fetcher: Fetcher) -> Index:
         "fields": fields,
         "keys": keys.data,
         "key_sizes": np.diff(keys.offsets),
+        "has_every_name": np.array(True),
     }
+
+
+def _is_complete(index: Index, file: File, fetcher: Fetcher) -> bool:
+    """Early indexes left out samples named like a README. One holds if it has no room for any."""
+    if "has_every_name" in index or not len(index["offsets"]):
+        return "has_every_name" in index
+    order = np.argsort(index["offsets"])
+    starts = index["offsets"][order]
+    ends = starts - (-index["sizes"][order] // _TAR_BLOCK) * _TAR_BLOCK
+    headers = set((starts - np.concatenate([[0], ends[:-1]])).tolist())
+    rest = min(_TAR_BLOCK, (file.size or 0) - int(ends[-1]))
+    is_last = not any(fetcher.read_one(Span(file, int(ends[-1]), max(rest, 0))))
+    return is_last and headers in ({_TAR_BLOCK}, {3 * _TAR_BLOCK})  # Plain, or with pax headers.
+
+
+def _neighbours(
+    members: Iterable[tuple[str, str, bytes]], file: File
+) -> Iterator[tuple[str, dict[str, bytes]]]:
+    """A stream cannot go back for a member, so those of one sample must lie together."""
+    earlier: dict[int, str] = {}  # The fields of each key's latest sample, in little memory.
+    for key, run in itertools.groupby(members, lambda member: member[0]):
+        fields: dict[str, bytes] = {}
+        for _, field, data in run:
+            before = None if fields else earlier.get(hash(key))
+            if before is not None and field not in before.split("/"):
+                raise DataError(
+                    f"{file}: {key}.{field} lies apart from the other members of its sample, so a "
+                    "stream cannot join them. Use sources.WebDataset, or tar --sort=name."
+                )
+            if field in fields:  # The key is used again.
+                yield key, fields
+                fields = {}
+            fields[field] = data
+        earlier[hash(key)] = sys.intern("/".join(fields))
+        yield key, fields
+
+
+def _without_documents(
+    samples: Iterable[tuple[str, dict[str, T]]],
+) -> Iterator[tuple[str, dict[str, T]]]:
+    """`README.txt` is no sample. `license.txt` is, with other members or among other texts."""
+    waiting: list[tuple[str, dict[str, T]]] = []
+    usual: set[str] = set()
+    for key, fields in samples:
+        name = posixpath.basename(key)
+        if name.lower() not in _DOCUMENTS or not fields.keys() <= {
+            "txt",
+            "md",
+            "rst",
+            "html",
+            "pdf",
+        }:
+            usual = set(fields)
+            yield from (each for each in waiting if each[1].keys() == usual)
+            waiting.clear()
+            yield key, fields
+        elif name.islower():
+            waiting.append((key, fields))
+    yield from (each for each in waiting if each[1].keys() == usual)
 
 
 def name_parts(name: str) -> tuple[str, str] | None:
@@ -193,9 +263,9 @@ def name_parts(name: str) -> tuple[str, str] | None:
     path = posixpath.normpath(name)
     folder, slash, base = path.rpartition("/")
     stem, _, field = base.partition(".")
-    if not field or any(is_stray(part) and part != ".." for part in path.split("/")):
+    if not field or any(is_hidden(part) and part != ".." for part in path.split("/")):
         return None
-    if stem.lower() in _NOT_SAMPLES or (stem.startswith("__") and stem.endswith("__")):
+    if base.lower() == "thumbs.db" or (stem.startswith("__") and stem.endswith("__")):
         return None
     return folder + slash + stem, field.lower()
 

@@ -1,12 +1,58 @@
-"""The lines of a text file."""
+"""Text: its lines, the JSON in them, and the format that has a row for each."""
 
 import io
+import json
 from collections.abc import Iterator
 from functools import partial
 
+from raydl.core.columns import Row
 from raydl.errors import DataError
-from raydl.formats.blocks import Options
+from raydl.formats.blocks import Block, Format, Record, in_blocks, one_by_one
+from raydl.formats.opening import open_plain
+from raydl.formats.options import Options
+from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import File
+
+MAX_JSON_DEPTH = 100
+
+
+class TextFormat(Format):
+    """Every line is a row, a blank one too."""
+
+    unit = "line"
+
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+        file = self.files[number]
+        found = enumerate(lines(open_plain(file, fetcher), file, self.options), 1)
+        records = (Record(at, len(line), line) for at, line in found)
+        return in_blocks(records, one_by_one(self._parse, self.unit))
+
+    def _parse(self, line: str) -> Row:
+        require_utf8(line)
+        return {"text": line.rstrip("\r\n")}
+
+
+def parse_json(text: str | bytes) -> object:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise DataError(f"it is not JSON: {error.msg} at character {error.pos + 1}") from None
+    except RecursionError:
+        raise _too_deep() from None
+    openers = ("[", "{") if isinstance(text, str) else (b"[", b"{")
+    if sum(map(text.count, openers)) > MAX_JSON_DEPTH:  # type: ignore[arg-type]
+        level = [value] if isinstance(value, dict | list) else []
+        for _ in range(MAX_JSON_DEPTH):
+            parts = (node.values() if isinstance(node, dict) else node for node in level)
+            level = [each for part in parts for each in part if isinstance(each, dict | list)]
+            if not level:
+                return value
+        raise _too_deep()
+    return value
+
+
+def _too_deep() -> DataError:
+    return DataError(f"its JSON is nested more than {MAX_JSON_DEPTH} levels deep")
 
 
 def lines(plain: io.BufferedReader, file: File, options: Options) -> Iterator[str]:

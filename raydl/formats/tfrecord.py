@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from raydl.core.failure import Failure
 from raydl.errors import DataError, describe
 from raydl.formats import example
 from raydl.formats.archive import ArchiveData
-from raydl.formats.blocks import Block, Format, Options, Record, in_blocks, one_by_one
+from raydl.formats.blocks import Block, Format, Record, in_blocks, one_by_one
 from raydl.formats.compression import refuse_if_compressed
 from raydl.formats.framing import FOOTER, HEADER, checksum, length_in
 from raydl.formats.opening import open_plain
+from raydl.formats.options import Options
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.index_cache import Index, indexes, open_for_scan
@@ -21,20 +23,27 @@ from raydl.storage.listing import File, Listing
 
 
 class TFRecordFormat(Format):
+    rows_may_differ = True
+    unit = "record"
+
     def __init__(self, files: Listing, options: Options) -> None:
         super().__init__(files, options)
         example.check_types(options.columns)
 
-    def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
         records = self._records(self.files[number], fetcher)
-        return in_blocks(records, one_by_one(self.parse, "record"))
+        return in_blocks(records, one_by_one(self.parse, self.unit))
 
     def parse(self, body: bytes) -> Row:
         """From a record's data and footer."""
         data = body[: -FOOTER.size]
         if FOOTER.unpack_from(body, len(data))[0] != checksum(data):
             raise DataError("its checksum is wrong")
-        return example.parse(data, self.options.columns)
+        return example.parse(data, self.options)
+
+    def _refine_row(self, row: Any) -> Row:
+        """Parsing has filled and typed it."""
+        return {name: row[name] for name in self.options.columns or row}
 
     def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:
         plain, offset = open_plain(file, fetcher), 0

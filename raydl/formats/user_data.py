@@ -14,6 +14,7 @@ from raydl.core.declared import Declared
 from raydl.core.failure import Failure, attempt, is_transient
 from raydl.core.schema import Schema
 from raydl.core.tree import Sample
+from raydl.formats import hugging_face
 from raydl.formats.data import IndexedData
 from raydl.storage.context import ReadContext
 
@@ -70,6 +71,9 @@ class DatasetData(FunctionData):
     def fingerprint(self) -> str:
         return fingerprint.of_object(self._dataset)
 
+    def content(self) -> str | None:
+        return _content_of(self._dataset)
+
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         batched = context.remembered(self._token, partial(_Batched, self._dataset))
         work = partial(attempt, batched.get, indices.tolist())
@@ -77,6 +81,19 @@ class DatasetData(FunctionData):
         if values is None or isinstance(values, Failure):  # One by one, the bad sample is found.
             return super().read(indices, keys, context)
         return Columns.of_rows([attempt(self._conform, value) for value in values])
+
+
+def _content_of(dataset: Any) -> str | None:
+    """Of the datasets that are known to hold an order of their own."""
+    if hugging_face.is_dataset(dataset):
+        return f"rows #{hugging_face.digest(dataset)}"
+    kinds = {(kind.__module__, kind.__name__) for kind in type(dataset).__mro__}
+    if ("torch.utils.data.dataset", "Subset") in kinds:
+        chosen = fingerprint.of_call("Subset", {"indices": np.asarray(dataset.indices, np.int64)})
+        return " of ".join(filter(None, (chosen, _content_of(dataset.dataset))))
+    if ("torch.utils.data.dataset", "ConcatDataset") in kinds:
+        return ", ".join(filter(None, map(_content_of, dataset.datasets))) or None
+    return None
 
 
 class _Batched:

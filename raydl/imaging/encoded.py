@@ -1,18 +1,34 @@
 """Image files: what their headers say, and Pillow's decoding of whatever DALI does not take."""
 
+from __future__ import annotations
+
 import io
 import struct
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from raydl.errors import BadImage, describe
 from raydl.imaging.ops import Crop, Size
 
+if TYPE_CHECKING:
+    from PIL import Image
+
 CHANNELS = {"RGB": 3, "BGR": 3, "RGBA": 4, "L": 1}
 MAX_PIXELS = 1 << 27
 _ROWS_OF_CONTEXT = 64  # Colour is stored coarsely, and is blended with that of the next blocks.
 _ORIENTATION_TAG = 0x0112
+_PNG_ORIENTATIONS = (b"eXIf", b"exif\0", b"XML:com.adobe.xmp")
+_UNDOING = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_90",
+    7: "TRANSVERSE",
+    8: "ROTATE_270",
+}
 _PROGRESSIVE = 0xC2
 _BASELINE_OR_PROGRESSIVE = (0xC0, 0xC1, _PROGRESSIVE)
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
@@ -38,7 +54,7 @@ def read_header(data: bytes) -> Encoded:
     if (jpeg := _plain_jpeg(data)) is not None:
         return jpeg
     image = _open(data)
-    return Encoded(data, (image.height, image.width), orientation_of(image))
+    return Encoded(data, stored_size(image), _file_orientation(image, data))
 
 
 def check_pixel_count(size: Size, most: int) -> None:
@@ -48,20 +64,56 @@ def check_pixel_count(size: Size, most: int) -> None:
         )
 
 
-def orientation_of(image: Any) -> int:
-    # Pillow turns a TIFF upright by itself, and getexif() would decode a PNG to look at its end.
-    return 1 if image.format == "TIFF" else _orientation(image.info.get("exif", b""))
+def stored_size(image: Image.Image) -> Size:
+    """Pillow gives a TIFF's size as it will be once it has turned that upright."""
+    is_turned = image.format == "TIFF" and _tiff_tag(image) in (5, 6, 7, 8)
+    return (image.width, image.height) if is_turned else (image.height, image.width)
 
 
-def mask_pixels(mask: Any) -> np.ndarray:
+def orientation_of(image: Image.Image) -> int:
+    """As `ImageOps.exif_transpose` finds it, in EXIF or XMP. Damaged metadata counts as none."""
+    try:
+        value = image.getexif().get(_ORIENTATION_TAG, 1)
+    except Exception:
+        return 1
+    return int(value) if value in range(1, 9) else 1
+
+
+def _file_orientation(image: Image.Image, data: bytes) -> int:
+    """Pillow would decode a PNG to look for metadata at its end, even if it has none."""
+    may_have_one = image.format != "PNG" or any(mark in data for mark in _PNG_ORIENTATIONS)
+    return orientation_of(image) if may_have_one else 1
+
+
+def _tiff_tag(image: Any) -> object:
+    return image.tag_v2.get(_ORIENTATION_TAG)
+
+
+def _as_stored(image: Image.Image) -> Image.Image:
+    """Pillow turns a TIFF upright as it decodes it. Here that is a step that labels follow."""
+    from PIL.Image import Transpose
+
+    if image.format != "TIFF" or (orientation := orientation_of(image)) == 1:
+        return image
+    return image.transpose(Transpose[_UNDOING[orientation]])
+
+
+def mask_pixels(mask: bytes | Image.Image) -> np.ndarray:
     """The stored values of a file or a Pillow image: a palette's indices, not its colours."""
     image = _open(mask) if isinstance(mask, bytes) else mask
     check_pixel_count((image.height, image.width), MAX_PIXELS)
-    labels = np.asarray(image)
+    labels = np.asarray(_as_stored(image))
     return labels.transpose(2, 0, 1) if labels.ndim == 3 else labels
 
 
-def as_pillow_image(pixels: np.ndarray) -> Any:
+def unwrapped(value: Any) -> Any:
+    """Hugging Face's undecoded images are dicts of bytes and path."""
+    if not (isinstance(value, dict) and value.keys() == {"bytes", "path"}):
+        return value
+    return Path(value["path"]).read_bytes() if value["bytes"] is None else value["bytes"]
+
+
+def as_pillow_image(pixels: np.ndarray) -> Image.Image:
     from PIL import Image
 
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
@@ -73,10 +125,11 @@ def decode_with_pillow(file: Encoded, mode: str, window: Crop) -> np.ndarray:
         left_to_do = file.shrink
         if file.shrink > 1:  # A JPEG decoder shrinks by up to 8 itself, and skips most work then.
             width = image.width
-            drafted = image.draft(None, tuple(max(side // file.shrink, 1) for side in image.size))
+            size = (max(width // file.shrink, 1), max(image.height // file.shrink, 1))
+            drafted = image.draft(None, size)
             left_to_do //= round(width / drafted[1][2]) if drafted else 1
         return window.cut(shrunk(pillow_pixels(image, mode), left_to_do))
-    except MemoryError:
+    except (BadImage, MemoryError):
         raise
     except Exception as error:
         raise BadImage(f"the {image.format} image is damaged ({describe(error)})") from error
@@ -103,10 +156,12 @@ def _without_rows_below(file: Encoded, window: Crop) -> bytes:
     return b"".join([file.data[:at], rows.to_bytes(2), memoryview(file.data)[at + 2 :]])
 
 
-def pillow_pixels(image: Any, mode: str) -> np.ndarray:
+def pillow_pixels(image: Image.Image, mode: str) -> np.ndarray:
     """An HWC uint8 array in one of the modes of `CHANNELS`."""
     from PIL import Image
 
+    _require_a_known_range(image)
+    image = _as_stored(image)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values, not scale them.
         scaled = (np.asarray(image).clip(0, 65535).astype(np.uint32) + 128) // 257
         image = Image.fromarray(scaled.astype(np.uint8))
@@ -117,12 +172,42 @@ def pillow_pixels(image: Any, mode: str) -> np.ndarray:
     return np.ascontiguousarray(pixels[..., ::-1]) if mode == "BGR" else np.atleast_3d(pixels)
 
 
-def _open(data: bytes) -> Any:
+def _require_a_known_range(image: Image.Image) -> None:
+    """Mode "I" also holds 16-bit PNG and PGM files, whose range is known."""
+    if image.mode == "I" and image.format is None:  # Only its values can tell.
+        values = np.asarray(image)
+        if values.min() >= 0 and 255 < values.max() <= 65535:
+            return
+    if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
+        raise BadImage(
+            f"its pixels are {'floats' if image.mode == 'F' else 'signed or 32-bit integers'}, "
+            "whose range is unknown. Scale them yourself, and give Decode a uint8 or float32 array"
+        )
+
+
+def _without_unused_chunks(png: bytes) -> bytes:
+    """Pillow refuses a PNG for a large colour profile or comment, neither of which is used."""
+    kept, start, at = [], 0, 8
+    while at + 12 <= len(png):
+        end, kind = at + 12 + int.from_bytes(png[at : at + 4]), png[at + 4 : at + 8]
+        is_comment = kind in (b"zTXt", b"iTXt") and not any(
+            mark in png[at + 8 : at + 88] for mark in _PNG_ORIENTATIONS
+        )
+        if (kind == b"iCCP" or is_comment) and end <= len(png):
+            kept.append(png[start:at])
+            start = end
+        at = end
+    return b"".join([*kept, png[start:]])
+
+
+def _open(data: bytes) -> Image.Image:
     from PIL import Image, UnidentifiedImageError
 
     if not data:
         raise BadImage("the file is empty")
     Image.init()
+    if data.startswith(b"\x89PNG"):
+        data = _without_unused_chunks(data)
     try:
         return Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
     except UnidentifiedImageError:
@@ -135,7 +220,7 @@ def _plain_jpeg(data: bytes) -> Encoded | None:
     """Walk a JPEG's segments, at a tenth of Pillow's cost. Anything odd is left to Pillow."""
     if not data.startswith(b"\xff\xd8"):
         return None
-    at, size, orientation, height_at = 2, None, None, 0
+    at, size, height_at, metadata = 2, None, 0, []
     try:
         while True:
             start, marker, length = struct.unpack_from(">BBH", data, at)
@@ -147,28 +232,40 @@ def _plain_jpeg(data: bytes) -> Encoded | None:
                 bits, height, width = struct.unpack_from(">BHH", data, at + 4)
                 size = (height, width) if bits == 8 and height and width else None
                 height_at = at + 5
-            elif marker == _APP1 and orientation is None and data.startswith(b"Exif\0", at + 4):
-                orientation = _orientation(data[at + 4 : at + 2 + length])
+            elif marker == _APP1:
+                metadata.append(data[at + 4 : at + 2 + length])
             at += 2 + length
     except struct.error:
         return None
     # A file that was cut short would pass or fail depending on the region decoded.
     if size is None or data.rfind(b"\xff\xd9") < at:
         return None
-    return Encoded(data, size, orientation or 1, height_at)
+    return Encoded(data, size, _jpeg_orientation(data, metadata), height_at)
 
 
-def _orientation(exif: bytes) -> int:
-    tiff = exif.removeprefix(b"Exif\0\0")
+def _jpeg_orientation(data: bytes, metadata: list[bytes]) -> int:
+    """Pillow decides, except in the usual cases, which cost a tenth as much here."""
+    exif = [segment[6:] for segment in metadata if segment.startswith(b"Exif\0\0")]
+    usual = _usual_orientation(exif[0]) if len(exif) == 1 else None if exif else 1
+    if usual and not any(b"tiff:Orientation" in segment for segment in metadata):
+        return usual
+    try:
+        return orientation_of(_open(data))
+    except BadImage:  # DALI may still take it, as it does one over Pillow's limit of pixels.
+        return usual or 1
+
+
+def _usual_orientation(tiff: bytes) -> int | None:
+    if not tiff.startswith((b"II*\0", b"MM\0*")):
+        return None
     order = "<" if tiff.startswith(b"II") else ">"
     try:
         (directory,) = struct.unpack_from(order + "I", tiff, 4)
         (count,) = struct.unpack_from(order + "H", tiff, directory)
         for at in range(directory + 2, directory + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(order + "HH", tiff, at)
+            tag, kind, values, value = struct.unpack_from(order + "HHIH", tiff, at)
             if tag == _ORIENTATION_TAG:
-                (value,) = struct.unpack_from(order + ("H" if kind == 3 else "I"), tiff, at + 8)
-                return value if 1 <= value <= 8 else 1
+                return value if (kind, values) == (3, 1) and 1 <= value <= 8 else None
     except struct.error:
-        pass
+        return None
     return 1

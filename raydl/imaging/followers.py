@@ -12,7 +12,7 @@ from raydl.core import schema, tree
 from raydl.core.tree import Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.encoded import mask_pixels
+from raydl.imaging.encoded import mask_pixels, unwrapped
 from raydl.imaging.picture import MASK, MASKS, Picture
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
@@ -120,6 +120,7 @@ class Masks(Follower):
     """(H, W) or (N, H, W), of any dtype, or an image file whose pixel values are labels."""
 
     def holding(self, value: Any) -> Follower:
+        value = unwrapped(value)
         if isinstance(value, bytes) or schema.is_pillow_image(value):
             value = mask_pixels(value)
         masks = np.asarray(value)

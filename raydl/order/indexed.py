@@ -53,8 +53,8 @@ class IndexedOrder(Order):
         self._schedule = schedule
 
     def describe_run(self) -> state.Run:
-        source, sampler = self.data.fingerprint(), self._schedule.fingerprint()
-        return state.describe_run(len(self.data), source, sampler, self.seed, self.batch_size)
+        sampler = self._schedule.fingerprint()
+        return state.describe_run(self.data, len(self.data), sampler, self.seed, self.batch_size)
 
     def check_world(self, count: int, slicing: str) -> None:
         if self._schedule.check_world:

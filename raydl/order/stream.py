@@ -39,7 +39,7 @@ class StreamOrder(Order):
 
     def describe_run(self) -> state.Run:
         lanes = f"StreamLanes(lanes={self.lanes})"
-        return state.describe_run(0, self.data.fingerprint(), lanes, self.seed, self.batch_size)
+        return state.describe_run(self.data, 0, lanes, self.seed, self.batch_size)
 
     def check_world(self, count: int, slicing: str) -> None:
         if count > self.lanes:

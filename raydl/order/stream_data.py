@@ -9,13 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from raydl.core import fingerprint
-from raydl.core.columns import rows_of
 from raydl.core.failure import Failure
 from raydl.core.randomness import derive, key
 from raydl.core.tree import Sample
 from raydl.errors import ArgumentError, RaydlError, SampleError
 from raydl.formats.blocks import Format
-from raydl.formats.data import Data
+from raydl.formats.data import ROWS_FOR_AN_EXAMPLE, Data, typical
 from raydl.order.lanes import default_lanes
 from raydl.order.stages.base import RowCursor, Rows
 from raydl.order.stages.files import ROW_BITS, Files, row_error
@@ -38,6 +37,9 @@ class StreamData(Data):
 
     def __post_init__(self) -> None:
         self.conflict = None if self.functions else self.format.conflict
+        self.is_text, self.unit = self.format.is_text, self.format.unit
+        # To look at what functions make of the rows, the driver would have to run them.
+        self.rows_may_differ = self.format.rows_may_differ and not self.functions
 
     def __repr__(self) -> str:
         return f"Stream({self.files}, shuffle_buffer={self.shuffle_buffer}, repeat={self.repeat})"
@@ -100,6 +102,12 @@ class StreamData(Data):
         settings |= {"preprocess": len(self.functions), "fingerprint": " ".join(marks) or None}
         return f"{fingerprint.of_call('Stream', settings)} of {self.files.fingerprint()}"
 
+    def content(self) -> str:
+        return f"{type(self.format).__name__}({self.format.options.describe()})"
+
+    def integer_fields(self) -> Sequence[str]:
+        return () if self.functions else self.format.integer_fields
+
     def local_paths(self) -> list[str]:
         return self.files.local_paths()
 
@@ -131,5 +139,5 @@ class StreamData(Data):
         context = ReadContext(retries=RetryPolicy(0))
         with contextlib.closing(context), contextlib.suppress(RaydlError):
             for rows in self.scan(context, on_scan=give_up_soon):
-                return rows_of(rows.columns[:1].fields, 1)[0]
+                return typical(rows.columns[:ROWS_FOR_AN_EXAMPLE].rows())
         return None

@@ -24,6 +24,7 @@ from raydl.runtime.metrics.prometheus import Export
 from raydl.runtime.prefetcher import Delivery, Prefetcher
 from raydl.runtime.session import Session, ray_session
 from raydl.runtime.spec import ShardSpec
+from raydl.runtime.widening import Widening
 
 T = TypeVar("T")
 Finish = Callable[[Delivery], T]  # What the caller's own thread makes of each batch.
@@ -42,6 +43,9 @@ class Consumer:
         self._session: Session | None = None  # Of the Ray that the prefetcher depends on.
         self._metrics = Metrics()
         self._export = Export()
+        data = spec.order.data
+        known = () if spec.pipeline.chain.transforms else data.integer_fields()
+        self._widening = Widening(data, known) if data.is_text else None
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, object]:
@@ -136,6 +140,8 @@ class Consumer:
     def _take_note(self, delivery: Delivery, part: Slice) -> int:
         """Settles the batch's `global_size`, and returns how many of its rows are valid."""
         self._metrics.add_bad(delivery.bad)
+        if self._widening:
+            self._widening.see(delivery.columns.fields, delivery.rows.indices)
         valid, size = int(np.count_nonzero(delivery.rows.valid)), delivery.global_size
         pipeline = self.spec.pipeline
         if pipeline.max_error_rate is not None:  # Other ranks may have bad ones.

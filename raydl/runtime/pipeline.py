@@ -8,6 +8,7 @@ import numpy as np
 from raydl.batch import Attributes
 from raydl.batching.collation import Collation, Phase
 from raydl.batching.stacking import Mismatch
+from raydl.core import arguments
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
@@ -15,18 +16,20 @@ from raydl.core.randomness import key
 from raydl.core.tree import Tree
 from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, DataError
+from raydl.imaging.picture import Render
 from raydl.order.base import Order
 from raydl.order.step_rows import StepRows
 from raydl.runtime.chain import Chain
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pipeline:
     order: Order
     chain: Chain
     collation: Collation
     meta: tuple[str, ...]
     max_error_rate: float | None  # None if a bad sample is an error.
+    usual_fields: frozenset[str] = frozenset()  # A transformed sample with fewer is a bad one.
 
     @property
     def suits_a_gpu(self) -> bool:
@@ -39,7 +42,10 @@ class Pipeline:
         data = self.order.data
         if data.conflict and not self.chain.transforms:
             raise DataError(data.conflict)
-        if not (self.chain.transforms or self.meta or self.collation.collators):
+        self.collation.is_of_text = data.is_text
+        if not (
+            self.chain.transforms or self.meta or self.collation.collators or data.rows_may_differ
+        ):
             return
         fields = data.schema()
         if fields is not None:
@@ -47,8 +53,24 @@ class Pipeline:
         if fields is None:
             return
         self.collation.check(fields)
+        if data.rows_may_differ and isinstance(fields, dict) and not self.collation.function:
+            self.usual_fields = frozenset(fields)
         if isinstance(fields, dict) and (taken := [name for name in self.meta if name in fields]):
             raise ArgumentError(f"meta would overwrite the samples' own field {taken[0]!r}.")
+
+    def transform(self, samples: Columns, keys: np.ndarray, render: Render) -> Columns:
+        samples, usual = self.chain.run(samples, keys, render), self.usual_fields
+        if not usual:
+            return samples
+        rows = samples.rows()
+        lacking = {
+            n: Failure(DataError(f"it lacks {arguments.listed(sorted(usual - row.keys()))}"))
+            for n, row in enumerate(rows)
+            if isinstance(row, dict) and row.keys() < usual
+        }
+        if not lacking:
+            return samples
+        return Columns.of_rows([lacking.get(n, row) for n, row in enumerate(rows)])
 
     def attributes(self, step: StepRows) -> Attributes:
         at = step.at(0)

@@ -14,7 +14,7 @@ from raydl.batching.targets import Target
 from raydl.core import tree
 from raydl.core.bad_samples import BadSample
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
-from raydl.core.columns import Jagged, PerSample
+from raydl.core.columns import Columns, Jagged, PerSample
 from raydl.core.failure import Failure
 from raydl.core.tree import Tree
 from raydl.errors import RaydlError
@@ -40,6 +40,7 @@ _MOST_DEATHS_A_STEP = 12
 
 class Delivery(NamedTuple):
     batch: Any
+    columns: Columns
     rows: StepRows
     after: Position  # Where the run goes on.
     global_size: int | None

@@ -69,10 +69,10 @@ class RawBatch:
             del self.errors[1:]
             raise self.errors.pop()  # In no variable, since its traceback holds this frame.
 
-    def hand_over(self) -> tuple[object, StepRows]:
-        """The batch and its rows. From here on, only the caller holds its memory."""
+    def hand_over(self) -> tuple[object, Columns, StepRows]:
+        """The batch, its columns and its rows. From here on, only the caller holds its memory."""
         self.raise_any_error()
         assert self._converted and self._joined
-        result = self._converted.hand_over(), self._joined[1]
+        result = self._converted.hand_over(), *self._joined
         self._pieces, self._joined, self._converted = {}, None, None
         return result

@@ -90,7 +90,7 @@ class Reader:
         with timed(self._counts, "read"):
             samples, rows, reply.progress = self._rows.read(request)
         keys = cache(partial(rows.keys, pipeline.order.seed))
-        if len(samples) and pipeline.chain.transforms:
+        if len(samples) and (pipeline.chain.transforms or pipeline.usual_fields):
             samples = self._transform(samples, keys(), rows.indices)
         failures = samples.failures()
         if failures:  # Substitutes are written into these.
@@ -116,14 +116,14 @@ class Reader:
 
     def _transform(self, raw: Columns, keys: np.ndarray, indices: np.ndarray) -> Columns:
         def transform(rows: slice) -> Columns:
-            work = partial(self._pipeline.chain.run, raw[rows], keys[rows], self.renderer)
+            work = partial(self._pipeline.transform, raw[rows], keys[rows], self.renderer)
             return self.context.retries.retrying(work, "what a transform needs", is_transient)
 
         with timed(self._counts, "transform"):
             return self.context.marked(indices, transform)
 
     def _is_good(self, row: Columns) -> bool:
-        return not self._pipeline.chain.run(row, np.zeros(1, np.uint64), self.renderer).failures()
+        return not self._pipeline.transform(row, np.zeros(1, np.uint64), self.renderer).failures()
 
     def _replace_bad(self, samples: Columns, rows: StepRows, keys: np.ndarray) -> Columns:
         replaced = list(samples.rows())

@@ -162,7 +162,11 @@ def known_labels(source: Source) -> np.ndarray | None:
 def summary(source: Source) -> dict[str, Any]:
     """What can be shown without reading more than one sample."""
     names, labels = getattr(source, "classes", []), known_labels(source)
-    counts = [] if labels is None else np.bincount(labels, minlength=len(names)).tolist()
+    counts = (
+        ["" for _ in names]
+        if labels is None
+        else np.bincount(labels, minlength=len(names)).tolist()
+    )
     return {
         "samples": len(source),
         "classes": dict(zip(names, counts, strict=False)),

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,8 @@ from raydl.core.strings import Strings
 from raydl.errors import ArgumentError, PathError, warn
 from raydl.formats.image_files import EXTENSIONS, ImageFileData
 from raydl.sources.base import BuiltInSource
-from raydl.storage.listing import Listing, is_stray
+from raydl.storage.data_files import Skipped, dangling, is_hidden
+from raydl.storage.listing import Listing
 from raydl.storage.stores import Entry, Locator, Store
 
 
@@ -38,7 +40,7 @@ class ImageFolder(BuiltInSource):
         found = store.stat(inside)
         if found is None or found.size is not None:
             raise PathError(f"{self._root} {'is not a folder' if found else 'does not exist'}.")
-        folders, images = _list(store, inside)
+        folders, images, skipped = _list(store, inside, classes)
         loose = images.pop("", [])
         self.classes = self._choose_classes(classes, folders, set(images))
         if self.classes and loose and classes is None:
@@ -52,7 +54,7 @@ class ImageFolder(BuiltInSource):
             raise PathError(
                 f"{self._root} holds no images. Their names end in {' '.join(EXTENSIONS)}."
             )
-        self._files = Listing.of(store, inside, files)
+        self._files = Listing.of(store, inside, files, skipped)
         self._labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
         super().__init__(ImageFileData(self._root, self._files, self._labels, len(self.classes)))
 
@@ -93,17 +95,28 @@ class ImageFolder(BuiltInSource):
         return classes
 
 
-def _list(store: Store, root: str) -> tuple[list[str], dict[str, list[Entry]]]:
-    """The subfolders, and the images below each. The root's own are under ""."""
-    folders = set()
+def _list(
+    store: Store, root: str, classes: Sequence[str] | None
+) -> tuple[list[str], dict[str, list[Entry]], list[Skipped]]:
+    """The subfolders, the images below each ("" for the root's own), and the other files."""
+    folders, skipped = set(), []
     images: dict[str, list[Entry]] = {}
-    for entry in store.walk(root, is_stray):
+    for entry in store.walk(root, is_hidden):
         top, nested, _ = entry.path.partition("/")
         if nested or entry.size is None:
             folders.add(top)
         if entry.size is not None and entry.path.lower().endswith(EXTENSIONS):
             images.setdefault(top if nested else "", []).append(entry)
-    return sorted(folders), images
+        elif entry.is_dangling and _may_be_a_folder(entry) and (classes is None or top in classes):
+            # It may have led to a class, whose loss would renumber the others.
+            raise dangling(f"{root}/{entry.path}")
+        elif entry.size is not None:
+            skipped.append(Skipped(f"{root}/{entry.path}", "not named as an image"))
+    return sorted(folders), images, skipped
+
+
+def _may_be_a_folder(entry: Entry) -> bool:
+    return re.search(r"\.[a-zA-Z]{2,4}$", entry.path) is None
 
 
 def _walk_order(file: Entry) -> tuple[str, str]:

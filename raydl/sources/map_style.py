@@ -5,6 +5,7 @@ from typing import Any
 import pyarrow as pa
 
 from raydl.errors import ArgumentTypeError
+from raydl.formats import hugging_face
 from raydl.formats.user_data import DatasetData
 from raydl.sources.base import BuiltInSource, Source, class_numbers
 from raydl.sources.table import Table
@@ -18,6 +19,12 @@ class MapStyle(BuiltInSource):
         if isinstance(getattr(dataset, "classes", None), list):  # As torchvision's have.
             self.classes: list[str] = dataset.classes
             self.labels = class_numbers(getattr(dataset, "targets", None), len(self))
+        elif hugging_face.is_dataset(dataset):
+            label = hugging_face.class_label(dataset.features.to_dict(), dataset.column_names)
+            if label:
+                column, self.classes = label
+                stored = dataset.select_columns(column).with_format("arrow")[:][column]
+                self.labels = class_numbers(stored.to_numpy(), len(self))
 
 
 def as_source(source: object) -> Source:

@@ -1,23 +1,44 @@
-from collections.abc import Sequence
+import pyarrow.compute as pc
 
-from raydl.core import arguments
-from raydl.formats.blocks import Options
-from raydl.formats.names import format_of
+from raydl.formats.options import MAX_ROW_GROUP_BYTES, ColumnsArgument, Fills, Options, column_types
 from raydl.formats.parquet import ParquetData
 from raydl.sources.base import BuiltInSource
 from raydl.storage.listing import Paths, list_files
+from raydl.storage.names import format_of
 
 
 class Parquet(BuiltInSource):
     """The rows of Parquet files, with any Hive partitions as further columns.
+
+    If Hugging Face wrote them with a `ClassLabel`, the source has its names as `classes`.
+
+    Args:
+        columns: Names, or a dict from name to Arrow type.
+        fill_null: A dict from column to the value that its nulls become, inside lists too.
+        filter: A pyarrow expression. The source holds only rows whose stored values pass it.
+        max_row_group_bytes: A row group that decodes to more is an error, and is not read.
 
     Example:
         clicks = sources.Parquet("s3://bucket/clicks", columns=["features", "label"])
     """
 
     def __init__(
-        self, paths: Paths, columns: Sequence[str] | None = None, *, filesystem: object = None
+        self,
+        paths: Paths,
+        columns: ColumnsArgument = None,
+        *,
+        filesystem: object = None,
+        fill_null: Fills | None = None,
+        filter: pc.Expression | None = None,
+        max_row_group_bytes: int = MAX_ROW_GROUP_BYTES,
     ) -> None:
+        options = Options(
+            column_types(columns),
+            max_row_group_bytes=max_row_group_bytes,
+            fill_null=fill_null,
+            filter=filter,
+        )
         files = list_files(paths, filesystem, lambda name: format_of(name) == "parquet")
-        names = None if columns is None else dict.fromkeys(arguments.names("columns", columns))
-        super().__init__(ParquetData(files, Options(names)))
+        super().__init__(data := ParquetData(files, options))
+        if data.class_label:
+            self.classes = data.class_label[1]

@@ -1,10 +1,10 @@
 import re
 
-from raydl.formats.blocks import MAX_RECORD_BYTES, ColumnsArgument, Options, column_types
-from raydl.formats.names import format_of
+from raydl.formats.options import MAX_RECORD_BYTES, ColumnsArgument, Options, column_types
 from raydl.formats.tfrecord import TFRecordData, TFRecordFormat
 from raydl.sources.base import BuiltInSource
 from raydl.storage.listing import Paths, list_files
+from raydl.storage.names import format_of
 
 
 class TFRecord(BuiltInSource):

@@ -1,8 +1,8 @@
-from raydl.formats.blocks import MAX_RECORD_BYTES
-from raydl.formats.names import format_of
+from raydl.formats.options import MAX_RECORD_BYTES
 from raydl.formats.tar import TarData
 from raydl.sources.base import BuiltInSource
 from raydl.storage.listing import Paths, list_files
+from raydl.storage.names import format_of
 
 
 class WebDataset(BuiltInSource):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from raydl.errors import FileChangedError, MissingFileError
 from raydl.storage.listing import File
 from raydl.storage.retries import RetryPolicy
-from raydl.storage.stores import CONNECTIONS, Store
+from raydl.storage.stores import CONNECTIONS, Entry, Store
 
 _LARGEST_GAP = {True: 32 << 10, False: 4 << 10}  # By whether the store is remote.
 _LARGEST_MERGED = 8 << 20
@@ -64,7 +64,9 @@ class Fetcher:
     def read_one(self, span: Span) -> bytes:
         file = span.file
         data = self.retries.retrying(
-            lambda: file.store.read(file.path, file.size, span.offset, span.length),
+            lambda: file.store.read(
+                Entry(file.path, file.size, file.modified), span.offset, span.length
+            ),
             str(file),
         )
         with self._counting:

@@ -20,10 +20,11 @@ _BLOCK = {True: 4 << 20, False: 4 << 10}  # Read at a time, by whether the store
 
 Index = dict[str, np.ndarray]
 Scan = Callable[[File, Fetcher], Index]
+Check = Callable[[Index, File, Fetcher], bool]
 
 
-def indexes(files: Listing, kind: str, scan: Scan) -> list[Index]:
-    """Each file's index. One that is missing, stale or damaged is made with `scan`."""
+def indexes(files: Listing, kind: str, scan: Scan, check: Check | None = None) -> list[Index]:
+    """Each file's index. `scan` makes one that is missing, stale, damaged or fails `check`."""
     unsaved: list[OSError] = []
 
     def index_of(number: int) -> Index:
@@ -31,7 +32,7 @@ def indexes(files: Listing, kind: str, scan: Scan) -> list[Index]:
         path = cache_path(kind, file)
         stamp = np.array([FORMAT_VERSION, file.size, modified], np.int64)
         index = _load(path, stamp)
-        if index is None:
+        if index is None or (check and not check(index, file, fetcher)):
             index = scan(file, fetcher)
             try:
                 if modified:  # Without a time, a change could go unnoticed.
@@ -42,6 +43,7 @@ def indexes(files: Listing, kind: str, scan: Scan) -> list[Index]:
 
     with contextlib.closing(Fetcher()) as fetcher:
         found = in_parallel(index_of, range(len(files)), f"Indexing {kind} files")
+    files.store.forget()  # Or a change between now and the first batch could go unnoticed.
     if unsaved:
         warn(
             f"Indexes cannot be cached, so they will be built again ({describe(unsaved[0])}). "

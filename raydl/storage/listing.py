@@ -5,8 +5,10 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +16,16 @@ import numpy as np
 from raydl.core import fingerprint
 from raydl.core.strings import Strings
 from raydl.errors import ArgumentError, PathError
-from raydl.storage.stores import Entry, Locator, Store
+from raydl.storage import data_files
+from raydl.storage.data_files import Skipped
+from raydl.storage.stores import FIRST_SEEN, Entry, Locator, Skip, Store
 from raydl.storage.threads import in_parallel
 
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
 _WILDCARD = re.compile(r"[*?\[]")
-_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
-_NOT_DATA = re.compile(r"(?i)^(readme|licen[sc]e|thumbs\.db)|\.(md|ya?ml|crc|idx|index)$")
-_SELDOM_DATA = (".txt", ".json")  # Beside other files, these describe the data.
+_MOST_SKIPPED_KEPT = 1000
+_HOST = socket.gethostname()
+
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -30,6 +34,7 @@ class File(NamedTuple):
     store: Store
     path: str
     size: int | None = None
+    modified: int = 0  # 0 if it is unknown.
 
     def __str__(self) -> str:
         return self.store.scheme + self.path
@@ -44,25 +49,43 @@ class Listing:
     sizes: np.ndarray
     modified: np.ndarray
     folders: Sequence[str] = ()  # For each file, those between it and the path that found it.
+    skipped: Sequence[Skipped] = ()
+    host: str = _HOST
 
     @classmethod
-    def of(cls, store: Store, root: str, entries: Sequence[Entry]) -> Listing:
+    def of(
+        cls, store: Store, root: str, entries: Sequence[Entry], skipped: Sequence[Skipped] = ()
+    ) -> Listing:
         return cls(
             store,
             Strings.of((entry.path for entry in entries), root.rstrip("/") + "/" if root else ""),
             np.array([entry.size for entry in entries], np.int64),
             np.array([entry.modified for entry in entries], np.int64),
+            skipped=skipped[:_MOST_SKIPPED_KEPT],
+            host=_HOST,
         )
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, number: int) -> File:
-        return File(self.store, self.paths[number], int(self.sizes[number]))
+        # Another host may have a copy of its own, with other times.
+        is_same = self.store.scheme or self.host == _HOST
+        modified = int(self.modified[number]) if is_same else FIRST_SEEN
+        return File(self.store, self.paths[number], int(self.sizes[number]), modified)
 
     def __str__(self) -> str:
         root = self.store.scheme + self.paths.prefix
         return repr(str(self[0])) if len(self) == 1 else f"{len(self):,} files in {root!r}"
+
+    def take(self, numbers: list[int]) -> Listing:
+        return replace(
+            self,
+            paths=self.paths.take(numbers),
+            sizes=self.sizes[numbers],
+            modified=self.modified[numbers],
+            folders=[self.folders[number] for number in numbers],
+        )
 
     def local_paths(self) -> list[str]:
         if self.store.is_remote:
@@ -74,12 +97,8 @@ class Listing:
         return f"names and sizes #{digest}"
 
 
-def is_stray(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
-
-
-def list_files(paths: Paths, filesystem: object, is_usual: Callable[[str], bool]) -> Listing:
-    """From a folder come the files whose names are usual, or else all that may be data."""
+def list_files(paths: Paths, filesystem: object, is_wanted: Callable[[str], bool]) -> Listing:
+    """`is_wanted` tells the names of the source's own format."""
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not isinstance(given, Sequence) or not given:
         raise ArgumentError(f"paths must be a file, folder, glob or a list of them, not {paths!r}.")
@@ -90,14 +109,18 @@ def list_files(paths: Paths, filesystem: object, is_usual: Callable[[str], bool]
             "These paths lie in different stores. Use Concat, with a source for each."
         )
 
-    def expand(pattern: str) -> list[tuple[Entry, str]]:
-        return list(_expand(store, pattern, is_usual))
-
     patterns = [each for _, path in located for each in _patterns(store, path)]
-    found = [pair for pairs in in_parallel(expand, patterns) for pair in pairs]
-    root = os.path.commonpath([os.path.dirname(entry.path) for entry, _ in found])
-    entries = [entry._replace(path=entry.path[len(root) :].lstrip("/")) for entry, _ in found]
-    return replace(Listing.of(store, root, entries), folders=[between for _, between in found])
+    matches = in_parallel(partial(_expand, store, is_wanted), patterns)
+    for pattern, (base, files, skipped) in zip(patterns, matches, strict=True):
+        below = [file.path[len(base) :].lstrip("/") for file in files]
+        data_files.warn_of_doubts(store.scheme + pattern, below, skipped)
+    found = [file for match in matches for file in match.files]
+    root = os.path.commonpath([os.path.dirname(file.path) for file in found])
+    entries = [file._replace(path=file.path[len(root) :].lstrip("/")) for file in found]
+    return replace(
+        Listing.of(store, root, entries, [each for match in matches for each in match.skipped]),
+        folders=[f.path[len(m.base) :].rpartition("/")[0] for m in matches for f in m.files],
+    )
 
 
 def _patterns(store: Store, path: str) -> list[str]:
@@ -118,54 +141,63 @@ def _open_braces(pattern: str) -> list[str]:
     return [pattern[: match.start()] + option + tail for option in options for tail in tails]
 
 
-def _expand(
-    store: Store, pattern: str, is_usual: Callable[[str], bool]
-) -> Iterator[tuple[Entry, str]]:
+class _Match(NamedTuple):
+    base: str  # The part of the pattern before any wildcard.
+    files: list[Entry]
+    skipped: list[Skipped]
+
+
+def _expand(store: Store, is_wanted: Callable[[str], bool], pattern: str) -> _Match:
     exact = store.stat(pattern)  # A name may well hold brackets.
+    if exact and exact.size is not None:
+        return _Match(pattern, [exact], [])
+    hidden: list[str] = []
+
+    def is_skipped(name: str) -> bool:
+        if answer := data_files.is_bookkeeping(name):
+            hidden.append(name)
+        return answer
+
     wildcard = None if exact else _WILDCARD.search(pattern)
     base = pattern[: wildcard.start()].rpartition("/")[0] if wildcard else pattern
     matches = [exact] if exact else []
     if wildcard and store.stat(base or "/"):
-        matches = sorted(set(_glob(store, base, pattern[len(base) :].strip("/").split("/"))))
+        parts = pattern[len(base) :].strip("/").split("/")
+        matches = sorted(set(_glob(store, base, parts, is_skipped)), key=lambda entry: entry.path)
     if not matches:
         raise PathError(
             f"{store.scheme}{pattern} {'matches nothing' if wildcard else 'does not exist'}."
         )
 
-    files = [
-        file
-        for match in matches
-        for file in ([match] if match.size is not None else _in_folder(store, match.path, is_usual))
-    ]
+    named, skipped = data_files.choose([each for each in matches if each.size is not None], None)
+    files: list[Entry] = []
+    kept = set(named)
+    for match in matches:
+        if match.size is None:
+            inside = sorted(e for e in store.walk(match.path, is_skipped) if e.size is not None)
+            inside = [file._replace(path=f"{match.path}/{file.path}") for file in inside]
+            chosen, others = data_files.choose(inside, is_wanted)
+            files, skipped = files + chosen, skipped + others
+        elif match in kept:
+            files.append(match)
     if not files:
         raise PathError(f"{store.scheme}{pattern} holds no data files.")
-    for file in dict.fromkeys(files):
-        yield file, file.path[len(base) :].rpartition("/")[0]
+    skipped += [Skipped(name, "hidden, or bookkeeping") for name in dict.fromkeys(hidden)]
+    return _Match(base, list(dict.fromkeys(files)), skipped)
 
 
-def _glob(store: Store, folder: str, parts: list[str]) -> Iterator[Entry]:
+def _glob(store: Store, folder: str, parts: list[str], skip: Skip) -> Iterator[Entry]:
     part, *rest = parts
     if part == "**" and rest:
-        yield from _glob(store, folder, rest)
-    for entry in store.walk(folder or "/", _is_bookkeeping, deep=False):
+        yield from _glob(store, folder, rest, skip)
+    for entry in store.walk(folder or "/", skip, deep=False):
         found = entry._replace(path=f"{folder}/{entry.path}")
-        if part == "**" and rest and entry.size is None:
-            yield from _glob(store, found.path, parts)
-        elif fnmatch.fnmatchcase(entry.path, part):
-            if not rest:
-                yield found
-            elif entry.size is None:
-                yield from _glob(store, found.path, rest)
-
-
-def _in_folder(store: Store, folder: str, is_usual: Callable[[str], bool]) -> list[Entry]:
-    files = sorted(entry for entry in store.walk(folder, _is_bookkeeping) if entry.size is not None)
-    files = [file for file in files if not _NOT_DATA.search(file.path.rpartition("/")[2])]
-    likely = [file for file in files if not file.path.lower().endswith(_SELDOM_DATA)] or files
-    chosen = [file for file in likely if is_usual(file.path.rpartition("/")[2])] or likely
-    return [file._replace(path=f"{folder}/{file.path}") for file in chosen]
-
-
-def _is_bookkeeping(name: str) -> bool:
-    """Such as Spark's _SUCCESS. A partition may begin with an underscore, though."""
-    return is_stray(name) or (name.startswith("_") and "=" not in name)
+        descends = part == "**" and rest
+        if not (descends or fnmatch.fnmatchcase(entry.path, part)):
+            continue
+        if not rest:
+            yield found
+        elif entry.size is None:
+            yield from _glob(store, found.path, parts if descends else rest, skip)
+        elif entry.is_dangling and "." not in entry.path:
+            raise data_files.dangling(found.path)

@@ -11,13 +11,13 @@ from raydl.errors import MissingFileError, RaydlError, StorageError, describe
 
 T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-_PERMANENT = (PermissionError, IsADirectoryError)
 # Arrow reports most of an object store's answers as a plain OSError.
 _MISSING = re.compile(r"NO_SUCH_(KEY|BUCKET)|NOT_FOUND|Bucket '.*' not found")
 _DENIED = re.compile(
     r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED|UNAUTHENTICATED"
-    r"|HTTP status 40[013]|Not a regular file"
+    r"|HTTP status 40[013]"
 )
+_FOLDER = re.compile(r"Not a regular file|is a directory")
 _jitter = random.SystemRandom()  # Not the global generator, which belongs to the user.
 
 
@@ -44,7 +44,11 @@ class RetryPolicy:
             except (RaydlError, MemoryError):
                 raise
             except Exception as error:  # fsspec's clients raise classes of their own.
-                if isinstance(error, _PERMANENT) or _DENIED.search(str(error)):
+                if not only and (
+                    isinstance(error, IsADirectoryError) or _FOLDER.search(str(error))
+                ):
+                    raise MissingFileError(f"{name} is a folder, not a file.") from error
+                if isinstance(error, PermissionError) or _DENIED.search(str(error)):
                     raise StorageError(f"Cannot read {name}: {describe(error)}") from error
                 if not only(error) if only else isinstance(error, ValueError | TypeError):
                     raise
@@ -68,6 +72,6 @@ def with_short_retry(attempt: Callable[[], T], name: str) -> T:
 
 
 def _is_missing(error: Exception) -> bool:
-    codes = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+    codes = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
     by_kind = isinstance(error, FileNotFoundError) or getattr(error, "errno", None) in codes
     return by_kind or bool(_MISSING.search(str(error)))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -16,7 +18,12 @@ from raydl.errors import ArgumentError, ArgumentTypeError, FileChangedError, des
 from raydl.storage.retries import with_short_retry
 
 CONNECTIONS = 64
+FIRST_SEEN = -1  # In the place of a file's time: whatever it is at the first read.
 _OPEN_FILES = 256
+_SECONDS_BETWEEN_STATS = 10  # Of one remote file.
+_QUICK_STAT = 0.002
+_BILLED = ("s3", "gcs", "abfs")  # Stores that charge for each request.
+_SECOND = 10**9
 _URI = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+]*://)(?P<host>[^/?]*)(?P<path>.*?)(?P<query>\?\w+=.*)?"
 )
@@ -28,11 +35,15 @@ class Entry(NamedTuple):
     path: str
     size: int | None  # None for a folder.
     modified: int = 0
+    is_dangling: bool = False  # A link to nothing.
 
 
 class Store(ABC):
     is_remote: bool
     scheme = ""  # Goes before a path in messages.
+
+    def __init__(self) -> None:
+        self._first_seen: dict[str, int] = {}
 
     @abstractmethod
     def stat(self, path: str) -> Entry | None: ...
@@ -42,14 +53,30 @@ class Store(ABC):
         """Files and folders below `root`, by relative path, but none under a skipped name."""
 
     @abstractmethod
-    def read(self, path: str, size: int | None, offset: int, length: int | None) -> bytes:
-        """One attempt at a range, or at a whole file. `size` is what the listing said, if known."""
+    def read(self, file: Entry, offset: int, length: int | None) -> bytes:
+        """One attempt at a range, or at a whole file. `file` is as it was listed, if it was."""
+
+    def forget(self) -> None:
+        """Trust no file that was checked before."""
 
     def _check_size(self, path: str, listed: int | None, found: int) -> None:
         if listed not in (None, found):
             raise FileChangedError(
                 f"{self.scheme}{path} has changed since it was listed: it had {listed} bytes and "
                 f"now has {found}. Build the source again."
+            )
+
+    def _check_time(self, file: Entry, found: int) -> None:
+        """For reading in parts, since offsets into the old bytes mean nothing in the new."""
+        listed = file.modified
+        if listed == FIRST_SEEN:
+            listed = self._first_seen.setdefault(file.path, found)
+        # S3 lists a time to the millisecond, and gives the same one to the second on request.
+        precision = 1 if listed % _SECOND and found % _SECOND else _SECOND
+        if listed and found and abs(listed - found) >= precision:
+            raise FileChangedError(
+                f"{self.scheme}{file.path} has changed since it was listed: it was written again. "
+                "Build the source again."
             )
 
 
@@ -64,8 +91,10 @@ class LocalStore(Store):
         return Entry(path, None if os.path.isdir(path) else status.st_size, status.st_mtime_ns)
 
     def walk(self, root: str, skip: Skip, deep: bool = True) -> Iterator[Entry]:
-        """Links are followed, except back into a folder that is being walked."""
-        pending = [("", frozenset([_identity(os.stat(root))]))]
+        """Links are followed, except back into a folder that is being walked, or above it."""
+        spellings = (PurePath(root), PurePath(os.path.realpath(root)))
+        above = (path for own in spellings for path in (own, *own.parents))
+        pending = [("", frozenset(_identity(os.stat(path)) for path in above))]
         while pending:
             folder, ancestors = pending.pop()
             for entry in _scan(os.path.join(root, folder)):
@@ -73,8 +102,8 @@ class LocalStore(Store):
                     continue
                 try:
                     status = entry.stat()
-                except OSError:  # A broken link. Reading it will say so, by name.
-                    yield Entry(folder + entry.name, 0)
+                except OSError:
+                    yield Entry(folder + entry.name, 0, is_dangling=True)
                     continue
                 if entry.is_file():
                     yield Entry(folder + entry.name, status.st_size, status.st_mtime_ns)
@@ -83,12 +112,14 @@ class LocalStore(Store):
                     if deep:
                         pending.append((f"{folder}{entry.name}/", ancestors | {_identity(status)}))
 
-    def read(self, path: str, size: int | None, offset: int, length: int | None) -> bytes:
-        descriptor = os.open(path, os.O_RDONLY)
+    def read(self, file: Entry, offset: int, length: int | None) -> bytes:
+        descriptor = os.open(file.path, os.O_RDONLY)
         try:
-            found = os.fstat(descriptor).st_size
-            self._check_size(path, size, found)
-            wanted = found if length is None else length
+            status = os.fstat(descriptor)
+            self._check_size(file.path, file.size, status.st_size)
+            if length is not None:
+                self._check_time(file, status.st_mtime_ns)
+            wanted = status.st_size if length is None else length
             data = os.pread(descriptor, wanted, offset)
             while len(data) < wanted:  # One call stops at 2 GB.
                 more = os.pread(descriptor, wanted - len(data), offset + len(data))
@@ -101,14 +132,17 @@ class LocalStore(Store):
 class ArrowStore(Store):
     is_remote = True
 
-    def __init__(self, filesystem: Any, scheme: str = "") -> None:
+    def __init__(self, filesystem: fs.FileSystem, scheme: str = "") -> None:
+        super().__init__()
         self.scheme = scheme
-        self._filesystem: Any = filesystem
+        self._trusted_until: dict[Entry, float] = {}
+        self._filesystem = filesystem
         self._open: Any = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
+        fresh = {"_room": _ManyConnections(), "_trusted_until": {}}
         # Unpickled in this order, so the client is made after room for its connections.
-        return {"_room": None, **vars(self), "_open": None} | {"_room": _ManyConnections()}
+        return {"_room": None, **vars(self), "_open": None} | fresh
 
     def stat(self, path: str) -> Entry | None:
         info = with_short_retry(lambda: self._filesystem.get_file_info(path), self.scheme + path)
@@ -125,24 +159,43 @@ class ArrowStore(Store):
             if relative and not any(map(skip, relative.split("/"))):
                 yield _entry(info, relative)
 
-    def read(self, path: str, size: int | None, offset: int, length: int | None) -> bytes:
+    def read(self, file: Entry, offset: int, length: int | None) -> bytes:
         if length is None:
-            with self._filesystem.open_input_file(path) as file:
-                self._check_size(path, size, file.size())
-                return _complete(file.read_at(file.size(), 0), file.size())
+            with self._filesystem.open_input_file(file.path) as opened:
+                self._check_size(file.path, file.size, opened.size())
+                return _complete(opened.read_at(opened.size(), 0), opened.size())
         # Opening costs a request, so files that are read in parts stay open.
-        self._open = self._open or lru_cache(_OPEN_FILES)(self._filesystem.open_input_file)
+        self._open = self._open or lru_cache(_OPEN_FILES)(self._open_version)
         try:
-            file = self._open(path)
-            self._check_size(path, size, file.size())
-            return _complete(file.read_at(length, offset), length)
+            self._check_now_and_then(file)
+            return _complete(self._open(file).read_at(length, offset), length)
         except Exception:
             self._open.cache_clear()
+            self._trusted_until.pop(file, None)
             raise
+
+    def forget(self) -> None:
+        self._trusted_until.clear()
+
+    def _open_version(self, file: Entry) -> pa.NativeFile:
+        return self._filesystem.open_input_file(file.path)
+
+    def _check_now_and_then(self, file: Entry) -> None:
+        """An open file does not show that it has changed. Asking is a request of its own."""
+        if (started := time.monotonic()) < self._trusted_until.get(file, 0):
+            return
+        info = self._filesystem.get_file_info(file.path)
+        if not info.is_file:
+            raise FileNotFoundError(file.path)
+        self._check_size(file.path, file.size, info.size)
+        self._check_time(file, info.mtime_ns or 0)
+        # Where asking is quick and free, it is done at every read.
+        if self._filesystem.type_name in _BILLED or time.monotonic() - started > _QUICK_STAT:
+            self._trusted_until[file] = started + _SECONDS_BETWEEN_STATS
 
 
 class _ManyConnections:
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _allow_many_connections, ()
 
 
@@ -156,12 +209,12 @@ class Locator:
     means the same in every reader.
     """
 
-    def __init__(self, filesystem: Any = None) -> None:
+    def __init__(self, filesystem: object = None) -> None:
         self._filesystem = None if filesystem is None else _as_arrow(filesystem)
         self._working_folder, self._home = os.getcwd(), os.path.expanduser("~")
         self._stores: dict[tuple[str, ...], tuple[Store, str]] = {}
 
-    def __call__(self, path: Any) -> tuple[Store, str]:
+    def __call__(self, path: object) -> tuple[Store, str]:
         if not isinstance(path, str | os.PathLike):
             raise ArgumentTypeError(f"Expected a path or URI, not {path!r}.")
         path = os.fspath(path)
@@ -180,7 +233,10 @@ class Locator:
 
     def _absolute(self, path: str) -> str:
         path = self._home + path[1:] if path.startswith("~/") else os.path.expanduser(path)
-        return os.path.normpath(os.path.join(self._working_folder, path))
+        whole = os.path.join(self._working_folder, path)
+        # Before "..", a link must be followed first, as the system does.
+        before, up, after = f"{whole}/".rpartition("/../")
+        return os.path.normpath(os.path.join(os.path.realpath(before + up), after) if up else whole)
 
 
 def _allow_many_connections() -> None:
@@ -202,7 +258,7 @@ def _from_uri(scheme: str, host: str, query: str) -> tuple[Store, str]:
     return ArrowStore(filesystem, scheme), root
 
 
-def _as_arrow(filesystem: Any) -> Any:
+def _as_arrow(filesystem: object) -> fs.FileSystem:
     if isinstance(filesystem, fs.FileSystem):
         return filesystem
     if hasattr(filesystem, "protocol") and hasattr(filesystem, "cat_file"):
@@ -210,7 +266,7 @@ def _as_arrow(filesystem: Any) -> Any:
     raise ArgumentTypeError(f"filesystem must be from pyarrow or fsspec, not {filesystem!r}.")
 
 
-def _entry(info: Any, path: str) -> Entry:
+def _entry(info: fs.FileInfo, path: str) -> Entry:
     return Entry(path, info.size if info.is_file else None, info.mtime_ns or 0)
 
 

@@ -67,7 +67,7 @@ class Cast(BuiltInTransform):
             unscaled = ops.Levels((1.0,) * kind.channels, (0.0,) * kind.channels)
             return picture if kind == picture.kind else picture.then(unscaled, kind)
         is_half = schema.is_tensor(value) and "bfloat16" in str(value.dtype)
-        return schema.cast(value.float() if is_half else value, self.dtype, exact=False)
+        return schema.cast(value.float() if is_half else value, self.dtype, is_exact=False)
 
     def _image_kind(self, before: schema.Image) -> schema.Image:
         if self.dtype not in (before.dtype, "float32"):

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from raydl.batching import column_map
 from raydl.core import arguments, schema, tree
-from raydl.core.columns import Row
+from raydl.core.columns import Columns, Row
+from raydl.core.failure import Failure, attempt
 from raydl.core.randomness import Draws
 from raydl.core.randomness import key as hashed
 from raydl.core.schema import Schema
@@ -35,6 +37,10 @@ class Map(BuiltInTransform):
     Images arrive as CHW tensors, so torchvision's transforms work. `random`, NumPy and torch are
     seeded for the call, alike for all views of a sample unless `shared` is False.
 
+    With `batched`, it takes a dict of columns and returns one, row for row. A column is a NumPy
+    array, or a list where its rows differ in shape. It sees any part of a batch, or several
+    batches, so it must treat rows independently and draw no random numbers.
+
     Example:
         T.Map(torchvision.transforms.v2.RandAugment(), field="image")
     """
@@ -42,9 +48,17 @@ class Map(BuiltInTransform):
     _random = "map"
 
     def __init__(
-        self, fn: Callable[..., Any], field: Field | None = None, *, shared: bool = True
+        self,
+        fn: Callable[..., Any],
+        field: Field | None = None,
+        *,
+        shared: bool = True,
+        batched: bool = False,
     ) -> None:
         self.fn = _function(fn)
+        self._batched = arguments.flag("batched", batched)
+        if batched and field is not None:
+            raise ArgumentError("A batched Map takes all columns. Leave out field.")
         self.field = None if field is None else Fields(field)
         self._shared = arguments.flag("shared", shared)
 
@@ -52,8 +66,14 @@ class Map(BuiltInTransform):
         if self.field:
             self.field.first(fields)
 
+    def _apply_to_columns(self, columns: Columns) -> Columns | None:
+        result = attempt(column_map.apply, self.fn, columns) if self._batched else None
+        return result if isinstance(result, Columns) else None  # Row by row, a bad one is found.
+
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
         settled = settle(samples, turn.render, self.field, _Settled)
+        if self._batched:
+            return self._run_batched(settled)
         with borrowed_globals():
             return super()._run(settled, turn)
 
@@ -72,6 +92,17 @@ class Map(BuiltInTransform):
 
     def _call(self, value: Tree, key: int) -> Tree:
         return self.fn(value)
+
+    def _run_batched(self, settled: list[Any]) -> list[Row]:
+        good = [part for part in settled if not isinstance(part, Failure)]
+        results = iter(column_map.apply_to_rows(self.fn, [for_user(part.after) for part in good]))
+
+        def finished(part: _Settled | Failure) -> Row:
+            if isinstance(part, Failure) or isinstance(row := next(results), Failure):
+                return part if isinstance(part, Failure) else row
+            return attempt(_rebind, part.before, row, True)
+
+        return list(map(finished, settled))
 
 
 class UserTransform(Map):

@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from pathlib import Path as FilePath
 from typing import Any
 
 import numpy as np
@@ -126,6 +125,8 @@ class Decode(BuiltInTransform):
 
     def _as_bound(self, leaf: Tree) -> Tree:
         """Boxes and points come in any number, and `Padded` pads the axes that may vary."""
+        if isinstance(leaf, dict) and leaf.keys() == {"bytes", "path"}:
+            return schema.BYTES
         is_array = isinstance(leaf, schema.Array) and leaf.shape
         return schema.Array(leaf.dtype, (None, *leaf.shape[1:])) if is_array else leaf
 
@@ -155,17 +156,12 @@ class Decode(BuiltInTransform):
                 raise ArgumentError(f"it holds {picture.kind}, which cannot become {self.mode}.")
             value = encoded.as_pillow_image(np.asarray(picture.origin))
         pixels = encoded.pillow_pixels(value, self.mode)
-        return Picture(pixels, self.mode, (value.height, value.width), self._kind), orientation
+        return Picture(
+            pixels, self.mode, (pixels.shape[0], pixels.shape[1]), self._kind
+        ), orientation
 
     def _unwrapped(self, sample: Tree) -> Tree:
-        """Hugging Face's undecoded images are dicts of bytes and path."""
-
-        def unwrap(_: Path, part: Any) -> Any:
-            if not (isinstance(part, dict) and part.keys() == {"bytes", "path"}):
-                return part
-            return FilePath(part["path"]).read_bytes() if part["bytes"] is None else part["bytes"]
-
-        return self.field.replace(sample, unwrap)
+        return self.field.replace(sample, lambda _, part: encoded.unwrapped(part))
 
     def _paths(self, sample: Tree) -> list[Path]:
         """Of the parts that need binding, deepest first, so that each takes what lies nearest."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from raydl.core import arguments, schema, tree
+from raydl.core import arguments, exact, schema, tree
 from raydl.core.columns import Columns, Jagged, PerSample
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
@@ -43,6 +43,10 @@ class Lookup(BuiltInTransform):
         self.field = Fields(field)
         self.default = default
         self._dtype = np.dtype(np.float32 if numbers.dtype.kind == "f" else np.int64)
+        try:
+            exact.astype(np.array([*table.values(), default or 0], object), self._dtype)
+        except (exact.Rounded, OverflowError) as error:
+            raise ArgumentError(f"The values of table do not fit one type: {error}.") from None
         self._table = {_plain(entry): number for entry, number in table.items()}
 
     def _check(self, fields: Schema) -> Schema:

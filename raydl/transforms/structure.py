@@ -66,7 +66,7 @@ class Rename(_Rearrangement):
     """Give fields new names. A list of names makes copies, which later steps treat apart.
 
     The nth copy of a box or mask follows the nth copy of its image. Naming all positions of a
-    tuple makes it a dict.
+    tuple makes it a dict. Where several fields get one name, a sample needs only one of them.
 
     Example:
         [T.Decode(), T.Rename({"image": ["weak", "strong"]}), T.ColorJitter(0.8, field="strong")]
@@ -81,7 +81,8 @@ class Rename(_Rearrangement):
     def _check(self, fields: Schema) -> Schema:
         found: set[str] = set()
         renamed = self._renamed(fields, (), found)
-        self._fields.require(found, fields)
+        given = {self.names[old] for old in found}
+        self._fields.require({old for old, new in self.names.items() if new in given}, fields)
         return renamed
 
     def _renamed(self, node: Any, path: Path, found: set[str]) -> Any:

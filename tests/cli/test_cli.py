@@ -1,7 +1,10 @@
 """The command line, on each format."""
 
+import contextlib
 import gzip
+import io
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -167,3 +170,26 @@ def test_only_labels_are_counted_as_classes(run, tmp_path):
         "Ås": 1,
     }
     assert [run("inspect", tmp_path, "--label", name)[0] for name in ("label", "nope")] == [2, 2]
+
+
+def test_inspect_lists_what_it_passed_over(tmp_path, run):
+    for name in ("a.jsonl", "a.jsonl.bak", "README.md"):
+        (tmp_path / name).write_text('{"n": 1}\n')
+    code, text = run("inspect", tmp_path)
+    assert code == 0 and "a.jsonl.bak" in text and "README.md" in text
+
+
+@pytest.mark.parametrize("command", ["inspect", "check"])
+def test_data_and_names_stay_text(tmp_path, command):
+    escape = "\x1b]0;title\x07\x9b2J"
+    rows = json.dumps({escape: escape}) + "\n" + escape + "\n"
+    (tmp_path / f"{escape}.jsonl").write_text(rows, encoding="utf-8")
+    (tmp_path / os.fsdecode(b"caf\xe9.jsonl")).write_text(rows, encoding="utf-8")
+    printed = io.TextIOWrapper(
+        io.BytesIO(), "utf-8", write_through=True
+    )  # Strict, as terminals are.
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        main([command, str(tmp_path)])
+    text = printed.buffer.getvalue().decode()
+    assert "title" in text and not set(text) & set("\x1b\x07\x9b")
+    assert command == "inspect" or "caf\\" in text

@@ -185,7 +185,7 @@ def test_files_that_do_not_match(tmp_path, second, message):
 def test_nulls_that_no_tensor_can_hold(tmp_path):
     for values in ([[1, None]], [2**60 + 1, None]):
         source = sources.Parquet(write_parquet(tmp_path / "a.parquet", {"ids": values}))
-        with pytest.raises(raydl.RaydlError, match="'ids' has nulls"):
+        with pytest.raises(raydl.RaydlError, match="'ids' .*null.*fill_null="):
             batches(source)
 
 

@@ -7,7 +7,7 @@ import pytest
 import raydl
 from raydl import sources
 from testbed.writers import write_parquet, write_tar, write_tfrecord
-from tests.helpers.streams import numbers, stream
+from tests.helpers.streams import numbers, read, stream
 
 CSV = 'id,price,name\n1,2.5,plain\n2,3,"a, é"\n3,4.25,last\n'
 CLEAN = [
@@ -16,11 +16,6 @@ CLEAN = [
     {"id": 3, "price": 4.25, "name": "last"},
 ]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in CLEAN)
-
-
-def read(tmp_path, name, content, loading=(), **options):
-    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(stream(tmp_path / name, 2, loading, **options).iterator().iter_rows())
 
 
 def write(kind, path, count):
@@ -130,7 +125,8 @@ def test_a_column_whose_type_changes_late(tmp_path):
         raydl.SampleError, match="a.csv.*line 2002: column 'n' holds 'many'.*columns="
     ):
         read(tmp_path, "a.csv", early + "many,a\n")
-    assert read(tmp_path, "a.jsonl", '{"n": 1}\n' * 2001 + '{"n": 2.5}')[-1]["n"] == 2.5
+    with pytest.warns(raydl.RaydlWarning, match="line 2002: column 'n' began as integers"):
+        assert read(tmp_path, "a.jsonl", '{"n": 1}\n' * 2001 + '{"n": 2.5}')[-1]["n"] == 2.5
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,11 @@ def stream(paths, batch_size=4, loading=(), **options):
     )
 
 
+def read(tmp_path, name, content, loading=(), **options):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(stream(tmp_path / name, 2, loading, **options).iterator().iter_rows())
+
+
 def numbers(batches):
     return [n for batch in batches for n in batch["n"][batch.valid].tolist()]
 

@@ -20,7 +20,8 @@ def check(build, recordings, per_shard=0):
                 *release_cases.steps_of(loader, len(recording["next"])), strict=True
             )
         assert list(digests) == recording["next"]
-        assert states[-1] == recording["later_state"]
+        states[-1]["fingerprint"].pop("content", None)  # All that format 2 has added.
+        assert {**states[-1], "format_version": 1} == recording["later_state"]
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDED if name != "RayDataset"])

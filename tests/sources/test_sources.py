@@ -26,7 +26,15 @@ from tests.helpers.support import (
     shards,
 )
 
-KINDS = ["folder", "tar", "tfrecord", "parquet", "table", "ray", "concat"]
+KINDS = [
+    "folder",
+    "tar",
+    "tfrecord",
+    "parquet",
+    "table",
+    pytest.param("ray", marks=pytest.mark.ray),
+    "concat",
+]
 
 
 @pytest.fixture(scope="module")

@@ -77,9 +77,10 @@ def test_through_actors(cluster, server, proxy):
 
 def test_neighbouring_ranges_are_one_request(proxy):
     source = sources.WebDataset(proxy.uri("bucket/tar/000.tar"))
+    made = loader(source, 13, sampler=samplers.Sequential())  # Which opens the file.
     before = proxy.requests
-    list(loader(source, 13, sampler=samplers.Sequential()))
-    assert proxy.requests - before == 2  # One opens the file.
+    list(made)
+    assert proxy.requests - before == 1
 
 
 def test_requests_overlap(proxy):

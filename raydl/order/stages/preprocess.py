@@ -118,6 +118,11 @@ class Preprocess:
             if function:
                 self._mark(row_id)
                 result = attempt(function, row)
+            if isinstance(result, list | Iterator):
+                raise ArgumentError(
+                    f"The preprocess function {function!r} returned a {type(result).__name__}. It "
+                    "must return one row, or None. To make several of one, use sources.batched."
+                )
             if isinstance(result, bool | np.bool_):
                 raise ArgumentError(
                     f"The preprocess function {function!r} returned {result}. It must return the "

@@ -16,4 +16,4 @@ def format_of(path: str) -> str | None:
             return _FORMATS[extension]
         if extension.startswith(("tfrec", "record")):  # Often with a shard's number attached.
             return "tfrecord"
-    return None
+    return "text" if {"txt", "text"} & set(extensions) else None

@@ -1,0 +1,136 @@
+"""`filter`, `fill_null` and `columns`, applied in that order to tables and to rows alike."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydl.core import arguments
+from raydl.core.columns import Row
+from raydl.errors import ArgumentError, DataError, describe
+from raydl.formats import arrow
+from raydl.formats.options import ColumnTypes, Options
+
+_ROW = "raydl row number"
+
+
+def matching(rows: pa.Table | list[Row], options: Options) -> list[int]:
+    """The rows that pass the filter. Bad ones do, so that they are reported."""
+    others = []
+    if isinstance(rows, list):
+        good = {number: row for number, row in enumerate(rows) if isinstance(row, dict)}
+        others = [number for number in range(len(rows)) if number not in good]
+        if not good:
+            return others
+        names = filter(options.may_filter_on, dict.fromkeys(n for r in good.values() for n in r))
+        columns = {name: [row.get(name) for row in good.values()] for name in names}
+        table = arrow.as_arrow({**columns, _ROW: list(good)})
+    else:
+        table = rows.select(list(filter(options.may_filter_on, rows.column_names)))
+        table = pa.table(
+            {
+                **dict(zip(table.column_names, table.columns, strict=True)),
+                _ROW: np.arange(len(rows)),
+            }
+        )
+    try:
+        kept = table.filter(options.filter)[_ROW].to_numpy()
+    except (pa.ArrowException, TypeError) as error:
+        reason = str(error).partition(" in ")[0].partition("\n")[0]
+        raise ArgumentError(f"filter={options.filter} does not fit the columns: {reason}") from None
+    return sorted([*others, *kept.tolist()])
+
+
+def refine_table(table: pa.Table, options: Options) -> pa.Table:
+    arrow.refuse_pickles(table.schema)
+    for path, value in (options.fill_null or {}).items():
+        name, inside = _into(path, table.column_names)
+        if name is None:
+            raise unknown_fill(path, table.column_names)
+        try:
+            filled = _filled_array(table[name].combine_chunks(), inside, value)
+        except (pa.ArrowException, ArithmeticError, KeyError, TypeError) as error:
+            raise ArgumentError(
+                f"fill_null[{path!r}]={value!r} does not fit {table[name].type}: {describe(error)}"
+            ) from None
+        table = table.set_column(table.column_names.index(name), name, filled)
+    return _typed(table, options.columns or dict.fromkeys(table.column_names))
+
+
+def refine_row(row: Any, options: Options) -> Row:
+    for path, value in (options.fill_null or {}).items():
+        name, inside = _into(path, list(row))
+        name = path if name is None else name
+        row = {**row, name: _filled_value(row.get(name), inside, value)}
+    columns = options.columns
+    if columns is None:
+        return row
+    if missing := [name for name in columns if name not in row]:
+        raise DataError(f"it lacks {arguments.listed(missing)}, and has {arguments.listed(row)}")
+    if stated := {name: kind for name, kind in columns.items() if kind is not None}:
+        table = _typed(pa.table({name: arrow.array_of([row[name]]) for name in stated}), stated)
+        row = row | arrow.to_columns(table, arrow.Nulls()).rows()[0]
+    return {name: row[name] for name in columns}
+
+
+def check_fills(options: Options, names: list[str]) -> None:
+    for path in options.fill_null or ():
+        if _into(path, names)[0] is None:
+            raise unknown_fill(path, names)
+
+
+def unknown_fill(path: str, names: list[str]) -> ArgumentError:
+    return ArgumentError(
+        f"fill_null names {path!r}, but the columns are {arguments.listed(names, 40)}."
+    )
+
+
+def _into(path: str, names: list[str]) -> tuple[str | None, list[str]]:
+    """The column that a dotted path leads into, and the rest of the path."""
+    top, *inside = [path] if path in names else path.split(".")
+    return (top, inside) if top in names else (None, [])
+
+
+def _typed(table: pa.Table, columns: ColumnTypes) -> pa.Table:
+    typed = {}
+    for name, kind in columns.items():
+        try:
+            typed[name] = table[name].cast(kind or arrow.plain_type(table[name].type))
+        except (pa.ArrowException, KeyError) as error:
+            raise DataError(f"Column {name!r} does not fit columns=: {describe(error)}") from None
+    return pa.table(typed)
+
+
+def _filled_array(array: pa.Array, inside: list[str], value: object) -> pa.Array:
+    """A null list stays an empty one."""
+    kind = array.type
+    if arrow.is_list(kind):
+        items = _filled_array(array.flatten(), inside, value)
+        if pa.types.is_fixed_size_list(kind) and not array.null_count:
+            return pa.FixedSizeListArray.from_arrays(items, kind.list_size)
+        ends = np.cumsum(pc.list_value_length(array).fill_null(0).to_numpy(), dtype=np.int64)
+        return pa.LargeListArray.from_arrays(np.concatenate([[0], ends]), items)
+    if pa.types.is_struct(kind):
+        fields = dict(zip((field.name for field in kind), array.flatten(), strict=True))
+        for name in inside[:1] or list(fields):
+            fields[name] = _filled_array(fields[name], inside[1:], value)
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    if inside:
+        raise KeyError(inside[0])
+    if pa.types.is_null(kind):
+        return pa.repeat(value, len(array))
+    if pa.types.is_dictionary(kind):
+        array = array.dictionary_decode()
+    return array.fill_null(arrow.array_of([value]).cast(array.type)[0])
+
+
+def _filled_value(stored: Any, inside: list[str], value: object) -> Any:
+    if isinstance(stored, list):
+        return [_filled_value(item, inside, value) for item in stored]
+    if inside:
+        record = stored or {}
+        return {**record, inside[0]: _filled_value(record.get(inside[0]), inside[1:], value)}
+    if isinstance(stored, dict):
+        return {name: _filled_value(item, [], value) for name, item in stored.items()}
+    return value if stored is None else stored
