@@ -40,6 +40,7 @@ class Converted(NamedTuple):
 @dataclass(frozen=True)
 class ToNumpy:
     device = "cpu"
+    uploads = False
 
     def in_this_thread(self) -> ToNumpy:
         return self
@@ -70,6 +71,10 @@ class ToTorch:
     pin_memory: bool = False
     pin_for: str | None = None  # The GPU that `in_this_thread` has found.
 
+    @property
+    def uploads(self) -> bool:
+        return self.device != "cpu" or self.pin_for is not None
+
     def in_this_thread(self) -> ToTorch:
         """The same for any other thread, each of which has a current GPU of its own."""
         if self.device == "cpu" and not self.pin_memory:
@@ -94,7 +99,7 @@ class ToTorch:
         return self._convert(pool, lambda own: own.of(fields, self.dtypes))
 
     def _convert(self, pool: BufferPool, work: Callable[[_Tensors], object]) -> Converted:
-        if self.device == "cpu" and not self.pin_for:
+        if not self.uploads:
             return Converted(work(_Tensors(pool, None)))
         import torch
 
@@ -167,7 +172,7 @@ def _from_numpy() -> Callable[[np.ndarray], torch.Tensor]:
     return torch.from_numpy
 
 
-def _own(value: Any, pool: BufferPool) -> Any:
+def _own(value: object, pool: BufferPool) -> Any:
     """Arrays in the object store, and views of a source's data, are read-only."""
     if not isinstance(value, np.ndarray) or value.flags.writeable:
         return value

@@ -38,7 +38,9 @@ def to_columns(table: pa.Table, nulls: Nulls) -> Columns:
 def refuse_pickles(fields: Iterable[pa.Field], path: Path = ()) -> None:
     """Where Ray is imported, converting such a value to Python would run whatever it holds."""
     for field in fields:
-        kind, own = field.type, (*path, field.name)
+        if pa.types.is_primitive(kind := field.type):
+            continue
+        own = (*path, field.name)
         names = [(field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")]
         while isinstance(kind, pa.BaseExtensionType | pa.DictionaryType):
             names.append(getattr(kind, "extension_name", ""))
@@ -259,7 +261,7 @@ def as_arrow(data: Any) -> pa.Table:
     return table.cast(plain).combine_chunks()
 
 
-def array_of(values: Any) -> pa.Array:
+def array_of(values: object) -> pa.Array:
     """Arrow takes every Python integer for an int64."""
     try:
         return pa.array(values)

@@ -55,6 +55,8 @@ def refine_table(table: pa.Table, options: Options) -> pa.Table:
                 f"fill_null[{path!r}]={value!r} does not fit {table[name].type}: {describe(error)}"
             ) from None
         table = table.set_column(table.column_names.index(name), name, filled)
+    if options.columns is None and all(map(pa.types.is_primitive, table.schema.types)):
+        return table
     return _typed(table, options.columns or dict.fromkeys(table.column_names))
 
 

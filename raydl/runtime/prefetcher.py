@@ -2,7 +2,7 @@
 
 Everything under way can be thrown away and asked for again. That is how it seeks, and how it
 recovers from a dead reader, an error or Ctrl-C. All of that happens in the caller's thread. Another
-thread only joins, copies, pins and normalizes the batches that have arrived.
+thread only joins, copies, pins and normalizes the batches that have arrived, unless they are tiny.
 """
 
 from collections import deque
@@ -34,6 +34,8 @@ from raydl.runtime.spec import ShardSpec
 _SECONDS_A_CALL = 0.05
 _BYTES_A_CALL = 8 << 20
 _STEPS_A_CALL = 128
+# A smaller field is copied faster than two threads can hand the GIL back and forth.
+_BYTES_FOR_A_THREAD = 1 << 16
 _DEATHS_BEFORE_WATCHING = 2
 _MOST_DEATHS_A_STEP = 12
 
@@ -72,7 +74,7 @@ class Prefetcher:
         self._sent: deque[_Sent] = deque()
         self._arrived: deque[_Arrived] = deque()
         self._is_within_group = False  # Whether the first of those has begun to be delivered.
-        self._steps_a_call = 1
+        self._steps_a_call, self._bytes_a_field = 1, 0.0
 
     def take(self, at: Position, part: Slice, target: Target, prefetch: int = 0) -> Delivery | None:
         """The batch at a position, or `None` if its epoch has no such step."""
@@ -160,6 +162,7 @@ class Prefetcher:
         converting, pipeline = None, self._spec.pipeline
         if self.pool.works_ahead:
             self._adapt(reply)
+        if self.pool.works_ahead and (target.uploads or self._bytes_a_field > _BYTES_FOR_A_THREAD):
             if pipeline.collation.runs_user_code:  # It is seeded through the global generators.
                 for batch in batches:
                     batch.join(pipeline, self._buffers)
@@ -196,7 +199,9 @@ class Prefetcher:
             return
         steps = len(reply.rows.steps)
         seconds_a_step = max(reply.seconds / steps, 1e-6)
-        bytes_a_step = _size(reply.parts[0].fields) / (1 if reply.is_cut else steps)
+        fields = reply.parts[0].fields
+        bytes_a_step = _size(fields) / (1 if reply.is_cut else steps)
+        self._bytes_a_field = bytes_a_step / max(len(list(tree.leaves(fields))), 1)
         affordable = min(_SECONDS_A_CALL / seconds_a_step, _BYTES_A_CALL / bytes_a_step)
         # By halves and doubles, since one call may have paid for the chunks of many.
         near = min(max(affordable, self._steps_a_call / 2), 2 * self._steps_a_call)
