@@ -34,7 +34,9 @@ class Mismatch(ArgumentError):
         return Mismatch, (self.item, self.problem)
 
 
-def require_alike(values: Sequence[Any], aspect: Callable[[Any], Any], what: str, fix: str) -> None:
+def require_alike(
+    values: Sequence[object], aspect: Callable[[Any], Any], what: str, fix: str
+) -> None:
     expected = aspect(values[0])
     for item, value in enumerate(values):
         if aspect(value) != expected:
@@ -87,7 +89,7 @@ def _says_numbers(value: object, array: object) -> bool:
     return array is not None and not (isinstance(value, list) and not value)
 
 
-def _stack_arrays(arrays: list[Any], values: Sequence[Any], pool: BufferPool) -> Any:
+def _stack_arrays(arrays: list[Any], values: Sequence[object], pool: BufferPool) -> Any:
     require_alike(arrays, lambda array: tuple(array.shape), "shape", _UNEVEN)
     if schema.is_tensor(arrays[0]):
         import torch
@@ -192,7 +194,7 @@ def as_jagged(arrays: list[np.ndarray]) -> Jagged:
     return Jagged.of(np.concatenate(arrays), [len(array) for array in arrays])
 
 
-def _each_numeric(values: Sequence[Any]) -> list[Any]:
+def _each_numeric(values: Sequence[object]) -> list[Any]:
     arrays = []
     for item, value in enumerate(values):
         if _holds_nulls(value):
@@ -210,7 +212,7 @@ def _holds_nulls(value: object) -> bool:
     return bool(value) and isinstance(value[0], list | np.ndarray) and any(map(_holds_nulls, value))
 
 
-def _in_one_dtype(arrays: list[np.ndarray], values: Sequence[Any]) -> list[np.ndarray]:
+def _in_one_dtype(arrays: list[np.ndarray], values: Sequence[object]) -> list[np.ndarray]:
     # An empty list says nothing about its type, so its neighbours decide.
     typed = [
         a for a, value in zip(arrays, values, strict=True) if a.size or not isinstance(value, list)

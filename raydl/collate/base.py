@@ -34,7 +34,7 @@ class Collator(ABC):
     """
 
     @abstractmethod
-    def __call__(self, values: Sequence[Any]) -> Any: ...
+    def __call__(self, values: Sequence[object]) -> Any: ...
 
     def __repr__(self) -> str:
         return arguments.as_call(self)

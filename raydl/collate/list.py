@@ -35,7 +35,7 @@ def _holds_only_bytes(value: object) -> bool:
     return value is None or isinstance(value, bytes)
 
 
-def _own(_: tree.Path, value: Any) -> Any:
+def _own(_: tree.Path, value: object) -> Any:
     try:
         array = numeric(value)
     except exact.Rounded:

@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 T = TypeVar("T")
 
 
-def integer(name: str, value: Any, minimum: int | None = 0) -> int:
+def integer(name: str, value: object, minimum: int | None = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ArgumentTypeError(f"{name} must be an integer, not {value!r}.")
     if minimum is not None and int(value) < minimum:
@@ -21,11 +21,11 @@ def integer(name: str, value: Any, minimum: int | None = 0) -> int:
     return int(value)
 
 
-def optional_integer(name: str, value: Any, minimum: int | None = 0) -> int | None:
+def optional_integer(name: str, value: object, minimum: int | None = 0) -> int | None:
     return None if value is None else integer(name, value, minimum)
 
 
-def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a number, not {value!r}.")
     if not low <= float(value) <= high:
@@ -33,7 +33,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return float(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ArgumentTypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
@@ -46,7 +46,7 @@ def choice(name: str, value: T, allowed: Collection[T]) -> T:
 
 
 def interval(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf
+    name: str, value: object, low: float = -math.inf, high: float = math.inf
 ) -> tuple[float, float]:
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ArgumentTypeError(f"{name} must be a pair (min, max), not {value!r}.")
@@ -56,7 +56,7 @@ def interval(
     return least, most
 
 
-def names(name: str, value: Any) -> tuple[str, ...]:
+def names(name: str, value: object) -> tuple[str, ...]:
     """One name or several."""
     found = (value,) if isinstance(value, str) else value
     if not isinstance(found, Collection) or not all(isinstance(each, str) for each in found):
@@ -64,7 +64,7 @@ def names(name: str, value: Any) -> tuple[str, ...]:
     return tuple(map(str, found))
 
 
-def vector(name: str, values: Any) -> np.ndarray:
+def vector(name: str, values: object) -> np.ndarray:
     """A list, range or NumPy, torch, pandas or Arrow sequence as a new one-dimensional array."""
     if hasattr(values, "detach"):
         values = values.detach().cpu().numpy()
@@ -81,7 +81,7 @@ def vector(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def integers(name: str, values: Any) -> np.ndarray:
+def integers(name: str, values: object) -> np.ndarray:
     array = vector(name, values)
     if array.size and array.dtype.kind not in "iu":
         hint = " For a mask, pass numpy.flatnonzero(mask)." if array.dtype.kind == "b" else ""
@@ -98,18 +98,18 @@ def check_in_range(name: str, indices: np.ndarray, size: int) -> None:
         )
 
 
-def listed(values: Collection[Any], most: int = 12) -> str:
+def listed(values: Collection[object], most: int = 12) -> str:
     shown = [repr(value) for value, _ in zip(values, range(most), strict=False)]
     return ", ".join(shown) + (f" and {len(values) - most} more" if len(values) > most else "")
 
 
-def as_call(instance: Any) -> str:
+def as_call(instance: object) -> str:
     """A repr from the public attributes."""
     shown = (f"{name}={value!r}" for name, value in vars(instance).items() if name[0] != "_")
     return f"{type(instance).__name__}({', '.join(shown)})"
 
 
-def byte_size(name: str, value: Any, least: int) -> int:
+def byte_size(name: str, value: object, least: int) -> int:
     """From a number of bytes, or a text like "8GB" or "1.5 GiB"."""
     match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(value).strip().upper())
     if match is None:

@@ -17,7 +17,7 @@ class _AnyNumberOf:
 
 
 class Declared:
-    def __init__(self, stated: Any) -> None:
+    def __init__(self, stated: object) -> None:
         self._tree = _parse(stated if isinstance(stated, Mapping | tuple) else {"item": stated})
 
     @property
@@ -29,7 +29,7 @@ class Declared:
         return _conform(sample, self._tree, ())
 
 
-def _parse(stated: Any) -> Tree:
+def _parse(stated: object) -> Tree:
     if isinstance(stated, Mapping):
         return {name: _parse(part) for name, part in stated.items()}
     if isinstance(stated, list | tuple):
@@ -51,8 +51,8 @@ def _parse(stated: Any) -> Tree:
     return kinds[stated] if isinstance(stated, type) and stated in kinds else schema.Array(stated)
 
 
-def _as_schema(node: Any) -> Tree:
-    def expand(_: Path, leaf: Any) -> Any:
+def _as_schema(node: object) -> Tree:
+    def expand(_: Path, leaf: object) -> Any:
         if not isinstance(leaf, _AnyNumberOf):
             return leaf
         return schema.UNKNOWN if leaf.item == schema.TEXT else [_as_schema(leaf.item)]
@@ -60,7 +60,7 @@ def _as_schema(node: Any) -> Tree:
     return tree.map_leaves(node, expand)
 
 
-def _conform(value: Any, expected: Any, path: Path) -> Any:
+def _conform(value: object, expected: object, path: Path) -> Any:
     def misfit(problem: str) -> DataError:
         return DataError(f"{f'field {tree.dotted(path)!r}' if path else 'it'} {problem}")
 
@@ -86,7 +86,7 @@ def _conform(value: Any, expected: Any, path: Path) -> Any:
     return value
 
 
-def _as_array(value: Any, expected: schema.Array) -> Any:
+def _as_array(value: object, expected: schema.Array) -> Any:
     array = schema.cast(value, expected.dtype, is_exact=True)
     if array.shape == (0,) and len(expected.shape) > 1:  # As `[]` stands for no boxes.
         array = np.reshape(array, (0, *(side or 0 for side in expected.shape[1:])))

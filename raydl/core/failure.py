@@ -38,7 +38,7 @@ def is_transient(error: Exception) -> bool:
     )
 
 
-def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+def attempt(function: Callable[..., Any], *arguments: object) -> Any:
     """The result, or a `Failure`. What is no fault of the sample is raised."""
     try:
         return function(*arguments)

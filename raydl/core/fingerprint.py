@@ -34,7 +34,7 @@ def of_call(name: str, parameters: dict[str, Any]) -> str:
     return f"{name}({', '.join(shown)})"
 
 
-def of_object(value: Any, length: int | None = None, name: str | None = None) -> str:
+def of_object(value: object, length: int | None = None, name: str | None = None) -> str:
     """A user's object is known by its class, its length, and any `fingerprint` that it has."""
     own = getattr(value, "fingerprint", None)
     own = own() if callable(own) else own

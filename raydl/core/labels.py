@@ -20,7 +20,7 @@ class Groups(NamedTuple):
         return np.cumsum(self.sizes) - self.sizes
 
 
-def group(name: str, labels: Any) -> Groups:
+def group(name: str, labels: object) -> Groups:
     """Classes come in sorted order, and a class's indices ascend."""
     values = arguments.vector(name, labels)
     missing = np.flatnonzero(_is_missing(values))

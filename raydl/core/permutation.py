@@ -16,7 +16,7 @@ _HALF = np.uint64(32)
 _SPREAD = np.uint64(0xD6E8FEB86659FD93)
 
 
-def permute(positions: Any, size: Any, key: Any) -> np.ndarray:
+def permute(positions: object, size: object, key: object) -> np.ndarray:
     """What stands at `positions` in the shuffle of `range(size)` that `key` names.
 
     `size` and `key` are scalars, or arrays with a value for each position.

@@ -31,7 +31,7 @@ def derive(keys: Any, counters: Any) -> np.ndarray:
     return value ^ (value >> 31)
 
 
-def uniforms(keys: Any, counters: Any) -> np.ndarray:
+def uniforms(keys: object, counters: object) -> np.ndarray:
     """Floats in [0, 1), elementwise."""
     return (derive(keys, counters) >> 11) * 2.0**-53
 

@@ -61,12 +61,12 @@ TEXT = Kind("a string")
 UNKNOWN = Kind("a Python object")
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     # Without importing torch: tables are read by processes that never need it.
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def is_pillow_image(value: Any) -> bool:
+def is_pillow_image(value: object) -> bool:
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 

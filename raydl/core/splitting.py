@@ -1,7 +1,5 @@
 """Divides a source's indices at random, in given proportions."""
 
-from typing import Any
-
 import numpy as np
 
 from raydl.core import arguments
@@ -11,7 +9,7 @@ from raydl.core.randomness import key
 from raydl.errors import ArgumentError
 
 
-def split_indices(size: int, fractions: Any, labels: Any, seed: int) -> list[np.ndarray]:
+def split_indices(size: int, fractions: object, labels: object, seed: int) -> list[np.ndarray]:
     shares = np.array(
         [arguments.number("A fraction", f) for f in arguments.vector("fractions", fractions)]
     )

@@ -15,7 +15,7 @@ Sample = dict[str, Any] | tuple[Any, ...]
 _CONTAINERS = (dict, tuple, list)
 
 
-def is_branch(node: Any) -> bool:
+def is_branch(node: object) -> bool:
     """A list of numbers or strings is one value, such as token IDs; other lists are structure."""
     if not isinstance(node, _CONTAINERS):
         return False
@@ -30,7 +30,7 @@ def children(branch: Any) -> Iterator[tuple[Any, Any]]:
     return iter(branch.items()) if isinstance(branch, dict) else enumerate(branch)
 
 
-def rebuild(branch: Any, values: list[Any]) -> Any:
+def rebuild(branch: object, values: list[Any]) -> Any:
     """A branch of the same kind and keys, with other values."""
     if isinstance(branch, dict):
         return dict(zip(branch, values, strict=True))
@@ -107,7 +107,7 @@ class Fields:
     "cams.*.image" and "cams.0.image" all match `sample["cams"][0]["image"]`.
     """
 
-    def __init__(self, field: Any) -> None:
+    def __init__(self, field: object) -> None:
         given = list(field) if isinstance(field, list | tuple) else [field]
         if not given or not all(isinstance(name, str | int) for name in given):
             raise ArgumentTypeError(

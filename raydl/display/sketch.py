@@ -54,7 +54,7 @@ class Sketch(BuiltInTransform):
         )
 
 
-def _panel(picture: Picture, view: str, label: Any, bound: list[followers.Follower]) -> Panel:
+def _panel(picture: Picture, view: str, label: object, bound: list[followers.Follower]) -> Panel:
     def values(kind: type) -> list[Any]:
         return [f.value for f in bound if type(f) is kind and f.leader is picture.leader]
 
@@ -102,7 +102,7 @@ def _torchvision_s(leaves: Iterable[Any], picture: Picture) -> Iterator[follower
             yield followers.Masks(None, picture.leader, picture.size).holding(leaf)
 
 
-def _tv_kind(leaf: Any) -> str | None:
+def _tv_kind(leaf: object) -> str | None:
     return type(leaf).__name__ if type(leaf).__module__.startswith("torchvision") else None
 
 

@@ -24,7 +24,7 @@ def digest(dataset: Any) -> str:
 
 
 def class_label(
-    features: Mapping[str, Any], names: Collection[str]
+    features: Mapping[str, object], names: Collection[str]
 ) -> tuple[str, list[str]] | None:
     """The column that is a `ClassLabel`, and its classes. Of several, only "label" counts."""
     found = {

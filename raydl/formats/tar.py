@@ -52,7 +52,7 @@ class StrictHeader(tarfile.TarInfo):
                 raise
             raise tarfile.ReadError(f"{error} at offset {archive.offset}") from None
 
-    def _proc_member(self, archive: Any) -> Any:
+    def _proc_member(self, archive: object) -> Any:
         if self.type in b"xgXLK" and self.size > 1 << 20:  # tarfile would read it whole.
             raise tarfile.ReadError(f"a header of {self.size} bytes at offset {self.offset}")
         return super()._proc_member(archive)  # type: ignore[misc]

@@ -106,7 +106,7 @@ def mask_pixels(mask: bytes | Image.Image) -> np.ndarray:
     return labels.transpose(2, 0, 1) if labels.ndim == 3 else labels
 
 
-def unwrapped(value: Any) -> Any:
+def unwrapped(value: object) -> Any:
     """Hugging Face's undecoded images are dicts of bytes and path."""
     if not (isinstance(value, dict) and value.keys() == {"bytes", "path"}):
         return value

@@ -29,7 +29,7 @@ class Follower:
     per_box: bool = False
     box_format: str = "xyxy"
 
-    def holding(self, value: Any) -> Follower:
+    def holding(self, value: object) -> Follower:
         """The same binding for a value in the user's form."""
         return replace(self, value=value)
 
@@ -61,7 +61,7 @@ class Follower:
 class Boxes(Follower):
     """Held as corners. Each step clips them to the image, as torchvision does."""
 
-    def holding(self, value: Any) -> Follower:
+    def holding(self, value: object) -> Follower:
         boxes = _floats(value)
         if boxes.size and boxes.shape[-1:] != (4,):
             raise ArgumentError(f"boxes must have shape (N, 4), not {boxes.shape}.")
@@ -88,7 +88,7 @@ class Boxes(Follower):
 class Keypoints(Follower):
     """Any shape that ends in (x, y). Further columns, such as a visibility, stay as they are."""
 
-    def holding(self, value: Any) -> Follower:
+    def holding(self, value: object) -> Follower:
         points = _floats(value)
         points = points.reshape(0, 2) if points.shape == (0,) else points
         if not points.ndim or points.shape[-1] < 2:
@@ -104,7 +104,7 @@ class Keypoints(Follower):
 class Intrinsics(Follower):
     """Any matrix whose first three rows give homogeneous pixel coordinates."""
 
-    def holding(self, value: Any) -> Follower:
+    def holding(self, value: object) -> Follower:
         matrix = _floats(value)
         if matrix.shape[-2:] not in ((3, 3), (3, 4), (4, 4)):
             raise ArgumentError(f"intrinsics must be 3x3, 3x4 or 4x4, not {matrix.shape}.")
@@ -119,7 +119,7 @@ class Intrinsics(Follower):
 class Masks(Follower):
     """(H, W) or (N, H, W), of any dtype, or an image file whose pixel values are labels."""
 
-    def holding(self, value: Any) -> Follower:
+    def holding(self, value: object) -> Follower:
         value = unwrapped(value)
         if isinstance(value, bytes) or schema.is_pillow_image(value):
             value = mask_pixels(value)
@@ -143,7 +143,7 @@ class Masks(Follower):
 
 
 def move(sample: Tree, moves: Moves) -> Tree:
-    def follow(_: tree.Path, leaf: Any) -> Any:
+    def follow(_: tree.Path, leaf: object) -> Any:
         if isinstance(leaf, Follower):
             for op in moves.get(leaf.leader, ()):
                 leaf = leaf.after(op)
@@ -152,7 +152,7 @@ def move(sample: Tree, moves: Moves) -> Tree:
     return tree.map_leaves(sample, follow)
 
 
-def _floats(value: Any) -> np.ndarray:
+def _floats(value: object) -> np.ndarray:
     """float64 arrays stay so; lists and integers become float32."""
     try:
         array = np.asarray([] if value is None else value)

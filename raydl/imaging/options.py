@@ -13,27 +13,27 @@ PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
-def several(value: Any) -> list[Any]:
+def several(value: object) -> list[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
-def size(name: str, value: Any) -> Size:
+def size(name: str, value: object) -> Size:
     sides = [arguments.integer(name, side, 1) for side in several(value)]
     if len(sides) not in (1, 2):
         raise ArgumentError(f"{name} must be one number or (height, width), not {value!r}.")
     return sides[0], sides[-1]
 
 
-def interpolation(value: Any, allowed: tuple[str, ...] = FILTERS) -> str:
+def interpolation(value: object, allowed: tuple[str, ...] = FILTERS) -> str:
     """From a name, torchvision's `InterpolationMode` or Pillow's constant."""
     value = getattr(value, "value", value)
     name: Any = _PILLOW_FILTERS.get(value, value) if isinstance(value, int) else value
     return arguments.choice("interpolation", name, allowed)
 
 
-def padding(value: Any) -> tuple[int, int, int, int]:
+def padding(value: object) -> tuple[int, int, int, int]:
     """Left, top, right and bottom."""
     sides = [arguments.integer("padding", side) for side in several(value)]
     if len(sides) not in (1, 2, 4):
@@ -42,7 +42,7 @@ def padding(value: Any) -> tuple[int, int, int, int]:
     return left, top, right, bottom
 
 
-def per_channel(name: str, value: Any) -> tuple[float, ...]:
+def per_channel(name: str, value: object) -> tuple[float, ...]:
     values = several(value)
     if not values or not all(isinstance(each, numbers.Real) for each in values):
         raise ArgumentTypeError(f"{name} must be a number, or one a channel, not {value!r}.")
@@ -56,7 +56,7 @@ def for_channels(name: str, values: tuple[float, ...], channels: int) -> tuple[f
 
 
 def around(
-    name: str, value: Any, center: float = 0, low: float = -math.inf, high: float = math.inf
+    name: str, value: object, center: float = 0, low: float = -math.inf, high: float = math.inf
 ) -> tuple[float, float]:
     """A range, or a number that says how far it reaches to either side of `center`."""
     if isinstance(value, numbers.Real):

@@ -37,7 +37,7 @@ def settle(
     flat = [picture for own in pictures if isinstance(own, list) for picture in own]
     results = dict(zip(map(id, flat), render(flat) if flat else [], strict=True))
 
-    def final(_: Path, leaf: Any) -> Any:
+    def final(_: Path, leaf: object) -> Any:
         value = leaf.result() if isinstance(leaf, Follower) else leaf
         return results[id(value)] if isinstance(value, Picture) else value
 

@@ -37,7 +37,7 @@ def foreign_schedule(sampler: object) -> Schedule:
 
 
 class _Foreign:
-    def __init__(self, sampler: Any) -> None:
+    def __init__(self, sampler: object) -> None:
         from ray import cloudpickle
 
         try:
@@ -176,7 +176,7 @@ def _stepwise_epoch(sampler: Any, number: int) -> Iterator[Any]:
             return
 
 
-def _is_stepwise(sampler: Any) -> bool:
+def _is_stepwise(sampler: object) -> bool:
     return hasattr(sampler, "get_next_batch_indices")
 
 
@@ -189,5 +189,5 @@ def _stated_length(sampler: Any) -> int | None:
         return None
 
 
-def _value(attribute: Any) -> Any:
+def _value(attribute: object) -> Any:
     return attribute() if callable(attribute) else attribute

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -155,7 +155,7 @@ class IndexedDispatcher(Dispatcher):
     def save(self, at: Position, part: Slice) -> state.State:
         return state.save(at, self._run)
 
-    def restore(self, saved: Mapping[str, Any], strict: bool) -> Position:
+    def restore(self, saved: Mapping[str, object], strict: bool) -> Position:
         return state.load(saved, self._run, strict)
 
     @cached_property

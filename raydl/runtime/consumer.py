@@ -71,7 +71,7 @@ class Consumer:
         at = self.tracker.position if after is None else self._after(after)
         return dict(self._dispatcher.save(at, self._latest_part))
 
-    def load_state_dict(self, saved: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(self, saved: Mapping[str, object], strict: bool = True) -> None:
         self.tracker.restore(self._dispatcher.restore(saved, strict))
 
     def one_pass(

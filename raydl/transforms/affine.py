@@ -1,6 +1,5 @@
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -71,7 +70,7 @@ class RandomAffine(ImageTransform):
 
 
 def _pair(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf
+    name: str, value: object, low: float = -math.inf, high: float = math.inf
 ) -> tuple[float, ...]:
     if len(options.several(value)) != 2:
         raise ArgumentError(f"{name} must be a pair (x, y), not {value!r}.")

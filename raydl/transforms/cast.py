@@ -21,7 +21,7 @@ class Cast(BuiltInTransform):
         T.Cast(torch.float32, field=["points", "price"])
     """
 
-    def __init__(self, dtype: Any, field: Field = "image") -> None:
+    def __init__(self, dtype: object, field: Field = "image") -> None:
         self.dtype = schema.dtype_name(dtype)
         if self.dtype == "bfloat16":
             raise ArgumentError("NumPy has no bfloat16. Use iter_torch_batches(dtypes=...).")
@@ -41,7 +41,7 @@ class Cast(BuiltInTransform):
         return for_each_leaf(self.field, sample, lambda _, value: self._cast(value))
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:
-        def cast(_: Path, leaf: Any) -> Any:
+        def cast(_: Path, leaf: object) -> Any:
             if isinstance(leaf, PerSample):
                 raise ValueError("not columnar")
             return (

@@ -102,7 +102,7 @@ class Decode(BuiltInTransform):
         turns: followers.Moves = {}
         leaders: dict[Path, tuple[object, ops.Size]] = {}
 
-        def decoded(path: Path, value: Any) -> Picture:
+        def decoded(path: Path, value: object) -> Picture:
             picture, orientation = self._open(value)
             upright = _UPRIGHT.get(orientation, ()) if self.exif else ()
             shrink = self._shrink(picture.size)
@@ -174,7 +174,7 @@ class Decode(BuiltInTransform):
         for name, (_, kind) in self._bound.items():
             follower = kind(None, leader, size, name in self._per_box, self._box_format)
 
-            def bind(value: Any, follower: followers.Follower = follower) -> Any:
+            def bind(value: object, follower: followers.Follower = follower) -> Any:
                 return value if isinstance(value, followers.Follower) else follower.holding(value)
 
             sample = self._replace_sibling(sample, path, name, bind)

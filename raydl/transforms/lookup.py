@@ -25,7 +25,7 @@ class Lookup(BuiltInTransform):
 
     _makes_pictures = False
 
-    def __init__(self, table: Any, field: Field, default: float | None = None) -> None:
+    def __init__(self, table: object, field: Field, default: float | None = None) -> None:
         if isinstance(table, set | frozenset):
             raise ArgumentTypeError("A set has no order to number it by. Pass sorted(table).")
         if not isinstance(table, Mapping):
@@ -62,7 +62,7 @@ class Lookup(BuiltInTransform):
         return self.field.replace(sample, lambda _, part: self._look_up(part))
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:
-        def numbers(_: Path, leaf: Any) -> Any:
+        def numbers(_: Path, leaf: object) -> Any:
             if isinstance(leaf, Jagged):
                 return Jagged(self._look_up(leaf.values), leaf.offsets)
             return (
@@ -101,5 +101,5 @@ class Lookup(BuiltInTransform):
         return np.array(found, self._dtype)
 
 
-def _plain(entry: Any) -> Any:
+def _plain(entry: object) -> Any:
     return entry.decode(errors="surrogateescape") if isinstance(entry, bytes) else entry

@@ -33,7 +33,7 @@ class SanitizeBoundingBoxes(BuiltInTransform):
             raise ArgumentError("no boxes are bound to an image. Name them in Decode(boxes=...).")
         kept: dict[Hashable, np.ndarray] = {each.leader: self._kept(each) for each in boxes}
 
-        def drop(_: Path, leaf: Any) -> Any:
+        def drop(_: Path, leaf: object) -> Any:
             if isinstance(leaf, Follower) and (leaf.per_box or isinstance(leaf, Boxes)):
                 return leaf.keeping(kept[leaf.leader]) if leaf.leader in kept else leaf
             return leaf

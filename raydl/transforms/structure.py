@@ -41,14 +41,14 @@ class Select(_Rearrangement):
         T.Select(["cams.image", "cams.boxes", "scene"])
     """
 
-    def __init__(self, field: Any, *more: str | int) -> None:
+    def __init__(self, field: object, *more: str | int) -> None:
         self.field = Fields([field, *more] if more else field)
 
     def _check(self, fields: Schema) -> Schema:
         self.field.first(fields)
         return self._kept(fields, ())
 
-    def _kept(self, node: Any, path: Path) -> Any:
+    def _kept(self, node: object, path: Path) -> Any:
         if path and self.field.matching(path):
             return node
         if not tree.is_branch(node):
@@ -109,7 +109,7 @@ class Rename(_Rearrangement):
 
 
 def _copy(part: Tree, number: int) -> Tree:
-    def apart(_: Path, leaf: Any) -> Any:
+    def apart(_: Path, leaf: object) -> Any:
         if isinstance(leaf, Picture | Follower):
             return replace(leaf, leader=leaf.leader and (leaf.leader, number))
         if isinstance(leaf, Jagged):

@@ -61,7 +61,7 @@ def _describe_crop(op: ops.Crop) -> Node:
     return Node(_crop, (), {"start": ints(op.top, op.left), "shape": ints(op.height, op.width)})
 
 
-def _crop(image: Any, start: Any, shape: Any) -> Any:
+def _crop(image: object, start: object, shape: object) -> Any:
     return fn.slice(image, start=start, shape=shape, axis_names="HW")
 
 
@@ -75,7 +75,9 @@ def _describe_resize(window: ops.Crop, op: ops.Resize, trim: ops.Crop) -> Node:
     return Node(_resize, (op.filter, op.antialias), fed)
 
 
-def _resize(image: Any, filter: str, antialias: bool, size: Any, start: Any, end: Any) -> Any:
+def _resize(
+    image: object, filter: str, antialias: bool, size: object, start: object, end: object
+) -> Any:
     return fn.resize(
         image,
         size=size,
@@ -86,7 +88,7 @@ def _resize(image: Any, filter: str, antialias: bool, size: Any, start: Any, end
     )
 
 
-def _transpose(image: Any) -> Any:
+def _transpose(image: object) -> Any:
     return fn.transpose(image, perm=[1, 0, 2], transpose_layout=False)
 
 
@@ -120,7 +122,7 @@ def _describe_levels(op: ops.Levels) -> Iterator[Node]:
     yield Node(_levels, (op.gain, op.bias), {})
 
 
-def _levels(image: Any, gain: tuple[float, ...], bias: tuple[float, ...]) -> Any:
+def _levels(image: object, gain: tuple[float, ...], bias: tuple[float, ...]) -> Any:
     return fn.crop_mirror_normalize(
         image,
         mean=[-b / g for g, b in zip(gain, bias, strict=True)],
@@ -137,7 +139,7 @@ def _describe_affine(op: ops.Affine) -> Iterator[Node]:
 
 
 def _affine(image: Any, filter: str, fill: tuple[float, ...], inverse: Any) -> Any:
-    def warp(planes: Any, value: float) -> Any:
+    def warp(planes: object, value: float) -> Any:
         return fn.warp_affine(planes, matrix=inverse, fill_value=value, interp_type=FILTERS[filter])
 
     if len(set(fill)) == 1:
@@ -165,7 +167,7 @@ def _describe_hue(op: ops.Hue) -> Iterator[Node]:
     yield Node(_hue, (op.is_uint8,), {"shift": np.array(op.shift, np.float32)})
 
 
-def _hue(image: Any, is_uint8: bool, shift: Any) -> Any:
+def _hue(image: object, is_uint8: bool, shift: object) -> Any:
     return fn.cast_like(
         fn.cat(*colour_math.shift_hue(_planes(image, 3), shift, is_uint8, _DALI), axis=2), image
     )
@@ -176,16 +178,16 @@ def _describe_grey(op: ops.Grey) -> Iterator[Node]:
     yield Node(_grey, (op.luma, op.channels, op.is_uint8), {})
 
 
-def _grey(image: Any, luma: tuple[float, ...], channels: int, is_uint8: bool) -> Any:
+def _grey(image: object, luma: tuple[float, ...], channels: int, is_uint8: bool) -> Any:
     return fn.cat(*[fn.cast_like(_grey_plane(image, luma, is_uint8), image)] * channels, axis=2)
 
 
-def _planes(image: Any, channels: int) -> list[Any]:
+def _planes(image: object, channels: int) -> list[Any]:
     as_float = fn.cast(image, dtype=types.FLOAT)
     return [as_float[:, :, channel : channel + 1] for channel in range(channels)]
 
 
-def _grey_plane(image: Any, luma: tuple[float, ...], is_uint8: bool) -> Any:
+def _grey_plane(image: object, luma: tuple[float, ...], is_uint8: bool) -> Any:
     grey = colour_math.grey(_planes(image, len(luma)), luma)
     return math.floor(grey) if is_uint8 else grey
 
@@ -195,7 +197,7 @@ def _describe_blur(op: ops.Blur) -> Iterator[Node]:
     yield Node(_blur, (op.size,), {"sigma": floats(op.sigma, op.sigma)})
 
 
-def _blur(image: Any, size: ops.Size, sigma: Any) -> Any:
+def _blur(image: object, size: ops.Size, sigma: object) -> Any:
     return fn.gaussian_blur(image, window_size=list(size), sigma=sigma)
 
 

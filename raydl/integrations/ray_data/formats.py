@@ -14,14 +14,14 @@ from raydl.errors import ArgumentError
 FORMATS = ("default", "numpy", "pandas", "pyarrow", None)
 
 
-def convert(batch: Any, batch_format: str | None) -> Any:
+def convert(batch: object, batch_format: str | None) -> Any:
     if batch_format in ("default", "numpy"):
         return batch
     table = to_arrow(batch)
     return BlockAccessor.for_block(table).to_pandas() if batch_format == "pandas" else table
 
 
-def to_arrow(batch: Any) -> Any:
+def to_arrow(batch: object) -> Any:
     """Nested fields become columns with dotted names."""
     columns = {
         tree.dotted(path): _as_ray_column(leaf) for path, leaf in tree.leaves(_row_aligned(batch))
@@ -43,7 +43,7 @@ def real_table(batch: Any) -> Any:
     return BlockAccessor.for_block(table).take(np.flatnonzero(batch.valid).tolist())
 
 
-def _row_aligned(batch: Any) -> Any:
+def _row_aligned(batch: object) -> Any:
     if not isinstance(batch, Batch | TupleBatch):
         raise ArgumentError(
             "This loader has a collate function, whose results cannot be turned into rows or "
@@ -52,7 +52,7 @@ def _row_aligned(batch: Any) -> Any:
     return _without_ragged(batch)
 
 
-def _without_ragged(node: Any) -> Any:
+def _without_ragged(node: object) -> Any:
     if isinstance(node, RaggedBatch):
         return np.fromiter(np.split(node.values, node.offsets[1:-1]), object)
     if not tree.is_branch(node):
@@ -64,5 +64,5 @@ def _as_ray_column(leaf: np.ndarray) -> Any:
     return leaf.tolist() if leaf.dtype == object else leaf
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     return value.item() if isinstance(value, np.number | np.bool_) else value

@@ -41,7 +41,7 @@ class batched:
         return self.fn(rows)
 
 
-def check_functions(preprocess: Any) -> tuple[Function, ...]:
+def check_functions(preprocess: object) -> tuple[Function, ...]:
     functions = tuple(preprocess) if isinstance(preprocess, list | tuple) else (preprocess,)
     for function in functions:
         if not callable(function.fn if isinstance(function, batched) else function):
