@@ -65,7 +65,7 @@ class Untouched:
 
     nbytes = 0  # Known once it has been packed for travel.
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
 
 
