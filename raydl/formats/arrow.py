@@ -1,7 +1,7 @@
 """Arrow tables as columns of NumPy arrays. docs/sources.md lists what each type becomes."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -239,6 +239,14 @@ def common_types(
                     "Leave that column out, or write it with one type."
                 )
     return {name: kind for name, kind in types.items() if kind is not None}, conflict
+
+
+def transposed(
+    rows: Collection[Any], wanted: Callable[[str], bool] = lambda _: True
+) -> dict[str, list[object]]:
+    """Dict rows as columns, with a null where a row lacks a field."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names if wanted(name)}
 
 
 def as_arrow(data: Any) -> pa.Table:

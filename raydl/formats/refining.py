@@ -23,8 +23,7 @@ def matching(rows: pa.Table | list[Row], options: Options) -> list[int]:
         others = [number for number in range(len(rows)) if number not in good]
         if not good:
             return others
-        names = filter(options.may_filter_on, dict.fromkeys(n for r in good.values() for n in r))
-        columns = {name: [row.get(name) for row in good.values()] for name in names}
+        columns = arrow.transposed(good.values(), options.may_filter_on)
         table = arrow.as_arrow({**columns, _ROW: list(good)})
     else:
         table = rows.select(list(filter(options.may_filter_on, rows.column_names)))

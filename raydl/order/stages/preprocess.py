@@ -142,12 +142,7 @@ class Preprocess:
 
 def _whole(function: batched, rows: pa.Table | list[Any]) -> pa.Table | list[Row]:
     if isinstance(rows, list):
-        rows = arrow.as_arrow(
-            {
-                name: [row.get(name) for row in rows]
-                for name in dict.fromkeys(n for r in rows for n in r)
-            }
-        )
+        rows = arrow.as_arrow(arrow.transposed(rows))
     result = function(rows.combine_chunks().to_batches()[0])
     if result is None:
         return []
