@@ -2,11 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test test-quick test-gpu lint bench bench-against bench-gpu
+.PHONY: setup demo test test-quick test-gpu fuzz lint bench bench-against bench-gpu
 
 setup: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml $(wildcard csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@
@@ -25,12 +25,16 @@ test-gpu: setup
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
+fuzz: setup
+	FUZZ_CASES=$(or $(CASES),200000) FUZZ_SEED=$(or $(SEED),$$(date +%s)) $(BIN)/python -m pytest tests/imaging/test_fuzzing.py $(ARGS)
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 bench: setup
+	@$(BIN)/python -c "import grain, spdl, torchdata" 2>/dev/null || $(BIN)/pip install --editable ".[bench]"
 	@$(BIN)/python -m compileall -q raydl
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
 

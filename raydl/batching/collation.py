@@ -32,6 +32,7 @@ class FieldCollator(NamedTuple):
     row_by_row: bool = False  # Whether its results for pieces can simply be joined.
     keeps_nulls: bool = False
     is_user_code: bool = False
+    layout: str | None = None  # If all that it does to images is to stack them.
 
 
 class Collation:
@@ -51,6 +52,15 @@ class Collation:
         named = (collator for field, collator in self._by_field if field.may_overlap(images))
         collators = filter(None, (self._everywhere, *named))
         return self.function is None and all(collator.row_by_row for collator in collators)
+
+    def layout_of(self, path: Path) -> str | None:
+        """That of the images at `path`, if they are simply stacked."""
+        if self.function:
+            return None
+        above = (path[:length] for length in range(1, len(path) + 1))
+        named = (own for at in above for field, own in self._by_field if field.matching(at))
+        collator = next(named, self._everywhere)
+        return collator.layout if collator else "NCHW"
 
     def check(self, fields: Schema) -> None:
         """Refuse names that the schema lacks, and keep it for the collators."""

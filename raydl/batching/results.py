@@ -11,8 +11,8 @@ import numpy as np
 from raydl.core import columns
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns
+from raydl.imaging.levels import apply_levels
 from raydl.imaging.ops import Levels
-from raydl.imaging.picture import apply_levels
 
 if TYPE_CHECKING:
     import torch
@@ -52,8 +52,8 @@ class ImageBatch:
         if self.levels is None:
             return pixels
         scaled = pool.empty(pixels.shape, np.float32)
-        for image, out in zip(pixels, scaled, strict=True):  # One image fits the CPU's cache.
-            apply_levels(image, self.levels, out, self.channel_axis)
+        images, out = (np.moveaxis(each, self.channel_axis + 1, 3) for each in (pixels, scaled))
+        apply_levels(images, self.levels, out)
         return scaled
 
     def __iter__(self) -> Iterator[np.ndarray]:

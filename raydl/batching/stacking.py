@@ -101,16 +101,8 @@ def _stack_arrays(arrays: list[Any], values: Sequence[object], pool: BufferPool)
 
 
 def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndarray | ImageBatch:
-    require_alike(
-        images,
-        lambda image: "x".join(map(str, image.shape[:2])),
-        "size",
-        "Give all images one size with Resize((height, width)) or a crop, or collate.Padded().",
-    )
-    require_alike(
-        images, lambda image: image.shape[2], "channel count", "Decode() them to one mode."
-    )
-    require_alike(images, lambda image: image.dtype, "dtype", "ToFloat() makes all float32.")
+    if len({(image.shape, image.dtype) for image in images}) > 1:
+        _explain_difference(images)
     levels = images[0].levels
     if any(image.levels != levels for image in images):
         images, levels = [Pixels(image.chw().transpose(1, 2, 0)) for image in images], None
@@ -124,11 +116,39 @@ def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndar
         with on_loading_stream(tensors[0].device):
             on_device = torch.stack(tensors).permute(0, *(axis + 1 for axis in axes)).contiguous()
         return ImageBatch(on_device, levels, axes.index(2))
-    views = [image.array.transpose(axes) for image in images]
-    stacked = pool.empty((len(views), *views[0].shape), views[0].dtype)
-    for view, row in zip(views, stacked, strict=True):
-        _copy_image(view, row)
+    first = images[0].array.transpose(axes)
+    stacked = _rendered_into(images, layout)
+    is_begun = stacked is not None
+    if stacked is None:
+        stacked = pool.empty((len(images), *first.shape), first.dtype)
+    for row, image in enumerate(images):
+        if not (is_begun and image.slot):
+            _copy_image(image.array.transpose(axes), stacked[row])
     return stacked if levels is None else ImageBatch(stacked, levels, axes.index(2))
+
+
+def _explain_difference(images: list[Pixels]) -> None:
+    require_alike(
+        images,
+        lambda image: "x".join(map(str, image.shape[:2])),
+        "size",
+        "Give all images one size with Resize((height, width)) or a crop, or collate.Padded().",
+    )
+    require_alike(
+        images, lambda image: image.shape[2], "channel count", "Decode() them to one mode."
+    )
+    require_alike(images, lambda image: image.dtype, "dtype", "ToFloat() makes all float32.")
+
+
+def _rendered_into(images: list[Pixels], layout: str) -> np.ndarray | None:
+    """The batch in which those images that have a slot lie already, each in its own row."""
+    places = {
+        (image.slot.stack, image.slot.row - n) for n, image in enumerate(images) if image.slot
+    }
+    if len(places) != 1:
+        return None
+    ((stack, shift),) = places
+    return stack.array if (shift, len(stack), stack.layout) == (0, len(images), layout) else None
 
 
 def _copy_image(view: np.ndarray, out: np.ndarray) -> None:

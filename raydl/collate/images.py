@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from raydl.batching.collation import Field
+from raydl.batching.collation import Field, FieldCollator
 from raydl.batching.results import ImageBatch
 from raydl.batching.stacking import Mismatch, as_pixels, require_alike, stack_images
 from raydl.collate.base import BuiltInCollator
@@ -36,6 +36,9 @@ class Images(BuiltInCollator):
         arguments.choice("dtype", self.dtype, (None, "uint8", "float32"))
         self.buffers = arguments.integer("buffers", buffers)
         self._pool = BufferPool(self.buffers)
+
+    def _for_engine(self) -> FieldCollator:
+        return super()._for_engine()._replace(layout=self.layout)
 
     def _suits(self, path: Path, value: object) -> bool:
         is_named = bool(_IMAGE.matching(path)) and not is_branch(value)

@@ -11,6 +11,7 @@ from raydl.errors import ArgumentError
 from raydl.formats.chunks import Chunks
 from raydl.formats.data import IndexedData
 from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Span
 
 
 class ConcatData(IndexedData):
@@ -22,6 +23,7 @@ class ConcatData(IndexedData):
         self.is_chunked = any(part.is_chunked for part in parts)
         self.is_text = any(part.is_text for part in parts)
         self.rows_may_differ = all(part.rows_may_differ for part in parts)
+        self.is_stored = all(part.is_stored for part in parts)
         self.decoded_bytes = sum(part.decoded_bytes for part in parts)
 
     def __len__(self) -> int:
@@ -61,6 +63,12 @@ class ConcatData(IndexedData):
 
     def chunks(self) -> Chunks:
         return Chunks.joined([part.chunks() for part in self._parts])
+
+    def files_of(self, indices: np.ndarray) -> list[list[Span]]:
+        files: dict[int, list[Span]] = {}
+        for domain, rows, inside in self._by_domain(indices):
+            files.update(zip(rows.tolist(), self._parts[domain].files_of(inside), strict=True))
+        return [files[row] for row in range(len(indices))]
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         for domain, _, inside in self._by_domain(indices):

@@ -18,6 +18,7 @@ from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError, SampleError, StorageError
 from raydl.formats.chunks import Chunks
 from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Span
 from raydl.storage.retries import RetryPolicy
 
 ROWS_FOR_AN_EXAMPLE = 16
@@ -67,6 +68,7 @@ class IndexedData(Data):
     is_chunked = False  # Whether reading one sample costs as much as reading its whole chunk.
     decoded_bytes = 0  # Of all such chunks, where they must be decoded.
     has_domains = False
+    is_stored = False  # Whether a sample stays the same for as long as its `files_of` do.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -77,6 +79,10 @@ class IndexedData(Data):
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         """Start any slow reads that these samples will need, without waiting."""
+
+    def files_of(self, indices: np.ndarray) -> list[list[Span]]:
+        """For each stored sample. A span with a length stands for a file that is read in parts."""
+        return [[] for _ in indices]
 
     def chunks(self) -> Chunks:
         """For `Blocks`. Samples that are not stored together count as even runs."""

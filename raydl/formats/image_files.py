@@ -18,6 +18,8 @@ EXTENSIONS = (
 
 
 class ImageFileData(IndexedData):
+    is_stored = True
+
     def __init__(self, root: str, files: Listing, labels: np.ndarray, classes: int) -> None:
         self._root, self.files = root, files
         self._labels, self._classes = labels, classes
@@ -40,6 +42,9 @@ class ImageFileData(IndexedData):
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         contents = context.fetcher.read_each(self._spans(indices))
         return Columns.of_rows(list(map(self._sample, contents, self._labels[indices].tolist())))
+
+    def files_of(self, indices: np.ndarray) -> list[list[Span]]:
+        return [[span] for span in self._spans(indices)]
 
     def _spans(self, indices: np.ndarray) -> list[Span]:
         return [Span(self.files[index]) for index in indices.tolist()]

@@ -7,13 +7,14 @@ from raydl.core.tree import Sample
 from raydl.formats.chunks import Chunks
 from raydl.formats.data import IndexedData
 from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Span
 
 
 class SubsetData(IndexedData):
     def __init__(self, parent: IndexedData, indices: np.ndarray) -> None:
         self._parent, self._indices = parent, indices
         self.is_chunked, self.decoded_bytes = parent.is_chunked, parent.decoded_bytes
-        self.has_domains = parent.has_domains
+        self.has_domains, self.is_stored = parent.has_domains, parent.is_stored
         self.is_text, self.rows_may_differ = parent.is_text, parent.rows_may_differ
 
     def __len__(self) -> int:
@@ -31,6 +32,9 @@ class SubsetData(IndexedData):
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         self._parent.prefetch(self._indices[indices], context)
+
+    def files_of(self, indices: np.ndarray) -> list[list[Span]]:
+        return self._parent.files_of(self._indices[indices])
 
     def chunks(self) -> Chunks:
         return self._parent.chunks().subset(self._indices)

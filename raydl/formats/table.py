@@ -19,6 +19,8 @@ from raydl.storage.stores import Locator
 
 
 class TableData(IndexedData):
+    is_stored = True
+
     def __init__(self, table: pa.Table, patterns: dict[str, str], filesystem: object) -> None:
         self._table = table
         self._nulls = arrow.Nulls(arrow.null_paths(table))
@@ -52,6 +54,10 @@ class TableData(IndexedData):
     def file_of(self, index: int) -> str | None:
         files = [file for own in self._files(np.array([index])).values() for file in own if file]
         return ", ".join(map(str, files)) or None
+
+    def files_of(self, indices: np.ndarray) -> list[list[Span]]:
+        fields = self._files(indices).values()
+        return [[Span(file) for own in fields if (file := own[n])] for n in range(len(indices))]
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         for files in self._files(indices).values():

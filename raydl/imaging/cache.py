@@ -22,14 +22,14 @@ from raydl.errors import CacheError
 from raydl.imaging import shared_file
 
 KEY_BYTES = 16
-_HEADER = struct.Struct(f"<{KEY_BYTES}s3I4x")
-_SMALLEST_ENTRY = 2048  # With a slot for each 1024 bytes, the table stays half empty.
+_HEADER = struct.Struct(f"<{KEY_BYTES}s3I?3x")
+_SMALLEST_ENTRY = 1024  # With a slot for each 512 bytes, the table stays half empty.
 _ALIGNMENT = 64
 
 
 class Cache:
     def __init__(self, name: str, size: int) -> None:
-        self._size, self._slots = size, size // 1024
+        self._size, self._slots = size, size // 512
         self._start = _aligned(8 * (1 + self._slots))
         self._descriptor = shared_file.open_shared(f"raydl-cache-{name}-{size}", self._prepare)
         weakref.finalize(self, os.close, self._descriptor)
@@ -37,28 +37,36 @@ class Cache:
         self._words = memoryview(mmap.mmap(self._descriptor, self._start)).cast("Q")
         self._threads = threading.Lock()
 
+    def __contains__(self, key: bytes) -> bool:
+        return bool(self._probe(key)[1])
+
     def get(self, key: bytes) -> np.ndarray | None:
         """A read-only HWC image."""
         _, offset = self._probe(key)
         if not offset:
             return None
-        _, *shape = _HEADER.unpack_from(self._memory, offset)
-        return np.ndarray(shape, np.uint8, self._memory, offset + _HEADER.size)
+        _, height, width, channels, is_planar = _HEADER.unpack_from(self._memory, offset)
+        strides = (width, 1, height * width) if is_planar else None
+        shape, start = (height, width, channels), offset + _HEADER.size
+        return np.ndarray(shape, np.uint8, self._memory, start, strides)
 
     def has_room(self, pixel_bytes: int) -> bool:
         return self._start + self._words[0] + _entry_size(pixel_bytes) <= self._size
 
-    def put(self, key: bytes, image: np.ndarray) -> None:
+    def put(self, key: bytes, image: np.ndarray, replace: bool = False) -> None:
+        """The image keeps its layout. What it replaces stays, for those who are reading it."""
         with self._locked():
-            if self._probe(key)[1] or not self.has_room(image.nbytes):
+            if (key in self and not replace) or not self.has_room(image.nbytes):
                 return
             offset = self._start + self._words[0]
             self._words[0] += _entry_size(image.nbytes)
-        self._write(offset, _HEADER.pack(key, *image.shape))
-        self._write(offset + _HEADER.size, np.ascontiguousarray(image).data.cast("B"))
+        planes = image.transpose(2, 0, 1)
+        stored = planes if planes.flags.c_contiguous else np.ascontiguousarray(image)
+        self._write(offset, _HEADER.pack(key, *image.shape, stored is planes))
+        self._write(offset + _HEADER.size, stored.data.cast("B"))
         with self._locked():
             slot, taken = self._probe(key)
-            self._words[slot] = taken or offset
+            self._words[slot] = offset if replace else taken or offset
 
     def _probe(self, key: bytes) -> tuple[int, int]:
         """The key's slot and its entry's offset, or else a free slot and 0."""

@@ -19,11 +19,9 @@ def through(
     cache: Cache, pictures: list[Picture], render: Render, counts: Counter[str]
 ) -> list[Picture]:
     """A picture that does not fit stays as it is, so that only its region is decoded."""
-    keys = {
-        n: _key(p.origin, p.origin_mode)
-        for n, p in enumerate(pictures)
-        if isinstance(p.origin, Encoded)
-    }
+    keys = {n: key_of(p) for n, p in enumerate(pictures) if isinstance(p.origin, Encoded)}
+    if not keys:
+        return pictures
     found = {number: cache.get(key) for number, key in keys.items()}
     missing = [number for number, pixels in found.items() if pixels is None]
     counts.update(cache_hits=len(keys) - len(missing), cache_misses=len(missing))
@@ -32,9 +30,11 @@ def through(
     pending = 0
     for number in missing:
         picture = pictures[number]
-        size = math.prod(picture.origin_size) * CHANNELS[picture.origin_mode]
+        size = decoded_bytes(picture)
         if cache.has_room(pending + size):
-            wholes[keys[number]] = replace(picture, size=picture.origin_size, recorded=())
+            wholes[keys[number]] = replace(
+                picture, size=picture.origin_size, recorded=(), slot=None
+            )
             pending += size
         if pending > _BYTES_DECODED_AT_ONCE:
             _store(cache, wholes, render)
@@ -54,6 +54,12 @@ def _store(cache: Cache, wholes: dict[bytes, Picture], render: Render) -> None:
             cache.put(key, pixels.array)
 
 
-def _key(file: Encoded, mode: str) -> bytes:
+def key_of(picture: Picture) -> bytes:
     """By content, so that it holds for any source, and for whatever ran before `Decode`."""
-    return xxhash.xxh3_128_digest(file.data, seed=randomness.key(mode, file.shrink))
+    file = picture.origin
+    assert isinstance(file, Encoded)
+    return xxhash.xxh3_128_digest(file.data, seed=randomness.key(picture.origin_mode, file.shrink))
+
+
+def decoded_bytes(picture: Picture) -> int:
+    return math.prod(picture.origin_size) * CHANNELS[picture.origin_mode]

@@ -25,6 +25,12 @@ class Frame(ops.Op):
     def whole(cls, size: Size) -> "Frame":
         return cls(ops.Crop(0, 0, *size))
 
+    @property
+    def size(self) -> Size:
+        """Of the result, before any transposing."""
+        area = self.trim or self.window
+        return area.height, area.width
+
     def absorb(self, op: ops.Op) -> bool:
         """Make `op` a part of this frame, if it can be one."""
         if isinstance(op, ops.Crop):

@@ -143,6 +143,11 @@ class Levels(Op):
     gain: tuple[float, ...]
     bias: tuple[float, ...]
 
+    @property
+    def addends(self) -> tuple[float, ...]:
+        """The bias. Where there is none, it is the zero that leaves even a zero's sign alone."""
+        return self.bias if any(self.bias) else (-0.0,) * len(self.bias)
+
     def then(self, second: "Levels") -> "Levels":
         return Levels(
             tuple(a * b for a, b in zip(self.gain, second.gain, strict=True)),
@@ -190,6 +195,12 @@ class Custom(Op):
     """A user's DALI operators."""
 
     define: Callable[[Any], Any]
+
+
+def empty_planes(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """An HWC view of memory with channels first, which is what batches and NumPy like best."""
+    height, width, channels = shape
+    return np.empty((channels, height, width), dtype).transpose(1, 2, 0)
 
 
 def _scale_and_shift(x_scale: float, y_scale: float, x: float, y: float) -> np.ndarray:

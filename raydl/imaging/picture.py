@@ -13,6 +13,8 @@ from raydl.core.failure import Failure
 from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import ops
 from raydl.imaging.encoded import MAX_PIXELS, Encoded, pillow_pixels, shrunk
+from raydl.imaging.levels import with_levels
+from raydl.imaging.stacks import Slot
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +31,7 @@ class Picture:
     kind: schema.Image
     recorded: tuple[ops.Op, ...] = ()
     leader: Hashable = None  # What the fields that follow this image know it by.
+    slot: Slot | None = None  # Where a back end may put the result.
 
     @classmethod
     def of(cls, value: Any) -> Picture:
@@ -66,6 +69,12 @@ class Picture:
             self.origin, self.origin_mode, size, kind or self.kind, recorded, self.leader
         )
 
+    def into(self, slot: Slot | None) -> Picture:
+        slot = None if self.origin_mode in (MASK, MASKS) else slot  # Masks stack as arrays do.
+        return Picture(
+            self.origin, self.origin_mode, self.size, self.kind, self.recorded, self.leader, slot
+        )
+
 
 @dataclass(slots=True)
 class Pixels:
@@ -74,6 +83,7 @@ class Pixels:
     array: np.ndarray  # HWC, with any strides.
     levels: ops.Levels | None = None
     mode: str = ""
+    slot: Slot | None = None  # If it lies in its batch already.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -95,10 +105,10 @@ class Pixels:
 
     def chw(self) -> np.ndarray:
         """The finished image, in memory of its own."""
+        if self.levels:
+            return with_levels(self.array, self.levels).transpose(2, 0, 1)
         planes = self.array.transpose(2, 0, 1)
-        if self.levels is None:
-            return planes[0].copy() if self.mode == MASK else planes.copy()
-        return apply_levels(planes, self.levels, np.empty(planes.shape, np.float32), axis=0)
+        return planes[0].copy() if self.mode == MASK else planes.copy()
 
 
 class DevicePixels(Pixels):
@@ -107,7 +117,7 @@ class DevicePixels(Pixels):
     __slots__ = ("tensor",)
 
     def __init__(self, tensor: torch.Tensor, levels: ops.Levels | None) -> None:
-        self.tensor, self.levels, self.mode = tensor, levels, ""
+        self.tensor, self.levels, self.mode, self.slot = tensor, levels, "", None
 
     @property
     def array(self) -> np.ndarray:  # type: ignore[override]
@@ -151,16 +161,6 @@ def for_user(sample: tree.Tree) -> tree.Tree:
         return torch.from_numpy(leaf.chw())
 
     return tree.map_leaves(sample, finish)
-
-
-def apply_levels(pixels: np.ndarray, levels: ops.Levels, out: np.ndarray, axis: int) -> np.ndarray:
-    shape = [-1 if dimension == axis else 1 for dimension in range(3)]
-    np.copyto(out, pixels)
-    # Two roundings on every machine; a fused multiply-add would give other bytes on some.
-    out *= np.array(levels.gain, np.float32).reshape(shape)
-    if any(levels.bias):
-        out += np.array(levels.bias, np.float32).reshape(shape)
-    return out
 
 
 def image_kind(leaf: object) -> schema.Image:

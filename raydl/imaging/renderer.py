@@ -3,29 +3,26 @@
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 from raydl.core.failure import Failure
-from raydl.imaging import caching
+from raydl.imaging import caching, native
+from raydl.imaging.backends.base import Backend
+from raydl.imaging.backends.native import NativeBackend
+from raydl.imaging.backends.reference import ReferenceBackend
 from raydl.imaging.cache import Cache
 from raydl.imaging.picture import Picture, Pixels
-
-if TYPE_CHECKING:
-    from raydl.imaging.backends.base import Backend
 
 _FEWEST_A_THREAD = 4
 
 
-def cpu_backend(use_dali: bool = True) -> "Backend":
-    from raydl.imaging.backends.reference import ReferenceBackend
-
-    return ReferenceBackend(use_dali)
+def cpu_backend(use_dali: bool = True) -> Backend:
+    return (NativeBackend if native.IS_BUILT else ReferenceBackend)(use_dali)
 
 
 class Renderer:
-    """It makes no back end until there are pictures, so tables never import torch and DALI."""
+    """It makes no back end until there are pictures, since one on a GPU takes memory."""
 
-    def __init__(self, make: Callable[[], "Backend"], threads: int, cache: Cache | None) -> None:
+    def __init__(self, make: Callable[[], Backend], threads: int, cache: Cache | None) -> None:
         self.counts: Counter[str] = Counter()
         self._make, self._threads, self._cache = make, threads, cache
         self._backends: list[Backend] = []
@@ -55,11 +52,11 @@ class Renderer:
         self._pool.shutdown(cancel_futures=True)
         self._backends, self._cache = [], None
 
-    def _render(self, backend: "Backend", pictures: list[Picture]) -> list[Pixels | Failure]:
+    def _render(self, backend: Backend, pictures: list[Picture]) -> list[Pixels | Failure]:
         if self._cache:
             pictures = caching.through(self._cache, pictures, backend.render, backend.counts)
         return backend.render(pictures)
 
-    def _at_least(self, count: int) -> list["Backend"]:
+    def _at_least(self, count: int) -> list[Backend]:
         self._backends += [self._make() for _ in range(count - len(self._backends))]
         return self._backends

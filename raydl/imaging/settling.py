@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from raydl.core import tree
+from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging.followers import Follower
 from raydl.imaging.picture import Picture, Render
+from raydl.imaging.stacks import Stacks
 
 
 def settle(
@@ -16,39 +18,76 @@ def settle(
     render: Render,
     fields: Fields | None = None,
     then: Callable[[Tree, Tree], Any] = lambda before, after: after,
+    stacks: Stacks | None = None,
 ) -> list[Any]:
     """Each part that `fields` names, or each whole sample, becomes `then(before, after)`."""
 
     def in_parts(sample: Tree, change: Callable[[Tree], Any]) -> Tree:
         return fields.replace(sample, lambda _, part: change(part)) if fields else change(sample)
 
-    def pictures_of(sample: Tree) -> list[Picture] | Failure:
-        found: list[Any] = []
+    def pictures_of(row: int, sample: Tree) -> list[Picture] | Failure:
+        if isinstance(sample, Failure):
+            return sample
+        found: list[Picture] = []
+
+        def add(part: Tree) -> None:
+            for path, picture in pictures_in(part):
+                found.append(picture.into(stacks.slots(path)[row]) if stacks else picture)
+
         try:
-            in_parts(sample, lambda part: found.extend(leaf for _, leaf in tree.leaves(part)))
+            in_parts(sample, add)
         except ArgumentError as error:
             return Failure(error)
-        values = (leaf.value if isinstance(leaf, Follower) else leaf for leaf in found)
-        return [value for value in values if isinstance(value, Picture)]
+        return found
 
-    pictures = [
-        sample if isinstance(sample, Failure) else pictures_of(sample) for sample in samples
-    ]
+    pictures = [pictures_of(row, sample) for row, sample in enumerate(samples)]
     flat = [picture for own in pictures if isinstance(own, list) for picture in own]
-    results = dict(zip(map(id, flat), render(flat) if flat else [], strict=True))
-
-    def final(_: Path, leaf: object) -> Any:
-        value = leaf.result() if isinstance(leaf, Follower) else leaf
-        return results[id(value)] if isinstance(value, Picture) else value
+    results = iter(render(flat) if flat else ())
 
     def finished(sample: Tree, own: list[Picture] | Failure) -> Tree:
-        outcomes = [own] if isinstance(own, Failure) else [results[id(each)] for each in own]
+        outcomes = [own] if isinstance(own, Failure) else [next(results) for _ in own]
         for outcome in outcomes:
             if isinstance(outcome, Failure):
                 return outcome
+        pixels = iter(outcomes)
+
+        def final(_: Path, leaf: object) -> Any:
+            value = leaf.result() if isinstance(leaf, Follower) else leaf
+            return next(pixels) if isinstance(value, Picture) else value
+
         try:
             return in_parts(sample, lambda part: then(part, tree.map_leaves(part, final)))
         except ArgumentError as error:
             return Failure(error)
 
     return list(map(finished, samples, pictures))
+
+
+def settle_columns(samples: Columns, render: Render, stacks: Stacks | None) -> Columns:
+    """For samples in which a column holds only pictures, or none."""
+    failures: dict[int, Failure] = {}
+
+    def rendered(path: Path, column: Tree) -> Tree:
+        if not (isinstance(column, PerSample) and isinstance(column.values[0], Picture)):
+            return column
+        pictures = column.values
+        results = render(
+            list(map(Picture.into, pictures, stacks.slots(path))) if stacks else pictures
+        )
+        for row, result in enumerate(results):
+            if isinstance(result, Failure):
+                failures.setdefault(row, result)
+        return PerSample(results)
+
+    settled = Columns(tree.map_leaves(samples.fields, rendered), len(samples))
+    if not failures:
+        return settled
+    return Columns.of_rows([failures.get(n, row) for n, row in enumerate(settled.rows())])
+
+
+def pictures_in(part: Tree) -> list[tuple[Path, Picture]]:
+    values = (
+        (path, leaf.value if isinstance(leaf, Follower) else leaf)
+        for path, leaf in tree.leaves(part)
+    )
+    return [(path, value) for path, value in values if isinstance(value, Picture)]

@@ -1,21 +1,27 @@
 """A loader's transforms, checked against the schema and run over the samples of a batch."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from raydl.core import schema, tree
-from raydl.core.columns import Columns, Row
-from raydl.core.failure import Failure
+from raydl.core.columns import Columns, PerSample, Row
+from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.imaging.followers import Follower
 from raydl.imaging.picture import Pixels, Render
 from raydl.imaging.renderer import cpu_backend
-from raydl.imaging.settling import settle
-from raydl.transforms.base import BuiltInTransform, Transform, Turn, step_of
+from raydl.imaging.settling import settle, settle_columns
+from raydl.imaging.stacks import Stacks
+from raydl.transforms.base import BuiltInTransform, Step, Transform, Turn, step_of
 from raydl.transforms.custom import Dali, Map, UserTransform
 from raydl.transforms.decode import Decode
+from raydl.transforms.structure import Rename, Select
+
+_FIXED = (Decode, Rename, Select)
 
 
 class Chain:
@@ -56,23 +62,56 @@ class Chain:
             fields = after
         return fields
 
-    def run(self, samples: Columns, keys: np.ndarray, render: Render) -> Columns:
+    def decoding(self) -> "Chain":
+        """The first steps, up to a `Decode`, as far as they do the same in every epoch."""
+        fixed = list(itertools.takewhile(lambda each: isinstance(each, _FIXED), self.transforms))
+        count = max((n + 1 for n, each in enumerate(fixed) if isinstance(each, Decode)), default=0)
+        return Chain(fixed[:count])
+
+    def run(
+        self,
+        samples: Columns,
+        keys: np.ndarray,
+        render: Render,
+        stacks: Stacks | None = None,
+        start: int = 0,
+    ) -> Columns:
         """Rows are made only from the first step on that needs them."""
-        for place, step in enumerate(self._steps):
+        for step in self._steps[start:]:
             changed = step.run_on_columns(samples) if samples.is_flat else None
             if changed is None:
-                rows = self.record(samples.rows(), keys.tolist(), render, place)
-                has_pictures = any(each.makes_pictures for each in self._steps)
-                return Columns.of_rows(settle(rows, render) if has_pictures else rows)
-            samples = changed
-        return samples
+                break
+            samples, start = changed, start + 1
+        else:
+            if not self.decodes:  # Otherwise `start` was past a Decode, whose pictures wait.
+                return samples
+        if not any(step.makes_pictures for step in self._steps):
+            return Columns.of_rows(self.record(samples.rows(), keys.tolist(), render, start))
+        # Where that fails, going row by row finds the bad sample.
+        recorded = attempt(self._record_on_columns, samples, keys.tolist(), render, start)
+        if isinstance(recorded, Columns):
+            return settle_columns(recorded, render, stacks)
+        rows = self.record(samples.rows(), keys.tolist(), render, start)
+        return Columns.of_rows(settle(rows, render, stacks=stacks))
 
     def record(self, rows: list[Row], keys: list[int], render: Render, start: int = 0) -> list[Row]:
         """Run the steps, but leave the last pictures unrendered."""
+        for step, turn in self._turns(keys, render, start):
+            rows = step.run(rows, turn)
+        return rows
+
+    def _record_on_columns(
+        self, samples: Columns, keys: list[int], render: Render, start: int
+    ) -> Columns | None:
+        columns = _one_value_a_field(samples)
+        for step, turn in self._turns(keys, render, start):
+            columns = columns and step.record_on_columns(columns, turn)
+        return columns
+
+    def _turns(self, keys: list[int], render: Render, start: int) -> Iterator[tuple[Step, Turn]]:
         for place, step in enumerate(self._steps[start:], start):
             number = sum(earlier.random == step.random for earlier in self._steps[:place])
-            rows = step.run(rows, Turn(keys, number, self._name(place), render))
-        return rows
+            yield step, Turn(keys, number, self._name(place), render)
 
     def _name(self, place: int) -> str:
         return f"transform[{place}], {self._steps[place].name}"
@@ -90,6 +129,20 @@ class Chain:
         return tree.map_leaves(
             result, lambda _, leaf: leaf.kind if isinstance(leaf, Pixels) else schema.kind_of(leaf)
         )
+
+
+def _one_value_a_field(samples: Columns) -> Columns | None:
+    """As columns, unless some field of a sample holds more fields, or is bound to an image."""
+    fields = samples.fields
+    if isinstance(fields, PerSample):
+        rows = fields.values
+        if set(map(type, rows)) != {dict} or len(set(map(tuple, rows))) > 1:
+            return None
+        fields = {name: PerSample([row[name] for row in rows]) for name in rows[0]}
+    lists = (leaf.values for _, leaf in tree.leaves(fields) if isinstance(leaf, PerSample))
+    kinds = {kind for values in lists for kind in map(type, values)}
+    is_nested = any(issubclass(kind, dict | tuple | list | Follower) for kind in kinds)
+    return None if is_nested else Columns(fields, len(samples))
 
 
 def _built_in(transform: object) -> BuiltInTransform:

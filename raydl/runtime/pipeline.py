@@ -17,6 +17,7 @@ from raydl.core.tree import Tree
 from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, DataError
 from raydl.imaging.picture import Render
+from raydl.imaging.stacks import Stacks
 from raydl.order.base import Order
 from raydl.order.step_rows import StepRows
 from raydl.runtime.chain import Chain
@@ -58,9 +59,17 @@ class Pipeline:
         if isinstance(fields, dict) and (taken := [name for name in self.meta if name in fields]):
             raise ArgumentError(f"meta would overwrite the samples' own field {taken[0]!r}.")
 
-    def transform(self, samples: Columns, keys: np.ndarray, render: Render) -> Columns:
-        samples, usual = self.chain.run(samples, keys, render), self.usual_fields
-        if not usual:
+    def transform(
+        self,
+        samples: Columns,
+        keys: np.ndarray,
+        render: Render,
+        stacks: Stacks | None = None,
+        start: int = 0,
+    ) -> Columns:
+        """From step number `start` on."""
+        samples, usual = self.chain.run(samples, keys, render, stacks, start), self.usual_fields
+        if not usual or (isinstance(samples.fields, dict) and samples.fields.keys() >= usual):
             return samples
         rows = samples.rows()
         lacking = {

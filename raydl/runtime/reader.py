@@ -1,10 +1,12 @@
 """A reader: rows, transform, collate. It is the same in an actor and in the caller's process."""
 
+import copy
 import os
 import socket
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -17,18 +19,21 @@ from raydl.core.failure import Failure, is_transient
 from raydl.core.randomness import key as hashed
 from raydl.core.timing import timed
 from raydl.errors import PathError, TooManyBadSamples
-from raydl.formats.data import Data
+from raydl.formats.data import Data, IndexedData
 from raydl.imaging.cache import Cache
 from raydl.imaging.renderer import Renderer, cpu_backend
+from raydl.imaging.stacks import Stacks
 from raydl.order.base import Request
 from raydl.order.progress import Progress
 from raydl.order.step_rows import StepRows
 from raydl.readers import cache_bytes
+from raydl.runtime.cached_data import CachedData
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.session import ray_session
 from raydl.runtime.spec import ReaderConfig
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
+from raydl.storage.versions import Versions
 
 
 @dataclass
@@ -59,16 +64,25 @@ class Reader:
         order, gpu = pipeline.order, config.gpu
         _require_local_paths(order.data)
         self.context = ReadContext(order.window_steps, RetryPolicy.within(config.readers.timeout))
+        image_cache = _open_cache(order.data, cache_bytes(config.readers))
         self.renderer = Renderer(
             partial(gpu.backend, config.threads) if gpu else partial(cpu_backend, config.use_dali),
             1 if gpu else config.threads,  # There, DALI has the threads.
-            _open_cache(order.data, cache_bytes(config.readers)),
+            image_cache,
         )
         self._pipeline, self._data = pipeline, order.data
         self._phase, self._buffers = config.phase, buffers
         self._errors = ErrorBudget(pipeline.max_error_rate)
-        self._rows = order.row_reader(self.context, self._errors, self._is_good)
         self._counts: Counter[str] = Counter()
+        self._versions = Versions(self.context.fetcher.works_ahead)
+        self._steps_cached = 0  # The transforms that the rows have been through when they are read.
+        data, decoding = order.data, pipeline.chain.decoding()
+        if image_cache and decoding.transforms and isinstance(data, IndexedData) and data.is_stored:
+            order, self._steps_cached = copy.copy(order), len(decoding.transforms)
+            order.data = CachedData(
+                data, decoding, image_cache, self._versions, self.renderer.counts
+            )
+        self._rows = order.row_reader(self.context, self._errors, self._is_good)
 
     def read(self, request: Request) -> Reply:
         """The same again if asked twice."""
@@ -83,6 +97,7 @@ class Reader:
 
     def close(self) -> None:
         self.renderer.close()
+        self._versions.close()
         self.context.close()
 
     def _fill(self, reply: Reply, request: Request) -> None:
@@ -91,7 +106,7 @@ class Reader:
             samples, rows, reply.progress = self._rows.read(request)
         keys = cache(partial(rows.keys, pipeline.order.seed))
         if len(samples) and (pipeline.chain.transforms or pipeline.usual_fields):
-            samples = self._transform(samples, keys(), rows.indices)
+            samples = self._transform(samples, keys(), rows.indices, rows.bounds)
         failures = samples.failures()
         if failures:  # Substitutes are written into these.
             rows = replace(rows, indices=rows.indices.copy(), valid=rows.valid.copy())
@@ -114,9 +129,19 @@ class Reader:
                     part = pipeline.collate(part, own, self._buffers, self._phase)
             reply.parts.append(part)
 
-    def _transform(self, raw: Columns, keys: np.ndarray, indices: np.ndarray) -> Columns:
+    def _transform(
+        self, raw: Columns, keys: np.ndarray, indices: np.ndarray, bounds: Sequence[int] = ()
+    ) -> Columns:
+        """With the `bounds` of the batches, images may be rendered straight into those."""
+
         def transform(rows: slice) -> Columns:
-            work = partial(self._pipeline.transform, raw[rows], keys[rows], self.renderer)
+            pipeline, is_whole = self._pipeline, len(bounds) and rows == slice(None)
+            stacks = (
+                Stacks(bounds, pipeline.collation.layout_of, self._buffers) if is_whole else None
+            )
+            work = partial(
+                pipeline.transform, raw[rows], keys[rows], self.renderer, stacks, self._steps_cached
+            )
             return self.context.retries.retrying(work, "what a transform needs", is_transient)
 
         with timed(self._counts, "transform"):

@@ -29,6 +29,7 @@ _URI = re.compile(
 )
 
 Skip = Callable[[str], bool]
+Version = tuple[int | None, ...] | None  # None if it cannot be told.
 
 
 class Entry(NamedTuple):
@@ -55,6 +56,10 @@ class Store(ABC):
     @abstractmethod
     def read(self, file: Entry, offset: int, length: int | None) -> bytes:
         """One attempt at a range, or at a whole file. `file` is as it was listed, if it was."""
+
+    @abstractmethod
+    def version(self, file: Entry, in_parts: bool) -> Version:
+        """Differs once the file has been written again. Any trouble is left for reading to find."""
 
     def forget(self) -> None:
         """Trust no file that was checked before."""
@@ -128,6 +133,18 @@ class LocalStore(Store):
         finally:
             os.close(descriptor)
 
+    def version(self, file: Entry, in_parts: bool) -> Version:
+        try:
+            status = os.stat(file.path)
+        except OSError:
+            return None
+        # Copying may keep a file's time of writing, but nothing keeps its time of change.
+        found = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+        is_as_listed = file.modified in (FIRST_SEEN, status.st_mtime_ns)
+        return (
+            found if _has_settled(status.st_ctime_ns) and (is_as_listed or not in_parts) else None
+        )
+
 
 class ArrowStore(Store):
     is_remote = True
@@ -173,6 +190,16 @@ class ArrowStore(Store):
             self._open.cache_clear()
             self._trusted_until.pop(file, None)
             raise
+
+    def version(self, file: Entry, in_parts: bool) -> Version:
+        try:
+            if in_parts:
+                self._check_now_and_then(file)
+                return (file.size, file.modified) if file.modified else None
+            info = self._filesystem.get_file_info(file.path)
+        except Exception:
+            return None
+        return (info.size, info.mtime_ns) if info.mtime_ns and _has_settled(info.mtime_ns) else None
 
     def forget(self) -> None:
         self._trusted_until.clear()
@@ -268,6 +295,11 @@ def _as_arrow(filesystem: object) -> fs.FileSystem:
 
 def _entry(info: fs.FileInfo, path: str) -> Entry:
     return Entry(path, info.size if info.is_file else None, info.mtime_ns or 0)
+
+
+def _has_settled(changed: int) -> bool:
+    """Until the file's clock has ticked, another change would get the same time."""
+    return abs(time.time_ns() - changed) > (_SECOND // 50 if changed % _SECOND else 2 * _SECOND)
 
 
 def _scan(folder: str) -> list[os.DirEntry[str]]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from raydl.core import arguments, schema, tree
-from raydl.core.columns import Columns, Row
+from raydl.core.columns import Columns, PerSample, Row, rows_of
 from raydl.core.failure import Failure, attempt
 from raydl.core.randomness import Draws
 from raydl.core.schema import Leaf, Schema
@@ -39,6 +39,7 @@ class Step(NamedTuple):
     check: Callable[[Schema], Schema | None]
     run: Callable[[list[Row], Turn], list[Row]]
     run_on_columns: Callable[[Columns], Columns | None]
+    record_on_columns: Callable[[Columns, Turn], Columns | None]
 
 
 class Transform(ABC):
@@ -77,7 +78,7 @@ class BuiltInTransform(Transform):
         return for_user(result)
 
     def _step(self) -> Step:
-        hooks = (self._check, self._run, self._apply_to_columns)
+        hooks = (self._check, self._run, self._apply_to_columns, self._record_on_columns)
         return Step(type(self).__name__, self._random, self._makes_pictures, *hooks)
 
     @abstractmethod
@@ -92,6 +93,10 @@ class BuiltInTransform(Transform):
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:
         """The whole batch at once, if this step can do that."""
+        return None
+
+    def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns | None:
+        """The same, where columns may hold pictures, but nothing that is bound to them."""
         return None
 
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
@@ -134,17 +139,33 @@ class ImageTransform(BuiltInTransform):
                 raise ArgumentError(
                     "it is bound to an image and follows that. Name only the image."
                 )
-            picture = Picture.of(value)
-            kind = self._kind(picture.kind)
-            draws = Draws(key, number, "" if self._shared else tree.dotted(path))
-            for op in self._ops(picture, draws):
-                if picture.leader and isinstance(op, ops.Geometric):
-                    moves.setdefault(picture.leader, []).append(op)
-                picture = picture.then(op, kind)
-            return picture
+            before = Picture.of(value)
+            after = self._record(before, Draws(key, number, self._view(path)))
+            if before.leader:
+                added = after.recorded[len(before.recorded) :]
+                own = moves.setdefault(before.leader, [])
+                own += [op for op in added if isinstance(op, ops.Geometric)]
+            return after
 
         sample = for_each_leaf(self._fields, sample, record)
-        return followers.move(sample, moves) if moves else sample
+        return followers.move(sample, moves) if any(moves.values()) else sample
+
+    def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns | None:
+        def record(path: Path, column: Tree) -> PerSample:
+            view, values = self._view(path), rows_of(column, len(columns))
+            draws = [Draws(key, turn.number, view) for key in turn.keys]
+            return PerSample(list(map(self._record, map(Picture.of, values), draws)))
+
+        return Columns(for_each_leaf(self._fields, columns.fields, record), len(columns))
+
+    def _record(self, picture: Picture, draws: Draws) -> Picture:
+        kind = self._kind(picture.kind)
+        for op in self._ops(picture, draws):
+            picture = picture.then(op, kind)
+        return picture
+
+    def _view(self, path: Path) -> str:
+        return "" if self._shared else tree.dotted(path)
 
 
 def step_of(transform: BuiltInTransform) -> Step:

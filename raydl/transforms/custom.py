@@ -148,6 +148,9 @@ class Dali(ImageTransform):
 
         return settle(super()._run(samples, turn), turn.render, self._fields, as_pictures)
 
+    def _record_on_columns(self, columns: Columns, turn: Turn) -> None:
+        """It renders, which may fail for single samples."""
+
 
 def _function(fn: object) -> Callable[..., Any]:
     if not callable(fn):

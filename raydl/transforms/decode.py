@@ -4,12 +4,13 @@ from typing import Any
 import numpy as np
 
 from raydl.core import arguments, schema, tree
+from raydl.core.columns import Columns, PerSample, rows_of
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import encoded, followers, ops
 from raydl.imaging.picture import Picture, image_kind
-from raydl.transforms.base import BuiltInTransform, Field, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, Field, Turn, for_each_leaf
 
 _UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
     2: (ops.Flip(True, False),),
@@ -103,17 +104,10 @@ class Decode(BuiltInTransform):
         leaders: dict[Path, tuple[object, ops.Size]] = {}
 
         def decoded(path: Path, value: object) -> Picture:
-            picture, orientation = self._open(value)
-            upright = _UPRIGHT.get(orientation, ()) if self.exif else ()
-            shrink = self._shrink(picture.size)
+            picture, size, moves = self._decoded(value)
             if self._bound:
                 picture.leader = object()
-                leaders[path] = picture.leader, picture.size
-                turns[picture.leader] = [shrink, *upright] if shrink else list(upright)
-            if shrink:
-                picture = picture.shrunk(shrink)
-            for op in upright:
-                picture = picture.then(op)
+                leaders[path], turns[picture.leader] = (picture.leader, size), moves
             return picture
 
         sample = for_each_leaf(self.field, self._unwrapped(sample), decoded)
@@ -122,6 +116,26 @@ class Decode(BuiltInTransform):
             first = next(found for at, found in leaders.items() if at[: len(path)] == path)
             sample = self._bind(sample, path, *first)
         return followers.move(sample, turns) if any(turns.values()) else sample
+
+    def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns | None:
+        def decoded(_: Path, column: Tree) -> PerSample:
+            return PerSample([self._decoded(each)[0] for each in rows_of(column, len(columns))])
+
+        if self._bound:
+            return None
+        return Columns(
+            for_each_leaf(self.field, self._unwrapped(columns.fields), decoded), len(columns)
+        )
+
+    def _decoded(self, value: object) -> tuple[Picture, ops.Size, list[ops.Geometric]]:
+        """With the size as it is stored, and the moves from there."""
+        picture, orientation = self._open(value)
+        size, upright = picture.size, _UPRIGHT.get(orientation, ()) if self.exif else ()
+        if shrink := self._shrink(size):
+            picture = picture.shrunk(shrink)
+        for op in upright:
+            picture = picture.then(op)
+        return picture, size, [shrink, *upright] if shrink else list(upright)
 
     def _as_bound(self, leaf: Tree) -> Tree:
         """Boxes and points come in any number, and `Padded` pads the axes that may vary."""

@@ -14,7 +14,7 @@ from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.followers import Follower
 from raydl.imaging.picture import Picture
-from raydl.transforms.base import BuiltInTransform
+from raydl.transforms.base import BuiltInTransform, Turn
 
 _NOTHING = object()
 
@@ -32,6 +32,9 @@ class _Rearrangement(BuiltInTransform):
 
     def _apply_to_columns(self, columns: Columns) -> Columns:
         return Columns(self._check(columns.fields), len(columns))
+
+    def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns:
+        return self._apply_to_columns(columns)
 
 
 class Select(_Rearrangement):

@@ -23,7 +23,7 @@ LAYERS = [
     {"storage"},
     {"batch", "readers"},
     {"core"},
-    {"errors"},
+    {"errors", "_native"},
 ]
 
 

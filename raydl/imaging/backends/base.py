@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -14,9 +14,11 @@ from raydl.imaging.backends import kernels
 from raydl.imaging.encoded import Encoded, decode_with_pillow
 from raydl.imaging.fusion import Frame, fuse
 from raydl.imaging.picture import Picture, Pixels, size_of
+from raydl.imaging.stacks import Slot
 
 MOST_A_RUN = 64
 _PIXELS_A_RUN = 1 << 24
+FinishFrame = Callable[[Frame, np.ndarray], np.ndarray]  # From the frame's window.
 
 
 class Job(NamedTuple):
@@ -24,12 +26,12 @@ class Job(NamedTuple):
     mode: str
     frame: Frame
     passes: list[ops.Op]
+    slot: Slot | None = None
 
     @classmethod
     def of(cls, picture: Picture) -> "Job":
-        return cls(
-            picture.origin, picture.origin_mode, *fuse(picture.origin_size, picture.recorded)
-        )
+        frame, passes = fuse(picture.origin_size, picture.recorded)
+        return cls(picture.origin, picture.origin_mode, frame, passes, picture.slot)
 
     @property
     def origin_size(self) -> ops.Size:
@@ -41,8 +43,14 @@ class Job(NamedTuple):
         return last if isinstance(last, ops.Levels) else None
 
     @property
+    def custom(self) -> ops.Custom | None:
+        """A user's DALI operators, which are always the last pass."""
+        last = self.passes[-1] if self.passes else None
+        return last if isinstance(last, ops.Custom) else None
+
+    @property
     def jpeg(self) -> bytes | None:
-        """The file, if it is one for DALI to decode."""
+        """The file, if just a region of it can be decoded."""
         origin = self.origin
         if isinstance(origin, Encoded) and origin.height_at and origin.shrink == 1:
             return None if self.mode == "RGBA" else origin.data
@@ -55,13 +63,20 @@ class Job(NamedTuple):
             return decode_with_pillow(origin, self.mode, self.frame.window)
         return self.frame.window.cut(origin)
 
-    def finish(self, window: np.ndarray) -> Pixels:
+    def finish(
+        self, window: np.ndarray, finish_frame: FinishFrame = kernels.finish_frame
+    ) -> Pixels:
         """All that follows the window, with the CPU's kernels."""
-        pixels = kernels.finish_frame(self.frame, window)
+        return self.run_passes(finish_frame(self.frame, window), finish_frame)
+
+    def run_passes(self, pixels: np.ndarray, finish_frame: FinishFrame) -> Pixels:
         for op in self.passes:
             if op is self.last_levels:
                 return Pixels(pixels, self.last_levels)
-            pixels = kernels.run(op, pixels)
+            if isinstance(op, Frame):
+                pixels = finish_frame(op, op.window.cut(pixels))
+            else:
+                pixels = kernels.run(op, pixels)
         return Pixels(pixels, mode=self.mode)
 
     def for_pillow(self) -> "Job":

@@ -1,17 +1,18 @@
-"""Each operation on the CPU. Pixels are HWC arrays, and no kernel changes its input."""
+"""Each operation on the CPU. Pixels are HWC arrays, and no kernel changes its input.
+
+torch takes seconds to import, so only the kernels that need it do so.
+"""
 
 from functools import singledispatch
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from torch.nn.functional import grid_sample, interpolate
 
 from raydl.imaging import ops
 from raydl.imaging.backends import colour_math
 from raydl.imaging.fusion import Frame
-from raydl.imaging.picture import apply_levels
+from raydl.imaging.levels import with_levels
 
 _NUMPY = colour_math.Arithmetic(np.minimum, np.maximum, np.floor)
 
@@ -19,11 +20,6 @@ _NUMPY = colour_math.Arithmetic(np.minimum, np.maximum, np.floor)
 @singledispatch
 def run(op: ops.Op, pixels: np.ndarray) -> np.ndarray:
     raise NotImplementedError(type(op).__name__)
-
-
-@run.register
-def _frame(op: Frame, pixels: np.ndarray) -> np.ndarray:
-    return finish_frame(op, op.window.cut(pixels))
 
 
 def finish_frame(frame: Frame, window: np.ndarray) -> np.ndarray:
@@ -41,11 +37,15 @@ def _resize(op: ops.Resize, pixels: np.ndarray) -> np.ndarray:
         rows = nearest_sources(pixels.shape[0], op.height, op.filter)
         columns = nearest_sources(pixels.shape[1], op.width, op.filter)
         return pixels.take(rows, axis=0).take(columns, axis=1)
+    import torch
+
     # Dense and channels last is what torch's vectorized uint8 kernel wants.
     if not (pixels.flags.c_contiguous and pixels.flags.writeable):
         pixels = pixels.copy()
     image = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
-    resized = interpolate(image, (op.height, op.width), mode=op.filter, antialias=op.antialias)
+    resized = torch.nn.functional.interpolate(
+        image, (op.height, op.width), mode=op.filter, antialias=op.antialias
+    )
     return resized.numpy()[0].transpose(1, 2, 0)
 
 
@@ -69,8 +69,7 @@ def _pad(op: ops.Pad, pixels: np.ndarray) -> np.ndarray:
 
 @run.register
 def _levels(op: ops.Levels, pixels: np.ndarray) -> np.ndarray:
-    planes = pixels.transpose(2, 0, 1)
-    return apply_levels(planes, op, np.empty(planes.shape, np.float32), axis=0).transpose(1, 2, 0)
+    return with_levels(pixels, op)
 
 
 @run.register
@@ -86,6 +85,9 @@ def _affine(op: ops.Affine, pixels: np.ndarray) -> np.ndarray:
         )
         flat = bordered.reshape((height + 2) * (width + 2), channels)
         return flat.take(row * (width + 2) + column, axis=0)
+    import torch
+    from torch.nn.functional import grid_sample
+
     grid = np.stack([x * (2 / width) - 1, y * (2 / height) - 1], axis=-1)
     fill = np.array(op.fill, np.float32).reshape(-1, 1, 1)
     image = torch.from_numpy(_planes(pixels) - fill)

@@ -9,6 +9,7 @@ import numpy as np
 
 from raydl.core.timing import timed
 from raydl.imaging import ops
+from raydl.imaging.backends import kernels
 from raydl.imaging.backends.base import Backend, Job
 from raydl.imaging.encoded import Encoded
 from raydl.imaging.fusion import Frame
@@ -28,24 +29,27 @@ class ReferenceBackend(Backend):
         self._graph: Backend | None = None
 
     def _signature(self, job: Job) -> Hashable:
-        return job.jpeg is not None and job.mode, tuple(id(op.define) for op in _custom(job))
+        return job.jpeg is not None and job.mode, job.custom and id(job.custom.define)
 
     def run(self, jobs: list[Job]) -> list[Pixels]:
-        if custom := _custom(jobs[0]):
+        if custom := jobs[0].custom:
             return self._run_custom(jobs, custom)
         jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
         if not (jpegs and self._use_dali):
-            return [job.finish(self._window(job)) for job in jobs]
+            return [job.finish(self._window(job), self._finish_frame) for job in jobs]
         regions = list(map(_region, jobs))
         decoded = self._decode(jobs[0].mode, jpegs, regions)
         results = []
         for number, (job, region) in enumerate(zip(jobs, regions, strict=True)):
             borrowed = np.asarray(decoded[number])
-            pixels = job.finish(_as_window(borrowed, region, job.frame.window))
+            pixels = job.finish(_as_window(borrowed, region, job.frame.window), self._finish_frame)
             if np.may_share_memory(pixels.array, borrowed):  # DALI's next run overwrites it.
-                pixels = job.finish(_as_window(borrowed.copy(), region, job.frame.window))
+                pixels.array = pixels.array.copy(order="K")
             results.append(pixels)
         return results
+
+    def _finish_frame(self, frame: Frame, window: np.ndarray) -> np.ndarray:
+        return kernels.finish_frame(frame, window)
 
     def _decode(self, mode: str, jpegs: list[bytes], windows: list[ops.Crop]) -> Any:
         from raydl.imaging.backends import dali
@@ -61,14 +65,14 @@ class ReferenceBackend(Backend):
         with timed(self.counts, "decode"):
             return job.window_pixels()
 
-    def _run_custom(self, jobs: list[Job], custom: list[ops.Custom]) -> list[Pixels]:
+    def _run_custom(self, jobs: list[Job], custom: ops.Custom) -> list[Pixels]:
         from raydl.imaging.backends.graph import GraphBackend
 
         self._graph = self._graph or GraphBackend()
         ready = self.run([job._replace(passes=job.passes[:-1]) for job in jobs])
         images = [each.chw().transpose(1, 2, 0) if each.levels else each.array for each in ready]
         return self._graph.run(
-            [Job(image, "", Frame.whole(image.shape[:2]), [*custom]) for image in images]
+            [Job(image, "", Frame.whole(image.shape[:2]), [custom]) for image in images]
         )
 
 
@@ -90,8 +94,3 @@ def _as_window(pixels: np.ndarray, region: ops.Crop, window: ops.Crop) -> np.nda
         pixels
     )
     return whole
-
-
-def _custom(job: Job) -> list[ops.Custom]:
-    """A user's DALI operators, which are always a job's last pass."""
-    return [op for op in job.passes[-1:] if isinstance(op, ops.Custom)]

@@ -15,6 +15,7 @@ from ray.actor import ActorHandle
 
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.errors import PathError, describe
+from raydl.imaging import native
 from raydl.order.base import Request
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.reader import Reader, Reply
@@ -30,7 +31,8 @@ class ReaderShell:
     def __init__(self, pipeline: Pipeline, config: ReaderConfig) -> None:
         _keep_freed_memory()
         self._pipeline, self._config = pipeline, config
-        if pipeline.chain.decodes:  # While the coordinator starts, and not after it.
+        # While the coordinator starts, and not after it.
+        if pipeline.chain.decodes and (config.gpu or not native.IS_BUILT):
             _load_kernels()
 
     def address(self) -> tuple[str, int]:
@@ -105,7 +107,8 @@ def _load_kernels() -> None:
     """Collecting garbage would take a fifth of this time, and later go over all of it again."""
     gc.disable()
     try:
-        importlib.import_module("raydl.imaging.backends.graph")
+        for name in ("torch", "raydl.imaging.backends.graph"):
+            importlib.import_module(name)
     finally:
         gc.freeze()
         gc.enable()

@@ -1,0 +1,93 @@
+"""The native back end: one compiled call decodes, crops, resizes and flips a whole batch.
+
+What it declines is decoded as in the reference back end, which so decides what a bad sample is.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from raydl.imaging import native, ops
+from raydl.imaging.backends import kernels
+from raydl.imaging.backends.base import Job
+from raydl.imaging.backends.reference import ReferenceBackend
+from raydl.imaging.encoded import CHANNELS, Encoded
+from raydl.imaging.fusion import Frame
+from raydl.imaging.picture import Pixels
+
+if TYPE_CHECKING:
+    from raydl._native import Task
+
+
+class NativeBackend(ReferenceBackend):
+    name = "native"
+
+    def run(self, jobs: list[Job]) -> list[Pixels]:
+        if jobs[0].custom:
+            return super().run(jobs)
+        started = {n: each for n, job in enumerate(jobs) if (each := self._start(job))}
+        declined, seconds = native.kernels().render([task for task, _, _ in started.values()])
+        self.counts["decode_seconds"] += seconds  # type: ignore[assignment]
+        numbers = list(started)
+        for place in declined:
+            del started[numbers[place]]
+
+        left = [job for number, job in enumerate(jobs) if number not in started]
+        others = iter(super().run(left) if left else ())
+        return [
+            self._go_on(*started[number][1:]) if number in started else next(others)
+            for number in range(len(jobs))
+        ]
+
+    def _start(self, job: Job) -> tuple[Task, Job, np.ndarray] | None:
+        """The compiled part of a job, what is left of the job after it, and that part's result."""
+        frame, passes, origin = job.frame, job.passes, job.origin
+        if isinstance(origin, Encoded):
+            # Pillow makes grey from the colours, whereas DALI takes the luma as it is stored.
+            if job.jpeg is None or (job.mode == "L" and not self._use_dali):
+                return None
+            source: bytes | np.ndarray = origin.data
+            channels = CHANNELS[job.mode]
+        elif native.can_read(origin) and (frame.resize or job.slot) and not _picks(frame):
+            source, channels = origin, origin.shape[2]
+        else:
+            return None
+
+        if _picks(frame):
+            rest = replace(frame, window=ops.Crop(0, 0, frame.window.height, frame.window.width))
+            frame, passes = Frame(frame.window), [rest, *passes]
+        elif frame.transposed:
+            passes = [replace(Frame.whole(frame.size), transposed=True), *passes]
+        shape, out, levels = (*frame.size, channels), None, None
+        if len(passes) > 1 and isinstance(passes[0], ops.Levels):  # The last is the consumer's.
+            levels, passes = passes[0], passes[1:]
+        elif job.slot and (not passes or (len(passes) == 1 and isinstance(passes[0], ops.Levels))):
+            out = job.slot.stack.row(job.slot.row, shape)
+        slot = None if out is None else job.slot
+        if out is None:
+            out = ops.empty_planes(shape, np.float32 if levels else np.uint8)
+        if passes is not job.passes or slot is not job.slot:
+            job = job._replace(passes=passes, slot=slot)
+        return native.task(source, frame, out, levels, job.mode == "BGR"), job, out
+
+    def _go_on(self, job: Job, pixels: np.ndarray) -> Pixels:
+        finished = job.run_passes(pixels, self._finish_frame)
+        finished.slot = job.slot
+        return finished
+
+    def _finish_frame(self, frame: Frame, window: np.ndarray) -> np.ndarray:
+        if not frame.resize or _picks(frame) or window.dtype != np.uint8:
+            return kernels.finish_frame(frame, window)
+        source = window if native.can_read(window) else np.ascontiguousarray(window)
+        whole = replace(frame, window=ops.Crop(0, 0, *window.shape[:2]))
+        out = ops.empty_planes((*frame.size, window.shape[2]), np.uint8)
+        native.kernels().render([native.task(source, whole, out)])
+        return out.transpose(1, 0, 2) if frame.transposed else out
+
+
+def _picks(frame: Frame) -> bool:
+    """Whether it resizes by taking the nearest pixel, which NumPy does for every dtype."""
+    return frame.resize is not None and frame.resize.filter.startswith("nearest")

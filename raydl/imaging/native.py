@@ -1,0 +1,57 @@
+"""The way in to the compiled kernels, which an installation without a compiler lacks."""
+
+from __future__ import annotations
+
+import importlib.util
+import threading
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from raydl.imaging import ops
+from raydl.imaging.fusion import Frame
+
+if TYPE_CHECKING:
+    from raydl._native import Kernels, Task
+
+IS_BUILT = importlib.util.find_spec("raydl._native") is not None
+_of_thread = threading.local()
+
+
+def kernels() -> Kernels:
+    """This thread's, since they keep their working memory."""
+    if not hasattr(_of_thread, "kernels"):
+        from raydl._native import Kernels
+
+        _of_thread.kernels = Kernels()
+    return _of_thread.kernels
+
+
+def can_read(pixels: np.ndarray) -> bool:
+    """Whether they are uint8, with no gaps within a row."""
+    _, column, channel = pixels.strides
+    is_dense = column == 1 or (column, channel) == (pixels.shape[2], 1)
+    return is_dense and pixels.dtype == np.uint8 and pixels.size > 0
+
+
+def task(
+    source: bytes | np.ndarray,
+    frame: Frame,
+    out: np.ndarray,
+    levels: ops.Levels | None = None,
+    as_bgr: bool = False,
+) -> Task:
+    """All of the frame but its transposing. Its filter must be bilinear or bicubic."""
+    window = frame.window
+    resize = frame.resize or ops.Resize(window.height, window.width, "bilinear", True)
+    trim = frame.trim or ops.Crop(0, 0, window.height, window.width)
+    return (
+        source,
+        as_bgr,
+        (window.top, window.height, resize.height, trim.top, trim.height, frame.vertical),
+        (window.left, window.width, resize.width, trim.left, trim.width, frame.horizontal),
+        resize.filter == "bicubic",
+        resize.antialias,
+        out,
+        (levels.gain, levels.addends) if levels else None,
+    )
