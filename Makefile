@@ -8,6 +8,7 @@ setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml $(wildcard csrc/*)
 	$(PYTHON) -m venv .venv
+	rm -f raydl/_native.*.so  # Or a failed build would leave the old one in use.
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@
 

@@ -2,13 +2,14 @@
 # One image serves CPU and GPU nodes: the wheels of torch and DALI bring their CUDA libraries.
 FROM python:3.11-slim-bookworm
 
-# KubeRay's probes use wget, and Ray's cluster launcher uses rsync and ssh.
+# g++ builds the kernels, KubeRay's probes use wget, and Ray's cluster launcher uses rsync and ssh.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends openssh-client rsync wget \
+    && apt-get install --yes --no-install-recommends g++ make openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /app
 COPY pyproject.toml README.md ./
+COPY csrc csrc
 COPY raydl raydl
 RUN pip install --no-cache-dir . "ray[default]==2.61.0" boto3
 COPY cluster/loopback.py cluster/

@@ -33,10 +33,17 @@ def test_the_demo_learns():
     assert float(re.findall(r"validation accuracy ([\d.]+)%", output)[-1]) > 90
 
 
-def test_the_wheel_works_outside_the_checkout(tmp_path, folder):
-    run_script(None, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
-    (wheel,) = tmp_path.glob("*.whl")
-    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_the_wheel_works_outside_the_checkout(tmp_path, folder, backend):
+    """It is built from the source distribution, with a compiler and without."""
+    build = "import sys, scikit_build_core.build as b; b.build_{}(sys.argv[1])"
+    run_script(build.format("sdist"), tmp_path)
+    shutil.unpack_archive(*tmp_path.glob("*.tar.gz"), tmp_path / "source")
+    compiler = {} if backend == "native" else {"CXX": str(tmp_path / "no-compiler")}
+    (source,) = (tmp_path / "source").iterdir()
+    run_script(build.format("wheel"), tmp_path, cwd=source, env={**os.environ, **compiler})
+    shutil.unpack_archive(*tmp_path.glob("*.whl"), tmp_path / "site", "zip")
     assert (tmp_path / "site/raydl/py.typed").exists()
     output = run_script(
         """
@@ -44,13 +51,13 @@ import sys, raydl
 from raydl import transforms as T
 loader = raydl.Loader(raydl.sources.ImageFolder(sys.argv[1]), global_batch_size=8,
     transform=[T.Decode(), T.Resize((8, 8))], readers=raydl.Readers(per_shard=0))
-print(raydl.__file__, len(list(loader.iterator())))
+print(raydl.__file__, len(list(loader)), loader.metrics()["backend"])
 """,
         folder,
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": str(tmp_path / "site")},
     )
-    assert output.split() == [str(tmp_path / "site/raydl/__init__.py"), "4"]
+    assert output.split() == [str(tmp_path / "site/raydl/__init__.py"), "4", backend]
 
 
 def imports(file):

@@ -77,10 +77,13 @@ class ReferenceBackend(Backend):
 
 
 def _region(job: Job) -> ops.Crop:
-    """libjpeg smooths over damage in a progressive file, in a way that depends on the region."""
-    origin = job.origin
+    """The whole image, where libjpeg's pixels would otherwise depend on the region.
+
+    It smooths over damage in a progressive file, and does not blend the chroma of a lone column.
+    """
+    origin, needed = job.origin, job.frame.needed()
     is_progressive = isinstance(origin, Encoded) and origin.is_progressive
-    return ops.Crop(0, 0, *job.origin_size) if is_progressive else job.frame.needed()
+    return ops.Crop(0, 0, *job.origin_size) if is_progressive or needed.width == 1 else needed
 
 
 def _as_window(pixels: np.ndarray, region: ops.Crop, window: ops.Crop) -> np.ndarray:

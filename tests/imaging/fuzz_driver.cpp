@@ -1,0 +1,75 @@
+// Runs the kernels without Python, so that they can be built with the sanitizers.
+//
+// A case on stdin is a `Case` and then a file. The answer on stdout is one byte that says whether
+// the file was decoded, and if so the HWC pixels.
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+
+#include "render.h"
+
+using namespace raydl;
+
+struct Case {
+  int file_size, channels, is_bicubic, antialias, is_planar, other_height, other_width;
+  struct {
+    int start, length, size, kept_start, kept_length, is_flipped;
+    operator Axis() const { return {{start, length}, size, {kept_start, kept_length}, is_flipped != 0}; }
+  } down, across;
+};
+
+template <typename T>
+Image<T> image_in(std::vector<T>& memory, int height, int width, int channels, bool is_planar) {
+  memory = std::vector<T>(size_t(height) * width * channels);
+  if (is_planar) return {memory.data(), height, width, channels, width, 1, height * width};
+  return {memory.data(), height, width, channels, width * channels, channels, 1};
+}
+
+struct Result {
+  std::vector<uint8_t> pixels;  // Empty if the file was declined.
+  std::vector<float> resized_again;
+};
+
+Result run(const Case& given, const std::vector<uint8_t>& file, const Primitives& primitives) {
+  // New each time, since memory left from a larger image would hide an overrun.
+  const auto renderer = [&] { return std::make_unique<Renderer>(primitives); };
+  const int height = given.down.kept_length, width = given.across.kept_length;
+  const Filter filter = given.is_bicubic ? Filter::kBicubic : Filter::kBilinear;
+  std::vector<uint8_t> memory;
+  const auto out = image_in(memory, height, width, given.channels, given.is_planar);
+  Result result;
+  Task task = {Jpeg{file.data(), file.size(), false}, given.down, given.across, filter,
+               given.antialias != 0, out, {}, {}};
+  if (!renderer()->render(task)) return result;
+  for (int n = 0; n < height * width * given.channels; ++n) {
+    const int pixel = n / given.channels;
+    result.pixels.push_back(*out.at(pixel / width, pixel % width, n % given.channels));
+  }
+
+  const int rows = given.other_height, columns = given.other_width;
+  task.source = Image<const uint8_t>{out.data,     height,          width,           out.channels,
+                                     out.row_step, out.column_step, out.channel_step};
+  task.down = {{0, height}, rows, {0, rows}, false};
+  task.across = {{0, width}, columns, {0, columns}, false};
+  task.target = image_in(result.resized_again, rows, columns, given.channels, rows % 2);
+  task.gain.assign(given.channels, 0.3f), task.bias.assign(given.channels, -0.7f);
+  renderer()->render(task);
+  return result;
+}
+
+int main() {
+  Case given;
+  while (std::fread(&given, sizeof given, 1, stdin)) {
+    std::vector<uint8_t> file(given.file_size);
+    if (!file.empty() && !std::fread(file.data(), file.size(), 1, stdin)) return EXIT_FAILURE;
+    const Result portable = run(given, file, kPortable);
+    const Result fast = avx2() ? run(given, file, *avx2()) : portable;
+    if (fast.pixels != portable.pixels || fast.resized_again != portable.resized_again) {
+      std::fputs("AVX2 and the portable code differ\n", stderr);
+      return EXIT_FAILURE;
+    }
+    std::putchar(!fast.pixels.empty());
+    if (!fast.pixels.empty()) std::fwrite(fast.pixels.data(), fast.pixels.size(), 1, stdout);
+    std::fflush(stdout);
+  }
+}

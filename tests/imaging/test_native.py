@@ -1,0 +1,236 @@
+"""The native back end gives the reference's bytes, with AVX2 and without."""
+
+import io
+import struct
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from raydl import _native, collate, sources
+from raydl import transforms as T
+from raydl.batching import stacking
+from raydl.core.failure import Failure
+from raydl.imaging import native, ops
+from raydl.imaging.backends.native import NativeBackend
+from raydl.imaging.backends.reference import ReferenceBackend
+from raydl.imaging.fusion import Frame
+from tests.helpers.jpegs import between, picture, random_jpeg, random_steps, random_window
+from tests.helpers.support import AUGMENT, encode, loader, photo, real_data, rows
+
+LEVELS = ops.Levels((0.017, -0.3, 1 / 255), (-2.1, 0.0, 0.4))
+
+
+@pytest.fixture(params=["fastest", "portable"])
+def kernels(request, monkeypatch):
+    own = _native.Kernels(portable=request.param == "portable")
+    monkeypatch.setattr(native, "kernels", lambda: own)
+    return own
+
+
+def assert_same(pictures, decodes_all=True):
+    backend = NativeBackend()
+    results = [
+        each if isinstance(each, Failure) else each.chw() for each in backend.render(pictures)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "IS_BUILT", False)
+        for ours, theirs, own in zip(
+            results, ReferenceBackend().render(pictures), pictures, strict=True
+        ):
+            if isinstance(theirs, Failure):
+                assert str(ours.error) == str(theirs.error)
+            else:
+                assert ours.shape == theirs.chw().shape
+                assert ours.tobytes() == theirs.chw().tobytes(), (own.origin_size, own.recorded)
+    assert not (decodes_all and backend._decoders), "DALI was needed"
+
+
+@pytest.mark.parametrize("mode", ["RGB", "BGR", "L"])
+def test_generated_jpegs(kernels, mode):
+    chance, pictures = np.random.default_rng(len(mode) + ord(mode[0])), []
+    for _ in range(120):
+        file = random_jpeg(chance)
+        size = picture(file, []).size
+        pictures += [picture(file, random_steps(chance, size), mode) for _ in range(4)]
+    assert_same(pictures)
+
+
+@pytest.mark.parametrize("subsampling", [0, 1, 2])
+@pytest.mark.parametrize("size", [(17, 33), (18, 34), (32, 16), (1, 5)])
+def test_every_single_pixel(kernels, subsampling, size):
+    noise = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+    file = encode(Image.fromarray(noise), quality=95, subsampling=subsampling)
+    pictures = [picture(file, [ops.Crop(*at, 1, 1)]) for at in np.ndindex(size)]
+    assert_same(pictures)
+    singly = [each.array for each in NativeBackend().render(pictures)]
+    assert np.array_equal(np.reshape(singly, noise.shape), Image.open(io.BytesIO(file)))
+
+
+def test_real_photos(kernels):
+    chance = np.random.default_rng(0)
+    files = [path.read_bytes() for path in sorted(real_data("flowers").glob("*/*.jpg"))]
+    resize = ops.Resize(224, 224, "bilinear", True)
+    assert_same([picture(f, [random_window(chance, picture(f, []).size), resize]) for f in files])
+
+
+def test_pixels_of_any_layout(kernels):
+    chance, pictures = np.random.default_rng(0), []
+    for number in range(600):
+        shape = (
+            between(chance, 1, 90),
+            between(chance, 1, 90),
+            int(chance.choice([1, 2, 3, 3, 4])),
+        )
+        pixels = chance.integers(0, 256, shape, np.uint8)
+        planar = np.ascontiguousarray(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
+        view = [pixels, planar, pixels[::-1], planar[:, ::-1], pixels[:, ::2], planar[..., ::-1]][
+            number % 6
+        ]
+        pictures.append(picture(view, random_steps(chance, view.shape[:2])))
+    assert_same(pictures)
+
+
+@pytest.mark.parametrize("filter", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("antialias", [True, False])
+def test_the_weights_of_every_scale(filter, antialias):
+    noise = 255 * np.random.default_rng(0).integers(0, 2, (4, 5000, 3), np.uint8)
+    sizes = [*((before, 224) for before in range(1, 700)), (5000, 1), (5000, 3), (2, 5000)]
+    assert_same([picture(noise[:, :a], [ops.Resize(4, b, filter, antialias)]) for a, b in sizes])
+
+
+def test_many_channels_each_resize_as_one_does(kernels):
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 50, 7), np.uint8)
+    for size in [(33, 64), (9, 1)]:
+        steps = [ops.Resize(*size, "bicubic", True)]
+        (ours,) = NativeBackend().render([picture(pixels, steps)])
+        planes = ReferenceBackend().render([picture(pixels[..., [n]], steps) for n in range(7)])
+        assert np.array_equal(ours.array, np.dstack([plane.array for plane in planes]))
+
+
+def test_longer_chains(kernels):
+    chance, pictures = np.random.default_rng(0), []
+    erase = ops.Cover(ops.Crop(0, 0, 1, 1), np.zeros(3, np.float32))
+    endings = [[], [LEVELS], [LEVELS, erase], [ops.Levels(LEVELS.gain, (0.0,) * 3), erase]]
+    for number in range(300):
+        own = picture(random_jpeg(chance), [])
+        for _ in range(2):
+            turns = [[], [ops.Transpose()], [ops.Pad(1, 2, 3, 4, "constant", (9,))]]
+            own = picture(own.origin.data, [*own.recorded, *turns[between(chance, 0, 2)]])
+            for op in random_steps(chance, own.size, ("bilinear", "bicubic", "nearest")):
+                own = own.then(op)
+        pictures.append(picture(own.origin.data, [*own.recorded, *endings[number % 4]]))
+    assert_same(pictures)
+
+
+def test_other_files_go_to_the_reference():
+    image, whole = photo(60, 80), encode(photo(60, 80))
+    scan = whole.index(b"\xff\xda") + 200
+    files = [
+        encode(image, progressive=True),
+        encode(image.convert("CMYK")),
+        encode(image, keep_rgb=True),
+        encode(image, qtables=[[300] * 64] * 2),
+        encode(photo(9, 4), subsampling=2),
+        whole[:scan] + b"\xff\xd9",
+        whole[:scan] + b"\xff\xd3" + whole[scan:],
+        whole.replace(b"\xff\xc4", b"\xff\xc8"),
+    ]
+    out = ops.empty_planes((9, 4, 3), np.uint8)
+    for file in files:
+        size = picture(file, []).size
+        corner = Frame(ops.Crop(size[0] - 9, 0, 9, 4))
+        assert native.kernels().render([native.task(file, corner, out)])[0] == [0]
+    files += [whole, encode(image, "PNG"), whole[: scan + 100]]
+    assert_same([picture(file, [ops.Resize(20, 30, "bilinear", True)]) for file in files], False)
+
+
+def test_a_few_bytes_that_claim_a_huge_image_are_declined_before_allocating():
+    file = encode(photo(8, 8))
+    at = file.index(b"\xff\xc0") + 5
+    huge = file[:at] + struct.pack(">HH", 65000, 65000) + file[at + 4 :]
+    frame = Frame(
+        ops.Crop(0, 0, 65000, 65000), ops.Resize(2, 2, "bilinear", True), ops.Crop(0, 0, 2, 2)
+    )
+    task = native.task(huge, frame, ops.empty_planes((2, 2, 3), np.uint8))
+    assert native.kernels().render([task])[0] == [0]
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        (0, np.zeros((7, 8, 3), np.uint8)),
+        (0, np.zeros((8, 8, 4), np.uint8)),
+        (0, np.zeros((8, 8, 3), np.int16)),
+        (0, np.zeros((8, 16, 3), np.uint8)[:, ::2]),
+        (2, (-1, 8, 4, 0, 4, 0)),
+        (2, (2**31 - 1, 8, 4, 0, 4, 0)),
+        (3, (0, 0, 4, 0, 4, 0)),
+        (3, (0, 8, 4, 1, 4, 0)),
+        (3, (0, 8, 5, 0, 5, 0)),
+        (6, np.zeros((4, 4, 3), np.float32)),
+        (6, np.broadcast_to(np.zeros((4, 4, 3), np.uint8), (4, 4, 3))),
+        (7, ((1.0,) * 3, (0.0,) * 3)),
+    ],
+)
+def test_sizes_that_do_not_fit_are_refused(place, value):
+    axis, out = (0, 8, 4, 0, 4, 0), np.zeros((4, 4, 3), np.uint8)
+    task = [np.zeros((8, 8, 3), np.uint8), False, axis, axis, False, True, out, None]
+    assert native.kernels().render([tuple(task)])[0] == []
+    task[place] = value
+    with pytest.raises((ValueError, TypeError, RuntimeError)):
+        native.kernels().render([tuple(task)])
+
+
+def test_other_threads_run_meanwhile():
+    out = ops.empty_planes((300, 300, 3), np.uint8)
+    marks = [np.full((1, 1, 1), n, np.uint8) for n in range(3)]
+    begin, end = (native.task(mark, Frame.whole((1, 1)), marks[0]) for mark in marks[1:])
+    work = [native.task(encode(photo(300, 300)), Frame.whole((300, 300)), out)] * 500
+    thread = threading.Thread(target=lambda: native.kernels().render([begin, *work, end]))
+    seen = set()
+    thread.start()
+    while thread.is_alive():
+        seen.add(marks[0].item())
+        time.sleep(0.001)
+    assert 1 in seen
+
+
+@pytest.mark.parametrize("layout", [None, "NCHW", "NHWC"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_images_are_written_straight_into_the_batch(monkeypatch, layout, nested):
+    files = [encode(photo(seed=n)) for n in range(12)]
+    samples = [
+        {"cams": [{"image": f}, {"image": files[0]}]} if nested else {"image": f} for f in files
+    ]
+    steps = [*AUGMENT, T.Normalize(0.5, 0.2)]
+    options = {"transform": steps, "collate": layout and collate.Images(layout)}
+    with monkeypatch.context() as patch:
+        patch.setattr(stacking, "_copy_image", None)
+        ours = list(map(rows, loader(samples, 5, **options)))
+    monkeypatch.setattr(native, "IS_BUILT", False)
+    assert ours == list(map(rows, loader(samples, 5, **options)))
+
+
+def test_a_batch_of_mixed_files_and_copied_fields(monkeypatch):
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    kinds = [{}, {"progressive": True}, {"exif": turned}, {"format": "PNG"}]
+    files = [encode(photo(seed=n), **kinds[n % 4]) for n in range(12)]
+    table = sources.Table({"image": [*files, b"no image"]})
+    options = {"transform": [*AUGMENT, T.Rename({"image": ["a", "b"]})], "on_error": "replace"}
+    batches = list(loader(table, 7, **options))
+    assert not np.shares_memory(batches[0]["a"].numpy(), batches[0]["b"].numpy())
+    assert torch.equal(batches[0]["a"], batches[0]["b"])
+    monkeypatch.setattr(native, "IS_BUILT", False)
+    assert list(map(rows, batches)) == list(map(rows, loader(table, 7, **options)))
+
+
+def test_stats_name_the_back_end(photos, monkeypatch):
+    for name in ("native", "reference"):
+        monkeypatch.setattr(native, "IS_BUILT", name == "native")
+        list(made := loader(photos, 8, transform=AUGMENT))
+        assert f"{name} back end" in str(made.stats())
