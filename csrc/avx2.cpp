@@ -248,7 +248,9 @@ constexpr Primitives kAvx2 = {transpose, weigh, scale, inverse_dct, upsample, to
 }  // namespace
 
 const Primitives* avx2() {
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") ? &kAvx2 : nullptr;
+  const bool has_all = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
+                       __builtin_cpu_supports("fma");
+  return has_all ? &kAvx2 : nullptr;
 }
 
 }  // namespace raydl

@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "render.h"
+#include "sample.h"
 
 namespace nb = nanobind;
 
@@ -64,6 +65,13 @@ class Kernels {
     return {declined, seconds};
   }
 
+  void sample(AnyArray in, AnyArray grid, WritableArray out) const {
+    const auto source = as_image<const float>(in), points = as_image<const float>(grid);
+    const auto target = as_image<float>(out);
+    nb::gil_scoped_release unlocked;
+    raydl::sample(source, points, target, &primitives_ != &kPortable);
+  }
+
  private:
   static Task parse(const nb::tuple& given, std::vector<AnyArray>& arrays) {
     if (given.size() != 8) throw nb::value_error("a task has 8 parts");
@@ -101,5 +109,6 @@ NB_MODULE(_native, module) {
   nb::class_<raydl::Kernels>(module, "Kernels")
       .def(nb::init<bool>(), nb::arg("portable") = false)
       .def_prop_ro("instructions", &raydl::Kernels::instructions)
-      .def("render", &raydl::Kernels::render);
+      .def("render", &raydl::Kernels::render)
+      .def("sample", &raydl::Kernels::sample);
 }

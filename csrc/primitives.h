@@ -53,7 +53,7 @@ struct Primitives {
 
 extern const Primitives kPortable;
 
-// Null if this processor lacks AVX2 or BMI2.
+// Null if this processor lacks AVX2, BMI2 or FMA.
 const Primitives* avx2();
 
 }  // namespace raydl

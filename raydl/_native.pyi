@@ -24,3 +24,5 @@ class Kernels:
     def instructions(self) -> str: ...
     def render(self, tasks: Sequence[Task]) -> tuple[list[int], float]:
         """The numbers of the files that it declined, and the seconds spent on decoding."""
+    def sample(self, source: np.ndarray, grid: np.ndarray, target: np.ndarray, /) -> None:
+        """torch's bilinear `grid_sample`, on float32 views with any strides."""

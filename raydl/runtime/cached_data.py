@@ -50,19 +50,18 @@ class CachedData(IndexedData):
         return self._data.fingerprint()
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
-        # Listing all the files only to find that their disk is quick would double that work.
+        # Going over all the files only to find that their disk is quick would double that work.
         stores = {span.file.store for own in self._data.files_of(indices[:1]) for span in own}
         if self._data.has_domains or any(map(context.fetcher.works_ahead, stores)):
-            self._versions.start(span for own in self._data.files_of(indices) for span in own)
+            self._versions.start(self._data.files_of(indices))
+        elif not self._data.is_chunked:
+            return
         missing = indices[[key not in self._cache for key in self._keys(indices)]]
         if len(missing):
             self._data.prefetch(missing, context)
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        files = self._data.files_of(indices)
-        known = self._versions.of([span for own in files for span in own])
-        versions = [[known[span] for span in own] for own in files]
-        names = self._keys(indices)
+        names, versions = self._keys(indices), self._versions.of(self._data.files_of(indices))
         rows = list(map(self._recall, names, versions))
         if missing := [number for number, row in enumerate(rows) if row is None]:
             raw = self._data.read(indices[missing], keys[missing], context).rows()

@@ -1,7 +1,7 @@
 """Tells whether files have changed, without reading them."""
 
 from collections import ChainMap, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from raydl.storage.fetcher import Span
@@ -10,6 +10,7 @@ from raydl.storage.stores import CONNECTIONS, Entry, Store, Version
 # An answer must outlast any bytes that were fetched ahead beside it, or it could be taken for
 # theirs when it is newer. A reader starts twice in a call, and bytes are kept for two calls.
 _STARTS_KEPT = 6
+Files = Sequence[Sequence[Span]]  # Those of each sample.
 
 
 class Versions:
@@ -20,23 +21,25 @@ class Versions:
         self._pool = ThreadPoolExecutor(CONNECTIONS, "raydl-version")
         self._asked: deque[dict[Span, Future[Version]]] = deque(maxlen=_STARTS_KEPT)
 
-    def start(self, spans: Iterable[Span]) -> None:
+    def start(self, samples: Files) -> None:
         self._asked.append({})
-        self._ask(spans)
+        self._ask(samples)
 
-    def of(self, spans: Sequence[Span]) -> dict[Span, Version]:
-        asked = self._ask(spans)
-        return {span: asked[span].result() if span in asked else _version(span) for span in spans}
+    def of(self, samples: Files) -> list[list[Version]]:
+        asked = self._ask(samples)
+
+        def version(span: Span) -> Version:
+            return asked[span].result() if span in asked else _version(span)
+
+        return [list(map(version if asked else _version, own)) for own in samples]
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def _ask(self, spans: Iterable[Span]) -> dict[Span, Future[Version]]:
+    def _ask(self, samples: Files) -> dict[Span, Future[Version]]:
         known = ChainMap(*reversed(self._asked))
-        slow = {span for span in spans if self._is_slow(span.file.store)}
-        known.update(
-            {span: self._pool.submit(_version, span) for span in slow if span not in known}
-        )
+        slow = {span for own in samples for span in own if self._is_slow(span.file.store)}
+        known.update({s: self._pool.submit(_version, s) for s in slow if s not in known})
         return {span: known[span] for span in slow}
 
 

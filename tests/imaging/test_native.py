@@ -126,6 +126,20 @@ def test_longer_chains(kernels):
     assert_same(pictures)
 
 
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="torch rounds otherwise there"
+)
+def test_warps(kernels):
+    chance, pictures = np.random.default_rng(0), []
+    for number in range(100):
+        pixels = chance.integers(0, 256, (*chance.integers(1, 70, 2), 3), np.uint8)
+        matrix = np.eye(3)
+        matrix[:2] += chance.normal(0, [0.4, 0.4, 10], (2, 3))
+        warp = ops.Affine(matrix, "bilinear", (number, 0, 7))
+        pictures.append(picture(pixels, [LEVELS, warp] if number % 2 else [warp]))
+    assert_same(pictures)
+
+
 def test_other_files_go_to_the_reference():
     image, whole = photo(60, 80), encode(photo(60, 80))
     scan = whole.index(b"\xff\xda") + 200

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,11 +13,13 @@ from raydl import samplers, sources
 from raydl import transforms as T
 from tests.helpers.support import (
     AUGMENT,
+    encode,
     eventually,
     global_batches,
     live_actors,
     loader,
     no_actors,
+    photo,
     rows,
     run_script,
     shards,
@@ -130,3 +133,21 @@ print("loaded DALI:", "nvidia.dali" in sys.modules)
     assert "seen [(0, 8), (0, 8), (0, 8), (0, 2)] True" in output
     assert "seen [(1, 8), (1, 8), (1, 8), (1, 2)] True" in output
     assert "loaded DALI: False" in output
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_readers_import_dali_only_for_a_file_that_needs_it_and_never_torch(cluster, progressive):
+    table = sources.Table({"image": [encode(photo(), progressive=progressive)] * 4})
+    steps = [
+        *AUGMENT,
+        T.ColorJitter(0.4, 0.4, 0.4, 0.1),
+        T.GaussianBlur(3),
+        T.RandomAffine(10, interpolation="bilinear"),
+    ]
+    steps += [T.Normalize(0.5, 0.2), T.RandomErasing(1)]
+    eventually(no_actors)
+    with loader(table, 2, transform=steps, readers=raydl.Readers(per_shard=1)) as made:
+        list(made)
+        (pid,) = live_actors()["ReaderShell"]
+        mapped = Path(f"/proc/{pid}/maps").read_text()
+    assert "libtorch" not in mapped and ("libdali" in mapped) == progressive

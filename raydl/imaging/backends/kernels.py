@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from raydl.imaging import ops
+from raydl.imaging import native, ops
 from raydl.imaging.backends import colour_math
 from raydl.imaging.fusion import Frame
 from raydl.imaging.levels import with_levels
@@ -85,14 +85,20 @@ def _affine(op: ops.Affine, pixels: np.ndarray) -> np.ndarray:
         )
         flat = bordered.reshape((height + 2) * (width + 2), channels)
         return flat.take(row * (width + 2) + column, axis=0)
-    import torch
-    from torch.nn.functional import grid_sample
-
     grid = np.stack([x * (2 / width) - 1, y * (2 / height) - 1], axis=-1)
     fill = np.array(op.fill, np.float32).reshape(-1, 1, 1)
-    image = torch.from_numpy(_planes(pixels) - fill)
-    warped = grid_sample(image[None], torch.from_numpy(grid)[None], align_corners=False)
-    return _like(pixels, warped[0].numpy() + fill, rounded=True)
+    return _like(pixels, _sample(_planes(pixels) - fill, grid) + fill, rounded=True)
+
+
+def _sample(planes: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    if native.IS_BUILT:
+        warped = np.empty_like(planes)
+        native.kernels().sample(planes.transpose(1, 2, 0), grid, warped.transpose(1, 2, 0))
+        return warped
+    import torch
+
+    image, points = torch.from_numpy(planes)[None], torch.from_numpy(grid)[None]
+    return torch.nn.functional.grid_sample(image, points, align_corners=False)[0].numpy()
 
 
 @run.register
