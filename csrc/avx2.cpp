@@ -68,19 +68,18 @@ AVX2 void transpose(const uint8_t* in, ptrdiff_t in_step, int rows, int columns,
             return _mm256_set_m128i(load_half(from + (n + 16) * in_step),
                                     load_half(from + n * in_step));
           },
-          [=](int n, Vector line) __attribute__((target("avx2"))) {
-            store(to + n * out_step, line);
-          });
+          [=](int n, Vector line)
+              __attribute__((target("avx2"))) { store(to + n * out_step, line); });
     }
   } else if (columns == kStrip && rows >= 16) {
     for (int start = 0; start < rows; start += 16) {
       const uint8_t* from = in + std::min(start, rows - 16) * in_step;
       uint8_t* to = out + std::min(start, rows - 16);
-      transpose_bytes(
-          [=](int n) __attribute__((target("avx2"))) { return load(from + n * in_step); },
-          [=](int n, Vector lines) __attribute__((target("avx2"))) {
-            store_halves(to + n * out_step, to + (n + 16) * out_step, lines);
-          });
+      transpose_bytes([=](int n)
+                          __attribute__((target("avx2"))) { return load(from + n * in_step); },
+                      [=](int n, Vector lines) __attribute__((target("avx2"))) {
+                        store_halves(to + n * out_step, to + (n + 16) * out_step, lines);
+                      });
     }
   } else {
     kPortable.transpose(in, in_step, rows, columns, out, out_step);
@@ -107,7 +106,8 @@ AVX2 void weigh_taps(const Taps& taps, const uint8_t* in, ptrdiff_t in_step, int
         const Vector a = load(from + tap * in_step + at), b = load(from + (tap + 1) * in_step + at);
         const Vector low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
         const Vector pairs[4] = {_mm256_unpacklo_epi8(low, zero), _mm256_unpackhi_epi8(low, zero),
-                                 _mm256_unpacklo_epi8(high, zero), _mm256_unpackhi_epi8(high, zero)};
+                                 _mm256_unpacklo_epi8(high, zero),
+                                 _mm256_unpackhi_epi8(high, zero)};
         for (int n = 0; n < 4; ++n) {
           sums[n] = _mm256_add_epi32(sums[n], _mm256_madd_epi16(pairs[n], _mm256_set1_epi32(both)));
         }
@@ -144,7 +144,8 @@ template <int kShift>
 AVX2_INLINE void dct_half(Vector r04, Vector r26, Vector r13, Vector r57, Vector (&out)[8]) {
   const Vector half = _mm256_set1_epi32(1 << (kShift - 1));
   for (int pair = 0; pair < 2; ++pair) {
-    const Vector base = _mm256_add_epi32(dot(r04, dct::kUnit, pair ? -dct::kUnit : dct::kUnit), half);
+    const Vector base =
+        _mm256_add_epi32(dot(r04, dct::kUnit, pair ? -dct::kUnit : dct::kUnit), half);
     const Vector turn = dot(r26, dct::kEven[pair][0], dct::kEven[pair][1]);
     for (int side = 0; side < 2; ++side) {
       const int n = side ? 3 - pair : pair;
@@ -219,7 +220,8 @@ AVX2_INLINE void convert(Vector luma, Vector cb, Vector cr, Vector (&rgb)[3]) {
     part = dot(part, ycc::kGreenOfCb, ycc::kGreenOfCr + kOne);
     part = _mm256_srai_epi32(_mm256_add_epi32(part, half), 16);
   }
-  Vector red = _mm256_mulhi_epi16(_mm256_add_epi16(cr, cr), _mm256_set1_epi16(ycc::kRedOfCr - kOne));
+  Vector red =
+      _mm256_mulhi_epi16(_mm256_add_epi16(cr, cr), _mm256_set1_epi16(ycc::kRedOfCr - kOne));
   red = _mm256_srai_epi16(_mm256_add_epi16(red, _mm256_set1_epi16(1)), 1);
   const Vector blue = _mm256_mulhrs_epi16(cb, _mm256_set1_epi16(ycc::kBlueOfCb / 2 - kOne));
   rgb[0] = _mm256_add_epi16(_mm256_add_epi16(luma, cr), red);

@@ -19,7 +19,8 @@ bool HuffmanTable::build(const HuffmanSpec& spec, bool is_dc) {
   for (int length = 1; length < kQuickBits; ++length) {
     for (int code = first_[length]; code < stop_[length]; ++code) {
       for (bool is_positive : {false, true}) {
-        next = std::fill_n(next, 1 << (kQuickBits - length - 1), describe(length, code, is_positive));
+        next =
+            std::fill_n(next, 1 << (kQuickBits - length - 1), describe(length, code, is_positive));
       }
     }
   }
@@ -40,7 +41,8 @@ Symbol HuffmanTable::slow(uint64_t word) const {
 
 // No symbol takes more than 27 bits, and none in an AC table more than 26.
 Symbol HuffmanTable::describe(int length, int code, bool is_positive) const {
-  const int symbol = symbols_[length][code - first_[length]], zeros = symbol >> 4, size = symbol & 15;
+  const int symbol = symbols_[length][code - first_[length]], zeros = symbol >> 4,
+            size = symbol & 15;
   if (size > (is_dc_ ? 11 : 10) || (!size && zeros % 15)) {
     return Symbol::of(length, Symbol::kInvalid, 0);
   }
@@ -66,8 +68,9 @@ void HuffmanTable::build_strides() {
           next = std::fill_n(next, entries, own);
         } else {
           for (int copy = 0; copy < entries >> left; ++copy) {
-            next = std::transform(strides_ + (1 << left), strides_ + (2 << left), next,
-                                  [=](Stride rest) { return Stride{uint16_t(own.packed + rest.packed)}; });
+            next = std::transform(
+                strides_ + (1 << left), strides_ + (2 << left), next,
+                [=](Stride rest) { return Stride{uint16_t(own.packed + rest.packed)}; });
           }
         }
       }

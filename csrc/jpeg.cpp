@@ -17,8 +17,8 @@ Range mcus_for(Range pixels, int size, int mcu_size) {
 
 }  // namespace
 
-std::optional<Image<const uint8_t>> JpegDecoder::decode(const uint8_t* data, size_t size, Range rows,
-                                                        Range columns, int channels) {
+std::optional<Image<const uint8_t>> JpegDecoder::decode(const uint8_t* data, size_t size,
+                                                        Range rows, Range columns, int channels) {
   JpegFile file;
   if (!read_jpeg(data, size, coded_, file) || !rows.lies_in(file.height) ||
       !columns.lies_in(file.width) || (file.mcu_width() > 8 && file.width < kNarrowestBlended)) {
@@ -30,7 +30,8 @@ std::optional<Image<const uint8_t>> JpegDecoder::decode(const uint8_t* data, siz
   }
   const Plane& luma = planes_[0];
   if (count == 1) {
-    return {{luma.at(rows.start, columns.start), rows.length, columns.length, channels, luma.step, 1, 0}};
+    return {{luma.at(rows.start, columns.start), rows.length, columns.length, channels, luma.step,
+             1, 0}};
   }
 
   const ptrdiff_t step = columns.length + kSpare, line = step + kSpare;

@@ -29,19 +29,24 @@ Image<T> as_image(const Array& array) {
   if (std::max({array.shape(0), array.shape(1), array.shape(2)}) > INT_MAX) {
     throw nb::value_error("an image is too large");
   }
-  return {static_cast<T*>(array.data()), int(array.shape(0)), int(array.shape(1)),
-          int(array.shape(2)), array.stride(0), array.stride(1), array.stride(2)};
+  return {static_cast<T*>(array.data()),
+          int(array.shape(0)),
+          int(array.shape(1)),
+          int(array.shape(2)),
+          array.stride(0),
+          array.stride(1),
+          array.stride(2)};
 }
 
 Axis as_axis(nb::handle value) {
-  const auto [start, length, size, kept_start, kept_length, flip] = nb::cast<std::array<int, 6>>(value);
+  const auto [start, length, size, kept_start, kept_length, flip] =
+      nb::cast<std::array<int, 6>>(value);
   return {{start, length}, size, {kept_start, kept_length}, flip != 0};
 }
 
 class Kernels {
  public:
-  explicit Kernels(bool portable)
-      : primitives_(portable || !avx2() ? kPortable : *avx2()) {}
+  explicit Kernels(bool portable) : primitives_(portable || !avx2() ? kPortable : *avx2()) {}
 
   const char* instructions() const { return &primitives_ == &kPortable ? "portable" : "AVX2"; }
 
@@ -58,7 +63,8 @@ class Kernels {
     int64_t largest = 0;
     for (size_t n = 0; n < tasks.size(); ++n) {
       if (!renderer_->render(tasks[n])) declined.push_back(int(n));
-      largest = std::max(largest, int64_t(tasks[n].down.window.length) * tasks[n].across.window.length);
+      largest =
+          std::max(largest, int64_t(tasks[n].down.window.length) * tasks[n].across.window.length);
     }
     const double seconds = renderer_->decode_seconds;
     if (largest > kMostPixelsKept) renderer_.reset();
@@ -80,7 +86,8 @@ class Kernels {
       const auto file = nb::borrow<nb::bytes>(given[0]);
       task.source = Jpeg{(const uint8_t*)file.data(), file.size(), nb::cast<bool>(given[1])};
     } else {
-      task.source = as_image<const uint8_t>(arrays.emplace_back(nb::cast<AnyArray>(given[0], false)));
+      task.source =
+          as_image<const uint8_t>(arrays.emplace_back(nb::cast<AnyArray>(given[0], false)));
     }
     task.down = as_axis(given[2]), task.across = as_axis(given[3]);
     task.filter = nb::cast<bool>(given[4]) ? Filter::kBicubic : Filter::kBilinear;

@@ -44,8 +44,8 @@ struct Primitives {
                       ptrdiff_t out_step);
 
   // Doubles `length` samples of chroma. Both rows are read from index -1 to `length`.
-  void (*upsample)(const uint8_t* near, const uint8_t* far, int length, int even_bias,
-                   int odd_bias, uint8_t* out);
+  void (*upsample)(const uint8_t* near, const uint8_t* far, int length, int even_bias, int odd_bias,
+                   uint8_t* out);
 
   void (*to_rgb)(const uint8_t* luma, const uint8_t* cb, const uint8_t* cr, int length,
                  uint8_t* out, ptrdiff_t plane_step);

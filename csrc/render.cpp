@@ -47,8 +47,8 @@ bool Renderer::render_to(const Task& task, Image<T> out) {
   if (down.size == down.window.length && across.size == across.window.length &&
       !across.is_flipped && out.is_planar() == (!pixels || pixels->is_planar()) &&
       (out.width > 1 || out.channels == 1)) {
-    const auto in =
-        read(task, within(down.window, down.kept), within(across.window, across.kept), out.channels);
+    const auto in = read(task, within(down.window, down.kept), within(across.window, across.kept),
+                         out.channels);
     if (in) write(task, *in, out);
     return in.has_value();
   }
@@ -57,8 +57,8 @@ bool Renderer::render_to(const Task& task, Image<T> out) {
     return make_taps(axis.window.length, axis.size, axis.kept, task.filter, task.antialias);
   };
   const Taps rows = taps(down), columns = taps(across);
-  const auto in = read(task, within(down.window, rows.inputs), within(across.window, columns.inputs),
-                       out.channels);
+  const auto in = read(task, within(down.window, rows.inputs),
+                       within(across.window, columns.inputs), out.channels);
   if (!in) return false;
   if constexpr (std::is_same_v<T, uint8_t>) {
     resizer_.resize(*in, rows, columns, across.is_flipped, out);
@@ -87,7 +87,8 @@ std::optional<Renderer::Source> Renderer::read(const Task& task, Range rows, Ran
   const Jpeg& jpeg = std::get<Jpeg>(task.source);
   const auto started = std::chrono::steady_clock::now();
   auto image = decoder_.decode(jpeg.data, jpeg.size, rows, columns, channels);
-  decode_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+  decode_seconds +=
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   if (image && jpeg.as_bgr) {
     image->data = image->at(0, 0, channels - 1), image->channel_step = -image->channel_step;
   }

@@ -25,7 +25,9 @@ constexpr std::array<uint8_t, 256> kPlaces = [] {
 }();
 
 // A block must end on its last coefficient, or with the symbol for that.
-INLINE bool overran(unsigned position) { return position > kLast && position < Symbol::kEndOfBlock; }
+INLINE bool overran(unsigned position) {
+  return position > kLast && position < Symbol::kEndOfBlock;
+}
 
 INLINE Symbol resolved(Symbol quick, const HuffmanTable& table, uint64_t word) {
   return __builtin_expect(quick.packed, 1) ? quick : table.slow(word);
@@ -60,8 +62,12 @@ bool ScanReader::open(const JpegFile& file, bool use_bmi2) {
   for (int number = 0; number < file.component_count; ++number) {
     const Component& own = file.components[number];
     for (int n = 0; n < own.across * own.down; ++n) {
-      blocks_[block_count_++] = {number,     n / own.across,            n % own.across,
-                                 own.across, &dc_tables_[own.dc_table], &ac_tables_[own.ac_table]};
+      blocks_[block_count_++] = {number,
+                                 n / own.across,
+                                 n % own.across,
+                                 own.across,
+                                 &dc_tables_[own.dc_table],
+                                 &ac_tables_[own.ac_table]};
     }
   }
   return true;

@@ -46,7 +46,8 @@ class Sampler {
     const int start = std::max(int(centre - reach + 0.5), 0);
     const int length = std::min(std::min(int(centre + reach + 0.5), size_) - start, most_taps());
     double sum = 0;
-    for (int n = 0; n < length; ++n) sum += weights[n] = filter((start + n - centre + 0.5) * squeeze);
+    for (int n = 0; n < length; ++n)
+      sum += weights[n] = filter((start + n - centre + 0.5) * squeeze);
     for (int n = 0; n < length; ++n) largest_ = std::max(largest_, weights[n] /= sum);
     return {start, length};
   }

@@ -11,8 +11,9 @@ enum class Filter { kBilinear, kBicubic };
 
 // Output `i` is the sum of `count` inputs from `first[i]` on, times their fixed-point weights.
 struct Taps {
-  Range inputs;   // Those that matter. `first` counts from their start.
-  int count = 0;  // Even, and padded with zero weights, which may lie up to `count` past the inputs.
+  Range inputs;  // Those that matter. `first` counts from their start.
+  int count =
+      0;  // Even, and padded with zero weights, which may lie up to `count` past the inputs.
   int shift = 0;  // The bits after a weight's binary point.
   std::vector<int> first;
   std::vector<int16_t> weights;

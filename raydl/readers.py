@@ -84,7 +84,7 @@ def reader_count(readers: Readers, room: int, on_gpu: bool) -> int:
         return readers.per_shard
     if on_gpu or is_spread(readers):
         return min(room, _MOST_DEFAULT_GPU_READERS if on_gpu else _MOST_DEFAULT_READERS)
-    # Processes scale best, but each holds its own copy of torch and DALI.
+    # Processes scale best, but each holds its own copy of Ray, and of whatever a Map imports.
     return room // -(-room // _MOST_DEFAULT_READERS)
 
 

@@ -14,7 +14,9 @@ struct Case {
   int file_size, channels, is_bicubic, antialias, is_planar, other_height, other_width;
   struct {
     int start, length, size, kept_start, kept_length, is_flipped;
-    operator Axis() const { return {{start, length}, size, {kept_start, kept_length}, is_flipped != 0}; }
+    operator Axis() const {
+      return {{start, length}, size, {kept_start, kept_length}, is_flipped != 0};
+    }
   } down, across;
 };
 
@@ -38,8 +40,14 @@ Result run(const Case& given, const std::vector<uint8_t>& file, const Primitives
   std::vector<uint8_t> memory;
   const auto out = image_in(memory, height, width, given.channels, given.is_planar);
   Result result;
-  Task task = {Jpeg{file.data(), file.size(), false}, given.down, given.across, filter,
-               given.antialias != 0, out, {}, {}};
+  Task task = {Jpeg{file.data(), file.size(), false},
+               given.down,
+               given.across,
+               filter,
+               given.antialias != 0,
+               out,
+               {},
+               {}};
   if (!renderer()->render(task)) return result;
   for (int n = 0; n < height * width * given.channels; ++n) {
     const int pixel = n / given.channels;
