@@ -5,10 +5,10 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
-  avx2.cpp huffman.cpp jpeg.cpp jpeg_file.cpp module.cpp portable.cpp render.cpp resize.cpp
-  sample.cpp scan.cpp taps.cpp)
+  avx2.cpp colour.cpp filters.cpp huffman.cpp jpeg.cpp jpeg_file.cpp module.cpp portable.cpp
+  render.cpp resize.cpp scan.cpp taps.cpp warp.cpp)
 # A fused multiply-add rounds once, and would give other bytes on the processors that have it.
-target_compile_options(_native PRIVATE -ffp-contract=off -Wall -Wextra)
+target_compile_options(_native PRIVATE -ffp-contract=off -fno-trapping-math -Wall -Wextra)
 
 if(SKBUILD_STATE STREQUAL "editable")
   # A path file and no import hook, so that PYTHONPATH can still put another checkout first.

@@ -4,8 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <stdexcept>
 
 namespace raydl {
+
+inline void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
 
 struct Range {
   int start = 0, length = 0;

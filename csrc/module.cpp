@@ -9,10 +9,27 @@
 #include <climits>
 #include <mutex>
 
+#include "passes.h"
 #include "render.h"
-#include "sample.h"
 
 namespace nb = nanobind;
+
+// A NumPy array becomes an `Image`, and is held for as long as its caster lives.
+template <typename T>
+struct nb::detail::type_caster<raydl::Image<T>> {
+  NB_TYPE_CASTER(raydl::Image<T>, const_name("numpy.ndarray"))
+
+  template <typename Flags>
+  bool from_python(handle source, Flags, cleanup_list*) noexcept {
+    if (!try_cast(source, array, false)) return false;
+    if (std::max({array.shape(0), array.shape(1), array.shape(2)}) > INT_MAX) return false;
+    value = {array.data(),    int(array.shape(0)), int(array.shape(1)), int(array.shape(2)),
+             array.stride(0), array.stride(1),     array.stride(2)};
+    return true;
+  }
+
+  ndarray<T, ndim<3>, device::cpu> array;
+};
 
 namespace raydl {
 namespace {
@@ -20,90 +37,62 @@ namespace {
 // One huge image must not leave its working memory behind.
 constexpr int64_t kMostPixelsKept = 1 << 24;
 
-using AnyArray = nb::ndarray<nb::ro, nb::ndim<3>, nb::device::cpu>;
-using WritableArray = nb::ndarray<nb::ndim<3>, nb::device::cpu>;
-
-template <typename T, typename Array>
-Image<T> as_image(const Array& array) {
-  if (array.dtype() != nb::dtype<std::remove_const_t<T>>()) throw nb::type_error("wrong dtype");
-  if (std::max({array.shape(0), array.shape(1), array.shape(2)}) > INT_MAX) {
-    throw nb::value_error("an image is too large");
-  }
-  return {static_cast<T*>(array.data()),
-          int(array.shape(0)),
-          int(array.shape(1)),
-          int(array.shape(2)),
-          array.stride(0),
-          array.stride(1),
-          array.stride(2)};
-}
-
 Axis as_axis(nb::handle value) {
   const auto [start, length, size, kept_start, kept_length, flip] =
       nb::cast<std::array<int, 6>>(value);
   return {{start, length}, size, {kept_start, kept_length}, flip != 0};
 }
 
-class Kernels {
- public:
-  explicit Kernels(bool portable) : primitives_(portable || !avx2() ? kPortable : *avx2()) {}
+// The tuple keeps the memory of the file and the arrays alive.
+Task as_task(const nb::tuple& given) {
+  require(given.size() == 8, "a task has 8 parts");
+  Task task;
+  if (nb::isinstance<nb::bytes>(given[0])) {
+    const auto file = nb::borrow<nb::bytes>(given[0]);
+    task.source = Jpeg{(const uint8_t*)file.data(), file.size(), nb::cast<bool>(given[1])};
+  } else {
+    task.source = nb::cast<Image<const uint8_t>>(given[0]);
+  }
+  task.down = as_axis(given[2]), task.across = as_axis(given[3]);
+  const int radius = nb::cast<int>(given[4]);
+  require(radius >= 1 && radius <= 3, "there is no such filter");
+  task.filter = Filter(radius), task.antialias = nb::cast<bool>(given[5]);
+  if (given[7].is_none()) {
+    task.target = nb::cast<Image<uint8_t>>(given[6]);
+  } else {
+    task.target = nb::cast<Image<float>>(given[6]);
+    std::tie(task.gain, task.bias) =
+        nb::cast<std::pair<std::vector<float>, std::vector<float>>>(given[7]);
+  }
+  return task;
+}
 
-  const char* instructions() const { return &primitives_ == &kPortable ? "portable" : "AVX2"; }
+class Kernels : public Passes {
+ public:
+  explicit Kernels(bool portable)
+      : Passes(!portable && avx2()), primitives_(!portable && avx2() ? *avx2() : kPortable) {}
 
   std::pair<std::vector<int>, double> render(const std::vector<nb::tuple>& given) {
-    std::vector<AnyArray> arrays;  // While they are held, their memory cannot be moved or freed.
     std::vector<Task> tasks;
-    for (const nb::tuple& each : given) tasks.push_back(parse(each, arrays));
+    for (const nb::tuple& each : given) tasks.push_back(as_task(each));
 
     nb::gil_scoped_release unlocked;
     std::lock_guard one_at_a_time(mutex_);
-    std::vector<int> declined;
     if (!renderer_) renderer_.emplace(primitives_);
     renderer_->decode_seconds = 0;
+    std::vector<int> declined;
     int64_t largest = 0;
     for (size_t n = 0; n < tasks.size(); ++n) {
-      if (!renderer_->render(tasks[n])) declined.push_back(int(n));
-      largest =
-          std::max(largest, int64_t(tasks[n].down.window.length) * tasks[n].across.window.length);
+      const Task& task = tasks[n];
+      if (!renderer_->render(task)) declined.push_back(int(n));
+      largest = std::max(largest, int64_t(task.down.window.length) * task.across.window.length);
     }
     const double seconds = renderer_->decode_seconds;
     if (largest > kMostPixelsKept) renderer_.reset();
     return {declined, seconds};
   }
 
-  void sample(AnyArray in, AnyArray grid, WritableArray out) const {
-    const auto source = as_image<const float>(in), points = as_image<const float>(grid);
-    const auto target = as_image<float>(out);
-    nb::gil_scoped_release unlocked;
-    raydl::sample(source, points, target, &primitives_ != &kPortable);
-  }
-
  private:
-  static Task parse(const nb::tuple& given, std::vector<AnyArray>& arrays) {
-    if (given.size() != 8) throw nb::value_error("a task has 8 parts");
-    Task task;
-    if (nb::isinstance<nb::bytes>(given[0])) {
-      const auto file = nb::borrow<nb::bytes>(given[0]);
-      task.source = Jpeg{(const uint8_t*)file.data(), file.size(), nb::cast<bool>(given[1])};
-    } else {
-      task.source =
-          as_image<const uint8_t>(arrays.emplace_back(nb::cast<AnyArray>(given[0], false)));
-    }
-    task.down = as_axis(given[2]), task.across = as_axis(given[3]);
-    task.filter = nb::cast<bool>(given[4]) ? Filter::kBicubic : Filter::kBilinear;
-    task.antialias = nb::cast<bool>(given[5]);
-    const auto target = nb::cast<WritableArray>(given[6], false);
-    arrays.emplace_back(target);
-    if (given[7].is_none()) {
-      task.target = as_image<uint8_t>(target);
-    } else {
-      task.target = as_image<float>(target);
-      std::tie(task.gain, task.bias) =
-          nb::cast<std::pair<std::vector<float>, std::vector<float>>>(given[7]);
-    }
-    return task;
-  }
-
   const Primitives& primitives_;
   std::optional<Renderer> renderer_;
   std::mutex mutex_;
@@ -113,9 +102,18 @@ class Kernels {
 }  // namespace raydl
 
 NB_MODULE(_native, module) {
-  nb::class_<raydl::Kernels>(module, "Kernels")
+  using raydl::Kernels;
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<bool>(), nb::arg("portable") = false)
-      .def_prop_ro("instructions", &raydl::Kernels::instructions)
-      .def("render", &raydl::Kernels::render)
-      .def("sample", &raydl::Kernels::sample);
+      .def("render", &Kernels::render)
+      .def("look_up", &Kernels::look_up, unlocked)
+      .def("count", &Kernels::count, unlocked)
+      .def("grey", &Kernels::grey, unlocked)
+      .def("saturate", &Kernels::saturate, unlocked)
+      .def("shift_hue", &Kernels::shift_hue, unlocked)
+      .def("blur", &Kernels::blur, unlocked)
+      .def("sharpen", &Kernels::sharpen, unlocked)
+      .def("warp", &Kernels::warp<uint8_t>, unlocked)
+      .def("warp", &Kernels::warp<float>, unlocked);
 }

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cstring>
-#include <stdexcept>
 #include <type_traits>
 
 namespace raydl {
@@ -10,10 +9,6 @@ namespace {
 
 // So that no product of two sizes and a strip overflows an int.
 constexpr int kLongestRow = 1 << 27, kMostChannels = 1 << 16;
-
-void require(bool condition, const char* problem) {
-  if (!condition) throw std::invalid_argument(problem);
-}
 
 template <typename T>
 void check(const Image<T>& image) {

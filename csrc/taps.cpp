@@ -17,11 +17,13 @@ double cubic(double x, double a) {
   return x < 2 ? ((a * x - 5 * a) * x + 8 * a) * x - 4 * a : 0;
 }
 
+double sinc(double x) { return x ? std::sin(x * M_PI) / (x * M_PI) : 1; }
+
 class Sampler {
  public:
   Sampler(int before, int after, Filter filter, bool antialias)
       : size_(before),
-        radius_(filter == Filter::kBicubic ? 2 : 1),
+        radius_(int(filter)),
         antialias_(antialias),
         scale_(double(before) / after),
         stretch_(antialias ? std::max(scale_, 1.0) : 1) {}
@@ -37,6 +39,7 @@ class Sampler {
 
  private:
   double filter(double x) const {
+    if (radius_ == 3) return x >= -3 && x < 3 ? sinc(x) * sinc(x / 3) : 0;
     return radius_ == 1 ? triangle(x) : cubic(x, antialias_ ? -0.5 : -0.75);
   }
 

@@ -7,7 +7,7 @@
 
 namespace raydl {
 
-enum class Filter { kBilinear, kBicubic };
+enum class Filter { kBilinear = 1, kBicubic = 2, kLanczos = 3 };  // By their radius.
 
 // Output `i` is the sum of `count` inputs from `first[i]` on, times their fixed-point weights.
 struct Taps {

@@ -12,17 +12,30 @@ Task = tuple[
     bool,  # Whether a file decodes to BGR.
     Axis,  # Down.
     Axis,  # Across.
-    bool,  # Bicubic, or else bilinear.
+    int,  # The filter's radius: 1 is bilinear, 2 bicubic and 3 Lanczos.
     bool,  # Whether to antialias.
     np.ndarray,  # The target.
     tuple[Sequence[float], Sequence[float]] | None,  # The gain and bias of a float32 target.
 ]
 
+Image = np.ndarray
+Floats = Sequence[float]
+
 class Kernels:
     def __init__(self, portable: bool = False) -> None: ...
-    @property
-    def instructions(self) -> str: ...
     def render(self, tasks: Sequence[Task]) -> tuple[list[int], float]:
         """The numbers of the files that it declined, and the seconds spent on decoding."""
-    def sample(self, source: np.ndarray, grid: np.ndarray, target: np.ndarray, /) -> None:
-        """torch's bilinear `grid_sample`, on float32 views with any strides."""
+
+    # csrc/passes.h describes these. Each writes into its last argument.
+    def look_up(self, pixels: Image, tables: Image, out: Image, /) -> None: ...
+    def count(self, pixels: Image, counts: Image, /) -> None: ...
+    def grey(self, pixels: Image, luma: Floats, out: Image, /) -> None: ...
+    def saturate(
+        self, pixels: Image, luma: Floats, factor: float, rest: float, out: Image, /
+    ) -> None: ...
+    def shift_hue(self, pixels: Image, sixths: float, out: Image, /) -> None: ...
+    def blur(self, pixels: Image, down: Floats, across: Floats, out: Image, /) -> None: ...
+    def sharpen(self, pixels: Image, rest: float, out: Image, /) -> None: ...
+    def warp(
+        self, pixels: Image, inverse: Floats, is_bilinear: bool, fill: Floats, out: Image, /
+    ) -> None: ...

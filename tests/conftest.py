@@ -11,6 +11,7 @@ from tests.helpers.support import REPOSITORY, write_photos
 confine()
 os.environ.update(
     PYTHONPATH=os.pathsep.join([str(REPOSITORY), str(REPOSITORY / "tests/startup")]),
+    NO_ALBUMENTATIONS_UPDATE="1",
     OMP_NUM_THREADS="1",  # Two test processes share the cores, and idle threads would spin.
     RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",  # Each report waits for the next check.

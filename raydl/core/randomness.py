@@ -56,6 +56,21 @@ class Draws:
     def log_uniform(self, low: float, high: float) -> float:
         return math.exp(self.uniform(math.log(low), math.log(high)))
 
+    def beta(self, alpha: float) -> float:
+        """From Beta(alpha, alpha). Logarithms keep a small alpha from giving 0 / 0."""
+        difference = self._log_gamma(alpha) - self._log_gamma(alpha)
+        return (1 + math.tanh(difference / 2)) / 2
+
+    def _log_gamma(self, alpha: float) -> float:
+        """Marsaglia and Tsang's method for `alpha + 1`, scaled down to `alpha`."""
+        d = alpha + 2 / 3
+        while True:
+            radius = math.sqrt(-2 * math.log1p(-self.uniform()))
+            normal = radius * math.cos(self.uniform(0, math.tau))
+            v = (1 + normal / math.sqrt(9 * d)) ** 3
+            if v > 0 and math.log1p(-self.uniform()) < normal**2 / 2 + d * (1 - v + math.log(v)):
+                return math.log(d * v) + math.log1p(-self.uniform()) / alpha
+
     def below(self, count: int) -> int:
         return int(self.uniform() * count)
 

@@ -66,6 +66,12 @@ def has(tree: Tree, path: Path) -> bool:
     return True
 
 
+def get(tree: Tree, path: Path) -> Tree:
+    for name in path:
+        tree = tree[name]
+    return tree
+
+
 def update(tree: Tree, path: Path, change: Callable[[Any], Any]) -> Tree:
     """A copy of the tree with `change` applied to the part at `path`."""
     if not path:

@@ -84,6 +84,10 @@ class IndexedData(Data):
         """For each stored sample. A span with a length stands for a file that is read in parts."""
         return [[] for _ in indices]
 
+    def origins(self, indices: np.ndarray) -> np.ndarray:
+        """Numbers that are equal where a subset repeats a sample."""
+        return indices
+
     def chunks(self) -> Chunks:
         """For `Blocks`. Samples that are not stored together count as even runs."""
         size = min(max(len(self) // 256, 1), 1024)

@@ -36,6 +36,9 @@ class SubsetData(IndexedData):
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         return self._parent.files_of(self._indices[indices])
 
+    def origins(self, indices: np.ndarray) -> np.ndarray:
+        return self._parent.origins(self._indices[indices])
+
     def chunks(self) -> Chunks:
         return self._parent.chunks().subset(self._indices)
 

@@ -19,7 +19,7 @@ def through(
     cache: Cache, pictures: list[Picture], render: Render, counts: Counter[str]
 ) -> list[Picture]:
     """A picture that does not fit stays as it is, so that only its region is decoded."""
-    keys = {n: key_of(p) for n, p in enumerate(pictures) if isinstance(p.origin, Encoded)}
+    keys = {n: key_of(p) for n, p in enumerate(pictures) if is_cacheable(p)}
     if not keys:
         return pictures
     found = {number: cache.get(key) for number, key in keys.items()}
@@ -52,6 +52,10 @@ def _store(cache: Cache, wholes: dict[bytes, Picture], render: Render) -> None:
     for key, pixels in zip(wholes, render(list(wholes.values())), strict=True):
         if not isinstance(pixels, Failure):
             cache.put(key, pixels.array)
+
+
+def is_cacheable(picture: Picture) -> bool:
+    return isinstance(picture.origin, Encoded) and picture.origin.dtype == "uint8"
 
 
 def key_of(picture: Picture) -> bytes:

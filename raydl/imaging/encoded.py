@@ -44,6 +44,7 @@ class Encoded(NamedTuple):
     # safe to decode just a region; for any other this is 0.
     height_at: int = 0
     shrink: int = 1  # It is decoded this many times smaller than it is stored.
+    dtype: str = "uint8"  # What it is decoded to.
 
     @property
     def is_progressive(self) -> bool:
@@ -128,7 +129,7 @@ def decode_with_pillow(file: Encoded, mode: str, window: Crop) -> np.ndarray:
             size = (max(width // file.shrink, 1), max(image.height // file.shrink, 1))
             drafted = image.draft(None, size)
             left_to_do //= round(width / drafted[1][2]) if drafted else 1
-        return window.cut(shrunk(pillow_pixels(image, mode), left_to_do))
+        return window.cut(shrunk(pillow_pixels(image, mode, file.dtype), left_to_do))
     except (BadImage, MemoryError):
         raise
     except Exception as error:
@@ -156,12 +157,16 @@ def _without_rows_below(file: Encoded, window: Crop) -> bytes:
     return b"".join([file.data[:at], rows.to_bytes(2), memoryview(file.data)[at + 2 :]])
 
 
-def pillow_pixels(image: Image.Image, mode: str) -> np.ndarray:
-    """An HWC uint8 array in one of the modes of `CHANNELS`."""
+def pillow_pixels(image: Image.Image, mode: str, dtype: str = "uint8") -> np.ndarray:
+    """An HWC array in one of the modes of `CHANNELS`."""
     from PIL import Image
 
     _require_a_known_range(image)
+    if dtype == "uint16" and not image.mode.startswith("I"):
+        return pillow_pixels(image, mode) * np.uint16(257)
     image = _as_stored(image)
+    if dtype == "uint16":
+        return np.dstack([np.asarray(image).clip(0, 65535).astype(dtype)] * CHANNELS[mode])
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values, not scale them.
         scaled = (np.asarray(image).clip(0, 65535).astype(np.uint32) + 128) // 257
         image = Image.fromarray(scaled.astype(np.uint8))

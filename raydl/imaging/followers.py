@@ -13,10 +13,19 @@ from raydl.core.tree import Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.encoded import mask_pixels, unwrapped
-from raydl.imaging.picture import MASK, MASKS, Picture
+from raydl.imaging.picture import MASK, MASKS, Picture, Pixels
 
+_UNKNOWN = "unknown"  # As a leader.
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 Moves = dict[Hashable, list[ops.Geometric]]  # By the `leader` of the picture that made them.
+
+
+class LostBinding(ArgumentError):
+    """The steps would part a label from its pixels. That is no fault of any one sample."""
+
+
+def prefixed(where: str, error: ArgumentError) -> ArgumentError:
+    return (LostBinding if isinstance(error, LostBinding) else ArgumentError)(f"{where}: {error}")
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,11 @@ class Follower:
     size: ops.Size  # The image's, as it is now.
     per_box: bool = False
     box_format: str = "xyxy"
+    mask_fill: float = 0
+    flip_pairs: tuple[tuple[int, int], ...] = ()
+    is_entry: bool = False  # Of a field that has one for each image of a list.
+    others: tuple[tuple[Hashable, ops.Size], ...] = ()  # More images that it serves, as bound.
+    was: tuple[tree.Path, type] | None = None  # For `Lost`.
 
     def holding(self, value: object) -> Follower:
         """The same binding for a value in the user's form."""
@@ -93,12 +107,25 @@ class Keypoints(Follower):
         points = points.reshape(0, 2) if points.shape == (0,) else points
         if not points.ndim or points.shape[-1] < 2:
             raise ArgumentError(f"keypoints must have shape (..., 2 or more), not {points.shape}.")
+        needed = max(map(max, self.flip_pairs), default=-1)
+        if points.size and needed >= (points.shape[-2] if points.ndim > 1 else 0):
+            raise LostBinding(f"flip_pairs names point {needed}, but the shape is {points.shape}.")
         return replace(self, value=points)
 
     def _moved(self, op: ops.Geometric) -> np.ndarray:
         points = self.value.copy()
-        points[..., :2] = _project(points[..., :2], op.matrix(self.size))
-        return points
+        matrix = op.matrix(self.size)
+        points[..., :2] = _project(points[..., :2], matrix)
+        is_mirror = matrix[0, 0] * matrix[1, 1] < matrix[0, 1] * matrix[1, 0]
+        return self.swapped(points) if is_mirror else points
+
+    def swapped(self, points: np.ndarray) -> np.ndarray:
+        """In a mirror, what was the left eye is the right one."""
+        if not (self.flip_pairs and points.size):
+            return points
+        order = np.arange(points.shape[-2])
+        order[np.ravel(self.flip_pairs)] = np.fliplr(self.flip_pairs).ravel()
+        return points[..., order, :]
 
 
 class Intrinsics(Follower):
@@ -129,6 +156,12 @@ class Masks(Follower):
             raise ArgumentError(
                 f"masks of {masks.shape} do not fit an image of {self.size[0]}x{self.size[1]}."
             )
+        if (
+            self.mask_fill
+            and masks.dtype.kind != "f"
+            and np.array(self.mask_fill).astype(masks.dtype) != self.mask_fill
+        ):
+            raise ArgumentError(f"mask_fill={self.mask_fill} does not fit masks of {masks.dtype}.")
         pixels = masks[..., None] if masks.ndim == 2 else masks.transpose(1, 2, 0)
         kind = schema.Image(pixels.shape[2], pixels.dtype.name)
         mode = MASK if masks.ndim == 2 else MASKS
@@ -136,20 +169,86 @@ class Masks(Follower):
 
     def keeping(self, kept: np.ndarray) -> Follower:
         self._check_count(self.value.origin.shape[2], len(kept))
-        return replace(self, value=replace(self.value, origin=self.value.origin[..., kept]))
+        return replace(
+            self,
+            value=replace(
+                self.value, origin=self.value.origin.transpose(2, 0, 1)[kept].transpose(1, 2, 0)
+            ),
+        )
 
     def _moved(self, op: ops.Geometric) -> Picture:
-        return self.value.then(op.for_masks())
+        return self.value.then(op.for_masks(self.mask_fill))
+
+
+class Stray(Follower):
+    """An image that a user's function has put in another field. It stays as that function made it
+    until an image step takes it up. Without a `leader`, nobody knows which labels are its own."""
+
+
+class Lost(Follower):
+    """A new field that may be a bound one, but whose values a user's function has changed."""
+
+    def keeping(self, kept: np.ndarray) -> Follower:
+        raise self._error()
+
+    def _moved(self, op: ops.Geometric) -> Any:
+        if self.was and self.was[1] is not Follower:
+            raise self._error()
+        return self.value
+
+    def _error(self) -> LostBinding:
+        assert self.was
+        return LostBinding(
+            f"a Map seems to have changed {tree.dotted(self.was[0])!r} and given it another name, "
+            "so it cannot follow its image. Put that Map after the geometric steps, or use Rename."
+        )
+
+
+def as_picture(value: object) -> Picture:
+    if isinstance(value, Stray):
+        return replace(Picture.of(value.value), leader=value.leader or _UNKNOWN)
+    if isinstance(value, Follower):
+        raise ArgumentError("it is bound to an image and follows that. Name only the image.")
+    return Picture.of(value)
 
 
 def move(sample: Tree, moves: Moves) -> Tree:
-    def follow(_: tree.Path, leaf: object) -> Any:
-        if isinstance(leaf, Follower):
-            for op in moves.get(leaf.leader, ()):
-                leaf = leaf.after(op)
+    if moves.get(_UNKNOWN):
+        raise LostBinding(
+            "a Map has put the image in another field, and it is unclear which labels belong to "
+            "it. Use Rename or Views, or put that Map after the geometric steps."
+        )
+
+    def follow(path: tree.Path, leaf: object) -> Any:
+        if not isinstance(leaf, Follower):
+            return leaf
+        own = moves.get(leaf.leader, [])
+        for other, size in leaf.others:
+            theirs = moves.get(other, [])
+            if repr(theirs) != repr(own) or (own and size != leaf.size):
+                raise LostBinding(
+                    f"{tree.dotted(path)!r} serves several images, which differ in size or move "
+                    "differently. Give it one entry for each image."
+                )
+        for op in own:
+            leaf = leaf.after(op)
+        if own and leaf.others:
+            leaf = replace(leaf, others=tuple((other, leaf.size) for other, _ in leaf.others))
         return leaf
 
     return tree.map_leaves(sample, follow)
+
+
+def are_entries(node: object) -> bool:
+    return isinstance(node, list) and bool(node) and getattr(node[0], "is_entry", False)
+
+
+def restacked(entries: list[Any]) -> Any:
+    """One array again, if the entries are arrays of one shape."""
+    first, is_even = entries[0], len({np.shape(getattr(e, "array", e)) for e in entries}) == 1
+    if is_even and isinstance(first, Pixels) and first.mode == MASK:
+        return Pixels(np.concatenate([each.array for each in entries], axis=2), mode=MASKS)
+    return np.stack(entries) if is_even and isinstance(first, np.ndarray) else entries
 
 
 def _floats(value: object) -> np.ndarray:

@@ -53,8 +53,9 @@ class Frame(ops.Op):
         window, resize, trim = self.window, self.resize, self.trim
         if not (resize and trim) or (trim.height, trim.width) == (resize.height, resize.width):
             return window
-        top, height = _sources(trim.top, trim.height, window.height, resize.height)
-        left, width = _sources(trim.left, trim.width, window.width, resize.width)
+        radius = max(ops.FILTER_RADII.get(resize.filter, 0), 2)
+        top, height = _sources(trim.top, trim.height, window.height, resize.height, radius)
+        left, width = _sources(trim.left, trim.width, window.width, resize.width, radius)
         return ops.Crop(window.top + top, window.left + left, height, width)
 
     def _commutes_with(self, op: ops.Resize) -> bool:
@@ -79,6 +80,10 @@ def fuse(size: Size, recorded: tuple[ops.Op, ...]) -> tuple[Frame, list[ops.Op]]
         last = passes[-1]
         if isinstance(last, ops.Levels) and isinstance(op, ops.Levels):
             passes[-1] = last.then(op)
+        elif (
+            isinstance(last, ops.Pad) and isinstance(op, ops.Crop) and _crop_first(passes, op, size)
+        ):
+            pass
         elif not (isinstance(last, Frame) and last.absorb(op)):
             frame = Frame.whole(size)
             passes.append(frame if frame.absorb(op) else op)
@@ -87,8 +92,24 @@ def fuse(size: Size, recorded: tuple[ops.Op, ...]) -> tuple[Frame, list[ops.Op]]
     return first, passes[1:]
 
 
-def _sources(start: int, length: int, before: int, after: int) -> tuple[int, int]:
+def _crop_first(passes: list[ops.Op], crop: ops.Crop, padded: Size) -> bool:
+    """Move a crop ahead of the padding that ends `passes`, so that less is decoded and resized."""
+    frame, pad = passes[-2:]
+    if not (isinstance(frame, Frame) and isinstance(pad, ops.Pad) and pad.mode == "constant"):
+        return False
+    top, left = max(crop.top, pad.top), max(crop.left, pad.left)
+    bottom = min(crop.top + crop.height, padded[0] - pad.bottom)
+    right = min(crop.left + crop.width, padded[1] - pad.right)
+    if bottom <= top or right <= left:
+        return False
+    frame.absorb(ops.Crop(top - pad.top, left - pad.left, bottom - top, right - left))
+    after = (crop.left + crop.width - right, crop.top + crop.height - bottom)
+    passes[-1] = ops.Pad(left - crop.left, top - crop.top, *after, pad.mode, pad.fill)
+    return True
+
+
+def _sources(start: int, length: int, before: int, after: int, radius: int) -> tuple[int, int]:
     scale = before / after
-    reach = 2 * max(scale, 1) + 2  # That of the widest filter, bicubic, and some to spare.
+    reach = radius * max(scale, 1) + 2
     first = max(int(start * scale - reach), 0)
     return first, min(int((start + length) * scale + reach), before) - first

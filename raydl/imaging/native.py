@@ -41,7 +41,7 @@ def task(
     levels: ops.Levels | None = None,
     as_bgr: bool = False,
 ) -> Task:
-    """All of the frame but its transposing. Its filter must be bilinear or bicubic."""
+    """All of the frame but its transposing. Its filter must be none of the nearest."""
     window = frame.window
     resize = frame.resize or ops.Resize(window.height, window.width, "bilinear", True)
     trim = frame.trim or ops.Crop(0, 0, window.height, window.width)
@@ -50,7 +50,7 @@ def task(
         as_bgr,
         (window.top, window.height, resize.height, trim.top, trim.height, frame.vertical),
         (window.left, window.width, resize.width, trim.left, trim.width, frame.horizontal),
-        resize.filter == "bicubic",
+        ops.FILTER_RADII[resize.filter],
         resize.antialias,
         out,
         (levels.gain, levels.addends) if levels else None,

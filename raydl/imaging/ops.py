@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 Size = tuple[int, int]  # Height, width.
+FILTER_RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 
 
 class Op:
@@ -27,7 +28,7 @@ class Geometric(Op):
         """From points of an input of this size to points of the output."""
         raise NotImplementedError
 
-    def for_masks(self) -> "Geometric":
+    def for_masks(self, fill: float) -> "Geometric":
         """The same move for labels, which must never be blended."""
         return self
 
@@ -64,7 +65,7 @@ class Resize(Geometric):
     def matrix(self, size: Size) -> np.ndarray:
         return _scale_and_shift(self.width / size[1], self.height / size[0], 0, 0)
 
-    def for_masks(self) -> Geometric:
+    def for_masks(self, fill: float) -> Geometric:
         return self if self.filter == "nearest-exact" else replace(self, filter="nearest")
 
 
@@ -81,7 +82,7 @@ class Shrink(Geometric):
     def matrix(self, size: Size) -> np.ndarray:
         return _scale_and_shift(1 / self.factor, 1 / self.factor, 0, 0)
 
-    def for_masks(self) -> Geometric:
+    def for_masks(self, fill: float) -> Geometric:
         return Resize(*self.output_size(self.size), "nearest-exact", False)
 
 
@@ -119,8 +120,8 @@ class Pad(Geometric):
     def matrix(self, size: Size) -> np.ndarray:
         return _scale_and_shift(1, 1, self.left, self.top)
 
-    def for_masks(self) -> Geometric:
-        return replace(self, fill=(0,))
+    def for_masks(self, fill: float) -> Geometric:
+        return replace(self, fill=(fill,))
 
 
 @dataclass(slots=True)
@@ -128,12 +129,16 @@ class Affine(Geometric):
     forward: np.ndarray
     filter: str
     fill: tuple[float, ...]
+    size: Size | None = None  # Of the output, unless that is the input's.
+
+    def output_size(self, size: Size) -> Size:
+        return self.size or size
 
     def matrix(self, size: Size) -> np.ndarray:
         return self.forward
 
-    def for_masks(self) -> Geometric:
-        return Affine(self.forward, "nearest", (0,))
+    def for_masks(self, fill: float) -> Geometric:
+        return Affine(self.forward, "nearest", (fill,), self.size)
 
 
 @dataclass(slots=True)
@@ -179,6 +184,29 @@ class Grey(Op):
 
 
 @dataclass(slots=True)
+class Curve(Op):
+    """Either "solarize", which inverts from level `amount` up, or "posterize" to `amount` bits."""
+
+    name: str
+    amount: float
+
+
+@dataclass(slots=True)
+class Equalize(Op):
+    pass
+
+
+@dataclass(slots=True)
+class Autocontrast(Op):
+    pass
+
+
+@dataclass(slots=True)
+class Sharpen(Op):
+    factor: float
+
+
+@dataclass(slots=True)
 class Blur(Op):
     size: Size
     sigma: float
@@ -191,10 +219,24 @@ class Cover(Op):
 
 
 @dataclass(slots=True)
+class Mix(Op):
+    """`share` of the image, and the rest of another after its `levels`."""
+
+    share: float
+    other: np.ndarray
+    levels: Levels | None
+
+
+@dataclass(slots=True)
 class Custom(Op):
     """A user's DALI operators."""
 
     define: Callable[[Any], Any]
+
+
+def white(dtype: np.dtype | str) -> int:
+    """The highest level of an image."""
+    return int(np.iinfo(dtype).max) if np.dtype(dtype).kind == "u" else 1
 
 
 def empty_planes(shape: tuple[int, ...], dtype: type) -> np.ndarray:

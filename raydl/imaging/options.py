@@ -8,9 +8,9 @@ from raydl.core import arguments
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.ops import Size
 
-FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic")
+FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
-_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
 def several(value: object) -> list[Any]:
@@ -31,6 +31,14 @@ def interpolation(value: object, allowed: tuple[str, ...] = FILTERS) -> str:
     value = getattr(value, "value", value)
     name: Any = _PILLOW_FILTERS.get(value, value) if isinstance(value, int) else value
     return arguments.choice("interpolation", name, allowed)
+
+
+def antialias(value: object, filter: str) -> bool:
+    """torchvision takes `None` as False for tensors."""
+    is_on = value is not None and arguments.flag("antialias", value)
+    if filter == "lanczos" and not is_on:
+        raise ArgumentError("Lanczos interpolation needs antialias=True.")
+    return is_on
 
 
 def padding(value: object) -> tuple[int, int, int, int]:

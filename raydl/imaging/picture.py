@@ -69,6 +69,17 @@ class Picture:
             self.origin, self.origin_mode, size, kind or self.kind, recorded, self.leader
         )
 
+    def rendered_as(self, pixels: Pixels) -> Picture:
+        """The same picture, with nothing left to do but its last change of levels."""
+        recorded = (pixels.levels,) if pixels.levels else ()
+        return Picture(pixels.array, self.origin_mode, self.size, self.kind, recorded, self.leader)
+
+    def as_rendered(self) -> tuple[np.ndarray, ops.Levels | None]:
+        """What `rendered_as` was given."""
+        levels = self.recorded[0] if self.recorded else None
+        assert isinstance(self.origin, np.ndarray) and isinstance(levels, ops.Levels | None)
+        return self.origin, levels
+
     def into(self, slot: Slot | None) -> Picture:
         slot = None if self.origin_mode in (MASK, MASKS) else slot  # Masks stack as arrays do.
         return Picture(
@@ -169,13 +180,13 @@ def image_kind(leaf: object) -> schema.Image:
         return leaf
     if isinstance(leaf, schema.Array) and len(leaf.shape) in (2, 3):
         dtype = "float32" if leaf.dtype.startswith("float") else leaf.dtype
-        if dtype in ("uint8", "float32"):
+        if dtype in ("uint8", "uint16", "float32"):
             if len(leaf.shape) == 2:
                 return schema.Image(1, dtype)
             return schema.Image(leaf.shape[0 if channels_first(leaf.shape) else 2] or 3, dtype)
     if leaf == schema.BYTES:
         raise ArgumentError("it holds undecoded bytes. Put Decode() before this step.")
-    raise ArgumentError(f"it holds {leaf}, not a uint8 or float image.")
+    raise ArgumentError(f"it holds {leaf}, not a uint8, uint16 or float image.")
 
 
 def channels_first(shape: tuple[int | None, ...]) -> bool:

@@ -8,7 +8,7 @@ from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging.followers import Follower
+from raydl.imaging.followers import Follower, are_entries, restacked
 from raydl.imaging.picture import Picture, Render
 from raydl.imaging.stacks import Stacks
 
@@ -51,16 +51,28 @@ def settle(
                 return outcome
         pixels = iter(outcomes)
 
-        def final(_: Path, leaf: object) -> Any:
-            value = leaf.result() if isinstance(leaf, Follower) else leaf
+        def final(node: Tree) -> Tree:
+            if tree.is_branch(node):
+                parts = [final(child) for _, child in tree.children(node)]
+                return restacked(parts) if are_entries(node) else tree.rebuild(node, parts)
+            value = node.result() if isinstance(node, Follower) else node
             return next(pixels) if isinstance(value, Picture) else value
 
         try:
-            return in_parts(sample, lambda part: then(part, tree.map_leaves(part, final)))
+            return in_parts(sample, lambda part: then(part, final(part)))
         except ArgumentError as error:
             return Failure(error)
 
     return list(map(finished, samples, pictures))
+
+
+def realize(samples: list[Any], render: Render, fields: Fields) -> list[Any]:
+    """The pictures that `fields` names stay pictures, but of their rendered pixels."""
+
+    def again(_: Path, pair: list[Any]) -> Any:
+        return pair[0].rendered_as(pair[1]) if isinstance(pair[0], Picture) else pair[0]
+
+    return settle(samples, render, fields, lambda *both: tree.combine(list(both), again))
 
 
 def settle_columns(samples: Columns, render: Render, stacks: Stacks | None) -> Columns:

@@ -74,7 +74,8 @@ class CachedData(IndexedData):
         return Columns.of_rows(rows)  # type: ignore[arg-type]
 
     def _keys(self, indices: np.ndarray) -> list[bytes]:
-        return [xxhash.xxh3_128_digest(self._identity, index) for index in indices.tolist()]
+        origins = self._data.origins(indices).tolist()
+        return [xxhash.xxh3_128_digest(self._identity, origin) for origin in origins]
 
     def _recall(self, key: bytes, versions: Sequence[Version]) -> Row | None:
         if (entry := self._cache.get(key)) is None:
@@ -93,6 +94,8 @@ class CachedData(IndexedData):
         """The pixels follow when the sample is rendered."""
         found = [] if isinstance(sample, Failure) else pictures_in(sample)
         pictures = [each for _, each in found if isinstance(each.origin, Encoded)]
+        if not all(map(caching.is_cacheable, pictures)):
+            return
         if not (pictures and self._cache.has_room(sum(map(caching.decoded_bytes, pictures)))):
             return
         files = [picture.origin for picture in pictures]

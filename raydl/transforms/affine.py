@@ -69,6 +69,63 @@ class RandomAffine(ImageTransform):
         yield ops.Affine(matrix, self.interpolation, fill_for(picture.kind, self.fill))
 
 
+class RandomRotation(ImageTransform):
+    """Turn counter-clockwise by an angle from `degrees`: a range, or a number for ± that.
+
+    With `expand`, the image grows to hold all of the turned one.
+
+    Example:
+        T.RandomRotation(15, interpolation="bilinear", expand=True)
+    """
+
+    _random = "draws"
+
+    def __init__(
+        self,
+        degrees: float | Sequence[float],
+        interpolation: object = "nearest",
+        expand: bool = False,
+        center: Sequence[float] | None = None,
+        fill: float | Sequence[float] = 0,
+        *,
+        field: Field = "image",
+        shared: bool = True,
+    ) -> None:
+        super().__init__(field, shared)
+        self.degrees = options.around("degrees", degrees)
+        self.interpolation = options.interpolation(interpolation, ("nearest", "bilinear"))
+        self.expand = arguments.flag("expand", expand)
+        self.center = None if center is None else _pair("center", center)
+        self.fill = options.per_channel("fill", fill)
+
+    def _kind(self, before: schema.Image) -> schema.Image:
+        fill_for(before, self.fill)
+        return before
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        sides, size = np.array(picture.size[::-1]), None
+        center = sides / 2 if self.center is None or self.expand else self.center
+        matrix = rotation(draws.uniform(*self.degrees), center)
+        if self.expand:  # To whole pixels on either side, but not for a rounding error.
+            reach = (np.abs(matrix[:2, :2]) @ sides / 2 * np.array([[-1], [1]]) + sides / 2).round(
+                4
+            )
+            grown = np.ceil(reach[1]) - np.floor(reach[0])
+            is_quarter_turn = np.allclose(np.abs(matrix[0, 1]), 1)
+            grown = sides[::-1] if is_quarter_turn else grown
+            matrix[:2, 2] += (grown - sides) / 2
+            size = int(grown[1]), int(grown[0])
+        yield ops.Affine(matrix, self.interpolation, fill_for(picture.kind, self.fill), size)
+
+
+def rotation(degrees: float, center: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Counter-clockwise as it is seen, with y pointing down."""
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    matrix = np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+    matrix[:2, 2] = center - matrix[:2, :2] @ center
+    return matrix
+
+
 def _pair(
     name: str, value: object, low: float = -math.inf, high: float = math.inf
 ) -> tuple[float, ...]:

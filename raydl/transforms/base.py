@@ -8,26 +8,19 @@ import numpy as np
 
 from raydl.core import arguments, schema, tree
 from raydl.core.columns import Columns, PerSample, Row, rows_of
-from raydl.core.failure import Failure, attempt
+from raydl.core.failure import Failure
 from raydl.core.randomness import Draws
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import followers, ops
-from raydl.imaging.picture import Picture, Render, for_user, image_kind
+from raydl.imaging.followers import prefixed
+from raydl.imaging.picture import Picture, for_user, image_kind
 from raydl.imaging.renderer import cpu_backend
 from raydl.imaging.settling import settle
+from raydl.transforms.turn import Turn
 
 Field = str | int | list[str | int] | list[str]
-
-
-class Turn(NamedTuple):
-    """One transform's turn with a batch."""
-
-    keys: list[int]  # Each sample's, from its place in the run.
-    number: int  # Among the transforms that are random in the same way, so others change no draw.
-    name: str  # For messages.
-    render: Render
 
 
 class Step(NamedTuple):
@@ -39,7 +32,17 @@ class Step(NamedTuple):
     check: Callable[[Schema], Schema | None]
     run: Callable[[list[Row], Turn], list[Row]]
     run_on_columns: Callable[[Columns], Columns | None]
-    record_on_columns: Callable[[Columns, Turn], Columns | None]
+    record_on_columns: Callable[[Columns, Turn], Columns | None] | None
+    needs_the_cpu: bool  # Whether a GPU reader would have to copy the pixels to the host for it.
+    fields: Fields | None = None  # The images that it works on.
+    is_shared: bool = True  # Whether those all get the same draws.
+    inner: tuple["BuiltInTransform", ...] = ()  # Those that it holds, at any depth.
+    stands_for: tuple["BuiltInTransform", ...] = ()  # If it is only a list of others.
+    binds: bool = False  # Whether it binds labels to images.
+    needs_places: bool = False
+    group: int = 1  # The neighbours in the global batch that it mixes.
+    # What it must do even to the samples that chance spares, so that all have one form.
+    pass_over: Callable[[Sample], Sample] | None = None
 
 
 class Transform(ABC):
@@ -68,6 +71,9 @@ class BuiltInTransform(Transform):
 
     _random: ClassVar[str | None] = None  # Steps that are random in one way are numbered together.
     _makes_pictures: ClassVar[bool] = True  # Without any such step, there is nothing to render.
+    _needs_the_cpu: ClassVar[bool] = False
+    # As `_apply_to_columns`, where columns may hold pictures but nothing that is bound to them.
+    _record_on_columns: Any = None
 
     def __call__(self, sample: Any, rng: np.random.Generator) -> Any:
         render = cpu_backend(use_dali=False).render
@@ -79,7 +85,9 @@ class BuiltInTransform(Transform):
 
     def _step(self) -> Step:
         hooks = (self._check, self._run, self._apply_to_columns, self._record_on_columns)
-        return Step(type(self).__name__, self._random, self._makes_pictures, *hooks)
+        return Step(
+            type(self).__name__, self._random, self._makes_pictures, *hooks, self._needs_the_cpu
+        )
 
     @abstractmethod
     def _check(self, fields: Schema) -> Schema | None:
@@ -88,27 +96,17 @@ class BuiltInTransform(Transform):
         Raises `ArgumentError` if the step does not fit.
         """
 
-    @abstractmethod
-    def _apply(self, sample: Sample, key: int, number: int) -> Sample: ...
+    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
+        """One sample, unless `_run` is overridden."""
+        raise NotImplementedError
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:
         """The whole batch at once, if this step can do that."""
         return None
 
-    def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns | None:
-        """The same, where columns may hold pictures, but nothing that is bound to them."""
-        return None
-
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        def apply(sample: Row, key: int) -> Row:
-            if isinstance(sample, Failure):
-                return sample
-            result = attempt(self._apply, sample, key, turn.number)
-            if isinstance(result, Failure) and isinstance(result.error, ArgumentError):
-                return Failure(ArgumentError(f"{turn.name}: {result.error}"))
-            return result
-
-        return list(map(apply, samples, turn.keys))
+        pairs = zip(samples, turn.keys, strict=True)
+        return [turn.attempt(self._apply, sample, key, turn.number) for sample, key in pairs]
 
 
 class ImageTransform(BuiltInTransform):
@@ -120,6 +118,9 @@ class ImageTransform(BuiltInTransform):
 
     @abstractmethod
     def _ops(self, picture: Picture, draws: Draws) -> Iterable[ops.Op]: ...
+
+    def _step(self) -> Step:
+        return super()._step()._replace(fields=self._fields, is_shared=self._shared)
 
     def _kind(self, before: schema.Image) -> schema.Image:
         """What the image is after this step. Raises `ArgumentError` if the step cannot take it."""
@@ -135,11 +136,7 @@ class ImageTransform(BuiltInTransform):
         moves: followers.Moves = {}
 
         def record(path: Path, value: Any) -> Any:
-            if isinstance(value, followers.Follower):
-                raise ArgumentError(
-                    "it is bound to an image and follows that. Name only the image."
-                )
-            before = Picture.of(value)
+            before = followers.as_picture(value)
             after = self._record(before, Draws(key, number, self._view(path)))
             if before.leader:
                 added = after.recorded[len(before.recorded) :]
@@ -179,6 +176,6 @@ def for_each_leaf(fields: Fields, sample: Tree, change: Callable[[Path, Any], An
         try:
             return change(path, value)
         except ArgumentError as error:
-            raise ArgumentError(f"field {tree.dotted(path)!r}: {error}") from None
+            raise prefixed(f"field {tree.dotted(path)!r}", error) from None
 
     return fields.replace(sample, lambda path, part: tree.map_leaves(part, change_leaf, path))

@@ -39,11 +39,11 @@ class ColorJitter(ImageTransform):
         self.hue = options.around("hue", hue or 0, 0, -0.5, 0.5)
 
     def _kind(self, before: schema.Image) -> schema.Image:
-        _require_grey_or_colour(before)
+        require_grey_or_colour(before)
         return before
 
     def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        luma, in_colour = _luma(picture), picture.kind.channels == 3
+        luma, in_colour = luma_of(picture), picture.kind.channels == 3
         is_uint8 = picture.kind.dtype == "uint8"
         blends = {"black": self.brightness, "mean": self.contrast, "grey": self.saturation}
         changes: list[ops.Op | None] = []
@@ -72,19 +72,19 @@ class Grayscale(ImageTransform):
         )
 
     def _kind(self, before: schema.Image) -> schema.Image:
-        _require_grey_or_colour(before)
+        require_grey_or_colour(before)
         return schema.Image(self.num_output_channels, before.dtype)
 
     def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        yield ops.Grey(_luma(picture), self.num_output_channels, picture.kind.dtype == "uint8")
+        yield ops.Grey(luma_of(picture), self.num_output_channels, picture.kind.dtype == "uint8")
 
 
-def _luma(picture: Picture) -> tuple[float, ...]:
+def luma_of(picture: Picture) -> tuple[float, ...]:
     if picture.kind.channels == 1:
         return (1.0,)
     return _LUMA[::-1] if picture.origin_mode == "BGR" else _LUMA
 
 
-def _require_grey_or_colour(kind: schema.Image) -> None:
+def require_grey_or_colour(kind: schema.Image) -> None:
     if kind.channels not in (1, 3):
         raise ArgumentError(f"it has {kind.channels} channels, but this step takes 1 or 3.")

@@ -93,7 +93,7 @@ class RandomResizedCrop(ImageTransform):
         scale: tuple[float, float] = (0.08, 1.0),
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
         interpolation: object = "bilinear",
-        antialias: bool = True,
+        antialias: bool | None = True,
         *,
         field: Field = "image",
         shared: bool = True,
@@ -105,7 +105,7 @@ class RandomResizedCrop(ImageTransform):
         if not self.ratio[0]:
             raise ArgumentError(f"ratio must be above 0, not {ratio}.")
         self.interpolation = options.interpolation(interpolation)
-        self.antialias = arguments.flag("antialias", antialias)
+        self.antialias = options.antialias(antialias, self.interpolation)
 
     def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
         yield self._choose(*picture.size, draws)

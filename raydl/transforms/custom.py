@@ -1,7 +1,8 @@
 """Transforms that run a user's code. They need real pixels, so they end a fused run of steps."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,19 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging import ops
 from raydl.imaging.followers import Follower
 from raydl.imaging.picture import Picture, for_user
+from raydl.imaging.rebinding import continued_as, rebind
+from raydl.imaging.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.settling import settle
-from raydl.transforms.base import BuiltInTransform, Field, ImageTransform, Step, Turn, for_each_leaf
+from raydl.transforms.base import (
+    BuiltInTransform,
+    Field,
+    ImageTransform,
+    Step,
+    for_each_leaf,
+    step_of,
+)
+from raydl.transforms.turn import Turn
+from raydl.transforms.typed_tensors import moves_pixels, typed_on_entry, untyped
 
 
 @dataclass(frozen=True)
@@ -35,7 +47,8 @@ class Map(BuiltInTransform):
     """Run a Python function on each sample, or on each field that `field` names.
 
     Images arrive as CHW tensors, so torchvision's transforms work. `random`, NumPy and torch are
-    seeded for the call, alike for all views of a sample unless `shared` is False.
+    seeded for the call, alike for all views of a sample unless `shared` is False. Bound boxes,
+    masks and keypoints reach torchvision's v2 transforms as its typed tensors.
 
     With `batched`, it takes a dict of columns and returns one, row for row. A column is a NumPy
     array, or a list where its rows differ in shape. It sees any part of a batch, or several
@@ -70,7 +83,12 @@ class Map(BuiltInTransform):
         result = attempt(column_map.apply, self.fn, columns) if self._batched else None
         return result if isinstance(result, Columns) else None  # Row by row, a bad one is found.
 
+    def _step(self) -> Step:
+        return super()._step()._replace(fields=self.field, is_shared=self._shared)
+
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+        if self.field and moves_pixels(self.fn) and any(map(_has_bound_fields, samples)):
+            return on_scenes(samples, self.field, partial(self._run_on_scenes, turn))
         settled = settle(samples, turn.render, self.field, _Settled)
         if self._batched:
             return self._run_batched(settled)
@@ -81,10 +99,13 @@ class Map(BuiltInTransform):
         def call(path: Path, part: _Settled) -> Any:
             own = hashed(str(self._random), key, number, "" if self._shared else tree.dotted(path))
             seed_globals(own)
-            result = self._call(for_user(part.after), own)
+            given = for_user(part.after)
+            with typed_on_entry(part.before, given):
+                result = self._call(given, own)
             if result is None:
                 raise ArgumentError(f"{self.fn!r} returned None. It must return the new value.")
-            return _rebind(part.before, result if path else tree.as_sample(result), whole=not path)
+            result = untyped(part.before, result if path else tree.as_sample(result))
+            return rebind(part.before, part.after, result, whole=not path)
 
         if self.field is None:
             return call((), sample)
@@ -93,6 +114,13 @@ class Map(BuiltInTransform):
     def _call(self, value: Tree, key: int) -> Tree:
         return self.fn(value)
 
+    def _run_on_scenes(self, turn: Turn, scenes: list[Scene], rows: list[int]) -> list[Row]:
+        """So that torchvision moves the labels too."""
+        turn, views = turn.of(rows), [tree.dotted(scene.paths[IMAGE]) for scene in scenes]
+        if not self._shared:
+            turn = turn._replace(keys=list(map(hashed, turn.keys, views)))
+        return step_of(Map(self.fn)).run([scene.values for scene in scenes], turn)
+
     def _run_batched(self, settled: list[Any]) -> list[Row]:
         good = [part for part in settled if not isinstance(part, Failure)]
         results = iter(column_map.apply_to_rows(self.fn, [for_user(part.after) for part in good]))
@@ -100,7 +128,7 @@ class Map(BuiltInTransform):
         def finished(part: _Settled | Failure) -> Row:
             if isinstance(part, Failure) or isinstance(row := next(results), Failure):
                 return part if isinstance(part, Failure) else row
-            return attempt(_rebind, part.before, row, True)
+            return attempt(rebind, part.before, part.after, row, True)
 
         return list(map(finished, settled))
 
@@ -130,6 +158,8 @@ class Dali(ImageTransform):
         T.Dali(lambda image: nvidia.dali.fn.jpeg_compression_distortion(image, quality=30))
     """
 
+    _record_on_columns = None  # type: ignore[assignment]  # It renders, and one sample may fail.
+
     def __init__(self, fn: Callable[[Any], Any], field: Field = "image") -> None:
         super().__init__(field)
         self.fn = _function(fn)
@@ -143,62 +173,17 @@ class Dali(ImageTransform):
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
         def as_pictures(before: Tree, after: Tree) -> Tree:
             return tree.combine(
-                [before, after], lambda _, pair: _continued(pair[0], pair[1].array, False)
+                [before, after], lambda _, pair: continued_as(pair[0], pair[1].array, False)
             )
 
         return settle(super()._run(samples, turn), turn.render, self._fields, as_pictures)
 
-    def _record_on_columns(self, columns: Columns, turn: Turn) -> None:
-        """It renders, which may fail for single samples."""
+
+def _has_bound_fields(sample: Row) -> bool:
+    return any(isinstance(leaf, Follower) for _, leaf in tree.leaves(sample))
 
 
 def _function(fn: object) -> Callable[..., Any]:
     if not callable(fn):
         raise ArgumentTypeError(f"fn must be a function, not {fn!r}.")
     return fn
-
-
-def _rebind(before: Tree, result: Tree, whole: bool) -> Tree:
-    """Images and bound fields that are still in their places go on as they were."""
-    marked = {
-        path: leaf for path, leaf in tree.leaves(before) if isinstance(leaf, Picture | Follower)
-    }
-    sizes: dict[Any, ops.Size] = {}
-
-    def continued(path: Path, value: Any) -> Any:
-        old = marked.get(path)
-        if not isinstance(old, Picture) or not _is_image(value):
-            return value
-        is_chw = schema.is_tensor(value) and value.ndim == 3
-        pixels = value.numpy(force=True).transpose(1, 2, 0) if is_chw else Picture.of(value).origin
-        picture = _continued(old, np.asarray(pixels), may_resize=whole)
-        sizes[old.leader] = picture.size
-        return picture
-
-    result = tree.map_leaves(result, continued)
-    for path, old in marked.items():
-        if isinstance(old, Follower) and tree.has(result, path):
-            resized = replace(old, size=sizes.get(old.leader, old.size))
-            result = tree.update(result, path, resized.holding)
-    return result
-
-
-def _is_image(value: Any) -> bool:
-    kind = schema.kind_of(value)
-    if isinstance(kind, schema.Array) and len(kind.shape) == 3:
-        channels = kind.shape[0] if schema.is_tensor(value) else min(value.shape[::2])
-        return kind.dtype in ("uint8", "float32") and channels in (1, 3, 4)
-    return isinstance(kind, schema.Image)
-
-
-def _continued(old: Picture, pixels: np.ndarray, may_resize: bool) -> Picture:
-    if pixels.ndim != 3:
-        raise ArgumentError(f"expected an HWC image, but got shape {pixels.shape}.")
-    size = (pixels.shape[0], pixels.shape[1])
-    if old.leader and size != old.size and not may_resize:
-        raise ArgumentError(
-            "it changed the size of an image whose boxes or masks cannot follow. Use raydl's "
-            "geometric transforms, or a Map over the whole sample that moves them too."
-        )
-    kind = schema.Image(pixels.shape[2], pixels.dtype.name)
-    return Picture(pixels, old.origin_mode, size, kind, leader=old.leader)

@@ -3,14 +3,16 @@ from typing import Any
 
 import numpy as np
 
-from raydl.core import arguments, schema, tree
+from raydl.core import arguments, schema
 from raydl.core.columns import Columns, PerSample, rows_of
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadImage
-from raydl.imaging import encoded, followers, ops
+from raydl.imaging import encoded, followers, ops, options
+from raydl.imaging.binding import Binding, Leader
 from raydl.imaging.picture import Picture, image_kind
-from raydl.transforms.base import BuiltInTransform, Field, Turn, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
+from raydl.transforms.turn import Turn
 
 _UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
     2: (ops.Flip(True, False),),
@@ -41,6 +43,9 @@ class Decode(BuiltInTransform):
         masks: Shape (H, W) or (N, H, W), or a PNG of labels.
         keypoints: Shape (..., 2), or more columns that stay as they are.
         intrinsics: Camera or projection matrices: 3x3, 3x4 or 4x4.
+        mask_fill: The label of the pixels that a step adds to a mask, such as 255 for "ignore".
+        flip_pairs: Numbers of keypoints that swap in a mirror, such as the left and right eye.
+        dtype: "uint16" keeps the 16 bits of a file, and scales 8 up to them.
         max_pixels: A file whose header claims more is a bad sample, and is not decoded.
 
     Example:
@@ -60,6 +65,9 @@ class Decode(BuiltInTransform):
         masks: Names = None,
         keypoints: Names = None,
         intrinsics: Names = None,
+        mask_fill: float = 0,
+        flip_pairs: Sequence[tuple[int, int]] | None = None,
+        dtype: object = "uint8",
         max_pixels: int = encoded.MAX_PIXELS,
     ) -> None:
         self.field = Fields(field)
@@ -80,10 +88,25 @@ class Decode(BuiltInTransform):
         }
         if len(kinds[followers.Boxes]) > 1 or (per_box and not boxes):
             raise ArgumentError("boxes must name one field, and per_box needs it.")
-        self._bound = {
-            name: (Fields(name), kind) for kind, names in kinds.items() for name in names
-        }
-        self._kind = schema.Image(encoded.CHANNELS[self.mode])
+        pairs = _pairs(flip_pairs)
+        if pairs and not keypoints:
+            raise ArgumentError("flip_pairs needs keypoints.")
+        settings = (self._box_format, arguments.number("mask_fill", mask_fill), pairs)
+        self._binding = Binding(
+            {
+                name: kind(None, None, (0, 0), name in self._per_box, *settings)
+                for kind, names in kinds.items()
+                for name in names
+            }
+        )
+        dtype = arguments.choice("dtype", schema.dtype_name(dtype), ("uint8", "uint16"))
+        if dtype == "uint16" and (self.max_side or self.mode == "RGBA"):
+            raise ArgumentError('dtype="uint16" works with neither max_side nor mode="RGBA".')
+        self._kind = schema.Image(encoded.CHANNELS[self.mode], dtype)
+
+    def _step(self) -> Step:
+        step = super()._step()
+        return step._replace(binds=bool(self._binding), needs_the_cpu=self._kind.dtype != "uint8")
 
     def _check(self, fields: Schema) -> Schema:
         def decoded(_: Path, leaf: Leaf) -> Leaf:
@@ -94,34 +117,28 @@ class Decode(BuiltInTransform):
             return schema.Image(self._kind.channels, image_kind(leaf).dtype)
 
         fields = for_each_leaf(self.field, self._unwrapped(fields), decoded)
-        for path in self._paths(fields):
-            for name in self._bound:
-                fields = self._replace_sibling(fields, path, name, self._as_bound)
-        return fields
+        return self._binding.check(fields, self._paths(fields))
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         turns: followers.Moves = {}
-        leaders: dict[Path, tuple[object, ops.Size]] = {}
+        leaders: dict[Path, Leader] = {}
 
         def decoded(path: Path, value: object) -> Picture:
             picture, size, moves = self._decoded(value)
-            if self._bound:
+            if self._binding:
                 picture.leader = object()
-                leaders[path], turns[picture.leader] = (picture.leader, size), moves
+                leaders[path], turns[picture.leader] = Leader(picture.leader, size), moves
             return picture
 
         sample = for_each_leaf(self.field, self._unwrapped(sample), decoded)
-        for path in self._paths(sample):
-            # What lies beside a list of frames follows the first of them.
-            first = next(found for at, found in leaders.items() if at[: len(path)] == path)
-            sample = self._bind(sample, path, *first)
+        sample = self._binding.bind(sample, self._paths(sample), leaders)
         return followers.move(sample, turns) if any(turns.values()) else sample
 
     def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns | None:
         def decoded(_: Path, column: Tree) -> PerSample:
             return PerSample([self._decoded(each)[0] for each in rows_of(column, len(columns))])
 
-        if self._bound:
+        if self._binding:
             return None
         return Columns(
             for_each_leaf(self.field, self._unwrapped(columns.fields), decoded), len(columns)
@@ -137,13 +154,6 @@ class Decode(BuiltInTransform):
             picture = picture.then(op)
         return picture, size, [shrink, *upright] if shrink else list(upright)
 
-    def _as_bound(self, leaf: Tree) -> Tree:
-        """Boxes and points come in any number, and `Padded` pads the axes that may vary."""
-        if isinstance(leaf, dict) and leaf.keys() == {"bytes", "path"}:
-            return schema.BYTES
-        is_array = isinstance(leaf, schema.Array) and leaf.shape
-        return schema.Array(leaf.dtype, (None, *leaf.shape[1:])) if is_array else leaf
-
     def _shrink(self, size: ops.Size) -> ops.Shrink | None:
         if self.max_side is None or max(size) <= self.max_side:
             return None
@@ -152,6 +162,8 @@ class Decode(BuiltInTransform):
     def _open(self, value: Any) -> tuple[Picture, int]:
         if isinstance(value, bytes | bytearray | memoryview):
             file = encoded.read_header(bytes(value))
+            if self._kind.dtype != file.dtype:
+                file = file._replace(dtype=self._kind.dtype)
             encoded.check_pixel_count(file.size, self._max_pixels)
             return Picture(file, self.mode, file.size, self._kind), file.orientation
         if value is None:
@@ -169,7 +181,7 @@ class Decode(BuiltInTransform):
             if picture.kind.dtype != "uint8" or not picture.origin_mode:
                 raise ArgumentError(f"it holds {picture.kind}, which cannot become {self.mode}.")
             value = encoded.as_pillow_image(np.asarray(picture.origin))
-        pixels = encoded.pillow_pixels(value, self.mode)
+        pixels = encoded.pillow_pixels(value, self.mode, self._kind.dtype)
         return Picture(
             pixels, self.mode, (pixels.shape[0], pixels.shape[1]), self._kind
         ), orientation
@@ -178,29 +190,16 @@ class Decode(BuiltInTransform):
         return self.field.replace(sample, lambda _, part: encoded.unwrapped(part))
 
     def _paths(self, sample: Tree) -> list[Path]:
-        """Of the parts that need binding, deepest first, so that each takes what lies nearest."""
+        """Of the parts that need binding."""
         paths: list[Path] = []
-        if self._bound:
+        if self._binding:
             self.field.replace(sample, lambda path, _: paths.append(path))
-        return sorted(paths, key=len, reverse=True)
+        return paths
 
-    def _bind(self, sample: Tree, path: Path, leader: object, size: ops.Size) -> Tree:
-        for name, (_, kind) in self._bound.items():
-            follower = kind(None, leader, size, name in self._per_box, self._box_format)
 
-            def bind(value: object, follower: followers.Follower = follower) -> Any:
-                return value if isinstance(value, followers.Follower) else follower.holding(value)
-
-            sample = self._replace_sibling(sample, path, name, bind)
-        return sample
-
-    def _replace_sibling(self, sample: Tree, path: Path, name: str, change: Any) -> Tree:
-        def in_parent(parent: Tree) -> Tree:
-            if isinstance(parent, dict) and name in parent:
-                return {**parent, name: change(parent[name])}
-            return self._bound[name][0].replace(parent, lambda _, value: change(value))
-
-        try:
-            return tree.update(sample, path[:-1], in_parent)
-        except ArgumentError as error:
-            raise ArgumentError(f"{name!r} beside {tree.dotted(path)!r}: {error}") from None
+def _pairs(given: object) -> tuple[tuple[int, int], ...]:
+    pairs = [options.several(pair) for pair in ([] if given is None else options.several(given))]
+    points = [arguments.integer("flip_pairs", point) for pair in pairs for point in pair]
+    if any(len(pair) != 2 for pair in pairs) or len(set(points)) < len(points):
+        raise ArgumentError(f"flip_pairs must be pairs that name no point twice, not {given!r}.")
+    return tuple(zip(points[::2], points[1::2], strict=True))

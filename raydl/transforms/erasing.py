@@ -65,6 +65,6 @@ class RandomErasing(ImageTransform):
         first, second = uniforms(draws.below(1 << 53), np.arange(2 * math.prod(shape))).reshape(
             2, *shape
         )
-        if kind.dtype == "uint8":
-            return (first * 256).astype(np.uint8)
+        if kind.dtype != "float32":
+            return (first * (ops.white(kind.dtype) + 1)).astype(kind.dtype)
         return (np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)).astype(np.float32)

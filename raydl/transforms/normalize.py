@@ -11,7 +11,7 @@ from raydl.transforms.base import Field, ImageTransform, for_each_leaf
 
 
 class ToFloat(ImageTransform):
-    """uint8 to float32 between 0 and 1. A float image stays as it is.
+    """uint8 or uint16 to float32 between 0 and 1. A float image stays as it is.
 
     Example:
         transform = [T.Decode(), T.Resize((224, 224)), T.ToFloat()]
@@ -24,8 +24,9 @@ class ToFloat(ImageTransform):
         return schema.Image(before.channels, "float32")
 
     def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        if picture.kind.dtype == "uint8":
-            yield ops.Levels((1 / 255,) * picture.kind.channels, (0.0,) * picture.kind.channels)
+        if picture.kind.dtype != "float32":
+            channels, white = picture.kind.channels, ops.white(picture.kind.dtype)
+            yield ops.Levels((1 / white,) * channels, (0.0,) * channels)
 
 
 class Normalize(ToFloat):

@@ -68,6 +68,41 @@ class PadToMultiple(_Padding):
         yield padded(picture, (0, 0, right, bottom), self.padding_mode, self.fill)
 
 
+class RandomZoomOut(ImageTransform):
+    """With probability `p`, put the image somewhere on a canvas `side_range` times as large.
+
+    Example:
+        T.RandomZoomOut(fill=(123, 117, 104), side_range=(1, 4))
+    """
+
+    _random = "draws"
+
+    def __init__(
+        self,
+        fill: float | Sequence[float] = 0,
+        side_range: Sequence[float] = (1.0, 4.0),
+        p: float = 0.5,
+        *,
+        field: Field = "image",
+        shared: bool = True,
+    ) -> None:
+        super().__init__(field, shared)
+        self.fill = options.per_channel("fill", fill)
+        self.side_range = arguments.interval("side_range", side_range, low=1)
+        self.p = arguments.number("p", p, 0, 1)
+
+    def _kind(self, before: schema.Image) -> schema.Image:
+        fill_for(before, self.fill)
+        return before
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        if draws.chance(self.p):
+            zoom = draws.uniform(*self.side_range)
+            rows, columns = (int(side * zoom) - side for side in picture.size)
+            left, top = draws.below(columns), draws.below(rows)
+            yield padded(picture, (left, top, columns - left, rows - top), fill=self.fill)
+
+
 def padded(
     picture: Picture,
     sides: tuple[int, int, int, int],
@@ -85,6 +120,9 @@ def padded(
 
 
 def fill_for(kind: schema.Image, fill: tuple[float, ...]) -> tuple[float, ...]:
-    if kind.dtype == "uint8" and not all(0 <= value <= 255 for value in fill):
-        raise ArgumentError(f"fill must lie between 0 and 255 for a uint8 image, not {fill}.")
+    white = ops.white(kind.dtype)
+    if kind.dtype != "float32" and not all(0 <= value <= white for value in fill):
+        raise ArgumentError(
+            f"fill must lie between 0 and {white} for a {kind.dtype} image, not {fill}."
+        )
     return options.for_channels("fill", fill, kind.channels)

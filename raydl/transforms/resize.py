@@ -22,7 +22,7 @@ class Resize(ImageTransform):
         size: int | Sequence[int] | None,
         interpolation: object = "bilinear",
         max_size: int | None = None,
-        antialias: bool = True,
+        antialias: bool | None = True,
         *,
         field: Field = "image",
     ) -> None:
@@ -30,7 +30,7 @@ class Resize(ImageTransform):
         self.size = size
         self.interpolation = options.interpolation(interpolation)
         self.max_size = arguments.optional_integer("max_size", max_size, 1)
-        self.antialias = arguments.flag("antialias", antialias)
+        self.antialias = options.antialias(antialias, self.interpolation)
         self._sides = None if size is None else options.size("size", size)
         self._exact = len(options.several(size)) == 2
         if self.max_size is None:
@@ -68,7 +68,7 @@ class RandomShortestSize(ImageTransform):
         min_size: int | Sequence[int],
         max_size: int | None = None,
         interpolation: object = "bilinear",
-        antialias: bool = True,
+        antialias: bool | None = True,
         *,
         field: Field = "image",
         shared: bool = True,
@@ -79,11 +79,45 @@ class RandomShortestSize(ImageTransform):
             raise ArgumentError("min_size needs at least one size.")
         self.max_size = arguments.optional_integer("max_size", max_size, 1)
         self.interpolation = options.interpolation(interpolation)
-        self.antialias = arguments.flag("antialias", antialias)
+        self.antialias = options.antialias(antialias, self.interpolation)
 
     def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
         scale = self.min_size[draws.below(len(self.min_size))] / min(picture.size)
         if self.max_size:
             scale = min(scale, self.max_size / max(picture.size))
+        height, width = (max(int(side * scale), 1) for side in picture.size)
+        yield ops.Resize(height, width, self.interpolation, self.antialias)
+
+
+class ScaleJitter(ImageTransform):
+    """Fit the image into `target_size`, times a factor from `scale_range`.
+
+    As in torchvision, `target_size` is (width, height).
+
+    Example:
+        [T.Decode(), T.ScaleJitter((1024, 1024)), T.RandomCrop(1024, pad_if_needed=True)]
+    """
+
+    _random = "draws"
+
+    def __init__(
+        self,
+        target_size: int | Sequence[int],
+        scale_range: tuple[float, float] = (0.1, 2.0),
+        interpolation: object = "bilinear",
+        antialias: bool | None = True,
+        *,
+        field: Field = "image",
+        shared: bool = True,
+    ) -> None:
+        super().__init__(field, shared)
+        self.target_size = options.size("target_size", target_size)
+        self.scale_range = arguments.interval("scale_range", scale_range, low=0)
+        self.interpolation = options.interpolation(interpolation)
+        self.antialias = options.antialias(antialias, self.interpolation)
+
+    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+        fit = min(self.target_size[1] / picture.size[0], self.target_size[0] / picture.size[1])
+        scale = fit * draws.uniform(*self.scale_range)
         height, width = (max(int(side * scale), 1) for side in picture.size)
         yield ops.Resize(height, width, self.interpolation, self.antialias)

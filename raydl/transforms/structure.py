@@ -14,7 +14,8 @@ from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.followers import Follower
 from raydl.imaging.picture import Picture
-from raydl.transforms.base import BuiltInTransform, Turn
+from raydl.transforms.base import BuiltInTransform
+from raydl.transforms.turn import Turn
 
 _NOTHING = object()
 
@@ -113,6 +114,8 @@ class Rename(_Rearrangement):
 
 def _copy(part: Tree, number: int) -> Tree:
     def apart(_: Path, leaf: object) -> Any:
+        if isinstance(leaf, Follower):
+            leaf = replace(leaf, others=tuple(((name, number), size) for name, size in leaf.others))
         if isinstance(leaf, Picture | Follower):
             return replace(leaf, leader=leaf.leader and (leaf.leader, number))
         if isinstance(leaf, Jagged):

@@ -11,7 +11,7 @@
 using namespace raydl;
 
 struct Case {
-  int file_size, channels, is_bicubic, antialias, is_planar, other_height, other_width;
+  int file_size, channels, radius, antialias, is_planar, other_height, other_width;
   struct {
     int start, length, size, kept_start, kept_length, is_flipped;
     operator Axis() const {
@@ -36,7 +36,7 @@ Result run(const Case& given, const std::vector<uint8_t>& file, const Primitives
   // New each time, since memory left from a larger image would hide an overrun.
   const auto renderer = [&] { return std::make_unique<Renderer>(primitives); };
   const int height = given.down.kept_length, width = given.across.kept_length;
-  const Filter filter = given.is_bicubic ? Filter::kBicubic : Filter::kBilinear;
+  const Filter filter = Filter(given.radius);
   std::vector<uint8_t> memory;
   const auto out = image_in(memory, height, width, given.channels, given.is_planar);
   Result result;

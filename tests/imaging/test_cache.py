@@ -89,8 +89,8 @@ def test_changing_a_batch_or_a_sample_leaves_the_cache_alone(photos):
 
 
 def test_the_hit_rate_is_the_share_that_fits():
-    table = sources.Table({"image": [encode(photo(128, 128, seed)) for seed in range(200)]})
-    with cached(table, 20, cache=80 * 128 * 128 * 3) as made:
+    table = sources.Table({"image": [encode(photo(200, 200, seed)) for seed in range(200)]})
+    with cached(table, 20, cache=80 * 200 * 200 * 3) as made:
         list(made)
         assert made.metrics()["cache_hits"] == 0
         list(made), list(made)

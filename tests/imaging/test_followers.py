@@ -200,7 +200,7 @@ def test_bindings_outlast_a_map():
     assert result["boxes"][1].tolist() == [26, 6, 45, 30] and result["masks"].shape == (3, 30, 45)
     assert_close(result["image"], F.resize(as_pillow_shows(FILE), 30))
     with pytest.raises(ValueError, match="cannot follow"):
-        apply([DECODE, T.Map(v2.Resize(9), "image")], [SAMPLE])
+        apply([DECODE, T.Map(lambda image: F.resize(image, 9), "image")], [SAMPLE])
 
 
 @pytest.mark.parametrize(

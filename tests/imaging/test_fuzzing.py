@@ -104,9 +104,9 @@ def claimed_size(data):
 
 def ask(driver, chance, data, job):
     out = np.empty((*job.frame.size, CHANNELS[job.mode]), np.uint8)
-    _, _, down, across, is_bicubic, antialias, *_ = native.task(data, job.frame, out)
+    _, _, down, across, radius, antialias, *_ = native.task(data, job.frame, out)
     others = [between(chance, 0, 1), between(chance, 1, 70), between(chance, 1, 70)]
-    case = [len(data), out.shape[2], is_bicubic, antialias, *others, *down, *across]
+    case = [len(data), out.shape[2], radius, antialias, *others, *down, *across]
     driver.stdin.write(struct.pack(f"{len(case)}i", *case) + data)
     driver.stdin.flush()
     verdict = driver.stdout.read(1)

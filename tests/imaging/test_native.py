@@ -94,8 +94,16 @@ def test_pixels_of_any_layout(kernels):
     assert_same(pictures)
 
 
-@pytest.mark.parametrize("filter", ["bilinear", "bicubic"])
-@pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.parametrize(
+    ("filter", "antialias"),
+    [
+        ("bilinear", True),
+        ("bilinear", False),
+        ("bicubic", True),
+        ("bicubic", False),
+        ("lanczos", True),
+    ],
+)
 def test_the_weights_of_every_scale(filter, antialias):
     noise = 255 * np.random.default_rng(0).integers(0, 2, (4, 5000, 3), np.uint8)
     sizes = [*((before, 224) for before in range(1, 700)), (5000, 1), (5000, 3), (2, 5000)]
@@ -138,6 +146,49 @@ def test_warps(kernels):
         warp = ops.Affine(matrix, "bilinear", (number, 0, 7))
         pictures.append(picture(pixels, [LEVELS, warp] if number % 2 else [warp]))
     assert_same(pictures)
+
+
+def random_pass(chance, channels):
+    luma = (0.2989, 0.587, 0.114) if channels == 3 else (1.0,)
+    factor, towards = chance.uniform(0, 2), str(chance.choice(["black", "mean", "grey"]))
+    sides = tuple(2 * between(chance, 0, 12) + 1 for _ in range(2))
+    matrix = np.eye(3) + np.vstack([chance.normal(0, [0.3, 0.3, 9], (2, 3)), np.zeros(3)])
+    choices = [
+        *[ops.Blend(towards, factor, luma, True)] * 3,
+        ops.Curve("solarize", chance.uniform(0, 256)),
+        ops.Curve("posterize", between(chance, 0, 8)),
+        ops.Equalize(),
+        ops.Autocontrast(),
+        ops.Sharpen(factor),
+        ops.Blur(sides, chance.uniform(0.1, 4)),
+        ops.Grey(luma, channels, True),
+        ops.Affine(matrix, "nearest", (7,), (between(chance, 1, 50), between(chance, 1, 300))),
+        *[ops.Hue(chance.uniform(-0.5, 0.5), True)] * 2 * (channels == 3),
+    ]
+    return choices[chance.integers(len(choices))]
+
+
+def test_colour_steps_and_filters(kernels):
+    chance, pictures = np.random.default_rng(0), []
+    for number in range(600):
+        pixels = np.asarray(photo(*chance.integers(1, 80, 2).tolist(), number))
+        pixels = [pixels, pixels // 3 + 40, pixels[..., :1], pixels * 0][number % 4]
+        passes = [random_pass(chance, pixels.shape[2]) for _ in range(between(chance, 1, 4))]
+        pictures.append(picture(pixels, passes))
+    assert_same(pictures)
+
+
+def test_the_hue_of_many_colours(kernels):
+    colours = np.random.default_rng(0).integers(0, 256, (500, 1000, 3), np.uint8)
+    assert_same([picture(colours, [ops.Hue(shift, True)]) for shift in (-0.5, -0.03, 0, 1 / 6)])
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e30, -1e30])
+@pytest.mark.parametrize("is_bilinear", [False, True])
+def test_no_matrix_leads_outside_the_image(kernels, value, is_bilinear):
+    out = np.empty((9, 9, 1), np.uint8)
+    kernels.warp(np.ones((5, 5, 1), np.uint8), [value] * 6, is_bilinear, [7], out)
+    assert (out == 7).all()
 
 
 def test_other_files_go_to_the_reference():
@@ -185,6 +236,7 @@ def test_a_few_bytes_that_claim_a_huge_image_are_declined_before_allocating():
         (3, (0, 0, 4, 0, 4, 0)),
         (3, (0, 8, 4, 1, 4, 0)),
         (3, (0, 8, 5, 0, 5, 0)),
+        (4, 0),
         (6, np.zeros((4, 4, 3), np.float32)),
         (6, np.broadcast_to(np.zeros((4, 4, 3), np.uint8), (4, 4, 3))),
         (7, ((1.0,) * 3, (0.0,) * 3)),
@@ -192,7 +244,7 @@ def test_a_few_bytes_that_claim_a_huge_image_are_declined_before_allocating():
 )
 def test_sizes_that_do_not_fit_are_refused(place, value):
     axis, out = (0, 8, 4, 0, 4, 0), np.zeros((4, 4, 3), np.uint8)
-    task = [np.zeros((8, 8, 3), np.uint8), False, axis, axis, False, True, out, None]
+    task = [np.zeros((8, 8, 3), np.uint8), False, axis, axis, 1, True, out, None]
     assert native.kernels().render([tuple(task)])[0] == []
     task[place] = value
     with pytest.raises((ValueError, TypeError, RuntimeError)):

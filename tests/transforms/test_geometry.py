@@ -134,7 +134,8 @@ def test_a_mean_for_values_up_to_255_warns(photos):
     [
         lambda: T.Resize(0),
         lambda: T.Resize((8, 8), max_size=16),
-        lambda: T.Resize(8, "lanczos"),
+        lambda: T.Resize(8, "hamming"),
+        lambda: T.Resize(8, "lanczos", antialias=False),
         lambda: T.CenterCrop((1, 2, 3)),
         lambda: T.RandomResizedCrop(8, scale=(1, 0.5)),
         lambda: T.RandomHorizontalFlip(1.5),

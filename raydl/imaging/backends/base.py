@@ -3,14 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from raydl.core.failure import Failure
 from raydl.imaging import ops
-from raydl.imaging.backends import kernels
 from raydl.imaging.encoded import Encoded, decode_with_pillow
 from raydl.imaging.fusion import Frame, fuse
 from raydl.imaging.picture import Picture, Pixels, size_of
@@ -18,7 +17,6 @@ from raydl.imaging.stacks import Slot
 
 MOST_A_RUN = 64
 _PIXELS_A_RUN = 1 << 24
-FinishFrame = Callable[[Frame, np.ndarray], np.ndarray]  # From the frame's window.
 
 
 class Job(NamedTuple):
@@ -53,7 +51,7 @@ class Job(NamedTuple):
         """The file, if just a region of it can be decoded."""
         origin = self.origin
         if isinstance(origin, Encoded) and origin.height_at and origin.shrink == 1:
-            return None if self.mode == "RGBA" else origin.data
+            return None if self.mode == "RGBA" or origin.dtype != "uint8" else origin.data
         return None
 
     def window_pixels(self) -> np.ndarray:
@@ -62,22 +60,6 @@ class Job(NamedTuple):
         if isinstance(origin, Encoded):
             return decode_with_pillow(origin, self.mode, self.frame.window)
         return self.frame.window.cut(origin)
-
-    def finish(
-        self, window: np.ndarray, finish_frame: FinishFrame = kernels.finish_frame
-    ) -> Pixels:
-        """All that follows the window, with the CPU's kernels."""
-        return self.run_passes(finish_frame(self.frame, window), finish_frame)
-
-    def run_passes(self, pixels: np.ndarray, finish_frame: FinishFrame) -> Pixels:
-        for op in self.passes:
-            if op is self.last_levels:
-                return Pixels(pixels, self.last_levels)
-            if isinstance(op, Frame):
-                pixels = finish_frame(op, op.window.cut(pixels))
-            else:
-                pixels = kernels.run(op, pixels)
-        return Pixels(pixels, mode=self.mode)
 
     def for_pillow(self) -> "Job":
         assert isinstance(self.origin, Encoded)

@@ -7,6 +7,8 @@ import numpy as np
 from nvidia.dali import Pipeline, fn, types
 
 from raydl.imaging.backends.base import MOST_A_RUN
+from raydl.imaging.encoded import Encoded, decode_with_pillow
+from raydl.imaging.ops import Crop
 
 COLOUR_SPACES = {"RGB": types.RGB, "BGR": types.BGR, "L": types.GRAY}
 _ON_A_GPU = {
@@ -59,6 +61,18 @@ def decode_and_cut(mode: str, device: str) -> Any:
     """The same from the whole image. Asked for a region, nvJPEG 12 leaves the job to the CPU."""
     options = _ON_A_GPU if device == "gpu" else {}
     return fn.slice(fn.decoders.image(_jpegs(), **_decoding(mode), **options), **_window())
+
+
+def decode_16_bits(file: Encoded, mode: str) -> np.ndarray:
+    """The whole image. Pillow would drop the low bits of colour images."""
+
+    def define() -> Any:
+        return fn.decoders.image(_jpegs(), dtype=types.UINT16, **_decoding(mode))
+
+    try:
+        return np.array(FedPipeline(define).run({"jpeg": [np.frombuffer(file.data, np.uint8)]})[0])
+    except RuntimeError:  # Pillow has the last word on whether a file is bad.
+        return decode_with_pillow(file, mode, Crop(0, 0, *file.size))
 
 
 def _jpegs() -> Any:

@@ -16,7 +16,7 @@ from raydl.imaging.backends.base import Job
 from raydl.imaging.backends.graph import GraphBackend
 from raydl.imaging.backends.reference import ReferenceBackend
 from raydl.imaging.encoded import read_header
-from raydl.imaging.picture import MASK, MASKS, DevicePixels, Picture, Pixels
+from raydl.imaging.picture import DevicePixels, Picture, Pixels
 
 _LARGEST_MEAN_DIFFERENCE = 3  # Of 255. Decoders differ in rounding, by about one.
 
@@ -52,7 +52,7 @@ class GpuBackend(GraphBackend):
             )
 
     def run(self, jobs: list[Job]) -> list[Pixels]:
-        if jobs[0].mode in (MASK, MASKS):
+        if self._needs_the_cpu(jobs[0]):
             return super().run(jobs)
         levels = [job.last_levels for job in jobs]  # Left for the consumer, as on the CPU.
         bare = [job._replace(passes=job.passes[:-1]) if job.last_levels else job for job in jobs]

@@ -12,6 +12,7 @@ from raydl.imaging.backends import dali
 from raydl.imaging.backends.base import Backend, Job
 from raydl.imaging.backends.graph_nodes import Node, describe_frame, describe_pass
 from raydl.imaging.picture import MASK, MASKS, Pixels
+from raydl.imaging.renderer import cpu_backend
 
 
 class GraphBackend(Backend):
@@ -25,18 +26,27 @@ class GraphBackend(Backend):
         self._gpu, self._threads = gpu, threads
         self._backend = "cpu" if gpu is None else "gpu"
         self._pipelines: dict[Hashable, dali.FedPipeline] = {}
+        self._cpu = cpu_backend()
 
     def _signature(self, job: Job) -> Hashable:
+        if self._needs_the_cpu(job):
+            return job.jpeg is not None, job.mode, job.custom and id(job.custom.define)
         origin = job.origin
         pixel_type = (origin.dtype, origin.shape[2]) if isinstance(origin, np.ndarray) else None
         shapes = tuple((node.build, node.fixed, tuple(node.fed)) for node in _nodes(job))
         return job.jpeg is not None, job.mode, pixel_type, shapes
 
     def run(self, jobs: list[Job]) -> list[Pixels]:
-        if jobs[0].mode in (MASK, MASKS):  # Labels come in dtypes that DALI cannot resample.
-            return [job.finish(job.window_pixels()) for job in jobs]
+        if self._needs_the_cpu(jobs[0]):
+            return self._cpu.run([job._replace(slot=None) for job in jobs])
         output = self._output(jobs).as_cpu()
         return [Pixels(np.array(output[number])) for number in range(len(jobs))]
+
+    def _needs_the_cpu(self, job: Job) -> bool:
+        """Masks come in dtypes that DALI cannot resample, and it lacks some operations."""
+        is_described = all(type(op) in describe_pass.registry for op in job.passes)
+        is_deep = job.origin.dtype == "uint16" and job.mode != ""
+        return job.mode in (MASK, MASKS) or is_deep or not is_described
 
     def _output(self, jobs: list[Job]) -> Any:
         signature = self._signature(jobs[0])

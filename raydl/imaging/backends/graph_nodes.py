@@ -17,6 +17,7 @@ FILTERS = {
     "nearest-exact": types.INTERP_NN,
     "bilinear": types.INTERP_LINEAR,
     "bicubic": types.INTERP_CUBIC,
+    "lanczos": types.INTERP_LANCZOS3,
 }
 
 
@@ -135,12 +136,15 @@ def _levels(image: object, gain: tuple[float, ...], bias: tuple[float, ...]) -> 
 @describe_pass.register
 def _describe_affine(op: ops.Affine) -> Iterator[Node]:
     inverse = np.linalg.inv(op.forward)[:2].astype(np.float32)
-    yield Node(_affine, (op.filter, op.fill), {"inverse": inverse})
+    size = {"size": floats(*op.size)} if op.size else {}
+    yield Node(_affine, (op.filter, op.fill), {"inverse": inverse, **size})
 
 
-def _affine(image: Any, filter: str, fill: tuple[float, ...], inverse: Any) -> Any:
+def _affine(image: Any, filter: str, fill: tuple[float, ...], inverse: Any, **size: Any) -> Any:
     def warp(planes: object, value: float) -> Any:
-        return fn.warp_affine(planes, matrix=inverse, fill_value=value, interp_type=FILTERS[filter])
+        return fn.warp_affine(
+            planes, matrix=inverse, fill_value=value, interp_type=FILTERS[filter], **size
+        )
 
     if len(set(fill)) == 1:
         return warp(image, fill[0])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from raydl.imaging import native, ops
+from raydl.imaging import ops
 from raydl.imaging.backends import colour_math
 from raydl.imaging.fusion import Frame
 from raydl.imaging.levels import with_levels
@@ -25,28 +25,33 @@ def run(op: ops.Op, pixels: np.ndarray) -> np.ndarray:
 def finish_frame(frame: Frame, window: np.ndarray) -> np.ndarray:
     pixels = window
     if frame.resize and frame.trim:
-        pixels = frame.trim.cut(_resize(frame.resize, pixels))
+        pixels = _resize(frame.resize, pixels, frame.trim)
     pixels = pixels[:: -1 if frame.vertical else 1, :: -1 if frame.horizontal else 1]
     return pixels.transpose(1, 0, 2) if frame.transposed else pixels
 
 
-def _resize(op: ops.Resize, pixels: np.ndarray) -> np.ndarray:
+def _resize(op: ops.Resize, pixels: np.ndarray, trim: ops.Crop) -> np.ndarray:
     if pixels.shape[:2] == (op.height, op.width):
-        return pixels
+        return trim.cut(pixels)
     if op.filter.startswith("nearest"):  # By index, since masks come in every dtype.
-        rows = nearest_sources(pixels.shape[0], op.height, op.filter)
-        columns = nearest_sources(pixels.shape[1], op.width, op.filter)
-        return pixels.take(rows, axis=0).take(columns, axis=1)
+        rows = nearest_sources(pixels.shape[0], op.height, op.filter)[trim.top :][: trim.height]
+        columns = nearest_sources(pixels.shape[1], op.width, op.filter)[trim.left :][: trim.width]
+        # Picking columns is slow, so it is done on each row just once.
+        needed, repeats = np.unique(rows, return_inverse=True)
+        planes = pixels.transpose(2, 0, 1).take(needed, axis=1).take(columns, axis=2)
+        return planes.take(repeats, axis=1).transpose(1, 2, 0)
+    if pixels.dtype == np.uint16:
+        resized = _resize(op, pixels.astype(np.float32), trim).transpose(2, 0, 1)
+        return _like(pixels, resized.clip(0, ops.white(pixels.dtype)), rounded=True)
     import torch
 
     # Dense and channels last is what torch's vectorized uint8 kernel wants.
     if not (pixels.flags.c_contiguous and pixels.flags.writeable):
         pixels = pixels.copy()
     image = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
-    resized = torch.nn.functional.interpolate(
-        image, (op.height, op.width), mode=op.filter, antialias=op.antialias
-    )
-    return resized.numpy()[0].transpose(1, 2, 0)
+    size = (op.height, op.width)
+    image = torch.nn.functional.interpolate(image, size, mode=op.filter, antialias=op.antialias)
+    return trim.cut(image.numpy()[0].transpose(1, 2, 0))
 
 
 def nearest_sources(before: int, after: int, filter: str) -> np.ndarray:
@@ -61,8 +66,8 @@ def _pad(op: ops.Pad, pixels: np.ndarray) -> np.ndarray:
     if op.mode != "constant":
         mode: Any = op.mode
         return np.pad(pixels, ((op.top, op.bottom), (op.left, op.right), (0, 0)), mode)
-    padded = np.empty((*op.output_size((height, width)), channels), pixels.dtype)
-    padded[:] = np.full(padded.shape[1:], op.fill, pixels.dtype)  # Whole rows copy fast.
+    padded = ops.empty_planes((*op.output_size((height, width)), channels), pixels.dtype.type)
+    padded[:] = np.array(op.fill).astype(pixels.dtype)
     ops.Crop(op.top, op.left, height, width).cut(padded)[:] = pixels
     return padded
 
@@ -75,7 +80,7 @@ def _levels(op: ops.Levels, pixels: np.ndarray) -> np.ndarray:
 @run.register
 def _affine(op: ops.Affine, pixels: np.ndarray) -> np.ndarray:
     height, width, channels = pixels.shape
-    columns, rows = (np.arange(side, dtype=np.float32) + 0.5 for side in (width, height))
+    rows, columns = (np.arange(n, dtype=np.float32) + 0.5 for n in op.output_size((height, width)))
     inverse = np.linalg.inv(op.forward).astype(np.float32)
     x, y = (a * columns + (b * rows + c)[:, None] for a, b, c in inverse[:2])
     if op.filter == "nearest":  # Whatever falls outside finds a border of the fill.
@@ -87,36 +92,90 @@ def _affine(op: ops.Affine, pixels: np.ndarray) -> np.ndarray:
         return flat.take(row * (width + 2) + column, axis=0)
     grid = np.stack([x * (2 / width) - 1, y * (2 / height) - 1], axis=-1)
     fill = np.array(op.fill, np.float32).reshape(-1, 1, 1)
-    return _like(pixels, _sample(_planes(pixels) - fill, grid) + fill, rounded=True)
-
-
-def _sample(planes: np.ndarray, grid: np.ndarray) -> np.ndarray:
-    if native.IS_BUILT:
-        warped = np.empty_like(planes)
-        native.kernels().sample(planes.transpose(1, 2, 0), grid, warped.transpose(1, 2, 0))
-        return warped
     import torch
 
-    image, points = torch.from_numpy(planes)[None], torch.from_numpy(grid)[None]
-    return torch.nn.functional.grid_sample(image, points, align_corners=False)[0].numpy()
+    image, points = torch.from_numpy(_planes(pixels) - fill)[None], torch.from_numpy(grid)[None]
+    warped = torch.nn.functional.grid_sample(image, points, align_corners=False)
+    return _like(pixels, warped[0].numpy() + fill, rounded=True)
 
 
 @run.register
 def _blend(op: ops.Blend, pixels: np.ndarray) -> np.ndarray:
+    if op.towards == "black":
+        return blend(op, pixels, 0)
+    grey = _grey_plane(_planes(pixels), op.luma, pixels.dtype)
+    return blend(op, pixels, grey if op.towards == "grey" else np.float32(grey.mean(dtype=float)))
+
+
+def blend(op: ops.Blend, pixels: np.ndarray, target: Any) -> np.ndarray:
     planes = _planes(pixels)
-    target: Any = 0 if op.towards == "black" else _grey_plane(planes, op.luma, pixels.dtype)
-    if op.towards == "mean":
-        target = np.float32(np.mean(target, dtype=np.float64))
     planes *= op.factor
     if op.towards != "black":
         planes += target * (1 - op.factor)
-    return _like(pixels, planes.clip(0, 255 if pixels.dtype == np.uint8 else 1, out=planes))
+    return _like(pixels, planes.clip(0, ops.white(pixels.dtype), out=planes))
 
 
 @run.register
 def _hue(op: ops.Hue, pixels: np.ndarray) -> np.ndarray:
     turned = colour_math.shift_hue(list(_planes(pixels)), op.shift, op.is_uint8, _NUMPY)
     return _like(pixels, np.stack(turned))
+
+
+@run.register
+def _curve(op: ops.Curve, pixels: np.ndarray) -> np.ndarray:
+    if op.name == "solarize":
+        return np.where(pixels >= op.amount, ops.white(pixels.dtype) - pixels, pixels)
+    if pixels.dtype.kind == "f":
+        levels = 2**op.amount
+        return np.floor(pixels * levels).clip(0, levels - 1) / levels
+    dropped = 8 * pixels.itemsize - int(op.amount)
+    return pixels & (ops.white(pixels.dtype) >> dropped << dropped)
+
+
+@run.register
+def _autocontrast(op: ops.Autocontrast, pixels: np.ndarray) -> np.ndarray:
+    return stretch(pixels, pixels.min(axis=(0, 1)), pixels.max(axis=(0, 1)))
+
+
+def stretch(pixels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Each channel from black to white, unless it has only one level."""
+    white = ops.white(pixels.dtype)
+    low, high = (each.astype(np.float32).reshape(-1, 1, 1) for each in (low, high))
+    is_flat = high == low
+    step = np.where(is_flat, 1, (high - low) * np.float32(1 / white))
+    return _like(pixels, ((_planes(pixels) - np.where(is_flat, 0, low)) / step).clip(0, white))
+
+
+@run.register
+def _equalize(op: ops.Equalize, pixels: np.ndarray) -> np.ndarray:
+    """In 256 levels, whatever the dtype."""
+    white, planes = ops.white(pixels.dtype), pixels.transpose(2, 0, 1)
+    if pixels.dtype != np.uint8:
+        planes = (planes * np.float32(255.999 / white)).clip(0, 255).astype(np.uint8)
+    counts = np.stack([np.bincount(plane.ravel(), minlength=256) for plane in planes], axis=-1)
+    tables = equalizing(counts[:, None])[:, 0].T
+    planes = np.stack([table[plane] for table, plane in zip(tables, planes, strict=True)])
+    return _like(pixels, planes * np.float32(white / 255), rounded=True)
+
+
+def equalizing(counts: np.ndarray) -> np.ndarray:
+    """The new value of each level. Both have the shape (256, 1, channels)."""
+    below = counts.cumsum(axis=0) - counts
+    step = below.max(axis=0, where=counts > 0, initial=0) // 255
+    spread = ((below + step // 2) // np.maximum(step, 1)).clip(0, 255)
+    return np.where(step > 0, spread, np.arange(256).reshape(-1, 1, 1)).astype(np.uint8)
+
+
+@run.register
+def _sharpen(op: ops.Sharpen, pixels: np.ndarray) -> np.ndarray:
+    if min(pixels.shape[:2]) < 3:
+        return pixels
+    planes = _planes(pixels)
+    inner = planes[:, 1:-1, 1:-1]
+    rows = planes[:, :-2] + planes[:, 1:-1] + planes[:, 2:]
+    blurred = (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:] + 4 * inner) / 13
+    inner += ((blurred if pixels.dtype.kind == "f" else np.rint(blurred)) - inner) * (1 - op.factor)
+    return _like(pixels, planes.clip(0, ops.white(pixels.dtype)))
 
 
 @run.register
@@ -129,15 +188,19 @@ def _grey(op: ops.Grey, pixels: np.ndarray) -> np.ndarray:
 def _blur(op: ops.Blur, pixels: np.ndarray) -> np.ndarray:
     planes = _planes(pixels)
     for axis, size in ((1, op.size[0]), (2, op.size[1])):
-        weights = np.exp(-0.5 * ((np.arange(size) - size // 2) / op.sigma) ** 2)
-        weights = (weights / weights.sum()).astype(np.float32)
-        weights = weights[weights > 1e-6]  # The rest of a wide kernel would change nothing.
+        weights = gaussian(size, op.sigma)
         margins = [(len(weights) // 2,) * 2 if each == axis else (0, 0) for each in range(3)]
         shifted = sliding_window_view(np.pad(planes, margins, "reflect"), len(weights), axis)
         planes = shifted[..., 0] * weights[0]
         for tap in range(1, len(weights)):
             planes += shifted[..., tap] * weights[tap]
     return _like(pixels, planes, rounded=True)
+
+
+def gaussian(size: int, sigma: float) -> np.ndarray:
+    weights = np.exp(-0.5 * ((np.arange(size) - size // 2) / sigma) ** 2)
+    weights = (weights / weights.sum()).astype(np.float32)
+    return weights[weights > 1e-6]  # The rest of a wide kernel would change nothing.
 
 
 @run.register
@@ -147,17 +210,25 @@ def _cover(op: ops.Cover, pixels: np.ndarray) -> np.ndarray:
     return covered
 
 
+@run.register
+def _mix(op: ops.Mix, pixels: np.ndarray) -> np.ndarray:
+    other = with_levels(op.other, op.levels).transpose(2, 0, 1) if op.levels else _planes(op.other)
+    other *= 1 - op.share
+    other += pixels.transpose(2, 0, 1) * np.float32(op.share)
+    return _like(pixels, other, rounded=True)
+
+
 def _planes(pixels: np.ndarray) -> np.ndarray:
     """A new float32 array, channels first, on which NumPy's arithmetic is fastest."""
     return pixels.transpose(2, 0, 1).astype(np.float32, order="C")
 
 
 def _like(pixels: np.ndarray, planes: np.ndarray, rounded: bool = False) -> np.ndarray:
-    if pixels.dtype == np.uint8:
-        planes = (np.rint(planes) if rounded else planes).astype(np.uint8)
+    if pixels.dtype.kind == "u":
+        planes = (np.rint(planes) if rounded else planes).astype(pixels.dtype)
     return planes.transpose(1, 2, 0)
 
 
 def _grey_plane(planes: np.ndarray, luma: tuple[float, ...], dtype: np.dtype) -> np.ndarray:
     grey = colour_math.grey(list(planes), luma)
-    return np.floor(grey) if dtype == np.uint8 else grey
+    return np.floor(grey) if dtype.kind == "u" else grey

@@ -13,6 +13,7 @@ import numpy as np
 from raydl.imaging import native, ops
 from raydl.imaging.backends import kernels
 from raydl.imaging.backends.base import Job
+from raydl.imaging.backends.native_passes import Canvas, warp
 from raydl.imaging.backends.reference import ReferenceBackend
 from raydl.imaging.encoded import CHANNELS, Encoded
 from raydl.imaging.fusion import Frame
@@ -38,7 +39,7 @@ class NativeBackend(ReferenceBackend):
         left = [job for number, job in enumerate(jobs) if number not in started]
         others = iter(super().run(left) if left else ())
         return [
-            self._go_on(*started[number][1:]) if number in started else next(others)
+            self._complete(*started[number][1:]) if number in started else next(others)
             for number in range(len(jobs))
         ]
 
@@ -73,10 +74,28 @@ class NativeBackend(ReferenceBackend):
             job = job._replace(passes=passes, slot=slot)
         return native.task(source, frame, out, levels, job.mode == "BGR"), job, out
 
-    def _go_on(self, job: Job, pixels: np.ndarray) -> Pixels:
-        finished = job.run_passes(pixels, self._finish_frame)
-        finished.slot = job.slot
-        return finished
+    def _complete(self, job: Job, pixels: np.ndarray) -> Pixels:
+        if job.slot:
+            return Pixels(pixels, job.last_levels, job.mode, job.slot)
+        return self._go_on(job, pixels)
+
+    def _run_passes(self, passes: list[ops.Op], pixels: np.ndarray) -> np.ndarray:
+        canvas = None
+        for op in passes:
+            if Canvas.takes(op, canvas.shape if canvas else pixels.shape, pixels.dtype):
+                canvas = canvas or Canvas(pixels)
+                canvas.run(op)
+                continue
+            pixels, canvas = canvas.pixels if canvas else pixels, None
+            if (
+                isinstance(op, ops.Affine)
+                and pixels.dtype in (np.uint8, np.float32)
+                and pixels.size
+            ):
+                pixels = warp(op, pixels)
+            else:
+                pixels = super()._run_passes([op], pixels)
+        return canvas.pixels if canvas else pixels
 
     def _finish_frame(self, frame: Frame, window: np.ndarray) -> np.ndarray:
         if not frame.resize or _picks(frame) or window.dtype != np.uint8:

@@ -36,17 +36,34 @@ class ReferenceBackend(Backend):
             return self._run_custom(jobs, custom)
         jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
         if not (jpegs and self._use_dali):
-            return [job.finish(self._window(job), self._finish_frame) for job in jobs]
+            return [self._finish(job, self._window(job)) for job in jobs]
         regions = list(map(_region, jobs))
         decoded = self._decode(jobs[0].mode, jpegs, regions)
         results = []
         for number, (job, region) in enumerate(zip(jobs, regions, strict=True)):
             borrowed = np.asarray(decoded[number])
-            pixels = job.finish(_as_window(borrowed, region, job.frame.window), self._finish_frame)
+            pixels = self._finish(job, _as_window(borrowed, region, job.frame.window))
             if np.may_share_memory(pixels.array, borrowed):  # DALI's next run overwrites it.
                 pixels.array = pixels.array.copy(order="K")
             results.append(pixels)
         return results
+
+    def _finish(self, job: Job, window: np.ndarray) -> Pixels:
+        return self._go_on(job, self._finish_frame(job.frame, window))
+
+    def _go_on(self, job: Job, pixels: np.ndarray) -> Pixels:
+        """All that follows the first frame."""
+        if levels := job.last_levels:
+            return Pixels(self._run_passes(job.passes[:-1], pixels), levels)
+        return Pixels(self._run_passes(job.passes, pixels), mode=job.mode)
+
+    def _run_passes(self, passes: list[ops.Op], pixels: np.ndarray) -> np.ndarray:
+        for op in passes:
+            if isinstance(op, Frame):
+                pixels = self._finish_frame(op, op.window.cut(pixels))
+            else:
+                pixels = kernels.run(op, pixels)
+        return pixels
 
     def _finish_frame(self, frame: Frame, window: np.ndarray) -> np.ndarray:
         return kernels.finish_frame(frame, window)
@@ -63,6 +80,10 @@ class ReferenceBackend(Backend):
         if isinstance(job.origin, np.ndarray):
             return job.window_pixels()
         with timed(self.counts, "decode"):
+            if job.origin.dtype == "uint16" and self._use_dali:
+                from raydl.imaging.backends import dali
+
+                return job.frame.window.cut(dali.decode_16_bits(job.origin, job.mode))
             return job.window_pixels()
 
     def _run_custom(self, jobs: list[Job], custom: ops.Custom) -> list[Pixels]:

@@ -56,7 +56,7 @@ def _remedy(stage: str, figures: dict[str, Any], spec: ShardSpec) -> str:
         return (
             f"if the second epoch misses the cache too, raise Readers(cache=...), or {_MORE_CORES}"
         )
-    if stage == "transform" and any(isinstance(step, Map) for step in pipeline.chain.transforms):
+    if stage == "transform" and any(isinstance(step, Map) for step in pipeline.chain.everything):
         return f"replace each Map by raydl's transforms or run it after the crop, or {_MORE_CORES}"
     if stage == "collate" and pipeline.collation.function:
         return f"set collate= to raydl's collators, or {_MORE_CORES}"

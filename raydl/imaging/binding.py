@@ -1,0 +1,109 @@
+"""Binds boxes, masks, keypoints and cameras to the images that they lie beside."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydl.core import schema, tree
+from raydl.core.tree import Fields, Path, Tree
+from raydl.errors import ArgumentError
+from raydl.imaging.followers import Boxes, Follower, Intrinsics, Masks, prefixed
+from raydl.imaging.ops import Size
+
+
+class Leader(NamedTuple):
+    name: Hashable  # Its picture's `leader`.
+    size: Size
+
+
+class Binding:
+    """`templates` has a follower without a value for each field name. Boxes are bound first."""
+
+    def __init__(self, templates: Mapping[str, Follower]) -> None:
+        ordered = sorted(templates.items(), key=lambda item: not isinstance(item[1], Boxes))
+        self._templates = {name: (Fields(name), template) for name, template in ordered}
+
+    def __bool__(self) -> bool:
+        return bool(self._templates)
+
+    def check(self, fields: Tree, parts: list[Path]) -> Tree:
+        for path in parts:
+            for name in self._templates:
+                fields = self._replace_sibling(fields, path, name, _as_bound)
+        return fields
+
+    def bind(self, sample: Tree, parts: list[Path], leaders: Mapping[Path, Leader]) -> Tree:
+        """`parts` are the images or lists of them, and `leaders` has each single image."""
+        for path in sorted(parts, key=len, reverse=True):  # So that each takes what lies nearest.
+            own = {at[len(path) :]: each for at, each in leaders.items() if at[: len(path)] == path}
+            beside = [leaders[at] for at in parts if at[:-1] == path[:-1] and at in leaders]
+            are_boxes_split: list[bool] = []
+            for name, (_, template) in self._templates.items():
+                bind = partial(_bound, template, own, beside, are_boxes_split)
+                sample = self._replace_sibling(sample, path, name, bind)
+        return sample
+
+    def _replace_sibling(
+        self, sample: Tree, path: Path, name: str, change: Callable[[Any], Any]
+    ) -> Tree:
+        def in_parent(parent: Tree) -> Tree:
+            if isinstance(parent, dict) and name in parent:
+                return {**parent, name: change(parent[name])}
+            return self._templates[name][0].replace(parent, lambda _, value: change(value))
+
+        try:
+            return tree.update(sample, path[:-1], in_parent)
+        except ArgumentError as error:
+            raise prefixed(f"{name!r} beside {tree.dotted(path)!r}", error) from None
+
+
+def _bound(
+    template: Follower,
+    own: dict[Path, Leader],
+    beside: list[Leader],
+    are_boxes_split: list[bool],
+    value: Any,
+) -> Tree:
+    """With an entry for each image, each follows its own. Otherwise the images must move alike."""
+    if isinstance(next(tree.leaves(value), (0, 0))[1], Follower):
+        return value
+
+    def following(leader: Leader, entry: object, **more: Any) -> Follower:
+        return replace(template, leader=leader.name, size=leader.size, **more).holding(entry)
+
+    leaders = list(own.values())
+    if isinstance(value, dict) and {(name,) for name in value} == own.keys():
+        are_boxes_split.append(isinstance(template, Boxes))
+        return {name: following(own[(name,)], entry) for name, entry in value.items()}
+    # For separate fields, only boxes and matrices show by their shape that there is one for each.
+    each = beside if () in own and isinstance(template, Boxes | Intrinsics) else leaders
+    if template.per_box and not isinstance(template, Boxes):
+        each = beside if () in own else leaders
+        is_split = any(are_boxes_split) and len(value) == len(each)
+    else:
+        is_split = len(each) > 1 and _has_one_for_each(template, value, len(each))
+    if not is_split:
+        return following(leaders[0], value, others=tuple(leaders[1:]))
+    are_boxes_split.append(isinstance(template, Boxes))
+    return [following(*pair, is_entry=True) for pair in zip(each, value, strict=True)]
+
+
+def _has_one_for_each(template: Follower, value: Any, count: int) -> bool:
+    def is_whole(entry: Any) -> bool:
+        if isinstance(entry, bytes | dict) or schema.is_pillow_image(entry):
+            return isinstance(template, Masks)
+        return np.ndim(entry) >= 2 or np.shape(entry) == (0,)
+
+    is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return is_sequence and len(value) == count and all(map(is_whole, value))
+
+
+def _as_bound(leaf: Tree) -> Tree:
+    """Boxes and points come in any number, and `Padded` pads the axes that may vary."""
+    if isinstance(leaf, dict) and leaf.keys() == {"bytes", "path"}:
+        return schema.BYTES
+    is_array = isinstance(leaf, schema.Array) and leaf.shape
+    return schema.Array(leaf.dtype, (None, *leaf.shape[1:])) if is_array else leaf

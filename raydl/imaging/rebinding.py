@@ -1,0 +1,138 @@
+"""After a user's function, finds the images and bound fields again in what it returned."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raydl.core import schema, tree
+from raydl.core.tree import Path, Tree
+from raydl.errors import ArgumentError
+from raydl.imaging import ops
+from raydl.imaging.followers import Boxes, Follower, Lost, Masks, Stray, are_entries
+from raydl.imaging.picture import Picture, Pixels
+
+Marked = Picture | Follower | list[Follower]
+
+
+def rebind(before: Tree, rendered: Tree, result: Tree, whole: bool) -> Tree:
+    """What is still in its place goes on as it was. `rendered` is what the function was given."""
+    marked = dict(marked_parts(before))
+    sizes: dict[Any, ops.Size] = {}
+
+    def continued(path: Path, value: Any) -> Any:
+        old = marked.get(path)
+        if not isinstance(old, Picture) or not _is_image(value):
+            return value
+        is_chw = schema.is_tensor(value) and value.ndim == 3
+        pixels = value.numpy(force=True).transpose(1, 2, 0) if is_chw else Picture.of(value).origin
+        picture = continued_as(old, np.asarray(pixels), may_resize=whole)
+        sizes[old.leader] = picture.size
+        return picture
+
+    def holding(old: Any, value: Any) -> Tree:
+        if isinstance(old, list):
+            return [holding(*pair) for pair in zip(old, value, strict=True)]
+        return replace(old, size=sizes.get(old.leader, old.size)).holding(value)
+
+    result = tree.map_leaves(result, continued)
+    gone = {path: old for path, old in marked.items() if not tree.has(result, path)}
+    if whole and gone and not all(isinstance(old, Picture) for old in marked.values()):
+        result = _find_moved(gone, rendered, result, sizes)
+    for path, old in marked.items():
+        if not isinstance(old, Picture) and path not in gone:
+            result = tree.update(result, path, partial(holding, old))
+    return result
+
+
+def marked_parts(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Marked]]:
+    if isinstance(node, Picture | Follower) or are_entries(node):
+        yield path, node
+    elif tree.is_branch(node):
+        for name, child in tree.children(node):
+            yield from marked_parts(child, (*path, name))
+
+
+def continued_as(old: Picture, pixels: np.ndarray, may_resize: bool) -> Picture:
+    if pixels.ndim != 3:
+        raise ArgumentError(f"expected an HWC image, but got shape {pixels.shape}.")
+    size = (pixels.shape[0], pixels.shape[1])
+    if old.leader and size != old.size and not may_resize:
+        raise ArgumentError(
+            "it changed the size of an image whose boxes or masks cannot follow. Use raydl's "
+            "geometric transforms, or a Map over the whole sample that moves them too."
+        )
+    kind = schema.Image(pixels.shape[2], pixels.dtype.name)
+    return Picture(pixels, old.origin_mode, size, kind, leader=old.leader)
+
+
+def _find_moved(
+    gone: dict[Path, Marked], rendered: Tree, result: Tree, sizes: dict[Any, ops.Size]
+) -> Tree:
+    """A new field with a bound one's values is that field. One that is only like it may be, and so
+    must not be left behind by a later step."""
+    new = {
+        path: leaf
+        for path, leaf in tree.leaves(result)
+        if not tree.has(rendered, path) and isinstance(leaf, list | np.ndarray) | _is_pixels(leaf)
+    }
+    found: dict[Path, Tree] = {}
+    labels = [
+        (p, old, _values(tree.get(rendered, p)))
+        for p, old in gone.items()
+        if not isinstance(old, Picture)
+    ]
+    for _, old, values in labels:
+        for path, leaf in new.items():
+            first = old[0] if isinstance(old, list) else old
+            is_same_size = sizes.get(first.leader, first.size) == first.size
+            if isinstance(old, Follower) and is_same_size and np.array_equal(_values(leaf), values):
+                found.setdefault(path, old.holding(leaf))
+
+    images = [path for path, leaf in new.items() if path not in found and _is_image(leaf)]
+    pictures = [old for old in gone.values() if isinstance(old, Picture) and old.leader]
+    for path in images if pictures else ():
+        size = Picture.of(new[path]).size
+        is_clear = len(images) == len(pictures) == 1 and size == pictures[0].size
+        found[path] = Stray(new[path], pictures[0].leader if is_clear else None, size)
+
+    for where, old, values in labels:
+        first = old[0] if isinstance(old, list) else old
+        if not any(
+            type(each) is type(first) and each.leader == first.leader for each in found.values()
+        ):
+            for path, leaf in new.items():
+                if path not in found and _is_like(first, values, _values(leaf)):
+                    found[path] = Lost(
+                        leaf, first.leader, first.size, first.per_box, was=(where, type(first))
+                    )
+    return tree.map_leaves(result, lambda path, leaf: found.get(path, leaf))
+
+
+def _is_like(old: Follower, values: np.ndarray, other: np.ndarray) -> bool:
+    if isinstance(old, Masks):
+        return other.shape[-2:] == values.shape[-2:]
+    if isinstance(old, Boxes):
+        return other.ndim >= 2 and other.shape[-1] in (4, 5, 6)  # With a label or score, perhaps.
+    return other.shape[:-1] == values.shape[:-1] if values.ndim > 1 else other.shape == values.shape
+
+
+def _values(leaf: Any) -> np.ndarray:
+    try:
+        return leaf.chw() if isinstance(leaf, Pixels) else np.asarray(leaf)
+    except (TypeError, ValueError):  # Ragged, or of a dtype that NumPy lacks.
+        return np.array(None)
+
+
+def _is_pixels(leaf: object) -> bool:
+    return schema.is_tensor(leaf) or schema.is_pillow_image(leaf)
+
+
+def _is_image(value: Any) -> bool:
+    kind = schema.kind_of(value)
+    if isinstance(kind, schema.Array) and len(kind.shape) == 3:
+        channels = kind.shape[0] if schema.is_tensor(value) else min(value.shape[::2])
+        return kind.dtype in ("uint8", "uint16", "float32") and channels in (1, 3, 4)
+    return isinstance(kind, schema.Image)

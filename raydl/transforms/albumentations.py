@@ -1,0 +1,172 @@
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from raydl.core.columns import Row
+from raydl.core.randomness import key as hashed
+from raydl.core.schema import Schema
+from raydl.core.tree import Fields
+from raydl.core.user_code import borrowed_globals, seed_globals
+from raydl.errors import ArgumentTypeError
+from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
+from raydl.imaging.picture import Pixels
+from raydl.imaging.rebinding import continued_as
+from raydl.imaging.scenes import IMAGE, Scene, on_scenes
+from raydl.imaging.settling import settle
+from raydl.transforms.base import BuiltInTransform, Field, Step
+from raydl.transforms.turn import Turn
+
+_HALF_A_PIXEL = 0.5  # Albumentations counts a keypoint from the middle of the first pixel.
+_PROBES = np.array([[0.4, 0.4], [0.6, 0.4], [0.4, 0.6]])  # Their fate shows a move or a mirror.
+
+
+class Albumentations(BuiltInTransform):
+    """Run an Albumentations pipeline, seeded for each sample, on the image and its bound fields.
+
+    Boxes, masks and keypoints come from `Decode`, so the pipeline needs no `bbox_params`. If it
+    has some, their filters apply, and `per_box` fields lose their entries with the boxes.
+
+    Example:
+        import albumentations as A
+
+        T.Albumentations(A.Compose([A.HorizontalFlip(), A.MotionBlur()]))
+    """
+
+    _random = "albumentations"
+
+    def __init__(self, pipeline: Any, *, field: Field = "image") -> None:
+        if not hasattr(pipeline, "set_random_seed"):
+            raise ArgumentTypeError(
+                f"Expected a transform of albumentations 2 or newer, not {pipeline!r:.80}."
+            )
+        self.pipeline, self.field = pipeline, Fields(field)
+        self._composed: dict[tuple[bool, bool], Any] = {}
+
+    def _step(self) -> Step:
+        return super()._step()._replace(needs_the_cpu=True)
+
+    def _check(self, fields: Schema) -> None:
+        self.field.first(fields)
+
+    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+        def run(scenes: list[Scene], rows: list[int]) -> list[Any]:
+            pairs = settle([s.values for s in scenes], turn.render, then=lambda *both: both)
+            keys = [hashed(str(self._random), turn.keys[row], turn.number) for row in rows]
+            with borrowed_globals():
+                return [
+                    turn.attempt(self._augment, *each) for each in zip(pairs, keys, strict=True)
+                ]
+
+        return on_scenes(samples, self.field, run)
+
+    def _augment(self, pair: tuple[dict[str, Any], dict[str, Any]], key: int) -> dict[str, Any]:
+        before, rendered = pair
+        bound = {name: each for name, each in before.items() if name != IMAGE}
+        boxes = next((each for each in bound.values() if isinstance(each, Boxes)), None)
+        masks = {n: rendered[n].array for n, each in bound.items() if isinstance(each, Masks)}
+        points = {n: each.value for n, each in bound.items() if isinstance(each, Keypoints)}
+        has_points = any(isinstance(each, Keypoints | Intrinsics) for each in bound.values())
+        size, probes = before[IMAGE].size, _PROBES * before[IMAGE].size[::-1]
+
+        given: dict[str, Any] = {"image": _hwc(rendered[IMAGE])}
+        if planes := [plane for own in masks.values() for plane in own.transpose(2, 0, 1)]:
+            given["masks"] = np.stack([plane.astype(_portable(masks)) for plane in planes])
+        if boxes:
+            corners = boxes.value.clip(0, size[::-1] * 2)
+            numbers = np.flatnonzero((corners[:, 2:] > corners[:, :2]).all(axis=1))
+            given["bboxes"] = np.column_stack([corners[numbers], numbers]).astype(np.float32)
+        if has_points:
+            flat = [probes, *(own[..., :2].reshape(-1, 2) for own in points.values())]
+            given["keypoints"] = (np.concatenate(flat) - _HALF_A_PIXEL).astype(np.float32)
+
+        pipeline = self._for_targets(boxes is not None, has_points)
+        seed_globals(key)
+        pipeline.set_random_seed(key >> 1)
+        result = pipeline(**given)
+
+        image = result["image"]
+        pixels = (
+            image.numpy().transpose(1, 2, 0) if hasattr(image, "numpy") else np.atleast_3d(image)
+        )
+        picture = continued_as(before[IMAGE], pixels, may_resize=True)
+        after = {name: replace(each, size=picture.size) for name, each in bound.items()}
+        moved_masks = iter(np.asarray(result.get("masks", ())))
+        for name, own in masks.items():
+            stacked = np.array([next(moved_masks) for _ in range(own.shape[2])], own.dtype)
+            is_single = rendered[name].chw().ndim == 2
+            after[name] = after[name].holding(stacked.reshape((-1, *picture.size)[is_single:]))
+        if has_points:
+            after |= _moved_points(after, given["keypoints"], np.asarray(result["keypoints"]))
+        if boxes:
+            after |= _moved_boxes(
+                after, np.asarray(result["bboxes"]).reshape(-1, 5), len(boxes.value)
+            )
+        return {IMAGE: picture, **after}
+
+    def _for_targets(self, has_boxes: bool, has_points: bool) -> Any:
+        """The user's steps, told the formats that are used here."""
+        import albumentations as A
+
+        if (has_boxes, has_points) not in self._composed:
+            own = copy.deepcopy(self.pipeline)
+            is_compose = isinstance(own, A.Compose)
+            theirs = own.processors.get("bboxes") if is_compose else None
+            limits = {name: getattr(theirs.params, name) for name in _FILTERS} if theirs else {}
+            self._composed[has_boxes, has_points] = A.Compose(
+                own.transforms if is_compose else [own],
+                A.BboxParams("pascal_voc", clip=True, **limits) if has_boxes else None,
+                A.KeypointParams("xy", remove_invisible=False) if has_points else None,
+                p=own.p if is_compose else 1,
+            )
+        return self._composed[has_boxes, has_points]
+
+
+_FILTERS = ("min_area", "min_visibility", "min_width", "min_height")
+
+
+def _hwc(pixels: Pixels) -> np.ndarray:
+    return np.ascontiguousarray(pixels.chw().transpose(1, 2, 0))
+
+
+def _portable(masks: dict[str, np.ndarray]) -> type:
+    """A dtype that OpenCV takes, and that holds every label."""
+    if all(own.dtype in (np.uint8, np.bool_) for own in masks.values()):
+        return np.uint8
+    return np.float32
+
+
+def _moved_points(
+    bound: dict[str, Follower], given: np.ndarray, moved: np.ndarray
+) -> dict[str, Follower]:
+    if moved.shape[0] != len(given):
+        raise LostBinding("it dropped keypoints or added some, as a mirrored border does.")
+    (probes, rest), changed = np.split(moved[:, :2] + _HALF_A_PIXEL, [len(_PROBES)]), {}
+    has_moved = not np.allclose(probes, given[: len(_PROBES)] + _HALF_A_PIXEL, atol=1e-2)
+    for name, each in bound.items():
+        if isinstance(each, Intrinsics) and has_moved:
+            raise LostBinding("a camera matrix cannot follow. Use raydl's geometric transforms.")
+        if isinstance(each, Keypoints):
+            points = each.value.copy()
+            own, rest = np.split(rest, [points[..., 0].size])
+            points[..., :2] = own.reshape(*points.shape[:-1], 2)
+            is_mirrored = np.linalg.det(probes[1:] - probes[0]) < 0
+            changed[name] = replace(each, value=each.swapped(points) if is_mirrored else points)
+    return changed  # type: ignore[return-value]
+
+
+def _moved_boxes(bound: dict[str, Follower], moved: np.ndarray, count: int) -> dict[str, Follower]:
+    """The fifth column says which box each was."""
+    numbers, changed = moved[:, 4].round().astype(int), {}
+    if len(set(numbers.tolist())) < len(numbers):
+        raise LostBinding("it added boxes, as a mirrored border does. Use a constant border.")
+    kept = np.isin(np.arange(count), numbers)
+    for name, each in bound.items():
+        if isinstance(each, Boxes):
+            changed[name] = replace(
+                each, value=moved[np.argsort(numbers), :4].astype(each.value.dtype)
+            )
+        elif each.per_box:
+            changed[name] = each.keeping(kept)  # type: ignore[assignment]
+    return changed  # type: ignore[return-value]

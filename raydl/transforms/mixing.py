@@ -1,0 +1,154 @@
+"""Transforms that mix a sample with its neighbour in the global batch."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from raydl.core import arguments, schema
+from raydl.core.columns import Row
+from raydl.core.randomness import Draws
+from raydl.core.schema import Leaf, Schema
+from raydl.core.tree import Fields, Path, Sample
+from raydl.errors import ArgumentError
+from raydl.imaging import ops
+from raydl.imaging.followers import LostBinding, as_picture
+from raydl.imaging.levels import with_levels
+from raydl.imaging.picture import Picture, image_kind
+from raydl.imaging.scenes import scenes_of
+from raydl.imaging.settling import realize
+from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
+from raydl.transforms.turn import Turn
+
+
+class _PairMixing(BuiltInTransform):
+    _random = "draws"
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        num_classes: int,
+        label: Field = "label",
+        field: Field = "image",
+    ) -> None:
+        self.alpha = arguments.number("alpha", alpha, 1e-3)
+        self.num_classes = arguments.integer("num_classes", num_classes, 1)
+        self._names, self._images = label, Fields(field)
+        self._labels = Fields(label)
+
+    @abstractmethod
+    def _op(self, partner: Picture, share: float, draws: Draws) -> tuple[ops.Op, float]:
+        """What brings in about `1 - share` of the partner, and the share that is really left."""
+
+    def _step(self) -> Step:
+        return (
+            super()
+            ._step()
+            ._replace(group=2, needs_places=True, needs_the_cpu=True, pass_over=self._softened)
+        )
+
+    def _check(self, fields: Schema) -> Schema:
+        def soft(_: Path, leaf: Leaf) -> Leaf:
+            if leaf in (schema.TEXT, schema.BYTES):
+                raise ArgumentError(f"it holds {leaf}. Lookup() makes class numbers of it.")
+            return schema.Array("float32", (self.num_classes,))
+
+        for_each_leaf(
+            self._images, fields, lambda _, leaf: leaf == schema.UNKNOWN or image_kind(leaf)
+        )
+        return for_each_leaf(self._label_in(fields), fields, soft)
+
+    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+        ready = realize(
+            [turn.attempt(self._prepared, s) for s in samples], turn.render, self._images
+        )
+        mixed = list(ready)
+        for first, second in turn.groups(2, ready):
+            for own, other in ((first, second), (second, first)):
+                draws = (turn.keys[first], turn.number)
+                mixed[own] = turn.attempt(self._mixed, ready[own], ready[other], draws)
+        return mixed
+
+    def _label_in(self, sample: object) -> Fields:
+        """In the (image, label) pairs of torch datasets, it is the second."""
+        return Fields(1) if isinstance(sample, tuple) and self._names == "label" else self._labels
+
+    def _prepared(self, sample: Sample) -> Sample:
+        if any(len(scene.paths) > 1 for scene in scenes_of(sample, self._images)):
+            raise LostBinding("boxes, masks and keypoints cannot be mixed. Mosaic keeps them.")
+        return self._softened(for_each_leaf(self._images, sample, lambda _, v: as_picture(v)))
+
+    def _softened(self, sample: Sample) -> Sample:
+        def soft(_: Path, value: Any) -> np.ndarray:
+            label = np.asarray(value)
+            if label.shape == (self.num_classes,) and label.dtype.kind in "biuf":
+                return label.astype(np.float32)
+            if label.shape or label.dtype.kind not in "iu" or not 0 <= label < self.num_classes:
+                raise ArgumentError(
+                    f"{value!r:.60} is neither a class below num_classes={self.num_classes}, nor a "
+                    "weight for each class."
+                )
+            return (np.arange(self.num_classes) == label).astype(np.float32)
+
+        return for_each_leaf(self._label_in(sample), sample, soft)
+
+    def _mixed(self, sample: Sample, partner: Sample, named: tuple[int, int]) -> Sample:
+        images: dict[Path, Picture] = {}
+        labels: dict[Path, np.ndarray] = {}
+        for_each_leaf(self._images, partner, images.__setitem__)
+        for_each_leaf(self._label_in(partner), partner, labels.__setitem__)
+        shares = []
+
+        def mix(path: Path, own: Picture) -> Picture:
+            other, draws = images.get(path), Draws(*named)
+            if other is None or (other.size, other.kind) != (own.size, own.kind):
+                raise ArgumentError("its neighbour's image differs in size or type. Resize first.")
+            op, share = self._op(other, draws.beta(self.alpha), draws)
+            shares.append(share)
+            return own.then(op)
+
+        def weigh(path: Path, own: np.ndarray) -> np.ndarray:
+            return own * share + labels[path] * (1 - share)
+
+        sample = for_each_leaf(self._images, sample, mix)
+        share = sum(shares) / len(shares)
+        return for_each_leaf(self._label_in(sample), sample, weigh)
+
+
+class MixUp(_PairMixing):
+    """Blend each image with its neighbour's, by a share drawn from Beta(`alpha`, `alpha`).
+
+    Positions 0 and 1 of the global batch are a pair, and so on. The label becomes `num_classes`
+    floats, mixed alike. A sample without a real, good partner stays as it is.
+
+    Example:
+        [T.Decode(), T.RandomResizedCrop(224), T.ToFloat(), T.MixUp(0.2, num_classes=1000)]
+    """
+
+    def _op(self, partner: Picture, share: float, draws: Draws) -> tuple[ops.Op, float]:
+        return ops.Mix(share, *partner.as_rendered()), share
+
+
+class CutMix(_PairMixing):
+    """Paste a rectangle of the neighbour's image into each, and mix the labels by its area.
+
+    Pairs and labels are as in `MixUp`.
+
+    Example:
+        [T.Decode(), T.RandomResizedCrop(224), T.CutMix(1.0, num_classes=1000)]
+    """
+
+    def _op(self, partner: Picture, share: float, draws: Draws) -> tuple[ops.Op, float]:
+        spans = []
+        for side in partner.size:
+            centre, reach = draws.below(side), int(0.5 * math.sqrt(1 - share) * side)
+            spans.append(range(max(centre - reach, 0), min(centre + reach, side)))
+        rows, columns = spans
+        window, (pixels, levels) = (
+            ops.Crop(rows.start, columns.start, *map(len, spans)),
+            partner.as_rendered(),
+        )
+        patch = with_levels(window.cut(pixels), levels) if levels else window.cut(pixels)
+        return ops.Cover(window, patch), 1 - len(rows) * len(columns) / math.prod(partner.size)

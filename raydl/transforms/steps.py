@@ -1,0 +1,78 @@
+"""A list of transforms: a loader's, or one inside another transform."""
+
+import math
+from collections.abc import Iterator
+
+from raydl.core.columns import Row
+from raydl.core.schema import Schema
+from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.imaging.followers import prefixed
+from raydl.transforms.base import BuiltInTransform, Step, Transform, step_of
+from raydl.transforms.custom import UserTransform
+from raydl.transforms.turn import Turn
+
+
+class Steps:
+    def __init__(self, transform: object, label: str = "transform") -> None:
+        given = transform if isinstance(transform, list | tuple) else [transform]
+        built = [] if transform is None else [_built_in(each, label) for each in given]
+        self.transforms: list[BuiltInTransform] = [
+            part for each in built for part in step_of(each).stands_for or [each]
+        ]
+        self.steps, self._label = list(map(step_of, self.transforms)), label
+
+    def __repr__(self) -> str:
+        return repr(self.transforms)
+
+    @property
+    def everything(self) -> list[BuiltInTransform]:
+        """With those inside others."""
+        pairs = zip(self.transforms, self.steps, strict=True)
+        return [each for outer, step in pairs for each in (outer, *step.inner)]
+
+    @property
+    def group(self) -> int:
+        """This many neighbours in the global batch must be transformed together."""
+        return math.lcm(*(step_of(each).group for each in self.everything))
+
+    def check_step(self, place: int, fields: Schema) -> Schema | None:
+        try:
+            return self.steps[place].check(fields)
+        except ArgumentError as error:
+            raise prefixed(self._name(place), error) from None
+
+    def check_all(self, fields: Schema) -> Schema | None:
+        """`None` from the first step on whose result only running it can tell."""
+        for place in range(len(self.steps)):
+            if (after := self.check_step(place, fields)) is None:
+                return None
+            fields = after
+        return fields
+
+    def apply(self, rows: list[Row], outer: Turn, start: int = 0) -> list[Row]:
+        for step, turn in self.turns(outer, start):
+            rows = step.run(rows, turn)
+        return rows
+
+    def turns(self, outer: Turn, start: int = 0) -> Iterator[tuple[Step, Turn]]:
+        within = f"{outer.name}: " if outer.name else ""
+        for place, step in enumerate(self.steps[start:], start):
+            number = sum(earlier.random == step.random for earlier in self.steps[:place])
+            yield step, outer._replace(number=number, name=within + self._name(place))
+
+    def _name(self, place: int) -> str:
+        return f"{self._label}[{place}], {self.steps[place].name}"
+
+
+def _built_in(transform: object, label: str) -> BuiltInTransform:
+    if isinstance(transform, type) and issubclass(transform, Transform):
+        raise ArgumentTypeError(f"{label} holds a class. Write {transform.__name__}(...).")
+    if not isinstance(transform, Transform):
+        raise ArgumentTypeError(
+            f"{label} holds {transform!r}, which is no raydl transform. Wrap a function as "
+            'Map(fn), or one from torchvision as Map(fn, field="image").'
+        )
+    is_inherited = type(transform).__call__ is BuiltInTransform.__call__
+    if isinstance(transform, BuiltInTransform) and is_inherited:
+        return transform
+    return UserTransform(transform)

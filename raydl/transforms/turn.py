@@ -1,0 +1,48 @@
+"""What a transform is told about the samples that it works on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from raydl.core.columns import Row
+from raydl.core.failure import Failure, attempt
+from raydl.errors import ArgumentError
+from raydl.imaging.followers import prefixed
+from raydl.imaging.picture import Render
+
+
+class Place(NamedTuple):
+    epoch: int
+    step: int
+    position: int  # In the global batch.
+    is_valid: bool
+
+
+class Turn(NamedTuple):
+    """One transform's turn with a batch."""
+
+    keys: list[int]  # Each sample's, from its place in the run.
+    number: int  # Among the transforms that are random in the same way, so others change no draw.
+    name: str  # For messages.
+    render: Render
+    places: Sequence[Place] = ()  # Only if some step needs them, and not for a lone sample.
+
+    def of(self, rows: Sequence[int]) -> "Turn":
+        places = [self.places[row] for row in rows] if self.places else ()
+        return self._replace(keys=[self.keys[row] for row in rows], places=places)
+
+    def groups(self, size: int, samples: Sequence[Row]) -> list[list[int]]:
+        """The rows of each run of `size` neighbours in a global batch, if all are real and good."""
+        found: dict[tuple[int, int, int], list[int]] = {}
+        for row, (epoch, step, position, is_valid) in enumerate(self.places):
+            if is_valid and not isinstance(samples[row], Failure):
+                found.setdefault((epoch, step, position // size), []).append(row)
+        return [rows for rows in found.values() if len(rows) == size]
+
+    def attempt(self, change: Callable[..., Any], sample: Row, *arguments: object) -> Any:
+        """The result, or a `Failure` that names this step."""
+        if isinstance(sample, Failure):
+            return sample
+        result = attempt(change, sample, *arguments)
+        if isinstance(result, Failure) and isinstance(result.error, ArgumentError):
+            return Failure(prefixed(self.name, result.error))
+        return result
