@@ -1,44 +1,132 @@
-"""raydl against DataLoader, DALI and Ray Data, in one run: `make bench`."""
+"""Every figure of docs/performance.md, in one run: `make bench`."""
 
 import argparse
+import contextlib
+import gc
+import sys
 import tempfile
+import time
+import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TextIO
 
 import ray
 
-from benchmarks import images, latency, plot, training
-from benchmarks.harness import CORES, start_ray
+from benchmarks import (
+    chaos,
+    coordinator,
+    formats,
+    images,
+    kernels,
+    latency,
+    memory,
+    plot,
+    samplers,
+    skipping,
+    streams,
+    structured,
+    tables,
+    training,
+)
+from benchmarks.harness import Comparison, start_ray
+from benchmarks.settings import Settings
 
-PARTS = {
+PARTS: dict[str, Callable[[Settings], list[Comparison] | None]] = {
     "uint8": images.uint8,
     "float32": images.float32,
+    "cached": images.cached,
     "validation": images.validation,
     "large": images.large,
+    "kernels": kernels.races,
+    "formats": formats.from_disk,
+    "s3": formats.from_s3,
+    "structured": structured.races,
     "table": latency.small_batches,
     "pause": latency.pause,
+    "tfrecord": streams.tfrecords,
+    "skipping": skipping.races,
+    "samplers": samplers.races,
+    "coordinator": coordinator.load,
+    "memory": memory.readers,
+    "listing": memory.listing,
+    "bytes": tables.bytes_read,
+    "parquet": tables.shuffled,
+    "filtered": streams.parquet,
     "train": training.two_workers,
     "start": latency.first_batch,
+    "chaos": chaos.everything,
 }
+# Ray Data leaves workers that have imported torch, which a later part's readers could inherit.
+# Chaos leaves a small object store.
+SPOIL_RAY = {"uint8", "float32", "parquet", "filtered", "train", "start", "chaos"}
 
 
-def main() -> None:
+class Tee:
+    def __init__(self, screen: TextIO, file: TextIO) -> None:
+        self._screen, self._file = screen, file
+
+    def write(self, text: str) -> int:
+        for stream in (self._screen, self._file):
+            stream.write(text)
+            stream.flush()
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._screen, name)
+
+
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--data", help="an image folder; by default, JPEGs are drawn")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--batches", type=int, default=24 * CORES, help="timed in each round")
-    parser.add_argument("--quick", action="store_true", help="leave out the slower peers")
+    parser.add_argument("--rounds", type=int, default=5, help="slow parts take at most 3")
+    parser.add_argument("--seconds", type=float, default=1.2, help="the shortest timed interval")
+    parser.add_argument("--kills", type=int, default=12, help="in the chaos part")
+    parser.add_argument("--quick", action="store_true", help="race images with one peer only")
     parser.add_argument("--plot", type=Path, default=Path("build/benchmarks.png"))
-    options = parser.parse_args()
-    comparisons = []
-    with tempfile.TemporaryDirectory() as scratch:
-        photos = images.photos_in(options.data, scratch)
-        for part in options.only:
-            start_ray()  # Anew, so that no part inherits another's workers or memory.
-            comparisons.append(PARTS[part](photos, options))
+    parser.add_argument("--log", type=Path, default=Path("build/benchmarks.txt"))
+    return parser.parse_args()
+
+
+def run(options: argparse.Namespace, scratch: str) -> list[str]:
+    """Gives the parts that failed."""
+    photos, began = images.photos_in(options.data, scratch), time.perf_counter()
+    sizes = (options.rounds, options.seconds, options.kills, options.quick)
+    comparisons, failed = [], []
+    for part in options.only:
+        started = time.perf_counter()
+        try:
+            if not ray.is_initialized():
+                start_ray()
+            with tempfile.TemporaryDirectory(dir=scratch) as own:
+                comparisons += PARTS[part](Settings(photos, Path(own), *sizes)) or []
+        except Exception:
+            print(f"\n{part} FAILED\n{traceback.format_exc()}")
+            failed.append(part)
+        gc.collect()  # Ends the workers of the part's loaders.
+        if part in SPOIL_RAY or part in failed:
             ray.shutdown()
-    plot.draw(comparisons, options.plot)
-    print(f"\nPlotted in {options.plot}")
+        print(f"[{part} took {time.perf_counter() - started:.0f} s]")
+    if comparisons:
+        plot.draw(comparisons, options.plot)
+        print(f"\nPlotted in {options.plot}")
+    print(f"All took {(time.perf_counter() - began) / 60:.1f} minutes. Saved in {options.log}")
+    if failed:
+        print(f"FAILED: {', '.join(failed)}")
+    return failed
+
+
+def main() -> None:
+    options = parse()
+    options.log.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        options.log.open("w") as log,
+        contextlib.redirect_stdout(Tee(sys.stdout, log)),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        failed = run(options, scratch)
+    sys.exit(1 if failed else 0)
 
 
 if __name__ == "__main__":

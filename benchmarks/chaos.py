@@ -11,6 +11,7 @@ import numpy as np
 
 import raydl
 from benchmarks.harness import start_ray
+from benchmarks.settings import Settings
 from benchmarks.usage import private_megabytes, readers_megabytes
 from examples.shapes import draw_folder
 from raydl import sources
@@ -26,7 +27,7 @@ def kills(photos: sources.ImageFolder, scratch: Path, count: int) -> None:
         (scratch / f"{number}.csv").write_text("n\n" + "\n".join(map(str, range(30 + 3 * number))))
     rows = sources.Stream(scratch / "*.csv", shuffle_buffer=64)
     for name, source, transform in [("Images", photos, AUGMENT), ("A stream", rows, [])]:
-        stalls, epochs = kill_and_compare(source, transform, count // 2, seed=0)
+        stalls, epochs = kill_and_compare(source, transform, -(-count // 2), seed=0)
         print(
             f"{name}: {len(stalls)} kills over {epochs} epochs, output identical; stall a kill "
             f"{statistics.median(stalls):.1f} s median, {max(stalls):.1f} s at most",
@@ -61,20 +62,28 @@ def growth(title: str, loader: raydl.Loader, epochs: int) -> None:
     print(f"{title} ({bad}), MB in readers + consumer at each quarter: {', '.join(readings)}")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
-    options = parser.parse_args()
+def run(scratch: Path, kill_count: int) -> None:
+    print("\nChaos")
     logging.getLogger("raydl").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as scratch:
-        photos = sources.ImageFolder(draw_folder(Path(scratch, "shapes"), 25))
-        start_ray(object_store_memory=STORE_BYTES, object_spilling_directory=f"{scratch}/spilled")
-        if options.kills:
-            kills(photos, Path(scratch), options.kills)
-        spilling(Path(scratch, "spilled"))
-        growth("200 epochs", raydl.Loader(photos, global_batch_size=32, transform=AUGMENT), 200)
-        for path in map(Path, photos.paths[::4]):
-            path.write_bytes(path.read_bytes()[:-500])
-        damaged = sources.ImageFolder(Path(scratch, "shapes"))
-        replacing = {"global_batch_size": 32, "transform": AUGMENT, "on_error": "replace"}
-        growth("Damaged images", raydl.Loader(damaged, **replacing), 40)
+    photos = sources.ImageFolder(draw_folder(scratch / "shapes", 25))
+    start_ray(object_store_memory=STORE_BYTES, object_spilling_directory=f"{scratch}/spilled")
+    if kill_count:
+        kills(photos, scratch, kill_count)
+    spilling(scratch / "spilled")
+    growth("200 epochs", raydl.Loader(photos, global_batch_size=32, transform=AUGMENT), 200)
+    for path in map(Path, photos.paths[::4]):
+        path.write_bytes(path.read_bytes()[:-500])
+    damaged = sources.ImageFolder(scratch / "shapes")
+    replacing = {"global_batch_size": 32, "transform": AUGMENT, "on_error": "replace"}
+    growth("Damaged images", raydl.Loader(damaged, **replacing), 40)
+
+
+def everything(settings: Settings) -> None:
+    run(settings.scratch, settings.kills)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    with tempfile.TemporaryDirectory() as folder:
+        run(Path(folder), parser.parse_args().kills)

@@ -1,10 +1,9 @@
-"""One coordinator serves 1,024 simulated shards, each taking 10 steps a second for a minute.
+"""One coordinator serves 1,024 simulated shards, each taking 10 steps a second.
 
 Each shard fetches its indices just as a real one does, with the default look-ahead, but reads no
 samples. All of them run in this one process.
 """
 
-import argparse
 import pickle
 import time
 import uuid
@@ -16,7 +15,7 @@ import numpy as np
 import psutil
 
 import raydl
-from benchmarks.harness import start_ray
+from benchmarks.settings import Settings
 from raydl.order.base import Rank
 from raydl.order.planner import PlannedRows
 from raydl.order.step_rows import StepRows
@@ -25,7 +24,7 @@ from testbed.kills import actor_pids
 
 ROWS_A_SHARD = 32
 STEPS_A_SECOND = 10
-SAMPLES = 14_000_000  # An epoch of the largest run ends within the minute.
+SAMPLES = 3_000_000  # An epoch of the largest run ends within ten seconds.
 
 
 class CountingLink(CoordinatorLink):
@@ -44,7 +43,7 @@ class CountingLink(CoordinatorLink):
         return SimpleNamespace(is_ready=question.is_ready, get=get)
 
 
-def simulate(world: int, seconds: int) -> None:
+def simulate(world: int, seconds: float) -> None:
     loader = raydl.Loader(range(SAMPLES), global_batch_size=ROWS_A_SHARD * world)
     order = loader._order
     link = CountingLink(f"coordinator-{uuid.uuid4().hex}", order.shared_state, timeout=300)
@@ -65,18 +64,20 @@ def simulate(world: int, seconds: int) -> None:
     coordinator = psutil.Process(pid)
     CountingLink.seen.clear()
     cpu, started = sum(coordinator.cpu_times()[:2]), time.perf_counter()
-    for number in range(seconds * STEPS_A_SECOND):
-        due = started + number / STEPS_A_SECOND
+    steps = 0
+    # Indices are fetched many steps at a time, so a short run may have to wait for a fetch.
+    while steps < seconds * STEPS_A_SECOND or not CountingLink.seen["calls"]:
+        due = started + steps / STEPS_A_SECOND
         time.sleep(max(due - time.perf_counter(), 0))
-        rows = step()
-    elapsed = max(time.perf_counter() - started, seconds)
+        rows, steps = step(), steps + 1
+    elapsed = max(time.perf_counter() - started, steps / STEPS_A_SECOND)
     busy = (sum(coordinator.cpu_times()[:2]) - cpu) / elapsed
 
     epoch, number = rows[0].at(0)
     assert np.array_equal(np.concatenate([own.indices for own in rows]), loader.plan(epoch)[number])
-    rate, seen = seconds * STEPS_A_SECOND / elapsed, CountingLink.seen
+    rate, seen = steps / elapsed, CountingLink.seen
     print(
-        f"{world:6,} shards: {rate:.2f} steps a second for {seconds} s, with "
+        f"{world:6,} shards: {rate:.2f} steps a second for {elapsed:.0f} s, with "
         f"{seen['waits']} waits for indices; coordinator {busy:.0%} of a core; "
         f"{seen['bytes'] / seen['indices']:.1f} bytes an index, "
         f"{seen['indices'] // seen['calls']:,} indices a call",
@@ -84,15 +85,7 @@ def simulate(world: int, seconds: int) -> None:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=60, help="of the largest run")
-    seconds = parser.parse_args().seconds
-    start_ray()
-    for world in (128, 512):
-        simulate(world, seconds // 4)
-    simulate(1024, seconds)
-
-
-if __name__ == "__main__":
-    main()
+def load(settings: Settings) -> None:
+    print("\nThe coordinator")
+    for world, intervals in [(128, 2), (512, 2), (1024, 12)]:
+        simulate(world, intervals * settings.seconds)

@@ -1,21 +1,19 @@
-"""The same images from every format, from S3 with and without delay, and a million paths."""
+"""The same images from every format, from disk and from S3 with and without delay."""
 
-import argparse
 import contextlib
-import os
-import tempfile
 from functools import partial
 from pathlib import Path
 
 import raydl
-from benchmarks.harness import compare, start_ray, steady_rate
-from benchmarks.images import BATCH_SIZE, SKIPPED, augmentation, photos_in, touch
-from benchmarks.usage import readers_megabytes
+from benchmarks.harness import Comparison, compare
+from benchmarks.images import BATCH_SIZE, BURST, SKIPPED, augmentation, touch
+from benchmarks.rates import endless, steady_rate
+from benchmarks.settings import Settings
 from raydl import sources
 from testbed import s3
 from testbed.writers import TFRECORD_COLUMNS, write_all
 
-BATCHES = 48
+BATCHES = 64
 KINDS = {
     "ImageFolder": ("folder", sources.ImageFolder, "image"),
     "WebDataset": ("tar", sources.WebDataset, "jpg"),
@@ -25,7 +23,7 @@ KINDS = {
 
 
 def write_formats(photos: sources.ImageFolder, root: Path) -> None:
-    count = (BATCHES + 2 * SKIPPED) * BATCH_SIZE
+    count = BATCHES * BATCH_SIZE
     # Bytes after a JPEG's end keep Parquet from storing repeated photos only once.
     samples = [
         {"image": photos[n % len(photos)]["image"] + str(n).encode(), "label": n % 5}
@@ -38,70 +36,42 @@ def write_formats(photos: sources.ImageFolder, root: Path) -> None:
         path.write_bytes(sample["image"])
 
 
-def rate(loader: raydl.Loader, field: str) -> float:
-    return steady_rate((batch[field] for batch in loader), touch, SKIPPED, BATCHES)
+def rate(loader: raydl.Loader, field: str, seconds: float) -> float:
+    batches = (batch[field] for batch in endless(loader))
+    return steady_rate(batches, touch, SKIPPED, BURST, seconds)
 
 
 def make_loader(source: sources.Source, field: str) -> raydl.Loader:
     return raydl.Loader(source, global_batch_size=BATCH_SIZE, transform=augmentation(field=field))
 
 
-def from_disk(root: Path, rounds: int) -> None:
+def from_disk(settings: Settings) -> list[Comparison]:
+    write_formats(settings.photos, root := settings.scratch)
+    # A reader of Parquet or tar works through many batches' chunks at once.
+    seconds = 2 * settings.seconds
     contenders = {
-        name: partial(rate, make_loader(build(root / folder), field), field)
+        name: partial(rate, make_loader(build(root / folder), field), field, seconds)
         for name, (folder, build, field) in KINDS.items()
     }
-    compare("From disk", contenders, "ImageFolder", rounds, "images a second")
+    return [compare("From disk", contenders, "ImageFolder", settings.few_rounds, "images a second")]
 
 
-def from_s3(root: Path, rounds: int) -> None:
+def from_s3(settings: Settings) -> list[Comparison]:
     """The server and the delaying proxy share the cores with the readers."""
-    with s3.serve(root.parent) as port, contextlib.closing(s3.Proxy(port)) as proxy:
+    write_formats(settings.photos, settings.scratch / "bucket")
+    with s3.serve(settings.scratch) as port, contextlib.closing(s3.Proxy(port)) as proxy:
 
-        def delayed(seconds: float, loader: raydl.Loader, field: str) -> float:
-            proxy.delay = seconds
-            return rate(loader, field)
+        def delayed(delay: float, loader: raydl.Loader, field: str) -> float:
+            proxy.delay = delay
+            return rate(loader, field, settings.seconds)
 
-        for name, (folder, build, field) in KINDS.items():
-            with make_loader(build(proxy.uri(f"{root.name}/{folder}")), field) as loader:
+        def race(name: str) -> Comparison:
+            folder, build, field = KINDS[name]
+            proxy.delay, title = 0, f"{name} from S3"
+            with make_loader(build(proxy.uri(f"bucket/{folder}")), field) as loader:
                 delays = {"no delay": 0, "30 ms a request": 0.03}
                 contenders = {k: partial(delayed, v, loader, field) for k, v in delays.items()}
-                compare(f"{name} from S3", contenders, "no delay", rounds, "images a second")
+                rounds = settings.few_rounds
+                return compare(title, contenders, "no delay", rounds, "images a second")
 
-
-def listing(root: Path) -> None:
-    print("\nPrivate memory of each reader, after 20,000 shuffled files")
-    for count in (1_000, 1_000_000):
-        folder = root / f"listing-{count}"
-        for label in range(count // 1000):
-            (folder / f"class-{label:04}").mkdir(parents=True)
-            first = folder / f"class-{label:04}/a-photo-with-a-usual-name-0.jpg"
-            first.touch()
-            for number in range(1, 1000):
-                os.link(first, first.with_name(f"a-photo-with-a-usual-name-{number}.jpg"))
-        readers = raydl.Readers(per_shard=2)
-        with raydl.Loader(
-            sources.ImageFolder(folder), global_batch_size=100, readers=readers
-        ) as loader:
-            batches = (batch for _ in range(20) for batch in loader)
-            for _ in range(200):
-                next(batches)
-            print(f"  {count:,} paths: {readers_megabytes() / 2:.0f} MB", flush=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["disk", "s3", "listing"])
-    parser.add_argument("--data", help="an image folder; by default, JPEGs are drawn")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        bucket = Path(scratch, "s3", "bucket")
-        write_formats(photos_in(options.data, scratch), bucket)
-        start_ray()
-        if "disk" in options.parts:
-            from_disk(bucket, options.rounds)
-        if "s3" in options.parts:
-            from_s3(bucket, options.rounds)
-        if "listing" in options.parts:
-            listing(Path(scratch))
+        return list(map(race, KINDS))

@@ -9,8 +9,10 @@ import torch
 
 import raydl
 from benchmarks import image_peers as peers
-from benchmarks.harness import CORES, compare, start_ray, steady_rate
+from benchmarks.harness import CORES, compare, start_ray
 from benchmarks.images import augmentation, photos_in, repeated
+from benchmarks.normalizing import MEAN, STD
+from benchmarks.rates import steady_rate
 
 BATCH_SIZE, SKIPPED = 256, 16
 PEER = "DALI alone"
@@ -24,7 +26,7 @@ def dali_alone(work: peers.Work, on_gpu: bool, **decoding: float) -> peers.Epoch
         jpegs, _ = fn.readers.file(files=work.paths, labels=work.labels, random_shuffle=True)
         images = fn.decoders.image(jpegs, device="mixed" if on_gpu else "cpu", **decoding)
         images = fn.random_resized_crop(images, size=(peers.SIDE, peers.SIDE))
-        scaling = {"mean": [255 * m for m in peers.MEAN], "std": [255 * s for s in peers.STD]}
+        scaling = {"mean": [255 * m for m in MEAN], "std": [255 * s for s in STD]}
         pipeline.set_outputs(
             fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), **scaling)
         )

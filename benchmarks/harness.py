@@ -4,50 +4,62 @@ import logging
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from benchmarks.usage import Cost, Meter
+from benchmarks.rates import Rate
+from benchmarks.usage import Cost
 
 CORES = len(os.sched_getaffinity(0))
+OURS, CEILING = "raydl", "Ceiling"  # A contender whose name starts otherwise is a peer.
 
 
 @dataclass
 class Comparison:
     title: str
-    unit: str
+    unit: str  # A rate, as in "rows a second", or else a time.
     peer: str
     values: dict[str, list[float]]  # One a round.
-    costs: dict[str, list[Cost]]
 
-    def ratio(self, name: str) -> float:
-        pairs = zip(self.values[name], self.values[self.peer], strict=True)
+    def ratio(self, name: str, peer: str | None = None) -> float:
+        pairs = zip(self.values[name], self.values[peer or self.peer], strict=True)
         return statistics.median(ours / theirs for ours, theirs in pairs)
 
     def cost(self, name: str) -> Cost | None:
-        own = self.costs.get(name)
-        return Cost(*map(statistics.median, zip(*own, strict=True))) if own else None
+        costs = [rate.cost for rate in self.values[name] if isinstance(rate, Rate)]
+        return Cost(*map(statistics.median, zip(*costs, strict=True))) if costs else None
+
+    def fastest_peer(self) -> str:
+        peers = [name for name in self.values if not name.startswith((OURS, CEILING))]
+        best = max if self.unit.endswith("a second") else min
+        return best(peers, key=self.ratio)
 
     def show(self) -> "Comparison":
         rounds = len(self.values[self.peer])
         print(f"\n{self.title}: {self.unit}, median of {rounds} rounds on {CORES} cores")
-        for name, own in self.values.items():
-            spread = f"({number(min(own))} to {number(max(own))})"
-            median = number(statistics.median(own))
-            line = f"  {name:36}{median:>12} {spread:26}{self.ratio(name):6.2f}x"
-            if cost := self.cost(name):
-                line += f"{number(cost.microseconds):>10} µs of CPU each{cost.megabytes:8,.0f} MB"
-            print(line, flush=True)
+        for name in self.values:
+            print(self._row(name), flush=True)
+        fastest = self.fastest_peer()
+        for name in self.values:
+            if name.startswith(OURS):
+                line = f"  => {name}: {self.ratio(name, fastest):.2f}x the fastest peer ({fastest})"
+                named = "" if fastest == self.peer else f"; {self.ratio(name):.2f}x {self.peer}"
+                print(line + named, flush=True)
         return self
 
-
-class Rate(float):
-    """Samples a second, and what they cost."""
-
-    cost: Cost
+    def _row(self, name: str) -> str:
+        own = self.values[name]
+        spread = f"({number(min(own))} to {number(max(own))})"
+        row = f"  {name:44}{number(statistics.median(own)):>11} {spread:27}{self.ratio(name):5.2f}x"
+        if cost := self.cost(name):
+            first, *later = (rate.start_up for rate in own if isinstance(rate, Rate))
+            row += f"{number(cost.microseconds):>8} µs of CPU each{cost.megabytes:7,.0f} MB"
+            row += f"   start-up {first:.2f} s"
+            row += f", later {statistics.median(later):.2f} s" if later else ""
+        return row
 
 
 def number(value: float) -> str:
@@ -55,34 +67,14 @@ def number(value: float) -> str:
 
 
 def start_ray(**options: Any) -> None:
+    """A new one, in place of any that is running."""
+    ray.shutdown()
+    # Ray Data would start 8 actors for every pass over Parquet, only to read footers.
+    os.environ["RAY_DATA_PARQUET_FOOTER_NUM_ACTORS"] = "1"
     ray.init(include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False, **options)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-
-
-def steady_rate(batches: Iterable[Any], touch: Callable[[Any], int], skip: int, count: int) -> Rate:
-    """Over `count` batches from the middle of a pass, which is then finished.
-
-    Skipping the first batches leaves out both start-up and whatever was prefetched while idle.
-    """
-    samples, meter = 0, Meter()
-    for number, batch in enumerate(batches, 1):
-        rows = touch(batch)
-        if number == skip:
-            meter.start()
-        elif skip < number <= skip + count:
-            samples += rows
-        if number == skip + count:
-            rate = Rate(samples / meter.stop())
-            rate.cost = meter.cost(samples)
-    return rate
-
-
-def whole_rate(batches: Iterable[Any], touch: Callable[[Any], int]) -> float:
-    """Samples a second over a whole pass."""
-    started = time.perf_counter()
-    return sum(map(touch, batches)) / (time.perf_counter() - started)
 
 
 def turns(names: list[str], rounds: int) -> list[str]:
@@ -97,7 +89,7 @@ def compare(
     """Print each contender's median, and its median ratio to `peer` within a round."""
     values: dict[str, list[float]] = {name: [] for name in contenders}
     for name in turns(list(contenders), rounds):
-        values[name].append(contenders[name]())
-        time.sleep(0.5)  # Lets its prefetching finish.
-    costs = {name: [v.cost for v in own if isinstance(v, Rate)] for name, own in values.items()}
-    return Comparison(title, unit, peer, values, costs).show()
+        values[name].append(rate := contenders[name]())
+        if isinstance(rate, Rate):
+            time.sleep(0.25)  # Lets its prefetching finish.
+    return Comparison(title, unit, peer, values).show()

@@ -1,9 +1,8 @@
 """Other ways to do the same work: random-resized crop to 224, flip, and perhaps normalize."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,10 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from benchmarks.harness import CORES
+from benchmarks.normalizing import MEAN, STD, Normalizer, one_thread
+from benchmarks.rates import to_the_end
 
 SIDE = 224
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 Epoch = Callable[[], Iterable[torch.Tensor]]
 
 
@@ -29,25 +29,25 @@ class Work:
     normalize: bool = False
     validation: bool = False
 
-    def transform(self, from_pillow: bool = False) -> v2.Compose:
-        steps = [v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()]
-        steps = [v2.Resize(256), v2.CenterCrop(SIDE)] if self.validation else steps
-        steps += [v2.PILToTensor()] if from_pillow else []
-        steps += [v2.ToDtype(torch.float32, scale=True)] if self.normalize else []
-        steps += [v2.Normalize(MEAN, STD, inplace=True)] if self.normalize else []
-        return v2.Compose(steps)
+    def transform(self) -> v2.Compose:
+        """To uint8, which is a quarter as much to stack and to send."""
+        if self.validation:
+            return v2.Compose([v2.Resize(256), v2.CenterCrop(SIDE)])
+        return v2.Compose([v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()])
 
+    def epoch(self, batches: Callable[[], Iterator[torch.Tensor]]) -> Epoch:
+        """Adds the consumer's share of the work to a generator of uint8 batches."""
+        finish = Normalizer() if self.normalize else lambda images: images
 
-def open_whole(path: str) -> Image.Image:
-    return Image.open(path).convert("RGB")
+        def finished() -> Iterator[torch.Tensor]:
+            with one_thread(), contextlib.closing(batches()) as source:
+                yield from map(finish, source)
 
+        return finished
 
-def open_draft(path: str) -> Image.Image:
-    """At a quarter of a 12-megapixel photo's width, as `max_side=1024` gives."""
-    image = Image.open(path)
-    image.draft("RGB", (image.width // 4, image.height // 4))
-    image.load()
-    return image
+    def first(self, batches: int) -> "Work":
+        count = batches * self.batch_size
+        return replace(self, paths=self.paths[:count], labels=self.labels[:count])
 
 
 class _Files(Dataset):
@@ -61,43 +61,38 @@ class _Files(Dataset):
         return self.load(self.work.paths[index]), self.work.labels[index]
 
 
-def data_loader(work: Work, pillow: Callable[[str], Image.Image] | None = None) -> Epoch:
-    transform, decode = work.transform(bool(pillow)), pillow or partial(decode_image, mode="RGB")
-    return _in_workers(work, lambda path: transform(decode(path)))
-
-
-def drafting_alone(work: Work) -> Epoch:
-    """With raydl's decoder, at a quarter of the size and only down to each crop's last row."""
-    # Here, so that benchmarks.regression can import this module beside any release.
-    from raydl.imaging import encoded
-    from raydl.imaging.ops import Crop
-
-    def decode(path: str) -> int:
-        file = encoded.read_header(Path(path).read_bytes())
-        window = v2.RandomResizedCrop(SIDE).make_params([torch.empty(0, 756, 1008)])
-        return len(encoded.decode_with_pillow(file._replace(shrink=4), "RGB", Crop(**window)))
-
-    return _in_workers(work, decode)
-
-
-def _in_workers(work: Work, load: Callable[[str], Any]) -> Epoch:
+def in_workers(work: Work, load: Callable[[str], Any]) -> Epoch:
     loader = DataLoader(
         _Files(work, load), work.batch_size, True, num_workers=CORES, persistent_workers=True
     )
-    return lambda: (images for images, _ in loader)
+    return work.epoch(lambda: (images for images, _ in loader))
 
 
-def decoding_alone(work: Work) -> Epoch:
-    """Only of each crop's region. It delivers nothing."""
-    from nvidia.dali import Pipeline, fn
+def data_loader(work: Work) -> Epoch:
+    transform = work.transform()
+    return in_workers(work, lambda path: transform(decode_image(path, "RGB")))
 
-    pipeline = Pipeline(batch_size=work.batch_size, num_threads=CORES, device_id=None)
-    with pipeline:
-        jpegs, _ = fn.readers.file(files=work.paths, labels=work.labels, random_shuffle=True)
-        decode = fn.decoders.image if work.validation else fn.decoders.image_random_crop
-        pipeline.set_outputs(decode(jpegs))
-    pipeline.build()
-    return lambda: (pipeline.run()[0] for _ in range(len(work.paths) // work.batch_size))
+
+def data_loader_from_memory(work: Work) -> Epoch:
+    """Its forked workers share the decoded images, in the layout that resizes fastest."""
+    transform = work.transform()
+    decoded = {path: decode_image(path, "RGB") for path in set(work.paths)}
+    return in_workers(work, lambda path: transform(decoded[path]))
+
+
+def data_loader_drafting(work: Work) -> Epoch:
+    """Decodes a 12-megapixel photo at a quarter of its width, as `max_side=1024` does."""
+    crop, flip = v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()
+
+    def load(path: str) -> torch.Tensor:
+        image = Image.open(path)
+        image.draft("RGB", (image.width // 4, image.height // 4))
+        top, left, height, width = crop.get_params(image, crop.scale, crop.ratio)
+        # Cropped first, since getting pixels out of Pillow is slow.
+        pixels = np.array(image.crop((left, top, left + width, top + height)))
+        return flip(v2.functional.resize(torch.from_numpy(pixels).permute(2, 0, 1), [SIDE, SIDE]))
+
+    return in_workers(work, load)
 
 
 def dali_alone(work: Work) -> Epoch:
@@ -106,36 +101,36 @@ def dali_alone(work: Work) -> Epoch:
     pipeline = Pipeline(batch_size=work.batch_size, num_threads=CORES, device_id=None)
     with pipeline:
         jpegs, labels = fn.readers.file(files=work.paths, labels=work.labels, random_shuffle=True)
-        images = fn.resize(fn.decoders.image_random_crop(jpegs), size=(SIDE, SIDE))
+        if work.validation:
+            images = fn.resize(fn.decoders.image(jpegs), resize_shorter=256)
+            options = {"crop": (SIDE, SIDE)}
+        else:
+            images = fn.resize(fn.decoders.image_random_crop(jpegs), size=(SIDE, SIDE))
+            options = {"mirror": fn.random.coin_flip()}
         scaling = {"mean": [255 * m for m in MEAN], "std": [255 * s for s in STD]}
-        options = scaling if work.normalize else {"dtype": types.UINT8}
-        images = fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), **options)
-        pipeline.set_outputs(images, labels)
+        options |= scaling if work.normalize else {"dtype": types.UINT8}
+        pipeline.set_outputs(fn.crop_mirror_normalize(images, **options), labels)
     pipeline.build()
 
     def epoch() -> Iterator[torch.Tensor]:
         for _ in range(len(work.paths) // work.batch_size):
-            yield torch.from_numpy(pipeline.run()[0].as_array())
+            yield torch.from_dlpack(pipeline.run()[0].as_tensor())
 
     return epoch
 
 
-def ray_data_as_documented(work: Work) -> Epoch:
-    transform = work.transform()
+def ray_data(work: Work) -> Epoch:
+    dataset = ray_dataset(work.first(24 * CORES))  # Short, since every pass is finished.
 
-    def augment(row: dict[str, Any]) -> dict[str, Any]:
-        return {"image": transform(torch.tensor(row["image"]).permute(2, 0, 1)).numpy()}
+    def batches() -> Iterator[torch.Tensor]:
+        # A block is a batch, so the consumer copies nothing.
+        for block in to_the_end(dataset.iter_batches(batch_size=None, prefetch_batches=2)):
+            yield torch.from_numpy(block["image"])
 
-    return _ray_epoch(
-        ray.data.read_images(work.paths, mode="RGB", shuffle="files").map(augment), work
-    )
-
-
-def ray_data_tuned(work: Work) -> Epoch:
-    return _ray_epoch(tuned_dataset(work), work)
+    return work.epoch(batches)
 
 
-def tuned_dataset(work: Work) -> ray.data.Dataset:
+def ray_dataset(work: Work) -> ray.data.Dataset:
     """Only paths are shuffled, and no full-size image passes through Arrow."""
     transform = work.transform()
 
@@ -145,11 +140,6 @@ def tuned_dataset(work: Work) -> ray.data.Dataset:
 
     order = np.random.default_rng(0).permutation(len(work.paths))
     rows = [{"path": work.paths[index], "label": work.labels[index]} for index in order]
-    blocks = len(rows) // (2 * work.batch_size)
-    dataset = ray.data.from_items(rows, override_num_blocks=blocks).randomize_block_order()
-    return dataset.map_batches(load, batch_size=work.batch_size)
-
-
-def _ray_epoch(dataset: ray.data.Dataset, work: Work) -> Epoch:
-    options = {"batch_size": work.batch_size, "prefetch_batches": 2}
-    return lambda: (batch["image"] for batch in dataset.iter_torch_batches(**options))
+    dataset = ray.data.from_items(rows, override_num_blocks=len(rows) // work.batch_size)
+    # Two tasks a core, or a core would idle while the next one is scheduled.
+    return dataset.map_batches(load, batch_size=None, num_cpus=0.5)

@@ -1,9 +1,9 @@
-"""Images a second from a folder, against DataLoader, DALI and Ray Data."""
+"""Images a second from a folder, against the other loaders."""
 
+import itertools
 import os
 import pwd
-import tempfile
-from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,21 +12,38 @@ import torch
 from PIL import Image
 
 import raydl
+from benchmarks import ceilings, threaded_peers
 from benchmarks import image_peers as peers
-from benchmarks.harness import CORES, Comparison, compare, steady_rate
+from benchmarks.harness import CEILING, CORES, Comparison, compare
+from benchmarks.normalizing import MEAN, STD
+from benchmarks.rates import steady_rate
+from benchmarks.settings import Settings
 from examples.shapes import draw_folder
 from raydl import sources
 from raydl import transforms as T
 
 BATCH_SIZE = 64
-SKIPPED = 4 * CORES  # Twice what any contender prefetches.
-PEER, CEILING = "DataLoader, tuned", "The ceiling: decoding alone"
+BATCHES = 512 * CORES  # In an epoch, which outlasts the fastest contender's round.
+SKIPPED = 4 * CORES  # Twice what a DataLoader prefetches.
+BURST = 2 * CORES  # Batches that may arrive together.
+MOST_PHOTOS = 2048  # These fit a cache, decoded.
+PEER, RAY_DATA = "DataLoader, tuned", "Ray Data, tuned"
+RIVALS = {
+    f"{CEILING}: DALI's decoding alone": ceilings.dali,
+    f"{CEILING}: native decoding alone": ceilings.native,
+    PEER: peers.data_loader,
+    "DALI alone": peers.dali_alone,
+    "SPDL": threaded_peers.spdl,
+    "Grain": threaded_peers.grain,
+    "torchdata nodes": threaded_peers.torchdata,
+    RAY_DATA: peers.ray_data,
+}
 
 
 def augmentation(normalize: bool = False, field: str = "image") -> list:
     steps = [T.Decode(field), T.RandomResizedCrop(peers.SIDE, field=field)]
     steps.append(T.RandomHorizontalFlip(field=field))
-    return [*steps, T.Normalize(peers.MEAN, peers.STD, field=field)] if normalize else steps
+    return [*steps, T.Normalize(MEAN, STD, field=field)] if normalize else steps
 
 
 def raydl_epoch(
@@ -64,68 +81,80 @@ def photos_in(folder: str | None, scratch: str) -> sources.ImageFolder:
 def repeated(
     photos: sources.Source, batches: int, batch_size: int = BATCH_SIZE, **kind: bool
 ) -> tuple[sources.Source, peers.Work]:
-    source = photos.subset(np.arange(batches * batch_size) % len(photos))
+    distinct = min(len(photos), MOST_PHOTOS)
+    source = photos.subset(np.arange(batches * batch_size) % distinct * (len(photos) // distinct))
     labels = [0] * len(source) if source.labels is None else source.labels.tolist()
     return source, peers.Work(list(source.paths), labels, batch_size, **kind)
 
 
-def uint8(photos: sources.Source, options: Namespace) -> Comparison:
-    source, work = repeated(photos, options.batches + 2 * SKIPPED)
-    ours = {
-        "raydl": raydl_epoch(source, work),
-        "raydl, cached": raydl_epoch(source, work, cache="2GB"),
-    }
-    return _race("Random crops, uint8", _peers(work, options) | ours, options)
+def uint8(settings: Settings) -> list[Comparison]:
+    return [_uncached("Random crops, uint8", RIVALS, settings, settings.rounds)]
 
 
-def float32(photos: sources.Source, options: Namespace) -> Comparison:
-    source, work = repeated(photos, options.batches + 2 * SKIPPED, normalize=True)
-    epochs = _peers(work, options) | {"raydl": raydl_epoch(source, work)}
-    return _race("Random crops, normalized float32", epochs, options)
+def float32(settings: Settings) -> list[Comparison]:
+    title = "Random crops, normalized float32"
+    return [_uncached(title, RIVALS, settings, settings.few_rounds, normalize=True)]
 
 
-def validation(photos: sources.Source, options: Namespace) -> Comparison:
-    source, work = repeated(photos, options.batches + 2 * SKIPPED, validation=True)
-    epochs = {PEER: peers.data_loader(work), "raydl": raydl_epoch(source, work)}
-    return _race("Resize and centre crop", {CEILING: peers.decoding_alone(work), **epochs}, options)
+def validation(settings: Settings) -> list[Comparison]:
+    # One stands for the threaded peers, which run the same kernels. Ray Data is behind them.
+    rivals = {k: v for k, v in RIVALS.items() if k not in ("Grain", "torchdata nodes", RAY_DATA)}
+    title = "Resize and centre crop"
+    return [_uncached(title, rivals, settings, settings.few_rounds, validation=True)]
 
 
-def large(photos: sources.Source, options: Namespace) -> Comparison:
-    with tempfile.TemporaryDirectory() as scratch:
-        enlarged = _enlarged(photos, Path(scratch))
-        source, work = repeated(enlarged, options.batches + 2 * SKIPPED, batch_size=4)
+def cached(settings: Settings) -> list[Comparison]:
+    def race(kind: str, rounds: int) -> Comparison:
+        source, work = repeated(settings.photos, BATCHES, normalize=kind != "uint8")
+        ours = raydl_epoch(source, work, cache="2GB")
+        # Ten draws a photo leave next to none of them out of the cache.
+        for _ in itertools.islice(ours(), 10 * len(set(work.paths)) // BATCH_SIZE):
+            pass
         epochs = {
-            CEILING: peers.drafting_alone(work),
             PEER: peers.data_loader(work),
-            "DataLoader, Pillow's draft mode": peers.data_loader(work, peers.open_draft),
-            "raydl, max_side=1024": raydl_epoch(source, work, max_side=1024),
+            "DataLoader, decoded images in memory": peers.data_loader_from_memory(work),
+            'raydl, cache="2GB"': ours,
         }
-        return _race("12-megapixel JPEGs", epochs, options)
+        return _race(f"Random crops, cached, {kind}", epochs, PEER, settings, rounds)
+
+    return [race("uint8", settings.rounds), race("normalized float32", settings.few_rounds)]
 
 
-def _peers(work: peers.Work, options: Namespace) -> dict[str, peers.Epoch]:
-    makers = {
-        CEILING: peers.decoding_alone,
-        "DataLoader, Pillow": lambda work: peers.data_loader(work, peers.open_whole),
-        PEER: peers.data_loader,
-        "DALI alone": peers.dali_alone,
-        "Ray Data, as documented": peers.ray_data_as_documented,
-        "Ray Data, tuned": peers.ray_data_tuned,
+def large(settings: Settings) -> list[Comparison]:
+    source, work = repeated(_enlarged(settings.photos, settings.scratch), BATCHES, batch_size=4)
+    peer = "DataLoader, decoding at a quarter scale"
+    epochs = {
+        f"{CEILING}: decoding alone": ceilings.drafting(work),
+        peer: peers.data_loader_drafting(work),
+        "raydl, max_side=1024": raydl_epoch(source, work, max_side=1024),
     }
-    return {name: makers[name](work) for name in ([PEER] if options.quick else makers)}
+    return [_race("12-megapixel JPEGs", epochs, peer, settings, settings.few_rounds)]
 
 
-def _race(title: str, epochs: dict[str, peers.Epoch], options: Namespace) -> Comparison:
+def _uncached(
+    title: str,
+    rivals: dict[str, Callable[[peers.Work], peers.Epoch]],
+    settings: Settings,
+    rounds: int,
+    **kind: bool,
+) -> Comparison:
+    source, work = repeated(settings.photos, BATCHES, **kind)
+    epochs = {name: rivals[name](work) for name in ([PEER] if settings.quick else rivals)}
+    if RAY_DATA in epochs:  # Until all its workers have started, only some of them deliver.
+        for _ in epochs[RAY_DATA]():
+            pass
+    return _race(title, epochs | {"raydl": raydl_epoch(source, work)}, PEER, settings, rounds)
+
+
+def _race(
+    title: str, epochs: dict[str, peers.Epoch], peer: str, settings: Settings, rounds: int
+) -> Comparison:
     def rate(name: str) -> float:
-        return steady_rate(
-            epochs[name](), len if name == CEILING else touch, SKIPPED, options.batches
-        )
+        use = len if name.startswith(CEILING) else touch
+        return steady_rate(epochs[name](), use, SKIPPED, BURST, settings.seconds)
 
-    for name in epochs:
-        if "cached" in name:
-            rate(name)  # The first epoch fills the cache.
     contenders = {name: partial(rate, name) for name in epochs}
-    return compare(title, contenders, PEER, options.rounds, "images a second")
+    return compare(title, contenders, peer, rounds, "images a second")
 
 
 def _enlarged(photos: sources.Source, folder: Path) -> sources.ImageFolder:

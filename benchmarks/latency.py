@@ -1,26 +1,29 @@
 """Where fixed costs show: small batches, the end of an epoch, and the first batch."""
 
+import subprocess
+import sys
 import time
-from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import ray
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import raydl
 from benchmarks import image_peers as peers
 from benchmarks import images
-from benchmarks.harness import CORES, Comparison, compare, start_ray, steady_rate, whole_rate
+from benchmarks.harness import CORES, Comparison, compare, start_ray, turns
+from benchmarks.rates import duration, endless, steady_rate
+from benchmarks.settings import Settings
 from raydl import sources
 
-SMALL_BATCH = 32
+SMALL_BATCH, TABLE_ROWS = 32, 2_000_000
+IMPORTING = "import torch, in a new process"
 
 
 class _Rows:
-    """Takes an index, or a list of them."""
+    """Takes a list of indices."""
 
     def __init__(self, columns: dict[str, np.ndarray]) -> None:
         self.columns = columns
@@ -28,43 +31,48 @@ class _Rows:
     def __len__(self) -> int:
         return len(self.columns["label"])
 
-    def __getitem__(self, index: int | list[int]) -> dict[str, np.ndarray]:
-        return {name: column[index] for name, column in self.columns.items()}
+    def __getitem__(self, indices: list[int]) -> dict[str, np.ndarray]:
+        rows = np.array(indices)
+        return {name: column.take(rows, 0) for name, column in self.columns.items()}
 
 
-def small_batches(_: sources.Source, options: Namespace) -> Comparison:
-    skipped, count = 1000, 100 * options.batches
-    rows, chance = (2 * skipped + count) * SMALL_BATCH, np.random.default_rng(0)
+def small_batches(settings: Settings) -> list[Comparison]:
+    chance = np.random.default_rng(0)
     columns = {
-        "features": chance.random((rows, 32), np.float32),
-        "user": chance.integers(1 << 20, size=rows),
-        "label": chance.integers(2, size=rows),
+        "features": chance.random((TABLE_ROWS, 32), np.float32),
+        "user": chance.integers(1 << 20, size=TABLE_ROWS),
+        "label": chance.integers(2, size=TABLE_ROWS),
     }
-    data, workers = _Rows(columns), {"num_workers": 2, "persistent_workers": True}
-    plain = DataLoader(data, SMALL_BATCH, shuffle=True, **workers)
+    data, workers = _Rows(columns), {"persistent_workers": True, "prefetch_factor": 8}
     # Whole batches are indexed at once, and small arrays cross a pipe faster than tensors do.
     batches = BatchSampler(RandomSampler(data), SMALL_BATCH, drop_last=False)
-    tuned = DataLoader(data, None, sampler=batches, collate_fn=dict, prefetch_factor=8, **workers)
-    loader = raydl.Loader(sources.Table(columns), global_batch_size=SMALL_BATCH)
-    epochs = {
-        "DataLoader": lambda: plain,
-        images.PEER: lambda: ({k: torch.from_numpy(v) for k, v in b.items()} for b in tuned),
-        "raydl": lambda: loader,
+    theirs = partial(DataLoader, data, None, sampler=batches, collate_fn=dict)
+    ours = partial(raydl.Loader, sources.Table(columns), global_batch_size=SMALL_BATCH)
+    peer = f"DataLoader, {CORES} workers"
+    loaders = {
+        peer: theirs(num_workers=CORES, **workers),
+        "DataLoader, no workers": theirs(),
+        "raydl": ours(),
+        "raydl, per_shard=0": ours(readers=raydl.Readers(per_shard=0)),
     }
-    contenders = {
-        name: lambda epoch=epoch: steady_rate(epoch(), lambda b: len(b["label"]), skipped, count)
-        for name, epoch in epochs.items()
-    }
-    return compare("A table, batch 32", contenders, images.PEER, options.rounds, "rows a second")
+
+    def rate(loader: DataLoader | raydl.Loader) -> float:
+        batches = endless(loader)
+        if isinstance(loader, DataLoader):
+            batches = ({k: torch.from_numpy(v) for k, v in batch.items()} for batch in batches)
+        return steady_rate(batches, lambda batch: len(batch["label"]), 1000, 1000, settings.seconds)
+
+    contenders = {name: partial(rate, loader) for name, loader in loaders.items()}
+    return [compare("A table, batch 32", contenders, peer, settings.few_rounds, "rows a second")]
 
 
-def pause(photos: sources.Source, options: Namespace) -> Comparison:
+def pause(settings: Settings) -> list[Comparison]:
     """The training step takes a quarter longer than the tuned DataLoader needs for a batch."""
-    source, work = images.repeated(photos, 6 * CORES)
+    source, work = images.repeated(settings.photos, 6 * CORES)
     epochs = {images.PEER: peers.data_loader(work), "raydl": images.raydl_epoch(source, work)}
     for epoch in epochs.values():
         list(epoch())
-    step = 1.25 * images.BATCH_SIZE / whole_rate(epochs[images.PEER](), len)
+    step = 1.25 * duration(lambda: list(epochs[images.PEER]())) / (6 * CORES)
 
     def steps_waited(epoch: peers.Epoch) -> float:
         for _ in epoch():
@@ -77,30 +85,48 @@ def pause(photos: sources.Source, options: Namespace) -> Comparison:
         return waited / step
 
     contenders = {name: partial(steps_waited, epoch) for name, epoch in epochs.items()}
-    return compare("The pause between epochs", contenders, images.PEER, options.rounds, "steps")
+    title = "The pause between epochs"
+    return [compare(title, contenders, images.PEER, settings.few_rounds, "steps")]
 
 
-def first_batch(photos: sources.Source, options: Namespace) -> Comparison:
-    source, work = images.repeated(photos, 4 * CORES)
-
-    def seconds(build: Callable[[], peers.Epoch], runs: int) -> float:
-        ray.shutdown()
-        start_ray()
-        time.sleep(3)  # Ray's own processes finish starting.
-        for _ in range(runs):
-            started = time.perf_counter()
-            batches = iter(build()())
-            next(batches)
-            took = time.perf_counter() - started
-            list(batches)
-        return took
-
-    ray_data, ours = partial(peers.ray_data_tuned, work), partial(images.raydl_epoch, source, work)
-    contenders = {
-        "Ray Data, tuned": partial(seconds, ray_data, 1),
-        "raydl": partial(seconds, ours, 1),
-        "Ray Data, tuned, a second time": partial(seconds, ray_data, 2),
-        "raydl, a second time": partial(seconds, ours, 2),
+def first_batch(settings: Settings) -> list[Comparison]:
+    """From building a loader to its first batch: on an unused Ray, and then beside that loader."""
+    source, work = images.repeated(settings.photos, 4 * CORES)
+    builders = {
+        images.RAY_DATA: partial(peers.ray_data, work),
+        "raydl": partial(images.raydl_epoch, source, work),
     }
-    rounds = min(options.rounds, 3)
-    return compare("The first batch", contenders, "Ray Data, tuned", rounds, "seconds")
+    first: dict[str, list[float]] = {name: [] for name in builders}
+    second: dict[str, list[float]] = {name: [] for name in [IMPORTING, *builders]}
+    for name in turns(list(builders), settings.few_rounds):
+        start_ray()
+        time.sleep(2)  # Ray's own processes finish starting.
+        if name == "raydl":
+            second[IMPORTING].append(_importing_torch())
+        alive = []
+        for times in (first, second):
+            took, epoch = _first_batch(builders[name])
+            times[name].append(took)
+            alive.append(epoch)
+            time.sleep(0.5)  # Lets its prefetching finish.
+        del alive, epoch  # While their Ray still runs.
+    return [
+        Comparison("The first batch", "seconds", images.RAY_DATA, first).show(),
+        Comparison("A second loader's first batch", "seconds", IMPORTING, second).show(),
+    ]
+
+
+def _first_batch(build: Callable[[], peers.Epoch]) -> tuple[float, peers.Epoch]:
+    started = time.perf_counter()
+    epoch = build()
+    batches = iter(epoch())
+    next(batches)
+    took = time.perf_counter() - started
+    list(batches)
+    return took, epoch
+
+
+def _importing_torch() -> float:
+    """Without the interpreter's own start."""
+    code = "from time import perf_counter as now; at = now(); import torch; print(now() - at)"
+    return float(subprocess.check_output([sys.executable, "-c", code]))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.harness import Comparison, number
+from benchmarks.harness import CEILING, OURS, Comparison, number
 
 
 def draw(comparisons: list[Comparison], path: Path) -> None:
@@ -16,7 +16,7 @@ def draw(comparisons: list[Comparison], path: Path) -> None:
         longest = max(map(max, each.values.values()))
         for row, (name, own) in enumerate(each.values.items()):
             median, cost = statistics.median(own), each.cost(name)
-            colour = "#2a6fb0" if "raydl" in name else "#e3e3e3" if "ceiling" in name else "#a5a5a5"
+            colour = "#2a6fb0" if OURS in name else "#e3e3e3" if CEILING in name else "#a5a5a5"
             panel.barh(
                 row, median, 0.7, xerr=[[median - min(own)], [max(own) - median]], color=colour
             )

@@ -5,13 +5,13 @@ Each side is a process that imports its own raydl. They share one Ray, and take 
 
 import argparse
 import contextlib
-import itertools
 import logging
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -22,7 +22,8 @@ import ray
 
 import raydl
 from benchmarks import formats, images, streams, structured, tables
-from benchmarks.harness import compare, start_ray, steady_rate
+from benchmarks.harness import compare, start_ray
+from benchmarks.rates import endless, steady_rate
 from examples import next_item
 from raydl import sources
 from raydl import transforms as T
@@ -91,12 +92,10 @@ def serve(pipe: Connection) -> None:
     while name := pipe.recv():
         loader, touch, count = WORK[name](root)
         with loader:
-            batches: Iterable[Any] = itertools.chain.from_iterable(itertools.repeat(loader))
+            batches = endless(loader)
             while pipe.recv():
                 skipped = max(count // 6, images.SKIPPED)  # What was prefetched while idle.
-                pipe.send(
-                    steady_rate(itertools.islice(batches, skipped + count), touch, skipped, count)
-                )
+                pipe.send(steady_rate(batches, touch, skipped, count))
 
 
 @contextlib.contextmanager
@@ -113,6 +112,7 @@ def side(tree: Path, root: Path) -> Iterator[Connection]:
 
 
 def one_round(pipe: Connection) -> float:
+    time.sleep(0.5)  # Lets the other side's prefetching finish.
     pipe.send(True)
     return float(pipe.recv())  # Its cost would leave out the readers, which are Ray's children.
 

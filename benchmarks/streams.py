@@ -1,81 +1,110 @@
-"""Filtered Parquet against Ray Data, gzipped TFRecord against `tfrecord`, and flat memory."""
+"""Filtered Parquet against Ray Data and a plain loop, and gzipped TFRecord against `tfrecord`."""
 
 import itertools
-import tempfile
+import random
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
 import ray
 import torch
+from tfrecord.example_pb2 import Example
 from tfrecord.iterator_utils import shuffle_iterator
-from tfrecord.reader import tfrecord_loader
+from tfrecord.reader import tfrecord_iterator, tfrecord_loader
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import raydl
-from benchmarks.harness import compare, start_ray, whole_rate
-from benchmarks.tables import BATCH_SIZE, BUFFER, touch, write_rows
-from benchmarks.usage import readers_megabytes
+from benchmarks import table_peers as peers
+from benchmarks import tables
+from benchmarks.harness import CORES, Comparison, compare
+from benchmarks.rates import steady_rate
+from benchmarks.settings import Settings
 from examples import next_item
 from raydl import sources
 
-HISTORIES_A_BATCH, BATCHES = 256, 300
+KEPT = 0.7
+HISTORIES_A_BATCH, LONGEST = 256, 20
+SHUFFLED = 8 * HISTORIES_A_BATCH // CORES  # By each worker, for the same buffer as raydl's in all.
 
 
-def keep_most(rows: Any) -> Any:
-    return rows.filter(pc.field("f0") < 0.7)
+def filtered(files: list[Path], **options: Any) -> raydl.Loader:
+    def keep_most(rows: Any) -> Any:  # Local, so that readers need not import this module.
+        return rows.filter(pc.field("f0") < KEPT)
 
-
-def filtered(files: list[Path]) -> raydl.Loader:
     rows = sources.Stream(
-        files, shuffle_buffer=BUFFER, preprocess=sources.batched(keep_most), lanes=4
+        files, shuffle_buffer=peers.BUFFER, preprocess=sources.batched(keep_most), lanes=4
     )
-    return raydl.Loader(rows, global_batch_size=BATCH_SIZE)
+    return raydl.Loader(rows, global_batch_size=peers.BATCH_SIZE, **options)
 
 
-def parquet(files: list[Path]) -> None:
-    dataset = ray.data.read_parquet(list(map(str, files)), shuffle="files")
-    options = {"batch_size": BATCH_SIZE, "local_shuffle_buffer_size": BUFFER}
-    by_function = dataset.map_batches(keep_most, batch_format="pyarrow", batch_size=None)
-    with filtered(files) as loader:
-        passes = {
-            "Ray Data, map_batches": by_function.iter_torch_batches(**options),
-            "Ray Data, filter(expr)": dataset.filter(
-                expr=ray.data.expressions.col("f0") < 0.7
-            ).iter_torch_batches(**options),
-            "raydl": loader,
-        }
-        contenders = {name: lambda own=own: whole_rate(own, touch) for name, own in passes.items()}
-        for warm_up in contenders.values():
-            warm_up()
-        compare(
-            "Filtered, shuffled Parquet", contenders, "Ray Data, filter(expr)", 5, "rows a second"
+def parquet(settings: Settings) -> list[Comparison]:
+    files = tables.write_rows(settings.scratch / "rows")
+
+    def by_expression() -> ray.data.Dataset:
+        return peers.read(files).filter(expr=ray.data.expressions.col("f0") < KEPT)
+
+    def by_function() -> ray.data.Dataset:
+        return peers.read(files).map_batches(
+            lambda rows: rows.filter(pc.field("f0") < KEPT), batch_format="pyarrow", batch_size=None
         )
 
-    print("\nPeak private memory of the readers, over the same number of steps")
-    for copies in (1, 10):
-        with filtered(files * copies) as loader:
-            batches = (batch for _ in range(10 // copies) for batch in loader)
-            peak = max(readers_megabytes() for batch in batches if batch.step % 40 == 0)
-        print(f"  {copies} times the files: {peak:.0f} MB", flush=True)
+    ray_data = {
+        "Ray Data, filter(expr), sliced blocks": lambda: peers.sliced(by_expression()),
+        "Ray Data, map_batches, sliced blocks": lambda: peers.sliced(by_function()),
+    }
+    loop = partial(peers.plain_loop, keep=lambda columns: columns["f0"] < KEPT)
+    return [tables.race("Filtered, shuffled Parquet", files, ray_data, loop, filtered, settings)]
 
 
 class Histories(IterableDataset):
+    """Rows, as the package documents."""
+
     def __init__(self, files: list[Path]) -> None:
         self.files = files
         self.numbers = {item.encode(): number for number, item in enumerate(next_item.ITEMS)}
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        return shuffle_iterator(self._rows(), 4 * HISTORIES_A_BATCH)
+        return shuffle_iterator(self._rows(), SHUFFLED)
+
+    def _own_files(self) -> Iterator[str]:
+        worker = get_worker_info()
+        return itertools.cycle(map(str, self.files[worker.id :: worker.num_workers]))
 
     def _rows(self) -> Iterator[torch.Tensor]:
-        worker = get_worker_info()
-        for file in itertools.cycle(self.files[worker.id :: worker.num_workers]):
-            for row in tfrecord_loader(str(file), None, {"items": "byte"}, compression_type="gzip"):
-                if not isinstance(row["items"], bytes) and len(row["items"]) >= 3:
-                    yield torch.tensor([self.numbers[item] for item in row["items"].tolist()[-20:]])
+        for file in self._own_files():
+            for row in tfrecord_loader(file, None, {"items": "byte"}, compression_type="gzip"):
+                if not isinstance(items := row["items"], bytes) and len(items) >= 3:
+                    yield torch.tensor([self.numbers[item] for item in items.tolist()[-LONGEST:]])
+
+
+class BatchedHistories(Histories):
+    """Whole batches, with no array for a row. Small arrays cross a pipe faster than tensors do."""
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        rows = self._lists()
+        while True:
+            window = list(itertools.islice(rows, max(SHUFFLED, HISTORIES_A_BATCH)))
+            random.shuffle(window)
+            for start in range(0, len(window), HISTORIES_A_BATCH):
+                yield self._padded(window[start : start + HISTORIES_A_BATCH])
+
+    def _lists(self) -> Iterator[list[bytes]]:
+        for file in self._own_files():
+            for record in tfrecord_iterator(file, compression_type="gzip"):
+                items = Example.FromString(record).features.feature["items"].bytes_list.value
+                if len(items) >= 3:
+                    yield items[-LONGEST:]
+
+    def _padded(self, rows: list[list[bytes]]) -> dict[str, np.ndarray]:
+        lengths = np.fromiter(map(len, rows), np.int64)
+        mask = np.arange(lengths.max(), 0, -1) <= lengths[:, None]
+        items, names = np.zeros(mask.shape, np.int64), itertools.chain.from_iterable(rows)
+        items[mask] = np.fromiter(map(self.numbers.__getitem__, names), np.int64)
+        return {"items": items, "items_mask": mask}
 
 
 def pad(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -83,26 +112,21 @@ def pad(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
     return {"items": items.clamp(min=0), "items_mask": items >= 0}
 
 
-def tfrecords(folder: Path) -> None:
-    next_item.write_histories(folder, files=16, histories=5000)
-    theirs = DataLoader(
-        Histories(sorted(folder.iterdir())), HISTORIES_A_BATCH, num_workers=2, collate_fn=pad
-    )
-    with next_item.make_loader(folder, HISTORIES_A_BATCH) as ours:
-        endless = {"tfrecord, 2 DataLoader workers": iter(theirs), "raydl": iter(ours)}
+def tfrecords(settings: Settings) -> list[Comparison]:
+    folder = next_item.write_histories(settings.scratch, files=16, histories=5000)
+    files, workers = sorted(folder.iterdir()), {"num_workers": CORES, "persistent_workers": True}
+    plain = DataLoader(Histories(files), HISTORIES_A_BATCH, collate_fn=pad, **workers)
+    tuned = DataLoader(BatchedHistories(files), None, collate_fn=dict, prefetch_factor=8, **workers)
+    ours, peer = next_item.make_loader(folder, HISTORIES_A_BATCH), "tfrecord in a DataLoader"
+    passes = {
+        peer: lambda: plain,
+        f"{peer}, tuned": lambda: ({k: torch.from_numpy(v) for k, v in b.items()} for b in tuned),
+        "raydl": lambda: ours,
+    }
 
-        def rate(batches: Iterator[Any]) -> float:
-            list(itertools.islice(batches, 40))  # Whatever was prefetched while idle.
-            return whole_rate(itertools.islice(batches, BATCHES), lambda batch: len(batch["items"]))
+    def rate(name: str) -> float:
+        return steady_rate(passes[name](), lambda b: len(b["items"]), 40, 40, settings.seconds)
 
-        contenders = {name: lambda own=own: rate(own) for name, own in endless.items()}
-        compare(
-            "Gzipped TFRecord ID sequences", contenders, next(iter(endless)), 5, "rows a second"
-        )
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        start_ray()
-        parquet(write_rows(Path(scratch, "rows")))
-        tfrecords(Path(scratch, "histories"))
+    contenders = {name: partial(rate, name) for name in passes}
+    title = "Gzipped TFRecord ID sequences"
+    return [compare(title, contenders, peer, settings.few_rounds, "rows a second")]

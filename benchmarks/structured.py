@@ -1,9 +1,7 @@
 """`collate.Images` against `default_collate`, and six cameras against a tuned DataLoader."""
 
-import argparse
 import io
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,29 +14,38 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 import raydl
-from benchmarks.harness import CORES, compare, start_ray, steady_rate, whole_rate
-from benchmarks.image_peers import MEAN, STD
-from benchmarks.images import SKIPPED, photos_in
+from benchmarks.harness import CORES, Comparison, compare
+from benchmarks.images import BURST, PEER, SKIPPED
+from benchmarks.normalizing import MEAN, STD, Normalizer, one_thread
+from benchmarks.rates import repeated_rate, steady_rate
+from benchmarks.settings import Settings
 from raydl import collate
 from raydl import transforms as T
 
-CAMERAS, BATCH_SIZE, BATCHES = 6, 4, 40
+CAMERAS, BATCH_SIZE, BATCHES = 6, 4, 200 * CORES
 STORED, WANTED = (900, 1600), (256, 704)
 CROP = {"scale": (0.4, 0.64), "ratio": (2.6, 2.9)}
 
 
-def collation() -> None:
+def races(settings: Settings) -> list[Comparison]:
+    return [collation(settings), six_cameras(settings)]
+
+
+def collation(settings: Settings) -> Comparison:
     images = [torch.rand(3, 224, 224) for _ in range(64)]
+    collators = {
+        "default_collate": default_collate,
+        "torch.stack into reused memory": partial(torch.stack, out=torch.stack(images)),
+        "raydl, Images()": collate.Images(),
+        "raydl, Images(buffers=0)": collate.Images(buffers=0),
+    }
 
     def rate(collator: Callable[[list], torch.Tensor]) -> float:
-        return whole_rate((collator(images) for _ in range(40)), len)
+        return repeated_rate(lambda: len(collator(images)), settings.seconds)
 
-    contenders = {
-        "default_collate": partial(rate, default_collate),
-        "Images()": partial(rate, collate.Images()),
-        "Images(buffers=0)": partial(rate, collate.Images(buffers=0)),
-    }
-    compare("Collating 64x3x224x224 float32", contenders, "default_collate", 7, "images a second")
+    contenders = {name: partial(rate, collator) for name, collator in collators.items()}
+    title = "Collating 64x3x224x224 float32"
+    return compare(title, contenders, "default_collate", settings.few_rounds, "images a second")
 
 
 class Frames:
@@ -46,7 +53,7 @@ class Frames:
         self.jpegs = jpegs
 
     def __len__(self) -> int:
-        return (BATCHES + 2 * SKIPPED) * BATCH_SIZE
+        return BATCHES * BATCH_SIZE
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         chance = np.random.default_rng(index)
@@ -81,9 +88,7 @@ class TransformedFrames(Frames):
             if flip:
                 image, boxes = F.horizontal_flip(image), F.horizontal_flip(boxes)
             boxes, kept = F.sanitize_bounding_boxes(boxes)
-            cam["image"] = F.normalize(
-                F.to_dtype(image, torch.float32, scale=True), MEAN, STD, True
-            )
+            cam["image"] = image
             cam["boxes"], cam["labels"] = boxes.data, torch.from_numpy(cam["labels"])[kept]
             cam["K"] = matrix @ torch.from_numpy(cam["K"])
         return sample
@@ -116,29 +121,29 @@ def make_loader(jpegs: list[bytes]) -> raydl.Loader:
     )
 
 
-def six_cameras(jpegs: list[bytes]) -> None:
+def six_cameras(settings: Settings) -> Comparison:
+    photos = settings.photos
+    jpegs = [enlarged(photos[n * len(photos) // 48]["image"]) for n in range(48)]
     workers = {"num_workers": CORES, "persistent_workers": True, "collate_fn": collate_with_lists}
     theirs = DataLoader(TransformedFrames(jpegs), BATCH_SIZE, shuffle=True, **workers)
-    ours = make_loader(jpegs)
-    loaders = {"DataLoader, tuned": theirs, "raydl": ours}
-    contenders = {k: partial(steady_rate, v, touch, SKIPPED, BATCHES) for k, v in loaders.items()}
-    compare(
-        "Six 1600x900 cameras to 704x256", contenders, "DataLoader, tuned", 5, "samples a second"
-    )
+    ours, normalizers = make_loader(jpegs), [Normalizer() for _ in range(CAMERAS)]
+
+    def normalized() -> Iterator[dict[str, Any]]:
+        with one_thread():
+            for batch in theirs:
+                for cam, normalize in zip(batch["cams"], normalizers, strict=True):
+                    cam["image"] = normalize(cam["image"])
+                yield batch
+
+    contenders = {
+        PEER: lambda: steady_rate(normalized(), touch, SKIPPED, BURST, settings.seconds),
+        "raydl": lambda: steady_rate(ours, touch, SKIPPED, BURST, settings.seconds),
+    }
+    title = "Six 1600x900 cameras to 704x256"
+    return compare(title, contenders, PEER, settings.few_rounds, "samples a second")
 
 
 def enlarged(data: bytes) -> bytes:
     file = io.BytesIO()
     Image.open(io.BytesIO(data)).convert("RGB").resize(STORED[::-1]).save(file, "JPEG", quality=90)
     return file.getvalue()
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="an image folder; by default, JPEGs are drawn")
-    with tempfile.TemporaryDirectory() as scratch:
-        photos = photos_in(parser.parse_args().data, scratch)
-        frames = [enlarged(photos[n * len(photos) // 48]["image"]) for n in range(48)]
-    collation()
-    start_ray()
-    six_cameras(frames)

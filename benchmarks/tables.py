@@ -1,23 +1,26 @@
-"""Shuffled Parquet against Ray Data: speed, bytes read, and memory at ten times the rows."""
+"""Shuffled Parquet: speed against Ray Data and a plain loop, and the bytes that are read."""
 
-import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import ray
-import torch
 
 import raydl
+from benchmarks import table_peers as peers
 from benchmarks.counting import CountingFileSystem
-from benchmarks.harness import compare, start_ray, whole_rate
-from benchmarks.usage import readers_megabytes
+from benchmarks.harness import CORES, Comparison, compare
+from benchmarks.rates import endless, steady_rate
+from benchmarks.settings import Settings
+from benchmarks.table_peers import BATCH_SIZE, BUFFER, Batch
 from raydl import samplers, sources
 
-ROWS, BATCH_SIZE, BUFFER = 2_000_000, 4096, 250_000
-FILES, GROUPS_A_FILE = 16, 4
+ROWS, FILES, GROUPS_A_FILE = 2_000_000, 16, 4
+BURST = 2 * BUFFER // BATCH_SIZE  # Batches that may arrive together.
+LOOP = "A pyarrow and NumPy loop in one process"
 
 
 def write_rows(folder: Path) -> list[Path]:
@@ -30,7 +33,7 @@ def write_rows(folder: Path) -> list[Path]:
     return sorted(folder.iterdir())
 
 
-def touch(batch: dict[str, torch.Tensor]) -> int:
+def touch(batch: Batch) -> int:
     assert len(batch) == 18
     for column in batch.values():
         column.numpy()[::512].sum()
@@ -42,49 +45,64 @@ def make_loader(source: sources.Source, **options: Any) -> raydl.Loader:
     return raydl.Loader(source, global_batch_size=BATCH_SIZE, sampler=sampler, **options)
 
 
-def speed(files: list[Path]) -> None:
-    dataset = ray.data.read_parquet(list(map(str, files)), shuffle="files")
-    batches = dataset.iter_torch_batches(batch_size=BATCH_SIZE, local_shuffle_buffer_size=BUFFER)
-    with make_loader(sources.Parquet(files)) as loader:
-        contenders = {
-            "Ray Data": lambda: whole_rate(batches, touch),
-            # Two epochs, so that what was prefetched while idle counts for even less.
-            "raydl": lambda: whole_rate((b for _ in range(2) for b in loader), touch),
-        }
-        for warm_up in contenders.values():
-            warm_up()
-        compare("Shuffled Parquet", contenders, "Ray Data", 5, "rows a second")
+def shuffled(settings: Settings) -> list[Comparison]:
+    files = write_rows(settings.scratch / "rows")
+    ray_data = {
+        "Ray Data, shuffle_batches, sliced blocks": lambda: peers.sliced(peers.read(files)),
+        "Ray Data, shuffle_batches": lambda: peers.rebatched(peers.read(files)),
+        "Ray Data, local_shuffle_buffer_size": lambda: peers.shuffled_locally(peers.read(files)),
+    }
+
+    def ours(copies: list[Path], **options: Any) -> raydl.Loader:
+        return make_loader(sources.Parquet(copies), **options)
+
+    return [race("Shuffled Parquet", files, ray_data, peers.plain_loop, ours, settings)]
 
 
-def bytes_read(files: list[Path], log: Path, epochs: int = 4) -> None:
+def race(
+    title: str,
+    files: list[Path],
+    ray_data: dict[str, Callable[[], Iterable[Batch]]],
+    loop: Callable[[list[Path]], Iterable[Batch]],
+    make: Callable[..., raydl.Loader],
+    settings: Settings,
+) -> Comparison:
+    """Every round builds each contender anew, so that their start-ups compare too."""
+
+    def ours(**options: Any) -> Iterator[Batch]:
+        with make(files * 8 * CORES, **options) as loader:  # An epoch outlasts the round.
+            yield from endless(loader)
+
+    def rate(batches: Callable[[], Iterable[Batch]]) -> float:
+        def built() -> Iterator[Batch]:
+            yield from batches()
+
+        return steady_rate(built(), touch, BURST, BURST, 1.5 * settings.seconds)
+
+    passes = ray_data | {
+        LOOP: partial(loop, files),
+        "raydl": ours,
+        "raydl, per_shard=0": partial(ours, readers=raydl.Readers(per_shard=0)),
+    }
+    contenders = {name: partial(rate, batches) for name, batches in passes.items()}
+    next(iter(contenders.values()))()  # Starts Ray Data's workers.
+    result = compare(title, contenders, LOOP, settings.few_rounds, "rows a second")
+    best = max(ray_data, key=result.ratio)
+    print(f"  => raydl: {result.ratio('raydl', best):.2f}x the fastest Ray Data ({best})")
+    return result
+
+
+def bytes_read(settings: Settings, epochs: int = 4) -> None:
+    files, log = write_rows(settings.scratch / "rows"), settings.scratch / "log"
     stored = sum(file.stat().st_size for file in files)
     source = sources.Parquet(files, filesystem=CountingFileSystem(log))
     print(f"\nBytes read an epoch ÷ bytes stored, over {epochs} epochs and the prefetch past them")
-    for ranks in (1, 2, 4):
-        for readers in (1, 2):
-            log.write_text("")
-            with make_loader(source, readers=raydl.Readers(per_shard=readers)) as loader:
-                shards = loader.streaming_split(ranks)
-                for _ in range(epochs):
-                    for _step in zip(*shards, strict=True):
-                        pass
-            ratio = sum(map(int, log.read_text().split())) / epochs / stored
-            print(f"  {ranks} ranks, {readers} readers each: {ratio:.2f}", flush=True)
-
-
-def memory(files: list[Path]) -> None:
-    print("\nPeak private memory of the readers, over the same number of steps")
-    for copies in (1, 10):
-        with make_loader(sources.Parquet(files * copies)) as loader:
-            batches = (batch for _ in range(10 // copies) for batch in loader)
-            peak = max(readers_megabytes() for batch in batches if batch.step % 40 == 0)
-        print(f"  {copies * ROWS:,} rows: {peak:.0f} MB", flush=True)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        paths = write_rows(Path(scratch, "rows"))
-        start_ray()
-        speed(paths)
-        bytes_read(paths, Path(scratch, "log"))
-        memory(paths)
+    for ranks, readers in [(1, 2), (2, 1), (4, 2)]:
+        log.write_text("")
+        with make_loader(source, readers=raydl.Readers(per_shard=readers)) as loader:
+            shards = loader.streaming_split(ranks)
+            for _ in range(epochs):
+                for _step in zip(*shards, strict=True):
+                    pass
+        ratio = sum(map(int, log.read_text().split())) / epochs / stored
+        print(f"  {ranks} ranks, {readers} readers each: {ratio:.2f}", flush=True)

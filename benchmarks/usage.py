@@ -39,12 +39,24 @@ class Meter:
 
 def private_megabytes(pid: int | str) -> float:
     """Memory that is the process's own: neither shared libraries nor shared memory."""
-    with open(f"/proc/{pid}/status") as lines:
-        return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1000
+    return _status_megabytes(pid, "RssAnon")
+
+
+def resident_megabytes(pid: int | str) -> float:
+    return _status_megabytes(pid, "VmRSS")
+
+
+def reader_pids() -> list[int]:
+    return actor_pids("ReaderShell")
 
 
 def readers_megabytes() -> float:
-    return sum(map(private_megabytes, actor_pids("ReaderShell")))
+    return sum(map(private_megabytes, reader_pids()))
+
+
+def _status_megabytes(pid: int | str, field: str) -> float:
+    with open(f"/proc/{pid}/status") as lines:
+        return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
 def _cpu_seconds() -> dict[psutil.Process, float]:
