@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
@@ -119,6 +120,7 @@ def run(options: argparse.Namespace, scratch: str) -> list[str]:
 
 def main() -> None:
     options = parse()
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Ray Data's.
     options.log.parent.mkdir(parents=True, exist_ok=True)
     with (
         options.log.open("w") as log,

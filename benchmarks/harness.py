@@ -53,7 +53,7 @@ class Comparison:
     def _row(self, name: str) -> str:
         own = self.values[name]
         spread = f"({number(min(own))} to {number(max(own))})"
-        row = f"  {name:44}{number(statistics.median(own)):>11} {spread:27}{self.ratio(name):5.2f}x"
+        row = f"  {name:48}{number(statistics.median(own)):>11} {spread:27}{self.ratio(name):5.2f}x"
         if cost := self.cost(name):
             first, *later = (rate.start_up for rate in own if isinstance(rate, Rate))
             row += f"{number(cost.microseconds):>8} µs of CPU each{cost.megabytes:7,.0f} MB"
@@ -69,11 +69,13 @@ def number(value: float) -> str:
 def start_ray(**options: Any) -> None:
     """A new one, in place of any that is running."""
     ray.shutdown()
-    # Ray Data would start 8 actors for every pass over Parquet, only to read footers.
-    os.environ["RAY_DATA_PARQUET_FOOTER_NUM_ACTORS"] = "1"
+    # Ray would end idle workers within a second, and Ray Data would import torch again.
+    options["_system_config"] = {"idle_worker_killing_time_threshold_ms": 600_000}
     ray.init(include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False, **options)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
+    # The newer Parquet reader is no faster, and starts actors for every pass to read footers.
+    context.use_datasource_v2 = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 

@@ -15,9 +15,10 @@ from torchvision.transforms import v2
 
 from benchmarks.harness import CORES
 from benchmarks.normalizing import MEAN, STD, Normalizer, one_thread
-from benchmarks.rates import to_the_end
+from benchmarks.ray_data import to_the_end
 
 SIDE = 224
+TASKS_A_CORE = 2  # For Ray Data. With one, a core idles while its next task is scheduled.
 Epoch = Callable[[], Iterable[torch.Tensor]]
 
 
@@ -119,8 +120,10 @@ def dali_alone(work: Work) -> Epoch:
     return epoch
 
 
-def ray_data(work: Work) -> Epoch:
-    dataset = ray_dataset(work.first(24 * CORES))  # Short, since every pass is finished.
+def ray_data(work: Work, tasks_a_core: int = TASKS_A_CORE) -> Epoch:
+    dataset = ray_dataset(
+        work.first(24 * CORES), tasks_a_core
+    )  # Short, since every pass is finished.
 
     def batches() -> Iterator[torch.Tensor]:
         # A block is a batch, so the consumer copies nothing.
@@ -130,7 +133,7 @@ def ray_data(work: Work) -> Epoch:
     return work.epoch(batches)
 
 
-def ray_dataset(work: Work) -> ray.data.Dataset:
+def ray_dataset(work: Work, tasks_a_core: int = TASKS_A_CORE) -> ray.data.Dataset:
     """Only paths are shuffled, and no full-size image passes through Arrow."""
     transform = work.transform()
 
@@ -141,5 +144,4 @@ def ray_dataset(work: Work) -> ray.data.Dataset:
     order = np.random.default_rng(0).permutation(len(work.paths))
     rows = [{"path": work.paths[index], "label": work.labels[index]} for index in order]
     dataset = ray.data.from_items(rows, override_num_blocks=len(rows) // work.batch_size)
-    # Two tasks a core, or a core would idle while the next one is scheduled.
-    return dataset.map_batches(load, batch_size=None, num_cpus=0.5)
+    return dataset.map_batches(load, batch_size=None, num_cpus=1 / tasks_a_core)

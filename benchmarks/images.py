@@ -17,6 +17,7 @@ from benchmarks import image_peers as peers
 from benchmarks.harness import CEILING, CORES, Comparison, compare
 from benchmarks.normalizing import MEAN, STD
 from benchmarks.rates import steady_rate
+from benchmarks.ray_data import warm_workers
 from benchmarks.settings import Settings
 from examples.shapes import draw_folder
 from raydl import sources
@@ -140,16 +141,16 @@ def _uncached(
 ) -> Comparison:
     source, work = repeated(settings.photos, BATCHES, **kind)
     epochs = {name: rivals[name](work) for name in ([PEER] if settings.quick else rivals)}
-    if RAY_DATA in epochs:  # Until all its workers have started, only some of them deliver.
-        for _ in epochs[RAY_DATA]():
-            pass
-    return _race(title, epochs | {"raydl": raydl_epoch(source, work)}, PEER, settings, rounds)
+    # raydl goes first, or its readers would take over Ray Data's warm workers.
+    return _race(title, {"raydl": raydl_epoch(source, work)} | epochs, PEER, settings, rounds)
 
 
 def _race(
     title: str, epochs: dict[str, peers.Epoch], peer: str, settings: Settings, rounds: int
 ) -> Comparison:
     def rate(name: str) -> float:
+        if name == RAY_DATA:
+            warm_workers(peers.TASKS_A_CORE * CORES, ["ray.data", "torchvision"])
         use = len if name.startswith(CEILING) else touch
         return steady_rate(epochs[name](), use, SKIPPED, BURST, settings.seconds)
 

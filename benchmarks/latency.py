@@ -93,7 +93,8 @@ def first_batch(settings: Settings) -> list[Comparison]:
     """From building a loader to its first batch: on an unused Ray, and then beside that loader."""
     source, work = images.repeated(settings.photos, 4 * CORES)
     builders = {
-        images.RAY_DATA: partial(peers.ray_data, work),
+        # Fewer workers, to import torch sooner.
+        images.RAY_DATA: partial(peers.ray_data, work, tasks_a_core=1),
         "raydl": partial(images.raydl_epoch, source, work),
     }
     first: dict[str, list[float]] = {name: [] for name in builders}

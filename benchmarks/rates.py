@@ -57,17 +57,6 @@ def endless(epochs: Iterable[Any]) -> Iterator[Any]:
     return itertools.chain.from_iterable(itertools.repeat(epochs))
 
 
-def to_the_end(batches: Iterable[Any]) -> Iterator[Any]:
-    """Finishes the pass when closed. Ray Data would cancel its tasks, and lose warm workers."""
-    source = iter(batches)
-    try:
-        for batch in source:  # noqa: UP028, as `yield from` would close the source.
-            yield batch
-    finally:
-        for _ in source:
-            pass
-
-
 def _consume(source: Iterator[Any], touch: Touch, count: int, seconds: float) -> int:
     samples, deadline = 0, time.perf_counter() + seconds
     while more := sum(map(touch, itertools.islice(source, count))):

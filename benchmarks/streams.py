@@ -43,18 +43,12 @@ def filtered(files: list[Path], **options: Any) -> raydl.Loader:
 
 def parquet(settings: Settings) -> list[Comparison]:
     files = tables.write_rows(settings.scratch / "rows")
-
-    def by_expression() -> ray.data.Dataset:
-        return peers.read(files).filter(expr=ray.data.expressions.col("f0") < KEPT)
-
-    def by_function() -> ray.data.Dataset:
-        return peers.read(files).map_batches(
-            lambda rows: rows.filter(pc.field("f0") < KEPT), batch_format="pyarrow", batch_size=None
-        )
-
+    keep = ray.data.expressions.col("f0") < KEPT  # `map_batches` takes more CPU time.
     ray_data = {
-        "Ray Data, filter(expr), sliced blocks": lambda: peers.sliced(by_expression()),
-        "Ray Data, map_batches, sliced blocks": lambda: peers.sliced(by_function()),
+        f"Ray Data, filter(expr), sliced, num_cpus={1 / tasks:g}": partial(
+            peers.sliced, files, tasks, keep, KEPT
+        )
+        for tasks in (1, 2)
     }
     loop = partial(peers.plain_loop, keep=lambda columns: columns["f0"] < KEPT)
     return [tables.race("Filtered, shuffled Parquet", files, ray_data, loop, filtered, settings)]

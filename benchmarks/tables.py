@@ -1,7 +1,7 @@
 """Shuffled Parquet: speed against Ray Data and a plain loop, and the bytes that are read."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from benchmarks import table_peers as peers
 from benchmarks.counting import CountingFileSystem
 from benchmarks.harness import CORES, Comparison, compare
 from benchmarks.rates import endless, steady_rate
+from benchmarks.ray_data import warm_workers
 from benchmarks.settings import Settings
 from benchmarks.table_peers import BATCH_SIZE, BUFFER, Batch
 from raydl import samplers, sources
@@ -48,9 +49,10 @@ def make_loader(source: sources.Source, **options: Any) -> raydl.Loader:
 def shuffled(settings: Settings) -> list[Comparison]:
     files = write_rows(settings.scratch / "rows")
     ray_data = {
-        "Ray Data, shuffle_batches, sliced blocks": lambda: peers.sliced(peers.read(files)),
-        "Ray Data, shuffle_batches": lambda: peers.rebatched(peers.read(files)),
-        "Ray Data, local_shuffle_buffer_size": lambda: peers.shuffled_locally(peers.read(files)),
+        "Ray Data, shuffle_batches, sliced": partial(peers.sliced, files, 1),
+        "Ray Data, shuffle_batches, sliced, num_cpus=0.5": partial(peers.sliced, files, 2),
+        "Ray Data, shuffle_batches": partial(peers.rebatched, files),
+        "Ray Data, local_shuffle_buffer_size": partial(peers.shuffled_locally, files),
     }
 
     def ours(copies: list[Path], **options: Any) -> raydl.Loader:
@@ -67,25 +69,22 @@ def race(
     make: Callable[..., raydl.Loader],
     settings: Settings,
 ) -> Comparison:
-    """Every round builds each contender anew, so that their start-ups compare too."""
+    @cache
+    def loader(per_shard: int | None) -> raydl.Loader:  # Built late, to count as start-up.
+        return make(files * 8 * CORES, readers=raydl.Readers(per_shard=per_shard))
 
-    def ours(**options: Any) -> Iterator[Batch]:
-        with make(files * 8 * CORES, **options) as loader:  # An epoch outlasts the round.
-            yield from endless(loader)
+    def ours(per_shard: int | None) -> Iterator[Batch]:
+        yield from endless(loader(per_shard))
 
-    def rate(batches: Callable[[], Iterable[Batch]]) -> float:
-        def built() -> Iterator[Batch]:
-            yield from batches()
+    def rate(name: str) -> float:
+        if name in ray_data:
+            warm_workers(2 * CORES, ["ray.data", "pyarrow.dataset", "pandas"])
+        return steady_rate(passes[name](), touch, BURST, BURST, 1.5 * settings.seconds)
 
-        return steady_rate(built(), touch, BURST, BURST, 1.5 * settings.seconds)
-
-    passes = ray_data | {
-        LOOP: partial(loop, files),
-        "raydl": ours,
-        "raydl, per_shard=0": partial(ours, readers=raydl.Readers(per_shard=0)),
-    }
-    contenders = {name: partial(rate, batches) for name, batches in passes.items()}
-    next(iter(contenders.values()))()  # Starts Ray Data's workers.
+    # raydl goes first, or its readers would take over Ray Data's warm workers.
+    passes = {"raydl": partial(ours, None), "raydl, per_shard=0": partial(ours, 0)}
+    passes |= {LOOP: partial(loop, files), **ray_data}
+    contenders = {name: partial(rate, name) for name in passes}
     result = compare(title, contenders, LOOP, settings.few_rounds, "rows a second")
     best = max(ray_data, key=result.ratio)
     print(f"  => raydl: {result.ratio('raydl', best):.2f}x the fastest Ray Data ({best})")

@@ -14,7 +14,8 @@ import raydl
 from benchmarks import image_peers as peers
 from benchmarks import images
 from benchmarks.harness import CORES, Comparison, turns
-from benchmarks.rates import steady_rate, to_the_end
+from benchmarks.rates import steady_rate
+from benchmarks.ray_data import to_the_end
 from benchmarks.settings import Settings
 
 PEER, WORKERS = images.RAY_DATA, 2
@@ -53,7 +54,8 @@ def two_workers(settings: Settings) -> list[Comparison]:
     source, work = images.repeated(settings.photos, batches["raydl"])
     batch_size, result = WORKERS * images.BATCH_SIZE, settings.scratch / "rates.json"
     loader = raydl.Loader(source, global_batch_size=batch_size, transform=images.augmentation())
-    order = turns([PEER, "raydl"], settings.few_rounds + 1)
+    # raydl goes first, or its readers would take over Ray Data's warm workers.
+    order = turns(["raydl", PEER], settings.few_rounds + 1)
     ray.train.torch.TorchTrainer(
         train,
         train_loop_config={"turns": order, "result": str(result)},
