@@ -25,6 +25,7 @@ def warm_workers(count: int, modules: list[str]) -> None:
         while len(os.listdir(folder)) < count and time.monotonic() < deadline:
             time.sleep(0.02)
 
+    ray.data.range(1).take_all()  # Starts its helper actors, which would take idle workers.
     with tempfile.TemporaryDirectory() as folder:
         ray.get([meet.remote(folder) for _ in range(count)])
 
