@@ -1,23 +1,27 @@
-"""Shuffled Parquet against Ray Data: speed, bytes read, and memory at ten times the rows."""
+"""Shuffled Parquet: speed against Ray Data and a plain loop, and the bytes that are read."""
 
-import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import ray
-import torch
 
 import raydl
+from benchmarks import table_peers as peers
 from benchmarks.counting import CountingFileSystem
-from benchmarks.harness import compare, start_ray, whole_rate
-from benchmarks.usage import readers_megabytes
+from benchmarks.harness import CORES, Comparison, compare
+from benchmarks.rates import endless, steady_rate
+from benchmarks.ray_data import warm_workers
+from benchmarks.settings import Settings
+from benchmarks.table_peers import BATCH_SIZE, BUFFER, Batch
 from raydl import samplers, sources
 
-ROWS, BATCH_SIZE, BUFFER = 2_000_000, 4096, 250_000
-FILES, GROUPS_A_FILE = 16, 4
+ROWS, FILES, GROUPS_A_FILE = 2_000_000, 16, 4
+BURST = 2 * BUFFER // BATCH_SIZE  # Batches that may arrive together.
+LOOP = "A pyarrow and NumPy loop in one process"
 
 
 def write_rows(folder: Path) -> list[Path]:
@@ -30,7 +34,7 @@ def write_rows(folder: Path) -> list[Path]:
     return sorted(folder.iterdir())
 
 
-def touch(batch: dict[str, torch.Tensor]) -> int:
+def touch(batch: Batch) -> int:
     assert len(batch) == 18
     for column in batch.values():
         column.numpy()[::512].sum()
@@ -42,49 +46,62 @@ def make_loader(source: sources.Source, **options: Any) -> raydl.Loader:
     return raydl.Loader(source, global_batch_size=BATCH_SIZE, sampler=sampler, **options)
 
 
-def speed(files: list[Path]) -> None:
-    dataset = ray.data.read_parquet(list(map(str, files)), shuffle="files")
-    batches = dataset.iter_torch_batches(batch_size=BATCH_SIZE, local_shuffle_buffer_size=BUFFER)
-    with make_loader(sources.Parquet(files)) as loader:
-        contenders = {
-            "Ray Data": lambda: whole_rate(batches, touch),
-            # Two epochs, so that what was prefetched while idle counts for even less.
-            "raydl": lambda: whole_rate((b for _ in range(2) for b in loader), touch),
-        }
-        for warm_up in contenders.values():
-            warm_up()
-        compare("Shuffled Parquet", contenders, "Ray Data", 5, "rows a second")
+def shuffled(settings: Settings) -> list[Comparison]:
+    files = write_rows(settings.scratch / "rows")
+    ray_data = {
+        "Ray Data, shuffle_batches, sliced": partial(peers.sliced, files, 1),
+        "Ray Data, shuffle_batches, sliced, num_cpus=0.5": partial(peers.sliced, files, 2),
+        "Ray Data, shuffle_batches": partial(peers.rebatched, files),
+        "Ray Data, local_shuffle_buffer_size": partial(peers.shuffled_locally, files),
+    }
+
+    def ours(copies: list[Path], **options: Any) -> raydl.Loader:
+        return make_loader(sources.Parquet(copies), **options)
+
+    return [race("Shuffled Parquet", files, ray_data, peers.plain_loop, ours, settings)]
 
 
-def bytes_read(files: list[Path], log: Path, epochs: int = 4) -> None:
+def race(
+    title: str,
+    files: list[Path],
+    ray_data: dict[str, Callable[[], Iterable[Batch]]],
+    loop: Callable[[list[Path]], Iterable[Batch]],
+    make: Callable[..., raydl.Loader],
+    settings: Settings,
+) -> Comparison:
+    @cache
+    def loader(per_shard: int | None) -> raydl.Loader:  # Built late, to count as start-up.
+        return make(files * 8 * CORES, readers=raydl.Readers(per_shard=per_shard))
+
+    def ours(per_shard: int | None) -> Iterator[Batch]:
+        yield from endless(loader(per_shard))
+
+    def rate(name: str) -> float:
+        if name in ray_data:
+            warm_workers(2 * CORES, ["ray.data", "pyarrow.dataset", "pandas"])
+        return steady_rate(passes[name](), touch, BURST, BURST, 1.5 * settings.seconds)
+
+    # raydl goes first, or its readers would take over Ray Data's warm workers.
+    passes = {"raydl": partial(ours, None), "raydl, per_shard=0": partial(ours, 0)}
+    passes |= {LOOP: partial(loop, files), **ray_data}
+    contenders = {name: partial(rate, name) for name in passes}
+    result = compare(title, contenders, LOOP, settings.few_rounds, "rows a second")
+    best = max(ray_data, key=result.ratio)
+    print(f"  => raydl: {result.ratio('raydl', best):.2f}x the fastest Ray Data ({best})")
+    return result
+
+
+def bytes_read(settings: Settings, epochs: int = 4) -> None:
+    files, log = write_rows(settings.scratch / "rows"), settings.scratch / "log"
     stored = sum(file.stat().st_size for file in files)
     source = sources.Parquet(files, filesystem=CountingFileSystem(log))
     print(f"\nBytes read an epoch ÷ bytes stored, over {epochs} epochs and the prefetch past them")
-    for ranks in (1, 2, 4):
-        for readers in (1, 2):
-            log.write_text("")
-            with make_loader(source, readers=raydl.Readers(per_shard=readers)) as loader:
-                shards = loader.streaming_split(ranks)
-                for _ in range(epochs):
-                    for _step in zip(*shards, strict=True):
-                        pass
-            ratio = sum(map(int, log.read_text().split())) / epochs / stored
-            print(f"  {ranks} ranks, {readers} readers each: {ratio:.2f}", flush=True)
-
-
-def memory(files: list[Path]) -> None:
-    print("\nPeak private memory of the readers, over the same number of steps")
-    for copies in (1, 10):
-        with make_loader(sources.Parquet(files * copies)) as loader:
-            batches = (batch for _ in range(10 // copies) for batch in loader)
-            peak = max(readers_megabytes() for batch in batches if batch.step % 40 == 0)
-        print(f"  {copies * ROWS:,} rows: {peak:.0f} MB", flush=True)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        paths = write_rows(Path(scratch, "rows"))
-        start_ray()
-        speed(paths)
-        bytes_read(paths, Path(scratch, "log"))
-        memory(paths)
+    for ranks, readers in [(1, 2), (2, 1), (4, 2)]:
+        log.write_text("")
+        with make_loader(source, readers=raydl.Readers(per_shard=readers)) as loader:
+            shards = loader.streaming_split(ranks)
+            for _ in range(epochs):
+                for _step in zip(*shards, strict=True):
+                    pass
+        ratio = sum(map(int, log.read_text().split())) / epochs / stored
+        print(f"  {ranks} ranks, {readers} readers each: {ratio:.2f}", flush=True)
