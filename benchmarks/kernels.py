@@ -73,7 +73,6 @@ def _resized_pixels(paths: list[str]) -> list[list[Picture]]:
 
 def _race(title: str, peer: str, batches: list[list[Picture]], settings: Settings) -> Comparison:
     from raydl.imaging.backends.native import NativeBackend
-
     from raydl.imaging.backends.reference import ReferenceBackend
 
     def render_all(backend: Backend) -> int:

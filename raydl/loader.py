@@ -117,6 +117,7 @@ class Loader(TrainDataset):
         ceiling = max_error_rate if on_error == "replace" else None
         self._pipeline = Pipeline(order, Chain(transform), collation_of(collate), meta, ceiling)
         self._pipeline.check()
+        order.group = self._pipeline.chain.group
         if self._readers.cache and not self._pipeline.chain.decodes:
             warn("The cache holds what T.Decode makes of files, but transform has no such step.")
         self._own = Consumer(self._whole())

@@ -65,7 +65,7 @@ def _stack_values(values: Sequence[Any], pool: BufferPool) -> Any:
             raise Mismatch(item, f"is beside floats or nulls, and {error}. {_ROUNDED}") from None
     if all(_is_photo(value) for value in values):
         return stack_images([as_pixels(value) for value in values], "NCHW", pool)
-    if all(isinstance(value, list) and not value for value in values):
+    if all(map(is_empty_list, values)):
         return PerSample([[] for _ in values])
     arrays = _each_numeric(values)
     if any(array is None for array in arrays) and not any(map(_says_numbers, values, arrays)):
@@ -86,7 +86,7 @@ def _is_photo(value: object) -> bool:
 
 def _says_numbers(value: object, array: object) -> bool:
     """An empty list may just as well be one of strings."""
-    return array is not None and not (isinstance(value, list) and not value)
+    return array is not None and not is_empty_list(value)
 
 
 def _stack_arrays(arrays: list[Any], values: Sequence[object], pool: BufferPool) -> Any:
@@ -202,6 +202,17 @@ def as_arrays(values: Sequence[Any]) -> list[np.ndarray]:
     arrays = _in_one_dtype(arrays, values)
     rest = next((array.shape[1:] for array in arrays if array.shape != (0,)), ())
     return [array.reshape(0, *rest) if array.shape == (0,) else array for array in arrays]
+
+
+def typed_empties(values: Sequence[Any], kind: schema.Leaf | None) -> Sequence[Any]:
+    """An empty list says nothing about its type, so the schema decides, if that knows."""
+    if not isinstance(kind, schema.Array) or kind.shape in ((), (0,)) or kind.dtype == "bfloat16":
+        return values
+    return [np.empty(0, kind.dtype) if is_empty_list(value) else value for value in values]
+
+
+def is_empty_list(value: object) -> bool:
+    return isinstance(value, list) and not value
 
 
 def as_jagged(arrays: list[np.ndarray]) -> Jagged:

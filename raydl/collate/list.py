@@ -3,7 +3,7 @@ from typing import Any
 import numpy as np
 
 from raydl.batching.collation import Field
-from raydl.batching.stacking import numeric
+from raydl.batching.stacking import is_empty_list, numeric, typed_empties
 from raydl.collate.base import BuiltInCollator
 from raydl.core import exact, tree
 from raydl.core.buffers import BufferPool
@@ -26,7 +26,11 @@ class List(BuiltInCollator):
         return not tree.is_branch(value) or _holds_only_bytes(value)
 
     def _collate(self, column: Column, field: Field, pool: BufferPool) -> PerSample:
-        return PerSample([tree.map_leaves(value, _own) for value in rows_of(column, len(column))])
+        values = typed_empties(rows_of(column, len(column)), field.kind)
+        own = [[] if is_empty_list(value) else tree.map_leaves(value, _own) for value in values]
+        # Where the schema does not know the type of an empty list, its neighbours decide.
+        dtype = next((each.dtype for each in own if isinstance(each, np.ndarray)), np.int64)
+        return PerSample([np.empty(0, dtype) if is_empty_list(each) else each for each in own])
 
 
 def _holds_only_bytes(value: object) -> bool:
@@ -36,6 +40,8 @@ def _holds_only_bytes(value: object) -> bool:
 
 
 def _own(_: tree.Path, value: object) -> Any:
+    if is_empty_list(value):  # Within a record.
+        return np.empty(0, np.int64)
     try:
         array = numeric(value)
     except exact.Rounded:

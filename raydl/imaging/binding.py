@@ -105,5 +105,5 @@ def _as_bound(leaf: Tree) -> Tree:
     """Boxes and points come in any number, and `Padded` pads the axes that may vary."""
     if isinstance(leaf, dict) and leaf.keys() == {"bytes", "path"}:
         return schema.BYTES
-    is_array = isinstance(leaf, schema.Array) and leaf.shape
+    is_array = isinstance(leaf, schema.Array) and leaf.shape not in ((), (0,))
     return schema.Array(leaf.dtype, (None, *leaf.shape[1:])) if is_array else leaf

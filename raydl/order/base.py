@@ -70,6 +70,8 @@ class RawRows(NamedTuple):
     columns: Columns
     rows: StepRows
     progress: Progress | None = None
+    # Which rows were asked for, if there are also some that were read only to be mixed with those.
+    own: np.ndarray | None = None
 
 
 class Order(ABC):
@@ -84,6 +86,7 @@ class Order(ABC):
     window_steps: int | None = None  # See `ReadContext`.
     knows_global_size = True  # In the readers.
     sampler_name: str | None = None
+    group: int = 1  # Transforms mix this many neighbours of a global batch, so all must be read.
 
     @abstractmethod
     def describe_run(self) -> Run: ...

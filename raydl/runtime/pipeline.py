@@ -1,6 +1,7 @@
 """Everything that decides what a step's batch holds."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ from raydl.imaging.stacks import Stacks
 from raydl.order.base import Order
 from raydl.order.step_rows import StepRows
 from raydl.runtime.chain import Chain
+from raydl.transforms.turn import Place
 
 
 @dataclass
@@ -66,9 +68,11 @@ class Pipeline:
         render: Render,
         stacks: Stacks | None = None,
         start: int = 0,
+        places: Sequence[Place] = (),
     ) -> Columns:
         """From step number `start` on."""
-        samples, usual = self.chain.run(samples, keys, render, stacks, start), self.usual_fields
+        samples = self.chain.run(samples, keys, render, stacks, start, places)
+        usual = self.usual_fields
         if not usual or (isinstance(samples.fields, dict) and samples.fields.keys() >= usual):
             return samples
         rows = samples.rows()

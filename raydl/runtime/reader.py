@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -34,6 +34,7 @@ from raydl.runtime.spec import ReaderConfig
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.versions import Versions
+from raydl.transforms.turn import Place
 
 
 @dataclass
@@ -74,6 +75,7 @@ class Reader:
         self._phase, self._buffers = config.phase, buffers
         self._errors = ErrorBudget(pipeline.max_error_rate)
         self._counts: Counter[str] = Counter()
+        self._needs_places = pipeline.chain.needs_places
         self._versions = Versions(self.context.fetcher.works_ahead)
         self._steps_cached = 0  # The transforms that the rows have been through when they are read.
         data, decoding = order.data, pipeline.chain.decoding()
@@ -101,12 +103,15 @@ class Reader:
         self.context.close()
 
     def _fill(self, reply: Reply, request: Request) -> None:
-        pipeline = self._pipeline
+        pipeline, seed = self._pipeline, self._pipeline.order.seed
         with timed(self._counts, "read"):
-            samples, rows, reply.progress = self._rows.read(request)
-        keys = cache(partial(rows.keys, pipeline.order.seed))
+            samples, rows, reply.progress, own = self._rows.read(request)
         if len(samples) and (pipeline.chain.transforms or pipeline.usual_fields):
-            samples = self._transform(samples, keys(), rows.indices, rows.bounds)
+            places = _places(rows) if self._needs_places else ()
+            bounds = rows.bounds if own is None else ()
+            samples = self._transform(samples, rows.keys(seed), rows.indices, bounds, places)
+        if own is not None:
+            samples, rows = samples[np.flatnonzero(own)], rows.keeping(own)
         failures = samples.failures()
         if failures:  # Substitutes are written into these.
             rows = replace(rows, indices=rows.indices.copy(), valid=rows.valid.copy())
@@ -116,32 +121,35 @@ class Reader:
         for start in range(count if reply.is_cut else 1):
             stop = start + 1 if reply.is_cut else count
             span = slice(rows.bounds[start], rows.bounds[stop])
-            part, own = samples[span], rows.cut(start, stop)
+            part, step = samples[span], rows.cut(start, stop)
             if failures:
-                part = self._replace_bad(part, own, keys()[span])
+                part = self._replace_bad(part, step, step.keys(seed))
             if notes := self._errors.take_notes():
                 reply.bad[start] = notes
             if pipeline.order.has_indices:  # A stream's rows were counted when they were read.
                 self._errors.judge(len(part))
             if len(part):
-                part = pipeline.with_meta(part, own)
+                part = pipeline.with_meta(part, step)
                 with timed(self._counts, "collate"):
-                    part = pipeline.collate(part, own, self._buffers, self._phase)
+                    part = pipeline.collate(part, step, self._buffers, self._phase)
             reply.parts.append(part)
 
     def _transform(
-        self, raw: Columns, keys: np.ndarray, indices: np.ndarray, bounds: Sequence[int] = ()
+        self,
+        raw: Columns,
+        keys: np.ndarray,
+        indices: np.ndarray,
+        bounds: Sequence[int] = (),
+        places: Sequence[Place] = (),
     ) -> Columns:
         """With the `bounds` of the batches, images may be rendered straight into those."""
 
         def transform(rows: slice) -> Columns:
-            pipeline, is_whole = self._pipeline, len(bounds) and rows == slice(None)
-            stacks = (
-                Stacks(bounds, pipeline.collation.layout_of, self._buffers) if is_whole else None
-            )
-            work = partial(
-                pipeline.transform, raw[rows], keys[rows], self.renderer, stacks, self._steps_cached
-            )
+            pipeline, stacks = self._pipeline, None
+            if bounds and rows == slice(None):
+                stacks = Stacks(bounds, pipeline.collation.layout_of, self._buffers)
+            given = (raw[rows], keys[rows], self.renderer, stacks, self._steps_cached, places[rows])
+            work = partial(pipeline.transform, *given)
             return self.context.retries.retrying(work, "what a transform needs", is_transient)
 
         with timed(self._counts, "transform"):
@@ -185,6 +193,11 @@ class Reader:
         self.renderer.counts.clear()
         self._counts.clear()
         return counts
+
+
+def _places(rows: StepRows) -> list[Place]:
+    epochs, steps = (np.repeat(each, rows.counts).tolist() for each in (rows.epochs, rows.steps))
+    return list(map(Place, epochs, steps, rows.positions.tolist(), rows.valid.tolist()))
 
 
 def _open_cache(data: Data, size: int) -> Cache | None:

@@ -24,7 +24,7 @@ from raydl.transforms.turn import Turn
 
 class _Tile(NamedTuple):
     scene: Scene
-    moves: tuple[ops.Geometric, ...]  # To the part of it that shows.
+    moves: tuple[ops.Resize] | tuple[ops.Resize, ops.Crop]  # To the part of it that shows.
     window: ops.Crop  # Where that lies in the mosaic.
 
 
@@ -128,7 +128,9 @@ class Mosaic(BuiltInTransform):
     def _join_bound(self, parts: list[Follower], tiles: list[_Tile], render: Render) -> Any:
         first = parts[0]
         if isinstance(first, Masks):
-            moves = [[op.for_masks(first.mask_fill) for op in tile.moves] for tile in tiles]
+            moves = [
+                [replace(resize, filter="nearest-exact"), *rest] for _, (resize, *rest), _ in tiles
+            ]
             masks, fill = [part.value for part in parts], (first.mask_fill,)
             if first.per_box:
                 each = zip(masks, moves, tiles, strict=True)
