@@ -52,7 +52,9 @@ def draw(spec: ShardSpec, count: int, classes: Sequence[str]) -> Image.Image:
     if not samples:
         raise ArgumentError("There is no sample to show.")
     tiles = [
-        (_tile(panel), _caption(panel, index, classes)) for index, own in samples for panel in own
+        (_tile(panel, classes), _caption(panel, index, classes))
+        for index, own in samples
+        for panel in own
     ]
     views = len(samples[0][1])
     columns = views * max(min(math.ceil(math.sqrt(len(samples))), _MOST_COLUMNS // views), 1)
@@ -77,13 +79,16 @@ def _samples(consumer: Consumer) -> Iterator[tuple[int | None, tuple[Panel, ...]
 
 
 def _caption(panel: Panel, index: int | None, classes: Sequence[str]) -> str:
-    label = panel.label
-    name = classes[label] if type(label) is int and 0 <= label < len(classes) else label
+    name = _name(panel.label, classes)
     parts = (None if index is None else f"#{index}", panel.view, name)
     return "  ".join(" ".join(str(part).split()) for part in parts if part not in (None, ""))
 
 
-def _tile(panel: Panel) -> Image.Image:
+def _name(label: object, classes: Sequence[str]) -> object:
+    return classes[label] if type(label) is int and 0 <= label < len(classes) else label
+
+
+def _tile(panel: Panel, classes: Sequence[str]) -> Image.Image:
     pixels = _as_it_looks(panel)
     for masks in map(np.asarray, panel.masks):
         regions = masks > 0 if masks.ndim == 3 else [masks == v for v in np.unique(masks) if v]
@@ -99,10 +104,9 @@ def _tile(panel: Panel) -> Image.Image:
     pen = ImageDraw.Draw(tile)
     for number, box in enumerate(np.sort(panel.boxes.reshape(-1, 2, 2), axis=1) * scale):
         pen.rectangle(box.ravel().tolist(), outline=colour(number), width=2)
-        for text in panel.box_labels[number : number + 1]:
-            pen.text(
-                box[0] + 3, fill="white", stroke_width=1, stroke_fill="black", **lettered(str(text))
-            )
+        for label in panel.box_labels[number : number + 1]:
+            text = lettered(str(_name(label, classes)))
+            pen.text(box[0] + 3, fill="white", stroke_width=1, stroke_fill="black", **text)
     for point in panel.points * scale:
         pen.circle(point.tolist(), 2.5, "yellow", "black")
     return tile

@@ -63,7 +63,7 @@ def _panel(picture: Picture, view: str, label: object, bound: list[followers.Fol
         if isinstance(op, ops.Levels):
             levels = levels.then(op)
     per_box = (np.asarray(value, object) for value in values(followers.Follower))
-    points = [each[..., :2].reshape(-1, 2) for each in values(followers.Keypoints)]
+    points = list(map(_labelled, values(followers.Keypoints)))
     return Panel(
         picture,
         view,
@@ -75,6 +75,13 @@ def _panel(picture: Picture, view: str, label: object, bound: list[followers.Fol
         np.concatenate(points or [np.empty((0, 2))]),
         tuple(values(followers.Masks)),
     )
+
+
+def _labelled(points: np.ndarray) -> np.ndarray:
+    """As (x, y), without those whose third column is COCO's visibility 0."""
+    points = points.reshape(-1, points.shape[-1])
+    has_visibility = points.shape[1] == 3 and np.isin(points[:, 2], (0, 1, 2)).all()
+    return points[points[:, 2] > 0, :2] if has_visibility else points[:, :2]
 
 
 def _as_picture(leaf: Any) -> Picture | None:

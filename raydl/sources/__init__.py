@@ -3,6 +3,7 @@
 from raydl.core.schema import Array
 from raydl.order.stages.preprocess import batched
 from raydl.sources.base import Selection, Source
+from raydl.sources.coco import Coco
 from raydl.sources.concat import Concat
 from raydl.sources.function import Function
 from raydl.sources.image_folder import ImageFolder
@@ -15,6 +16,7 @@ from raydl.sources.webdataset import WebDataset
 
 __all__ = [
     "Array",
+    "Coco",
     "Concat",
     "Function",
     "ImageFolder",

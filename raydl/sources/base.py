@@ -130,6 +130,11 @@ class Selection(BuiltInSource):
         return [paths[index] for index in self._indices.tolist()]
 
     @property
+    def aspect_ratios(self) -> np.ndarray:
+        """Each image's width divided by its height, for a part of `Coco`."""
+        return np.asarray(self._parent.aspect_ratios)[self._indices]
+
+    @property
     def sizes(self) -> list[int]:
         """How many samples each domain of a `Concat` has here."""
         count, domains = len(self._parent.sizes), self.column("domain")

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import raydl
+from examples.scenes import draw_coco
 from tests.helpers.streams import write_numbers
 from tests.helpers.support import REPOSITORY
 
@@ -29,6 +30,7 @@ def test_a_page(page, folder, tmp_path, monkeypatch, request):
         request.getfixturevalue("cluster")
     shutil.copytree(folder, tmp_path / "photos")
     write_numbers(tmp_path / "logs", [40, 40])
+    draw_coco(tmp_path / "coco", 4)
     monkeypatch.chdir(tmp_path)
     snippets = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     exec(compile("\n".join(snippets), str(page), "exec"), {"__name__": "snippets"})
