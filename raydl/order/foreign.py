@@ -10,15 +10,16 @@ import numpy as np
 from raydl.core import arguments, fingerprint
 from raydl.core.randomness import key
 from raydl.core.user_code import borrowed_globals, global_states, restore_globals, seed_globals
-from raydl.errors import ArgumentError, ArgumentTypeError, describe
+from raydl.errors import ArgumentTypeError, describe
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
+from raydl.order.sharded import refuse_if_sharded
 
 T = TypeVar("T")
 _INDICES_KEPT = 1 << 22
 _STEPS_KEPT_IF_ENDLESS = 8192
 
 
-def foreign_schedule(sampler: object) -> Schedule:
+def foreign_schedule(sampler: object, size: int) -> Schedule:
     if isinstance(sampler, type):
         raise ArgumentTypeError(f"sampler is a class. Write {sampler.__name__}(...).")
     if isinstance(sampler, str) or not (_is_stepwise(sampler) or isinstance(sampler, Iterable)):
@@ -26,12 +27,7 @@ def foreign_schedule(sampler: object) -> Schedule:
             "sampler must be a raydl or torch sampler, or have get_next_batch_indices(); "
             f"got {sampler!r}."
         )
-    for part in (sampler, getattr(sampler, "sampler", None)):
-        if any(base.__name__ == "DistributedSampler" for base in type(part).__mro__):
-            raise ArgumentError(
-                "A DistributedSampler would shard the data a second time, since raydl slices each "
-                "global batch by rank. Use samplers.Shuffled() or samplers.Sequential()."
-            )
+    refuse_if_sharded(sampler, size)
     own = _Foreign(sampler)
     return Schedule(repr(own), own.__repr__, own.num_steps, own.batches, replays=True)
 

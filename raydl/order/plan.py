@@ -41,15 +41,23 @@ class Sampling:
     def epoch(self, number: int) -> Epoch:
         return Epoch(number, self.size, self.batch_size, self.seed)
 
+    def check_last_batch(self, policy: str) -> None:
+        if policy == "pad" and self.schedule.has_budget:
+            raise ArgumentError(
+                f'last_batch="pad" would fill every batch up to {self.batch_size} rows, beyond '
+                "max_tokens. Leave out one of the two."
+            )
+
     def num_steps(self, epoch: int, drop: bool) -> int | None:
         count = self.schedule.num_steps(self.epoch(epoch))
-        if count and drop:
+        if count and drop and not self.schedule.has_budget:
             return count - 1 + len(self.block(epoch, count - 1, 1, drop).batches)
         return count
 
     def block(self, epoch: int, start: int, count: int, drop: bool) -> Block:
         # Two steps further show whether the epoch ends here, even once a short step is dropped.
         batches = self.schedule.batches(self.epoch(epoch), start, start + count + 2)
+        drop = drop and not self.schedule.has_budget
         if drop and 0 < len(batches) < count + 2 and len(batches[-1].indices) < self.batch_size:
             batches = batches[:-1]
         for step, batch in enumerate(batches[:count], start):

@@ -43,3 +43,5 @@ class Schedule(NamedTuple):
     check_world: Callable[[int, int], None] | None = None
     # For showing: the name of the class or domain that each index is drawn from.
     groups_of: Callable[[np.ndarray], np.ndarray | None] | None = None
+    # Whether a budget sets each batch's rows. Then none is a short one, to be dropped or padded.
+    has_budget: bool = False

@@ -162,4 +162,4 @@ def schedule_of(sampler: object, data: IndexedData, batch_size: int) -> Schedule
     """A sampler as the engine sees it."""
     if isinstance(sampler, Sampler):
         return sampler._schedule(data, batch_size)  # noqa: SLF001
-    return foreign_schedule(sampler)
+    return foreign_schedule(sampler, len(data))

@@ -188,8 +188,9 @@ def cases(root):
         source = sources.Function(sampler_cases.noisy, sampler_cases.SIZE)
         return source, {"sampler": sampler_cases.ALL[name]()}
 
+    released = [name for name in sampler_cases.ALL if name not in sampler_cases.SINCE_RELEASE_1]
     return {
-        **{f"sampler {n}": (lambda n=n: with_sampler(n), (2, 9)) for n in sampler_cases.ALL},
+        **{f"sampler {n}": (lambda n=n: with_sampler(n), (2, 9)) for n in released},
         **{name: (build, (2, 9)) for name, build in _indexed(root).items()},
         **_streams(root),
     }

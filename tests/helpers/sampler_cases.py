@@ -54,6 +54,12 @@ class Stepwise:
         self.resets, self.made = self.resets + 1, 0
 
 
+LENGTHS = [1 + index * 7 % 23 for index in range(SIZE)]
+SINCE_RELEASE_1 = {
+    "repeated": samplers.Repeated,
+    "bucketed": lambda: samplers.Bucketed(np.sqrt(LENGTHS)),
+    "bucketed by tokens": lambda: samplers.Bucketed(LENGTHS, max_tokens=90),
+}
 BUILT_IN = {
     "sequential": samplers.Sequential,
     "shuffled": samplers.Shuffled,
@@ -65,6 +71,7 @@ BUILT_IN = {
     "domains": lambda: samplers.Domains([42, 18], until="longest"),
     "some domains": lambda: samplers.Domains([20, 15, 12, 13], per_batch=2),
     "sequences": lambda: samplers.Sequences([1, 2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 10]),
+    **SINCE_RELEASE_1,
 }
 ALL = {
     **BUILT_IN,

@@ -88,11 +88,49 @@ def test_the_sampler_is_copied_when_the_loader_is_built():
     assert indices(made) == [[1, 2]]
 
 
-def test_samplers_that_cannot_work():
-    distributed = data.DistributedSampler(range(8), num_replicas=2, rank=0)
-    for sampler in (distributed, data.BatchSampler(distributed, 2, False)):
-        with pytest.raises(ValueError, match="a second time"):
-            loader(range(8), 2, sampler=sampler)
+class Having:
+    def __init__(self, length=8, **attributes):
+        vars(self).update(attributes, length=length, itself=self)
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        return iter(range(self.length))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda sampler: sampler,
+        lambda sampler: data.BatchSampler(sampler, 2, False),
+        lambda sampler: Having(_inner=Having(parts=[data.BatchSampler(sampler, 2, False)])),
+    ],
+)
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda world: data.DistributedSampler(range(8), num_replicas=world, rank=0),
+        lambda world: Having(num_replicas=world),
+        lambda world: Having(_world_size=np.int64(world), _rank=0),
+        lambda world: Having(8 // world, world_size=world),
+        lambda world: Having(num_processes=world, process_index=0),
+    ],
+)
+def test_a_sampler_for_one_of_several_ranks_is_refused(build, wrap):
+    with pytest.raises(ValueError, match="=2, .*a second time.*leave out the sharding"):
+        loader(range(8), 2, sampler=wrap(build(2)))
+    assert sorted(np.ravel(list(loader(range(8), 2, sampler=wrap(build(1))).plan()))) == [*range(8)]
+
+
+def test_a_world_size_that_shards_nothing_is_fine():
+    dataset = data.Subset(range(8), range(8))
+    dataset.world_size, dataset.rank = 2, 0
+    for sampler in (Having(world_size=2), data.RandomSampler(dataset)):
+        assert len(loader(range(8), 2, sampler=sampler)) == 4
+
+
+def test_a_sampler_must_be_picklable():
     with pytest.raises(TypeError, match="picklable"):
         loader(range(8), 2, sampler=(index for index in range(8)))
 

@@ -1,13 +1,14 @@
 """Users' checkpoints depend on these recordings. A failure here means a broken promise.
 
-Add recordings for new features with `python -m tests.order.test_recorded_orders`.
-It changes none.
+`python -m tests.order.test_recorded_orders NAME` records new features in a new file,
+`order_v1_NAME.json`. It changes no recording.
 """
 
 import itertools
 import json
 import random
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +92,8 @@ def record_keys():
 
 
 def recordings():
-    return json.loads(FIXTURE.read_text())
+    files = FIXTURE.parent.glob("order_v1*.json")
+    return {name: each for file in files for name, each in json.loads(file.read_text()).items()}
 
 
 @pytest.mark.parametrize("name", LOADERS)
@@ -115,6 +117,7 @@ def test_sample_keys():
 if __name__ == "__main__":
     fresh = {name: record_loader(name) for name in LOADERS} | {"keys": record_keys()}
     fresh |= {name: record_transform(name) for name in TRANSFORMS}
-    merged = fresh | (recordings() if FIXTURE.exists() else {})
-    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in merged.items())
-    FIXTURE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    new = {name: value for name, value in fresh.items() if name not in recordings()}
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in new.items())
+    with FIXTURE.with_stem(f"order_v1_{sys.argv[1]}").open("x") as file:
+        file.write("{\n" + ",\n".join(lines) + "\n}\n")

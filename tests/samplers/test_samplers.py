@@ -95,7 +95,7 @@ def test_balanced_shuffles_the_classes_every_round_or_nothing_at_all():
 )
 def test_any_container(wrap):
     numbers = [2, 0, 1, 1, 2, 2]
-    for build in (samplers.Balanced, samplers.Weighted, samplers.Subset):
+    for build in (samplers.Balanced, samplers.Weighted, samplers.Subset, samplers.Bucketed):
         expected = drawn(build(numbers), 6, 4).tolist()
         assert drawn(build(wrap(numbers)), 6, 4).tolist() == expected
         assert drawn(build(torch.tensor(numbers)), 6, 4).tolist() == expected
@@ -240,6 +240,12 @@ class Returns(samplers.Sampler):
         (lambda: samplers.Domains([5, 4]), "add up to 9"),
         (lambda: samplers.Domains([5, 5], per_batch=3), "there are 2"),
         (lambda: samplers.Sequences([5, 5]), "2 sequences cannot fill 4.*to 2"),
+        (lambda: samplers.Repeated(0), "times must be at least 1"),
+        (lambda: samplers.Bucketed([1] * 9), "9 lengths"),
+        (lambda: samplers.Bucketed([]), "empty"),
+        (lambda: samplers.Bucketed(["long"] * 10), "must all be numbers"),
+        (lambda: samplers.Bucketed([1] * 9 + [None]), "Length 9 is nan"),
+        (lambda: samplers.Bucketed(range(10), 7), "Sample 8 has length 8, and 2 of 10.*it to 9"),
         (lambda: Returns([10]), "epoch 0, step 0 holds index 10"),
         (lambda: Returns(range(5)), "5 indices, but global_batch_size is 4"),
         (lambda: Returns([]), "is empty"),
