@@ -1,7 +1,9 @@
 """The heart of a shard and of `iter(loader)`: passes over the batches, and the position."""
 
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from operator import attrgetter
 from types import SimpleNamespace
@@ -15,7 +17,7 @@ from raydl.core import arguments
 from raydl.errors import ArgumentTypeError, RaydlError, warn
 from raydl.order.position import PassTracker, Position
 from raydl.order.slicing import Slice
-from raydl.runtime import devices
+from raydl.runtime import abandoned, devices
 from raydl.runtime.gpu import Gpu
 from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.metrics import report
@@ -33,10 +35,12 @@ as_it_is: Finish[Any] = attrgetter("batch")
 
 class Consumer:
     def __init__(self, spec: ShardSpec) -> None:
+        if spec.order.has_indices:
+            spec.order.sampling().check_last_batch(spec.rank.part.last_batch)
         self.spec = spec
         self.tracker = PassTracker()
         self.link = link_for(spec)
-        self.on_fresh_start: str | None = None  # A warning, if the run should not start from zero.
+        self.on_fresh_start: Callable[[Consumer], None] | None = None
         self._dispatcher = spec.order.dispatcher(spec.rank, self.link, spec.readers.timeout)
         self._latest_part = spec.rank.part
         self._prefetcher: Prefetcher | None = None
@@ -85,7 +89,7 @@ class Consumer:
     ) -> Iterator[T]:
         self._use_gpu(gpu)
         if self.on_fresh_start and self.tracker.is_untouched:
-            warn(self.on_fresh_start)
+            self.on_fresh_start(self)
         part = self._latest_part = self._part(drop_last)
         at, target = self.tracker.begin_pass(self.is_endless), target.in_this_thread()
         this_pass, epoch, delivered = self.tracker.passes, at.epoch, 0.0
@@ -148,13 +152,17 @@ class Consumer:
             size = valid if part.count == 1 else None
         if not pipeline.collation.function:
             delivery.batch.global_size = size
-        if part.last_batch == "partial" and not valid and not delivery.bad:
+        if part.last_batch == "partial" and not (valid or delivery.bad or self._has_budget()):
             self.warn_once(
                 "filler",
                 f"Step {delivery.rows.steps[0]} leaves no sample for rank {self.spec.rank.number}, "
                 'which gets a filler. Mask it with batch.valid, or set last_batch="drop".',
             )
         return valid
+
+    def _has_budget(self) -> bool:
+        """Such a sampler has warned of fillers already, and "drop" would not avoid them."""
+        return self.spec.order.has_indices and self.spec.order.sampling().schedule.has_budget
 
     def _publish(self, now: bool) -> None:
         self._export.send(self._metrics.counts, self.spec.name, self.spec.rank.number, now)
@@ -175,15 +183,30 @@ class Consumer:
         if self._prefetcher and self._session and self._session != ray_session():
             self.close()  # Its actors have ended with their Ray.
         if self._prefetcher is None:
-            prefetcher = Prefetcher(self.spec, self._dispatcher, self._metrics)
-            if self.link:
-                self.link.connect()
-            self._prefetcher, pool = prefetcher, prefetcher.pool
+            abandoned.close_abandoned()  # Their readers would compete with the new ones.
+            self._prefetcher = self._start_prefetcher()
+            pool = self._prefetcher.pool
             self._session = ray_session() if self.link or pool.works_ahead else None
             self._metrics.note_readers(pool)
             if pool.fallback:
                 self.warn_once("fallback", pool.fallback)
+        if self._session:
+            abandoned.note_use(self)
         return self._prefetcher
+
+    def _start_prefetcher(self) -> Prefetcher:
+        try:
+            with ExitStack() as undo:
+                prefetcher = Prefetcher(self.spec, self._dispatcher, self._metrics)
+                undo.callback(prefetcher.close)
+                if self.link:
+                    self.link.connect()
+                undo.pop_all()
+        except KeyboardInterrupt as interrupt:
+            # A pool that is half started lives only in these frames, and ends with them.
+            traceback.clear_frames(interrupt.__traceback__)
+            raise
+        return prefetcher
 
     def _use_gpu(self, gpu: Gpu | None) -> None:
         if gpu != self.spec.gpu:

@@ -1,14 +1,16 @@
 import itertools
 import json
+import pickle
 import shutil
 
 import pytest
 import torch
-from ray.train import ScalingConfig
+from ray.train import DataConfig, ScalingConfig
 
 import raydl
 from examples import resume
 from raydl import samplers, sources
+from raydl.integrations.ray_train import fresh_start, worker
 from tests.helpers.sampler_cases import ALL, BUILT_IN, LABELS, SIZE, case, noisy
 from tests.helpers.support import (
     AUGMENT,
@@ -165,18 +167,38 @@ def test_other_versions_and_other_things_are_refused():
 
 
 def test_starting_over_despite_a_checkpoint_warns(monkeypatch):
-    import pickle
-
-    from raydl.integrations.ray_train import worker as train
-
     sent = pickle.dumps(case("shuffled").iterator())
     before_any_checkpoint = pickle.loads(sent)
-    monkeypatch.setattr(train, "has_checkpoint", lambda: True)
+    monkeypatch.setattr(fresh_start, "_may_train", set())
+    monkeypatch.setattr(worker, "has_checkpoint", lambda: True)
     with pytest.warns(raydl.RaydlWarning, match="load_state_dict"):
         next(iter(pickle.loads(sent)))
     restored = pickle.loads(sent)
     restored.load_state_dict(restored.state_dict())
     next(iter(restored)), next(iter(before_any_checkpoint))
+
+
+@pytest.mark.parametrize(
+    ("restored", "read", "warned"),
+    [
+        (["train"], ["val", "train"], []),
+        ([], ["val", "testSet", "train_eval", "train"], ["train"]),
+        ([], ["coco_val2017", "intervals", "flowers"], ["intervals"]),
+        (["photos"], ["flowers", "photos"], []),
+        (["train_a"], ["train_a", "train_b", "validation"], ["train_b"]),
+    ],
+)
+def test_only_training_shards_warn_of_starting_over(monkeypatch, recwarn, restored, read, warned):
+    monkeypatch.setattr(worker, "has_checkpoint", lambda: True)
+    monkeypatch.setattr(fresh_start, "_may_train", set())
+    (sent,) = DataConfig().configure({name: case("shuffled") for name in read}, 1, None, ["node"])
+    arrived = pickle.loads(pickle.dumps(sent))
+    for name in restored:
+        arrived[name].load_state_dict(arrived[name].state_dict())
+    for name in read:
+        next(iter(arrived[name]))
+    ours = [str(each.message) for each in recwarn if each.category is raydl.RaydlWarning]
+    assert [message.split("'")[1] for message in ours] == warned
 
 
 @pytest.mark.slow

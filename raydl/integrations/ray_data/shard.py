@@ -17,7 +17,7 @@ from raydl.core import arguments
 from raydl.core.buffers import BufferPool
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.integrations.ray_data import formats
-from raydl.integrations.ray_train import worker
+from raydl.integrations.ray_train import fresh_start, worker
 from raydl.order.position import Position
 from raydl.runtime import devices
 from raydl.runtime.consumer import Consumer, Finish, as_it_is
@@ -41,12 +41,7 @@ class Shard(DataIterator):
         vars(self).update(state)
         # Judged on arrival, since a checkpoint that this very run reports later means no restart.
         if worker.has_checkpoint():
-            self._consumer.on_fresh_start = (
-                "Ray Train has a checkpoint, but this shard starts from epoch 0, step 0. Save "
-                "shard.state_dict() in the checkpoint and call shard.load_state_dict() with it; "
-                "get_dataset_shard(state_dict=...) does not reach raydl. To start over on "
-                "purpose, call shard.set_epoch(0)."
-            )
+            fresh_start.expect_resume(self._consumer)
 
     @property
     def epoch(self) -> int:

@@ -1,0 +1,75 @@
+"""Cells that are interrupted and run again, in a real kernel."""
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.helpers.support import REPOSITORY
+
+SET_UP = """
+import gc, os, signal, threading, time
+import ray, raydl
+from raydl.runtime.pools import actors
+
+gc.disable()  # A large process may go hours without a full collection.
+
+def build():
+    return raydl.Loader(range(99), global_batch_size=3, readers=raydl.Readers(per_shard=1))
+
+def interrupt(*_):
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(60)
+
+def living():
+    found = [each for each in ray._private.state.actors().values() if each["State"] != "DEAD"]
+    job = ray.get_runtime_context().get_job_id()
+    return {each["ActorID"] for each in found if each["JobID"] == job}
+
+def expect(loaders):
+    deadline = time.monotonic() + 15
+    while len(living()) != 2 * loaders and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(living()) == 2 * loaders, f"{len(living())} actors for {loaders} loaders"
+"""
+TRAIN = """
+loader = build()
+batches = iter(loader)
+for batch in batches:
+    expect(1)
+    interrupt()
+"""
+CELLS = [
+    SET_UP,
+    TRAIN,
+    TRAIN,
+    """
+del loader, batches
+def train(shard):
+    for batch in shard:
+        interrupt()
+train(build().iterator())
+""",
+    "expect(0); shown = iter(build()); next(shown); [shown]",
+    "del shown",
+    """
+expect(0)
+start = actors.ActorPool._start
+actors.ActorPool._start = lambda pool, reader: interrupt(start(pool, reader))
+try:
+    next(iter(build()))
+finally:
+    actors.ActorPool._start = start
+""",
+    "expect(0); held = {'train': [iter(build())]}; next(held['train'][0]); expect(1); a = living()",
+    "assert next(held['train'][0]).step == 1 and living() == a",
+]
+
+
+@pytest.mark.slow
+def test_only_loaders_that_a_variable_leads_to_keep_their_actors(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
+    NotebookClient(book, timeout=120, allow_errors=True).execute(cwd=REPOSITORY)
+    outputs = [(number, each) for number, cell in enumerate(book.cells) for each in cell.outputs]
+    errors = [(n, each.evalue or each.ename) for n, each in outputs if each.output_type == "error"]
+    assert errors == [(number, "KeyboardInterrupt") for number in (1, 2, 3, 6)]
