@@ -209,6 +209,14 @@ def test_annotations_travel_as_a_few_shared_arrays(scenes):
     assert len(rest) < 2500 and len(arrays) < 20
 
 
+def test_reader_actors_give_the_same_batches(cluster, scenes):
+    coco = sources.Coco(*scenes, masks=True)
+    sampler = samplers.Bucketed(coco.aspect_ratios)
+    options = {"sampler": sampler, "transform": [DECODE], "collate": LISTS}
+    with loader(coco, 4, readers=raydl.Readers(per_shard=1), **options) as made:
+        same(made, loader(coco, 4, **options))
+
+
 def test_other_annotations_are_another_run(build, scenes):
     state = loader(sources.Coco(*scenes), 4).state_dict()
     with pytest.raises(raydl.StateMismatchError, match="source was Coco"):
