@@ -15,7 +15,6 @@ from raydl import batch
 from raydl.batching.targets import ToTorch
 from raydl.collate.base import Collator, collation_of
 from raydl.core import arguments, notebook
-from raydl.display import ipython
 from raydl.display.plan import PicturedPlan
 from raydl.errors import ArgumentError, ArgumentTypeError, warn
 from raydl.integrations.ray_train.dataset import TrainDataset
@@ -23,7 +22,7 @@ from raydl.order.base import Rank
 from raydl.order.plan import Plan
 from raydl.order.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
 from raydl.readers import Readers
-from raydl.runtime import devices
+from raydl.runtime import abandoned, devices
 from raydl.runtime.chain import Chain
 from raydl.runtime.consumer import Consumer, as_it_is, link_for
 from raydl.runtime.link import CoordinatorLink
@@ -109,6 +108,8 @@ class Loader(TrainDataset):
         if "indices" in meta and not order.has_indices:
             raise ArgumentError("A stream has no indices for meta to hold.")
         self._slicing = arguments.choice("slicing", slicing or order.slicing, SLICINGS)
+        if order.has_indices:
+            order.sampling().check_last_batch(last_batch)
         if last_batch == "drop" and not order.may_fill_a_batch():
             raise ArgumentError(
                 f'last_batch="drop" leaves no step: an epoch has fewer than {batch_size} samples. '
@@ -140,7 +141,7 @@ class Loader(TrainDataset):
         return f"Loader({self._source!r}, global_batch_size={self._order.batch_size}{sampler})"
 
     def _repr_html_(self) -> str:
-        ipython.close_when_only_shown(self)
+        abandoned.note_use(self)  # IPython's output history would keep it alive.
         source, tracker = self._source, self._own.tracker
         if isinstance(source, Stream):
             about, steps = stream_summary(source), "unknown"

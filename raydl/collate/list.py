@@ -27,7 +27,9 @@ class List(BuiltInCollator):
 
     def _collate(self, column: Column, field: Field, pool: BufferPool) -> PerSample:
         values = typed_empties(rows_of(column, len(column)), field.kind)
-        own = [[] if is_empty_list(value) else tree.map_leaves(value, _own) for value in values]
+        own: list[Any] = [
+            [] if is_empty_list(value) else tree.map_leaves(value, _own) for value in values
+        ]
         # Where the schema does not know the type of an empty list, its neighbours decide.
         dtype = next((each.dtype for each in own if isinstance(each, np.ndarray)), np.int64)
         return PerSample([np.empty(0, dtype) if is_empty_list(each) else each for each in own])

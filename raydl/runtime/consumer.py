@@ -35,8 +35,6 @@ as_it_is: Finish[Any] = attrgetter("batch")
 
 class Consumer:
     def __init__(self, spec: ShardSpec) -> None:
-        if spec.order.has_indices:
-            spec.order.sampling().check_last_batch(spec.rank.part.last_batch)
         self.spec = spec
         self.tracker = PassTracker()
         self.link = link_for(spec)
