@@ -43,7 +43,7 @@ void Passes::look_up(In in, In tables, Out out) const {
       const uint8_t* from = in.at(y, 0, channel);
       uint8_t* to = out.at(y, 0, channel);
 #pragma GCC unroll 8
-      for (int x = 0; x < in.width; ++x) to[x] = table[from[x]];
+      for (int x = 0, width = in.width; x < width; ++x) to[x] = table[from[x]];
     }
   }
 }

@@ -13,13 +13,18 @@ int reflected(int place, int size) {
   return within < size ? within : period - within;
 }
 
-// `line(tap)` gives the values that one weight is for.
-template <typename Line>
-void weigh(const std::vector<float>& weights, int length, float* __restrict sums, Line line) {
-  for (size_t tap = 0; tap < weights.size(); ++tap) {
-    const auto* from = line(int(tap));
-    const float weight = weights[tap];
-    for (int x = 0; x < length; ++x) sums[x] = (tap ? sums[x] : 0) + from[x] * weight;
+constexpr int kBlock = 32;  // Sums that stay in registers over all the taps.
+
+// `lines` has the values that each weight is for. All go on to a whole number of blocks.
+void weigh(const std::vector<float>& weights, const std::vector<const float*>& lines, int length,
+           float* out) {
+  for (int start = 0; start < length; start += kBlock) {
+    float sums[kBlock] = {};
+    for (size_t tap = 0; tap < weights.size(); ++tap) {
+#pragma GCC unroll 32
+      for (int n = 0; n < kBlock; ++n) sums[n] += lines[tap][start + n] * weights[tap];
+    }
+    std::copy_n(sums, kBlock, out + start);
   }
 }
 
@@ -32,19 +37,26 @@ void Passes::blur(In in, const std::vector<float>& down, const std::vector<float
   check(in, out.height, out.width, out.channels), check(out, in.height, in.width, in.channels);
   require(down.size() % 2 && across.size() % 2, "a blur needs an odd number of weights");
   const int above = int(down.size() / 2), margin = int(across.size() / 2), width = in.width;
-  std::vector<float> padded(size_t(width) + 2 * margin), memory(width);
-  float *row = padded.data() + margin, *sums = memory.data();
+  const size_t step = size_t(width) + kBlock;
+  std::vector<float> plane(step * in.height), padded(step + 2 * margin), sums(step);
+  std::vector<const float*> rows(down.size()), shifted(across.size());
+  for (size_t tap = 0; tap < shifted.size(); ++tap) shifted[tap] = &padded[tap];
+  float* row = &padded[margin];
   run([&] {
     for (int channel = 0; channel < in.channels; ++channel) {
+      for (int y = 0; y < in.height; ++y)
+        std::copy_n(in.at(y, 0, channel), width, &plane[y * step]);
       for (int y = 0; y < in.height; ++y) {
-        weigh(down, width, row,
-              [&](int tap) { return in.at(reflected(y + tap - above, in.height), 0, channel); });
+        for (size_t tap = 0; tap < rows.size(); ++tap) {
+          rows[tap] = &plane[reflected(y + int(tap) - above, in.height) * step];
+        }
+        weigh(down, rows, width, row);
         for (int n = 1; n <= margin; ++n) {
-          row[-n] = row[reflected(-n, width)],
+          row[-n] = row[reflected(-n, width)];
           row[width - 1 + n] = row[reflected(width - 1 + n, width)];
         }
-        weigh(across, width, sums, [&](int tap) { return row + tap - margin; });
-        std::transform(sums, sums + width, out.at(y, 0, channel),
+        weigh(across, shifted, width, sums.data());
+        std::transform(sums.data(), sums.data() + width, out.at(y, 0, channel),
                        [](float sum) { return saturated(std::nearbyint(sum)); });
       }
     }

@@ -25,17 +25,19 @@ int pixel_at(float place, int size) {
 template <typename T>
 void pick(Image<const T> in, const float* xs, const float* ys, const float* fill, Image<T> row) {
   constexpr int kAtOnce = 256;
+  constexpr ptrdiff_t kOutside = PTRDIFF_MIN;
   for (int start = 0; start < row.width; start += kAtOnce) {
     const int count = std::min(row.width - start, kAtOnce);
-    int rows[kAtOnce], columns[kAtOnce];
+    ptrdiff_t offsets[kAtOnce];
     for (int n = 0; n < count; ++n) {
-      rows[n] = pixel_at(ys[start + n], in.height), columns[n] = pixel_at(xs[start + n], in.width);
+      const int y = pixel_at(ys[start + n], in.height), x = pixel_at(xs[start + n], in.width);
+      offsets[n] = (y | x) < 0 ? kOutside : y * in.row_step + x;
     }
     for (int channel = 0; channel < in.channels; ++channel) {
       const T *from = in.at(0, 0, channel), outside = as_pixel<T>(fill[channel]);
       T* to = row.at(0, start, channel);
       for (int n = 0; n < count; ++n) {
-        to[n] = (rows[n] | columns[n]) < 0 ? outside : from[rows[n] * in.row_step + columns[n]];
+        to[n] = offsets[n] == kOutside ? outside : from[offsets[n]];
       }
     }
   }

@@ -8,6 +8,7 @@ from raydl.collate.base import BuiltInCollator
 from raydl.core import exact, tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, PerSample, rows_of
+from raydl.imaging.picture import Pixels
 
 
 class List(BuiltInCollator):
@@ -44,6 +45,8 @@ def _holds_only_bytes(value: object) -> bool:
 def _own(_: tree.Path, value: object) -> Any:
     if is_empty_list(value):  # Within a record.
         return np.empty(0, np.int64)
+    if isinstance(value, Pixels):
+        return value.chw()
     try:
         array = numeric(value)
     except exact.Rounded:

@@ -80,9 +80,7 @@ def fuse(size: Size, recorded: tuple[ops.Op, ...]) -> tuple[Frame, list[ops.Op]]
         last = passes[-1]
         if isinstance(last, ops.Levels) and isinstance(op, ops.Levels):
             passes[-1] = last.then(op)
-        elif (
-            isinstance(last, ops.Pad) and isinstance(op, ops.Crop) and _crop_first(passes, op, size)
-        ):
+        elif isinstance(last, ops.Pad) and _overtakes(op, passes, size):
             pass
         elif not (isinstance(last, Frame) and last.absorb(op)):
             frame = Frame.whole(size)
@@ -92,10 +90,17 @@ def fuse(size: Size, recorded: tuple[ops.Op, ...]) -> tuple[Frame, list[ops.Op]]
     return first, passes[1:]
 
 
-def _crop_first(passes: list[ops.Op], crop: ops.Crop, padded: Size) -> bool:
-    """Move a crop ahead of the padding that ends `passes`, so that less is decoded and resized."""
+def _overtakes(op: ops.Op, passes: list[ops.Op], padded: Size) -> bool:
+    """Move a crop or a flip ahead of the padding that ends `passes`, into the frame before it."""
     frame, pad = passes[-2:]
     if not (isinstance(frame, Frame) and isinstance(pad, ops.Pad) and pad.mode == "constant"):
+        return False
+    if isinstance(op, ops.Flip):
+        left, right = (pad.right, pad.left) if op.horizontal else (pad.left, pad.right)
+        top, bottom = (pad.bottom, pad.top) if op.vertical else (pad.top, pad.bottom)
+        passes[-1] = ops.Pad(left, top, right, bottom, pad.mode, pad.fill)
+        return frame.absorb(op)
+    if not isinstance(crop := op, ops.Crop):
         return False
     top, left = max(crop.top, pad.top), max(crop.left, pad.left)
     bottom = min(crop.top + crop.height, padded[0] - pad.bottom)

@@ -23,23 +23,29 @@ def run(op: ops.Op, pixels: np.ndarray) -> np.ndarray:
 
 
 def finish_frame(frame: Frame, window: np.ndarray) -> np.ndarray:
-    pixels = window
-    if frame.resize and frame.trim:
-        pixels = _resize(frame.resize, pixels, frame.trim)
-    pixels = pixels[:: -1 if frame.vertical else 1, :: -1 if frame.horizontal else 1]
+    down, across = (slice(None, None, -1 if on else 1) for on in (frame.vertical, frame.horizontal))
+    resize, trim = frame.resize, frame.trim
+    if not (resize and trim):
+        pixels = window[down, across]
+    elif resize.filter.startswith("nearest"):  # By index, since masks come in every dtype.
+        rows = nearest_sources(window.shape[0], resize.height, resize.filter)[trim.top :]
+        columns = nearest_sources(window.shape[1], resize.width, resize.filter)[trim.left :]
+        pixels = _pick(window, rows[: trim.height][down], columns[: trim.width][across])
+    else:
+        pixels = _resize(resize, window, trim)[down, across]
     return pixels.transpose(1, 0, 2) if frame.transposed else pixels
+
+
+def _pick(pixels: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Picking columns is slow, so it is done just once for a row that repeats."""
+    needed, repeats = np.unique(rows, return_inverse=True)
+    planes = pixels.transpose(2, 0, 1).take(needed, axis=1).take(columns, axis=2)
+    return planes.take(repeats, axis=1).transpose(1, 2, 0)
 
 
 def _resize(op: ops.Resize, pixels: np.ndarray, trim: ops.Crop) -> np.ndarray:
     if pixels.shape[:2] == (op.height, op.width):
         return trim.cut(pixels)
-    if op.filter.startswith("nearest"):  # By index, since masks come in every dtype.
-        rows = nearest_sources(pixels.shape[0], op.height, op.filter)[trim.top :][: trim.height]
-        columns = nearest_sources(pixels.shape[1], op.width, op.filter)[trim.left :][: trim.width]
-        # Picking columns is slow, so it is done on each row just once.
-        needed, repeats = np.unique(rows, return_inverse=True)
-        planes = pixels.transpose(2, 0, 1).take(needed, axis=1).take(columns, axis=2)
-        return planes.take(repeats, axis=1).transpose(1, 2, 0)
     if pixels.dtype == np.uint16:
         resized = _resize(op, pixels.astype(np.float32), trim).transpose(2, 0, 1)
         return _like(pixels, resized.clip(0, ops.white(pixels.dtype)), rounded=True)
@@ -67,7 +73,9 @@ def _pad(op: ops.Pad, pixels: np.ndarray) -> np.ndarray:
         mode: Any = op.mode
         return np.pad(pixels, ((op.top, op.bottom), (op.left, op.right), (0, 0)), mode)
     padded = ops.empty_planes((*op.output_size((height, width)), channels), pixels.dtype.type)
-    padded[:] = np.array(op.fill).astype(pixels.dtype)
+    fill = np.broadcast_to(np.array(op.fill).astype(pixels.dtype), channels)
+    for plane, value in zip(padded.transpose(2, 0, 1), fill, strict=True):
+        plane.fill(value)
     ops.Crop(op.top, op.left, height, width).cut(padded)[:] = pixels
     return padded
 
@@ -212,10 +220,11 @@ def _cover(op: ops.Cover, pixels: np.ndarray) -> np.ndarray:
 
 @run.register
 def _mix(op: ops.Mix, pixels: np.ndarray) -> np.ndarray:
-    other = with_levels(op.other, op.levels).transpose(2, 0, 1) if op.levels else _planes(op.other)
-    other *= 1 - op.share
-    other += pixels.transpose(2, 0, 1) * np.float32(op.share)
-    return _like(pixels, other, rounded=True)
+    mixed = with_levels(op.other, op.levels).transpose(2, 0, 1) if op.levels else _planes(op.other)
+    mixed -= pixels.transpose(2, 0, 1)
+    mixed *= 1 - op.share
+    mixed += pixels.transpose(2, 0, 1)
+    return _like(pixels, mixed, rounded=True)
 
 
 def _planes(pixels: np.ndarray) -> np.ndarray:
