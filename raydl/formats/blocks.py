@@ -4,6 +4,7 @@ Saved cursors count these blocks, so their sizes never change. A lane that resum
 cursor without parsing them.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -20,7 +21,7 @@ from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import Listing
 
 ROWS_A_BLOCK = 1024
-_BYTES_A_BLOCK = 4 << 20
+BYTES_A_BLOCK = 4 << 20
 
 
 class Parsed(NamedTuple):
@@ -51,12 +52,15 @@ class Format(ABC):
         self.files = files
         self.options = options
 
-    def blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
-        """Those of one file, filtered, filled and typed as the options say."""
-        return (partial(self._refined, block) for block in self._stored_blocks(number, fetcher))
+    def blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[Block]:
+        """Those of one file from `start` on, filtered, filled and typed as the options say."""
+        return (partial(self._refined, each) for each in self._blocks_from(start, number, fetcher))
 
     @abstractmethod
     def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]: ...
+
+    def _blocks_from(self, start: int, number: int, fetcher: Fetcher) -> Iterator[Block]:
+        return itertools.islice(self._stored_blocks(number, fetcher), start, None)
 
     def _refined(self, block: Block) -> Parsed:
         rows, numbers = block()
@@ -81,16 +85,20 @@ class Format(ABC):
 def in_blocks(
     records: Iterable[Record], parse: Callable[[list[Record]], Parsed]
 ) -> Iterator[Block]:
+    return (partial(parse, block) for block in grouped(records))
+
+
+def grouped(records: Iterable[Record]) -> Iterator[list[Record]]:
     block: list[Record] = []
     size = 0
     for record in records:
         block.append(record)
         size += record.size
-        if len(block) == ROWS_A_BLOCK or size >= _BYTES_A_BLOCK:
-            yield partial(parse, block)
+        if len(block) == ROWS_A_BLOCK or size >= BYTES_A_BLOCK:
+            yield block
             block, size = [], 0
     if block:
-        yield partial(parse, block)
+        yield block
 
 
 def one_by_one(parse: Callable[[Any], Row], unit: str) -> Callable[[list[Record]], Parsed]:

@@ -20,7 +20,8 @@ from raydl.formats.csv_layout import NULLS
 from raydl.formats.csv_sheet import Sheet
 from raydl.formats.opening import open_plain
 from raydl.formats.options import Options, choose_columns
-from raydl.formats.text import require_utf8
+from raydl.formats.skipping import skip_blocks
+from raydl.formats.text import lines, require_utf8
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import Listing
 from raydl.storage.retries import RetryPolicy
@@ -68,11 +69,19 @@ class CsvFormat(Format):
         self.integer_fields = [n for n, c in self._columns.items() if pa.types.is_integer(c.kind)]
 
     def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
-        file = self.files[number]
-        sheet = Sheet(open_plain(file, fetcher), file, self.options)
+        return self._blocks_from(0, number, fetcher)
+
+    def _blocks_from(self, start: int, number: int, fetcher: Fetcher) -> Iterator[Block]:
+        file, options = self.files[number], self.options
+        sheet = Sheet(open_plain(file, fetcher), file, options)
         if sheet.names:
             choose_columns(self._columns, sheet.names, str(file))
-        return in_blocks(sheet.records, partial(self._parse, sheet))
+        records: Iterator[Record] = sheet.records
+        grammar = sheet.grammar()
+        if rest := skip_blocks(file, fetcher, options, grammar, start, sheet.first_line):
+            records = grammar.records(lines(rest.plain, file, options, rest.line), rest.line)
+            start -= rest.blocks
+        return itertools.islice(in_blocks(records, partial(self._parse, sheet)), start, None)
 
     def _refine_row(self, row: Row) -> Row:
         """It has its types already."""

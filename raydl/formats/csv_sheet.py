@@ -1,5 +1,6 @@
 """A CSV file's header and records. Python's parser is used because it knows every row's line."""
 
+import copy
 import csv
 import io
 import itertools
@@ -7,11 +8,15 @@ import re
 from collections import deque
 from collections.abc import Generator, Iterator
 
+import numpy as np
+
 from raydl.core import arguments
 from raydl.errors import DataError
 from raydl.formats import csv_layout
 from raydl.formats.blocks import Record
+from raydl.formats.csv_starts import record_starts
 from raydl.formats.options import Options
+from raydl.formats.skipping import Grammar, Piece
 from raydl.formats.text import lines, require_utf8
 from raydl.storage.listing import File
 
@@ -34,7 +39,20 @@ class Sheet:
             self.names = self._checked([cell.strip() for cell in header.raw], header.number)
             cells = next(csv.reader(self._taken, delimiter=self.delimiter))
             self.spaced = [cell.startswith(" ") and bool(cell.strip()) for cell in cells]
-        self.records = self._records(skip_spaces=len(self.spaced) > 1 and all(self.spaced[1:]))
+        self._skip_spaces = len(self.spaced) > 1 and all(self.spaced[1:])
+        self.first_line = self._line  # After the header.
+        self.records = self._records(self._skip_spaces)
+
+    def grammar(self) -> Grammar:
+        def records(text: Iterator[str], first: int) -> Iterator[Record]:
+            other = copy.copy(self)
+            other._text, other._pending, other._line = text, deque(), first  # noqa: SLF001
+            return other._records(self._skip_spaces)  # noqa: SLF001
+
+        def starts(piece: Piece) -> np.ndarray | None:
+            return record_starts(piece, self.delimiter, len(self.names), self._skip_spaces)
+
+        return Grammar(records, starts)
 
     def close(self) -> None:
         """Lets go of the last record, which may be long."""

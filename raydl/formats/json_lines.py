@@ -3,29 +3,33 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from raydl.core.columns import Row
 from raydl.errors import DataError
-from raydl.formats.blocks import Block, Format, Record, in_blocks, one_by_one
-from raydl.formats.opening import open_plain
-from raydl.formats.text import lines, parse_json, require_utf8
-from raydl.storage.fetcher import Fetcher
+from raydl.formats.blocks import Record
+from raydl.formats.skipping import Piece
+from raydl.formats.text import TextFormat, parse_json, require_utf8
 from raydl.storage.listing import File
 
 
-class JsonLinesFormat(Format):
+class JsonLinesFormat(TextFormat):
+    """A blank line is no row."""
+
     is_text = rows_may_differ = True
-    unit = "line"
 
-    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
-        records = self._records(self.files[number], fetcher)
-        return in_blocks(records, one_by_one(self._parse, self.unit))
-
-    def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:
-        for number, line in enumerate(lines(open_plain(file, fetcher), file, self.options), 1):
+    def _records(self, file: File, text: Iterator[str], first: int) -> Iterator[Record]:
+        for number, line in enumerate(text, first):
             if number == 1 and re.match(r"\s*(\[\s*(\{|$)|\{\s*$)", line):
                 raise DataError(f"{file} is one JSON document, not JSON Lines with a row a line.")
             if not line.isspace():
                 yield Record(number, len(line), line)
+
+    def _starts(self, piece: Piece) -> np.ndarray:
+        is_filled = piece.bytes[piece.bounds[:-1]] == ord("{")
+        for line in np.flatnonzero(~is_filled).tolist():
+            is_filled[line] = not piece.text(line, line + 1).isspace()
+        return np.flatnonzero(is_filled)
 
     def _parse(self, line: str) -> Row:
         require_utf8(line)

@@ -1,15 +1,19 @@
 """Text: its lines, the JSON in them, and the format that has a row for each."""
 
 import io
+import itertools
 import json
 from collections.abc import Iterator
 from functools import partial
+
+import numpy as np
 
 from raydl.core.columns import Row
 from raydl.errors import DataError
 from raydl.formats.blocks import Block, Format, Record, in_blocks, one_by_one
 from raydl.formats.opening import open_plain
 from raydl.formats.options import Options
+from raydl.formats.skipping import Grammar, Piece, Rest, skip_blocks
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import File
 
@@ -22,10 +26,22 @@ class TextFormat(Format):
     unit = "line"
 
     def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+        return self._blocks_from(0, number, fetcher)
+
+    def _blocks_from(self, start: int, number: int, fetcher: Fetcher) -> Iterator[Block]:
         file = self.files[number]
-        found = enumerate(lines(open_plain(file, fetcher), file, self.options), 1)
-        records = (Record(at, len(line), line) for at, line in found)
-        return in_blocks(records, one_by_one(self._parse, self.unit))
+        grammar = Grammar(partial(self._records, file), self._starts)
+        rest = skip_blocks(file, fetcher, self.options, grammar, start)
+        rest = rest or Rest(open_plain(file, fetcher), 1, 0)
+        records = grammar.records(lines(rest.plain, file, self.options, rest.line), rest.line)
+        blocks = in_blocks(records, one_by_one(self._parse, self.unit))
+        return itertools.islice(blocks, start - rest.blocks, None)
+
+    def _records(self, file: File, text: Iterator[str], first: int) -> Iterator[Record]:
+        return (Record(number, len(line), line) for number, line in enumerate(text, first))
+
+    def _starts(self, piece: Piece) -> np.ndarray:
+        return np.arange(len(piece))
 
     def _parse(self, line: str) -> Row:
         require_utf8(line)
@@ -55,11 +71,12 @@ def _too_deep() -> DataError:
     return DataError(f"its JSON is nested more than {MAX_JSON_DEPTH} levels deep")
 
 
-def lines(plain: io.BufferedReader, file: File, options: Options) -> Iterator[str]:
+def lines(plain: io.BufferedReader, file: File, options: Options, first: int = 1) -> Iterator[str]:
     """UTF-8 text. Bytes that are not stay as lone surrogates, to be found in their row."""
-    text = io.TextIOWrapper(plain, "utf-8-sig", "surrogateescape", newline="")
+    encoding = "utf-8-sig" if first == 1 else "utf-8"
+    text = io.TextIOWrapper(plain, encoding, "surrogateescape", newline="")
     for number, line in enumerate(
-        iter(partial(text.readline, options.max_record_bytes + 1), ""), 1
+        iter(partial(text.readline, options.max_record_bytes + 1), ""), first
     ):
         if number == 1 and "\0" in line:
             raise DataError(f"{file} is not UTF-8 text; perhaps it is UTF-16. Save it as UTF-8.")

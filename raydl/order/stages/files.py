@@ -53,10 +53,7 @@ class Files:
         def parse_next() -> Parsed | None:
             nonlocal blocks
             # An iterator that has raised is dead, so a retry opens the file again.
-            opened, blocks = (
-                blocks or itertools.islice(self._blocks(file, run), cursor.block, None),
-                None,
-            )
+            opened, blocks = blocks or self._blocks(file, run, cursor.block), None
             with borrowed_globals() if self._format.runs_user_code else contextlib.nullcontext():
                 block = next(opened, None)
             parsed, blocks = block and block(), opened
@@ -66,14 +63,17 @@ class Files:
             yield FileBlock(parsed, file, run, cursor)
             cursor = cursor._replace(block=cursor.block + 1)
 
-    def _blocks(self, file: int, run: int) -> Iterator[Block]:
+    def _blocks(self, file: int, run: int, start: int) -> Iterator[Block]:
+        if not self._format.runs_user_code:
+            yield from self._format.blocks(file, self._context.fetcher, start)
+            return
         blocks = self._format.blocks(file, self._context.fetcher)
         for number in itertools.count():
-            if self._format.runs_user_code:
-                seed_globals(key("format", run, file, number))
+            seed_globals(key("format", run, file, number))
             if (block := next(blocks, None)) is None:
                 return
-            yield block
+            if number >= start:
+                yield block
 
 
 def with_retries(work: Callable[[], T], file: str, context: ReadContext) -> T:
