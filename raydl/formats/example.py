@@ -1,7 +1,7 @@
 """The `Example` and `SequenceExample` messages in a TFRecord file, without TensorFlow."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,31 +25,61 @@ def check_types(columns: ColumnTypes | None) -> None:
             )
 
 
-def parse(data: bytes, options: Options) -> dict[str, object]:
-    message = _message_class().FromString(data)
-    features, lists = message.context.feature, message.feature_lists.feature_list
-    columns, fills, sample = options.columns, options.fill_null or {}, {}
-    names = sorted({*features, *lists, *fills}) if columns is None else list(columns)
-    if columns and options.filter is not None:
-        names += [name for name in features if name not in columns and options.may_filter_on(name)]
-    for name in names:
-        if name in lists:
-            values: Any = [_values(feature) for feature in lists[name].feature]
-            shapes = {getattr(step, "shape", None) for step in values}
-            values = np.stack(values) if len(shapes) == 1 and None not in shapes else values
-        elif name in fills and not (name in features and len(_values(features[name]))):
-            values = _as_feature(fills[name])
-        elif name in features:
-            values = _values(features[name])
-        else:
-            existing = arguments.listed(sorted([*features, *lists]), 40)
-            raise DataError(f"it has no feature {name!r}, only {existing}")
-        kind = columns.get(name) if columns else None
-        try:
-            sample[name] = values if kind is None else _as_type(values, kind)
-        except (ArithmeticError, ValueError, TypeError) as error:
-            raise DataError(f"feature {name!r} does not fit {kind}: {error}") from None
-    return sample
+class _Type(NamedTuple):
+    """An Arrow type's properties, which would take microseconds to ask for at every record."""
+
+    arrow: pa.DataType
+    item: "_Type | None"  # Of a list.
+    size: int | None  # Of a list that has a fixed one.
+    dtype: np.dtype | None  # Of a number.
+    is_text: bool
+
+    @classmethod
+    def of(cls, kind: pa.DataType) -> "_Type":
+        return cls(
+            kind,
+            cls.of(kind.value_type) if _is_list(kind) else None,
+            getattr(kind, "list_size", None),
+            np.dtype(kind.to_pandas_dtype()) if kind.id in _NUMBER_TYPES else None,
+            kind.id in _TEXT_TYPES,
+        )
+
+
+class Parser:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        stated = (options.columns or {}).items()
+        self._types = {name: _Type.of(kind) for name, kind in stated if kind is not None}
+
+    def __call__(self, data: bytes) -> dict[str, object]:
+        message, options = _message_class().FromString(data), self._options
+        features: Any = message.context.feature
+        lists = message.feature_lists.feature_list if message.HasField("feature_lists") else {}
+        columns, fills, sample = options.columns, options.fill_null or {}, {}
+        names = sorted({*features, *lists, *fills}) if columns is None else list(columns)
+        if columns and options.filter is not None:
+            names += [n for n in features if n not in columns and options.may_filter_on(n)]
+        for name in names:
+            if name in lists:
+                values: Any = [_values(feature) for feature in lists[name].feature]
+                shapes = {getattr(step, "shape", None) for step in values}
+                values = np.stack(values) if len(shapes) == 1 and None not in shapes else values
+            else:
+                values = _values(features[name]) if name in features else None
+                if name in fills and (values is None or not len(values)):
+                    values = _as_feature(fills[name])
+            if values is None:
+                existing = arguments.listed(sorted([*features, *lists]), 40)
+                raise DataError(f"it has no feature {name!r}, only {existing}")
+            if kind := self._types.get(name):
+                try:
+                    values = _as_type(values, kind)
+                except (ArithmeticError, ValueError, TypeError) as error:
+                    raise DataError(
+                        f"feature {name!r} does not fit {kind.arrow}: {error}"
+                    ) from None
+            sample[name] = values
+        return sample
 
 
 def _as_feature(value: object) -> Any:
@@ -61,57 +91,50 @@ def _as_feature(value: object) -> Any:
 def _values(feature: Any) -> Any:
     kind = feature.WhichOneof("kind")
     if kind in _DTYPES:
-        return np.array(getattr(feature, kind).value, _DTYPES[kind])
-    return list(feature.bytes_list.value)
+        return np.array(getattr(feature, kind).value[:], _DTYPES[kind])
+    return feature.bytes_list.value[:]  # A slice is a list, made at once.
 
 
 def _is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, _LIST_TYPES)
 
 
-def _is_text(kind: pa.DataType) -> bool:
-    return kind.id in _TEXT_TYPES
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return kind.id in _NUMBER_TYPES
-
-
 def _is_supported(kind: pa.DataType) -> bool:
     if _is_list(kind):
         return _is_supported(kind.value_type)
-    return _is_number(kind) or _is_text(kind) or kind in (pa.binary(), pa.large_binary())
+    return kind.id in _NUMBER_TYPES | _TEXT_TYPES or kind in (pa.binary(), pa.large_binary())
 
 
-def _as_type(values: Any, kind: pa.DataType) -> Any:
-    if not _is_list(kind):
+def _as_type(values: Any, kind: _Type) -> Any:
+    if (item := kind.item) is None:
         if len(values) != 1:
             raise ValueError(f"it has {len(values)} values")
         return _as_items(values, kind)[0]
-    item = kind.value_type
-    if _is_list(item) and isinstance(values, np.ndarray) and values.ndim == 1:
-        values = values.reshape(-1, getattr(item, "list_size", 1))  # As boxes are stored: flat.
-    if getattr(kind, "list_size", len(values)) != len(values):
+    if item.item and isinstance(values, np.ndarray) and values.ndim == 1:
+        values = values.reshape(-1, 1 if item.size is None else item.size)  # Boxes are stored flat.
+    if kind.size not in (None, len(values)):
         raise ValueError(f"it has {len(values)} values")
     if isinstance(values, np.ndarray):
-        if _is_list(item):
-            if getattr(item, "list_size", values.shape[1]) != values.shape[1]:
+        if item.item:
+            if item.size not in (None, values.shape[1]):
                 raise ValueError(f"each step has {values.shape[1]} values")
-            return _as_items(values, item.value_type)
+            return _as_items(values, item.item)
         if values.ndim == 1 or values.shape[1] == 1:
             return _as_items(values.reshape(len(values)), item)
     if len(values) and not isinstance(values[0], bytes):
         return [_as_type(step, item) for step in values]
-    return [] if _is_list(item) and not values else _as_items(values, item)
+    return [] if item.item and not values else _as_items(values, item)
 
 
-def _as_items(values: Any, kind: pa.DataType) -> Any:
-    if isinstance(values, np.ndarray) != _is_number(kind) and len(values):
+def _as_items(values: Any, kind: _Type) -> Any:
+    if isinstance(values, np.ndarray) == (kind.dtype is None) and len(values):
         raise TypeError(f"it holds {getattr(values, 'dtype', 'bytes')}")
-    if not _is_number(kind):
-        return list(map(bytes.decode, values)) if _is_text(kind) else list(values)
-    cast = exact.astype(np.asarray(values), kind.to_pandas_dtype())
-    if not pa.types.is_floating(kind) and not np.array_equal(cast, values):
+    if kind.dtype is None:
+        return list(map(bytes.decode, values)) if kind.is_text else list(values)
+    if (array := np.asarray(values)).dtype == kind.dtype:
+        return array
+    cast = exact.astype(array, kind.dtype)
+    if kind.dtype.kind != "f" and not np.array_equal(cast, values):
         raise ValueError("its values would change")
     return cast
 

@@ -1,6 +1,7 @@
 """The lengths and checksums around each record of a TFRecord file."""
 
 import struct
+from functools import lru_cache
 
 import google_crc32c
 
@@ -13,6 +14,7 @@ def checksum(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+@lru_cache(4096)  # Small records repeat a few lengths.
 def length_in(header: bytes) -> int | None:
     """The length that a header states, if it is a whole and sound one."""
     if len(header) < HEADER.size:

@@ -29,6 +29,7 @@ class TFRecordFormat(Format):
     def __init__(self, files: Listing, options: Options) -> None:
         super().__init__(files, options)
         example.check_types(options.columns)
+        self._parse_example = example.Parser(options)
 
     def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
         records = self._records(self.files[number], fetcher)
@@ -39,10 +40,12 @@ class TFRecordFormat(Format):
         data = body[: -FOOTER.size]
         if FOOTER.unpack_from(body, len(data))[0] != checksum(data):
             raise DataError("its checksum is wrong")
-        return example.parse(data, self.options)
+        return self._parse_example(data)
 
     def _refine_row(self, row: Any) -> Row:
         """Parsing has filled and typed it."""
+        if self.options.filter is None:
+            return row
         return {name: row[name] for name in self.options.columns or row}
 
     def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:

@@ -12,6 +12,8 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.followers import Follower
 from raydl.transforms.base import BuiltInTransform, Field
 
+_NESTED = (list, dict, tuple, np.ndarray)
+
 
 class Lookup(BuiltInTransform):
     """Turns strings or IDs, single or in lists, into numbers.
@@ -78,12 +80,10 @@ class Lookup(BuiltInTransform):
         return Columns(fields, len(columns))
 
     def _look_up(self, part: Any) -> Any:
+        if isinstance(part, list) and not (part and isinstance(part[0], _NESTED)):
+            return self._numbers(part)
         if isinstance(part, Follower):
             return part.holding(self._look_up(part.result()))
-        if isinstance(part, list) and not (
-            part and isinstance(part[0], list | dict | tuple | np.ndarray)
-        ):
-            return self._numbers(part)
         if isinstance(part, list | dict | tuple):
             return tree.rebuild(part, [self._look_up(child) for _, child in tree.children(part)])
         if isinstance(part, np.ndarray) or schema.is_tensor(part):
@@ -91,6 +91,10 @@ class Lookup(BuiltInTransform):
         return self._numbers([part])[0]
 
     def _numbers(self, values: list[Any]) -> np.ndarray:
+        try:
+            return np.fromiter(map(self._table.__getitem__, values), self._dtype, len(values))
+        except KeyError:
+            pass
         if bytes in set(map(type, values)):
             values = list(map(_plain, values))
         found = list(map(self._table.get, values, itertools.repeat(self.default)))
