@@ -59,6 +59,8 @@ class Padded(BuiltInCollator):
     def _collate(self, column: Column, field: Field, pool: BufferPool) -> PaddedBatch | np.ndarray:
         if isinstance(column, Jagged) and self.dims in (None, [0]):
             padded = self._pad_rows(column, pool)
+        elif self.dims in (None, [0]) and (vectors := Jagged.of_vectors(column)):
+            padded = self._pad_rows(vectors, pool)
         else:
             values = rows_of(column, len(column))
             arrays = as_arrays(values)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,17 @@ class Jagged:
     @classmethod
     def of(cls, values: np.ndarray, lengths: ArrayLike) -> Jagged:
         return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+
+    @classmethod
+    def of_vectors(cls, column: object) -> Jagged | None:
+        """The same values, if they are plain one-dimensional arrays of one kind of number."""
+        values = column.values if isinstance(column, PerSample) else []
+        if set(map(type, values)) != {np.ndarray}:
+            return None
+        (dtype, axes), *others = set(map(attrgetter("dtype", "ndim"), values))
+        if others or axes != 1 or dtype.kind not in "biufc" or not dtype.isnative:
+            return None
+        return cls.of(np.concatenate(values), list(map(len, values)))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -109,10 +121,8 @@ class Columns:
         return self.length
 
     def __getitem__(self, rows: slice | np.ndarray) -> Columns:
-        if isinstance(rows, slice):
-            fields = tree.map_leaves(self.fields, lambda _, leaf: leaf[rows])
-            return Columns(fields, len(range(self.length)[rows]))
-        return Columns(tree.map_leaves(self.fields, lambda _, leaf: _take(leaf, rows)), len(rows))
+        length = len(range(self.length)[rows] if isinstance(rows, slice) else rows)
+        return Columns(_pick(self.fields, rows), length)
 
 
 def rows_of(column: Tree, length: int) -> list[Any]:
@@ -127,39 +137,49 @@ def rows_of(column: Tree, length: int) -> list[Any]:
     return [tree.rebuild(column, [part[row] for part in parts]) for row in range(length)]
 
 
-def join(parts: Sequence[Columns], pool: BufferPool | None = None) -> Columns:
-    """The rows of all parts, one part after another.
+def join(
+    parts: Sequence[Columns], pool: BufferPool | None = None, order: np.ndarray | None = None
+) -> Columns:
+    """The rows of all parts, one part after another, or those of them that `order` names.
 
     No dtype changes here, or a batch's would depend on which other rows travelled with it.
     """
     if len(parts) == 1:
-        return parts[0]
+        return parts[0] if order is None else parts[0][order]
     lengths = list(map(len, parts))
     total = sum(lengths)
 
     def joined(nodes: list[Tree]) -> Tree:
         first, form = nodes[0], _form(nodes[0])
+        leaf: Tree
         if form is None or any(_form(node) != form for node in nodes[1:]):
-            return PerSample([row for rows in map(rows_of, nodes, lengths) for row in rows])
-        if isinstance(first, np.ndarray):
+            leaf = PerSample([row for rows in map(rows_of, nodes, lengths) for row in rows])
+        elif isinstance(first, np.ndarray):
             out = (
                 pool.empty((total, *first.shape[1:]), first.dtype)
                 if pool and first.ndim > 1
                 else None
             )
-            return np.concatenate(nodes, out=out)
-        if not tree.is_branch(first):
-            return first.join(nodes, pool)
-        return tree.rebuild(
-            first, [joined([node[n] for node in nodes]) for n, _ in tree.children(first)]
-        )
+            leaf = np.concatenate(nodes, out=out)
+        elif not tree.is_branch(first):
+            leaf = first.join(nodes, pool)
+        else:
+            return tree.rebuild(
+                first, [joined([node[n] for node in nodes]) for n, _ in tree.children(first)]
+            )
+        return leaf if order is None else _pick(leaf, order)  # While it is in the CPU's cache.
 
-    return Columns(joined([part.fields for part in parts]), total)
+    return Columns(joined([part.fields for part in parts]), total if order is None else len(order))
 
 
-def _take(leaf: Column, rows: np.ndarray) -> Column:
-    # `take` is twice as fast as indexing.
-    return leaf.take(rows, axis=0) if isinstance(leaf, np.ndarray) else leaf[rows]
+def _pick(node: Tree, rows: slice | np.ndarray) -> Tree:
+    if isinstance(node, np.ndarray):  # `take` is twice as fast as indexing.
+        return node[rows] if isinstance(rows, slice) else node.take(rows, axis=0)
+    if isinstance(node, dict):
+        return {name: _pick(child, rows) for name, child in node.items()}
+    if tree.is_branch(node):
+        return tree.rebuild(node, [_pick(child, rows) for child in node])
+    return node[rows]
 
 
 def _form(node: Tree) -> object:

@@ -16,14 +16,24 @@ _HALF = np.uint64(32)
 _SPREAD = np.uint64(0xD6E8FEB86659FD93)
 
 
-def permute(positions: object, size: object, key: object) -> np.ndarray:
+def permute(
+    positions: object, size: object, key: object, which: np.ndarray | None = None
+) -> np.ndarray:
     """What stands at `positions` in the shuffle of `range(size)` that `key` names.
 
-    `size` and `key` are scalars, or arrays with a value for each position.
+    `size` and `key` are scalars, or arrays with a value for each position. With `which`, they have
+    a value for each of several shuffles, and `which` numbers the shuffle of each position.
     """
     values = np.asarray(positions).astype(np.uint64)
-    sizes = np.broadcast_to(np.asarray(size).astype(np.uint64), values.shape)
-    keys = np.broadcast_to(np.asarray(key, np.uint64), values.shape)
+    sizes, keys = np.asarray(size).astype(np.uint64), np.asarray(key, np.uint64)
+    if which is None and sizes.size == keys.size == 1:
+        which = np.broadcast_to(0, values.shape)
+    if which is not None:
+        sizes, keys = np.broadcast_arrays(sizes.ravel(), keys.ravel())
+        if sizes.min() > _SMALL and 4 * len(sizes) * np.sqrt(sizes.max()) < len(values):
+            return _permute_by_tables(values.view(np.int64), sizes, keys, which)
+        sizes, keys = sizes[which], keys[which]
+    sizes, keys = np.broadcast_to(sizes, values.shape), np.broadcast_to(keys, values.shape)
     for start in range(0, len(values), _AT_ONCE):
         some = slice(start, start + _AT_ONCE)
         small = sizes[some] <= _SMALL
@@ -47,20 +57,63 @@ def cycle(draws: np.ndarray, size: Any, key: Any) -> np.ndarray:
 
 def _feistel(values: np.ndarray, sizes: np.ndarray, keys: np.ndarray, rounds: int) -> np.ndarray:
     """Permute a near-square grid by shifting rows and columns in turn, each by its own hash."""
-    width = np.ceil(np.sqrt(sizes)).astype(np.uint64)
-    height = (sizes + width - np.uint64(1)) // width
+    height, width = _grid(sizes)
     row, column = np.divmod(values, width)
     for round_key in _ROUND_KEYS[:rounds]:
-        shift = row + round_key
-        shift ^= keys
-        shift *= _SPREAD
-        for _ in range(2):
-            shift ^= shift >> _HALF
-            shift *= _SPREAD
-        shift >>= _HALF
-        shift *= width
-        shift >>= _HALF
-        column += shift
+        column += _shift(row, round_key, keys, width)
         np.minimum(column, column - width, out=column)  # Modulo, as the difference wraps around.
         row, column, height, width = column, row, width, height
     return row * width + column
+
+
+def _permute_by_tables(
+    values: np.ndarray, sizes: np.ndarray, keys: np.ndarray, which: np.ndarray
+) -> np.ndarray:
+    """The same where positions outnumber the grids' rows, each of which is then hashed once.
+
+    Every shuffle has a stretch of each table, and a coordinate includes the start of that stretch.
+    """
+    heights, widths = _grid(sizes)
+    cells = np.arange(2 * int(widths.max()), dtype=np.uint64)
+    starts = np.arange(len(sizes), dtype=np.uint64)[:, None] * np.uint64(len(cells))
+    sides = widths[:, None], heights[:, None]
+    modulos = [(starts + cells % side).view(np.int64).ravel() for side in sides]
+    shifts = [
+        _shift(np.tile(cells, (len(sizes), 1)), round_key, keys[:, None], sides[number % 2])
+        for number, round_key in enumerate(_ROUND_KEYS[:_ROUNDS])
+    ]
+    for at in range(0, len(values), _AT_ONCE):
+        some = slice(at, at + _AT_ONCE)
+        start, width = which[some] * len(cells), widths.view(np.int64).take(which[some])
+        row, column = np.divmod(values[some], width)
+        row += start
+        column += start
+        for number, shift in enumerate(shifts):
+            column += shift.view(np.int64).take(row, mode="wrap")  # The quickest mode.
+            row, column = modulos[number % 2].take(column, mode="wrap"), row
+        values[some] = (row - start) * width + (column - start)
+    beyond = np.flatnonzero(values >= int(sizes.min()))
+    if (outside := beyond[values[beyond] >= sizes.view(np.int64)[which[beyond]]]).size:
+        values[outside] = permute(values[outside], sizes, keys, which[outside])
+    return values
+
+
+def _grid(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    width = np.ceil(np.sqrt(sizes)).astype(np.uint64)
+    return (sizes + width - np.uint64(1)) // width, width
+
+
+def _shift(
+    row: np.ndarray, round_key: np.uint64, keys: np.ndarray, width: np.ndarray
+) -> np.ndarray:
+    """How far a round moves each row, below `width`."""
+    shift = row + round_key
+    shift ^= keys
+    shift *= _SPREAD
+    for _ in range(2):
+        shift ^= shift >> _HALF
+        shift *= _SPREAD
+    shift >>= _HALF
+    shift *= width
+    shift >>= _HALF
+    return shift

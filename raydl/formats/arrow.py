@@ -14,6 +14,8 @@ from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError, DataError, describe
 
 _NOT_A_TIME = np.iinfo(np.int64).min
+_NUMBERS = {pa.from_numpy_dtype(code).id for code in "?bBhHiIqQefd"}
+_BYTES = {pa.binary().id, pa.large_binary().id}
 
 
 class Nulls(NamedTuple):
@@ -29,14 +31,39 @@ class Nulls(NamedTuple):
 def to_columns(table: pa.Table, nulls: Nulls) -> Columns:
     refuse_pickles(table.schema)
     fields = {
-        name: _convert(_whole(column), (name,), nulls)
-        for name, column in zip(table.schema.names, table.columns, strict=True)
+        name: _convert(array, (name,), nulls)
+        for name, array in zip(table.schema.names, _arrays(table), strict=True)
     }
     return Columns(fields, table.num_rows)
 
 
+def pick(table: pa.Table, rows: np.ndarray, nulls: Nulls) -> Columns:
+    """The columns of `table.take(rows)`. Files among them are copied once, and not twice."""
+    refuse_pickles(table.schema)
+    fields = {}
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        if _is_embedded_file(column.type):
+            column = column.flatten()[column.type.get_field_index("bytes")]
+        elif column.type.id not in _BYTES:
+            fields[name] = _convert(_whole(column.take(rows)), (name,), nulls)
+            continue
+        fields[name] = PerSample([column[row].as_py() for row in rows.tolist()])
+    return Columns(fields, len(rows))
+
+
+def cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    """Arrow takes microseconds to find that numbers have their type already."""
+    return column if column.type.id == kind.id and kind.id in _NUMBERS else column.cast(kind)
+
+
+def is_numeric(schema: pa.Schema) -> bool:
+    return all(kind.id in _NUMBERS for kind in schema.types)
+
+
 def refuse_pickles(fields: Iterable[pa.Field], path: Path = ()) -> None:
     """Where Ray is imported, converting such a value to Python would run whatever it holds."""
+    if isinstance(fields, pa.Schema) and is_numeric(fields):
+        return
     for field in fields:
         if pa.types.is_primitive(kind := field.type):
             continue
@@ -77,6 +104,11 @@ def _is_embedded_file(kind: pa.DataType) -> bool:
     return pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
 
 
+def _arrays(table: pa.Table) -> list[pa.Array]:
+    batches = table.to_batches()
+    return batches[0].columns if len(batches) == 1 else list(map(_whole, table.columns))
+
+
 def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if not isinstance(column, pa.ChunkedArray):
         return column
@@ -87,7 +119,7 @@ def _convert(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
     kind = array.type
     if pa.types.is_floating(kind):
         return array.to_numpy(zero_copy_only=False)
-    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+    if kind.id in _NUMBERS:
         return _convert_whole_numbers(array, path, nulls)
     if pa.types.is_decimal(kind):
         return _convert_decimals(array, path)

@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydl.core import columns
 from raydl.core.columns import Columns
 from raydl.formats import arrow
-from raydl.formats.chunks import Chunks
+from raydl.formats.chunks import Chunks, chunk_of
 from raydl.formats.data import IndexedData, column_holding
 from raydl.storage.context import LOADS_AT_ONCE, ReadContext
 from raydl.storage.threads import in_parallel
 
 _LARGE_ROW = 8192
+_SPARSEST_RUN = 6  # Up to this many rows for each that is wanted, copying all beats picking.
 
 
 class ChunkedData(IndexedData):
@@ -57,17 +59,30 @@ class ChunkedData(IndexedData):
         chunks = self._chunk_of(indices)
         # NumPy sorts small integer types in linear time.
         by_chunk = np.argsort(chunks.astype(np.min_scalar_type(len(self._starts))), kind="stable")
-        parts = list(self._take(indices[by_chunk], np.bincount(chunks), context))
-        # Joining in Arrow is quicker for many small values, but would copy large ones again.
-        if parts[0].get_total_buffer_size() < _LARGE_ROW * parts[0].num_rows:
-            parts = [pa.concat_tables(parts)]
-        wanted = np.empty_like(by_chunk)
-        wanted[by_chunk] = np.arange(len(indices))
-        return columns.join([arrow.to_columns(part, self._nulls) for part in parts])[wanted]
+        parts: list[Any] = []
+        places, count = np.empty_like(by_chunk), 0  # Of each wanted row among those of the parts.
+        for table, own, start in self._tables(by_chunk, np.bincount(chunks), context):
+            if not parts:  # Joining in Arrow is quicker for small values, but copies large ones.
+                is_large = table.get_total_buffer_size() >= _LARGE_ROW * table.num_rows
+            rows, within = indices[own] - start, np.arange(len(own))
+            if is_large:
+                parts.append(arrow.pick(table, rows, self._nulls))
+            elif context.window_steps and (run := _dense_run(rows, table.num_rows)):
+                # Only in windows, since a slice keeps its whole chunk in memory.
+                parts.append(table[run])
+                within = rows - run.start
+            else:
+                parts.append(table.take(rows))
+            places[own], count = within + count, count + len(parts[-1])
+        if is_large:
+            return columns.join(parts)[places]
+        wanted = pc.take(pa.concat_tables(parts), places, boundscheck=False)
+        return arrow.to_columns(wanted, self._nulls)
 
-    def _take(
-        self, indices: np.ndarray, counts: np.ndarray, context: ReadContext
-    ) -> Iterator[pa.Table]:
+    def _tables(
+        self, by_chunk: np.ndarray, counts: np.ndarray, context: ReadContext
+    ) -> Iterator[tuple[pa.Table, np.ndarray, int]]:
+        """Each chunk that is needed, its share of `by_chunk`, and the index of its first row."""
         bounds = np.concatenate([[0], np.cumsum(counts)])
         needed = np.flatnonzero(counts).tolist()
         # A few at a time, since a scattered batch may touch more chunks than memory holds.
@@ -75,8 +90,8 @@ class ChunkedData(IndexedData):
             group = needed[first : first + LOADS_AT_ONCE]
             self._start(group, context)
             for chunk in group:
-                rows = indices[bounds[chunk] : bounds[chunk + 1]] - self._starts[chunk]
-                yield context.chunk((self._token, chunk)).take(rows)
+                own = by_chunk[bounds[chunk] : bounds[chunk + 1]]
+                yield context.chunk((self._token, chunk)), own, self._starts[chunk]
             if context.window_steps is None:
                 context.trim()
 
@@ -85,5 +100,11 @@ class ChunkedData(IndexedData):
             load = partial(self._load, chunk, self._names, context)
             context.start_chunk((self._token, chunk), load, self._is_remote)
 
-    def _chunk_of(self, indices: int | np.ndarray) -> Any:
-        return np.searchsorted(self._starts, indices, side="right") - 1
+    def _chunk_of(self, indices: np.ndarray) -> np.ndarray:
+        return chunk_of(self._starts[1:], indices)
+
+
+def _dense_run(rows: np.ndarray, length: int) -> slice | None:
+    """The run of a chunk that holds these rows, if it has few others."""
+    low, high = int(rows.min()), int(rows.max()) + 1
+    return slice(low, high) if high <= min(low + _SPARSEST_RUN * len(rows), length) else None

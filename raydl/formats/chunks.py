@@ -30,3 +30,14 @@ class Chunks(NamedTuple):
 
     def indices(self) -> np.ndarray:
         return np.arange(self.sizes.sum()) if self.members is None else self.members
+
+
+def chunk_of(ends: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """For each index, how many of the chunks' `ends` it has reached. None reaches the last."""
+    if len(indices) > 32 * len(ends):  # A table is then quicker than a search.
+        bits = int(ends[-1] // (4 * len(ends))).bit_length()
+        firsts = np.searchsorted(ends, np.arange((ends[-1] >> bits) + 1) << bits, side="right")
+        if np.diff(firsts, append=len(ends)).max() <= 1:
+            chunks = firsts.take(indices >> bits)
+            return np.add(chunks, indices >= ends.take(chunks), out=chunks)
+    return np.searchsorted(ends, indices, side="right")

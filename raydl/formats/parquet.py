@@ -147,7 +147,7 @@ class ParquetFormat(Format):
     def _cast(self, name: str, column: pa.ChunkedArray, place: str) -> pa.ChunkedArray:
         kind = self._types.get(name) or arrow.plain_type(column.type)
         try:
-            return column.cast(kind)
+            return arrow.cast(column, kind)
         except pa.ArrowException as error:
             raise DataError(
                 f"Column {name!r} of {place} does not fit {kind}: {describe(error)}. State "
@@ -196,7 +196,7 @@ class ParquetData(ChunkedData):
         return self.files.local_paths()
 
     def file_of(self, index: int) -> str:
-        return str(self.files[self._groups[self._chunk_of(index), 0]])
+        return str(self.files[self._groups[self._chunk_of(np.array([index]))[0], 0]])
 
     def _load(self, chunk: int, names: list[str], context: ReadContext) -> pa.Table:
         number, group = self._groups[chunk, :2].tolist()

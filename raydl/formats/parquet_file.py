@@ -112,17 +112,13 @@ class ParquetFile:
             return set(range(len(self.rows)))
 
     def _may_swell(self, chunk: pq.ColumnChunkMetaData) -> bool:
+        if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
+            return False
         size, count = chunk.total_uncompressed_size, chunk.num_values
-        is_coded = chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
-        entries = chunk.data_page_offset - chunk.dictionary_page_offset if is_coded else 0
+        entries = chunk.data_page_offset - chunk.dictionary_page_offset
         is_mostly_codes = chunk.total_compressed_size - entries < 4 * count
         is_flat = chunk.path_in_schema in self._metadata.schema.names
-        return (
-            is_coded
-            and is_flat
-            and is_mostly_codes
-            and size * count > self._options.max_row_group_bytes
-        )
+        return is_flat and is_mostly_codes and size * count > self._options.max_row_group_bytes
 
     def _check_size(self, group: int, size: int) -> None:
         if size > self._options.max_row_group_bytes:

@@ -42,6 +42,8 @@ def matching(rows: pa.Table | list[Row], options: Options) -> list[int]:
 
 
 def refine_table(table: pa.Table, options: Options) -> pa.Table:
+    if options.columns is None and not options.fill_null and arrow.is_numeric(table.schema):
+        return table
     arrow.refuse_pickles(table.schema)
     for path, value in (options.fill_null or {}).items():
         name, inside = _into(path, table.column_names)
@@ -97,7 +99,7 @@ def _typed(table: pa.Table, columns: ColumnTypes) -> pa.Table:
     typed = {}
     for name, kind in columns.items():
         try:
-            typed[name] = table[name].cast(kind or arrow.plain_type(table[name].type))
+            typed[name] = arrow.cast(table[name], kind or arrow.plain_type(table[name].type))
         except (pa.ArrowException, KeyError) as error:
             raise DataError(f"Column {name!r} does not fit columns=: {describe(error)}") from None
     return pa.table(typed)

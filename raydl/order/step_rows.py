@@ -75,6 +75,9 @@ class StepRows:
         counts = [span.stop - span.start for span in spans]
         return self._with(slice(None), counts, lambda a: np.concatenate([a[s] for s in spans]))
 
+    def with_arrays(self, change: Callable[[np.ndarray], np.ndarray]) -> StepRows:
+        return self._with(slice(None), self.counts, change)
+
     def keys(self, seed: int) -> np.ndarray:
         """The root of each row's random values. Nothing about ranks or readers goes into it."""
         by_epoch = {epoch: key("sample", seed, epoch) for epoch in set(self.epochs)}

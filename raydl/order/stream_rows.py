@@ -65,8 +65,9 @@ class StreamRowReader(RowReader):
             )
             padded[valid] = order
             found, order = [*found, self._filler], padded
-        rows = Rows.join(found).pick(order)
-        numbers, positions = np.divmod(places, self._batch_size)
+        rows = Rows.join(found, order)
+        numbers = places // self._batch_size
+        positions = places - numbers * self._batch_size
         (epoch, first), count = request.at, request.steps
         served = StepRows(
             [epoch] * count,
@@ -106,17 +107,19 @@ class StreamRowReader(RowReader):
     def _gather(self, request: StreamRequest) -> tuple[list[Rows], np.ndarray, np.ndarray]:
         """The lanes' rows; the places that are asked for and filled; and the row at each."""
         found: list[Rows] = []
-        places = [np.empty(0, np.int64)]
+        positions, count = request.positions.astype(np.int64), 0
+        row_at = np.full((request.steps, len(positions)), -1)
         for number, lane in {} if request.only_fillers else self._lanes.items():
             width, offset = self._widths[number], sum(self._widths[:number])
             taken = lane.take(request.at.step * width, (request.at.step + request.steps) * width)
-            steps, within = np.divmod(np.arange(sum(len(each.ids) for each in taken)), width)
-            places.append(steps * self._batch_size + offset + within)
-            found += taken
-        place = np.concatenate(places)
-        wanted = np.flatnonzero(np.isin(place % self._batch_size, request.positions))
-        order = wanted[np.argsort(place[wanted], kind="stable")]
-        return found, place[order], order
+            end = count + sum(len(each.ids) for each in taken)
+            own = slice(*np.searchsorted(positions, [offset, offset + width]))
+            rows = np.add.outer(np.arange(request.steps) * width, positions[own] + (count - offset))
+            row_at[:, own] = np.where(rows < end, rows, -1)
+            found, count = found + taken, end
+        order = row_at.ravel()
+        places = np.add.outer(np.arange(request.steps) * self._batch_size, positions)
+        return found, places.ravel()[order >= 0], order[order >= 0]
 
     @cached_property
     def _filler(self) -> Rows:

@@ -17,7 +17,7 @@ from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.core.columns import Columns, Jagged, PerSample
 from raydl.core.failure import Failure
 from raydl.core.tree import Tree
-from raydl.errors import RaydlError
+from raydl.errors import RaydlError, StorageError, TooManyBadSamples
 from raydl.order.base import Dispatcher, Requests
 from raydl.order.position import Position
 from raydl.order.slicing import Slice
@@ -31,9 +31,12 @@ from raydl.runtime.reader import Reply
 from raydl.runtime.spec import ShardSpec
 
 # An actor call costs about a millisecond, so cheap steps travel together, up to these limits.
-_SECONDS_A_CALL = 0.05
-_BYTES_A_CALL = 8 << 20
+# They go by whether the reader cuts the steps apart: picking plain columns has more fixed costs.
+_SECONDS_A_CALL = {True: 0.05, False: 0.25}
+_BYTES_A_CALL = {True: 8 << 20, False: 24 << 20}
 _STEPS_A_CALL = 128
+_STEPS_IN_ANY_WINDOW = 16
+_STEPS_A_LOOK = 8
 # A smaller field is copied faster than two threads can hand the GIL back and forth.
 _BYTES_FOR_A_THREAD = 1 << 16
 _DEATHS_BEFORE_WATCHING = 2
@@ -75,6 +78,10 @@ class Prefetcher:
         self._arrived: deque[_Arrived] = deque()
         self._is_within_group = False  # Whether the first of those has begun to be delivered.
         self._steps_a_call, self._bytes_a_field = 1, 0.0
+        self._most_steps, self._singly_until = _STEPS_A_CALL, Position(0, 0)
+        if (window := spec.order.window_steps) and not self.pool.works_ahead:
+            # A group holds all its chunks at once, here in the caller's memory.
+            self._most_steps = min(max(window // 2, _STEPS_IN_ANY_WINDOW), _STEPS_A_CALL)
 
     def take(self, at: Position, part: Slice, target: Target, prefetch: int = 0) -> Delivery | None:
         """The batch at a position, or `None` if its epoch has no such step."""
@@ -117,11 +124,13 @@ class Prefetcher:
             self._work_ahead(prefetch)
             self._receive(target)
         batches, converting = self._arrived[0]
+        is_first = not self._is_within_group
         raw, self._is_within_group = batches.popleft(), bool(batches)
         if not batches:
             self._arrived.popleft()
-        self._work_ahead(prefetch)
-        # Looking costs as much as a small step does, so it is done twice a group.
+        # Looking for answers costs as much as a small step does, so it is not done at each.
+        if is_first or len(batches) % _STEPS_A_LOOK == 0:
+            self._work_ahead(prefetch)
         if len(batches) in (0, self._steps_a_call // 2) and self._next_group_is_here():
             self._receive(target)
         if converting:
@@ -157,11 +166,17 @@ class Prefetcher:
         batches = list(map(RawBatch, requests.stops, requests.stops[1:]))
         for call in calls:
             reply = self._reply(call, requests)
+            if len(batches) > 1 and not self.pool.works_ahead and _is_of_one_step(reply.error):
+                self._steps_a_call, self._singly_until = 1, requests.stops[-1]
+                raise CallLost("the steps before an error come first", died=False)
             for step, batch in enumerate(batches):
                 batch.add(call.reader, reply, step, bool(self.pool.cuts))
         converting, pipeline = None, self._spec.pipeline
-        if self.pool.works_ahead:
+        # In this process only plain columns are read in groups, and not where one has failed.
+        if self.pool.works_ahead or not (reply.is_cut or requests.stops[0] < self._singly_until):
             self._adapt(reply)
+        else:
+            self._steps_a_call = 1
         if self.pool.works_ahead and (target.uploads or self._bytes_a_field > _BYTES_FOR_A_THREAD):
             if pipeline.collation.runs_user_code:  # It is seeded through the global generators.
                 for batch in batches:
@@ -202,10 +217,13 @@ class Prefetcher:
         fields = reply.parts[0].fields
         bytes_a_step = _size(fields) / (1 if reply.is_cut else steps)
         self._bytes_a_field = bytes_a_step / max(len(list(tree.leaves(fields))), 1)
-        affordable = min(_SECONDS_A_CALL / seconds_a_step, _BYTES_A_CALL / bytes_a_step)
+        affordable = min(
+            _SECONDS_A_CALL[reply.is_cut] / seconds_a_step,
+            _BYTES_A_CALL[reply.is_cut] / bytes_a_step,
+        )
         # By halves and doubles, since one call may have paid for the chunks of many.
         near = min(max(affordable, self._steps_a_call / 2), 2 * self._steps_a_call)
-        self._steps_a_call = int(max(min(near, _STEPS_A_CALL), 1))
+        self._steps_a_call = int(max(min(near, self._most_steps), 1))
 
     def _give_up_if_hopeless(self, suspects: list[int | None], at: Position, reason: str) -> None:
         if suspects[-1] is not None and suspects[-1] == suspects[-2]:
@@ -218,6 +236,11 @@ class Prefetcher:
                 f"Readers died {len(suspects)} times at epoch {at.epoch}, step {at.step}, and no "
                 f"one sample is to blame. They may lack memory. The last time: {reason}"
             ) from None
+
+
+def _is_of_one_step(error: BaseException | None) -> bool:
+    """An outage and a rate of bad samples are not, and reading again would only put them off."""
+    return error is not None and type(error) not in (StorageError, TooManyBadSamples)
 
 
 def _convert(batches: list[RawBatch], pipeline: Pipeline, target: Target, pool: BufferPool) -> None:

@@ -9,13 +9,13 @@ from raydl.core import arguments
 from raydl.core.permutation import permute
 from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError, warn
-from raydl.formats.chunks import Chunks
+from raydl.formats.chunks import Chunks, chunk_of
 from raydl.formats.data import IndexedData
 from raydl.order.lanes import default_lanes, lane_bounds
 from raydl.order.schedule import Epoch, Schedule
 from raydl.samplers.base import FlatSampler
 
-_AT_ONCE = 1 << 15  # Keeps the temporaries in the CPU's cache.
+_AT_ONCE = 1 << 17  # Enough to pay for a window's tables, with temporaries that stay in the cache.
 
 
 class Blocks(FlatSampler):
@@ -98,24 +98,26 @@ class Blocks(FlatSampler):
 
         widths, lengths, starts = np.diff(bounds), np.diff(lane_starts), lane_starts[:-1]
         run_starts = steps * epoch.batch_size + np.cumsum(shares, axis=1) - shares
-        rows = places + spread(steps * widths - run_starts)
+        to_rows = steps * widths - run_starts  # From places to the rows of their lanes.
         if not self._shuffle:
-            return self._members(spread(starts) + rows)
+            return self._members(places + spread(to_rows + starts))
 
         window_steps = self._window_steps(epoch.batch_size)
-        first = steps // window_steps * window_steps * widths
-        keys = derive(key("windows", epoch.seed, epoch.number), starts + first)
-        sizes = np.minimum(window_steps * widths, lengths - first)
-        shuffled = permute(rows - spread(first), spread(sizes), spread(keys))
+        windows = steps // window_steps
+        firsts = np.unique(windows)[:, None] * window_steps * widths  # Of each window and lane.
+        first = windows * window_steps * widths
+        keys = derive(key("windows", epoch.seed, epoch.number), starts + firsts)
+        sizes = np.minimum(window_steps * widths, lengths - firsts)
+        which = (windows - windows[0]) * self._lanes + np.arange(self._lanes)
+        joined = permute(places + spread(to_rows - first), sizes, keys, spread(which))
         # Odd lanes run backwards. Neighbours then need the chunk that they share at the same
         # time, so a reader of both reads it once.
         odd = np.arange(self._lanes) & 1
-        joined = (
-            spread(starts + np.where(odd, lengths - 1 - first, first))
-            + spread(1 - 2 * odd) * shuffled
-        )
+        joined *= spread(1 - 2 * odd)
+        joined += spread(starts + np.where(odd, lengths - 1 - first, first))
         ends, shifts = self._shuffled_chunks(epoch)
-        return self._members(joined + shifts[np.searchsorted(ends, joined, side="right")])
+        joined += shifts.take(chunk_of(ends, joined))
+        return self._members(joined)
 
     def _members(self, stored: np.ndarray) -> np.ndarray:
         return stored if self._chunks.members is None else self._chunks.members[stored]

@@ -21,7 +21,7 @@ _MOST_REMEMBERED = 256
 @dataclass
 class _Held:
     table: Future[pa.Table]
-    last_used: int
+    last_used: int | None = None  # The steps read by the end of that call. None during it.
     size: int = 0
 
 
@@ -67,8 +67,8 @@ class ReadContext:
 
     def start_chunk(self, name: Hashable, load: Callable[[], pa.Table], remote: bool) -> None:
         if name not in self._chunks:
-            self._chunks[name] = _Held(self._pools[remote].submit(load), self._steps_read)
-        self._chunks[name].last_used = self._steps_read
+            self._chunks[name] = _Held(self._pools[remote].submit(load))
+        self._chunks[name].last_used = None
         self._chunks.move_to_end(name)
 
     def chunk(self, name: Hashable) -> pa.Table:
@@ -90,13 +90,19 @@ class ReadContext:
             if self.window_steps is None:
                 if self._bytes <= CHUNK_BYTES_KEPT or len(self._chunks) == 1:
                     return
-            elif self._steps_read - oldest.last_used <= self.window_steps:
+            elif (
+                oldest.last_used is None or self._steps_read - oldest.last_used <= self.window_steps
+            ):
                 return
             self._bytes -= self._chunks.popitem(last=False)[1].size
 
     def end_call(self, steps: int) -> None:
-        self.trim()
         self._steps_read += steps
+        for held in reversed(self._chunks.values()):
+            if held.last_used is not None:
+                break
+            held.last_used = self._steps_read
+        self.trim()
         self.fetcher.next_round()
 
     def take_counts(self) -> dict[str, int]:

@@ -92,7 +92,8 @@ def test_ranks_together_read_little_more_than_the_data(sorted_rows, world, scram
     for shard in ranks * epochs:
         for _ in shard:
             assert len(shard._consumer._prefetcher.pool._reader.context._chunks) <= 5 * 16 // world
-    assert 0.8 < sum(shard.metrics()["bytes_read"] for shard in ranks) / stored / epochs < 1.3
+    # Below 1, since chunks that are held at an epoch's end serve the next one.
+    assert 0.6 < sum(shard.metrics()["bytes_read"] for shard in ranks) / stored / epochs < 1.3
 
 
 def test_more_ranks_than_lanes_warn(sorted_rows):

@@ -66,11 +66,13 @@ class Rows(NamedTuple):
     ids: np.ndarray  # Each row's file and number.
 
     @classmethod
-    def join(cls, parts: list[Rows]) -> Rows:
+    def join(cls, parts: list[Rows], order: np.ndarray | None = None) -> Rows:
+        """All their rows, or those that `order` names."""
         if not parts:
             return cls(Columns.of_rows([]), np.empty(0, np.int64))
         ids = np.concatenate([part.ids for part in parts])
-        return cls(columns.join([part.columns for part in parts]), ids)
+        joined = columns.join([part.columns for part in parts], order=order)
+        return cls(joined, ids if order is None else ids.take(order))
 
     def pick(self, rows: slice | np.ndarray) -> Rows:
         return Rows(self.columns[rows], self.ids[rows])

@@ -69,7 +69,8 @@ class Preprocess:
             skipped = cursor.kept if block.cursor == cursor.block else 0
             if len(rows.ids) > skipped:
                 last_fruitful = block.cursor.pass_number
-                yield Chunk(rows.pick(slice(skipped, None)), RowCursor(block.cursor, skipped))
+                rest = rows.pick(slice(skipped, None)) if skipped else rows
+                yield Chunk(rest, RowCursor(block.cursor, skipped))
             elif block.cursor.pass_number - last_fruitful > _EMPTY_PASSES_ALLOWED:
                 raise DataError(
                     f"A lane of the stream found no row in {_EMPTY_PASSES_ALLOWED} passes over its "
@@ -101,7 +102,7 @@ class Preprocess:
                 if isinstance(function, batched):
                     self._mark(int(first[0]))
                     rows = _whole(function, rows)
-                    ids, nulls = np.repeat(first, len(rows)), arrow.Nulls(as_gaps=True)
+                    ids, nulls = np.full(len(rows), first[0]), arrow.Nulls(as_gaps=True)
                 else:
                     each = _as_columns(rows, nulls._replace(as_gaps=True)).rows()
                     rows, ids = self._each(function, each, ids, bad)
@@ -112,12 +113,17 @@ class Preprocess:
         self, function: Function | None, rows: list[Row], ids: np.ndarray, bad: list[SampleError]
     ) -> tuple[list[Row], np.ndarray]:
         kept: list[Row] = []
-        kept_ids = []
+        kept_ids, mark = [], self._context.marker
         for row, row_id in zip(rows, ids.tolist(), strict=True):
             result: object = row
             if function:
-                self._mark(row_id)
+                if mark:
+                    mark(row_id)
                 result = attempt(function, row)
+            if type(result) is dict:
+                kept.append(result)
+                kept_ids.append(row_id)
+                continue
             if isinstance(result, list | Iterator):
                 raise ArgumentError(
                     f"The preprocess function {function!r} returned a {type(result).__name__}. It "
@@ -150,7 +156,7 @@ def _whole(function: batched, rows: pa.Table | list[Any]) -> pa.Table | list[Row
         raise ArgumentTypeError(
             f"{function!r} must return an Arrow batch, not {type(result).__name__}."
         )
-    return pa.table(result)
+    return result if isinstance(result, pa.Table) else pa.Table.from_batches([result])
 
 
 def _as_columns(rows: pa.Table | list[Row], nulls: arrow.Nulls) -> Columns:

@@ -39,15 +39,30 @@ class Shuffle:
         yield Chunk(Rows.join([]), Windows.end(start))
 
     def _shuffled(self, parts: list[Rows], start: int) -> Rows:
-        rows = Rows.join(parts)
+        rows = Rows.join(parts, self._order(start, sum(len(part.ids) for part in parts)))
         parts.clear()  # Or the paused generator would hold every row twice.
+        return rows
+
+    def _order(self, start: int, count: int) -> np.ndarray | None:
         if self._run is None:
-            return rows
-        size = min(self._size, len(rows.ids))
-        offsets = np.arange(0, len(rows.ids), size)
+            return None
+        size = min(self._size, count)
+        offsets = np.arange(0, count, size)
         keys = np.array([key(self._run, at) for at in (start + offsets).tolist()], np.uint64)
-        order = np.argsort(derive(keys[:, None], np.arange(size)), axis=1) + offsets[:, None]
-        return rows.pick(order.ravel())
+        return (_argsort(derive(keys[:, None], np.arange(size))) + offsets[:, None]).ravel()
+
+
+def _argsort(hashes: np.ndarray) -> np.ndarray:
+    """Of each row. Sorting values is three times as fast, so their low bits carry their places."""
+    size = hashes.shape[1]
+    low = np.uint64((1 << size.bit_length()) - 1)
+    tagged = hashes & ~low
+    tagged |= np.arange(size, dtype=np.uint64)
+    tagged.sort()
+    if (tagged[:, 1:] ^ tagged[:, :-1]).min(initial=low + 1) <= low:  # Those bits would decide.
+        return np.argsort(hashes)
+    tagged &= low
+    return tagged.view(np.int64)
 
 
 def _split(chunk: Chunk[RowCursor], count: int) -> tuple[Rows, Chunk[RowCursor] | None]:

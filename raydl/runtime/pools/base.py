@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from raydl.core import tree
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.order.base import Request
 from raydl.runtime.reader import Reader, Reply
@@ -72,7 +75,13 @@ class LocalPool(Pool):
         return Call(reader, request)
 
     def receive(self, call: Call, awaited: Callable[[], str]) -> Reply:
-        return self._reader.read(call.request)
+        reply = self._reader.read(call.request)
+        if not reply.is_cut and reply.rows and len(reply.rows.steps) > 1:
+            # Each batch then gets a copy, and so does not keep all of these steps in memory.
+            for _, leaf in tree.leaves([part.fields for part in reply.parts]):
+                if isinstance(leaf, np.ndarray):
+                    leaf.flags.writeable = False
+        return reply
 
     def close(self) -> None:
         self._reader.close()

@@ -1,14 +1,18 @@
 """A reply on its way through a channel."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydl.batching.results import ImageBatch, Untouched
 from raydl.core import tree
-from raydl.core.columns import Columns
+from raydl.core.columns import Columns, Jagged, PerSample
 from raydl.core.tree import Tree
+from raydl.order.step_rows import StepRows
 from raydl.runtime.reader import Reply
 from raydl.runtime.transport.channel import Channel, Handle, Lease, Sender
 from raydl.runtime.transport.pickling import Packed, Raised
@@ -16,6 +20,13 @@ from raydl.runtime.transport.pickling import Packed, Raised
 
 class _Gap:
     """Stands where an array was taken out."""
+
+
+@dataclass(frozen=True)
+class _Vectors:
+    """Stands where an array for each row was taken out. Pickling each would be slow."""
+
+    offsets: list[int]
 
 
 class Sent(NamedTuple):
@@ -34,11 +45,15 @@ def send(reply: Reply, sender: Sender, lease: Lease) -> Sent:
         if isinstance(leaf, np.ndarray):
             arrays.append(leaf)
             return _Gap
+        if vectors := Jagged.of_vectors(leaf):
+            arrays.append(vectors.values)
+            return _Vectors(vectors.offsets.tolist())
         return Packed(leaf) if isinstance(leaf, Untouched) else leaf
 
     parts = [Columns(tree.map_leaves(part.fields, take_out), len(part)) for part in reply.parts]
     error = None if reply.error is None else Raised.of(reply.error)
-    return Sent(replace(reply, parts=parts, error=None), sender.send(lease, arrays), error)
+    rest = replace(reply, rows=_map_arrays(reply.rows, take_out), parts=parts, error=None)
+    return Sent(rest, sender.send(lease, arrays), error)
 
 
 def receive(sent: Sent, channel: Channel, lease: Lease) -> Reply:
@@ -47,7 +62,17 @@ def receive(sent: Sent, channel: Channel, lease: Lease) -> Reply:
     def put_back(_: tree.Path, leaf: Tree) -> Tree:
         if isinstance(leaf, ImageBatch):
             return replace(leaf, pixels=next(arrays))
+        if isinstance(leaf, _Vectors):
+            values = next(arrays)
+            return PerSample([values[start:stop] for start, stop in pairwise(leaf.offsets)])
         return next(arrays) if leaf is _Gap else leaf
 
     parts = [Columns(tree.map_leaves(p.fields, put_back), len(p)) for p in sent.reply.parts]
-    return replace(sent.reply, parts=parts, error=sent.error.rebuild() if sent.error else None)
+    rows = _map_arrays(sent.reply.rows, put_back)
+    return replace(
+        sent.reply, rows=rows, parts=parts, error=sent.error.rebuild() if sent.error else None
+    )
+
+
+def _map_arrays(rows: StepRows | None, change: Callable[[tree.Path, Tree], Any]) -> StepRows | None:
+    return rows and rows.with_arrays(partial(change, ()))

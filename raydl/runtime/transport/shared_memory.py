@@ -2,6 +2,7 @@
 
 That saves the copy into the object store and the copy out of it. Each call tells the reader which
 earlier calls the consumer still awaits or holds arrays of, and all other memory is used again.
+Other arrays, such as a table's columns, are copied into one bundle if there is enough of them.
 The memory has no name, so it ends with the last of the two.
 """
 
@@ -15,7 +16,7 @@ import uuid
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from raydl.runtime.transport.channel import Array
 
 _MOST_SHARED = 32  # Each takes file descriptors. Further batches use the object store.
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,15 @@ class Shared:
     shape: tuple[int, ...]
     dtype: np.dtype
     existing: frozenset[str]  # The names of all the reader's buffers.
+
+
+class Bundled(NamedTuple):
+    """Travels in the place of an array that was copied into a bundle."""
+
+    bundle: Shared
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,27 @@ class SharedMemorySender(Sender):
                 handles[number] = self.buffers.handle(array)
                 if isinstance(handles[number], Shared):
                     self._sent.setdefault(lease.call, []).append(array)
+        if lease:
+            self._bundle(lease, handles)
         return handles
+
+    def _bundle(self, lease: SharedLease, handles: list[Handle]) -> None:
+        arrays = {
+            number: array
+            for number, array in enumerate(handles)
+            if isinstance(array, np.ndarray) and array.dtype.kind in "biufc"
+        }
+        sizes = (-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values())
+        *offsets, total = itertools.accumulate(sizes, initial=0)
+        if total < SMALLEST_POOLED:
+            return
+        # Rounded up, so that the buffer fits later calls. Pages that stay untouched are free.
+        memory = self.buffers.empty((1 << (total - 1).bit_length(),), np.uint8)
+        if isinstance(bundle := self.buffers.handle(memory), Shared):
+            self._sent.setdefault(lease.call, []).append(memory)
+            for (number, array), offset in zip(arrays.items(), offsets, strict=True):
+                np.ndarray(array.shape, array.dtype, memory, offset)[...] = array
+                handles[number] = Bundled(bundle, offset, array.shape, array.dtype)
 
 
 class SharedBuffers(BufferPool):
@@ -130,7 +161,17 @@ class SharedMemoryChannel(Channel):
         return lease
 
     def receive(self, lease: SharedLease, handles: Sequence[Any]) -> list[Array]:
-        return [self._open(lease, handle) for handle in handles]
+        bundle = next(
+            (self._open(lease, h.bundle) for h in handles if isinstance(h, Bundled)), None
+        )
+        if bundle is not None:  # Batches then get copies, and so do not keep all of it in use.
+            bundle.flags.writeable = False
+        return [
+            np.ndarray(handle.shape, handle.dtype, bundle, handle.offset)
+            if isinstance(handle, Bundled)
+            else self._open(lease, handle)
+            for handle in handles
+        ]
 
     def note_fork(self) -> None:
         self._forked |= frozenset(self._leases)
