@@ -148,35 +148,46 @@ def join(
         return parts[0] if order is None else parts[0][order]
     lengths = list(map(len, parts))
     total = sum(lengths)
+    run = 1 if order is None else _run_length(order, total)
+    runs = None if order is None else order[::run] // run
 
     def joined(nodes: list[Tree]) -> Tree:
         first, form = nodes[0], _form(nodes[0])
-        leaf: Tree
-        if form is None or any(_form(node) != form for node in nodes[1:]):
+        if form is None or list(map(_form, nodes[1:])).count(form) < len(nodes) - 1:
             leaf = PerSample([row for rows in map(rows_of, nodes, lengths) for row in rows])
         elif isinstance(first, np.ndarray):
-            out = (
-                pool.empty((total, *first.shape[1:]), first.dtype)
-                if pool and first.ndim > 1
-                else None
-            )
-            leaf = np.concatenate(nodes, out=out)
+            shape = first.shape[1:]
+            out = pool.empty((total, *shape), first.dtype) if pool and shape else None
+            array = np.concatenate(nodes, out=out)
+            if runs is None:
+                return array
+            # Now, while it is in the CPU's cache.
+            taken = array.reshape(total // run, run, *shape).take(runs, axis=0)
+            return taken.reshape(len(runs) * run, *shape)
         elif not tree.is_branch(first):
             leaf = first.join(nodes, pool)
         else:
             return tree.rebuild(
                 first, [joined([node[n] for node in nodes]) for n, _ in tree.children(first)]
             )
-        return leaf if order is None else _pick(leaf, order)  # While it is in the CPU's cache.
+        return leaf if order is None else leaf[order]
 
     return Columns(joined([part.fields for part in parts]), total if order is None else len(order))
 
 
+def _run_length(order: np.ndarray, total: int) -> int:
+    """`order` moves whole runs of this many of `total` rows, as when it interleaves lanes."""
+    if len(order) < 2 or order[1] != order[0] + 1:
+        return 1
+    starts = np.flatnonzero(np.diff(order, prepend=-2) != 1)
+    return int(np.gcd.reduce(np.concatenate([starts, order[starts], [len(order), total]])))
+
+
 def _pick(node: Tree, rows: slice | np.ndarray) -> Tree:
-    if isinstance(node, np.ndarray):  # `take` is twice as fast as indexing.
-        return node[rows] if isinstance(rows, slice) else node.take(rows, axis=0)
     if isinstance(node, dict):
         return {name: _pick(child, rows) for name, child in node.items()}
+    if isinstance(node, np.ndarray):  # `take` is twice as fast as indexing.
+        return node[rows] if type(rows) is slice else node.take(rows, axis=0)
     if tree.is_branch(node):
         return tree.rebuild(node, [_pick(child, rows) for child in node])
     return node[rows]

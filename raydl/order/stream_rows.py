@@ -115,11 +115,13 @@ class StreamRowReader(RowReader):
             end = count + sum(len(each.ids) for each in taken)
             own = slice(*np.searchsorted(positions, [offset, offset + width]))
             rows = np.add.outer(np.arange(request.steps) * width, positions[own] + (count - offset))
-            row_at[:, own] = np.where(rows < end, rows, -1)
+            rows[rows >= end] = -1
+            row_at[:, own] = rows
             found, count = found + taken, end
         order = row_at.ravel()
         places = np.add.outer(np.arange(request.steps) * self._batch_size, positions)
-        return found, places.ravel()[order >= 0], order[order >= 0]
+        filled = slice(None) if order.min() >= 0 else order >= 0
+        return found, places.ravel()[filled], order[filled]
 
     @cached_property
     def _filler(self) -> Rows:

@@ -91,13 +91,14 @@ class Lookup(BuiltInTransform):
         return self._numbers([part])[0]
 
     def _numbers(self, values: list[Any]) -> np.ndarray:
+        table = self._table
         try:
-            return np.fromiter(map(self._table.__getitem__, values), self._dtype, len(values))
+            return np.array([table[value] for value in values], self._dtype)
         except KeyError:
             pass
         if bytes in set(map(type, values)):
             values = list(map(_plain, values))
-        found = list(map(self._table.get, values, itertools.repeat(self.default)))
+        found = list(map(table.get, values, itertools.repeat(self.default)))
         if self.default is None and None in found:
             raise ArgumentError(
                 f"{values[found.index(None)]!r} is not in the table. Give a default=."

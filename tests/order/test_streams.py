@@ -15,6 +15,7 @@ import raydl
 from examples import next_item
 from raydl import samplers, sources
 from raydl import transforms as T
+from raydl.order.stages import shuffle
 from testbed.writers import write_all, write_parquet
 from tests.helpers.streams import numbers, side_by_side, split, stream, write_numbers
 from tests.helpers.support import AUGMENT, IN_PROCESS, eventually, no_actors, rows
@@ -247,3 +248,12 @@ def test_the_next_item_example_survives_a_restart(cluster, tmp_path):
     assert final["data"] == alone.state_dict() and len(final["losses"]) == next_item.STEPS
     assert final["losses"][-1] < final["losses"][0] / 3
     eventually(no_actors)
+
+
+@pytest.mark.parametrize("bits", [64, 12])  # With few bits, hashes differ only in their low ones.
+def test_a_window_is_in_the_order_of_its_hashes(bits):
+    chance = np.random.default_rng(bits)
+    for size in (1, 2, 255, 256):
+        hashes = np.stack([np.unique(chance.integers(1 << bits, size=999, dtype="u8"))[:size]] * 3)
+        hashes = chance.permuted(hashes, axis=1)
+        assert np.array_equal(shuffle._argsort(hashes), np.argsort(hashes))

@@ -66,3 +66,17 @@ def test_draws_are_uniform_and_independent():
     assert_uniform(np.histogram2d(*pairs.T, bins=10, range=[(0, 1), (0, 1)])[0])
     long = Draws(0, 0)
     assert len({long.uniform() for _ in range(100)}) == 100
+
+
+@pytest.mark.parametrize("sizes", [[257], [1000, 300, 4097], [5000, 9], [10_000] * 3])
+def test_many_positions_of_a_shuffle_are_what_each_alone_is(sizes):
+    chance, sizes, keys = (
+        np.random.default_rng(0),
+        np.array(sizes),
+        derive(3, np.arange(len(sizes))),
+    )
+    which = chance.integers(len(sizes), size=20_000)
+    places = chance.integers(sizes[which])
+    assert np.array_equal(
+        permute(places, sizes, keys, which), permute(places, sizes[which], keys[which])
+    )

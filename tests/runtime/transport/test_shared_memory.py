@@ -99,3 +99,24 @@ def test_a_forked_child_keeps_its_batch():
     names = {call(sender, channel, 2)[1].name for _ in range(9)}
     later.set(), child.join()
     assert child.exitcode == 1 and len(names) == 1
+
+
+def test_small_arrays_travel_in_one_bundle_that_is_used_again():
+    sender, channel, names = SharedMemorySender(4), SharedMemoryChannel(), set()
+
+    def arrays_of(value):
+        columns = [np.full(9001, value, dtype) for dtype in ("i8", "f8", "?", "c16")]
+        return [*columns, np.arange(12).reshape(3, 4).T, np.zeros((0, 2)), np.array(["a"], object)]
+
+    held = []
+    for value in range(12):
+        lease = channel.lease()
+        sender.begin(lease)
+        handles = sender.send(lease, arrays_of(value))
+        names |= {handle.bundle.name for handle in handles[:-1]}
+        held = [*held[-1:], (value, channel.receive(lease, handles))]
+        for expected, arrays in held:
+            assert not arrays[0].flags.writeable
+            for found, sent in zip(arrays, arrays_of(expected), strict=True):
+                np.testing.assert_array_equal(found, sent, strict=True)
+    assert len(names) <= 4
