@@ -71,19 +71,20 @@ def skip_blocks(
     if not count:
         return None
     plain, longest = open_plain(file, fetcher), options.max_record_bytes
-    held, at, skipped, wanted = b"", 1, 0, _SMALLEST_PIECE
+    held, at, skipped, wanted = b"", 1, 0, _SMALLEST_PIECE  # What is held begins at line `at`.
     try:
         while skipped < count and wanted <= _LARGEST_PIECE:
-            if not (more := plain.read(max(-((len(held) - wanted) // _PAGE), 1) * _PAGE)):
+            if not (more := plain.read(max((wanted - len(held)) // _PAGE + 1, 1) * _PAGE)):
                 break
             piece = Piece(held + more if held or at > 1 else more.removeprefix(codecs.BOM_UTF8))
             if (passed := min(line - at, len(piece))) > 0:
                 piece, at = Piece(piece.data[piece.bounds[passed] :]), at + passed
             held = piece.data
-            if np.diff(piece.bounds, append=len(held)).max() > longest:
+            if len(held) > longest and np.diff(piece.bounds, append=len(held)).max() > longest:
                 break
             if firsts := _later_blocks(piece, grammar)[: count - skipped]:
                 passed, skipped = firsts[-1], skipped + len(firsts)
+                # A little over a block, so that little is looked at twice.
                 wanted = max(int(piece.bounds[passed]) // len(firsts) * 9 // 8, _SMALLEST_PIECE)
             else:
                 passed, wanted = 0, wanted * 3 // 2
@@ -99,9 +100,10 @@ def _later_blocks(piece: Piece, grammar: Grammar) -> list[int]:
     if starts is not None:
         # A record's size is at most its bytes, so few bytes mean that the count ends the block.
         firsts = starts[ROWS_A_BLOCK::ROWS_A_BLOCK]
+        if len(piece.data) < BYTES_A_BLOCK:
+            return firsts.tolist()
         is_small = np.diff(piece.bounds[firsts], prepend=0) < BYTES_A_BLOCK
-        sure = firsts[np.logical_and.accumulate(is_small)].tolist()
-        if sure or len(piece.data) < BYTES_A_BLOCK:
+        if sure := firsts[np.logical_and.accumulate(is_small)].tolist():
             return sure
 
     def lines() -> Iterator[str]:

@@ -56,8 +56,10 @@ class Fetcher:
     def read_each(self, spans: Sequence[Span]) -> list[bytes | Exception]:
         """A file that is missing or has changed gives its error as a value."""
         under_way = self._started_before | self._started
-        under_way |= self._submit([s for s in spans if s not in under_way and self._is_slow(s)])
-        for whole, members in merge([span for span in spans if span not in under_way]):
+        under_way |= self._submit([s for s in spans if self._is_slow(s) and s not in under_way])
+        for whole, members in merge(
+            [s for s in spans if s not in under_way] if under_way else spans
+        ):
             under_way |= dict.fromkeys(members, (self._read_now(whole), whole))
         return [_cut(span, *under_way[span]) for span in spans]
 
@@ -98,7 +100,7 @@ class Fetcher:
             self._disk_seconds += (min(waited, 4 * _SLOW_DISK_SECONDS) - self._disk_seconds) / 64
 
 
-def merge(spans: list[Span]) -> list[tuple[Span, list[Span]]]:
+def merge(spans: Sequence[Span]) -> list[tuple[Span, list[Span]]]:
     """Requests that cover the spans, each with the spans that it serves."""
     merged: list[tuple[Span, list[Span]]] = []
     for span in sorted(set(spans), key=lambda span: (span.file.path, span.offset)):
@@ -108,7 +110,7 @@ def merge(spans: list[Span]) -> list[tuple[Span, list[Span]]]:
             length = max(last.length, span.offset + span.length - last.offset)
             if gap <= _LARGEST_GAP[span.file.store.is_remote] and length <= _LARGEST_MERGED:
                 merged[-1][1].append(span)
-                merged[-1] = (last._replace(length=length), merged[-1][1])
+                merged[-1] = (Span(last.file, last.offset, length), merged[-1][1])
                 continue
         merged.append((span, [span]))
     return merged
