@@ -35,8 +35,8 @@ from raydl.runtime.spec import ShardSpec
 _SECONDS_A_CALL = {True: 0.05, False: 0.25}
 _BYTES_A_CALL = {True: 8 << 20, False: 24 << 20}
 _STEPS_A_CALL = 128
-_STEPS_IN_ANY_WINDOW = 16
-_STEPS_A_LOOK = 8
+_STEPS_IN_ANY_WINDOW = 16  # So many may travel together, however small the shuffle's window.
+_STEPS_A_LOOK = 8  # Looking for the coordinator's answer costs as much as a small step does.
 # A smaller field is copied faster than two threads can hand the GIL back and forth.
 _BYTES_FOR_A_THREAD = 1 << 16
 _DEATHS_BEFORE_WATCHING = 2
@@ -128,9 +128,9 @@ class Prefetcher:
         raw, self._is_within_group = batches.popleft(), bool(batches)
         if not batches:
             self._arrived.popleft()
-        # Looking for answers costs as much as a small step does, so it is not done at each.
         if is_first or len(batches) % _STEPS_A_LOOK == 0:
             self._work_ahead(prefetch)
+        # Looking costs as much as a small step does, so it is done twice a group.
         if len(batches) in (0, self._steps_a_call // 2) and self._next_group_is_here():
             self._receive(target)
         if converting:
