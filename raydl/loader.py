@@ -118,7 +118,6 @@ class Loader(TrainDataset):
         ceiling = max_error_rate if on_error == "replace" else None
         self._pipeline = Pipeline(order, Chain(transform), collation_of(collate), meta, ceiling)
         self._pipeline.check()
-        order.group = self._pipeline.chain.group
         if self._readers.cache and not self._pipeline.chain.decodes:
             warn("The cache holds what T.Decode makes of files, but transform has no such step.")
         self._own = Consumer(self._whole())
@@ -291,7 +290,8 @@ class Loader(TrainDataset):
 
     def _slice(self, number: int, count: int) -> Slice:
         batch_size, lanes = self._order.batch_size, self._order.lanes
-        return Slice(number, count, batch_size, self._slicing, self._last_batch, lanes)
+        group = self._pipeline.chain.group
+        return Slice(number, count, batch_size, self._slicing, self._last_batch, lanes, group)
 
     def _whole(self) -> ShardSpec:
         part = self._slice(0, 1)

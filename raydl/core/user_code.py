@@ -20,7 +20,10 @@ def seed_globals(key: int) -> None:
 
 
 def global_states() -> GlobalStates:
-    return random.getstate(), np.random.get_state(legacy=False), _torch_generator().get_state()
+    numpy: Any = np.random.get_state(legacy=False)
+    if "key" in numpy["state"]:  # From a list, it is restored ten times as fast.
+        numpy["state"]["key"] = numpy["state"]["key"].tolist()
+    return random.getstate(), numpy, _torch_generator().get_state()
 
 
 def restore_globals(states: GlobalStates) -> None:

@@ -11,12 +11,12 @@ from raydl.errors import DataError
 from raydl.formats.chunks import Chunks
 from raydl.formats.data import IndexedData
 from raydl.storage.context import ReadContext
-from raydl.storage.fetcher import Span
+from raydl.storage.fetcher import Span, parts_of
 from raydl.storage.listing import Listing
 
 
 class ArchiveData(IndexedData):
-    rows_may_differ = True
+    rows_may_differ = is_stored = True
 
     def __init__(self, name: str, files: Listing, counts: list[int], max_record_bytes: int) -> None:
         self._name = name
@@ -43,6 +43,9 @@ class ArchiveData(IndexedData):
 
     def file_of(self, index: int) -> str:
         return str(self.files[self._file_numbers(index)])
+
+    def files_of(self, indices: np.ndarray) -> list[list[Span]]:
+        return parts_of(self.files, self._file_numbers(indices))
 
     def chunks(self) -> Chunks:
         return Chunks(np.diff(self._starts))

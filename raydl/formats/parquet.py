@@ -19,7 +19,7 @@ from raydl.formats.chunked import ChunkedData
 from raydl.formats.options import Fills, Options, choose_columns
 from raydl.formats.parquet_file import Footer, ParquetFile
 from raydl.storage.context import ReadContext
-from raydl.storage.fetcher import Fetcher
+from raydl.storage.fetcher import Fetcher, Span, parts_of
 from raydl.storage.index_cache import Index, indexes
 from raydl.storage.listing import File, Listing
 from raydl.storage.threads import in_parallel
@@ -167,6 +167,8 @@ class ParquetFormat(Format):
 
 
 class ParquetData(ChunkedData):
+    is_stored = True
+
     def __init__(self, files: Listing, options: Options) -> None:
         self._format = format = ParquetFormat(files, options, is_indexed=True)
         self.files, self._is_remote = format.files, files.store.is_remote
@@ -194,6 +196,9 @@ class ParquetData(ChunkedData):
 
     def local_paths(self) -> list[str]:
         return self.files.local_paths()
+
+    def files_of(self, indices: np.ndarray) -> list[list[Span]]:
+        return parts_of(self.files, self._groups[self._chunk_of(indices), 0])
 
     def file_of(self, index: int) -> str:
         return str(self.files[self._groups[self._chunk_of(np.array([index]))[0], 0]])

@@ -86,7 +86,6 @@ class Order(ABC):
     window_steps: int | None = None  # See `ReadContext`.
     knows_global_size = True  # In the readers.
     sampler_name: str | None = None
-    group: int = 1  # Transforms mix this many neighbours of a global batch, so all must be read.
 
     @abstractmethod
     def describe_run(self) -> Run: ...

@@ -204,7 +204,7 @@ class IndexedRowReader(RowReader):
         self._data, self._seed, self._context = order.data, order.seed, context
 
     def read(self, request: IndexedRequest) -> RawRows:
-        rows = request.rows
+        rows, own = request.rows.with_partners()
         keys = rows.keys(self._seed)
         try:
             for indices in filter(len, (rows.indices, request.upcoming)):
@@ -212,7 +212,7 @@ class IndexedRowReader(RowReader):
             columns = self._read(rows.indices, keys) if len(keys) else Columns.of_rows([])
         finally:
             self._context.end_call(len(rows.steps))
-        return RawRows(columns, rows)
+        return RawRows(columns, rows, own=own)
 
     def substitutes(self, index: int, key: np.ndarray) -> Iterator[tuple[int, Columns]]:
         for distance in range(1, min(len(self._data), _MOST_SUBSTITUTES_TRIED) + 1):

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raydl.errors import ArgumentError
 from raydl.order.plan import Block, Sampling
 from raydl.order.position import Position
+from raydl.order.schedule import GlobalBatch
 from raydl.order.slicing import Slice
 from raydl.order.step_rows import StepRows
 
@@ -22,6 +24,7 @@ class PlannedRows(NamedTuple):
     sizes: np.ndarray  # Of each global batch. There are none if the epoch is over.
     indices: np.ndarray
     began: np.ndarray | None
+    groups: np.ndarray | None = None
 
     def rows(self, part: Slice) -> StepRows:
         (epoch, first), sizes = self.start, self.sizes.tolist()
@@ -29,9 +32,8 @@ class PlannedRows(NamedTuple):
         counts, positions = list(map(len, each)), np.concatenate(each)
         steps = list(range(first, first + len(sizes)))
         valid = positions < np.repeat(self.sizes, counts)
-        return StepRows(
-            [epoch] * len(sizes), steps, sizes, counts, self.indices, positions, valid, self.began
-        )
+        arrays = (self.indices, positions, valid, self.began, self.groups)
+        return StepRows([epoch] * len(sizes), steps, sizes, counts, *arrays)
 
 
 class Planner:
@@ -59,12 +61,14 @@ class Planner:
         sizes = [len(batch.indices) for batch in batches]
         rows = list(zip(batches, map(part.rows, sizes), strict=True))
         began = [batch.began[own] for batch, own in rows if batch.began is not None]
+        groups = [_groups(batch, part) for batch in batches if part.group > 1]
         return PlannedRows(
             start,
             Position(start.epoch + 1, 0) if block.ends_epoch else after,
             np.array(sizes, np.int32),
             np.concatenate([batch.indices[own] for batch, own in rows] or [np.empty(0, np.int64)]),
             np.concatenate(began) if began else None,
+            np.concatenate(groups) if groups else None,
         )
 
     def _block(self, epoch: int, start: int, steps: int, drop: bool) -> Block:
@@ -76,3 +80,11 @@ class Planner:
                 self._blocks.popitem(last=False)
         self._blocks.move_to_end(name)
         return self._blocks[name]
+
+
+def _groups(batch: GlobalBatch, part: Slice) -> np.ndarray:
+    if batch.began is not None:
+        raise ArgumentError("MixUp, CutMix and Mosaic cannot mix the frames of sequences.")
+    members = part.groups_of(part.positions(len(batch.indices)))
+    is_whole = members[:, -1:] < len(batch.indices)
+    return np.where(is_whole, batch.indices.take(members, mode="clip"), -1)

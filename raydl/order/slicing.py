@@ -25,6 +25,7 @@ class Slice:
     slicing: str
     last_batch: str
     lanes: int = 0
+    group: int = 1  # Transforms mix this many neighbours, so all of them must be read.
 
     @property
     def size(self) -> int:
@@ -41,6 +42,10 @@ class Slice:
             return positions
         # With lanes, fillers that repeated many rows would have a rank read the lanes of all.
         return np.minimum(positions, rows - 1) if self.lanes else positions % rows
+
+    def groups_of(self, positions: np.ndarray) -> np.ndarray:
+        """For each position, all those of its group."""
+        return (positions - positions % self.group)[:, None] + np.arange(self.group)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_full"}

@@ -25,11 +25,14 @@ class StepRows:
     positions: np.ndarray  # In the global batch.
     valid: np.ndarray
     began: np.ndarray | None = None  # The step where the row's sequence began.
+    # If transforms mix neighbours: the indices of the row's whole group, or -1 for a short one.
+    groups: np.ndarray | None = None
 
     @classmethod
     def join(cls, parts: Sequence[StepRows]) -> StepRows:
         """The steps of all parts, one part after another."""
         began = [part.began for part in parts if part.began is not None]
+        groups = [part.groups for part in parts if part.groups is not None]
         return cls(
             [epoch for part in parts for epoch in part.epochs],
             [step for part in parts for step in part.steps],
@@ -39,6 +42,7 @@ class StepRows:
             np.concatenate([part.positions for part in parts]),
             np.concatenate([part.valid for part in parts]),
             np.concatenate(began) if began else None,
+            np.concatenate(groups) if groups else None,
         )
 
     @classmethod
@@ -75,6 +79,32 @@ class StepRows:
         counts = [span.stop - span.start for span in spans]
         return self._with(slice(None), counts, lambda a: np.concatenate([a[s] for s in spans]))
 
+    def keeping(self, kept: np.ndarray) -> StepRows:
+        counts = [int(kept[self.span(number)].sum()) for number in range(len(self.steps))]
+        return self._with(slice(None), counts, lambda array: array[kept])
+
+    def with_partners(self) -> tuple[StepRows, np.ndarray | None]:
+        """These rows and the rest of their groups, and which of those are these."""
+        if self.groups is None or not len(self.indices):
+            return self, None
+        size, is_mixed = self.groups.shape[1], self.groups[:, 0] >= 0
+        stride = int(self.positions.max()) + size
+        own = np.repeat(np.arange(len(self.steps)), self.counts) * stride + self.positions
+        partners = (own - self.positions % size)[is_mixed, None] + np.arange(size)
+        places, first = np.unique(np.append(own, partners), return_index=True)
+        if len(places) == len(own):
+            return self, None
+        whole = StepRows(
+            self.epochs,
+            self.steps,
+            self.global_sizes,
+            np.bincount(places // stride, minlength=len(self.steps)).tolist(),
+            np.append(self.indices, self.groups[is_mixed])[first],
+            (places % stride).astype(self.positions.dtype),
+            np.append(self.valid, np.ones(partners.size, bool))[first],
+        )
+        return whole, first < len(own)
+
     def with_arrays(self, change: Callable[[np.ndarray], np.ndarray]) -> StepRows:
         return self._with(slice(None), self.counts, change)
 
@@ -104,4 +134,5 @@ class StepRows:
             pick(self.positions),
             pick(self.valid),
             None if self.began is None else pick(self.began),
+            None if self.groups is None else pick(self.groups),
         )

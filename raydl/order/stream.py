@@ -83,13 +83,20 @@ class StreamDispatcher(Dispatcher):
 
     def requests(self, steps: int, needed: bool) -> Requests:
         at, part, by_reader = self._next, self._part, {}
-        for reader, positions in enumerate(self._positions):
-            cursors = None
+        for reader, own in enumerate(self._positions):
+            cursors, positions = None, own
+            if part.group > 1:
+                positions = np.intersect1d(part.groups_of(own), np.arange(part.batch_size))
             if self._has_moved:
                 lanes = np.unique(lanes_of(positions, part.batch_size, part.lanes)).tolist()
                 cursors = self._sync.windows(at, lanes)
             by_reader[reader] = StreamRequest(
-                at, steps, positions, part.last_batch == "pad", cursors
+                at,
+                steps,
+                positions,
+                part.last_batch == "pad",
+                cursors,
+                own=own if len(own) < len(positions) else None,
             )
         stops = [Position(at.epoch, at.step + number) for number in range(steps + 1)]
         self._next, self._has_moved = stops[-1], False

@@ -29,6 +29,7 @@ class StreamRequest(NamedTuple):
     pads: bool  # Whether a step that has any row gets fillers at its other positions.
     cursors: dict[int, Windows] | None  # Where each lane starts, unless it goes on from before.
     only_fillers: bool = False  # The reader has no row, but the step exists.
+    own: np.ndarray | None = None  # If the other positions are only for mixing with these.
 
 
 class StreamRowReader(RowReader):
@@ -79,7 +80,8 @@ class StreamRowReader(RowReader):
             valid,
         )
         progress = {n: new for n, lane in self._lanes.items() if (new := lane.take_progress())}
-        return RawRows(rows.columns, served, progress)
+        own = None if request.own is None else np.isin(positions, request.own)
+        return RawRows(rows.columns, served, progress, own)
 
     def substitutes(self, index: int, key: np.ndarray) -> Iterator[tuple[int, Columns]]:
         yield int(self._filler.ids[0]), self._filler.columns

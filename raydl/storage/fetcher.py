@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from raydl.errors import FileChangedError, MissingFileError
-from raydl.storage.listing import File
+from raydl.storage.listing import File, Listing
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.stores import CONNECTIONS, Entry, Store
 
@@ -20,6 +22,12 @@ class Span(NamedTuple):
     file: File
     offset: int = 0
     length: int | None = None  # None for the whole file.
+
+
+def parts_of(files: Listing, numbers: np.ndarray) -> list[list[Span]]:
+    """For each of `numbers`, a span that stands for some part of that file."""
+    spans = {number: [Span(files[number], 0, 0)] for number in set(numbers.tolist())}
+    return [spans[number] for number in numbers.tolist()]
 
 
 class Fetcher:

@@ -75,7 +75,9 @@ class ReaderShell:
     @cached_property
     def _reader(self) -> Reader:
         buffers = self._sender.buffers or BufferPool(IDLE_BUFFERS)
-        return Reader(self._pipeline, self._config, buffers)
+        reader = Reader(self._pipeline, self._config, buffers)
+        gc.freeze()  # Or every full collection would go over all the imported modules again.
+        return reader
 
     @cached_property
     def _sender(self) -> Sender:
