@@ -1,5 +1,6 @@
 """The DINO, DeiT and COCO recipes of examples/, against torchvision v2 under a tuned DataLoader."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -106,7 +107,8 @@ def _coco(settings: Settings) -> Comparison:
     from pycocotools.coco import COCO
 
     folder, annotations = scenes.draw_coco(settings.scratch, 100, (640, 480))
-    index = COCO(annotations)
+    with contextlib.redirect_stdout(None):
+        index = COCO(annotations)
     steps = v2.Compose(
         [
             v2.ScaleJitter((COCO_SIDE, COCO_SIDE), (0.1, 2.0)),

@@ -1,16 +1,16 @@
 """Data loading for Ray: any sampler, one order on any number of workers, exact resume."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from raydl import collate, errors, samplers, sources, transforms
-from raydl.batch import Batch, TupleBatch
-from raydl.errors import RaydlError, RaydlWarning, SampleError, StateMismatchError
-from raydl.loader import Loader
-from raydl.order.plan import Plan
-from raydl.readers import Readers
-
 if TYPE_CHECKING:
+    from raydl import collate, errors, samplers, sources, transforms
+    from raydl.batch import Batch, TupleBatch
+    from raydl.errors import RaydlError, RaydlWarning, SampleError, StateMismatchError
     from raydl.integrations.ray_data.shard import Passes, Shard
+    from raydl.loader import Loader
+    from raydl.order.plan import Plan
+    from raydl.readers import Readers
 
 __all__ = [
     "Batch",
@@ -31,10 +31,24 @@ __all__ = [
     "transforms",
 ]
 
+# Each is imported at its first use, since every actor imports this package as it starts.
+_HOMES = {
+    **dict.fromkeys(["Batch", "TupleBatch"], "batch"),
+    **dict.fromkeys(["RaydlError", "RaydlWarning", "SampleError", "StateMismatchError"], "errors"),
+    **dict.fromkeys(["Passes", "Shard"], "integrations.ray_data.shard"),
+    "Loader": "loader",
+    "Plan": "order.plan",
+    "Readers": "readers",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("Passes", "Shard"):  # These need Ray Data, which takes seconds to import.
-        from raydl.integrations.ray_data import shard
+    if name not in __all__:
+        raise AttributeError(f"module 'raydl' has no attribute {name!r}")
+    module = importlib.import_module(f"raydl.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
 
-        return getattr(shard, name)
-    raise AttributeError(f"module 'raydl' has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

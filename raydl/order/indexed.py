@@ -100,6 +100,8 @@ class IndexedDispatcher(Dispatcher):
 
     def forget(self) -> None:
         self._planner = Planner(self._sampling)
+        # Until the first batch, which a coordinator that started beside the readers would delay.
+        self._plans_alone = self._sampling.schedule.is_quick
         self.seek(Position(0, 0), self._rank.part, 1, [])
 
     def seek(self, at: Position, part: Slice, readers: int, cuts: list[int]) -> None:
@@ -134,6 +136,9 @@ class IndexedDispatcher(Dispatcher):
         return Requests(stops, by_reader)
 
     def confirm(self, at: Position, arrived: Mapping[int, StepRows]) -> Verdict:
+        if self._plans_alone:
+            self._plans_alone = False
+            self._ask_ahead()
         return Verdict(next(iter(arrived.values())).global_sizes[0])
 
     def describe(self, requests: Requests) -> str:
@@ -183,7 +188,7 @@ class IndexedDispatcher(Dispatcher):
 
     def _fetch(self, needed: bool) -> None:
         planned: PlannedRows
-        if self._link is None:
+        if self._link is None or self._plans_alone:
             planned = self._planner.plan(self._next, self._part)
         else:
             self._answer = self._answer or self._link.ask("plan", self._next, self._part)
@@ -196,7 +201,11 @@ class IndexedDispatcher(Dispatcher):
         if self._fetched and self._left():
             rows = StepRows.join([self._fetched.cut(self._used, len(self._fetched.steps)), rows])
         self._fetched, self._used, self._next = rows, 0, planned.after
-        self._answer = self._link.ask("plan", self._next, self._part) if self._link else None
+        self._ask_ahead()
+
+    def _ask_ahead(self) -> None:
+        if self._link and not self._plans_alone:
+            self._answer = self._link.ask("plan", self._next, self._part)
 
 
 class IndexedRowReader(RowReader):

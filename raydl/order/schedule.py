@@ -45,3 +45,4 @@ class Schedule(NamedTuple):
     groups_of: Callable[[np.ndarray], np.ndarray | None] | None = None
     # Whether a budget sets each batch's rows. Then none is a short one, to be dropped or padded.
     has_budget: bool = False
+    is_quick: bool = False  # Whether any step is found at once, and by no code of a user's.

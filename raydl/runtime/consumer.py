@@ -197,7 +197,7 @@ class Consumer:
             with ExitStack() as undo:
                 prefetcher = Prefetcher(self.spec, self._dispatcher, self._metrics)
                 undo.callback(prefetcher.close)
-                if self.link:
+                if self.link and not (self.spec.order.has_indices and prefetcher.pool.works_ahead):
                     self.link.connect()
                 undo.pop_all()
         except KeyboardInterrupt as interrupt:

@@ -5,6 +5,7 @@ recovers from a dead reader, an error or Ctrl-C. All of that happens in the call
 thread only joins, copies, pins and normalizes the batches that have arrived, unless they are tiny.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,9 +32,9 @@ from raydl.runtime.reader import Reply
 from raydl.runtime.spec import ShardSpec
 
 # An actor call costs about a millisecond, so cheap steps travel together, up to these limits.
-# They go by whether the reader cuts the steps apart: picking plain columns has more fixed costs.
-_SECONDS_A_CALL = {True: 0.05, False: 0.25}
-_BYTES_A_CALL = {True: 8 << 20, False: 24 << 20}
+_SECONDS_A_CALL = 0.05  # For each reader that has a piece of the steps.
+_MOST_SECONDS_A_CALL = 0.25  # Plain columns get this many, since picking them has more fixed costs.
+_BYTES_A_CALL = 24 << 20
 _STEPS_A_CALL = 128
 _STEPS_IN_ANY_WINDOW = 16  # So many may travel together, however small the shuffle's window.
 _STEPS_A_LOOK = 8  # Looking for the coordinator's answer costs as much as a small step does.
@@ -217,10 +218,9 @@ class Prefetcher:
         fields = reply.parts[0].fields
         bytes_a_step = _size(fields) / (1 if reply.is_cut else steps)
         self._bytes_a_field = bytes_a_step / max(len(list(tree.leaves(fields))), 1)
-        affordable = min(
-            _SECONDS_A_CALL[reply.is_cut] / seconds_a_step,
-            _BYTES_A_CALL[reply.is_cut] / bytes_a_step,
-        )
+        pieces = max(len(self.pool.cuts) - 1, 1) if reply.is_cut else math.inf
+        seconds = min(_SECONDS_A_CALL * pieces, _MOST_SECONDS_A_CALL)
+        affordable = min(seconds / seconds_a_step, _BYTES_A_CALL / bytes_a_step)
         # By halves and doubles, since one call may have paid for the chunks of many.
         near = min(max(affordable, self._steps_a_call / 2), 2 * self._steps_a_call)
         self._steps_a_call = int(max(min(near, self._most_steps), 1))

@@ -50,6 +50,7 @@ class Sampler(ABC):
             self.slicing,
             check_world=self._check_world,
             groups_of=self._groups_of,
+            is_quick=vars(type(self)).get("_is_quick", False),  # A subclass may be slow.
         )
 
     def _fingerprint(self) -> str:

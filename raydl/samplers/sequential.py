@@ -11,6 +11,8 @@ class Sequential(FlatSampler):
         raydl.Loader(held_out, global_batch_size=256, sampler=samplers.Sequential())
     """
 
+    _is_quick = True
+
     def _length(self, epoch: Epoch) -> int:
         return epoch.size
 

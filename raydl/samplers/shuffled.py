@@ -13,6 +13,8 @@ class Shuffled(FlatSampler):
         raydl.Loader(photos, global_batch_size=256, sampler=samplers.Shuffled(), seed=7)
     """
 
+    _is_quick = True
+
     def _length(self, epoch: Epoch) -> int:
         return epoch.size
 
