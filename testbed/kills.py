@@ -26,6 +26,15 @@ def actor_pids(kind: str) -> list[int]:
     return sorted(a["Pid"] for a in actors if a["State"] == "ALIVE" and a["ActorClassName"] == kind)
 
 
+def _once_started(kind: str) -> list[int]:
+    """The coordinator starts only after the first batch."""
+    for _ in range(600):
+        if pids := actor_pids(kind):
+            return pids
+        time.sleep(0.1)
+    raise TimeoutError(f"No {kind} is alive.")
+
+
 def kill_and_compare(
     source: Any, transform: list, kills: int, seed: int
 ) -> tuple[list[float], int]:
@@ -55,7 +64,7 @@ def kill_and_compare(
         step()
         while len(stalls) < kills:
             kind = chance.choice(_KINDS)
-            victim = chance.choice(actor_pids(kind))
+            victim = chance.choice(_once_started(kind))
             count, moment = len(actor_pids(kind)), chance.uniform(0, 0.02)
             threading.Timer(moment, os.kill, [victim, signal.SIGKILL]).start()
             # Prefetched batches hide a death for a while, so go on until its successor has served.
