@@ -56,7 +56,7 @@ class Sketch(BuiltInTransform):
 
 def _panel(picture: Picture, view: str, label: object, bound: list[followers.Follower]) -> Panel:
     def values(kind: type) -> list[Any]:
-        return [f.value for f in bound if type(f) is kind and f.leader is picture.leader]
+        return [f.value for f in bound if type(f) is kind and f.leader == picture.leader]
 
     levels = ops.Levels((1.0,) * picture.kind.channels, (0.0,) * picture.kind.channels)
     for op in picture.recorded:

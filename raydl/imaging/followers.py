@@ -206,7 +206,9 @@ class Lost(Follower):
 
 def as_picture(value: object) -> Picture:
     if isinstance(value, Stray):
-        return replace(Picture.of(value.value), leader=value.leader or _UNKNOWN)
+        picture = Picture.of(value.value)
+        is_known = value.leader and picture.size == value.size
+        return replace(picture, leader=value.leader if is_known else _UNKNOWN)
     if isinstance(value, Follower):
         raise ArgumentError("it is bound to an image and follows that. Name only the image.")
     return Picture.of(value)

@@ -76,39 +76,38 @@ def _find_moved(
     new = {
         path: leaf
         for path, leaf in tree.leaves(result)
-        if not tree.has(rendered, path) and isinstance(leaf, list | np.ndarray) | _is_pixels(leaf)
+        if not tree.has(rendered, path) and _may_be_marked(leaf)
     }
     found: dict[Path, Tree] = {}
-    labels = [
-        (p, old, _values(tree.get(rendered, p)))
-        for p, old in gone.items()
-        if not isinstance(old, Picture)
-    ]
-    for _, old, values in labels:
-        for path, leaf in new.items():
-            first = old[0] if isinstance(old, list) else old
-            is_same_size = sizes.get(first.leader, first.size) == first.size
-            if isinstance(old, Follower) and is_same_size and np.array_equal(_values(leaf), values):
-                found.setdefault(path, old.holding(leaf))
+    missing = []
+    for where, old in gone.items():
+        if isinstance(old, Picture):
+            continue
+        values, copies = _values(tree.get(rendered, where)), {}
+        if isinstance(old, Follower) and sizes.get(old.leader, old.size) == old.size:
+            copies = {p: old.holding(v) for p, v in new.items() if _is_copy(old, values, v)}
+        found = copies | found
+        if not copies:
+            missing.append((where, old[0] if isinstance(old, list) else old, values))
 
     images = [path for path, leaf in new.items() if path not in found and _is_image(leaf)]
     pictures = [old for old in gone.values() if isinstance(old, Picture) and old.leader]
     for path in images if pictures else ():
-        size = Picture.of(new[path]).size
-        is_clear = len(images) == len(pictures) == 1 and size == pictures[0].size
-        found[path] = Stray(new[path], pictures[0].leader if is_clear else None, size)
+        leader = pictures[0].leader if len(images) == len(pictures) == 1 else None
+        found[path] = Stray(new[path], leader, pictures[0].size)
 
-    for where, old, values in labels:
-        first = old[0] if isinstance(old, list) else old
-        if not any(
-            type(each) is type(first) and each.leader == first.leader for each in found.values()
-        ):
-            for path, leaf in new.items():
-                if path not in found and _is_like(first, values, _values(leaf)):
-                    found[path] = Lost(
-                        leaf, first.leader, first.size, first.per_box, was=(where, type(first))
-                    )
+    for where, old, values in missing:
+        for path, leaf in new.items():
+            if path not in found and _is_like(old, values, _values(leaf)):
+                found[path] = Lost(leaf, old.leader, old.size, old.per_box, was=(where, type(old)))
     return tree.map_leaves(result, lambda path, leaf: found.get(path, leaf))
+
+
+def _is_copy(old: Follower, values: np.ndarray, leaf: object) -> bool:
+    """Binding makes floats of coordinates, so only such floats can be bound as they are."""
+    own = _values(leaf)
+    keeps_its_type = type(old) in (Follower, Masks) or own.dtype == values.dtype
+    return keeps_its_type and np.array_equal(own, values)
 
 
 def _is_like(old: Follower, values: np.ndarray, other: np.ndarray) -> bool:
@@ -126,8 +125,12 @@ def _values(leaf: Any) -> np.ndarray:
         return np.array(None)
 
 
-def _is_pixels(leaf: object) -> bool:
-    return schema.is_tensor(leaf) or schema.is_pillow_image(leaf)
+def _may_be_marked(leaf: object) -> bool:
+    return (
+        isinstance(leaf, list | np.ndarray)
+        or schema.is_tensor(leaf)
+        or schema.is_pillow_image(leaf)
+    )
 
 
 def _is_image(value: Any) -> bool:

@@ -86,5 +86,4 @@ def _groups(batch: GlobalBatch, part: Slice) -> np.ndarray:
     if batch.began is not None:
         raise ArgumentError("MixUp, CutMix and Mosaic cannot mix the frames of sequences.")
     members = part.groups_of(part.positions(len(batch.indices)))
-    is_whole = members[:, -1:] < len(batch.indices)
-    return np.where(is_whole, batch.indices.take(members, mode="clip"), -1)
+    return np.where(members < len(batch.indices), batch.indices.take(members, mode="clip"), -1)

@@ -25,7 +25,7 @@ class StepRows:
     positions: np.ndarray  # In the global batch.
     valid: np.ndarray
     began: np.ndarray | None = None  # The step where the row's sequence began.
-    # If transforms mix neighbours: the indices of the row's whole group, or -1 for a short one.
+    # If transforms mix neighbours: the indices of the row's group, and -1 past the batch's end.
     groups: np.ndarray | None = None
 
     @classmethod
@@ -87,10 +87,10 @@ class StepRows:
         """These rows and the rest of their groups, and which of those are these."""
         if self.groups is None or not len(self.indices):
             return self, None
-        size, is_mixed = self.groups.shape[1], self.groups[:, 0] >= 0
+        size, exists = self.groups.shape[1], (self.groups >= 0) & self.valid[:, None]
         stride = int(self.positions.max()) + size
         own = np.repeat(np.arange(len(self.steps)), self.counts) * stride + self.positions
-        partners = (own - self.positions % size)[is_mixed, None] + np.arange(size)
+        partners = ((own - self.positions % size)[:, None] + np.arange(size))[exists]
         places, first = np.unique(np.append(own, partners), return_index=True)
         if len(places) == len(own):
             return self, None
@@ -99,7 +99,7 @@ class StepRows:
             self.steps,
             self.global_sizes,
             np.bincount(places // stride, minlength=len(self.steps)).tolist(),
-            np.append(self.indices, self.groups[is_mixed])[first],
+            np.append(self.indices, self.groups[exists])[first],
             (places % stride).astype(self.positions.dtype),
             np.append(self.valid, np.ones(partners.size, bool))[first],
         )

@@ -9,9 +9,10 @@ from raydl.core.randomness import key as hashed
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields
 from raydl.core.user_code import borrowed_globals, seed_globals
-from raydl.errors import ArgumentTypeError
+from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
-from raydl.imaging.picture import Pixels
+from raydl.imaging.ops import Size
+from raydl.imaging.picture import MASK, Pixels
 from raydl.imaging.rebinding import continued_as
 from raydl.imaging.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.settling import settle
@@ -20,6 +21,7 @@ from raydl.transforms.turn import Turn
 
 _HALF_A_PIXEL = 0.5  # Albumentations counts a keypoint from the middle of the first pixel.
 _PROBES = np.array([[0.4, 0.4], [0.6, 0.4], [0.4, 0.6]])  # Their fate shows a move or a mirror.
+_FILTERS = ("min_area", "min_visibility", "min_width", "min_height")
 
 
 class Albumentations(BuiltInTransform):
@@ -71,8 +73,8 @@ class Albumentations(BuiltInTransform):
         size, probes = before[IMAGE].size, _PROBES * before[IMAGE].size[::-1]
 
         given: dict[str, Any] = {"image": _hwc(rendered[IMAGE])}
-        if planes := [plane for own in masks.values() for plane in own.transpose(2, 0, 1)]:
-            given["masks"] = np.stack([plane.astype(_portable(masks)) for plane in planes])
+        if masks:
+            given["masks"] = _planes(list(masks.values()), size)
         if boxes:
             corners = boxes.value.clip(0, size[::-1] * 2)
             numbers = np.flatnonzero((corners[:, 2:] > corners[:, :2]).all(axis=1))
@@ -92,11 +94,8 @@ class Albumentations(BuiltInTransform):
         )
         picture = continued_as(before[IMAGE], pixels, may_resize=True)
         after = {name: replace(each, size=picture.size) for name, each in bound.items()}
-        moved_masks = iter(np.asarray(result.get("masks", ())))
-        for name, own in masks.items():
-            stacked = np.array([next(moved_masks) for _ in range(own.shape[2])], own.dtype)
-            is_single = rendered[name].chw().ndim == 2
-            after[name] = after[name].holding(stacked.reshape((-1, *picture.size)[is_single:]))
+        if masks:
+            after |= _moved_masks(after, masks, np.asarray(result["masks"]))
         if has_points:
             after |= _moved_points(after, given["keypoints"], np.asarray(result["keypoints"]))
         if boxes:
@@ -123,18 +122,30 @@ class Albumentations(BuiltInTransform):
         return self._composed[has_boxes, has_points]
 
 
-_FILTERS = ("min_area", "min_visibility", "min_width", "min_height")
-
-
 def _hwc(pixels: Pixels) -> np.ndarray:
     return np.ascontiguousarray(pixels.chw().transpose(1, 2, 0))
 
 
-def _portable(masks: dict[str, np.ndarray]) -> type:
-    """A dtype that OpenCV takes, and that holds every label."""
-    if all(own.dtype in (np.uint8, np.bool_) for own in masks.values()):
-        return np.uint8
-    return np.float32
+def _planes(masks: list[np.ndarray], size: Size) -> np.ndarray:
+    """In a dtype that OpenCV takes. The first is all ones, and shows where pixels get added."""
+    planes = np.concatenate([np.ones((1, *size), bool), *(own.transpose(2, 0, 1) for own in masks)])
+    portable = planes.astype(np.uint8 if planes.dtype in (np.uint8, np.bool_) else np.float32)
+    if not np.array_equal(portable, planes, equal_nan=True):
+        raise ArgumentError("its masks hold labels that float32 cannot, and OpenCV needs that.")
+    return portable
+
+
+def _moved_masks(
+    bound: dict[str, Follower], given: dict[str, np.ndarray], moved: np.ndarray
+) -> dict[str, Follower]:
+    is_added, rest, changed = moved[0] != 1, moved[1:], {}
+    for name, before in given.items():
+        each, (planes, rest) = bound[name], np.split(rest, [before.shape[2]])
+        planes = planes.astype(before.dtype)
+        if each.mask_fill:
+            planes[:, is_added] = each.mask_fill
+        changed[name] = each.holding(planes[0] if each.value.origin_mode == MASK else planes)
+    return changed
 
 
 def _moved_points(
@@ -142,7 +153,8 @@ def _moved_points(
 ) -> dict[str, Follower]:
     if moved.shape[0] != len(given):
         raise LostBinding("it dropped keypoints or added some, as a mirrored border does.")
-    (probes, rest), changed = np.split(moved[:, :2] + _HALF_A_PIXEL, [len(_PROBES)]), {}
+    probes, rest = np.split(moved[:, :2] + _HALF_A_PIXEL, [len(_PROBES)])
+    changed: dict[str, Follower] = {}
     has_moved = not np.allclose(probes, given[: len(_PROBES)] + _HALF_A_PIXEL, atol=1e-2)
     for name, each in bound.items():
         if isinstance(each, Intrinsics) and has_moved:
@@ -153,12 +165,13 @@ def _moved_points(
             points[..., :2] = own.reshape(*points.shape[:-1], 2)
             is_mirrored = np.linalg.det(probes[1:] - probes[0]) < 0
             changed[name] = replace(each, value=each.swapped(points) if is_mirrored else points)
-    return changed  # type: ignore[return-value]
+    return changed
 
 
 def _moved_boxes(bound: dict[str, Follower], moved: np.ndarray, count: int) -> dict[str, Follower]:
     """The fifth column says which box each was."""
-    numbers, changed = moved[:, 4].round().astype(int), {}
+    numbers = moved[:, 4].round().astype(int)
+    changed: dict[str, Follower] = {}
     if len(set(numbers.tolist())) < len(numbers):
         raise LostBinding("it added boxes, as a mirrored border does. Use a constant border.")
     kept = np.isin(np.arange(count), numbers)
@@ -168,5 +181,5 @@ def _moved_boxes(bound: dict[str, Follower], moved: np.ndarray, count: int) -> d
                 each, value=moved[np.argsort(numbers), :4].astype(each.value.dtype)
             )
         elif each.per_box:
-            changed[name] = each.keeping(kept)  # type: ignore[assignment]
-    return changed  # type: ignore[return-value]
+            changed[name] = each.keeping(kept)
+    return changed

@@ -127,10 +127,7 @@ class ImageTransform(BuiltInTransform):
         return before
 
     def _check(self, fields: Schema) -> Schema:
-        def after(_: Path, leaf: Leaf) -> Leaf:
-            return leaf if leaf == schema.UNKNOWN else self._kind(image_kind(leaf))
-
-        return for_each_leaf(self._fields, fields, after)
+        return as_images(self._fields, fields, self._kind)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         moves: followers.Moves = {}
@@ -167,6 +164,17 @@ class ImageTransform(BuiltInTransform):
 
 def step_of(transform: BuiltInTransform) -> Step:
     return transform._step()  # noqa: SLF001
+
+
+def as_images(
+    named: Fields, fields: Schema, then: Callable[[schema.Image], Leaf] = lambda kind: kind
+) -> Schema:
+    """Raises `ArgumentError` if a field that is named holds no image."""
+
+    def after(_: Path, leaf: Leaf) -> Leaf:
+        return leaf if leaf == schema.UNKNOWN else then(image_kind(leaf))
+
+    return for_each_leaf(named, fields, after)
 
 
 def for_each_leaf(fields: Fields, sample: Tree, change: Callable[[Path, Any], Any]) -> Tree:

@@ -3,16 +3,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from raydl.core import arguments, schema
+from raydl.core import arguments
 from raydl.core.randomness import Draws
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.followers import Boxes, LostBinding
-from raydl.imaging.picture import image_kind
 from raydl.imaging.scenes import IMAGE, scenes_of
-from raydl.transforms.base import BuiltInTransform, Field, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, Field, as_images
 
 _MOST_OPTIONS_TRIED = 50
 
@@ -54,11 +53,7 @@ class RandomIoUCrop(BuiltInTransform):
         self._fields = Fields(field)
 
     def _check(self, fields: Schema) -> Schema:
-        return for_each_leaf(
-            self._fields,
-            fields,
-            lambda _, leaf: leaf if leaf == schema.UNKNOWN else image_kind(leaf),
-        )
+        return as_images(self._fields, fields)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         """Images without boxes of their own get the window of the last one that has them."""
@@ -67,7 +62,10 @@ class RandomIoUCrop(BuiltInTransform):
         if not boxes or boxes[0] is None:
             raise LostBinding("no boxes are bound to the image. Name them in Decode(boxes=...).")
         for scene, own in zip(scenes, boxes, strict=True):
-            choice = self._choose(own, Draws(key, number)) if own else choice
+            if own:
+                choice, size = self._choose(own, Draws(key, number)), own.size
+            if scene.values[IMAGE].size != size:
+                raise LostBinding("images of different sizes each need boxes of their own.")
             if choice:
                 window, is_inside = choice
                 moved = {IMAGE: scene.values[IMAGE].then(window)}

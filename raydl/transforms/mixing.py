@@ -15,10 +15,10 @@ from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.followers import LostBinding, as_picture
 from raydl.imaging.levels import with_levels
-from raydl.imaging.picture import Picture, image_kind
+from raydl.imaging.picture import Picture
 from raydl.imaging.scenes import scenes_of
 from raydl.imaging.settling import realize
-from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_each_leaf
 from raydl.transforms.turn import Turn
 
 
@@ -55,9 +55,7 @@ class _PairMixing(BuiltInTransform):
                 raise ArgumentError(f"it holds {leaf}. Lookup() makes class numbers of it.")
             return schema.Array("float32", (self.num_classes,))
 
-        for_each_leaf(
-            self._images, fields, lambda _, leaf: leaf == schema.UNKNOWN or image_kind(leaf)
-        )
+        fields = as_images(self._images, fields)
         return for_each_leaf(self._label_in(fields), fields, soft)
 
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.core import schema, tree
+from raydl.core import tree
 from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import Draws
@@ -14,10 +14,10 @@ from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
-from raydl.imaging.picture import Picture, Pixels, Render, image_kind
+from raydl.imaging.picture import Picture, Pixels, Render
 from raydl.imaging.scenes import IMAGE, Scene, scenes_of
 from raydl.imaging.settling import realize
-from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, Field, Step, as_images
 from raydl.transforms.pad import fill_for
 from raydl.transforms.turn import Turn
 
@@ -55,23 +55,19 @@ class Mosaic(BuiltInTransform):
         return super()._step()._replace(group=4, needs_places=True, needs_the_cpu=True)
 
     def _check(self, fields: Schema) -> Schema:
-        return for_each_leaf(
-            self._fields,
-            fields,
-            lambda _, leaf: leaf if leaf == schema.UNKNOWN else image_kind(leaf),
-        )
+        return as_images(self._fields, fields)
 
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        ready = realize(
-            [turn.attempt(self._prepared, s) for s in samples], turn.render, self._fields
-        )
-        scenes = [None if isinstance(s, Failure) else scenes_of(s, self._fields)[0] for s in ready]
+        ready = [turn.attempt(self._prepared, sample) for sample in samples]
+        ready = realize(ready, turn.render, self._fields)
+        good = {row: each for row, each in enumerate(ready) if not isinstance(each, Failure)}
+        scenes = {row: scenes_of(each, self._fields)[0] for row, each in good.items()}
         groups = {row: group for group in turn.groups(4, ready) for row in group}
 
         def joined(sample: Sample, row: int) -> Sample:
-            own: list[Any] = [scenes[each] for each in groups.get(row, [row])]
+            own = [scenes[each] for each in groups.get(row, [row])]
             tiles = self._lay_out(own, Draws(turn.keys[row], turn.number))
-            return scenes[row].put_back(sample, self._join(scenes[row], tiles, turn.render))  # type: ignore[union-attr, arg-type]
+            return scenes[row].put_back(sample, self._join(scenes[row], tiles, turn.render))
 
         return [turn.attempt(joined, sample, row) for row, sample in enumerate(ready)]
 

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "passes.h"
 #include "render.h"
 
 using namespace raydl;
@@ -30,7 +31,34 @@ Image<T> image_in(std::vector<T>& memory, int height, int width, int channels, b
 struct Result {
   std::vector<uint8_t> pixels;  // Empty if the file was declined.
   std::vector<float> resized_again;
+  std::vector<uint8_t> filtered;
 };
+
+// Each pass in turn, on planar pixels.
+std::vector<uint8_t> filtered(const Case& given, std::vector<uint8_t> pixels, bool use_avx2) {
+  const int height = given.down.kept_length, width = given.across.kept_length;
+  const Passes passes(use_avx2);
+  const auto next = [&](auto pass) {
+    std::vector<uint8_t> memory;
+    const auto out = image_in(memory, height, width, given.channels, true);
+    pass(Passes::In{pixels.data(), height, width, given.channels, width, 1, height * width}, out);
+    pixels = memory;
+  };
+  const float a = given.other_height / 35.f, b = given.other_width / 35.f - 1;
+  const std::vector<float> down(given.other_height | 1, a / 70),
+      across(given.other_width | 1, 0.04f);
+  const std::vector<float> fill(given.channels, 9);
+  next([&](auto in, auto out) { passes.blur(in, down, across, out); });
+  next([&](auto in, auto out) { passes.sharpen(in, b, out); });
+  next([&](auto in, auto out) {
+    passes.warp(in, {a, b, -2, -b, a, 1}, given.antialias, fill, out);
+  });
+  if (given.channels == 3) {
+    next([&](auto in, auto out) { passes.shift_hue(in, 3 * b, out); });
+    next([&](auto in, auto out) { passes.saturate(in, {0.3f, 0.59f, 0.11f}, a, 1 - a, out); });
+  }
+  return pixels;
+}
 
 Result run(const Case& given, const std::vector<uint8_t>& file, const Primitives& primitives) {
   // New each time, since memory left from a larger image would hide an overrun.
@@ -54,6 +82,8 @@ Result run(const Case& given, const std::vector<uint8_t>& file, const Primitives
     result.pixels.push_back(*out.at(pixel / width, pixel % width, n % given.channels));
   }
 
+  if (given.is_planar) result.filtered = filtered(given, memory, &primitives != &kPortable);
+
   const int rows = given.other_height, columns = given.other_width;
   task.source = Image<const uint8_t>{out.data,     height,          width,           out.channels,
                                      out.row_step, out.column_step, out.channel_step};
@@ -72,7 +102,8 @@ int main() {
     if (!file.empty() && !std::fread(file.data(), file.size(), 1, stdin)) return EXIT_FAILURE;
     const Result portable = run(given, file, kPortable);
     const Result fast = avx2() ? run(given, file, *avx2()) : portable;
-    if (fast.pixels != portable.pixels || fast.resized_again != portable.resized_again) {
+    if (fast.pixels != portable.pixels || fast.resized_again != portable.resized_again ||
+        fast.filtered != portable.filtered) {
       std::fputs("AVX2 and the portable code differ\n", stderr);
       return EXIT_FAILURE;
     }

@@ -109,6 +109,7 @@ GEOMETRIC = [
     T.Map(v2.RandomHorizontalFlip()),
     T.Map(v2.RandomVerticalFlip(), "image"),
     T.Albumentations(A.Compose([A.HorizontalFlip(), A.Transpose()])),
+    T.Albumentations(A.Compose([A.PadIfNeeded(140, 140), A.Rotate(20, p=1)])),
 ]
 
 
@@ -320,6 +321,7 @@ def test_a_field_that_a_map_renames_or_nests_still_follows(move):
     "move",
     [
         lambda s: {"image": s["image"], "scaled": s["boxes"] / 2},
+        lambda s: {"image": s["image"], "whole": s["boxes"].astype(int)},
         lambda s: {"image": s["image"], "any": s["masks"].amax(0)},
         lambda s: {"cams": {"image": [s["image"], 255 - s["image"]]}, "boxes": s["boxes"]},
     ],
