@@ -27,6 +27,8 @@ from raydl.storage.context import ReadContext
 from raydl.storage.stores import Version
 from raydl.storage.versions import Versions
 
+_ALWAYS_SMALL = 8192
+
 
 class CachedData(IndexedData):
     """`read` gives what `decoding` makes of the samples of `data`."""
@@ -94,9 +96,8 @@ class CachedData(IndexedData):
         """The pixels follow when the sample is rendered."""
         found = [] if isinstance(sample, Failure) else pictures_in(sample)
         pictures = [each for _, each in found if isinstance(each.origin, Encoded)]
-        if not all(map(caching.is_cacheable, pictures)):
-            return
-        if not (pictures and self._cache.has_room(sum(map(caching.decoded_bytes, pictures)))):
+        size = sum(map(caching.decoded_bytes, pictures))
+        if not (size and all(map(caching.is_cacheable, pictures)) and self._cache.has_room(size)):
             return
         files = [picture.origin for picture in pictures]
         for picture in pictures:  # Its key stands in for its file.
@@ -104,7 +105,11 @@ class CachedData(IndexedData):
         entry = pickle.dumps((versions, sample, pictures), pickle.HIGHEST_PROTOCOL)
         for picture, file in zip(pictures, files, strict=True):
             picture.origin = file
-        self._cache.put(key, np.frombuffer(entry, np.uint8).reshape(1, -1, 1), replace=True)
+        before = self._cache.get(key)
+        is_new = before is None or before.tobytes() != entry
+        # Larger fields, such as a mask for each object, would crowd the images out.
+        if is_new and len(entry) <= max(size // 2, _ALWAYS_SMALL):
+            self._cache.put(key, np.frombuffer(entry, np.uint8).reshape(1, -1, 1), replace=True)
 
 
 def _identity(value: object) -> bytes:

@@ -100,6 +100,7 @@ class Reader:
     def close(self) -> None:
         self.renderer.close()
         self._versions.close()
+        vars(self).pop("_rows", None)  # It may hold the cache, which ends with its last holder.
         self.context.close()
 
     def _fill(self, reply: Reply, request: Request) -> None:

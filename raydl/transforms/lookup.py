@@ -93,7 +93,7 @@ class Lookup(BuiltInTransform):
     def _numbers(self, values: list[Any]) -> np.ndarray:
         table = self._table
         try:
-            return np.array([table[value] for value in values], self._dtype)
+            return np.array(list(map(table.__getitem__, values)), self._dtype)
         except KeyError:
             pass
         if bytes in set(map(type, values)):

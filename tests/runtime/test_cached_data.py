@@ -152,3 +152,14 @@ def test_labels_still_follow_their_image():
         for _ in range(3):
             assert epoch(made)[0] == epoch(plain)[0]
         assert made.metrics()["cache_hits"] == 8
+
+
+def test_large_fields_do_not_take_the_images_room():
+    table = sources.Table(
+        {"image": [encode(photo(seed=n)) for n in range(9)], "extra": [bytes(50_000)] * 9}
+    )
+    with loader(
+        table, 3, transform=AUGMENT, readers=raydl.Readers(per_shard=0, cache=120_000)
+    ) as made:
+        epoch(made), epoch(made)
+        assert made.metrics()["cache_hits"] == 9

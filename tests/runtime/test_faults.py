@@ -168,6 +168,7 @@ def test_a_coordinator_is_replaced_although_the_process_that_started_it_is_idle(
     with loader(range(4000), 4) as made:
         first, second = made.streaming_split(2)
         next(iter(first))
+        eventually(lambda: actor_pids("Coordinator"))
         assert ray.get(finish_after_a_kill.remote(second, *actor_pids("Coordinator"))) == 1000
         assert len(list(first)) == 1000
 
@@ -218,6 +219,6 @@ time.sleep(120)
                 assert job.stdout.readline().strip() == str(
                     loader(range(40), 4, seed=1).plan()[0].tolist()
                 )
-                assert len(actor_pids("Coordinator")) == 2
+                eventually(lambda: len(actor_pids("Coordinator")) == 2)
         finally:
             job.kill()

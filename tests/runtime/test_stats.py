@@ -14,6 +14,7 @@ import raydl
 from raydl import sources
 from raydl import transforms as T
 from raydl.core import timing
+from raydl.imaging import native
 from raydl.runtime import consumer
 from raydl.runtime.metrics import report
 from tests.helpers.support import AUGMENT, eventually, loader
@@ -54,6 +55,10 @@ def test_each_stage_and_the_wait_are_told_apart(clock):
 
 
 def test_decoding_is_no_part_of_transforming(photos, monkeypatch):
+    list(made := loader(photos, 26, transform=AUGMENT))
+    assert made.metrics()["decode_seconds"] > 0 and made.metrics()["transform_seconds"] > 0
+
+    monkeypatch.setattr(native, "IS_BUILT", False)  # It has a clock of its own.
     ticks = itertools.count()
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     made = loader(photos, 26, transform=AUGMENT, readers=raydl.Readers(per_shard=0, threads=1))

@@ -10,6 +10,7 @@ import numpy as np
 
 from raydl.batching.results import ImageBatch, Untouched
 from raydl.core import tree
+from raydl.core.buffers import SMALLEST_POOLED
 from raydl.core.columns import Columns, Jagged, PerSample
 from raydl.core.tree import Tree
 from raydl.order.step_rows import StepRows
@@ -27,6 +28,13 @@ class _Vectors:
     """Stands where an array for each row was taken out. Pickling each would be slow."""
 
     offsets: list[int]
+
+
+@dataclass(frozen=True)
+class _Arrays:
+    """Stands where large arrays of several shapes were taken out, such as each sample's masks."""
+
+    count: int
 
 
 class Sent(NamedTuple):
@@ -48,6 +56,9 @@ def send(reply: Reply, sender: Sender, lease: Lease) -> Sent:
         if vectors := Jagged.of_vectors(leaf):
             arrays.append(vectors.values)
             return _Vectors(vectors.offsets.tolist())
+        if _are_large_arrays(leaf):
+            arrays.extend(leaf.values)
+            return _Arrays(len(leaf))
         return Packed(leaf) if isinstance(leaf, Untouched) else leaf
 
     parts = [Columns(tree.map_leaves(part.fields, take_out), len(part)) for part in reply.parts]
@@ -65,6 +76,8 @@ def receive(sent: Sent, channel: Channel, lease: Lease) -> Reply:
         if isinstance(leaf, _Vectors):
             values = next(arrays)
             return PerSample([values[start:stop] for start, stop in pairwise(leaf.offsets)])
+        if isinstance(leaf, _Arrays):
+            return PerSample([next(arrays) for _ in range(leaf.count)])
         return next(arrays) if leaf is _Gap else leaf
 
     parts = [Columns(tree.map_leaves(p.fields, put_back), len(p)) for p in sent.reply.parts]
@@ -72,6 +85,13 @@ def receive(sent: Sent, channel: Channel, lease: Lease) -> Reply:
     return replace(
         sent.reply, rows=rows, parts=parts, error=sent.error.rebuild() if sent.error else None
     )
+
+
+def _are_large_arrays(leaf: Tree) -> bool:
+    values = leaf.values if isinstance(leaf, PerSample) else ()
+    if set(map(type, values)) != {np.ndarray}:
+        return False
+    return sum(each.nbytes for each in values) >= SMALLEST_POOLED * len(values)
 
 
 def _map_arrays(rows: StepRows | None, change: Callable[[tree.Path, Tree], Any]) -> StepRows | None:

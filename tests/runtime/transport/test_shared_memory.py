@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import raydl
-from raydl import sources
+from raydl import collate, sources
 from raydl.runtime.transport import shared_memory
 from raydl.runtime.transport.shared_memory import (
     Overflow,
@@ -83,7 +83,7 @@ def test_with_a_real_reader(cluster, monkeypatch, reachable):
         assert figures["restarts"] == 0
         assert figures["transport"] == ("shared memory" if reachable else "object store")
         assert ("shared memory is out of reach" in made.stats()) != reachable
-    assert 1 <= len(mapped) <= (8 if reachable else 1)
+    assert 1 <= len(mapped) <= (20 if reachable else 1)  # Of 40 steps, which go four a call.
 
 
 def test_a_forked_child_keeps_its_batch():
@@ -120,3 +120,11 @@ def test_small_arrays_travel_in_one_bundle_that_is_used_again():
             for found, sent in zip(arrays, arrays_of(expected), strict=True):
                 np.testing.assert_array_equal(found, sent, strict=True)
     assert len(names) <= 4
+
+
+def test_large_arrays_of_several_shapes_arrive_whole_and_writable(cluster):
+    samples = sources.Function(lambda n: {"masks": np.full((n % 3 + 1, 600, 600), n, np.uint8)}, 12)
+    with loader(samples, 4, collate=collate.List(), readers=raydl.Readers(per_shard=1)) as made:
+        held = [pair for batch in made for pair in zip(batch.indices, batch["masks"], strict=True)]
+    for index, masks in held:
+        assert masks.shape == (index % 3 + 1, 600, 600) and (masks.add_(1) == index + 1).all()
