@@ -94,7 +94,7 @@ def test_local_readers_stay_beside_their_worker_and_the_coordinator_s_node_may_g
         ray.get(leaving.take.remote(3))
         batches = (batch["item"].tolist() for batch in second.iter_batches())
         seen = [next(batches) for _ in range(3)]
-        assert nodes_of("Coordinator") == [doomed.node_id]
+        eventually(lambda: nodes_of("Coordinator") == [doomed.node_id])
         assert sorted(nodes_of("ReaderShell")) == sorted([doomed.node_id, nodes.head_node.node_id])
         unplug(nodes, doomed)
         assert [*seen, *batches] == [indices[2:].tolist() for indices in made.plan()]
