@@ -59,7 +59,9 @@ def simulate(world: int, seconds: float) -> None:
         return [own.pop(0) for own in ahead]
 
     before = set(actor_pids("Coordinator"))
-    step()
+    for shard, rows in zip(shards, step(), strict=True):
+        shard.confirm(rows.at(0), {0: rows})  # From its first batch on, it asks the coordinator.
+    link.connect().ask("num_steps", 0, loader._slices(world)[0]).get()  # It has started.
     (pid,) = set(actor_pids("Coordinator")) - before or before
     coordinator = psutil.Process(pid)
     CountingLink.seen.clear()
@@ -69,12 +71,12 @@ def simulate(world: int, seconds: float) -> None:
     while steps < seconds * STEPS_A_SECOND or not CountingLink.seen["calls"]:
         due = started + steps / STEPS_A_SECOND
         time.sleep(max(due - time.perf_counter(), 0))
-        rows, steps = step(), steps + 1
+        last, steps = step(), steps + 1
     elapsed = max(time.perf_counter() - started, steps / STEPS_A_SECOND)
     busy = (sum(coordinator.cpu_times()[:2]) - cpu) / elapsed
 
-    epoch, number = rows[0].at(0)
-    assert np.array_equal(np.concatenate([own.indices for own in rows]), loader.plan(epoch)[number])
+    epoch, number = last[0].at(0)
+    assert np.array_equal(np.concatenate([own.indices for own in last]), loader.plan(epoch)[number])
     rate, seen = steps / elapsed, CountingLink.seen
     print(
         f"{world:6,} shards: {rate:.2f} steps a second for {elapsed:.0f} s, with "
