@@ -29,9 +29,9 @@ from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.ordering import order_of
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.spec import ShardSpec
-from raydl.sources.base import summary
-from raydl.sources.map_style import as_source
-from raydl.sources.stream import Stream, stream_summary
+from raydl.sources.adapting import adapted
+from raydl.sources.base import StreamSource, stream_summary, summary
+from raydl.storage.pickling import MapsByPath
 from raydl.transforms.base import Transform
 
 if TYPE_CHECKING:
@@ -41,11 +41,12 @@ if TYPE_CHECKING:
     from raydl.integrations.ray_data.shard import Shard
 
 
-class Loader(TrainDataset):
+class Loader(TrainDataset, MapsByPath):
     """Says what the batches are. Iterate over it, or give it to a Ray trainer as a dataset.
 
     Args:
-        source: One of `raydl.sources`, or any object with `__len__` and `__getitem__`.
+        source: One of `raydl.sources`, any object with `__len__` and `__getitem__`, or an
+            `IterableDataset` of torch or Hugging Face.
         global_batch_size: Samples in one step, over all ranks together.
         sampler: One of `raydl.samplers` or a torch sampler. By default `Shuffled()`, or
             `Blocks()` for a source that is read in chunks.
@@ -101,7 +102,7 @@ class Loader(TrainDataset):
 
         arguments.choice("on_error", on_error, ("raise", "replace"))
         max_error_rate = arguments.number("max_error_rate", max_error_rate, 0, 1)
-        self._source = source if isinstance(source, Stream) else as_source(source)
+        self._source = adapted(source)
         self._order = order = order_of(self._source, sampler, batch_size, seed)
         if "global_size" in meta and (on_error == "replace" or not order.knows_global_size):
             raise ArgumentError("meta cannot hold global_size here: readers do not know it.")
@@ -142,7 +143,7 @@ class Loader(TrainDataset):
     def _repr_html_(self) -> str:
         abandoned.note_use(self)  # IPython's output history would keep it alive.
         source, tracker = self._source, self._own.tracker
-        if isinstance(source, Stream):
+        if isinstance(source, StreamSource):
             about, steps = stream_summary(source), "unknown"
         else:
             count = self._order.sampling().num_steps(tracker.epoch, self._last_batch == "drop")
@@ -171,9 +172,11 @@ class Loader(TrainDataset):
         """The position of `iter(loader)`; see `Shard.state_dict`."""
         return self._own.state_dict(after)
 
-    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+    def load_state_dict(
+        self, state: dict[str, Any], strict: bool = True, *, rebatch: bool = False
+    ) -> None:
         """Start the next `iter(loader)` at a saved position; see `Shard.load_state_dict`."""
-        self._own.load_state_dict(state, strict)
+        self._own.load_state_dict(state, strict, rebatch)
 
     def stats(self) -> str:
         """Whether `iter(loader)` keeps its caller waiting, and why; see `Shard.stats`."""
@@ -228,11 +231,6 @@ class Loader(TrainDataset):
 
         It starts no Ray. Where none runs, it reads with threads in this process.
         """
-        if not self._order.has_indices:
-            raise ArgumentError(
-                "The ranks of a stream must tell each other where it ends, so they need "
-                "streaming_split() or Ray Train, not shard()."
-            )
         world_size = arguments.integer("world_size", world_size, 1)
         if arguments.integer("rank", rank) >= world_size:
             raise ArgumentError(f"rank must be below world_size, {world_size}, but is {rank}.")

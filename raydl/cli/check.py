@@ -22,7 +22,7 @@ from raydl.core.failure import Failure, attempt
 from raydl.errors import BadImage, DataError, RaydlError, SampleError, StorageError
 from raydl.formats.data import IndexedData
 from raydl.imaging import encoded, ops
-from raydl.order.stream_data import StreamData
+from raydl.order.streams.files import FileStream
 from raydl.storage.context import ReadContext
 
 _ROWS_A_PART = 32
@@ -86,10 +86,10 @@ def _check_alone(
 
 def _check(found: Found, threads: int) -> list[_Tally]:
     data, pool = found.data, ThreadPoolExecutor(threads)
-    total = None if isinstance(data, StreamData) else len(data)
+    total = None if isinstance(data, FileStream) else len(data)
     try:
         with tqdm(total=total, desc="Checking", unit=" samples", disable=None, leave=False) as bar:
-            if isinstance(data, StreamData):
+            if isinstance(data, FileStream):
                 files = range(len(data.files))
                 return list(pool.map(partial(_check_file, found, data, bar.update), files))
             return list(pool.map(partial(_check_range, found, data, bar.update), _ranges(data)))
@@ -118,11 +118,11 @@ def _check_range(found: Found, data: IndexedData, advance: Advance, rows: range)
     return tally
 
 
-def _check_file(found: Found, data: StreamData, advance: Advance, file: int) -> _Tally:
+def _check_file(found: Found, data: FileStream, advance: Advance, file: int) -> _Tally:
     tally = _Tally(advance)
     with contextlib.closing(ReadContext()) as context:
         try:
-            for rows in data.scan(context, [file], tally.scanned):
+            for rows in data.scan(context, tally.scanned, [file]):
                 _examine(found, rows.columns, rows.ids, tally)
         except StorageError:
             raise

@@ -19,9 +19,8 @@ from raydl.formats import registry
 from raydl.formats.compression import compression_of
 from raydl.formats.image_files import EXTENSIONS, ImageFileData
 from raydl.imaging.encoded import read_header
-from raydl.order.stream_data import StreamData
-from raydl.sources.base import BuiltInSource, data_of
-from raydl.sources.stream import stream_data
+from raydl.order.streams.files import FileStream
+from raydl.sources.base import BuiltInSource, data_of, stream_data
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.listing import File, Listing, list_files
@@ -46,7 +45,7 @@ class Found:
     @cached_property
     def examples(self) -> list[tree.Tree]:
         """Good samples from all over the source, or from the start of a stream."""
-        if isinstance(self.data, StreamData):
+        if isinstance(self.data, FileStream):
             with contextlib.closing(ReadContext(retries=RetryPolicy(3))) as context:
                 first = next(self.data.scan(context), None)
                 return first.columns[:EXAMPLES].rows() if first else []

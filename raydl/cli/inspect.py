@@ -12,8 +12,8 @@ from raydl.core import notebook, schema, tree
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
 from raydl.imaging.encoded import read_header
-from raydl.sources.base import BuiltInSource, summary
-from raydl.sources.stream import Stream, stream_summary
+from raydl.sources.base import BuiltInSource, stream_summary, summary
+from raydl.sources.stream import Stream
 
 _LABEL_COLUMNS = ("label", "cls", "class", "target")
 _MOST_CLASSES = 100_000

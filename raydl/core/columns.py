@@ -17,6 +17,7 @@ from raydl.core.failure import Failure
 from raydl.core.tree import Sample, Tree
 
 Row = Sample | Failure
+_LONG_ROW = 128  # From this many values on, copying each row beats indexing each value.
 
 
 class WithNulls(list[Any]):
@@ -86,6 +87,9 @@ class Jagged:
 
     def parts(self, starts: np.ndarray, lengths: np.ndarray) -> Jagged:
         """New rows, each a run of `values`."""
+        if lengths.sum() > _LONG_ROW * len(lengths):
+            runs = map(slice, starts.tolist(), (starts + lengths).tolist())
+            return Jagged.of(np.concatenate([self.values[run] for run in runs]), lengths)
         shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
         return Jagged.of(self.values[np.arange(len(shifts)) + shifts], lengths)
 

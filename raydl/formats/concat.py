@@ -3,13 +3,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from raydl.core import arguments, columns, exact, schema
-from raydl.core.columns import Columns, PerSample
-from raydl.core.failure import Failure
+from raydl.core.columns import Columns
 from raydl.core.schema import Schema
-from raydl.core.tree import Tree
-from raydl.errors import ArgumentError
 from raydl.formats.chunks import Chunks
 from raydl.formats.data import IndexedData
+from raydl.formats.domains import add_domain, with_domain
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
 
@@ -58,8 +56,9 @@ class ConcatData(IndexedData):
         return self._parts[domain].file_of(int(inside[0]))
 
     def schema(self) -> Schema | None:
-        fields = next(part for part in self._parts if len(part)).schema()
-        return fields and self._with_domain(fields, 0, schema.Array("int64"))
+        number, part = next((n, part) for n, part in enumerate(self._parts) if len(part))
+        fields, kind = part.schema(), schema.Array("int64")
+        return fields and add_domain(fields, kind, number, part.has_domains, "Concat")
 
     def chunks(self) -> Chunks:
         return Chunks.joined([part.chunks() for part in self._parts])
@@ -79,12 +78,7 @@ class ConcatData(IndexedData):
         places = []
         for domain, rows, inside in self._by_domain(indices):
             part = self._parts[domain].read(inside, keys[rows], context)
-            if not isinstance(part.fields, PerSample):
-                fields = self._with_domain(part.fields, domain, np.full(len(rows), domain))
-                parts.append(Columns(fields, len(rows)))
-            else:
-                samples = [self._with_domain(sample, domain, domain) for sample in part.rows()]
-                parts.append(Columns.of_rows(samples))
+            parts.append(with_domain(part, domain, self._parts[domain].has_domains, "Concat"))
             places.append(rows)
         return columns.join(parts)[np.argsort(np.concatenate(places))]
 
@@ -94,13 +88,3 @@ class ConcatData(IndexedData):
         for domain in np.unique(domains).tolist():
             rows = np.flatnonzero(domains == domain)
             yield domain, rows, indices[rows] - self._starts[domain]
-
-    def _with_domain(self, sample: Tree, domain: int, value: object) -> Tree:
-        if isinstance(sample, Failure):
-            return sample
-        nested = self._parts[domain].has_domains  # The outer numbers replace the inner ones.
-        if isinstance(sample, tuple):
-            return (*sample[: -1 if nested else None], value)
-        if "domain" in sample and not nested:
-            raise ArgumentError(f"Concat adds the field 'domain', but source {domain} has one.")
-        return {**sample, "domain": value}

@@ -30,6 +30,8 @@ class Data(ABC):
     unit = "sample"  # What an error's index counts.
     is_text = False  # Whether each value has a type of its own, as in JSON.
     rows_may_differ = False  # Whether nothing makes its samples have the same fields.
+    has_domains = False
+    mixed: Sequence[str] = ()  # The names of the sources of a mix, which `Rows.drawn` tells of.
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -67,7 +69,6 @@ class Data(ABC):
 class IndexedData(Data):
     is_chunked = False  # Whether reading one sample costs as much as reading its whole chunk.
     decoded_bytes = 0  # Of all such chunks, where they must be decoded.
-    has_domains = False
     is_stored = False  # Whether a sample stays the same for as long as its `files_of` do.
 
     @abstractmethod

@@ -17,6 +17,16 @@ def is_dataset(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("datasets"), "Dataset", ()))
 
 
+def is_streaming(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def describe_streaming(dataset: Any) -> str:
+    """What it says of itself without being read."""
+    names = (dataset.info.dataset_name, dataset.config_name, dataset.split)
+    return f"{dataset.num_shards} shards of {'/'.join(map(str, names))}"
+
+
 def digest(dataset: Any) -> str:
     """Of stored rows, since its own fingerprint is random after some `map`s."""
     rows = np.linspace(0, len(dataset) - 1, min(len(dataset), _ROWS_DIGESTED)).astype(int)

@@ -17,10 +17,11 @@ from raydl.core.bad_samples import ErrorBudget
 from raydl.core.columns import Columns
 from raydl.errors import warn
 from raydl.formats.data import Data
+from raydl.order import state
 from raydl.order.plan import Sampling
 from raydl.order.position import Position
 from raydl.order.progress import Progress
-from raydl.order.slicing import Slice
+from raydl.order.slicing import Rebatched, Slice
 from raydl.order.state import Run, State
 from raydl.order.step_rows import StepRows
 from raydl.storage.context import ReadContext
@@ -88,7 +89,31 @@ class Order(ABC):
     sampler_name: str | None = None
 
     @abstractmethod
-    def describe_run(self) -> Run: ...
+    def describe_run(self, batch_size: int) -> Run:
+        """As it is, or would be with another batch size."""
+
+    @abstractmethod
+    def as_begun(self, epoch: int, batch_size: int) -> Rebatched:
+        """An epoch that has had this batch size throughout."""
+
+    @abstractmethod
+    def why_no_rebatch(self, begun: Rebatched) -> str | None: ...
+
+    def locate(
+        self, saved: Mapping[str, Any], strict: bool, rebatch: bool
+    ) -> tuple[Position, Rebatched | None]:
+        """Where a saved state goes on."""
+        size = state.batch_size_of(saved) if rebatch else self.batch_size
+        at = state.load(saved, self.describe_run(size), strict)
+        if not at.step or size == self.batch_size:
+            return at, state.rebatched_of(saved) if at.step else None
+        begun = state.rebatched_of(saved) or self.as_begun(at.epoch, size)
+        if reason := self.why_no_rebatch(begun):
+            change = f"from global_batch_size={size} to {self.batch_size}"
+            return state.refuse(at, f"An epoch cannot change {change}: {reason}.", strict), None
+        step, rebatched = begun.moved(at.step, size, self.batch_size)
+        is_plain = rebatched == self.as_begun(at.epoch, self.batch_size)
+        return Position(at.epoch, step), None if is_plain else rebatched
 
     def check_world(self, count: int, slicing: str) -> None:
         """Warn if this many slices would be read inefficiently."""
@@ -153,8 +178,8 @@ class Dispatcher(ABC):
     @abstractmethod
     def save(self, at: Position, part: Slice) -> State: ...
 
-    @abstractmethod
-    def restore(self, saved: Mapping[str, object], strict: bool) -> Position: ...
+    def restore(self, saved: Mapping[str, object], at: Position, part: Slice) -> None:
+        """Take from a state whatever it holds besides its position."""
 
     def forget(self) -> None:
         """Let go of all that is under way."""

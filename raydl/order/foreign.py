@@ -1,5 +1,6 @@
 """Samplers written for other loaders. They can only run forwards, so seeking replays them."""
 
+import copy
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -13,6 +14,7 @@ from raydl.core.user_code import borrowed_globals, global_states, restore_global
 from raydl.errors import ArgumentTypeError, describe
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
 from raydl.order.sharded import refuse_if_sharded
+from raydl.storage import pickling
 
 T = TypeVar("T")
 _INDICES_KEPT = 1 << 22
@@ -28,16 +30,13 @@ def foreign_schedule(sampler: object, size: int) -> Schedule:
             f"got {sampler!r}."
         )
     refuse_if_sharded(sampler, size)
-    own = _Foreign(sampler)
-    return Schedule(repr(own), own.__repr__, own.num_steps, own.batches, replays=True)
+    return _Foreign(sampler).schedule()
 
 
 class _Foreign:
     def __init__(self, sampler: object) -> None:
-        from ray import cloudpickle
-
         try:
-            self._pickled = cloudpickle.dumps(sampler)
+            self._pickled = pickling.dumps(sampler)
         except Exception as error:
             raise ArgumentTypeError(
                 f"The sampler must be picklable to reach the coordinator: {describe(error)}"
@@ -51,6 +50,24 @@ class _Foreign:
 
     def __repr__(self) -> str:
         return self._description
+
+    def schedule(self, batch_size: int | None = None) -> Schedule:
+        own = copy.copy(self)  # A replay serves one batch size.
+        return Schedule(
+            repr(own),
+            own.__repr__,
+            own.num_steps,
+            own.batches,
+            replays=True,
+            resized=own.schedule,
+            why_no_rebatch=own.why_no_rebatch,
+        )
+
+    def why_no_rebatch(self) -> str | None:
+        with borrowed_globals():
+            sampler = pickle.loads(self._pickled)
+            makes_batches = _is_stepwise(sampler) or np.ndim(next(iter(sampler), 0)) > 0
+        return f"{type(sampler).__name__} makes whole batches" if makes_batches else None
 
     def num_steps(self, epoch: Epoch) -> int | None:
         if self._replay and epoch.number in self._replay.lengths:

@@ -29,7 +29,7 @@ from raydl.order.plan import ENDLESS, Plan, Sampling
 from raydl.order.planner import PlannedRows, Planner
 from raydl.order.position import Position
 from raydl.order.schedule import Schedule
-from raydl.order.slicing import Slice
+from raydl.order.slicing import Rebatched, Slice
 from raydl.order.step_rows import StepRows
 from raydl.storage.context import ReadContext
 
@@ -52,9 +52,15 @@ class IndexedOrder(Order):
         self.window_steps, self.sampler_name = schedule.window_steps, schedule.name
         self._schedule = schedule
 
-    def describe_run(self) -> state.Run:
-        sampler = self._schedule.fingerprint()
-        return state.describe_run(self.data, len(self.data), sampler, self.seed, self.batch_size)
+    def describe_run(self, batch_size: int) -> state.Run:
+        sampler = self._schedule.for_batch_size(batch_size).fingerprint()
+        return state.describe_run(self.data, len(self.data), sampler, self.seed, batch_size)
+
+    def as_begun(self, epoch: int, batch_size: int) -> Rebatched:
+        return Rebatched(epoch, batch_size, (0,))
+
+    def why_no_rebatch(self, begun: Rebatched) -> str | None:
+        return self._schedule.why_no_rebatch() if self._schedule.why_no_rebatch else None
 
     def check_world(self, count: int, slicing: str) -> None:
         if self._schedule.check_world:
@@ -158,14 +164,11 @@ class IndexedDispatcher(Dispatcher):
         return self.num_steps(epoch, self._rank.part) is None
 
     def save(self, at: Position, part: Slice) -> state.State:
-        return state.save(at, self._run)
-
-    def restore(self, saved: Mapping[str, object], strict: bool) -> Position:
-        return state.load(saved, self._run, strict)
+        return state.save(at, self._run, part.rebatched)
 
     @cached_property
     def _run(self) -> state.Run:
-        return self._order.describe_run()
+        return self._order.describe_run(self._order.batch_size)
 
     def _queue(self, steps: int, needed: bool) -> bool:
         """Set the next call's steps aside, if there are any."""

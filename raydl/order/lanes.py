@@ -1,5 +1,7 @@
 """Lanes: fixed runs of positions in the global batch, each fed from chunks of its own."""
 
+from functools import lru_cache
+
 import numpy as np
 
 _MOST_BY_DEFAULT = 64
@@ -13,6 +15,11 @@ def default_lanes(batch_size: int, chunks: int) -> int:
 def lane_bounds(batch_size: int, lanes: int) -> np.ndarray:
     """Lane `n` has the positions from `bounds[n]` up to `bounds[n + 1]`."""
     return np.arange(lanes + 1) * batch_size // lanes
+
+
+@lru_cache
+def lane_widths(batch_size: int, lanes: int) -> tuple[int, ...]:
+    return tuple(np.diff(lane_bounds(batch_size, lanes)).tolist())
 
 
 def lanes_of(positions: np.ndarray, batch_size: int, lanes: int) -> np.ndarray:

@@ -8,8 +8,9 @@ import numpy as np
 from raydl.errors import ArgumentError
 from raydl.order.plan import Block, Sampling
 from raydl.order.position import Position
+from raydl.order.rebatching import recut
 from raydl.order.schedule import GlobalBatch
-from raydl.order.slicing import Slice
+from raydl.order.slicing import Rebatched, Slice
 from raydl.order.step_rows import StepRows
 
 _BLOCKS_KEPT = 16
@@ -41,7 +42,8 @@ class Planner:
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
-        self._blocks: OrderedDict[tuple[int, int, int, bool], Block] = OrderedDict()
+        self._blocks: OrderedDict[object, Block] = OrderedDict()
+        self._recut: dict[Rebatched, Sampling] = {}
 
     def __repr__(self) -> str:
         return (
@@ -50,12 +52,12 @@ class Planner:
         )
 
     def num_steps(self, epoch: int, part: Slice) -> int | None:
-        return self._sampling.num_steps(epoch, part.last_batch == "drop")
+        return self._sampling_of(epoch, part).num_steps(epoch, part.last_batch == "drop")
 
     def plan(self, start: Position, part: Slice) -> PlannedRows:
         steps = self._sampling.steps_a_block(part.count)
         skipped = start.step % steps
-        block = self._block(start.epoch, start.step - skipped, steps, part.last_batch == "drop")
+        block = self._block(start.epoch, start.step - skipped, steps, part)
         batches = block.batches[skipped:]
         after = Position(start.epoch, start.step + len(batches))
         sizes = [len(batch.indices) for batch in batches]
@@ -71,10 +73,19 @@ class Planner:
             np.concatenate(groups) if groups else None,
         )
 
-    def _block(self, epoch: int, start: int, steps: int, drop: bool) -> Block:
-        name = (epoch, start, steps, drop)
+    def _sampling_of(self, epoch: int, part: Slice) -> Sampling:
+        rebatched = part.rebatched
+        if rebatched is None or rebatched.epoch != epoch:
+            return self._sampling
+        if rebatched not in self._recut:
+            self._recut = {rebatched: recut(self._sampling, rebatched)}
+        return self._recut[rebatched]
+
+    def _block(self, epoch: int, start: int, steps: int, part: Slice) -> Block:
+        drop = part.last_batch == "drop"
+        name = (epoch, start, steps, drop, part.rebatched)
         if name not in self._blocks:
-            self._blocks[name] = self._sampling.block(epoch, start, steps, drop)
+            self._blocks[name] = self._sampling_of(epoch, part).block(epoch, start, steps, drop)
             affordable = _INDICES_KEPT // (steps * self._sampling.batch_size)
             if len(self._blocks) > min(max(affordable, 4), _BLOCKS_KEPT):
                 self._blocks.popitem(last=False)

@@ -5,80 +5,74 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from raydl.core import arguments, waiting
-from raydl.errors import RaydlError
-from raydl.order.base import Link, Rank
+from raydl.order.base import Rank
 from raydl.order.lanes import lanes_of
-from raydl.order.position import Position
-from raydl.order.progress import Progress, StreamProgress
+from raydl.order.peers import Peers
+from raydl.order.progress import Lanes, Progress, StreamProgress
 from raydl.order.stages.base import Windows
 
 
 class ProgressSync:
-    """A rank answers from its own progress where it can, and otherwise asks the coordinator."""
+    """A rank answers from its own progress where it can, and otherwise asks its peers."""
 
-    def __init__(self, own: StreamProgress, rank: Rank, link: Link | None, timeout: float) -> None:
-        self._own, self._rank, self._link, self._timeout = own, rank, link, timeout
-        if link:
-            link.keep_informed(own.as_messages)
+    def __init__(self, own: StreamProgress, rank: Rank, peers: Peers, timeout: float) -> None:
+        self.own, self._rank, self._peers, self._timeout = own, rank, peers, timeout
 
-    def add(self, epoch: int, progress: Progress) -> None:
-        self._own.add(epoch, progress)
-        if progress and self._link:
-            self._link.ask("add", epoch, progress)
+    def add(self, lanes: Lanes, progress: Progress) -> None:
+        self.own.add(lanes, progress)
+        if progress:
+            self._peers.tell(lanes, progress)
 
-    def has_step(self, at: Position, whole: bool) -> bool:
-        progress = self._own.of(at.epoch)
+    def has_rows(self, lanes: Lanes, rows: dict[int, int], every: bool, step: int) -> bool:
+        progress = self.own.of(lanes)
 
-        def lanes_awaited(link: Link | None) -> list[int]:
-            if link:
-                progress.merge_totals(*link.ask("totals", at.epoch).get())
-            answer = progress.has_step(at.step, whole)
+        def awaited() -> list[int]:
+            answer = progress.has_rows(rows, every)
             return answer if isinstance(answer, list) else []
 
-        self._wait(lanes_awaited, f"whether step {at.step} exists")
-        return bool(progress.has_step(at.step, whole))
+        def ask(numbers: list[int]) -> None:
+            progress.merge_totals(self._peers.totals(lanes, {n: rows[n] for n in numbers}))
 
-    def leaves_rows(self, at: Position) -> bool:
-        return self._own.of(at.epoch).has_step(at.step, whole=False) is not False
+        self._wait(awaited, ask, lanes, f"whether step {step} exists")
+        return bool(progress.has_rows(rows, every))
 
-    def rows_at(self, at: Position) -> int | None:
-        """Over all ranks, unless that would mean a wait for the others."""
-        return None if self._link else self._own.of(at.epoch).rows_at(at.step)
-
-    def windows(self, at: Position, lanes: list[int]) -> dict[int, Windows]:
-        found = self._own.windows(at, lanes)
-
-        def lanes_awaited(link: Link | None) -> list[int]:
-            if link:
-                found.update(link.ask("windows", at, [n for n in lanes if n not in found]).get())
-            return [lane for lane in lanes if lane not in found]
-
-        self._wait(lanes_awaited, f"where the stream stands at step {at.step}")
+    def windows(self, lanes: Lanes, rows: dict[int, int], step: int) -> dict[int, Windows]:
+        found = self.own.windows(lanes, rows)
+        self._wait(
+            lambda: [lane for lane in rows if lane not in found],
+            lambda numbers: found.update(self._peers.windows(lanes, {n: rows[n] for n in numbers})),
+            lanes,
+            f"where the stream stands at step {step}",
+        )
         return found
 
-    def _wait(self, lanes_awaited: Callable[[Link | None], list[int]], question: str) -> None:
-        if not lanes_awaited(None):
+    def _wait(
+        self,
+        awaited: Callable[[], list[int]],
+        ask: Callable[[list[int]], None],
+        lanes: Lanes,
+        question: str,
+    ) -> None:
+        if not awaited():
             return
-        if not self._link:
-            raise RaydlError(f"This shard no longer knows {question}.")
-        started, lanes = time.monotonic(), lanes_awaited(self._link)
+        ask(awaited())
+        started = time.monotonic()
 
         def is_known(_: float) -> bool:
-            nonlocal lanes
-            if lanes:
+            if awaited():
                 time.sleep(min(0.001 + (time.monotonic() - started) / 10, 0.2))
-                lanes = lanes_awaited(self._link)
-            return not lanes
+                ask(awaited())
+            return not awaited()
 
-        waiting.until(is_known, self._timeout, lambda: self._explain(lanes, question))
+        waiting.until(is_known, self._timeout, lambda: self._explain(awaited(), lanes, question))
 
-    def _explain(self, lanes: list[int], question: str) -> str:
+    def _explain(self, awaited: list[int], lanes: Lanes, question: str) -> str:
         own, world = self._rank.part, self._rank.world_size
         parts = (replace(own, number=rank * own.count // world) for rank in range(world))
         held = (
-            lanes_of(part.positions(own.batch_size), own.batch_size, own.lanes) for part in parts
+            lanes_of(part.positions(own.batch_size), own.batch_size, lanes.number) for part in parts
         )
-        ranks = [rank for rank, theirs in enumerate(held) if set(theirs.tolist()) & set(lanes)]
+        ranks = [rank for rank, theirs in enumerate(held) if set(theirs.tolist()) & set(awaited)]
         return (
             f"rank {self._rank.number} to hear from rank {arguments.listed(ranks)} "
             f"{question}. The ranks of a stream must all be running, and iterate together."

@@ -1,5 +1,7 @@
 """A sampler as the engine sees it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -46,3 +48,9 @@ class Schedule(NamedTuple):
     # Whether a budget sets each batch's rows. Then none is a short one, to be dropped or padded.
     has_budget: bool = False
     is_quick: bool = False  # Whether any step is found at once, and by no code of a user's.
+    # Given another batch size, the schedule that the same sampler would have, if that differs.
+    resized: Callable[[int], Schedule] | None = None
+    why_no_rebatch: Callable[[], str | None] | None = None  # If its batches mean something.
+
+    def for_batch_size(self, size: int) -> Schedule:
+        return self.resized(size) if self.resized else self

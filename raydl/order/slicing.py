@@ -2,11 +2,37 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from raydl.order.lanes import lane_widths
+
 SLICINGS = ("contiguous", "strided")
 LAST_BATCH_POLICIES = ("partial", "pad", "drop")
+
+
+class Rebatched(NamedTuple):
+    """An epoch that keeps the order of the `batch_size` with which it began.
+
+    Each of a stream's lanes has a shift. Indexed data counts as one lane.
+    """
+
+    epoch: int
+    batch_size: int
+    shifts: tuple[int, ...]
+
+    def rows(self, step: int, size: int) -> list[int]:
+        """Those of each lane that come before a step, when steps have `size` rows."""
+        widths = lane_widths(size, len(self.shifts))
+        return [step * width - shift for width, shift in zip(widths, self.shifts, strict=True)]
+
+    def moved(self, step: int, size: int, new_size: int) -> tuple[int, "Rebatched"]:
+        """The step that goes on at the same rows, with batches of another size."""
+        rows, widths = self.rows(step, size), lane_widths(new_size, len(self.shifts))
+        step = -(-sum(rows) // new_size)
+        shifts = tuple(step * width - row for width, row in zip(widths, rows, strict=True))
+        return step, self._replace(shifts=shifts)
 
 
 @dataclass(frozen=True)
@@ -26,6 +52,7 @@ class Slice:
     last_batch: str
     lanes: int = 0
     group: int = 1  # Transforms mix this many neighbours, so all of them must be read.
+    rebatched: Rebatched | None = None
 
     @property
     def size(self) -> int:

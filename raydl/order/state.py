@@ -1,5 +1,6 @@
 """The saved state: a position, and a fingerprint of everything that gives it its meaning."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
@@ -7,8 +8,9 @@ from raydl.core import fingerprint
 from raydl.errors import StateMismatchError, warn
 from raydl.formats.data import Data
 from raydl.order.position import Position
+from raydl.order.slicing import Rebatched
 
-FORMAT_VERSION = 2  # Of the dict's layout. Only a fingerprint with "content" needs more than 1.
+FORMAT_VERSION = 2  # Of the dict's layout. Only "content" and "rebatched" need more than 1.
 ORDER_VERSION = 1  # Of the indices and random parameters that a position stands for.
 
 
@@ -27,7 +29,8 @@ class State(TypedDict):
     epoch: int
     step: int
     fingerprint: Run
-    lanes: NotRequired[list[list[int]]]  # A stream's cursors.
+    lanes: NotRequired[list[list[Any]]]  # A stream's cursors.
+    rebatched: NotRequired[list[int]]  # The batch size that the epoch began with, and the shifts.
 
 
 def describe_run(data: Data, length: int, sampler: str, seed: int, batch_size: int) -> Run:
@@ -43,14 +46,40 @@ def describe_run(data: Data, length: int, sampler: str, seed: int, batch_size: i
     return run
 
 
-def save(position: Position, run: Run) -> State:
-    return {
+def save(position: Position, run: Run, rebatched: Rebatched | None) -> State:
+    state: State = {
         "format_version": FORMAT_VERSION if "content" in run else 1,
         "order_version": ORDER_VERSION,
         "epoch": position.epoch,
         "step": position.step,
         "fingerprint": run.copy(),
     }
+    if rebatched and rebatched.epoch == position.epoch and position.step:
+        state["format_version"] = FORMAT_VERSION
+        state["rebatched"] = [rebatched.batch_size, *rebatched.shifts]
+    return state
+
+
+def as_json(value: Any) -> Any:
+    """A copy that shares nothing, with lists for tuples."""
+    return json.loads(json.dumps(value))
+
+
+def batch_size_of(state: Mapping[str, Any]) -> int:
+    size = _count(
+        state.get("fingerprint") if isinstance(state, Mapping) else None, "global_batch_size"
+    )
+    if not size:
+        raise _not_a_state("global_batch_size")
+    return size
+
+
+def rebatched_of(state: Mapping[str, Any]) -> Rebatched | None:
+    if (saved := state.get("rebatched")) is None:
+        return None
+    if not (isinstance(saved, list | tuple) and saved[1:] and {*map(type, saved)} == {int}):
+        raise _not_a_state("rebatched")
+    return Rebatched(state["epoch"], saved[0], tuple(saved[1:]))
 
 
 def load(state: Mapping[str, Any], run: Run, strict: bool) -> Position:
@@ -74,10 +103,17 @@ def load(state: Mapping[str, Any], run: Run, strict: bool) -> Position:
     )
     if not differences:
         return position
-    problem = f"The state was saved by a different run: {differences}."
+    is_resized = saved.get("global_batch_size") != run["global_batch_size"]
+    way_on = "pass rebatch=True to go on with the new batch size, " if is_resized else ""
+    return refuse(
+        position, f"The state was saved by a different run: {differences}.", strict, way_on
+    )
+
+
+def refuse(position: Position, problem: str, strict: bool, way_on: str = "") -> Position:
     if strict:
         raise StateMismatchError(
-            f"{problem} Build the loader as it was, or pass strict=False to start epoch "
+            f"{problem} Build the loader as it was, {way_on}or pass strict=False to start epoch "
             f"{position.epoch} again."
         )
     warn(f"{problem} Epoch {position.epoch} starts again.")

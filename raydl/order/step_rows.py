@@ -27,12 +27,14 @@ class StepRows:
     began: np.ndarray | None = None  # The step where the row's sequence began.
     # If transforms mix neighbours: the indices of the row's group, and -1 past the batch's end.
     groups: np.ndarray | None = None
+    drawn: np.ndarray | None = None  # See `Rows.drawn`.
 
     @classmethod
     def join(cls, parts: Sequence[StepRows]) -> StepRows:
         """The steps of all parts, one part after another."""
         began = [part.began for part in parts if part.began is not None]
         groups = [part.groups for part in parts if part.groups is not None]
+        drawn = [part.drawn for part in parts if part.drawn is not None]
         return cls(
             [epoch for part in parts for epoch in part.epochs],
             [step for part in parts for step in part.steps],
@@ -43,6 +45,7 @@ class StepRows:
             np.concatenate([part.valid for part in parts]),
             np.concatenate(began) if began else None,
             np.concatenate(groups) if groups else None,
+            np.concatenate(drawn) if drawn else None,
         )
 
     @classmethod
@@ -135,4 +138,5 @@ class StepRows:
             pick(self.valid),
             None if self.began is None else pick(self.began),
             None if self.groups is None else pick(self.groups),
+            None if self.drawn is None else pick(self.drawn),
         )

@@ -1,24 +1,22 @@
 """In a reader: given positions of a stream's batches, over a range of steps."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from raydl.core.bad_samples import ErrorBudget
 from raydl.core.columns import Columns
-from raydl.core.randomness import key
 from raydl.errors import DataError
 from raydl.order.base import RawRows, RowReader
 from raydl.order.lane import Lane
+from raydl.order.lanes import lane_widths
 from raydl.order.position import Position
+from raydl.order.progress import Lanes
 from raydl.order.stages.base import Rows, Windows
-from raydl.order.stages.files import Files
-from raydl.order.stages.preprocess import Preprocess
-from raydl.order.stages.shuffle import Shuffle
 from raydl.order.step_rows import StepRows
-from raydl.order.stream_data import StreamData
+from raydl.order.streams.base import LaneSpec, StreamData
 from raydl.storage.context import ReadContext
 
 
@@ -27,6 +25,8 @@ class StreamRequest(NamedTuple):
     steps: int
     positions: np.ndarray
     pads: bool  # Whether a step that has any row gets fillers at its other positions.
+    lanes: Lanes
+    rows: list[int]  # The first of each lane.
     cursors: dict[int, Windows] | None  # Where each lane starts, unless it goes on from before.
     only_fillers: bool = False  # The reader has no row, but the step exists.
     own: np.ndarray | None = None  # If the other positions are only for mixing with these.
@@ -36,20 +36,19 @@ class StreamRowReader(RowReader):
     def __init__(
         self,
         data: StreamData,
-        widths: list[int],
+        batch_size: int,
         seed: int,
         context: ReadContext,
         errors: ErrorBudget,
         is_good: Callable[[Columns], bool],
     ) -> None:
-        self._data, self._widths, self._seed = data, widths, seed
+        self._data, self._batch_size, self._seed = data, batch_size, seed
         self._context, self._errors, self._is_good = context, errors, is_good
-        self._batch_size = sum(widths)
         self._lanes: dict[int, Lane] = {}
 
     def read(self, request: StreamRequest) -> RawRows:
         if request.cursors is not None:
-            self._open_lanes(request.at.epoch, request.cursors)
+            self._open_lanes(request.lanes, request.cursors)
         # A place is `step * batch_size + position`, with steps counted from the request's first.
         found, places, order = self._gather(request)
         valid = np.ones(len(places), bool)
@@ -78,6 +77,7 @@ class StreamRowReader(RowReader):
             rows.ids,
             positions.astype(np.int32),
             valid,
+            drawn=rows.drawn,
         )
         progress = {n: new for n, lane in self._lanes.items() if (new := lane.take_progress())}
         own = None if request.own is None else np.isin(positions, request.own)
@@ -86,34 +86,22 @@ class StreamRowReader(RowReader):
     def substitutes(self, index: int, key: np.ndarray) -> Iterator[tuple[int, Columns]]:
         yield int(self._filler.ids[0]), self._filler.columns
 
-    def _open_lanes(self, epoch: int, cursors: dict[int, Windows]) -> None:
-        data, seed, widths = self._data, self._seed, self._widths
-        assigned = lru_cache(4)(lambda n: data.assign_files(widths, key("deal", seed, epoch, n)))
-
-        def stages(lane: int) -> Shuffle:
-            def pass_of(number: int) -> tuple[Sequence[int], int]:
-                run = key("rows", seed, epoch, number, lane if data.overlap else "")
-                return assigned(number)[lane], run
-
-            files = Files(data.format, pass_of, data.repeat, self._context)
-            kept = Preprocess(
-                files, data.format, data.functions, self._context, self._errors.scanned
-            )
-            size = max(data.shuffle_buffer // self._batch_size, 1) * widths[lane]
-            return Shuffle(
-                kept, size, key("lane", seed, epoch, lane) if data.shuffle_buffer else None
-            )
-
-        self._lanes = {lane: Lane(stages(lane), cursor) for lane, cursor in cursors.items()}
+    def _open_lanes(self, lanes: Lanes, cursors: dict[int, Windows]) -> None:
+        common = (lanes.widths, self._seed, lanes.epoch, self._context, self._errors.scanned)
+        self._lanes = {
+            number: Lane(self._data.open(LaneSpec(number, *common), at), at)
+            for number, at in cursors.items()
+        }
 
     def _gather(self, request: StreamRequest) -> tuple[list[Rows], np.ndarray, np.ndarray]:
         """The lanes' rows; the places that are asked for and filled; and the row at each."""
         found: list[Rows] = []
         positions, count = request.positions.astype(np.int64), 0
+        widths = lane_widths(self._batch_size, request.lanes.number)
         row_at = np.full((request.steps, len(positions)), -1)
         for number, lane in {} if request.only_fillers else self._lanes.items():
-            width, offset = self._widths[number], sum(self._widths[:number])
-            taken = lane.take(request.at.step * width, (request.at.step + request.steps) * width)
+            width, offset = widths[number], sum(widths[:number])
+            taken = lane.take(request.rows[number], request.rows[number] + request.steps * width)
             end = count + sum(len(each.ids) for each in taken)
             own = slice(*np.searchsorted(positions, [offset, offset + width]))
             rows = np.add.outer(np.arange(request.steps) * width, positions[own] + (count - offset))

@@ -16,7 +16,7 @@ from raydl.batching.targets import Target
 from raydl.core import arguments
 from raydl.errors import ArgumentTypeError, RaydlError, warn
 from raydl.order.position import PassTracker, Position
-from raydl.order.slicing import Slice
+from raydl.order.slicing import Rebatched, Slice
 from raydl.runtime import abandoned, devices
 from raydl.runtime.gpu import Gpu
 from raydl.runtime.link import CoordinatorLink
@@ -27,13 +27,14 @@ from raydl.runtime.prefetcher import Delivery, Prefetcher
 from raydl.runtime.session import Session, ray_session
 from raydl.runtime.spec import ShardSpec
 from raydl.runtime.widening import Widening
+from raydl.storage.pickling import MapsByPath
 
 T = TypeVar("T")
 Finish = Callable[[Delivery], T]  # What the caller's own thread makes of each batch.
 as_it_is: Finish[Any] = attrgetter("batch")
 
 
-class Consumer:
+class Consumer(MapsByPath):
     def __init__(self, spec: ShardSpec) -> None:
         self.spec = spec
         self.tracker = PassTracker()
@@ -41,9 +42,10 @@ class Consumer:
         self.on_fresh_start: Callable[[Consumer], None] | None = None
         self._dispatcher = spec.order.dispatcher(spec.rank, self.link, spec.readers.timeout)
         self._latest_part = spec.rank.part
+        self._rebatched: Rebatched | None = None  # Until a pass begins at the start of an epoch.
         self._prefetcher: Prefetcher | None = None
         self._session: Session | None = None  # Of the Ray that the prefetcher depends on.
-        self._metrics = Metrics()
+        self._metrics = Metrics(spec.order.data.mixed)
         self._export = Export()
         data = spec.order.data
         known = () if spec.pipeline.chain.transforms else data.integer_fields()
@@ -73,8 +75,12 @@ class Consumer:
         at = self.tracker.position if after is None else self._after(after)
         return dict(self._dispatcher.save(at, self._latest_part))
 
-    def load_state_dict(self, saved: Mapping[str, object], strict: bool = True) -> None:
-        self.tracker.restore(self._dispatcher.restore(saved, strict))
+    def load_state_dict(self, saved: Mapping[str, object], strict: bool, rebatch: bool) -> None:
+        at, rebatched = self.spec.order.locate(saved, strict, arguments.flag("rebatch", rebatch))
+        part = replace(self._latest_part, rebatched=rebatched)
+        self._dispatcher.restore(saved, at, part)
+        self._latest_part, self._rebatched = part, rebatched
+        self.tracker.restore(at)
 
     def one_pass(
         self, target: Target, finish: Finish[T], drop_last: bool = False, prefetch: int = 0
@@ -88,8 +94,9 @@ class Consumer:
         self._use_gpu(gpu)
         if self.on_fresh_start and self.tracker.is_untouched:
             self.on_fresh_start(self)
-        part = self._latest_part = self._part(drop_last)
         at, target = self.tracker.begin_pass(self.is_endless), target.in_this_thread()
+        part = self._latest_part = self._part(drop_last)
+        self._rebatched = part.rebatched
         this_pass, epoch, delivered = self.tracker.passes, at.epoch, 0.0
         while at.epoch == epoch:
             if self.tracker.passes != this_pass:
@@ -142,6 +149,8 @@ class Consumer:
     def _take_note(self, delivery: Delivery, part: Slice) -> int:
         """Settles the batch's `global_size`, and returns how many of its rows are valid."""
         self._metrics.add_bad(delivery.bad)
+        if delivery.rows.drawn is not None:
+            self._metrics.add_drawn(delivery.rows.drawn[delivery.rows.valid])
         if self._widening:
             self._widening.see(delivery.columns.fields, delivery.rows.indices)
         valid, size = int(np.count_nonzero(delivery.rows.valid)), delivery.global_size
@@ -218,6 +227,8 @@ class Consumer:
 
     def _part(self, drop_last: bool) -> Slice:
         part = self.spec.rank.part
+        if self._rebatched and self.tracker.position.step:
+            part = replace(part, rebatched=self._rebatched)
         return replace(part, last_batch="drop") if drop_last else part
 
 

@@ -6,13 +6,12 @@ from raydl.order.indexed import IndexedOrder
 from raydl.order.stream import StreamOrder
 from raydl.samplers import Blocks, Sequential, Shuffled
 from raydl.samplers.base import schedule_of
-from raydl.sources.base import Source, data_of
-from raydl.sources.stream import Stream, stream_data
+from raydl.sources.base import Source, StreamSource, data_of, stream_data
 from raydl.storage.context import CHUNK_BYTES_KEPT
 
 
-def order_of(source: Source | Stream, sampler: object, batch_size: int, seed: int) -> Order:
-    if isinstance(source, Stream):
+def order_of(source: Source | StreamSource, sampler: object, batch_size: int, seed: int) -> Order:
+    if isinstance(source, StreamSource):
         if sampler is not None:
             raise ArgumentError("A stream has no indices for a sampler to choose.")
         return StreamOrder(stream_data(source), batch_size, seed)

@@ -22,11 +22,12 @@ from raydl.imaging.stacks import Stacks
 from raydl.order.base import Order
 from raydl.order.step_rows import StepRows
 from raydl.runtime.chain import Chain
+from raydl.storage.pickling import MapsByPath
 from raydl.transforms.turn import Place
 
 
 @dataclass
-class Pipeline:
+class Pipeline(MapsByPath):
     order: Order
     chain: Chain
     collation: Collation

@@ -28,6 +28,7 @@ class Sampler(ABC):
     """
 
     slicing = "contiguous"
+    _meaning: str | None = "chooses whole batches"  # Of a batch, which another size would break.
 
     @abstractmethod
     def num_steps(self, epoch: Epoch) -> int | None:
@@ -42,6 +43,9 @@ class Sampler(ABC):
 
     def _schedule(self, data: IndexedData, batch_size: int) -> Schedule:
         self._check(len(data), batch_size)
+        return self._as_schedule()
+
+    def _as_schedule(self) -> Schedule:
         return Schedule(
             repr(self),
             self._fingerprint,
@@ -51,7 +55,11 @@ class Sampler(ABC):
             check_world=self._check_world,
             groups_of=self._groups_of,
             is_quick=vars(type(self)).get("_is_quick", False),  # A subclass may be slow.
+            why_no_rebatch=self._why_no_rebatch,
         )
+
+    def _why_no_rebatch(self) -> str | None:
+        return self._meaning and f"{type(self).__name__} {self._meaning}"
 
     def _fingerprint(self) -> str:
         return fingerprint.of_object(self)
@@ -109,6 +117,8 @@ class BuiltInSampler(Sampler):
 
 class FlatSampler(BuiltInSampler):
     """A sampler whose epoch is one long sequence of indices, cut into batches."""
+
+    _meaning: str | None = None
 
     @abstractmethod
     def _length(self, epoch: Epoch) -> int | None:

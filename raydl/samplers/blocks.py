@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -39,18 +40,23 @@ class Blocks(FlatSampler):
         self._chunks = Chunks(np.empty(0, np.int64))
         self._layout: tuple[Epoch, np.ndarray, np.ndarray] | None = None
 
-    def _schedule(self: Self, data: IndexedData, batch_size: int) -> Schedule:
+    def _schedule(self, data: IndexedData, batch_size: int) -> Schedule:
+        if self._lanes > batch_size:
+            raise ArgumentError(f"{self._lanes} lanes cannot share a batch of {batch_size}.")
+        sizes, members = data.chunks()
+        return self._bound(Chunks(sizes[sizes > 0], members), batch_size)
+
+    def _bound(self: Self, chunks: Chunks, batch_size: int) -> Schedule:
         """Of a copy with its defaults settled, since one sampler may serve several sources."""
         bound: Self = copy.copy(self)
-        chunks = data.chunks()
-        sizes = chunks.sizes[chunks.sizes > 0]
-        bound._chunks, bound._layout = Chunks(sizes, chunks.members), None
-        bound._lanes = lanes = self._lanes or default_lanes(batch_size, len(sizes))
-        if lanes > batch_size:
-            raise ArgumentError(f"{lanes} lanes cannot share a batch of {batch_size}.")
-        bound._buffer = self._buffer or lanes * int(sizes.mean())
-        schedule = super(Blocks, bound)._schedule(data, batch_size)
-        return schedule._replace(lanes=lanes, window_steps=bound._window_steps(batch_size))
+        bound._chunks, bound._layout = chunks, None
+        bound._lanes = lanes = self._lanes or default_lanes(batch_size, len(chunks.sizes))
+        bound._buffer = self._buffer or lanes * int(chunks.sizes.mean())
+        return bound._as_schedule()._replace(
+            lanes=lanes,
+            window_steps=bound._window_steps(batch_size),
+            resized=partial(self._bound, chunks),
+        )
 
     def _parameters(self) -> dict[str, object]:
         return {

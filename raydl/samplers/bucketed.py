@@ -36,6 +36,8 @@ class Bucketed(BuiltInSampler):
         samplers.Bucketed([len(video) for video in videos], max_tokens=4096)
     """
 
+    _meaning = "groups samples into batches by their length"
+
     def __init__(self, lengths: ArrayLike, max_tokens: float | None = None) -> None:
         self._lengths = _as_lengths(lengths)
         self._max_tokens = None if max_tokens is None else _as_budget(max_tokens, self._lengths)

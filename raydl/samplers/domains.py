@@ -23,6 +23,7 @@ class Domains(FlatSampler):
     """
 
     slicing = "strided"  # So that every rank gets a part of every group.
+    _meaning = "divides each batch into equal groups"
 
     def __init__(self, sizes: Any, per_batch: int | None = None, until: str = "shortest") -> None:
         if hasattr(sizes, "cumulative_sizes"):  # torch's ConcatDataset.

@@ -20,6 +20,8 @@ class Repeated(FlatSampler):
         raydl.Loader(photos, global_batch_size=1024, sampler=samplers.Repeated(times=3))
     """
 
+    _meaning = "puts the copies of a sample into one batch"
+
     def __init__(self, times: int = 3) -> None:
         self._times = arguments.integer("times", times, 1)
 

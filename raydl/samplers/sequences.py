@@ -22,6 +22,8 @@ class Sequences(BuiltInSampler):
         samplers.Sequences([len(frames) for frames in videos])
     """
 
+    _meaning = "plays one sequence in each row of the batch"
+
     def __init__(self, lengths: ArrayLike, shuffle: bool = True) -> None:
         self._lengths = positive_sizes("Sequence", lengths)
         self._shuffle = arguments.flag("shuffle", shuffle)

@@ -1,4 +1,4 @@
-"""Sources turn an index into a raw sample."""
+"""Sources give raw samples, by index or as a stream."""
 
 from raydl.core.schema import Array
 from raydl.order.stages.preprocess import batched
@@ -7,11 +7,15 @@ from raydl.sources.coco import Coco
 from raydl.sources.concat import Concat
 from raydl.sources.function import Function
 from raydl.sources.image_folder import ImageFolder
+from raydl.sources.iterable import Iterable
+from raydl.sources.mix import Mix
+from raydl.sources.pack import Pack
 from raydl.sources.parquet import Parquet
 from raydl.sources.ray_dataset import RayDataset
 from raydl.sources.stream import Stream
 from raydl.sources.table import Table
 from raydl.sources.tfrecord import TFRecord
+from raydl.sources.tokens import Tokens
 from raydl.sources.webdataset import WebDataset
 
 __all__ = [
@@ -20,6 +24,9 @@ __all__ = [
     "Concat",
     "Function",
     "ImageFolder",
+    "Iterable",
+    "Mix",
+    "Pack",
     "Parquet",
     "RayDataset",
     "Selection",
@@ -27,6 +34,7 @@ __all__ = [
     "Stream",
     "TFRecord",
     "Table",
+    "Tokens",
     "WebDataset",
     "batched",
 ]

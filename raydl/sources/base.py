@@ -20,7 +20,10 @@ from raydl.errors import ArgumentError, OutOfRangeError
 from raydl.formats.data import IndexedData
 from raydl.formats.subset import SubsetData
 from raydl.formats.user_data import DatasetData
+from raydl.order.streams.base import StreamData
+from raydl.order.streams.files import FileStream
 from raydl.storage.context import ReadContext
+from raydl.storage.pickling import MapsByPath
 
 
 class Source(ABC):
@@ -77,7 +80,7 @@ class Source(ABC):
         return [Selection(self, part) for part in split_indices(len(self), fractions, labels, seed)]
 
 
-class BuiltInSource(Source):
+class BuiltInSource(Source, MapsByPath):
     def __init__(self, data: IndexedData) -> None:
         self._data = data
 
@@ -143,12 +146,51 @@ class Selection(BuiltInSource):
         return np.bincount(domains, minlength=count).tolist()
 
 
+class StreamSource(MapsByPath):
+    """Rows that can only be read in order."""
+
+    def __init__(self, data: StreamData) -> None:
+        self._data = data
+
+    def __repr__(self) -> str:
+        return repr(self._data)
+
+    def _repr_html_(self) -> str:
+        return notebook.as_html(repr(self), stream_summary(self))
+
+
+def stream_data(stream: StreamSource) -> StreamData:
+    """A stream as the engine sees it."""
+    return stream._data  # noqa: SLF001
+
+
+def stream_summary(stream: StreamSource) -> dict[str, object]:
+    data, sizes = stream_data(stream), {}
+    if isinstance(data, FileStream):
+        sizes = {"files": len(data.files), "bytes": int(data.files.sizes.sum())}
+    return {**sizes, "schema": schema.listed(data.schema())}
+
+
 def data_of(source: Source) -> IndexedData:
     """A source as the engine sees it."""
     if isinstance(source, BuiltInSource):
         return source._data  # noqa: SLF001
     stated = getattr(source, "schema", None)
     return DatasetData(source, stated() if inspect.ismethod(stated) else stated)
+
+
+def common_classes(parts: Sequence[Any]) -> list[str] | None:
+    """Those of the sources that have any. They must agree, or labels would clash."""
+    named = {n: list(part.classes) for n, part in enumerate(parts) if hasattr(part, "classes")}
+    first = next(iter(named.values()), None)
+    for number, classes in named.items():
+        if classes != first:
+            raise ArgumentError(
+                f"Source {number} has the classes {arguments.listed(classes) or 'none'}, but "
+                f"an earlier one has {arguments.listed(first or ()) or 'none'}, so their "
+                "labels would clash. Give each the same classes=."
+            )
+    return first
 
 
 def class_numbers(labels: object, size: int) -> np.ndarray | None:

@@ -3,11 +3,10 @@ from typing import Any
 
 import numpy as np
 
-from raydl.core import arguments
 from raydl.core.strings import Strings
-from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.errors import ArgumentTypeError
 from raydl.formats.concat import ConcatData
-from raydl.sources.base import BuiltInSource, data_of
+from raydl.sources.base import BuiltInSource, common_classes, data_of
 from raydl.sources.map_style import as_source
 
 
@@ -25,16 +24,8 @@ class Concat(BuiltInSource):
         self._parts: list[Any] = [as_source(source) for source in sources]
         self.sizes = [len(part) for part in self._parts]
         super().__init__(ConcatData(list(map(data_of, self._parts))))
-
-        named = {n: list(p.classes) for n, p in enumerate(self._parts) if hasattr(p, "classes")}
-        for number, classes in named.items():
-            self.classes = next(iter(named.values()))
-            if classes != self.classes:
-                raise ArgumentError(
-                    f"Source {number} has the classes {arguments.listed(classes) or 'none'}, but "
-                    f"an earlier one has {arguments.listed(self.classes) or 'none'}, so their "
-                    "labels would clash. Give each the same classes=."
-                )
+        if (classes := common_classes(self._parts)) is not None:
+            self.classes = classes
 
     @property
     def labels(self) -> np.ndarray | None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 from raydl.errors import ArgumentTypeError
 from raydl.formats import hugging_face
 from raydl.formats.user_data import DatasetData
-from raydl.sources.base import BuiltInSource, Source, class_numbers
+from raydl.sources.base import BuiltInSource, Source, StreamSource, class_numbers
 from raydl.sources.table import Table
 
 
@@ -30,6 +30,8 @@ class MapStyle(BuiltInSource):
 def as_source(source: object) -> Source:
     if isinstance(source, Source):
         return source
+    if isinstance(source, StreamSource):
+        raise ArgumentTypeError(f"{source!r} is a stream, with no indices. Join it with Mix.")
     if isinstance(source, str | os.PathLike):
         raise ArgumentTypeError(
             f"source is a path. Say what it holds, as in sources.ImageFolder({str(source)!r})."
@@ -44,6 +46,7 @@ def as_source(source: object) -> Source:
     ):
         raise ArgumentTypeError(
             "source must come from raydl.sources, or be indexed by number through __len__ and "
-            f"__getitem__, which a {kind.__name__} is not. For a dict of arrays, use Table."
+            f"__getitem__, which a {kind.__name__} is not. For a dict of arrays, use Table; "
+            "for other iterables, Iterable."
         )
     return MapStyle(source)

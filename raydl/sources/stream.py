@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 import pyarrow.compute as pc
 
-from raydl.core import arguments, notebook, schema
+from raydl.core import arguments
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.formats.custom import Parse
 from raydl.formats.options import (
@@ -15,11 +15,12 @@ from raydl.formats.options import (
 )
 from raydl.formats.registry import open_format
 from raydl.order.stages.preprocess import Function, check_functions
-from raydl.order.stream_data import StreamData
+from raydl.order.streams.files import FileStream
+from raydl.sources.base import StreamSource
 from raydl.storage.listing import Paths
 
 
-class Stream:
+class Stream(StreamSource):
     """Files of unknown length, read from start to end, shuffled, filtered, and exactly resumable.
 
     Args:
@@ -72,21 +73,4 @@ class Stream:
         limits = max_record_bytes, max_row_group_bytes
         options = Options(column_types(columns), *limits, fill_null, filter, delimiter)
         opened = open_format(paths, filesystem, format, options)
-        self._data = StreamData(opened, functions, buffer, repeat, overlap, lanes)
-
-    def __repr__(self) -> str:
-        return repr(self._data)
-
-    def _repr_html_(self) -> str:
-        return notebook.as_html(repr(self), stream_summary(self))
-
-
-def stream_data(stream: Stream) -> StreamData:
-    """A stream as the engine sees it."""
-    return stream._data  # noqa: SLF001
-
-
-def stream_summary(stream: Stream) -> dict[str, object]:
-    data = stream_data(stream)
-    size = int(data.files.sizes.sum())
-    return {"files": len(data.files), "bytes": size, "schema": schema.listed(data.schema())}
+        super().__init__(FileStream(opened, functions, buffer, repeat, overlap, lanes))

@@ -96,6 +96,11 @@ class ReadContext:
                 return
             self._bytes -= self._chunks.popitem(last=False)[1].size
 
+    def forget_chunks(self) -> None:
+        self._chunks.clear()
+        self._bytes = 0
+        self.fetcher.next_round()
+
     def end_call(self, steps: int) -> None:
         self._steps_read += steps
         for held in reversed(self._chunks.values()):

@@ -79,9 +79,12 @@ class Fetcher:
             ),
             str(file),
         )
-        with self._counting:
-            self._bytes_read += len(data)
+        self.count_bytes(len(data))
         return data
+
+    def count_bytes(self, count: int) -> None:
+        with self._counting:
+            self._bytes_read += count
 
     def close(self) -> None:
         self.retries.seconds = 0  # Ends any retrying that is under way.

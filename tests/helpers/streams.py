@@ -5,7 +5,10 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
+
 from raydl import sources
+from testbed.writers import write_parquet
 from tests.helpers.support import join, loader, rows
 
 
@@ -66,3 +69,21 @@ def side_by_side(shards, steps=None, state=None):
         (saved,) = {state for _, state in step}
         taken.append((join([own for own, _ in step]), json.loads(saved)))
     return taken
+
+
+def document(number, length):
+    """Token `t` of document `d` is 1000 d + t, so that every token can be traced."""
+    return list(range(1000 * number, 1000 * number + length))
+
+
+def write_documents(folder, documents, files=1, format="jsonl", **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(files):
+        own = documents[number * len(documents) // files : (number + 1) * len(documents) // files]
+        path = folder / f"{number:03}.{format}"
+        if format == "parquet":
+            column = pa.array(own, pa.list_(pa.int32()))
+            write_parquet(path, {"input_ids": column}, **options)
+        else:
+            path.write_text("".join(json.dumps({"input_ids": each}) + "\n" for each in own))
+    return folder

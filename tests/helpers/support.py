@@ -165,11 +165,11 @@ def run_on(shards, steps, slicing="contiguous"):
     return taken
 
 
-def check_resumes_anywhere(build, steps, slicing="contiguous", worlds=(4, 3, 1, 8)):
+def check_resumes_anywhere(build, steps, slicing="contiguous", worlds=(4, 3, 1, 8), size=1000):
     """Save at every step, restore in a fresh loader on another world, and compare the rest."""
     whole = run_on(shards(build(), worlds[0]), steps, slicing)
     for number, (_, state) in enumerate(whole[:-1], 1):
-        assert len(json.dumps(state)) < 1000
+        assert len(json.dumps(state)) < size
         restored = shards(build(), worlds[number % len(worlds)])
         for shard in restored:
             shard.load_state_dict(state)

@@ -125,9 +125,7 @@ def test_overlap_gives_each_lane_all_files_in_its_own_order(tmp_path):
 
 def test_default_lanes(tmp_path):
     def lanes(name, counts):
-        return sources.Stream(
-            write_numbers(tmp_path / name, counts), shuffle_buffer=0
-        )._data.lane_count(64)
+        return stream(write_numbers(tmp_path / name, counts), 64)._order.lanes
 
     assert [lanes("one", [9]), lanes("even", [9] * 33), lanes("uneven", [160] + [9] * 32)] == [
         1,
@@ -232,8 +230,8 @@ def test_what_a_stream_cannot_do(tmp_path):
         (lambda: stream(folder, format="xml"), "'parquet'"),
         (lambda: stream(folder, 4, {"sampler": samplers.Shuffled()}), "no indices"),
         (lambda: stream(folder).plan(), "no indices"),
-        (lambda: stream(folder).to_ray_dataset(), "no indices"),
-        (lambda: stream(folder).shard(0, 2), "streaming_split"),
+        (lambda: stream(folder, repeat=True).to_ray_dataset(), "endless"),
+        (lambda: sources.Concat([sources.Stream(folder, shuffle_buffer=0)]), "with Mix"),
     ]:
         with pytest.raises(raydl.RaydlError, match=message):
             build()

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -20,9 +21,11 @@ from raydl.runtime.spec import ShardSpec
 
 
 def to_dataset(spec: ShardSpec, epoch: int) -> Dataset:
-    steps = spec.order.sampling().num_steps(epoch, spec.rank.part.last_batch == "drop")
-    if steps is None:
-        raise ArgumentError("An endless sampler's epoch cannot be a dataset.")
+    order, steps = spec.order, None
+    if order.has_indices:
+        steps = order.sampling().num_steps(epoch, spec.rank.part.last_batch == "drop")
+    if Consumer(spec).is_endless(epoch):
+        raise ArgumentError("An endless epoch cannot be a dataset.")
     if spec.pipeline.collation.function:
         raise ArgumentError("A collate function's results cannot be the rows of a dataset.")
     dataset = ray.data.read_datasource(LoaderDatasource(spec, epoch, steps))
@@ -31,7 +34,7 @@ def to_dataset(spec: ShardSpec, epoch: int) -> Dataset:
 
 
 class LoaderDatasource(Datasource):
-    def __init__(self, spec: ShardSpec, epoch: int, steps: int) -> None:
+    def __init__(self, spec: ShardSpec, epoch: int, steps: int | None) -> None:
         super().__init__()
         self._shared = ray.put(spec)
         self._epoch = epoch
@@ -41,10 +44,12 @@ class LoaderDatasource(Datasource):
         return None
 
     def get_read_tasks(self, parallelism: int, *_: object, **__: object) -> list[ReadTask]:
-        # Every task has a start-up to pay for, such as a window of chunks, so there are few.
-        cpus = int(ray.cluster_resources().get("CPU", 1))
-        count = max(min(parallelism, self._steps, 2 * cpus), 1)
-        bounds = (np.arange(count + 1) * self._steps // count).tolist()
+        bounds = [0, sys.maxsize]  # A stream's steps are found only by reading those before.
+        if self._steps is not None:
+            # Every task has a start-up to pay for, such as a window of chunks, so there are few.
+            cpus = int(ray.cluster_resources().get("CPU", 1))
+            count = max(min(parallelism, self._steps, 2 * cpus), 1)
+            bounds = (np.arange(count + 1) * self._steps // count).tolist()
         unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None, input_files=None)
         return [
             ReadTask(partial(_read_steps, self._shared, self._epoch, range(*steps)), unknown)
@@ -55,4 +60,6 @@ class LoaderDatasource(Datasource):
 def _read_steps(shared: ray.ObjectRef, epoch: int, steps: range) -> Iterator[pa.Table]:
     with contextlib.closing(Consumer(ray.get(shared))) as consumer:
         for step in steps:
-            yield formats.real_table(consumer.batch_at(Position(epoch, step), ToNumpy()))
+            if (batch := consumer.batch_at(Position(epoch, step), ToNumpy())) is None:
+                return
+            yield formats.real_table(batch)

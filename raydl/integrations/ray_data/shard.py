@@ -96,13 +96,16 @@ class Shard(DataIterator):
         """
         return self._consumer.state_dict(after)
 
-    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+    def load_state_dict(
+        self, state: dict[str, Any], strict: bool = True, *, rebatch: bool = False
+    ) -> None:
         """Start the next pass at a saved position.
 
         A state from another source, sampler, seed or batch size raises `StateMismatchError`. With
-        `strict=False` it warns instead, and the saved epoch starts again.
+        `strict=False` it warns instead, and the saved epoch starts again. With `rebatch=True`
+        the global batch size may differ, and the epoch goes on at the same sample.
         """
-        self._consumer.load_state_dict(state, strict)
+        self._consumer.load_state_dict(state, strict, rebatch)
 
     def iter_torch_batches(
         self,
@@ -267,9 +270,11 @@ class Passes:
         """See `Shard.state_dict`."""
         return self._consumer.state_dict(after)
 
-    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+    def load_state_dict(
+        self, state: dict[str, Any], strict: bool = True, *, rebatch: bool = False
+    ) -> None:
         """See `Shard.load_state_dict`."""
-        self._consumer.load_state_dict(state, strict)
+        self._consumer.load_state_dict(state, strict, rebatch)
 
 
 class _Rows:

@@ -1,1 +1,1 @@
-"""A lane of a stream is a chain of stages: `Files`, then `Preprocess`, then `Shuffle`."""
+"""A lane of files is a chain of stages: `Files`, perhaps `Pieces`, `Preprocess`, then `Shuffle`."""

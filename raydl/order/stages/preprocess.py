@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +17,12 @@ from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError, DataError, SampleError
 from raydl.formats import arrow
 from raydl.formats.blocks import Format
-from raydl.order.stages.base import Chunk, FileCursor, RowCursor, Rows, Stage
+from raydl.order.stages.base import Chunk, FileCursor, Narrow, RowCursor, Rows, Stage
 from raydl.order.stages.files import ROW_BITS, FileBlock, row_error, with_retries
 from raydl.storage.context import ReadContext
 
 _EMPTY_PASSES_ALLOWED = 3
+_EMPTY_PASSES_A_SHARER = 20  # Lanes that divide a tiny file's rows often get none.
 
 Function = Callable[[Any], Any]
 OnScan = Callable[[int, list[SampleError]], None]  # Hears of a block's rows, and the bad ones.
@@ -29,7 +30,9 @@ OnScan = Callable[[int, list[SampleError]], None]  # Hears of a block's rows, an
 
 @dataclass(frozen=True)
 class batched:
-    """Marks a `preprocess` function that takes an Arrow record batch and returns one, or `None`.
+    """Marks a `preprocess` function that takes an Arrow record batch.
+
+    It returns such a batch, a dict of columns, or `None`.
 
     Example:
         sources.batched(lambda rows: rows.filter(pyarrow.compute.field("clicks") > 0))
@@ -37,7 +40,9 @@ class batched:
 
     fn: Function
 
-    def __call__(self, rows: pa.RecordBatch) -> pa.RecordBatch | pa.Table | None:
+    def __call__(
+        self, rows: pa.RecordBatch
+    ) -> pa.RecordBatch | pa.Table | Mapping[str, Any] | None:
         return self.fn(rows)
 
 
@@ -57,23 +62,26 @@ class Preprocess:
         functions: Sequence[Function],
         context: ReadContext,
         on_scan: OnScan,
+        narrow: Narrow | None = None,
+        sharers: int = 1,
     ) -> None:
         self._files, self._format, self._functions = files, format, functions
-        self._context, self._on_scan = context, on_scan
+        self._context, self._on_scan, self._narrow = context, on_scan, narrow
+        self._patience = _EMPTY_PASSES_A_SHARER * sharers if sharers > 1 else _EMPTY_PASSES_ALLOWED
 
     def open(self, cursor: RowCursor) -> Iterator[Chunk[RowCursor]]:
         """Every block that keeps a row."""
-        last_fruitful = cursor.block.pass_number - 1
-        for block in self._files.open(cursor.block):
+        last_fruitful = cursor.pass_number - 1
+        for block in self._files.open(cursor.of_block):
             rows = self._run_with_retries(block)
-            skipped = cursor.kept if block.cursor == cursor.block else 0
+            skipped = cursor.kept if block.cursor == cursor.of_block else 0
             if len(rows.ids) > skipped:
                 last_fruitful = block.cursor.pass_number
                 rest = rows.pick(slice(skipped, None)) if skipped else rows
-                yield Chunk(rest, RowCursor(block.cursor, skipped))
-            elif block.cursor.pass_number - last_fruitful > _EMPTY_PASSES_ALLOWED:
+                yield Chunk(rest, RowCursor(*block.cursor, skipped))
+            elif block.cursor.pass_number - last_fruitful > self._patience:
                 raise DataError(
-                    f"A lane of the stream found no row in {_EMPTY_PASSES_ALLOWED} passes over its "
+                    f"A lane of the stream found no row in {self._patience} passes over its "
                     "files: they are empty, or preprocess drops everything. If only some files "
                     "are like that, use fewer lanes."
                 )
@@ -107,7 +115,10 @@ class Preprocess:
                     each = _as_columns(rows, nulls._replace(as_gaps=True)).rows()
                     rows, ids = self._each(function, each, ids, bad)
         self._mark(None)
-        return Rows(_as_columns(rows, nulls), ids), bad
+        if not self._narrow:
+            return Rows(_as_columns(rows, nulls), ids), bad
+        good, unfit = Rows(_as_columns(rows, nulls), ids).sifted(self._narrow)
+        return good, bad + [row_error(self._format, *each) for each in unfit]
 
     def _each(
         self, function: Function | None, rows: list[Row], ids: np.ndarray, bad: list[SampleError]
@@ -152,9 +163,11 @@ def _whole(function: batched, rows: pa.Table | list[Any]) -> pa.Table | list[Row
     result = function(rows.combine_chunks().to_batches()[0])
     if result is None:
         return []
+    if isinstance(result, Mapping):
+        return arrow.as_arrow(result)
     if not isinstance(result, pa.Table | pa.RecordBatch):
         raise ArgumentTypeError(
-            f"{function!r} must return an Arrow batch, not {type(result).__name__}."
+            f"{function!r} must return an Arrow batch or a dict, not {type(result).__name__}."
         )
     return result if isinstance(result, pa.Table) else pa.Table.from_batches([result])
 
@@ -165,5 +178,5 @@ def _as_columns(rows: pa.Table | list[Row], nulls: arrow.Nulls) -> Columns:
 
 def _as_array(numbers: Sequence[int]) -> np.ndarray:
     if isinstance(numbers, range):
-        return np.arange(numbers.start, numbers.stop)
+        return np.arange(numbers.start, numbers.stop, numbers.step)
     return np.array(numbers, np.int64)

@@ -19,16 +19,12 @@ class Shuffle:
     def open(self, cursor: Windows) -> Iterator[Chunk[Windows]]:
         """All the windows that a block holds come at once, so small ones cost no more a row."""
         start, ahead = cursor.start, None
-        chunks = self._rows.open(cursor.first) if cursor.first else iter(())
+        chunks = iter(()) if cursor.first is None else self._rows.open(RowCursor(*cursor.first))
         while ahead := ahead or next(chunks, None):
             first, parts, count = ahead.cursor, [], 0
             wanted = max(len(ahead.rows.ids) // self._size, 1) * self._size
             # No window reaches into another pass.
-            while (
-                count < wanted
-                and ahead
-                and ahead.cursor.block.pass_number == first.block.pass_number
-            ):
+            while count < wanted and ahead and ahead.cursor.pass_number == first.pass_number:
                 part, ahead = _split(ahead, wanted - count)
                 parts.append(part)
                 count += len(part.ids)
@@ -68,5 +64,6 @@ def _argsort(hashes: np.ndarray) -> np.ndarray:
 def _split(chunk: Chunk[RowCursor], count: int) -> tuple[Rows, Chunk[RowCursor] | None]:
     if count >= len(chunk.rows.ids):
         return chunk.rows, None
-    rest = Chunk(chunk.rows.pick(slice(count, None)), chunk.cursor.skip(count))
+    cursor = chunk.cursor._replace(kept=chunk.cursor.kept + count)
+    rest = Chunk(chunk.rows.pick(slice(count, None)), cursor)
     return chunk.rows.pick(slice(count)), rest

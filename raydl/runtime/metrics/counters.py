@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from raydl.core.bad_samples import BadSample
 from raydl.runtime.pools.base import Pool
 from raydl.runtime.reader import Reply
@@ -23,7 +25,9 @@ logger = logging.getLogger("raydl")
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, mixed: Sequence[str]) -> None:
+        self._mixed = mixed
+        self._drawn = np.zeros((len(mixed), 2), np.int64)  # The rows and passes of each source.
         self.counts: Counter[str] = Counter()
         self._bad: deque[BadSample] = deque(maxlen=_BAD_SAMPLES_LISTED)
         self._logged_at = 0.0
@@ -60,6 +64,10 @@ class Metrics:
             counts["wait_seconds"] += waited
             counts["loop_seconds"] += waited + away
 
+    def add_drawn(self, drawn: np.ndarray) -> None:
+        self._drawn[:, 0] += drawn[..., 0].sum(axis=0)
+        self._drawn[:, 1] = np.maximum(self._drawn[:, 1], drawn[..., 1].max(axis=0, initial=0))
+
     def add_bad(self, samples: Sequence[BadSample]) -> None:
         for sample in samples:
             self.counts["bad_samples"] += 1
@@ -79,5 +87,9 @@ class Metrics:
             "samples_per_second": steady_samples / loop if loop else None,
             "wait_share": counts["wait_seconds"] / loop if loop else None,
             **self._readers,
+            "sources": {
+                name: {"rows": rows, "passes": passes}
+                for name, (rows, passes) in zip(self._mixed, self._drawn.tolist(), strict=True)
+            },
             "latest_bad_samples": [asdict(sample) for sample in self._bad],
         }

@@ -18,7 +18,7 @@ def report(figures: dict[str, Any], spec: ShardSpec) -> str:
         f"Rank {spec.rank.number} of {spec.rank.world_size}: {figures['batches']:,} batches, "
         f"{figures['samples']:,} samples"
     )
-    return "\n".join([title, *(f"  {name:12}{text}" for name, text in _lines(figures))])
+    return "\n".join([title, *(f"  {name:11} {text}" for name, text in _lines(figures))])
 
 
 def advice(figures: dict[str, Any], spec: ShardSpec) -> str:
@@ -78,6 +78,10 @@ def _lines(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
         readers = f"{figures['readers'] or 'in this process,'} on {figures['device']}"
         megabytes = figures["bytes_read"] / 1e6
         yield "Readers", f"{readers}, threads={figures['threads']}; {megabytes:,.1f} MB read"
+    total = sum(own["rows"] for own in figures["sources"].values()) or 1
+    for name, own in figures["sources"].items():
+        passes = f"{own['passes']:,} pass{'' if own['passes'] == 1 else 'es'}"
+        yield f"Source {name}", f"{own['rows']:,} rows ({own['rows'] / total:.0%}), {passes}"
     if figures["backend"]:
         yield "Pixels", f"{figures['backend']} back end"
     if figures["transport"]:

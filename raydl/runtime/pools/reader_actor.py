@@ -30,6 +30,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 class ReaderShell:
     def __init__(self, pipeline: Pipeline, config: ReaderConfig) -> None:
         _keep_freed_memory()
+        # Hugging Face's tokenizers would start a thread for every core, in every reader.
+        os.environ.setdefault("RAYON_NUM_THREADS", str(config.threads))
         self._pipeline, self._config = pipeline, config
         # While the coordinator starts, and not after it.
         if pipeline.chain.decodes and (config.gpu or not native.IS_BUILT):

@@ -1,41 +1,43 @@
-"""A stream's files and settings: how many lanes it has, and which files each lane reads."""
+"""A stream of files: how many lanes it has, and which files each lane reads."""
 
-import contextlib
 import heapq
-import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from raydl.core import fingerprint
 from raydl.core.failure import Failure
 from raydl.core.randomness import derive, key
-from raydl.core.tree import Sample
-from raydl.errors import ArgumentError, RaydlError, SampleError
+from raydl.errors import ArgumentError, SampleError
 from raydl.formats.blocks import Format
-from raydl.formats.data import ROWS_FOR_AN_EXAMPLE, Data, typical
 from raydl.order.lanes import default_lanes
-from raydl.order.stages.base import RowCursor, Rows
+from raydl.order.stages.base import Chunk, RowCursor, Rows, Windows
 from raydl.order.stages.files import ROW_BITS, Files, row_error
+from raydl.order.stages.pieces import Pieces
 from raydl.order.stages.preprocess import Function, OnScan, Preprocess
+from raydl.order.stages.shuffle import Shuffle
+from raydl.order.streams.base import Cursor, LaneSpec, StreamData, check_counts, divisors
 from raydl.storage.context import ReadContext
 from raydl.storage.listing import Listing
-from raydl.storage.retries import RetryPolicy
 
-_BLOCKS_FOR_AN_EXAMPLE = 4
+_MOST_IMBALANCE = 1.25  # Of the bytes of the fullest group of lanes, over those of an average one.
 
 
 @dataclass(repr=False, eq=False)
-class StreamData(Data):
+class FileStream(StreamData):
     format: Format
     functions: tuple[Function, ...]
     shuffle_buffer: int
-    repeat: bool
+    repeat: bool = field()
     overlap: bool
-    lanes: int | None
+    stated_lanes: int | None = field()
 
     def __post_init__(self) -> None:
+        self.file_count = len(self.files)
+        self.how_to_add_lanes = "More files, or Stream(lanes=...), avoid it"
         self.conflict = None if self.functions else self.format.conflict
         self.is_text, self.unit = self.format.is_text, self.format.unit
         # To look at what functions make of the rows, the driver would have to run them.
@@ -48,21 +50,60 @@ class StreamData(Data):
     def files(self) -> Listing:
         return self.format.files
 
-    def lane_count(self, batch_size: int) -> int:
+    def default_lanes(self, batch_size: int) -> int:
         sizes = self.files.sizes
-        lanes = self.lanes or default_lanes(batch_size, 256 if self.overlap else len(sizes))
-        while not (self.lanes or self.overlap) and sizes.max() * lanes > max(sizes.sum(), 1):
+        lanes = default_lanes(batch_size, 256 if self.overlap else len(sizes))
+        while not self.overlap and sizes.max() * lanes > max(sizes.sum(), 1):
             lanes //= 2
-        if lanes > batch_size:
-            raise ArgumentError(f"{lanes} lanes cannot share a batch of {batch_size}.")
-        if self.repeat and not self.overlap and lanes > len(sizes):
-            raise ArgumentError(
-                f"{len(sizes)} files leave some of {lanes} lanes with nothing to repeat. Use fewer "
-                "lanes, or overlap=True."
-            )
         return lanes
 
-    def assign_files(self, widths: list[int], run: int) -> list[list[int]]:
+    def settle(self, lanes: int) -> None:
+        if self.repeat and not self.overlap and lanes > len(self.files):
+            raise ArgumentError(
+                f"{len(self.files)} files leave some of {lanes} lanes with nothing to repeat. Use "
+                "fewer lanes, or overlap=True."
+            )
+
+    def check_cursor(self, cursor: Cursor) -> None:
+        check_counts(cursor, len(RowCursor()))
+
+    def open(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Windows]]:
+        seed, epoch, context, count = lane.seed, lane.epoch, lane.context, len(lane.widths)
+        remembered = partial(self._remembered, context)
+        share = lane.share(remembered(self._groups, count) if lane.is_nested else count)
+        widths = tuple(np.reshape(lane.widths, (share.groups, -1)).sum(axis=1).tolist())
+
+        def pass_of(number: int) -> tuple[Sequence[int], int]:
+            run = key("rows", seed, epoch, number, lane.number if self.overlap else "")
+            assigned = remembered(self._assign_files, widths, key("deal", seed, epoch, number))
+            return assigned[share.group], run
+
+        files = Files(self.format, pass_of, self.repeat, context)
+        blocks = Pieces(files, share.part, share.parts) if lane.is_nested else files
+        given = (self.format, self.functions, context, lane.on_scan, lane.narrow, share.parts)
+        buffer = self.shuffle_buffer if lane.shuffles else 0
+        size = max(buffer // sum(lane.widths), 1) * lane.widths[lane.number]
+        run = key("lane", seed, epoch, lane.number) if buffer else None
+        chunks = Shuffle(Preprocess(blocks, *given), size, run).open(at)
+        return map(_with_pass, chunks) if lane.is_mixed else chunks
+
+    def _remembered(self, context: ReadContext, method: Any, *given: object) -> Any:
+        """All the lanes of a reader ask the same."""
+        return context.remembered((method, *given), partial(method, *given))
+
+    def _groups(self, lanes: int) -> int:
+        """As many as the files divide evenly among. The lanes of a group divide its rows."""
+        if self.overlap or lanes <= self.default_lanes(lanes):
+            return lanes
+        sizes = self.files.sizes
+
+        def is_even(groups: int) -> bool:
+            fullest = max(sizes[own].sum() for own in self._assign_files([1] * groups, 0))
+            return bool(fullest * groups <= _MOST_IMBALANCE * sizes.sum())
+
+        return next(filter(is_even, divisors(lanes, len(sizes))))
+
+    def _assign_files(self, widths: Sequence[int], run: int) -> list[list[int]]:
         """Each lane's files for one pass: the largest go first, each to the least loaded lane."""
         count, shuffled = len(self.files), self.shuffle_buffer or self.repeat
 
@@ -120,24 +161,18 @@ class StreamData(Data):
     def scan(
         self,
         context: ReadContext,
+        on_scan: OnScan = lambda *_: None,
         files: Sequence[int] | None = None,
-        on_scan: OnScan = lambda count, bad: None,
     ) -> Iterator[Rows]:
-        """The rows that are kept, in the order of the files and outside any run."""
+        """In the order of the files."""
         chosen = range(len(self.files)) if files is None else files
         blocks = Files(self.format, lambda _: (chosen, 0), False, context)
         kept = Preprocess(blocks, self.format, self.functions, context, on_scan)
         return (chunk.rows for chunk in kept.open(RowCursor()))
 
-    def example(self) -> Sample | None:
-        blocks = itertools.count(1)
 
-        def give_up_soon(count: int, bad: list[SampleError]) -> None:
-            if next(blocks) > _BLOCKS_FOR_AN_EXAMPLE:
-                raise RaydlError("No row near the start is kept.")
-
-        context = ReadContext(retries=RetryPolicy(0))
-        with contextlib.closing(context), contextlib.suppress(RaydlError):
-            for rows in self.scan(context, on_scan=give_up_soon):
-                return typical(rows.columns[:ROWS_FOR_AN_EXAMPLE].rows())
-        return None
+def _with_pass(chunk: Chunk[Windows]) -> Chunk[Windows]:
+    rows, windows = chunk
+    drawn = np.ones((len(rows.ids), 1, 2), np.int32)
+    drawn[:, 0, 1] += RowCursor(*windows.first or ()).pass_number
+    return Chunk(rows._replace(drawn=drawn), windows)

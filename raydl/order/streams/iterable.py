@@ -1,0 +1,84 @@
+"""A user's iterable dataset as a stream. Lanes stand in for a DataLoader's workers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from raydl.core import fingerprint
+from raydl.core.columns import Columns
+from raydl.errors import ArgumentTypeError, describe
+from raydl.formats import hugging_face
+from raydl.formats.worker import Worker, WorkerSpec, divides_among_workers, resumes_exactly
+from raydl.order.lanes import default_lanes
+from raydl.order.stages.base import Chunk, Rows, Windows
+from raydl.order.stages.files import with_retries
+from raydl.order.streams.base import (
+    ChunkStream,
+    Cursor,
+    LaneSpec,
+    check_counts,
+    divisors,
+)
+from raydl.storage import pickling
+
+
+class IterableData(ChunkStream):
+    """Its cursor is a block's number and, where that can be trusted, the dataset's state there."""
+
+    unit = "row"
+
+    def __init__(self, dataset: Any, lanes: int | None) -> None:
+        try:
+            self._pickled = pickling.dumps(dataset)  # Each lane changes a copy of its own.
+        except Exception as error:
+            raise ArgumentTypeError(
+                f"The dataset must be picklable to reach the readers: {describe(error)}"
+            ) from error
+        self._name, self._fingerprint = type(dataset).__name__, fingerprint.of_object(dataset)
+        self.stated_lanes = lanes
+        self.how_to_add_lanes = "Iterable(lanes=...) avoids it"
+        self._shards = dataset.num_shards if hugging_face.is_streaming(dataset) else None
+        self._content = hugging_face.describe_streaming(dataset) if self._shards else "Iterable"
+        if self._shards is not None:
+            self._workers = min(self._shards, lanes or self._shards)
+        elif lanes and lanes > 1 and divides_among_workers(self._pickled, lanes):
+            self._workers = lanes
+        else:
+            self._workers = 1
+        self._has_state = resumes_exactly(dataset, self._pickled)
+
+    def __repr__(self) -> str:
+        return f"Iterable({self._name})"
+
+    def fingerprint(self) -> str:
+        return f"Iterable({self._fingerprint}, workers={self._workers})"
+
+    def content(self) -> str:
+        return self._content
+
+    def default_lanes(self, batch_size: int) -> int:
+        return default_lanes(batch_size, self._shards or 1)
+
+    def check_cursor(self, cursor: Cursor) -> None:
+        check_counts(cursor[:1], 1)
+
+    def _chunks(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Cursor]]:
+        share = lane.share(divisors(len(lane.widths), self._workers)[0])
+        spec = WorkerSpec(share.group, share.groups, lane.seed, lane.epoch)
+        cursor: Cursor = at.first or (0,)
+        worker: Worker | None = None
+
+        def next_block() -> list[Any]:
+            nonlocal worker
+            # An iterator that has raised is dead, so a retry starts again from the cursor.
+            opened, worker = worker or Worker(self._pickled, spec, *cursor), None
+            block, worker = opened.next_block(), opened
+            return block
+
+        while block := with_retries(next_block, repr(self), lane.context):
+            assert worker
+            numbers = worker.rows_before(cursor[0]) + np.arange(len(block))
+            own = slice((share.part - int(numbers[0])) % share.parts, None, share.parts)
+            yield Chunk(self._good(Rows(Columns.of_rows(block[own]), numbers[own]), lane), cursor)
+            cursor = (cursor[0] + 1, *(worker.state() if self._has_state else ()))

@@ -1,0 +1,126 @@
+"""Documents as rows of one length. A lane packs a window of tokens at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from raydl.core import fingerprint, schema
+from raydl.core.columns import Columns, Jagged
+from raydl.core.failure import Failure
+from raydl.core.randomness import derive, key
+from raydl.core.schema import Schema
+from raydl.errors import SampleError
+from raydl.order.stages.base import Chunk, Rows, Windows
+from raydl.order.streams.base import ChunkStream, Cursor, LaneSpec, StreamData, check_counts
+from raydl.order.streams.documents import Documents, Run, as_documents
+from raydl.order.streams.fitting import fit
+
+FIELDS = ("input_ids", "position_ids", "segment_ids")
+_TOKENS_AT_ONCE = 1 << 16
+# Whole documents are fitted within a window of rows. These decide the order, so they never change.
+_WINDOW_TOKENS, _WINDOW_ROWS = 1 << 20, (32, 128)
+
+
+class PackData(ChunkStream):
+    def __init__(
+        self, source: StreamData, length: int, field: str, eos: int | None, split: bool, pad: int
+    ) -> None:
+        self._source, self._length, self._field = source, length, field
+        self._eos, self._split, self._pad = eos, split, pad
+        self.repeat, self.stated_lanes = source.repeat, source.stated_lanes
+        self.file_count, self.mixed = source.file_count, source.mixed
+        self.how_to_add_lanes = source.how_to_add_lanes
+
+    def __repr__(self) -> str:
+        return f"Pack({self._source!r}, length={self._length})"
+
+    def fingerprint(self) -> str:
+        settings = {"length": self._length, "field": self._field, "split": self._split}
+        own = fingerprint.of_call("Pack", {**settings, "eos": self._eos})
+        return f"{own} of {self._source.fingerprint()}"
+
+    def content(self) -> str | None:
+        return self._source.content()
+
+    def schema(self) -> Schema:
+        return dict.fromkeys(FIELDS, schema.Array("int64", (self._length,)))
+
+    def local_paths(self) -> list[str]:
+        return self._source.local_paths()
+
+    def error(self, index: int, failure: Failure) -> SampleError:
+        """A row is known by its first document."""
+        return self._source.error(index, failure)
+
+    def default_lanes(self, batch_size: int) -> int:
+        return self._source.default_lanes(batch_size)
+
+    def check_cursor(self, cursor: Cursor) -> None:
+        check_counts(cursor[:2], 2)
+        self._source.check_saved(cursor[2:])
+
+    def _chunks(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Cursor]]:
+        inner = replace(lane, is_nested=True, narrow=partial(as_documents, self._field))
+        documents = Documents(self._source, inner, self._eos, at.first)
+        length, (least, most) = self._length, _WINDOW_ROWS
+        if self._split:
+            count = max(_TOKENS_AT_ONCE // length, 1) if lane.shuffles else 1
+        else:
+            count = min(max(_WINDOW_TOKENS // length, least), most)
+        while cursor := documents.cursor():
+            run = documents.take(count * length, 1 if self._split else length)
+            order = key("pack", lane.seed, lane.epoch, lane.number, *cursor[:2])
+            rows = self._end_to_end(run) if self._split else self._fitted(run, order)
+            yield Chunk(self._good(rows, lane) if lane.narrow else rows, cursor)
+
+    def _end_to_end(self, run: Run) -> Rows:
+        total = len(run.tokens)
+        starts = np.union1d(run.starts, np.arange(0, total, self._length))
+        lengths = np.diff(starts, append=total)
+        return self._rows(run, run.tokens, starts, lengths, starts // self._length)
+
+    def _fitted(self, run: Run, order: int) -> Rows:
+        total = len(run.tokens)
+        pieces = -(-np.diff(run.starts, append=total) // self._length)  # Of each document.
+        starts = np.repeat(run.starts, pieces) + _count_within(pieces) * self._length
+        lengths = np.diff(starts, append=total)
+        rows = fit(lengths, self._length)
+        # They were filled from the longest document down, which batches must not show.
+        rows = np.argsort(derive(order, np.arange(rows.max() + 1)))[rows]
+        by_row = np.argsort(rows, kind="stable")
+        starts, lengths = starts[by_row], lengths[by_row]
+        tokens = Jagged.of(run.tokens, [total]).parts(starts, lengths).values
+        return self._rows(run, tokens, starts, lengths, rows[by_row])
+
+    def _rows(
+        self, run: Run, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, row: np.ndarray
+    ) -> Rows:
+        """Given the `tokens` of all pieces in order, and each piece's start in the run and row."""
+        firsts = np.flatnonzero(np.diff(row, prepend=-1))  # The first piece of each row.
+        segments = _count_within(np.diff(firsts, append=len(row))) + 1
+        flat = [tokens.astype(np.int64), _count_within(lengths), np.repeat(segments, lengths)]
+        shape = (len(firsts), self._length)
+        if len(tokens) < len(firsts) * self._length:
+            is_real = np.arange(self._length) < np.add.reduceat(lengths, firsts)[:, None]
+            padded = [np.full(shape, fill, np.int64) for fill in (self._pad, 0, 0)]
+            for array, values in zip(padded, flat, strict=True):
+                array[is_real] = values
+            flat = padded
+        fields = {name: values.reshape(shape) for name, values in zip(FIELDS, flat, strict=True)}
+
+        document, drawn = np.searchsorted(run.starts, starts, side="right") - 1, None
+        if run.drawn is not None:
+            counts, passes = run.drawn[document].T
+            begun = np.add.reduceat(counts * (starts == run.starts[document]), firsts, axis=1)
+            if not self.mixed:  # Then this stream is itself the source, whose rows count.
+                begun[:] = 1
+            drawn = np.array([begun, np.maximum.reduceat(passes, firsts, axis=1)], np.int32).T
+        return Rows(Columns(fields, len(firsts)), run.ids[document[firsts]], drawn)
+
+
+def _count_within(lengths: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    before = np.repeat(np.cumsum(lengths) - lengths, lengths)
+    return np.subtract(np.arange(len(before)), before, out=before)

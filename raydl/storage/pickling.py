@@ -1,0 +1,102 @@
+"""Pickles in which a memory map travels as its path, and not as its contents."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib.array_utils import byte_bounds
+
+from raydl.core.schema import is_tensor
+from raydl.storage.mapped import Mappings, Place, map_file
+
+_SMALL = 1 << 16  # Bytes that travel as they are, within the pickle.
+
+
+class MapsByPath:
+    """Whoever pickles one of these, the maps inside it travel as paths."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        buffers: list[np.ndarray] = []
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            # Large arrays stay apart, so that readers share them through the object store.
+            if (raw := buffer.raw()).nbytes >= _SMALL:
+                buffers.append(np.frombuffer(raw, np.uint8))
+            return raw.nbytes < _SMALL
+
+        return _loads, (dumps(self, is_small), buffers)
+
+    def __copy__(self) -> Self:
+        new = object.__new__(type(self))
+        getattr(new, "__setstate__", vars(new).update)(self.__getstate__())
+        return new
+
+
+def dumps(value: object, is_small: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    file = io.BytesIO()
+    _pickler_class()(file, protocol=5, buffer_callback=is_small).dump(value)
+    return file.getvalue()
+
+
+@cache
+def _pickler_class() -> Any:
+    from ray import cloudpickle
+
+    class Pickler(cloudpickle.CloudPickler):
+        def __init__(self, *given: Any, **options: Any) -> None:
+            super().__init__(*given, **options)
+            self._mappings = Mappings()
+
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, MapsByPath):  # In this pickle, so that what they share stays one.
+                return object.__reduce_ex__(value, 5)
+            return _as_path(value, self._mappings) or super().reducer_override(value)
+
+    return Pickler
+
+
+def _as_path(value: Any, mappings: Mappings) -> tuple[Any, ...] | None:
+    if isinstance(value, pa.Buffer) and value.size >= _SMALL:
+        place = mappings.place_of(value.address, value.address + value.size)
+        return place and (_buffer, (place, value.size))
+    if is_tensor(value) and type(value).__name__ == "Tensor" and not vars(value):
+        try:
+            reduced = _as_path(value.numpy(), mappings)
+        except (TypeError, RuntimeError):  # No NumPy dtype, not on the CPU, or has a gradient.
+            return None
+        return reduced and (_tensor, reduced[1])
+    if type(value) not in (np.ndarray, np.memmap) or value.nbytes < _SMALL or value.flags.owndata:
+        return None
+    low, high = byte_bounds(value)
+    if not (place := mappings.place_of(low, high)):
+        return None
+    first = place._replace(offset=place.offset + value.ctypes.data - low)
+    return _array, (first, value.shape, value.dtype, value.strides)
+
+
+def _loads(pickled: bytes, buffers: list[np.ndarray]) -> object:
+    return pickle.loads(pickled, buffers=[buffer.data for buffer in buffers])
+
+
+def _buffer(place: Place, size: int) -> pa.Buffer:
+    return pa.py_buffer(map_file(place.path, place.size)).slice(place.offset, size)
+
+
+def _array(place: Place, shape: Any, dtype: np.dtype, strides: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, map_file(place.path, place.size), place.offset, strides)
+
+
+def _tensor(place: Place, shape: Any, dtype: np.dtype, strides: Any) -> Any:
+    """torch has no read-only tensors, so changes go to private pages."""
+    import torch
+
+    map_file(place.path, place.size)  # For its errors.
+    return torch.from_numpy(
+        np.ndarray(shape, dtype, np.memmap(place.path, mode="c"), place.offset, strides)
+    )

@@ -1,0 +1,158 @@
+import itertools
+import json
+import os
+import random
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import raydl
+from raydl import sources
+from testbed.writers import write_parquet
+from tests.helpers.streams import numbers
+from tests.helpers.support import check_resumes_anywhere, loader, rows, shards
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*gets a filler")
+
+
+class Ignorant(IterableDataset):
+    def __iter__(self):
+        return ({"n": n, "noise": torch.rand(2)} for n in np.random.permutation(300).tolist())
+
+
+class Dividing(IterableDataset):
+    def __iter__(self):
+        worker = get_worker_info()
+        for n in range(worker.id, 300, worker.num_workers):
+            yield {"n": n, "noise": random.random()}
+
+
+class Seeding(IterableDataset):
+    def __iter__(self):
+        return ({"n": n} for n in random.Random(get_worker_info().id).sample(range(300), 300))
+
+
+class Logging(IterableDataset):
+    def __iter__(self):
+        self.name = f"{get_worker_info().id} of {get_worker_info().num_workers}"
+        row = {"ones": torch.ones(2)}
+        for row["n"] in range(300):  # noqa: B020
+            yield row
+
+
+class Stateful(IterableDataset):
+    def __init__(self, wrap=int, is_late=False):
+        self.next, self.wrap, self.is_late = 0, wrap, is_late
+
+    def __iter__(self):
+        while self.next < 1000:
+            n = self.next
+            os.environ.setdefault("FIRST_ROW", str(n))  # Copies of the dataset share little else.
+            self.next += not self.is_late
+            yield {"n": n}
+            self.next += self.is_late
+
+    def state_dict(self):
+        return {"next": self.wrap(self.next)}
+
+    def load_state_dict(self, state):
+        self.next = int(state["next"])
+
+
+@pytest.mark.parametrize("kind", [Ignorant, Dividing, Seeding, Logging])
+@pytest.mark.parametrize("lanes", [None, 3])
+def test_every_row_once_and_a_resume_anywhere(kind, lanes):
+    source = sources.Iterable(kind(), lanes) if lanes else kind()
+    assert sorted(numbers(loader(source, 42))) == list(range(300))
+    check_resumes_anywhere(lambda: loader(source, 42), 10)
+    assert get_worker_info() is None
+
+
+def test_a_lane_has_the_rows_of_a_data_loader_s_worker():
+    theirs = [row["n"] for row in DataLoader(Dividing(), batch_size=None, num_workers=2)]
+    assert numbers(loader(sources.Iterable(Dividing(), lanes=2), 2)) == theirs
+
+
+@pytest.mark.parametrize(
+    ("dataset", "replays"),
+    [(Stateful(), False), (Stateful(torch.tensor), True), (Stateful(is_late=True), True)],
+)
+def test_a_dataset_s_own_state_is_used_where_it_is_exact(dataset, replays, monkeypatch):
+    made, again = loader(dataset, 100), loader(dataset, 100)
+    list(itertools.islice(made, 7))
+    again.load_state_dict(json.loads(json.dumps(made.state_dict())))
+    monkeypatch.delenv("FIRST_ROW")
+    assert numbers(again) == list(range(700, 1000))
+    assert os.environ["FIRST_ROW"] == ("0" if replays else "640")
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_a_streaming_hugging_face_dataset(tmp_path, monkeypatch, shuffles):
+    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
+    for file in range(8):
+        write_parquet(tmp_path / f"{file}.parquet", {"n": range(100 * file, 100 * file + 100)})
+    dataset = datasets.IterableDataset.from_parquet(str(tmp_path / "*.parquet"))
+    dataset = dataset.map(lambda row: {"twice": 2 * row["n"]})
+    dataset = dataset.shuffle(seed=1, buffer_size=50) if shuffles else dataset
+    source = sources.Iterable(dataset, lanes=2)
+    made = loader(source, 160)
+    epochs = [numbers(made), numbers(made)]
+    assert all(sorted(epoch) == list(range(800)) for epoch in epochs)
+    assert not shuffles or epochs[0] != epochs[1]
+    state, resumed = loader(source, 80).state_dict(), []
+    for world in (2, 1, 4) * 3:  # Its own state has parts that differ once it has been restored.
+        ranks = shards(loader(source, 80), world)
+        for shard in ranks:
+            shard.load_state_dict(state)
+        resumed += numbers([next(iter(shard)) for shard in ranks])
+        state = ranks[0].state_dict()
+    assert resumed == numbers(loader(source, 80))[:720]
+    assert len(state["lanes"][0]) == (2 if shuffles else 3)
+    assert sorted(numbers(loader(dataset, 64))) == list(range(800))
+
+
+def test_in_a_mix_and_a_pack_and_in_reader_actors(cluster):
+    class Documents(IterableDataset):
+        def __iter__(self):
+            return ({"input_ids": [n] * (n % 4)} for n in range(1, 500))
+
+    wide = sources.Table({"input_ids": [[1000 + n] for n in range(4096)]})
+    packed = sources.Pack(sources.Mix([Documents(), wide], [1, 8], "longest"), 64)
+    here = list(loader(packed, 4))
+    tokens = torch.cat([batch["input_ids"].ravel() for batch in here]).unique().tolist()
+    assert tokens == [0, *(n for n in range(500) if n % 4), *range(1000, 5096)]
+    with loader(packed, 4, readers=raydl.Readers(per_shard=1)) as made:
+        assert list(map(rows, made)) == list(map(rows, here))
+
+
+class Flaky(IterableDataset):
+    def __init__(self, fault, flag):
+        self.fault, self.flag = fault, flag
+
+    def __iter__(self):
+        for n in range(200):
+            if n == 150 and not self.flag.exists():
+                self.flag.touch()
+                raise self.fault
+            yield {"n": n}
+
+
+def test_a_transient_error_is_retried_and_any_other_is_raised(tmp_path):
+    assert numbers(loader(Flaky(ConnectionResetError, tmp_path / "a"), 50)) == list(range(200))
+    with pytest.raises(raydl.RaydlError, match=r"Iterable\(Flaky\) failed: KeyError"):
+        list(loader(Flaky(KeyError, tmp_path / "b"), 50))
+
+
+def test_what_is_no_dataset():
+    for dataset, message in [(iter([1]), "only once"), (7, "__iter__"), ("a.txt", "__iter__")]:
+        with pytest.raises(TypeError, match=message):
+            sources.Iterable(dataset)
+
+    class Both(IterableDataset):
+        __len__, __getitem__ = lambda self: 3, lambda self, index: index
+        __iter__ = None
+
+    assert len(loader(Both(), 1)) == 3
