@@ -19,7 +19,7 @@ def readers(settings: Settings) -> None:
     for kind, normalize in {"uint8": False, "float32": True}.items():
         steps = images.augmentation(normalize)
         loader = raydl.Loader(source, global_batch_size=images.BATCH_SIZE, transform=steps)
-        _show_peak(f"Random crops, {kind}", loader, steps=100)
+        show_peak(f"Random crops, {kind}", loader, steps=100)
 
     files = tables.write_rows(settings.scratch / "rows")
     makers: dict[str, Callable[[list[Path]], raydl.Loader]] = {
@@ -27,7 +27,7 @@ def readers(settings: Settings) -> None:
         "The filtered stream": streams.filtered,
     }
     for (name, make), copies in itertools.product(makers.items(), (1, 10)):
-        _show_peak(f"{name}, {copies * tables.ROWS:,} rows", make(files * copies), steps=2500)
+        show_peak(f"{name}, {copies * tables.ROWS:,} rows", make(files * copies), steps=2500)
 
 
 def listing(settings: Settings) -> None:
@@ -41,10 +41,10 @@ def listing(settings: Settings) -> None:
             for number in range(1, 1000):
                 os.link(f"{stem}-0.jpg", f"{stem}-{number}.jpg")
         loader = raydl.Loader(sources.ImageFolder(folder), global_batch_size=100)
-        _show_peak(f"{count:,} paths", loader, steps=200)
+        show_peak(f"{count:,} paths", loader, steps=200)
 
 
-def _show_peak(title: str, loader: raydl.Loader, steps: int) -> None:
+def show_peak(title: str, loader: raydl.Loader, steps: int) -> None:
     others, private, resident = set(reader_pids()), [], []
     with loader:
         for _ in itertools.islice(endless(loader), 0, steps, steps // 50):

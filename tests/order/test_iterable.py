@@ -39,7 +39,7 @@ class Logging(IterableDataset):
     def __iter__(self):
         self.name = f"{get_worker_info().id} of {get_worker_info().num_workers}"
         row = {"ones": torch.ones(2)}
-        for row["n"] in range(300):  # noqa: B020
+        for row["n"] in range(300):
             yield row
 
 

@@ -18,9 +18,8 @@ import raydl
 folder, rank = sys.argv[1], int(os.fork() == 0)
 warnings.simplefilter("ignore")
 read = []
-rows = raydl.sources.Stream(
-    f"{folder}/data", shuffle_buffer=24, lanes=4, preprocess=lambda row: read.append(row["n"]) or row
-)
+note = lambda row: read.append(row["n"]) or row
+rows = raydl.sources.Stream(f"{folder}/data", shuffle_buffer=24, lanes=4, preprocess=note)
 shard = raydl.Loader(rows, global_batch_size=8).shard(rank, 2)
 dist.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
 states = [dist.barrier() or shard.state_dict() for batch in shard]

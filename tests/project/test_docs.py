@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import raydl
+from examples.corpus import write_corpus
 from examples.scenes import draw_coco
 from tests.helpers.streams import write_numbers
 from tests.helpers.support import REPOSITORY
@@ -30,6 +31,8 @@ def test_a_page(page, folder, tmp_path, monkeypatch, request):
         request.getfixturevalue("cluster")
     shutil.copytree(folder, tmp_path / "photos")
     write_numbers(tmp_path / "logs", [40, 40])
+    write_corpus(tmp_path, ["Some words."] * 8, ["pass"] * 8)
+    (tmp_path / "prose").rename(tmp_path / "web")
     draw_coco(tmp_path / "coco", 4)
     monkeypatch.chdir(tmp_path)
     snippets = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

@@ -40,6 +40,8 @@ def place(tmp_path_factory):
     draw_coco(place / "coco", 4)
     (place / "labels.csv").write_text("id,age\n1,20\n")
     write_parquet(place / "clicks/0", {"features": [[0.5]], "label": [1]})
+    (place / "tokens").mkdir()
+    numpy.zeros(2048, numpy.uint16).tofile(place / "tokens/0.bin")
     (place / "logs").mkdir()
     (place / "logs/0.jsonl").write_text(json.dumps({"n": 1}))
     write_tfrecord(place / "records-0", [{"image/encoded": (b"", "byte"), "label": (1, "int")}])
