@@ -144,6 +144,7 @@ def tokenized(settings: Settings) -> list[Comparison]:
                 peers.hugging_face, folders, None, workers
             ),
         }
+    passes["Grain, its own packing"] = partial(peers.grain_rows, folders, None, CORES, True)
     return _race("Mix and pack tokenized Parquet", passes, 200, settings)
 
 

@@ -14,8 +14,8 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from benchmarks.harness import CORES
 
-LENGTH, BATCH_SIZE, BUFFER, WEIGHTS, EOS = 2048, 32, 4096, [0.7, 0.3], 0
-DOCUMENTS_A_CALL = 1000
+LENGTH, BATCH_SIZE, BUFFER, WEIGHTS, EOS = 2048, 32, 1024, [0.7, 0.3], 0
+DOCUMENTS_A_CALL = 500
 
 Batch = dict[str, np.ndarray]
 
@@ -78,8 +78,10 @@ def hugging_face(folders: list[Path], tokenizer: Tokenizer | None, workers: int)
     return DataLoader(HuggingFace(folders, tokenizer), None, num_workers=workers)
 
 
-def grain_rows(folders: list[Path], tokenizer: Tokenizer | None, workers: int) -> Iterator[Batch]:
-    """Grain's mix and window shuffle, and then the same call. Its own packing is slower."""
+def grain_rows(
+    folders: list[Path], tokenizer: Tokenizer | None, workers: int, own_packing: bool = False
+) -> Iterator[Batch]:
+    """Grain's mix and window shuffle, and then the same call, or else Grain's own packing."""
     import grain
     from absl import flags
 
@@ -120,7 +122,13 @@ def grain_rows(folders: list[Path], tokenizer: Tokenizer | None, workers: int) -
     mixed = grain.IterDataset.mix(list(map(stream, folders)), WEIGHTS)
     window = 2 * BUFFER // max(workers, 1)
     rows = grain.experimental.WindowShuffleIterDataset(mixed, window_size=window, seed=0)
-    rows = rows.batch(DOCUMENTS_A_CALL, batch_fn=packed)
+    if own_packing:
+        rows = rows.map(lambda tokens: {"input_ids": np.append(tokens, EOS)})
+        rows = grain.experimental.ConcatThenSplitIterDataset(
+            rows, length_struct={"input_ids": LENGTH}
+        ).batch(BATCH_SIZE)
+    else:
+        rows = rows.batch(DOCUMENTS_A_CALL, batch_fn=packed)
     if workers:
         rows = rows.mp_prefetch(grain.MultiprocessingOptions(workers))
     iterator = iter(rows)

@@ -134,9 +134,7 @@ def main(folder: Path, tokenizer_name: str | None = None) -> list[float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--tokenizer", help="one on the Hugging Face Hub; or else one is trained"
-    )
+    parser.add_argument("--tokenizer", help="one on the Hugging Face Hub; or else one is trained")
     with tempfile.TemporaryDirectory() as scratch:
         losses = main(Path(scratch), parser.parse_args().tokenizer)
     print(f"Loss: {losses[0]:.2f} to {losses[-1]:.2f}")

@@ -17,6 +17,7 @@ from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError, RaydlWarning
 from raydl.formats import registry
 from raydl.formats.compression import compression_of
+from raydl.formats.data import IndexedData
 from raydl.formats.image_files import EXTENSIONS, ImageFileData
 from raydl.imaging.encoded import read_header
 from raydl.order.streams.files import FileStream
@@ -39,7 +40,9 @@ class Found:
 
     def __init__(self, format: str, source: sources.Source | sources.Stream) -> None:
         self.format, self.source = format, source
-        self.data = stream_data(source) if isinstance(source, sources.Stream) else data_of(source)
+        data = stream_data(source) if isinstance(source, sources.Stream) else data_of(source)
+        assert isinstance(data, FileStream | IndexedData)
+        self.data: FileStream | IndexedData = data
         self.files: Listing = self.data.files  # type: ignore[union-attr]
 
     @cached_property

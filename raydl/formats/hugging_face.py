@@ -1,8 +1,9 @@
 """What Hugging Face's datasets, and the Parquet files that they write, say about themselves."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from raydl.formats.digests import digest_of_values
 
+_PAUSE = "SLEEP_TIME_ON_THREADS_SHUTDOWN"
 _ROWS_DIGESTED = 256
 
 
@@ -19,6 +21,17 @@ def is_dataset(value: object) -> bool:
 
 def is_streaming(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+@contextlib.contextmanager
+def without_pauses() -> Iterator[None]:
+    """A shuffled dataset sleeps 5 s as each iterator ends, in case its process is about to exit."""
+    settings = vars(sys.modules["datasets.config"]) if "datasets.config" in sys.modules else {}
+    before, settings[_PAUSE] = settings.get(_PAUSE), 0
+    try:
+        yield
+    finally:
+        settings[_PAUSE] = before
 
 
 def describe_streaming(dataset: Any) -> str:

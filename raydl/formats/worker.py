@@ -14,6 +14,7 @@ from raydl.core.failure import Failure, attempt
 from raydl.core.randomness import key
 from raydl.core.schema import is_tensor
 from raydl.core.user_code import borrowed_globals, seed_globals
+from raydl.formats import hugging_face
 
 _ROWS_A_BLOCK = 64  # Saved cursors count blocks, so it never changes.
 _LARGEST_STATE = 16_384  # In characters. A larger one holds rows, and is not worth saving.
@@ -21,7 +22,7 @@ _LARGEST_STATE = 16_384  # In characters. A larger one holds rows, and is not wo
 
 class WorkerSpec(NamedTuple):
     number: int = 0
-    count: int = 1
+    workers: int = 1
     seed: int = 0
     epoch: int = 0
 
@@ -48,7 +49,7 @@ class Worker:
         base = key("worker", spec.seed, spec.epoch) >> 33
         self._seed = base + spec.number  # As in a DataLoader, so `seed - id` is the same in all.
         self.info = WorkerInfo(
-            id=spec.number, num_workers=spec.count, seed=self._seed, dataset=dataset
+            id=spec.number, num_workers=spec.workers, seed=self._seed, dataset=dataset
         )
         self._block = block if state else 0
         with self._running("start"):
@@ -59,6 +60,10 @@ class Worker:
             self._rows = iter(dataset)
         while self._block < block and self.next_block():
             pass
+
+    def __del__(self) -> None:
+        with hugging_face.without_pauses():
+            self._rows = iter(())
 
     @staticmethod
     def rows_before(block: int) -> int:
@@ -87,7 +92,7 @@ class Worker:
         # torch has no public way to set it. A test pins this name.
         from torch.utils.data._utils import worker
 
-        with borrowed_globals():
+        with borrowed_globals(), hugging_face.without_pauses():
             seed_globals(key("iterable", self._seed, moment))
             outer, vars(worker)["_worker_info"] = worker.get_worker_info(), self.info
             try:

@@ -34,7 +34,8 @@ class MapsByPath:
 
     def __copy__(self) -> Self:
         new = object.__new__(type(self))
-        getattr(new, "__setstate__", vars(new).update)(self.__getstate__())
+        restore: Any = getattr(new, "__setstate__", vars(new).update)
+        restore(self.__getstate__())
         return new
 
 

@@ -158,7 +158,7 @@ def test_too_little_shared_memory_is_a_clear_error(photos, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(cache_module, "os", SimpleNamespace(**{**vars(os), "pwrite": full}))
-    with cached(photos, 8, on_error="replace") as made:
+    with cached(photos, 8, "51MB", on_error="replace") as made:  # Not one that is already full.
         with pytest.raises(raydl.RaydlError, match="too little for a cache"):
             list(made)
 

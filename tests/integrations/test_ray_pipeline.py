@@ -24,14 +24,14 @@ def noted(folder, batch):
 
 
 def pipeline(folder, blocks):
-    dataset = ray.data.range(150, override_num_blocks=blocks)
+    dataset = ray.data.range(156, override_num_blocks=blocks)
     return sources.RayDataset(
         dataset.map_batches(partial(noted, folder), batch_size=None), materialize=False
     )
 
 
 def test_one_run_an_epoch_serves_all_ranks_and_it_resumes_on_other_blocks(cluster, tmp_path):
-    expected = [n for n in range(150) if n % 3]
+    expected = [n for n in range(156) if n % 3]
     with loader(pipeline(tmp_path, 7), 8) as made:
         assert not any(tmp_path.iterdir())
         ranks = shards(made, 2)
@@ -69,7 +69,7 @@ def test_it_can_be_mixed_and_its_error_is_raised(cluster, tmp_path):
     wide = sources.Stream(write_numbers(tmp_path / "a", [5] * 8), shuffle_buffer=0, repeat=True)
     with loader(sources.Mix([pipeline(tmp_path, 3), wide]), 8) as made:
         own = [n for batch in made for n in batch["n"][batch["domain"] == 0].tolist()]
-    assert sorted(own) == [n for n in range(150) if n % 3]
+    assert sorted(own) == [n for n in range(156) if n % 3]
     failing = sources.RayDataset(ray.data.range(4).map(lambda row: 1 // 0), materialize=False)
     with pytest.raises(raydl.RaydlError, match="(?s)The Ray dataset failed.*ZeroDivisionError"):
         list(loader(failing, 2))

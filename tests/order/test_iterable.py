@@ -1,7 +1,9 @@
+import gc
 import itertools
 import json
 import os
 import random
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -91,7 +93,8 @@ def test_a_dataset_s_own_state_is_used_where_it_is_exact(dataset, replays, monke
 
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_a_streaming_hugging_face_dataset(tmp_path, monkeypatch, shuffles):
-    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
+    pauses = []
+    monkeypatch.setattr(datasets.iterable_dataset, "time", SimpleNamespace(sleep=pauses.append))
     for file in range(8):
         write_parquet(tmp_path / f"{file}.parquet", {"n": range(100 * file, 100 * file + 100)})
     dataset = datasets.IterableDataset.from_parquet(str(tmp_path / "*.parquet"))
@@ -112,6 +115,8 @@ def test_a_streaming_hugging_face_dataset(tmp_path, monkeypatch, shuffles):
     assert resumed == numbers(loader(source, 80))[:720]
     assert len(state["lanes"][0]) == (2 if shuffles else 3)
     assert sorted(numbers(loader(dataset, 64))) == list(range(800))
+    gc.collect()
+    assert not any(pauses) and datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN
 
 
 def test_in_a_mix_and_a_pack_and_in_reader_actors(cluster):

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raydl
+from examples import pretrain
 from raydl import sources
 from testbed.kills import actor_pids
 from testbed.writers import write_parquet
@@ -222,3 +223,10 @@ def test_a_tokenizer_goes_to_each_reader_once_and_kills_change_no_token(cluster,
     with loader(packed, 8) as made:
         assert seen + side_by_side(split(made, 3), state=seen[-1][1]) == expected
     eventually(no_actors)
+
+
+@pytest.mark.slow
+def test_the_pretraining_example_sees_the_same_tokens_after_a_kill(cluster, tmp_path, capsys):
+    losses = pretrain.main(tmp_path)
+    assert "were stopped" in capsys.readouterr().out
+    assert len(losses) == pretrain.STEPS and losses[-1] < losses[0] - 1

@@ -25,7 +25,8 @@ def test_a_page(page, folder, tmp_path, monkeypatch, request):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-        assert not anchor or anchor in [h.lower().replace(" ", "-").rstrip("?") for h in headings]
+        slugs = [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]
+        assert not anchor or anchor in slugs
 
     if page == README:
         request.getfixturevalue("cluster")

@@ -195,17 +195,24 @@ def test_other_stores_compression_and_the_cache_change_nothing(scenes, tmp_path)
     assert loader(remote, 4).state_dict() == loader(local, 4).state_dict()
 
     time.sleep(0.05)  # A file that has only just been written is not trusted to stay.
-    plain, cache = loader(local, 4, **options), raydl.Readers(per_shard=0, cache="20MB")
+    cache = raydl.Readers(per_shard=0, cache="20MB")
     with loader(local, 4, readers=cache, **options) as cached:
+        plain = loader(local, 4, **options)
         same(cached, plain)
+        same(cached, plain)
+    # A mask for each object is too large to keep, but boxes and labels are not.
+    lists = dict.fromkeys(["boxes", "labels"], collate.List())
+    options = {"transform": [T.Decode(boxes="boxes"), T.Resize((8, 8))], "collate": lists}
+    with loader(sources.Coco(*scenes), 4, readers=cache, **options) as cached:
+        list(cached)
         read = cached.metrics()["bytes_read"]
-        same(cached, plain)
+        list(cached)
         assert cached.metrics()["bytes_read"] == read
 
 
 def test_annotations_travel_as_a_few_shared_arrays(scenes):
     arrays = []
-    rest = pickle.dumps(sources.Coco(*scenes, True, True), 5, buffer_callback=arrays.append)
+    rest = pickle.dumps(sources.Coco(*scenes, True, True)._data, 5, buffer_callback=arrays.append)
     assert len(rest) < 2500 and len(arrays) < 20
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydl.errors import RaydlError, describe
+from raydl.errors import RaydlError
 from raydl.formats import arrow
 from raydl.order.stages.base import Chunk, Rows, Windows
 from raydl.order.stages.preprocess import OnScan
@@ -50,8 +50,8 @@ class RayPipelineData(ChunkStream):
 
     def scan(self, context: ReadContext, on_scan: OnScan = lambda *_: None) -> Iterator[Rows]:
         """In this process, since a look at the first rows is not worth an actor."""
-        start = 0
-        for table in _blocks(self._dataset.limit(_ROWS_A_CHUNK)):
+        start, seen = 0, self._first_rows(context)
+        for table in seen or _blocks(self._dataset.limit(_ROWS_A_CHUNK)):
             yield Rows(arrow.to_columns(table, _NULLS), start + np.arange(table.num_rows))
             start += table.num_rows
 
@@ -81,7 +81,7 @@ class RayPipelineData(ChunkStream):
                     return
                 start, table = found[0], ray.get(found[1])
             except RayTaskError as error:
-                raise RaydlError(f"The Ray dataset failed: {describe(error.cause)}") from error
+                raise RaydlError(f"The Ray dataset failed: {error}") from error
             except (RayActorError, ObjectLostError) as error:
                 if (deaths := deaths + 1) == _MOST_DEATHS_IN_A_ROW:
                     raise RaydlError(
@@ -91,9 +91,15 @@ class RayPipelineData(ChunkStream):
                 held[0] = None
                 continue
             deaths = 0
+            if not start:
+                self._first_rows(lane.context)[:] = [table.take(np.arange(min(len(table), 64)))]
             for first in range(row - start, table.num_rows, _ROWS_A_CHUNK):
                 yield table.slice(first, _ROWS_A_CHUNK)
             row = start + table.num_rows
+
+    def _first_rows(self, context: ReadContext) -> list[pa.Table]:
+        """Kept for a filler, or finding one would run the pipeline again."""
+        return context.remembered((self._name, "first"), lambda: [[]])[0]
 
     def _options(self) -> dict[str, object]:
         return {"name": self._name, "get_if_exists": True, "num_cpus": 0}
