@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test test-quick test-gpu fuzz lint bench bench-against bench-gpu
+.PHONY: setup demo test test-quick test-gpu test-cuda fuzz lint bench bench-against bench-gpu
 
 setup: $(INSTALLED)
 
@@ -25,6 +25,11 @@ test-quick: setup
 test-gpu: setup
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
 	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+# It needs only torch, NumPy and pytest, so it installs nothing.
+test-cuda:
+	$(PYTHON) -m pytest --noconftest -p no:cacheprovider tests/cuda $(ARGS)
+	$(PYTHON) -m benchmarks.cuda
 
 fuzz: setup
 	FUZZ_CASES=$(or $(CASES),200000) FUZZ_SEED=$(or $(SEED),$$(date +%s)) $(BIN)/python -m pytest tests/imaging/test_fuzzing.py $(ARGS)

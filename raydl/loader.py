@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import uuid
 import weakref
 from collections import Counter
@@ -127,6 +128,10 @@ class Loader(TrainDataset, MapsByPath):
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch of whole global batches, as torch tensors."""
+        if self._readers.device == "gpu" and "ray.train" in sys.modules:
+            from raydl.integrations.ray_train import worker
+
+            worker.require_a_gpu(self._readers, "cuda")
         return self._own.one_pass(ToTorch(devices.default_device(self._own.spec)), as_it_is)
 
     def __len__(self) -> int:

@@ -18,7 +18,7 @@ class Readers:
             shards. 0 reads in the calling process, where a debugger can follow.
         threads: Threads that decode and transform images in each reader.
         device: Where images are decoded and transformed: "cpu", "gpu", or "auto", which is the
-            consumer's GPU if batches go to one and the transforms can run there.
+            consumer's GPU for JPEGs on a node with at most 4 cores a GPU, and else the CPU.
         placement: "local" runs readers on the consumer's node and reserves nothing. "spread" runs
             them on any nodes that have `resources`.
         resources: What each "spread" reader reserves, such as `{"CPU": 4}`. One CPU by default.

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from raydl.core import columns
+from raydl.core import columns, schema
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns
 from raydl.imaging.levels import apply_levels
 from raydl.imaging.ops import Levels
+from raydl.imaging.picture import on_host
 
 if TYPE_CHECKING:
     import torch
@@ -32,10 +33,13 @@ class ImageBatch:
 
     @property
     def form(self) -> object:
-        return self.levels, tuple(self.pixels.shape[1:]), str(self.pixels.dtype).split(".")[-1]
+        dtype = "float32" if self.levels else schema.dtype_name(self.pixels.dtype)
+        return ImageBatch, tuple(self.pixels.shape[1:]), dtype
 
     @classmethod
     def join(cls, parts: Sequence[ImageBatch], pool: BufferPool | None) -> ImageBatch:
+        if any(part.levels != parts[0].levels for part in parts):
+            parts = [part.finished() for part in parts]
         pixels: list[Any] = [part.pixels for part in parts]
         if any(isinstance(each, np.ndarray) for each in pixels):
             hosted = [Columns(on_host(each), len(each)) for each in pixels]
@@ -46,6 +50,19 @@ class ImageBatch:
 
         with on_loading_stream(pixels[0].device):
             return replace(parts[0], pixels=torch.cat(pixels))
+
+    def finished(self) -> ImageBatch:
+        """With its levels applied, where it lies."""
+        if self.levels is None:
+            return self
+        if isinstance(self.pixels, np.ndarray):
+            return replace(self, pixels=self.finish_on_host(BufferPool(0)), levels=None)
+        from raydl.core.cuda import on_loading_stream
+        from raydl.imaging.backends.torch_passes import with_levels
+
+        with on_loading_stream(self.pixels.device):
+            pixels = with_levels(self.pixels, self.levels, self.channel_axis - 3)
+        return replace(self, pixels=pixels, levels=None)
 
     def finish_on_host(self, pool: BufferPool) -> np.ndarray:
         pixels = on_host(self.pixels)
@@ -89,12 +106,3 @@ class RaggedBatch(NamedTuple):
 
     values: Any
     offsets: Any
-
-
-def on_host(pixels: np.ndarray | torch.Tensor) -> np.ndarray:
-    if isinstance(pixels, np.ndarray):
-        return pixels
-    from raydl.core.cuda import on_loading_stream
-
-    with on_loading_stream(pixels.device):
-        return pixels.cpu().numpy()

@@ -103,19 +103,12 @@ def _stack_arrays(arrays: list[Any], values: Sequence[object], pool: BufferPool)
 def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndarray | ImageBatch:
     if len({(image.shape, image.dtype) for image in images}) > 1:
         _explain_difference(images)
-    levels = images[0].levels
-    if any(image.levels != levels for image in images):
+    axes, levels = (2, 0, 1) if layout == "NCHW" else (0, 1, 2), images[0].levels
+    are_alike = all(image.levels == levels for image in images)
+    if all(isinstance(image, DevicePixels) for image in images):
+        return _stack_on_device(images, axes, are_alike)  # type: ignore[arg-type]
+    if not are_alike:
         images, levels = [Pixels(image.chw().transpose(1, 2, 0)) for image in images], None
-    axes = (2, 0, 1) if layout == "NCHW" else (0, 1, 2)
-    tensors = [image.tensor for image in images if isinstance(image, DevicePixels)]
-    if len(tensors) == len(images):
-        import torch
-
-        from raydl.core.cuda import on_loading_stream
-
-        with on_loading_stream(tensors[0].device):
-            on_device = torch.stack(tensors).permute(0, *(axis + 1 for axis in axes)).contiguous()
-        return ImageBatch(on_device, levels, axes.index(2))
     first = images[0].array.transpose(axes)
     stacked = _rendered_into(images, layout)
     is_begun = stacked is not None
@@ -125,6 +118,22 @@ def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndar
         if not (is_begun and image.slot):
             _copy_image(image.array.transpose(axes), stacked[row])
     return stacked if levels is None else ImageBatch(stacked, levels, axes.index(2))
+
+
+def _stack_on_device(
+    images: list[DevicePixels], axes: tuple[int, ...], are_alike: bool
+) -> ImageBatch:
+    import torch
+
+    from raydl.core.cuda import on_loading_stream
+    from raydl.imaging.backends import torch_passes
+
+    planes = [image.tensor.permute(2, 0, 1) for image in images]
+    with on_loading_stream(planes[0].device):
+        if not are_alike:
+            planes = torch_passes.run(planes, [[i.levels] if i.levels else [] for i in images])
+        batch = torch.stack(planes).permute(0, *((axis + 1) % 3 + 1 for axis in axes)).contiguous()
+    return ImageBatch(batch, images[0].levels if are_alike else None, axes.index(2))
 
 
 def _explain_difference(images: list[Pixels]) -> None:

@@ -220,11 +220,12 @@ class Cover(Op):
 
 @dataclass(slots=True)
 class Mix(Op):
-    """`share` of the image, and the rest of another after its `levels`."""
+    """`share` of the image, and the rest of another after its `levels`; or a `window` of that."""
 
     share: float
     other: np.ndarray
     levels: Levels | None
+    window: Crop | None = None
 
 
 @dataclass(slots=True)

@@ -25,7 +25,7 @@ _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 @dataclass(slots=True)
 class Picture:
-    origin: Encoded | np.ndarray  # A file, or HWC pixels.
+    origin: Encoded | np.ndarray  # A file, or HWC pixels. In a GPU reader, those may be a tensor.
     origin_mode: str
     size: ops.Size
     kind: schema.Image
@@ -72,12 +72,13 @@ class Picture:
     def rendered_as(self, pixels: Pixels) -> Picture:
         """The same picture, with nothing left to do but its last change of levels."""
         recorded = (pixels.levels,) if pixels.levels else ()
-        return Picture(pixels.array, self.origin_mode, self.size, self.kind, recorded, self.leader)
+        origin: Any = pixels.tensor if isinstance(pixels, DevicePixels) else pixels.array
+        return Picture(origin, self.origin_mode, self.size, self.kind, recorded, self.leader)
 
     def as_rendered(self) -> tuple[np.ndarray, ops.Levels | None]:
         """What `rendered_as` was given."""
         levels = self.recorded[0] if self.recorded else None
-        assert isinstance(self.origin, np.ndarray) and isinstance(levels, ops.Levels | None)
+        assert not isinstance(self.origin, Encoded) and isinstance(levels, ops.Levels | None)
         return self.origin, levels
 
     def into(self, slot: Slot | None) -> Picture:
@@ -132,10 +133,7 @@ class DevicePixels(Pixels):
 
     @property
     def array(self) -> np.ndarray:  # type: ignore[override]
-        from raydl.core.cuda import on_loading_stream
-
-        with on_loading_stream(self.tensor.device):
-            return self.tensor.cpu().numpy()
+        return on_host(self.tensor)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -150,6 +148,15 @@ class DevicePixels(Pixels):
 
 
 Render = Callable[[list[Picture]], list[Pixels | Failure]]
+
+
+def on_host(pixels: np.ndarray | torch.Tensor) -> np.ndarray:
+    if isinstance(pixels, np.ndarray):
+        return pixels
+    from raydl.core.cuda import on_loading_stream
+
+    with on_loading_stream(pixels.device):
+        return pixels.cpu().numpy()
 
 
 def size_of(origin: Encoded | np.ndarray) -> ops.Size:

@@ -11,8 +11,9 @@ from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
+from raydl.imaging.backends.base import Job
 from raydl.imaging.followers import Follower, LostBinding
-from raydl.imaging.picture import Pixels, Render
+from raydl.imaging.picture import Picture, Pixels, Render
 from raydl.imaging.renderer import cpu_backend
 from raydl.imaging.settling import settle, settle_columns
 from raydl.imaging.stacks import Stacks
@@ -53,6 +54,18 @@ class Chain(Steps):
             ):
                 return []
         return decoded
+
+    def decodes_jpegs(self, sample: Sample | None) -> bool:
+        """Whether the steps open a file of the sample that DALI can decode."""
+        jobs: list[Job] = []
+
+        def note(pictures: list[Picture]) -> list[Pixels | Failure]:
+            jobs.extend(map(Job.of, pictures))
+            return cpu_backend(use_dali=False).render(pictures)
+
+        if sample is not None:
+            self.run(Columns.of_rows([sample]), np.zeros(1, np.uint64), note)
+        return any(job.jpeg is not None for job in jobs)
 
     def check(self, fields: Schema, example: Callable[[], Sample | None]) -> Schema | None:
         """The schema of the transformed samples, or `None` if it cannot be told."""

@@ -26,12 +26,15 @@ def connect() -> None:
         )
 
 
-def cores_here() -> int:
-    cores = len(os.sched_getaffinity(0))
+def resources_here() -> dict[str, float]:
     here = ray.get_runtime_context().get_node_id()
+    return next((node["Resources"] for node in ray.nodes() if node["NodeID"] == here), {})
+
+
+def cores_here() -> int:
     # Ray knows of a container's CPU quota, and of a user's wish to take fewer cores.
-    offered = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["NodeID"] == here]
-    return min(cores, int(offered[0])) if offered and offered[0] >= 1 else cores
+    cores, offered = len(os.sched_getaffinity(0)), int(resources_here().get("CPU", 0))
+    return min(cores, offered or cores)
 
 
 def on_this_node() -> dict[str, Any]:

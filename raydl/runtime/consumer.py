@@ -18,7 +18,7 @@ from raydl.errors import ArgumentTypeError, RaydlError, warn
 from raydl.order.position import PassTracker, Position
 from raydl.order.slicing import Rebatched, Slice
 from raydl.runtime import abandoned, devices
-from raydl.runtime.gpu import Gpu
+from raydl.runtime.devices import Choice
 from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.metrics import report
 from raydl.runtime.metrics.counters import Metrics
@@ -50,6 +50,7 @@ class Consumer(MapsByPath):
         data = spec.order.data
         known = () if spec.pipeline.chain.transforms else data.integer_fields()
         self._widening = Widening(data, known) if data.is_text else None
+        self._choice: Choice | None = None
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, object]:
@@ -85,13 +86,13 @@ class Consumer(MapsByPath):
     def one_pass(
         self, target: Target, finish: Finish[T], drop_last: bool = False, prefetch: int = 0
     ) -> Iterator[T]:
-        gpu = devices.reader_gpu(self.spec, target.device)  # Raises now, not at the first batch.
-        return self._pass(target, finish, gpu, drop_last, prefetch)
+        choice = devices.choose(self.spec, target.device)  # Raises now, not at the first batch.
+        return self._pass(target, finish, choice, drop_last, prefetch)
 
     def _pass(
-        self, target: Target, finish: Finish[T], gpu: Gpu | None, drop_last: bool, prefetch: int
+        self, target: Target, finish: Finish[T], choice: Choice, drop_last: bool, prefetch: int
     ) -> Iterator[T]:
-        self._use_gpu(gpu)
+        self._use(choice)
         if self.on_fresh_start and self.tracker.is_untouched:
             self.on_fresh_start(self)
         at, target = self.tracker.begin_pass(self.is_endless), target.in_this_thread()
@@ -124,7 +125,7 @@ class Consumer(MapsByPath):
     def batch_at(self, at: Position, target: Target) -> Any:
         """`None` if there is no such step. The position does not move."""
         if self._prefetcher is None:
-            self._use_gpu(devices.reader_gpu(self.spec, target.device))
+            self._use(devices.choose(self.spec, target.device))
         delivery = self._live_prefetcher().take(at, self.spec.rank.part, target)
         return None if delivery is None else delivery.batch
 
@@ -133,7 +134,13 @@ class Consumer(MapsByPath):
 
     def metrics(self) -> dict[str, Any]:
         figures = self._metrics.as_dict()
-        return {**figures, "advice": report.advice(figures, self.spec)}
+        choice = self._choice
+        fell_back = choice and choice.gpu and figures["device"] == "cpu"
+        figures["device_reason"] = (
+            "the GPU failed its test" if fell_back else choice and choice.reason
+        )
+        advice = report.advice(figures, self.spec, bool(choice and choice.gpu_may_help))
+        return {**figures, "advice": advice}
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -215,10 +222,11 @@ class Consumer(MapsByPath):
             raise
         return prefetcher
 
-    def _use_gpu(self, gpu: Gpu | None) -> None:
-        if gpu != self.spec.gpu:
+    def _use(self, choice: Choice) -> None:
+        self._choice = choice
+        if choice.gpu != self.spec.gpu:
             self._close_prefetcher()
-            self.spec = replace(self.spec, gpu=gpu)
+            self.spec = replace(self.spec, gpu=choice.gpu)
 
     def _close_prefetcher(self) -> None:
         prefetcher, self._prefetcher = self._prefetcher, None

@@ -1,9 +1,21 @@
-"""Whether a shard's readers use a GPU, and which."""
+"""Whether a shard's readers use a GPU, which one, and why."""
+
+import os
+from typing import NamedTuple
 
 from raydl.errors import GpuError
 from raydl.readers import is_spread, reserved
 from raydl.runtime.gpu import Gpu
+from raydl.runtime.session import ray_session
 from raydl.runtime.spec import ShardSpec
+
+_MOST_CORES_A_GPU = 4  # With more, CPU readers are expected to be the faster ones.
+
+
+class Choice(NamedTuple):
+    gpu: Gpu | None  # `None` for CPU readers.
+    reason: str
+    gpu_may_help: bool = False  # Whether only the number of cores spoke against it.
 
 
 def default_device(spec: ShardSpec) -> str:
@@ -12,19 +24,41 @@ def default_device(spec: ShardSpec) -> str:
     return "cuda" if readers.device == "gpu" and readers.placement == "local" else "cpu"
 
 
-def reader_gpu(spec: ShardSpec, consumer_device: str) -> Gpu | None:
-    """`None` for CPU readers."""
-    readers = spec.readers
-    if readers.device == "cpu" or readers.cache:
-        return None
-    if readers.device == "auto" and not spec.pipeline.suits_a_gpu:
-        return None
+def choose(spec: ShardSpec, consumer_device: str) -> Choice:
+    readers, on_gpu = spec.readers, consumer_device.startswith("cuda")
+    if readers.device == "cpu":
+        return Choice(None, 'device="cpu" is set')
+    if readers.device == "gpu":
+        gpu = (
+            _first_gpu() if is_spread(readers) else _gpu_here(consumer_device if on_gpu else "cuda")
+        )
+        return Choice(gpu, 'device="gpu" is set')
+    if is_spread(readers) and not reserved(readers).get("GPU"):
+        return Choice(None, "they reserve no GPU")
+    if not (on_gpu or is_spread(readers)):
+        return Choice(None, "batches stay on the CPU")
+    if readers.cache:
+        return Choice(None, "the cache is for CPU readers")
+    if obstacle := spec.pipeline.gpu_obstacle:
+        return Choice(None, obstacle)
     if is_spread(readers):
-        return _first_gpu() if reserved(readers).get("GPU") else None
-    on_gpu = consumer_device.startswith("cuda")
-    if readers.device == "auto" and not on_gpu:
-        return None
-    return _gpu_here(consumer_device if on_gpu else "cuda")
+        return Choice(_first_gpu(), "they reserve a GPU, and the images are JPEGs")
+    cores = _cores_a_gpu()
+    if cores > _MOST_CORES_A_GPU:
+        return Choice(None, f"this node has {cores:.3g} cores a GPU", gpu_may_help=True)
+    return Choice(_gpu_here(consumer_device), f"this node has only {cores:.3g} cores a GPU")
+
+
+def _cores_a_gpu() -> float:
+    """A Ray Train worker sees only its own job's GPUs, but Ray knows all of the node's."""
+    import torch
+
+    cores, gpus = len(os.sched_getaffinity(0)), 0.0
+    if ray_session():
+        from raydl.runtime import cluster
+
+        cores, gpus = cluster.cores_here(), cluster.resources_here().get("GPU", 0)
+    return cores / max(gpus, torch.cuda.device_count(), 1)
 
 
 def _first_gpu() -> Gpu:

@@ -19,13 +19,16 @@ class Gpu:
     name: str  # torch's, as the readers see it.
 
     def backend(self, threads: int) -> Backend:
-        import torch
-
         from raydl.imaging.backends.gpu import GpuBackend
 
-        with self._explained():
-            torch.cuda.set_device(self.name)  # Or torch would make a context on GPU 0 as well.
         return GpuBackend(self.name, threads)
+
+    def make_current(self) -> None:
+        """In a reader's own process, where torch would make a context on GPU 0 as well."""
+        import torch
+
+        with self._explained():
+            torch.cuda.set_device(self.name)
 
     def memory(self) -> CudaMemory:
         import torch

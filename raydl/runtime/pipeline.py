@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -35,11 +36,17 @@ class Pipeline(MapsByPath):
     max_error_rate: float | None  # None if a bad sample is an error.
     usual_fields: frozenset[str] = frozenset()  # A transformed sample with fewer is a bad one.
 
-    @property
-    def suits_a_gpu(self) -> bool:
-        """Whether there are images to decode, which could stay on a GPU from then on."""
+    @cached_property
+    def gpu_obstacle(self) -> str | None:
+        """Unless there are JPEGs to decode, which could stay on a GPU from then on."""
+        if not self.chain.decodes:
+            return "no step decodes images"
         decoded = self.chain.decoded_for_good()
-        return bool(decoded) and all(map(self.collation.only_stacks, decoded))
+        if not (decoded and all(map(self.collation.only_stacks, decoded))):
+            return "a step or a collator needs the pixels on the CPU"
+        if not self.chain.decodes_jpegs(self.order.data.example()):
+            return "the first sample has no JPEG that a GPU could decode"
+        return None
 
     def check(self) -> None:
         """Refuse steps that do not fit the source's samples, before any batch is read."""

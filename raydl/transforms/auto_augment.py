@@ -33,7 +33,6 @@ class _Limits(NamedTuple):
 
 class _Policy(ImageTransform):
     _random = "draws"
-    _needs_the_cpu = True
 
     def __init__(
         self, bins: int, interpolation: object, fill: object, field: Field, shared: bool

@@ -159,6 +159,7 @@ class Dali(ImageTransform):
     """
 
     _record_on_columns = None  # type: ignore[assignment]  # It renders, and one sample may fail.
+    _needs_the_cpu = True
 
     def __init__(self, fn: Callable[[Any], Any], field: Field = "image") -> None:
         super().__init__(field)

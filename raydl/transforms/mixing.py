@@ -14,7 +14,6 @@ from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.followers import LostBinding, as_picture
-from raydl.imaging.levels import with_levels
 from raydl.imaging.picture import Picture
 from raydl.imaging.scenes import scenes_of
 from raydl.imaging.settling import realize
@@ -43,11 +42,7 @@ class _PairMixing(BuiltInTransform):
         """What brings in about `1 - share` of the partner, and the share that is really left."""
 
     def _step(self) -> Step:
-        return (
-            super()
-            ._step()
-            ._replace(group=2, needs_places=True, needs_the_cpu=True, pass_over=self._softened)
-        )
+        return super()._step()._replace(group=2, needs_places=True, pass_over=self._softened)
 
     def _check(self, fields: Schema) -> Schema:
         def soft(_: Path, leaf: Leaf) -> Leaf:
@@ -144,9 +139,6 @@ class CutMix(_PairMixing):
             centre, reach = draws.below(side), int(0.5 * math.sqrt(1 - share) * side)
             spans.append(range(max(centre - reach, 0), min(centre + reach, side)))
         rows, columns = spans
-        window, (pixels, levels) = (
-            ops.Crop(rows.start, columns.start, *map(len, spans)),
-            partner.as_rendered(),
-        )
-        patch = with_levels(window.cut(pixels), levels) if levels else window.cut(pixels)
-        return ops.Cover(window, patch), 1 - len(rows) * len(columns) / math.prod(partner.size)
+        window = ops.Crop(rows.start, columns.start, *map(len, spans))
+        left = 1 - len(rows) * len(columns) / math.prod(partner.size)
+        return ops.Mix(left, *partner.as_rendered(), window), left

@@ -15,7 +15,6 @@ from raydl.transforms.colour import luma_of, require_grey_or_colour
 
 class _Sometimes(ImageTransform):
     _random = "draws"
-    _needs_the_cpu = True
 
     def __init__(self, p: float = 0.5, *, field: Field = "image", shared: bool = True) -> None:
         super().__init__(field, shared)
@@ -39,8 +38,6 @@ class RandomGrayscale(_Sometimes):
     Example:
         T.RandomGrayscale(p=0.2)
     """
-
-    _needs_the_cpu = False
 
     def __init__(self, p: float = 0.1, *, field: Field = "image", shared: bool = True) -> None:
         super().__init__(p, field=field, shared=shared)

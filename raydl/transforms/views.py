@@ -12,7 +12,7 @@ from raydl.imaging.followers import Follower
 from raydl.imaging.picture import Picture
 from raydl.imaging.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.settling import realize
-from raydl.transforms.base import Field, Step, for_each_leaf
+from raydl.transforms.base import Field, for_each_leaf
 from raydl.transforms.containers import Container, Transforms
 from raydl.transforms.steps import Steps
 from raydl.transforms.turn import Turn
@@ -41,9 +41,6 @@ class Views(Container):
             raise ArgumentError(
                 "A step that mixes samples goes after Views, with field= its names."
             )
-
-    def _step(self) -> Step:
-        return super()._step()._replace(needs_the_cpu=True)
 
     def _check(self, fields: Schema) -> None:
         """Only a sample can tell which fields are bound to the image."""

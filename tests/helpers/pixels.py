@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from raydl.core.columns import Columns
 from raydl.core.failure import Failure
-from raydl.imaging.backends.graph import GraphBackend
+from raydl.imaging.backends.gpu import GpuBackend
 from raydl.imaging.picture import for_user
 from raydl.imaging.renderer import cpu_backend
 from raydl.runtime.chain import Chain
@@ -20,7 +20,9 @@ on_both_paths = pytest.mark.parametrize("path", ["cpu", "graph", pytest.param("g
 
 def apply(steps, samples, path="cpu"):
     """Each sample's key is its number."""
-    renderer = cpu_backend() if path == "cpu" else GraphBackend(0 if path == "gpu" else None)
+    renderer = (
+        cpu_backend() if path == "cpu" else GpuBackend("cuda:0" if path == "gpu" else "cpu", 1)
+    )
     columns, keys = Columns.of_rows(list(samples)), np.arange(len(samples))
     results = Chain(steps).run(columns, keys, renderer.render).rows()
     for result in results:

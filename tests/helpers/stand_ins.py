@@ -11,9 +11,10 @@ class StandInGpu(Gpu):
     def backend(self, threads):
         from raydl.imaging.backends.gpu import GpuBackend
 
-        backend = GpuBackend("cpu", threads)
-        backend._synchronize = lambda: None
-        return backend
+        return GpuBackend("cpu", threads)
+
+    def make_current(self):
+        pass
 
     def memory(self):
         return HostMemory()

@@ -8,26 +8,37 @@ import pytest
 import torch
 
 import raydl
+from examples import deit, dino
 from raydl import collate, samplers, sources
 from raydl import transforms as T
-from raydl.imaging.backends.gpu import GpuBackend
-from raydl.imaging.backends.graph import GraphBackend
+from raydl.batching.results import ImageBatch
+from raydl.core import columns
+from raydl.core.columns import Columns
+from raydl.imaging.backends.dali import FedPipeline
+from raydl.imaging.picture import DevicePixels
 from raydl.runtime import devices
 from raydl.runtime.gpu import Gpu
 from testbed.kills import actor_pids
+from testbed.passes import NORMALIZE
 from tests.helpers.pixels import assert_close
 from tests.helpers.stand_ins import StandInGpu
 from tests.helpers.support import AUGMENT, GPU, encode, eventually, loader, no_actors, photo
 
 NORMALIZED = [*AUGMENT, T.Normalize((0.4, 0.5, 0.6), (0.2, 0.3, 0.25))]
+RECIPES = {
+    "DeiT": deit.augmentation(3),
+    "DINO": dino.augmentation(),
+    "erasing": [*NORMALIZED, T.RandomErasing(0.5, value="random")],
+}
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    monkeypatch.setattr(
-        devices, "reader_gpu", lambda a, _: None if a.readers.device == "cpu" else StandInGpu()
-    )
+    def choose(spec, _):
+        return devices.Choice(None if spec.readers.device == "cpu" else StandInGpu(), "of a test")
+
+    monkeypatch.setattr(devices, "choose", choose)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=GPU)])
@@ -70,6 +81,45 @@ def test_batches_are_close_to_the_cpu_s(photos, device, options):
         assert str(ours.device) == device
         assert_close(ours.cpu(), theirs, mean=0.03 if ours.is_floating_point() else 2)
     assert (shard.metrics()["device"], shard.metrics()["fallback"]) == (device, None)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_takes_one_pipeline_never_leaves_the_device_and_is_the_same_on_any_world(
+    photos, device, recipe, monkeypatch
+):
+    def run(readers, world):
+        readers = raydl.Readers(device=readers, per_shard=0)
+        made = loader(photos.subset(range(12)), 12, transform=RECIPES[recipe], readers=readers)
+        passes = [made.shard(r, world).iter_torch_batches(device=device) for r in range(world)]
+        batches = [next(iter(each)) for each in passes]
+        return [torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]]
+
+    def note(pipeline, build=FedPipeline._build):
+        built.append(pipeline)
+        return build(pipeline)
+
+    def refuse(*_):
+        raise AssertionError("pixels came to the host")
+
+    expected, built = run("cpu", 1), []
+    monkeypatch.setattr(FedPipeline, "_build", note)
+    monkeypatch.setattr("raydl.imaging.backends.gpu.GpuBackend.check", lambda _: None)
+    monkeypatch.setattr(DevicePixels, "array", property(refuse))
+    monkeypatch.setattr("raydl.imaging.backends.gpu._on_the_host", refuse)
+    monkeypatch.setattr(ImageBatch, "__iter__", refuse)
+    whole = run("gpu", 1)
+    assert len(built) == 1
+    for ours, theirs in zip(whole, expected, strict=True):
+        assert_close(ours, theirs, mean=0.03)
+    assert_same(run("gpu", 4), whole)
+
+
+def test_pieces_join_on_the_device_though_only_one_is_normalized_yet():
+    pixels = torch.randint(256, (2, 3, 4, 4), dtype=torch.uint8)
+    waiting = ImageBatch(pixels, NORMALIZE, 0)
+    joined = columns.join([Columns(waiting, 2), Columns(waiting.finished(), 2)]).fields
+    expected = ImageBatch(pixels.numpy(), NORMALIZE, 0).finished().pixels
+    assert joined.levels is None and joined.pixels.equal(torch.tensor(expected).repeat(2, 1, 1, 1))
 
 
 def test_numpy_batches_come_to_the_host(photos, device):
@@ -128,11 +178,19 @@ def test_where_ipc_fails_batches_go_through_the_host(cluster, photos, device, mo
     assert "through host memory" in shard.stats()
     shard.close()
 
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    shard = shard_of(photos, "auto", per_shard=1)
+    monkeypatch.setattr(devices, "_cores_a_gpu", lambda: 4)
+    with pytest.warns(raydl.RaydlWarning, match="use the CPU.*likely cause is expandable_segments"):
+        assert_same(images(shard, device), images(shard_of(photos, "cpu"), device))
+    assert shard.metrics()["device"] == "cpu" and "failed its test" in shard.stats()
+    shard.close()
+
 
 @without_a_gpu
 def test_where_the_decode_fails_auto_uses_the_cpu(cluster, photos, monkeypatch):
     expected = images(shard_of(photos, "cpu"))
-    monkeypatch.setattr(devices, "reader_gpu", lambda *_: Gpu("cuda:0"))
+    monkeypatch.setattr(devices, "choose", lambda *_: devices.Choice(Gpu("cuda:0"), ""))
     shard = shard_of(photos, "auto", per_shard=1)
     with pytest.warns(raydl.RaydlWarning, match="use the CPU. DALI cannot decode on cuda:0"):
         assert_same(images(shard), expected)
@@ -144,8 +202,8 @@ def test_where_the_decode_fails_auto_uses_the_cpu(cluster, photos, monkeypatch):
 
 
 def test_the_check_notices_wrong_pixels(monkeypatch):
-    tensors = GpuBackend._tensors
-    monkeypatch.setattr(GpuBackend, "_tensors", lambda *given: [t.flip(2) for t in tensors(*given)])
+    name = "raydl.imaging.backends.gpu.GpuBackend._own_copy"
+    monkeypatch.setattr(name, lambda _, images, mode: images.flip(1))
     with pytest.raises(raydl.RaydlError, match="differs from the CPU's"):
         StandInGpu().backend(1).check()
 
@@ -158,12 +216,10 @@ def test_a_bad_image_is_replaced_but_a_failing_gpu_is_raised(device, monkeypatch
     (batch,) = shard.iter_torch_batches(device=device)
     assert batch.valid.tolist() == [True, False, True, True]
 
-    def out_of_memory(renderer, jobs, output=GraphBackend._output):
-        if jobs[0].jpeg:  # Pillow could stand in for the decoder, but with other bytes.
-            raise RuntimeError("CUDA out of memory")
-        return output(renderer, jobs)
+    def out_of_memory(*_):  # Pillow could stand in for the decoder, but with other bytes.
+        raise RuntimeError("CUDA out of memory")
 
-    monkeypatch.setattr(GraphBackend, "_output", out_of_memory)
+    monkeypatch.setattr("raydl.imaging.backends.gpu.GpuBackend._decoded", out_of_memory)
     with pytest.raises(raydl.RaydlError, match="failed on a good image .*out of memory"):
         images(shard, device)
 
@@ -189,6 +245,8 @@ def test_no_gpu_is_an_error_before_anything_starts(photos):
         ({"transform": [T.Decode(), T.Map(dict)]}, "cuda:3", None),
         ({"transform": [T.Decode(), T.Map(abs, "image")]}, "cuda:3", None),
         ({"transform": [T.Map(dict), T.Decode(), T.Map(abs, "label")]}, "cuda:3", "cuda:3"),
+        ({"transform": RECIPES["DeiT"]}, "cuda:3", "cuda:3"),
+        ({"transform": RECIPES["DINO"]}, "cuda:3", "cuda:3"),
         ({"collate": list}, "cuda:3", None),
         ({"collate": {"image": collate.Padded()}}, "cuda:3", None),
         ({"collate": {"label": collate.List()}}, "cuda:3", "cuda:3"),
@@ -202,7 +260,48 @@ def test_which_gpu_the_readers_use(photos, monkeypatch, options, consumer, expec
     spec = loader(photos, 8, **{"transform": AUGMENT, **options})._own.spec
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
-    assert devices.reader_gpu(spec, consumer) == (expected and Gpu(expected))
+    monkeypatch.setattr(devices, "_cores_a_gpu", lambda: 4)
+    assert devices.choose(spec, consumer).gpu == (expected and Gpu(expected))
+
+
+def test_auto_counts_the_node_s_cores_for_each_of_its_gpus(cluster, photos, monkeypatch):
+    spec = loader(photos, 8, transform=AUGMENT)._own.spec
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # All that this job can see.
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96))
+    for cpus, gpu, reason in [(32, Gpu("cuda:0"), "only 4 cores"), (96, None, "has 12 cores")]:
+        node = {"CPU": cpus, "GPU": 8}
+        monkeypatch.setattr("raydl.runtime.cluster.resources_here", lambda node=node: node)
+        choice = devices.choose(spec, "cuda:0")
+        assert choice.gpu == gpu and reason in choice.reason
+
+
+@pytest.mark.parametrize(("format", "max_side"), [("PNG", None), ("JPEG", 16)])
+def test_auto_leaves_what_pillow_decodes_to_the_cpu(format, max_side):
+    table = sources.Table({"image": [encode(photo(), format)]})
+    spec = loader(table, 1, transform=T.Decode(max_side=max_side))._own.spec
+    assert "no JPEG" in devices.choose(spec, "cuda:0").reason
+
+
+def test_stats_say_why_and_when_a_gpu_may_help(cluster, photos, monkeypatch):
+    monkeypatch.setattr(devices, "_cores_a_gpu", lambda: 12)
+    choose = devices.choose
+    monkeypatch.setattr(devices, "choose", lambda spec, _: choose(spec, "cuda:0"))
+    with loader(photos, 8, transform=AUGMENT, readers=raydl.Readers(per_shard=1)) as made:
+        list(made)
+        assert "back end, since this node has 12 cores a GPU" in made.stats()
+        made._own._metrics.counts.update(wait_seconds=9, decode_seconds=9)
+        assert 'decode: try Readers(device="gpu"), or' in made.stats()
+
+
+def test_a_train_worker_without_a_gpu_takes_none(photos, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    name = "raydl.integrations.ray_train.worker.worker_device"
+    monkeypatch.setattr(name, lambda: torch.device("cpu"))
+    made = loader(photos, 8, transform=AUGMENT, readers=raydl.Readers(device="gpu"))
+    for iterable in (made, made.iterator().iter_torch_batches(), made.iterator().iter_batches()):
+        with pytest.raises(raydl.RaydlError, match=r"reserved none.*use_gpu=True"):
+            iter(iterable)
 
 
 def test_cpu_readers_leave_normalizing_to_the_device(photos, monkeypatch):

@@ -16,7 +16,6 @@ from raydl.imaging.picture import Picture, Pixels, size_of
 from raydl.imaging.stacks import Slot
 
 MOST_A_RUN = 64
-_PIXELS_A_RUN = 1 << 24
 
 
 class Job(NamedTuple):
@@ -70,6 +69,7 @@ class Backend(ABC):
     """Turns pictures into pixels. Each thread needs an instance of its own."""
 
     name: ClassVar[str]  # As `stats()` shows it.
+    images_a_run, pixels_a_run = MOST_A_RUN, 1 << 24
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -78,7 +78,9 @@ class Backend(ABC):
         """Raise `GpuError` if its device does not work."""
 
     def render(self, pictures: list[Picture]) -> list[Pixels | Failure]:
-        jobs = list(map(Job.of, pictures))
+        return self.render_jobs(list(map(Job.of, pictures)))
+
+    def render_jobs(self, jobs: list[Job]) -> list[Pixels | Failure]:
         results: dict[int, Pixels | Failure] = {}
         for numbers in self._runs(jobs):
             results.update(zip(numbers, self._isolating([jobs[n] for n in numbers]), strict=True))
@@ -92,6 +94,10 @@ class Backend(ABC):
     def run(self, jobs: list[Job]) -> list[Pixels]:
         """Jobs of one signature. A bad image may fail them all."""
 
+    def _pixels(self, job: Job) -> int:
+        """What it counts towards `pixels_a_run`."""
+        return math.prod(job.origin_size)
+
     def _runs(self, jobs: list[Job]) -> Iterator[list[int]]:
         groups: dict[Hashable, list[int]] = {}
         for number, job in enumerate(jobs):
@@ -100,11 +106,12 @@ class Backend(ABC):
             run: list[int] = []
             pixels = 0
             for number in numbers:
-                if len(run) == MOST_A_RUN or pixels > _PIXELS_A_RUN:
+                own = self._pixels(jobs[number])
+                if len(run) == self.images_a_run or (run and pixels + own > self.pixels_a_run):
                     yield run
                     run, pixels = [], 0
                 run.append(number)
-                pixels += math.prod(jobs[number].origin_size)
+                pixels += own
             yield run
 
     def _isolating(self, jobs: list[Job]) -> list[Pixels | Failure]:

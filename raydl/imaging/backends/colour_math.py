@@ -1,4 +1,4 @@
-"""Colour formulas, written once for NumPy arrays and DALI nodes. They match torchvision's."""
+"""Colour formulas, written once for NumPy arrays and torch tensors. They match torchvision's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

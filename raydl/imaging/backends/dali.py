@@ -1,6 +1,9 @@
 """Runs batches through DALI pipelines that raydl feeds by hand."""
 
-from collections.abc import Callable
+import itertools
+import traceback
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,31 +11,39 @@ from nvidia.dali import Pipeline, fn, types
 
 from raydl.imaging.backends.base import MOST_A_RUN
 from raydl.imaging.encoded import Encoded, decode_with_pillow
-from raydl.imaging.ops import Crop
+from raydl.imaging.ops import Crop, Custom
+from raydl.imaging.picture import Pixels
 
 COLOUR_SPACES = {"RGB": types.RGB, "BGR": types.BGR, "L": types.GRAY}
-_ON_A_GPU = {
-    "device": "mixed",
-    "affine": False,  # Or the decoders of several readers would all pin the same cores.
-    "jpeg_fancy_upsampling": True,  # As on the CPU.
-    # The hardware decoder's pixels differ, and which images it gets depends on their neighbours.
-    "hw_decoder_load": 0.0,
-    # Each order of ColorJitter's steps is a pipeline, and each would set this memory aside.
-    "device_memory_padding": 0,
-    "host_memory_padding": 0,
-}
+TensorList = Any
 
 
 class FedPipeline:
     """A DALI graph with one output, whose inputs are named `external_source` nodes."""
 
-    def __init__(self, define: Callable[[], Any], gpu: int | None = None, threads: int = 1) -> None:
-        self._define = define
-        self._gpu, self._threads = gpu, threads
+    def __init__(
+        self,
+        define: Callable[[], Any],
+        gpu: int | None = None,
+        threads: int = 1,
+        batch_size: int = MOST_A_RUN,
+        priming: Callable[[], dict[str, Any]] | None = None,
+    ) -> None:
+        """`priming` gives the inputs of a run that comes before all others."""
+        self._define, self._priming = define, priming
+        self._options = {"batch_size": batch_size, "num_threads": threads, "device_id": gpu}
         self._pipeline: Any = None
 
-    def run(self, inputs: dict[str, Any]) -> Any:
-        """The output `TensorList`, valid until the next run."""
+    def run(self, inputs: dict[str, Any]) -> TensorList:
+        """The output is valid until the next run."""
+        try:
+            return self._run(inputs)
+        except Exception as error:
+            # The error lives on as a bad sample's cause, and would keep the pipeline's threads.
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    def _run(self, inputs: dict[str, Any]) -> TensorList:
         # One bad image spoils a pipeline for good, so it is kept only after a good run.
         pipeline, self._pipeline = self._pipeline or self._build(), None
         (output,) = pipeline.run(**inputs)
@@ -40,27 +51,41 @@ class FedPipeline:
         return output
 
     def _build(self) -> Any:
-        pipeline = Pipeline(
-            batch_size=MOST_A_RUN,
-            num_threads=self._threads,
-            device_id=self._gpu,
-            prefetch_queue_depth=1,
-        )
+        pipeline = Pipeline(**self._options, prefetch_queue_depth=1)
         with pipeline:
             pipeline.set_outputs(self._define())
         pipeline.build()
+        if self._priming:
+            pipeline.run(**self._priming())
         return pipeline
 
 
-def decode_regions(mode: str) -> Any:
-    """The node that decodes just a window of each JPEG, on the CPU. `region_inputs` feeds it."""
-    return fn.decoders.image_slice(_jpegs(), **_window(), **_decoding(mode))
+class CustomOperators:
+    """A pipeline for each `T.Dali` step, from pixels on the host to pixels on the host."""
+
+    def __init__(self, gpu: int | None = None) -> None:
+        self._gpu = gpu
+        self._pipelines: dict[Hashable, FedPipeline] = {}
+
+    def run(self, op: Custom, images: list[Pixels]) -> list[Pixels]:
+        arrays = [np.ascontiguousarray(each.chw().transpose(1, 2, 0)) for each in images]
+        results: list[Pixels] = []
+        for kind, alike in itertools.groupby(arrays, lambda each: (each.dtype, each.shape[2])):
+            if (name := (op.define, kind)) not in self._pipelines:
+                define = partial(_with_pixels, op.define, "cpu" if self._gpu is None else "gpu")
+                self._pipelines[name] = FedPipeline(define, self._gpu, batch_size=2 * MOST_A_RUN)
+            output = self._pipelines[name].run({"pixels": list(alike)}).as_cpu()
+            results += [Pixels(np.array(output[number])) for number in range(len(output))]
+        return results
 
 
-def decode_and_cut(mode: str, device: str) -> Any:
-    """The same from the whole image. Asked for a region, nvJPEG 12 leaves the job to the CPU."""
-    options = _ON_A_GPU if device == "gpu" else {}
-    return fn.slice(fn.decoders.image(_jpegs(), **_decoding(mode), **options), **_window())
+def _with_pixels(define: Callable[[Any], Any], device: str) -> Any:
+    return define(fn.external_source(name="pixels", layout="HWC", device=device))
+
+
+def decode_regions(mode: str, **options: object) -> Any:
+    """The node that decodes just a window of each JPEG. `region_inputs` feeds it."""
+    return fn.decoders.image_slice(_jpegs(), **_window(), **_decoding(mode), **options)
 
 
 def decode_16_bits(file: Encoded, mode: str) -> np.ndarray:

@@ -220,6 +220,11 @@ def _cover(op: ops.Cover, pixels: np.ndarray) -> np.ndarray:
 
 @run.register
 def _mix(op: ops.Mix, pixels: np.ndarray) -> np.ndarray:
+    if op.window:
+        patch = op.window.cut(op.other)
+        return _cover(
+            ops.Cover(op.window, with_levels(patch, op.levels) if op.levels else patch), pixels
+        )
     mixed = with_levels(op.other, op.levels).transpose(2, 0, 1) if op.levels else _planes(op.other)
     mixed -= pixels.transpose(2, 0, 1)
     mixed *= 1 - op.share

@@ -26,7 +26,7 @@ class ReferenceBackend(Backend):
         super().__init__()
         self._use_dali = use_dali
         self._decoders: dict[str, dali.FedPipeline] = {}
-        self._graph: Backend | None = None
+        self._custom: dali.CustomOperators | None = None
 
     def _signature(self, job: Job) -> Hashable:
         return job.jpeg is not None and job.mode, job.custom and id(job.custom.define)
@@ -87,14 +87,11 @@ class ReferenceBackend(Backend):
             return job.window_pixels()
 
     def _run_custom(self, jobs: list[Job], custom: ops.Custom) -> list[Pixels]:
-        from raydl.imaging.backends.graph import GraphBackend
+        from raydl.imaging.backends import dali
 
-        self._graph = self._graph or GraphBackend()
+        self._custom = self._custom or dali.CustomOperators()
         ready = self.run([job._replace(passes=job.passes[:-1]) for job in jobs])
-        images = [each.chw().transpose(1, 2, 0) if each.levels else each.array for each in ready]
-        return self._graph.run(
-            [Job(image, "", Frame.whole(image.shape[:2]), [custom]) for image in images]
-        )
+        return self._custom.run(custom, ready)
 
 
 def _region(job: Job) -> ops.Crop:

@@ -256,6 +256,7 @@ class Passes:
         self._prefetch = prefetch
 
     def __iter__(self) -> Iterator[Any]:
+        worker.require_a_gpu(self._consumer.spec.readers, self._target.device)
         return self._consumer.one_pass(self._target, self._finish, self._drop_last, self._prefetch)
 
     def __len__(self) -> int:

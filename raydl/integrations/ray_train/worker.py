@@ -5,6 +5,9 @@ from typing import Any
 import ray.train
 from ray.train.utils import _in_ray_train_worker
 
+from raydl.errors import GpuError
+from raydl.readers import Readers, is_spread
+
 
 def worker_device() -> Any:
     if not _in_ray_train_worker():
@@ -12,6 +15,17 @@ def worker_device() -> Any:
     from ray.train.torch import get_device
 
     return get_device()
+
+
+def require_a_gpu(readers: Readers, consumer_device: str) -> None:
+    """Ray shows a worker every GPU of its node, even if it has given them to other jobs."""
+    if readers.device != "gpu" or is_spread(readers) or consumer_device.startswith("cuda:"):
+        return
+    if (own := worker_device()) is not None and own.type != "cuda":
+        raise GpuError(
+            'Readers(device="gpu") needs a GPU, but this Ray Train worker has reserved none. Set '
+            'ScalingConfig(use_gpu=True), or Readers(device="cpu").'
+        )
 
 
 def workers_on_node() -> int | None:

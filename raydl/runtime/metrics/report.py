@@ -21,7 +21,7 @@ def report(figures: dict[str, Any], spec: ShardSpec) -> str:
     return "\n".join([title, *(f"  {name:11} {text}" for name, text in _lines(figures))])
 
 
-def advice(figures: dict[str, Any], spec: ShardSpec) -> str:
+def advice(figures: dict[str, Any], spec: ShardSpec, gpu_may_help: bool = False) -> str:
     if figures["wait_share"] is None:
         return "There are too few batches to tell."
     if figures["wait_share"] < _HARMLESS_WAIT:
@@ -32,7 +32,10 @@ def advice(figures: dict[str, Any], spec: ShardSpec) -> str:
     load = {stage: figures[f"{stage}_seconds"] / figures["readers"] for stage in STAGES}
     load["transfer"] = figures["transfer_seconds"]
     stage = max(load, key=load.__getitem__)
-    return f"Most time goes to {stage}: {_remedy(stage, figures, spec)}."
+    remedy = _remedy(stage, figures, spec)
+    if gpu_may_help and stage in ("decode", "transform"):
+        remedy = f'try Readers(device="gpu"), or {remedy}'
+    return f"Most time goes to {stage}: {remedy}."
 
 
 def _remedy(stage: str, figures: dict[str, Any], spec: ShardSpec) -> str:
@@ -83,7 +86,8 @@ def _lines(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
         passes = f"{own['passes']:,} pass{'' if own['passes'] == 1 else 'es'}"
         yield f"Source {name}", f"{own['rows']:,} rows ({own['rows'] / total:.0%}), {passes}"
     if figures["backend"]:
-        yield "Pixels", f"{figures['backend']} back end"
+        why = f", since {figures['device_reason']}" if figures["device_reason"] else ""
+        yield "Pixels", f"{figures['backend']} back end{why}"
     if figures["transport"]:
         yield "Transport", figures["transport"]
     if figures["fallback"]:

@@ -8,8 +8,8 @@ import ray
 import torch
 from ray.exceptions import RayError
 
-from raydl.batching.results import on_host
 from raydl.errors import GpuError, describe
+from raydl.imaging.picture import on_host
 from raydl.readers import is_spread
 from raydl.runtime.pools.actors import ActorPool
 from raydl.runtime.spec import ShardSpec
@@ -25,10 +25,14 @@ class GpuPool(ActorPool):
         super().__init__(spec)
         try:
             self._await_decoders()
+            obstacle = "they are spread over the nodes"
+            if self._is_direct and (obstacle := self._ipc_obstacle()):
+                obstacle = f"{obstacle}. {_likely_cause()}"
+                if spec.readers.device == "auto":  # Through the host, GPU readers gain nothing.
+                    raise GpuError(f"Batches could not stay on the GPU: {obstacle}.")
         except BaseException:
             self.close()
             raise
-        obstacle = self._ipc_obstacle() if self._is_direct else "they are spread over the nodes"
         if obstacle:
             self._fall_back(f"Batches from the GPU readers go through host memory: {obstacle}.")
 
@@ -52,8 +56,8 @@ class GpuPool(ActorPool):
             if fault:
                 raise GpuError(fault)
 
-    def _ipc_obstacle(self) -> str | None:
-        """Have each reader send a known pattern."""
+    def _ipc_obstacle(self) -> str:
+        """Have each reader send a known pattern. It is empty if all arrive."""
         pattern = np.arange(1 << 16) * 251 % 65521
         for reader, worker in self._workers.items():
             try:
@@ -64,7 +68,17 @@ class GpuPool(ActorPool):
                 return f"CUDA IPC fails here ({describe(getattr(error, 'cause', None) or error)})"
             if isinstance(received, np.ndarray) or not np.array_equal(on_host(received), pattern):
                 return "a test pattern did not survive CUDA IPC"
-        return None
+        return ""
+
+
+def _likely_cause() -> str:
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        if "expandable_segments:true" in os.environ.get(name, "").lower().replace(" ", ""):
+            return (
+                f"The likely cause is expandable_segments:True in {name}, which needs the "
+                "SYS_PTRACE capability in a container"
+            )
+    return "The likely cause is a sandbox or WSL without CUDA IPC, or a full /dev/shm"
 
 
 def _describe_test() -> str:

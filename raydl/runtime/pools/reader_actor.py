@@ -87,6 +87,7 @@ class ReaderShell:
             return SharedMemorySender()
         from raydl.runtime.transport.cuda_ipc import CudaSender
 
+        self._config.gpu.make_current()
         return CudaSender(self._config.gpu.memory())
 
 
@@ -111,7 +112,7 @@ def _load_kernels() -> None:
     """Collecting garbage would take a fifth of this time, and later go over all of it again."""
     gc.disable()
     try:
-        for name in ("torch", "raydl.imaging.backends.graph"):
+        for name in ("torch", "raydl.imaging.backends.dali"):
             importlib.import_module(name)
     finally:
         gc.freeze()

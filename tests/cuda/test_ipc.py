@@ -1,29 +1,16 @@
-"""The hand-over between processes. It needs only torch, so on a GPU machine that has nothing else:
-
-python -m pytest --noconftest tests/runtime/transport/test_cuda_ipc.py
-"""
+"""The hand-over of batches between processes."""
 
 import multiprocessing
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from raydl.core.cuda import loading_stream
+from raydl.runtime.transport.cuda_ipc import CudaChannel, CudaMemory, CudaSender
+from raydl.runtime.transport.slots import Slots
+from tests.cuda.devices import keep_busy, on_a_gpu, on_each_device
 from tests.helpers.host_memory import HostMemory
-
-PACKAGE = Path(__file__).parents[3] / "raydl" / "runtime"
-sys.path.append(str(PACKAGE))  # Past raydl/__init__.py, and all that it imports.
-from transport.cuda_ipc import CudaChannel, CudaMemory, CudaSender  # noqa: E402
-from transport.slots import Slots  # noqa: E402
-
-sys.path.pop()
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-on_each_device = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.gpu, NO_GPU])]
-)
 
 
 class Copying:
@@ -64,18 +51,6 @@ def test_lending_waits_only_when_no_slot_is_free():
     assert (slots.lend(), copy.done) == (0, True)
 
 
-def test_it_imports_nothing_but_torch():
-    code = """
-import sys
-sys.path.append(sys.argv[1])
-import transport.slots
-assert "torch" not in sys.modules
-import transport.cuda_ipc
-assert not {"raydl", "ray", "pyarrow", "nvidia.dali"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", code, PACKAGE], check=True)
-
-
 def batch(number, rows=8, device="cpu"):
     chance = torch.Generator().manual_seed(number)
     images = torch.randint(256, (rows, 3, 33, 31), dtype=torch.uint8, generator=chance)
@@ -83,7 +58,7 @@ def batch(number, rows=8, device="cpu"):
 
 
 def memory(device):
-    return HostMemory() if device == "cpu" else CudaMemory(torch.cuda.Stream(device))
+    return HostMemory() if device == "cpu" else CudaMemory(loading_stream(torch.device(device)))
 
 
 def write(pipe, device):
@@ -146,6 +121,37 @@ def test_batches_cross_unharmed_whatever_the_writer_does(device):
     assert not freeing.is_alive()
     assert all(str(tensors[0].device) == device for tensors in held)
     assert all(same(tensors, batch(number)) for number, tensors in enumerate(held))
+
+
+@on_a_gpu
+def test_a_slow_consumer_s_buffer_is_not_lent_while_it_is_being_copied():
+    own = memory("cuda:0")
+    channel, writer, held = CudaChannel(own, slots=1), Writer("cuda:0"), []
+    for number in range(8):
+        lease = writer.ask(channel.lease(), number)
+        sent = writer.answer()
+        with own.on_stream():
+            keep_busy()
+        held.append(channel.receive(lease, sent))
+    assert all(same(tensors, batch(number)) for number, tensors in enumerate(held))
+    writer.process.kill()
+
+
+@on_a_gpu
+def test_a_dead_writer_s_buffers_are_freed():
+    def allocated():
+        torch.cuda.synchronize()
+        torch.cuda.ipc_collect()
+        return torch.cuda.memory_allocated()
+
+    channel, writer = CudaChannel(memory("cuda:0"), slots=2), Writer("cuda:0")
+    before = allocated()
+    for lease in [writer.ask(channel.lease(), number) for number in range(2)]:
+        channel.receive(lease, writer.answer())
+    assert allocated() > before
+    writer.process.kill()
+    channel.close(writer.process.pid).join(30)
+    assert allocated() <= before
 
 
 def lend_and_wait(pipe, device):
