@@ -1,5 +1,6 @@
 """The cache of decoded images."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -98,6 +99,7 @@ def test_the_hit_rate_is_the_share_that_fits():
 
 
 def test_the_readers_of_a_node_share_one_cache_that_leaves_nothing(cluster, photos):
+    gc.collect()  # An earlier test's loader may still hold this cache.
     before, names = holders(), set(os.listdir("/dev/shm"))
     alone = shards(loader(photos, 8, transform=AUGMENT), 1)
     with cached(photos, 8, per_shard=1) as made:
