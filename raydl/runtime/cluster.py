@@ -68,14 +68,20 @@ def free_resources() -> dict[str, float]:
     return {name: n for name, n in free if not name.startswith(internal) and "_group_" not in name}
 
 
-def get(ref: ray.ObjectRef, timeout: float, explain: Callable[[], str]) -> Any:
-    """The value of a Ray object."""
+def get(
+    ref: ray.ObjectRef,
+    timeout: float,
+    explain: Callable[[], str],
+    meanwhile: Callable[[], None] = lambda: None,
+) -> Any:
+    """The value of a Ray object. `meanwhile` is called after each second of waiting."""
     values = []
 
     def has_come(seconds: float) -> bool:
         try:
-            values.append(ray.get(ref, timeout=seconds))
+            values.append(ray.get(ref, timeout=min(seconds, 1)))
         except ray.exceptions.GetTimeoutError:
+            meanwhile()
             return False
         except ray.exceptions.RayError as error:
             # Ray's frames and its error refer to each other. That cycle would keep our callers,
