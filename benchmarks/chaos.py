@@ -16,7 +16,7 @@ from benchmarks.usage import private_megabytes, readers_megabytes
 from examples.shapes import draw_folder
 from raydl import sources
 from raydl import transforms as T
-from testbed.kills import kill_and_compare
+from testbed.kills import EVENTS, kill_and_compare
 
 STORE_BYTES = 300 << 20
 AUGMENT = [T.Decode(), T.RandomResizedCrop(32), T.RandomHorizontalFlip()]
@@ -28,11 +28,15 @@ def kills(photos: sources.ImageFolder, scratch: Path, count: int) -> None:
     rows = sources.Stream(scratch / "*.csv", shuffle_buffer=64)
     for name, source, transform in [("Images", photos, AUGMENT), ("A stream", rows, [])]:
         stalls, epochs = kill_and_compare(source, transform, -(-count // 2), seed=0)
-        print(
-            f"{name}: {len(stalls)} kills over {epochs} epochs, output identical; stall a kill "
-            f"{statistics.median(stalls):.1f} s median, {max(stalls):.1f} s at most",
-            flush=True,
-        )
+        killed = sum(stall.kills for stall in stalls)
+        print(f"{name}: {killed} kills over {epochs} epochs, output identical", flush=True)
+        for kind in ("all", *EVENTS):
+            if seconds := [stall.seconds for stall in stalls if kind in ("all", stall.kind)]:
+                print(
+                    f"  {kind}: {len(seconds)} stalls, {statistics.median(seconds):.1f} s median, "
+                    f"{max(seconds):.1f} s at most",
+                    flush=True,
+                )
 
 
 def spilling(spill_folder: Path) -> None:

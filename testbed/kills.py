@@ -1,22 +1,25 @@
 """Kills a loader's actors at random moments, for the chaos benchmark and its short test."""
 
+import contextlib
 import hashlib
 import itertools
 import os
 import random
 import signal
-import threading
 import time
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
+import psutil
 import ray
 
 import raydl
 
-_KINDS = ("ReaderShell", "Coordinator")
+EVENTS = ("one", "several", "during recovery")
+_ACTORS = {"ReaderShell": 2, "Coordinator": 1}
+_TITLES = tuple(f"ray::{kind}" for kind in _ACTORS)
 _BATCH_SIZE = 16
 
 
@@ -26,19 +29,43 @@ def actor_pids(kind: str) -> list[int]:
     return sorted(a["Pid"] for a in actors if a["State"] == "ALIVE" and a["ActorClassName"] == kind)
 
 
-def _once_started(kind: str) -> list[int]:
+class Stall(NamedTuple):
+    kind: str  # One of `EVENTS`.
+    kills: int
+    seconds: float  # The longest step.
+
+
+def _once_started(kind: str, count: int) -> list[int]:
     """The coordinator starts only after the first batch."""
     for _ in range(600):
-        if pids := actor_pids(kind):
+        if len(pids := actor_pids(kind)) >= count:
             return pids
         time.sleep(0.1)
-    raise TimeoutError(f"No {kind} is alive.")
+    raise TimeoutError(f"Fewer than {count} of {kind} are alive.")
+
+
+def _strike(victims: list[int], alive: list[int], again: bool, delay: float) -> int:
+    """With `again`, a successor is killed too, as it starts. Returns the number killed."""
+    for victim in victims:
+        os.kill(victim, signal.SIGKILL)
+    deadline = time.monotonic() + 60
+    while again and time.monotonic() < deadline:
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                # Ray gives a worker the name of its actor before the constructor runs.
+                if process.pid not in alive and "".join(process.cmdline()).startswith(_TITLES):
+                    time.sleep(delay)
+                    process.kill()
+                    victims.append(process.pid)
+                    return len(victims)
+        time.sleep(0.03)
+    return len(victims)
 
 
 def kill_and_compare(
     source: Any, transform: list, kills: int, seed: int
-) -> tuple[list[float], int]:
-    """Two ranks run until `kills` actors have died. Returns each kill's stall, and the epochs run.
+) -> tuple[list[Stall], int]:
+    """Two ranks run until `kills` actors have died. Returns the stalls, and the epochs run.
 
     Raises if a batch or a saved state differs from that of an undisturbed run.
     """
@@ -51,28 +78,33 @@ def kill_and_compare(
             source, global_batch_size=_BATCH_SIZE, transform=transform, readers=readers
         )
 
-    with build(1) as loader, build(0) as calm, ThreadPoolExecutor(2) as ranks:
+    with build(1) as loader, build(0) as calm, ThreadPoolExecutor(3) as threads:
         runs, expected = list(map(_steps, loader.streaming_split(2))), _steps(calm.iterator())
 
         def step() -> tuple[float, int]:
             started = time.monotonic()
-            (left, state), (right, other_state) = ranks.map(next, runs)
+            (left, state), (right, other_state) = threads.map(next, runs)
             took = time.monotonic() - started
             assert (left + right, state) == next(expected) and state == other_state
             return took, state["epoch"]
 
+        def living() -> list[int]:
+            return [pid for kind in _ACTORS for pid in actor_pids(kind)]
+
         step()
-        while len(stalls) < kills:
-            kind = chance.choice(_KINDS)
-            victim = chance.choice(_once_started(kind))
-            count, moment = len(actor_pids(kind)), chance.uniform(0, 0.02)
-            threading.Timer(moment, os.kill, [victim, signal.SIGKILL]).start()
+        events = itertools.cycle(EVENTS)
+        while sum(stall.kills for stall in stalls) < kills:
+            alive = [pid for kind, count in _ACTORS.items() for pid in _once_started(kind, count)]
+            event = next(events)
+            victims = chance.sample(alive, chance.randint(2, 3) if event == "several" else 1)
+            delay = chance.choice([0, chance.uniform(0, 0.1)])
+            strike = threads.submit(_strike, victims, alive, event == "during recovery", delay)
             # Prefetched batches hide a death for a while, so go on until its successor has served.
             taken = [step()]
-            while len(set(actor_pids(kind)) - {victim}) < count:
+            while not strike.done() or len(set(living()) - set(victims)) < len(alive):
                 taken += [step() for _ in range(8)]
             taken += [step() for _ in range(8)]
-            stalls.append(max(took for took, _ in taken))
+            stalls.append(Stall(event, strike.result(), max(took for took, _ in taken)))
         epochs = step()[1]
     return stalls, epochs
 

@@ -1,7 +1,8 @@
 """The actor that serves all shards of a split, and the way to reach it.
 
 The actor is named, and whichever shard first misses it starts it. So a shard needs no handle to
-be picklable, and a coordinator that ends with its process or node is replaced by the next call.
+be picklable, and a coordinator that ends with its process or node, or freezes, is replaced by the
+next call.
 """
 
 import threading
@@ -24,6 +25,8 @@ from raydl.runtime.transport.pickling import Raised
 
 _MOST_DEATHS_IN_A_ROW = 10
 _DESERTED_AFTER_SECONDS = 10
+_FROZEN_AFTER_SECONDS = 5  # Without an answer to a ping.
+_SLOWER_AT_START = 12
 
 
 class Coordinator:
@@ -44,6 +47,10 @@ class Coordinator:
         except Exception as error:
             return Raised.of(error)
 
+    @ray.method(concurrency_group="ping")
+    def ping(self) -> None:
+        """In a thread of its own, so that a busy coordinator answers and a frozen one does not."""
+
     def _heartbeat(self) -> str:
         first, self._last_heartbeat = not self._last_heartbeat, time.monotonic()
         if first:
@@ -58,7 +65,11 @@ class Coordinator:
         ray.kill(own)
 
 
-_CoordinatorActor: Any = ray.remote(Coordinator)
+_CoordinatorActor: Any = ray.remote(concurrency_groups={"ping": 1})(Coordinator)
+
+
+class _Frozen(Exception):
+    pass
 
 
 @dataclass
@@ -87,7 +98,8 @@ class Connection:
         self._name = name
         self._held = held
         self._timeout = timeout
-        self._actor = self._find_or_start()
+        self._patience = _FROZEN_AFTER_SECONDS
+        self._find_or_start()
 
     def ask(self, *message: object) -> Question:
         actor = self._actor
@@ -96,8 +108,8 @@ class Connection:
     def wait_for(self, question: Question) -> Any:
         for deaths in range(_MOST_DEATHS_IN_A_ROW):
             try:
-                return cluster.get(question.ref, self._timeout, self._explain)
-            except (RayActorError, ObjectLostError) as error:
+                return cluster.get(question.ref, self._timeout, self._explain, self._check_pulse)
+            except (RayActorError, ObjectLostError, _Frozen) as error:
                 last = str(error)  # The error itself would tie this object into a reference cycle.
             time.sleep(0.05 * deaths)  # Ray takes a moment to free a dead actor's name.
             # Only once a death. Looking the new actor up again would swap the handle that keeps
@@ -105,13 +117,27 @@ class Connection:
             with self._replacing:
                 if self._actor is question.actor:
                     ray.kill(question.actor)  # Or its name stays taken while anyone has a handle.
-                    self._actor = self._find_or_start()
+                    self._find_or_start()
             question = self.ask(*question.message)
         raise RaydlError(f"The coordinator died {_MOST_DEATHS_IN_A_ROW} times in a row. {last}")
 
-    def _find_or_start(self) -> ActorHandle:
+    def _find_or_start(self) -> None:
         options = {"name": self._name, "get_if_exists": True, **cluster.on_this_node()}
-        return _CoordinatorActor.options(**options).remote(self._held)
+        self._actor = _CoordinatorActor.options(**options).remote(self._held)
+        # Starting may mean importing torch on a crowded node.
+        self._ping(max(min(_SLOWER_AT_START * self._patience, self._timeout / 2), self._patience))
+
+    def _ping(self, seconds: float) -> None:
+        self._pulse = self._actor.ping.remote(), time.monotonic() + seconds
+
+    def _check_pulse(self) -> None:
+        with self._replacing:
+            answer, deadline = self._pulse
+            if ray.wait([answer], timeout=0)[0]:
+                self._ping(self._patience)
+            elif time.monotonic() > deadline:
+                self._patience *= 2  # In case it is only a sampler that holds the GIL for long.
+                raise _Frozen("It stopped answering.")
 
     def _explain(self) -> str:
         return f"the coordinator actor {self._name}, which is asked about {self._held!r}."

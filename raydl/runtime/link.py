@@ -27,6 +27,12 @@ class CoordinatorLink:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_connection": None}
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        # A stream's coordinator ends when its heartbeats do, so they begin even if no read does.
+        if self._messages and self.is_reachable():
+            self.connect()
+
     def ask(self, *message: object) -> Question:
         return self.connect().ask(*message)
 
@@ -42,6 +48,7 @@ class CoordinatorLink:
 
             self._connection = coordinator.connect(self.name, self._shared_state, self._timeout)
             if self._messages:
+                self._connection.ask("identity")  # The first heartbeat, however soon this ends.
                 threading.Thread(
                     target=_beat,
                     args=(weakref.WeakMethod(self._inform), id(self._connection)),

@@ -23,6 +23,7 @@ from raydl.order.base import Dispatcher, Requests
 from raydl.order.position import Position
 from raydl.order.slicing import Slice
 from raydl.order.step_rows import StepRows
+from raydl.runtime.crash_search import MOST_DEATHS, CrashSearch
 from raydl.runtime.metrics.counters import Metrics
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.pools.base import Call, CallLost
@@ -40,8 +41,6 @@ _STEPS_IN_ANY_WINDOW = 16  # So many may travel together, however small the shuf
 _STEPS_A_LOOK = 8  # Looking for the coordinator's answer costs as much as a small step does.
 # A smaller field is copied faster than two threads can hand the GIL back and forth.
 _BYTES_FOR_A_THREAD = 1 << 16
-_DEATHS_BEFORE_WATCHING = 2
-_MOST_DEATHS_A_STEP = 12
 
 
 class Delivery(NamedTuple):
@@ -87,9 +86,9 @@ class Prefetcher:
     def take(self, at: Position, part: Slice, target: Target, prefetch: int = 0) -> Delivery | None:
         """The batch at a position, or `None` if its epoch has no such step."""
         expected, self._expected = self._expected, None
-        suspects: list[int | None] = []
+        search: CrashSearch | None = None
         while True:
-            self.pool.watching = len(suspects) >= _DEATHS_BEFORE_WATCHING
+            self.pool.watched = search.watched if search else {}
             if expected != (at, part, target):
                 self._forget()
                 self.pool.forget_calls()
@@ -99,11 +98,12 @@ class Prefetcher:
                 break
             except CallLost as lost:
                 expected = None
-                if lost.died:
-                    self._metrics.counts["restarts"] += 1
-                    self._steps_a_call = 1
-                    suspects.append(lost.suspect)
-                    self._give_up_if_hopeless(suspects, at, str(lost))
+                if lost.dead:
+                    self._metrics.counts["restarts"] += len(lost.dead)
+                    self._steps_a_call, search = 1, search or CrashSearch()
+                    for reader, last_report in lost.dead.items():
+                        search.note_death(reader, last_report)
+                    self._give_up_if_hopeless(search, at, str(lost))
         if delivery:
             self._expected = (delivery.after, part, target)
         return delivery
@@ -150,7 +150,7 @@ class Prefetcher:
         return len(self._arrived) - self._is_within_group
 
     def _work_ahead(self, prefetch: int) -> None:
-        if not self.pool.works_ahead or self.pool.watching:
+        if not self.pool.works_ahead or self.pool.watched:
             return
         wanted = max(self._turns * self._spec.readers.prefetch, -(-prefetch // self._steps_a_call))
         room = min(wanted, self._turns * self.pool.most_ahead) - self._groups_waiting()
@@ -169,7 +169,7 @@ class Prefetcher:
             reply = self._reply(call, requests)
             if len(batches) > 1 and not self.pool.works_ahead and _is_of_one_step(reply.error):
                 self._steps_a_call, self._singly_until = 1, requests.stops[-1]
-                raise CallLost("the steps before an error come first", died=False)
+                raise CallLost("the steps before an error come first")
             for step, batch in enumerate(batches):
                 batch.add(call.reader, reply, step, bool(self.pool.cuts))
         converting, pipeline = None, self._spec.pipeline
@@ -225,15 +225,15 @@ class Prefetcher:
         near = min(max(affordable, self._steps_a_call / 2), 2 * self._steps_a_call)
         self._steps_a_call = int(max(min(near, self._most_steps), 1))
 
-    def _give_up_if_hopeless(self, suspects: list[int | None], at: Position, reason: str) -> None:
-        if suspects[-1] is not None and suspects[-1] == suspects[-2]:
+    def _give_up_if_hopeless(self, search: CrashSearch, at: Position, reason: str) -> None:
+        if search.culprit is not None:
             crash = RaydlError(
                 "it ends its reader's process every time, by a crash or for lack of memory"
             )
-            raise self._spec.order.data.error(suspects[-1], Failure(crash)) from None
-        if len(suspects) == _MOST_DEATHS_A_STEP:
+            raise self._spec.order.data.error(search.culprit, Failure(crash)) from None
+        if search.is_hopeless:
             raise RaydlError(
-                f"Readers died {len(suspects)} times at epoch {at.epoch}, step {at.step}, and no "
+                f"Readers died {MOST_DEATHS} times at epoch {at.epoch}, step {at.step}, and no "
                 f"one sample is to blame. They may lack memory. The last time: {reason}"
             ) from None
 

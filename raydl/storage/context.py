@@ -37,7 +37,7 @@ class ReadContext:
         self.retries = self.fetcher.retries
         self.window_steps = window_steps
         # If set, it is told of each sample before work on it, to find one that ends the process.
-        self.marker: Callable[[int | None], None] | None = None
+        self.marker: Callable[[int | None, int], int] | None = None
         # Each thread's heap keeps what it has freed, so many threads are only for slow storage.
         self._pools = {
             remote: ThreadPoolExecutor(LOADS_AT_ONCE if remote else 1, "raydl-chunk")
@@ -49,12 +49,13 @@ class ReadContext:
         self._steps_read = 0
 
     def marked(self, indices: np.ndarray, work: Callable[[slice], T]) -> T:
-        """`work` on all rows. With a marker, it first tries each row alone."""
+        """`work` on all rows. With a marker, it first tries them in the parts that it allows."""
         if self.marker:
-            for row, index in enumerate(indices.tolist()):
-                self.marker(index)
-                work(slice(row, row + 1))
-            self.marker(None)
+            stop = 0
+            while (start := stop) < len(indices):
+                stop += self.marker(int(indices[start]), len(indices) - start)
+                work(slice(start, stop))
+            self.marker(None, 1)
         return work(slice(None))
 
     def remembered(self, name: Hashable, make: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """Dead actors, stuck code and absent ranks, on a real Ray."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -9,12 +10,16 @@ import time
 import traceback
 
 import numpy as np
+import psutil
 import pytest
 import ray
 
 import raydl
 from raydl import samplers, sources
-from testbed.kills import actor_pids, kill_and_compare
+from raydl.runtime import coordinator
+from raydl.runtime.crash_search import CrashSearch, Marker
+from raydl.runtime.pools import actors
+from testbed.kills import EVENTS, actor_pids, kill_and_compare
 from tests.helpers.streams import numbers, split, stream, write_numbers
 from tests.helpers.support import AUGMENT, eventually, loader, no_actors, rows
 
@@ -39,8 +44,8 @@ def in_order(source, batch_size=4, timeout=300, **options):
 def test_random_kills_change_no_byte(photos, tmp_path):
     lines = sources.Stream(write_numbers(tmp_path, range(20, 36)), shuffle_buffer=64)
     for source, transform in [(photos, AUGMENT), (lines, [])]:
-        stalls, epochs = kill_and_compare(source, transform, kills=3, seed=1)
-        assert len(stalls) == 3 and epochs
+        stalls, epochs = kill_and_compare(source, transform, kills=5, seed=1)
+        assert [stall.kind for stall in stalls] == list(EVENTS) and stalls[2].kills == 2 and epochs
 
 
 def crash_at_six(value):
@@ -60,6 +65,88 @@ def test_a_sample_that_crashes_its_reader_is_found(tmp_path):
     with stream(write_numbers(tmp_path, [12]), 4, loading, preprocess=crash_at_six) as made:
         with pytest.raises(raydl.SampleError, match="Sample 7 .*000.jsonl"):  # Its line.
             list(made)
+
+
+def test_losing_every_reader_at_once_is_one_event():
+    with loader(range(4000), 4, readers=raydl.Readers(per_shard=12)) as made:
+        batches = iter(made)
+        seen = [next(batches).indices.tolist() for _ in range(30)]
+        eventually(lambda: len(actor_pids("ReaderShell")) == 12)
+        for pid in actor_pids("ReaderShell"):
+            os.kill(pid, signal.SIGKILL)
+        seen += [batch.indices.tolist() for batch in batches]
+        assert seen == [indices.tolist() for indices in made.plan()]
+        assert made.metrics()["restarts"] == 12
+
+
+def test_two_readers_of_a_stream_that_die_together_start_no_search(tmp_path, monkeypatch):
+    monkeypatch.setattr(actors, "CrashLogActor", None)  # A search would fail on this.
+    files = write_numbers(tmp_path, [3000, 3000])
+    expected = numbers(stream(files, 4, lanes=2, preprocess=dict))
+    with stream(
+        files, 4, {"readers": raydl.Readers(per_shard=2)}, lanes=2, preprocess=dict
+    ) as made:
+        batches = iter(made)
+        seen = numbers([next(batches)])
+        for pid in actor_pids("ReaderShell"):
+            os.kill(pid, signal.SIGKILL)
+        assert seen + numbers(batches) == expected and made.metrics()["restarts"] == 2
+
+
+@pytest.mark.parametrize("guilty", [0, 63, 64, 65, 1000, 123_456, 999_999])
+@pytest.mark.parametrize("left", [lambda row: 1, lambda row: 10**6 - row], ids=["rows", "blocks"])
+def test_the_search_for_a_crash_takes_few_runs_and_few_reports(guilty, left):
+    search, reports = CrashSearch(), []
+    for _ in range(8):
+        if 0 in search.watched:
+            marker, row = Marker(search.watched[0], reports.append), 0
+            while row <= guilty:
+                row += marker(row + 7, left(row))
+        search.note_death(0, reports[-1] if reports else None)
+        if search.culprit is not None:
+            break
+    assert search.culprit == guilty + 7 and len(reports) < 1000
+
+
+def test_frozen_actors_are_replaced_and_end():
+    with in_order(range(8000)) as made:
+        batches = iter(made)
+        seen = [next(batches)]
+        eventually(lambda: actor_pids("Coordinator"))
+        seen += itertools.islice(batches, 300)
+        frozen = [*actor_pids("Coordinator"), *actor_pids("ReaderShell")]
+        for pid in frozen:
+            os.kill(pid, signal.SIGSTOP)
+        seen += batches  # A wait of a minute would warn, and so fail the test.
+        assert np.concatenate([batch.indices for batch in seen]).tolist() == list(range(8000))
+        assert len(list(made)) == 2000
+        eventually(lambda: not any(map(psutil.pid_exists, frozen)))
+
+
+def test_a_slow_sampler_is_not_taken_for_a_frozen_coordinator(tmp_path, monkeypatch):
+    class Slow:
+        def __iter__(self):
+            if ray.get_runtime_context().get_actor_id():
+                (tmp_path / str(os.getpid())).touch()
+                time.sleep(5)
+            return iter(range(8))
+
+    monkeypatch.setattr(coordinator, "_FROZEN_AFTER_SECONDS", 1)
+    with in_order(range(8), sampler=Slow()) as made:
+        assert len(list(made)) == 2 and len(list(tmp_path.iterdir())) == 1
+
+
+def test_the_coordinator_of_shards_that_are_never_read_ends_with_their_workers(tmp_path):
+    @ray.remote(num_cpus=0, max_calls=1)
+    def never_read(shards):
+        return len(shards)
+
+    # Like Ray Train's manager, this process makes the shards and outlives the job.
+    with stream(write_numbers(tmp_path, [9, 9]), lanes=2) as made:
+        shards = split(made, 2)
+        eventually(lambda: actor_pids("Coordinator"))
+        assert ray.get(never_read.remote(shards)) == 2
+        eventually(no_actors)
 
 
 class Peculiar(Exception):

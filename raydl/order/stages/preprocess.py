@@ -129,7 +129,7 @@ class Preprocess:
             result: object = row
             if function:
                 if mark:
-                    mark(row_id)
+                    mark(row_id, 1)
                 result = attempt(function, row)
             if type(result) is dict:
                 kept.append(result)
@@ -154,7 +154,7 @@ class Preprocess:
 
     def _mark(self, row_id: int | None) -> None:
         if self._context.marker:
-            self._context.marker(row_id)
+            self._context.marker(row_id, 1)
 
 
 def _whole(function: batched, rows: pa.Table | list[Any]) -> pa.Table | list[Row]:

@@ -1,8 +1,10 @@
 """A shard's reader actors: started, awaited, and replaced when they die."""
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -14,14 +16,18 @@ from raydl.order.base import Request
 from raydl.readers import is_spread, reader_count, reserved, thread_count
 from raydl.runtime import cluster
 from raydl.runtime.cluster import Actor
+from raydl.runtime.crash_search import Report
 from raydl.runtime.pools.base import Call, CallLost, Pool
-from raydl.runtime.pools.reader_actor import CrashMarkerActor, ReaderActor
+from raydl.runtime.pools.reader_actor import CrashLogActor, ReaderActor, Watch
 from raydl.runtime.reader import Reply
 from raydl.runtime.session import Session, ray_session
 from raydl.runtime.spec import ShardSpec
 from raydl.runtime.transport import replies
 from raydl.runtime.transport.channel import Channel, Lease
 from raydl.runtime.transport.shared_memory import SharedMemoryChannel
+
+_DEATHS = (RayActorError, ObjectLostError, OutOfMemoryError)
+_SECONDS_TO_FAIL = 0.2  # It passes while the first new reader starts.
 
 
 @dataclass
@@ -62,20 +68,21 @@ class ActorPool(Pool):
         self._pipeline = ray.put(spec.pipeline)
         self._workers: dict[int, Worker] = {}
         self._is_direct = not is_spread(readers)  # Whether arrays bypass the object store.
-        self._marker: Actor | None = None
+        self._log: Actor | None = None
         self._end_all = weakref.finalize(self, _end, self._workers, ray_session())
         self._end_all.atexit = False
         for reader in range(self.count):
             self._start(reader)
 
     def send(self, reader: int, request: Request) -> ActorCall:
-        if not self.watching:
-            self._marker = None
-        elif self._marker is None:
-            self._marker = CrashMarkerActor.options(**cluster.on_this_node()).remote()
-        worker = self._workers[reader]
+        worker, watch = self._workers[reader], None
+        if reader in self.watched:
+            self._log = self._log or CrashLogActor.options(**cluster.on_this_node()).remote()
+            watch = Watch(self._log, reader, self.watched[reader])
+        elif not self.watched:
+            self._log = None
         lease = worker.channel.lease()
-        ref = worker.actor.read.remote(request, lease, self._marker and (self._marker, reader))
+        ref = worker.actor.read.remote(request, lease, watch)
         return ActorCall(reader, request, ref, worker.channel, lease)
 
     def has_reply(self, call: ActorCall) -> bool:
@@ -98,7 +105,7 @@ class ActorPool(Pool):
             self._fall_back(
                 f"Batches go through the object store: shared memory is out of reach ({error})."
             )
-            raise CallLost(str(error), died=False) from None
+            raise CallLost(str(error)) from None
         self.fallback = self.fallback or call.channel.fallback
         return reply
 
@@ -108,7 +115,7 @@ class ActorPool(Pool):
 
     def close(self) -> None:
         self._end_all()
-        self._marker = None
+        self._log = None
 
     def _options(self) -> dict[str, Any]:
         return cluster.reader_options(self._settings)
@@ -132,20 +139,57 @@ class ActorPool(Pool):
             worker.channel = Channel()
 
     def _await(self, reader: int, ref: ray.ObjectRef, awaited: Callable[[], str]) -> Any:
-        return cluster.get(ref, self._settings.timeout, lambda: self._explain(reader, awaited()))
+        return cluster.get(
+            ref,
+            self._settings.timeout,
+            lambda: self._explain(reader, awaited()),
+            meanwhile=lambda: self._kill_if_stopped(reader),
+        )
 
     def _await_or_replace(self, reader: int, ref: ray.ObjectRef, awaited: Callable[[], str]) -> Any:
         try:
             return self._await(reader, ref, awaited)
-        except (RayActorError, ObjectLostError, OutOfMemoryError) as error:
+        except _DEATHS as error:
             self._start(reader)
             if getattr(error, "actor_init_failed", False):
                 raise RaydlError(f"A reader could not start. {error}") from None
-            suspect = ray.get(self._marker.take.remote(reader)) if self._marker else None
-            raise CallLost(str(error), suspect=suspect) from None
+            others = self._find_dead([n for n in self._workers if n != reader])
+            for other in others:  # Now, so that they all start side by side.
+                self._start(other)
+            dead = {n: self._last_report(n) for n in (reader, *others)}
+            raise CallLost(str(error), dead) from None
         except StalledError:
             self._start(reader)  # So that another pass does not queue behind the stuck one.
             raise
+
+    def _find_dead(self, readers: list[int]) -> list[int]:
+        """A call to a dead actor fails at once, while a busy one leaves it unanswered."""
+        asked = {self._workers[reader].actor.address.remote(): reader for reader in readers}
+        dead = []
+        for ref in ray.wait(list(asked), num_returns=len(asked), timeout=_SECONDS_TO_FAIL)[0]:
+            try:
+                cluster.get(ref, self._settings.timeout, str)
+            except _DEATHS:
+                dead.append(asked[ref])
+        return dead
+
+    def _last_report(self, reader: int) -> Report | None:
+        if self._log is None:
+            return None
+        try:
+            taken = self._log.take.remote(reader)
+            return cluster.get(taken, self._settings.timeout, lambda: "the search for a crash.")
+        except _DEATHS:
+            self._log = None
+            return None
+
+    def _kill_if_stopped(self, reader: int) -> None:
+        """Only beside its consumer can a frozen reader be told from a busy one."""
+        worker = self._workers[reader]
+        if worker.pid and not is_spread(self._settings):
+            with contextlib.suppress(OSError):
+                if "State:\tT" in Path(f"/proc/{worker.pid}/status").read_text(errors="replace"):
+                    ray.kill(worker.actor)
 
     def _explain(self, reader: int, awaited: str) -> str:
         try:

@@ -12,6 +12,7 @@ import numpy as np
 from raydl.core import tree
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.order.base import Request
+from raydl.runtime.crash_search import Report
 from raydl.runtime.reader import Reader, Reply
 from raydl.runtime.spec import ReaderConfig, ShardSpec
 
@@ -23,12 +24,11 @@ class Call:
 
 
 class CallLost(Exception):
-    """A call must be made again. If its reader has died, a new one has been started."""
+    """A call must be made again. The `dead` readers have been replaced already."""
 
-    def __init__(self, reason: str, died: bool = True, suspect: int | None = None) -> None:
+    def __init__(self, reason: str, dead: dict[int, Report | None] | None = None) -> None:
         super().__init__(reason)
-        self.died = died
-        self.suspect = suspect  # The sample that it was at, if it was being watched.
+        self.dead = dead or {}  # With the last report of each that was being watched.
 
 
 class Pool(ABC):
@@ -36,12 +36,12 @@ class Pool(ABC):
     count = 1
     works_ahead = False
     most_ahead = sys.maxsize  # Calls to one reader that may be under way.
-    watching = False  # Whether readers mark each sample first. It is slow.
     transport: str | None = None  # The name of the channel's back end.
     fallback: str | None = None  # Why a slower way is taken than the one that was meant.
 
     def __init__(self) -> None:
         self.cuts: list[int] = []  # Between the readers' rows, where they divide each step.
+        self.watched: dict[int, int] = {}  # As in `CrashSearch`.
 
     @abstractmethod
     def send(self, reader: int, request: Request) -> Call: ...

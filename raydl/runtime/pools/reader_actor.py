@@ -6,17 +6,18 @@ import gc
 import importlib
 import os
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import ray
-from ray.actor import ActorHandle
+from ray.exceptions import RayActorError
 
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.errors import PathError, describe
 from raydl.imaging import native
 from raydl.order.base import Request
+from raydl.runtime.crash_search import Marker, Report
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.reader import Reader, Reply
 from raydl.runtime.spec import ReaderConfig
@@ -25,6 +26,16 @@ from raydl.runtime.transport.channel import Handle, Lease, Sender
 from raydl.runtime.transport.shared_memory import SharedMemorySender
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Watch(NamedTuple):
+    log: Any  # A `CrashLogActor`.
+    reader: int
+    start: int
+
+    def report(self, report: Report) -> None:
+        with contextlib.suppress(RayActorError):  # The next round of the search has a new log.
+            ray.get(self.log.put.remote(self.reader, report))
 
 
 class ReaderShell:
@@ -40,16 +51,10 @@ class ReaderShell:
     def address(self) -> tuple[str, int]:
         return ray.util.get_node_ip_address(), os.getpid()
 
-    def read(
-        self, request: Request, lease: Lease, marker: tuple[ActorHandle, int] | None
-    ) -> replies.Sent:
-        def mark(index: int | None) -> None:
-            assert marker
-            ray.get(marker[0].put.remote(marker[1], index))
-
+    def read(self, request: Request, lease: Lease, watch: Watch | None) -> replies.Sent:
         try:
             self._sender.begin(lease)
-            self._reader.context.marker = mark if marker else None
+            self._reader.context.marker = Marker(watch.start, watch.report) if watch else None
             try:
                 return replies.send(self._reader.read(request), self._sender, lease)
             finally:
@@ -91,21 +96,21 @@ class ReaderShell:
         return CudaSender(self._config.gpu.memory())
 
 
-class CrashMarker:
-    """Outlives a crashing reader, and so can tell which sample it was at."""
+class CrashLog:
+    """Outlives a crashing reader, and keeps its last report."""
 
     def __init__(self) -> None:
-        self._marks: dict[int, int | None] = {}
+        self._reports: dict[int, Report] = {}
 
-    def put(self, reader: int, index: int | None) -> None:
-        self._marks[reader] = index
+    def put(self, reader: int, report: Report) -> None:
+        self._reports[reader] = report
 
-    def take(self, reader: int) -> int | None:
-        return self._marks.pop(reader, None)
+    def take(self, reader: int) -> Report | None:
+        return self._reports.pop(reader, None)
 
 
 ReaderActor: Any = ray.remote(ReaderShell)
-CrashMarkerActor: Any = ray.remote(CrashMarker)
+CrashLogActor: Any = ray.remote(CrashLog)
 
 
 def _load_kernels() -> None:
