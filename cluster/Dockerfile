@@ -7,11 +7,14 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ make openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
-WORKDIR /app
+# The sources stay out of /app, where they would hide the installed raydl and its kernels.
+WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY csrc csrc
 COPY raydl raydl
 RUN pip install --no-cache-dir . "ray[default]==2.61.0" boto3
+
+WORKDIR /app
 COPY cluster/loopback.py cluster/
 COPY examples examples
 
@@ -19,4 +22,8 @@ RUN useradd --create-home --uid 1000 ray
 USER 1000
 ENV PYTHONPATH=/app \
     RAY_AUTH_MODE=token \
+    RAY_USAGE_STATS_ENABLED=0 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# If the kernels do not compile, pip installs raydl without them. That must fail the build.
+RUN python -c "import raydl._native"

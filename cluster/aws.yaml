@@ -17,12 +17,17 @@ provider:
 
 auth:
   ssh_user: ubuntu
+  # Of YOUR_KEY_PAIR. Without it, Ray makes a key pair of its own and ignores KeyName.
+  ssh_private_key: YOUR_PRIVATE_KEY_FILE
 
 docker:
   image: YOUR_REGISTRY/raydl
   container_name: ray
   run_options:
     - --ulimit nofile=65536:65536
+    # Ray picks NVIDIA's runtime on nodes with a GPU, but that shows no GPU without this.
+    - --env NVIDIA_VISIBLE_DEVICES=all
+    - --env RAY_USAGE_STATS_ENABLED=0
     - --env RAY_AUTH_MODE=token
     - --env RAY_AUTH_TOKEN_PATH=/tmp/ray-token/auth_token
 
@@ -62,7 +67,10 @@ setup_commands: []
 head_setup_commands: []
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
+  # `ray up` exports the launching machine's choice of usage statistics. The flag overrides it.
+  - >-
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

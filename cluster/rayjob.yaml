@@ -23,6 +23,8 @@ spec:
           containers:
             - name: head
               image: &image YOUR_REGISTRY/raydl
+              env: &env
+                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
               resources:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
@@ -36,6 +38,7 @@ spec:
             containers:
               - name: trainer
                 image: *image
+                env: *env
                 resources:
                   limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
       # The autoscaler adds these as readers ask for them.
@@ -50,5 +53,6 @@ spec:
             containers:
               - name: readers
                 image: *image
+                env: *env
                 resources:
                   limits: {cpu: "8", memory: 16Gi}

@@ -17,7 +17,7 @@ storage=${2:?give a folder for checkpoints that every node can write to}
 
 export PATH="$PWD/.venv/bin:$PATH" PYTHONPATH="$PWD"
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
-export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
 port=$((20000 + SLURM_JOB_ID % 10000))
 address="$(hostname):$port"
 
@@ -30,9 +30,11 @@ for _ in $(seq 60); do
 done
 ray health-check --address="$address"
 
-srun --het-group=0 ray start --block --address="$address" --num-cpus=8 --num-gpus=1 &
-srun --het-group=1 ray start --block --address="$address" --num-cpus=16 --num-gpus=0 \
-  --resources='{"reader": 16}' &
+# In some versions, from 22.05 on, srun does not inherit --cpus-per-task and takes one core.
+srun --het-group=0 --cpus-per-task=8 \
+  ray start --block --address="$address" --num-cpus=8 --num-gpus=1 &
+srun --het-group=1 --cpus-per-task=16 \
+  ray start --block --address="$address" --num-cpus=16 --num-gpus=0 --resources='{"reader": 16}' &
 
 RAY_ADDRESS=$address python -m examples.multi_node \
   --data "$data" --storage "$storage" --gpu --workers 2 --readers 16
