@@ -20,10 +20,11 @@ COPY examples examples
 
 RUN useradd --create-home --uid 1000 ray
 USER 1000
+# A GPU's hardware JPEG engine needs the driver's video libraries.
 ENV PYTHONPATH=/app \
     RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 
 # If the kernels do not compile, pip installs raydl without them. That must fail the build.
 RUN python -c "import raydl._native"

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from raydl.batching.deferring import Packed, unpack
 from raydl.core import columns, schema
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns
+from raydl.imaging.backends.kernels import run_all
 from raydl.imaging.levels import apply_levels
-from raydl.imaging.ops import Levels
+from raydl.imaging.ops import Levels, Op
 from raydl.imaging.picture import on_host
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class ImageBatch:
     pixels: np.ndarray | torch.Tensor
     levels: Levels | None
     channel_axis: int  # Within one image.
+    deferred: tuple[Packed, ...] = ()  # After the levels: for each image, or for none.
 
     @property
     def nbytes(self) -> int:
@@ -43,7 +46,11 @@ class ImageBatch:
         pixels: list[Any] = [part.pixels for part in parts]
         if any(isinstance(each, np.ndarray) for each in pixels):
             hosted = [Columns(on_host(each), len(each)) for each in pixels]
-            return replace(parts[0], pixels=columns.join(hosted, pool).fields)
+            joined = replace(parts[0], pixels=columns.join(hosted, pool).fields)
+            if not any(part.deferred for part in parts):
+                return joined
+            rows = (part.deferred or [()] * len(part.pixels) for part in parts)
+            return replace(joined, deferred=tuple(own for part in rows for own in part))
         import torch
 
         from raydl.core.cuda import on_loading_stream
@@ -56,12 +63,13 @@ class ImageBatch:
         if self.levels is None:
             return self
         if isinstance(self.pixels, np.ndarray):
-            return replace(self, pixels=self.finish_on_host(BufferPool(0)), levels=None)
+            return replace(
+                self, pixels=self.finish_on_host(BufferPool(0)), levels=None, deferred=()
+            )
         from raydl.core.cuda import on_loading_stream
-        from raydl.imaging.backends.torch_passes import with_levels
 
         with on_loading_stream(self.pixels.device):
-            pixels = with_levels(self.pixels, self.levels, self.channel_axis - 3)
+            pixels = self.finish_on_device(self.pixels)
         return replace(self, pixels=pixels, levels=None)
 
     def finish_on_host(self, pool: BufferPool) -> np.ndarray:
@@ -71,6 +79,29 @@ class ImageBatch:
         scaled = pool.empty(pixels.shape, np.float32)
         images, out = (np.moveaxis(each, self.channel_axis + 1, 3) for each in (pixels, scaled))
         apply_levels(images, self.levels, out)
+        for row, deferred in enumerate(self.deferred):
+            if deferred:
+                out[row] = run_all(out[row], unpack(deferred, images, row, run_all))
+        return scaled
+
+    def finish_on_device(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Given its pixels there."""
+        from raydl.core.cuda import to_device
+        from raydl.imaging.backends import torch_passes
+
+        def run(image: Any, operations: list[Op]) -> torch.Tensor:
+            image = to_device(image, pixels.device) if isinstance(image, np.ndarray) else image
+            return torch_passes.run([image.permute(2, 0, 1)], [operations])[0].permute(1, 2, 0)
+
+        if self.levels is None:
+            return pixels
+        scaled = torch_passes.with_levels(pixels, self.levels, self.channel_axis - 3)
+        images = pixels.movedim(self.channel_axis + 1, 3)
+        out = scaled.movedim(self.channel_axis + 1, 1)
+        rows = [row for row, deferred in enumerate(self.deferred) if deferred]
+        passes = [unpack(self.deferred[row], images, row, run) for row in rows]
+        for row, image in zip(rows, torch_passes.run([out[n] for n in rows], passes), strict=True):
+            out[row] = image
         return scaled
 
     def __iter__(self) -> Iterator[np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from raydl.batching.deferring import pack
 from raydl.batching.results import ImageBatch
 from raydl.core import exact, schema
 from raydl.core.buffers import BufferPool
@@ -117,7 +118,10 @@ def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndar
     for row, image in enumerate(images):
         if not (is_begun and image.slot):
             _copy_image(image.array.transpose(axes), stacked[row])
-    return stacked if levels is None else ImageBatch(stacked, levels, axes.index(2))
+    if levels is None:
+        return stacked
+    packed = tuple(pack(image.deferred, images, row) for row, image in enumerate(images))
+    return ImageBatch(stacked, levels, axes.index(2), packed if any(packed) else ())
 
 
 def _stack_on_device(

@@ -153,10 +153,7 @@ class _Tensors:
         """They leave the host as uint8, a quarter of their final size."""
         if not self.leave_the_host:
             return images.finish_on_host(self.pool)
-        from raydl.imaging.backends.torch_passes import with_levels
-
-        pixels, levels = self._placed(images.pixels), images.levels
-        return with_levels(pixels, levels, images.channel_axis - 3) if levels else pixels
+        return images.finish_on_device(self._placed(images.pixels))
 
     def _moved(self, value: object) -> object:
         """A user's own kind of batch. One that can stay is not even rebuilt."""

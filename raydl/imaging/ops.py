@@ -226,6 +226,7 @@ class Mix(Op):
     other: np.ndarray
     levels: Levels | None
     window: Crop | None = None
+    deferred: tuple[Op, ...] = ()  # What the other undergoes after its levels.
 
 
 @dataclass(slots=True)

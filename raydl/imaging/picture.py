@@ -12,8 +12,8 @@ from raydl.core import schema, tree
 from raydl.core.failure import Failure
 from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import ops
+from raydl.imaging.backends import kernels
 from raydl.imaging.encoded import MAX_PIXELS, Encoded, pillow_pixels, shrunk
-from raydl.imaging.levels import with_levels
 from raydl.imaging.stacks import Slot
 
 if TYPE_CHECKING:
@@ -71,15 +71,15 @@ class Picture:
 
     def rendered_as(self, pixels: Pixels) -> Picture:
         """The same picture, with nothing left to do but its last change of levels."""
-        recorded = (pixels.levels,) if pixels.levels else ()
+        recorded = (pixels.levels, *pixels.deferred) if pixels.levels else ()
         origin: Any = pixels.tensor if isinstance(pixels, DevicePixels) else pixels.array
         return Picture(origin, self.origin_mode, self.size, self.kind, recorded, self.leader)
 
-    def as_rendered(self) -> tuple[np.ndarray, ops.Levels | None]:
-        """What `rendered_as` was given."""
-        levels = self.recorded[0] if self.recorded else None
+    def as_partner(self, share: float, window: ops.Crop | None = None) -> ops.Mix:
+        """Mixes in a picture that `rendered_as` has made."""
+        levels, *deferred = self.recorded or (None,)
         assert not isinstance(self.origin, Encoded) and isinstance(levels, ops.Levels | None)
-        return self.origin, levels
+        return ops.Mix(share, self.origin, levels, window, tuple(filter(None, deferred)))
 
     def into(self, slot: Slot | None) -> Picture:
         slot = None if self.origin_mode in (MASK, MASKS) else slot  # Masks stack as arrays do.
@@ -96,6 +96,7 @@ class Pixels:
     levels: ops.Levels | None = None
     mode: str = ""
     slot: Slot | None = None  # If it lies in its batch already.
+    deferred: tuple[ops.Op, ...] = ()  # Erasing and mixing that must wait for the levels.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,7 +119,7 @@ class Pixels:
     def chw(self) -> np.ndarray:
         """The finished image, in memory of its own."""
         if self.levels:
-            return with_levels(self.array, self.levels).transpose(2, 0, 1)
+            return kernels.run_all(self.array, [self.levels, *self.deferred]).transpose(2, 0, 1)
         planes = self.array.transpose(2, 0, 1)
         return planes[0].copy() if self.mode == MASK else planes.copy()
 
@@ -130,6 +131,7 @@ class DevicePixels(Pixels):
 
     def __init__(self, tensor: torch.Tensor, levels: ops.Levels | None) -> None:
         self.tensor, self.levels, self.mode, self.slot = tensor, levels, "", None
+        self.deferred = ()
 
     @property
     def array(self) -> np.ndarray:  # type: ignore[override]

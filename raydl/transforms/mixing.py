@@ -121,7 +121,7 @@ class MixUp(_PairMixing):
     """
 
     def _op(self, partner: Picture, share: float, draws: Draws) -> tuple[ops.Op, float]:
-        return ops.Mix(share, *partner.as_rendered()), share
+        return partner.as_partner(share), share
 
 
 class CutMix(_PairMixing):
@@ -141,4 +141,4 @@ class CutMix(_PairMixing):
         rows, columns = spans
         window = ops.Crop(rows.start, columns.start, *map(len, spans))
         left = 1 - len(rows) * len(columns) / math.prod(partner.size)
-        return ops.Mix(left, *partner.as_rendered(), window), left
+        return partner.as_partner(left, window), left

@@ -3,6 +3,7 @@
 torch takes seconds to import, so only the kernels that need it do so.
 """
 
+from collections.abc import Iterable
 from functools import singledispatch
 from typing import Any
 
@@ -20,6 +21,12 @@ _NUMPY = colour_math.Arithmetic(np.minimum, np.maximum, np.floor)
 @singledispatch
 def run(op: ops.Op, pixels: np.ndarray) -> np.ndarray:
     raise NotImplementedError(type(op).__name__)
+
+
+def run_all(pixels: np.ndarray, operations: Iterable[ops.Op]) -> np.ndarray:
+    for op in operations:
+        pixels = run(op, pixels)
+    return pixels
 
 
 def finish_frame(frame: Frame, window: np.ndarray) -> np.ndarray:
@@ -220,6 +227,8 @@ def _cover(op: ops.Cover, pixels: np.ndarray) -> np.ndarray:
 
 @run.register
 def _mix(op: ops.Mix, pixels: np.ndarray) -> np.ndarray:
+    if op.deferred and op.levels:
+        op = ops.Mix(op.share, run_all(op.other, [op.levels, *op.deferred]), None, op.window)
     if op.window:
         patch = op.window.cut(op.other)
         return _cover(
