@@ -44,6 +44,7 @@ PARTS: dict[str, Callable[[Settings], list[Comparison] | None]] = {
     "kernels": kernels.races,
     "formats": formats.from_disk,
     "s3": formats.from_s3,
+    "disk-cache": formats.from_the_disk_cache,
     "structured": structured.races,
     "recipes": recipes.races,
     "table": latency.small_batches,

@@ -1,6 +1,8 @@
-"""The same images from every format, from disk and from S3 with and without delay."""
+"""The same images from every format, from disk, from S3, and from the disk cache."""
 
+import collections
 import contextlib
+import time
 from functools import partial
 from pathlib import Path
 
@@ -41,8 +43,11 @@ def rate(loader: raydl.Loader, field: str, seconds: float) -> float:
     return steady_rate(batches, touch, SKIPPED, BURST, seconds)
 
 
-def make_loader(source: sources.Source, field: str) -> raydl.Loader:
-    return raydl.Loader(source, global_batch_size=BATCH_SIZE, transform=augmentation(field=field))
+def make_loader(
+    source: sources.Source, field: str, readers: raydl.Readers | None = None
+) -> raydl.Loader:
+    steps = augmentation(field=field)
+    return raydl.Loader(source, global_batch_size=BATCH_SIZE, transform=steps, readers=readers)
 
 
 def from_disk(settings: Settings) -> list[Comparison]:
@@ -73,5 +78,32 @@ def from_s3(settings: Settings) -> list[Comparison]:
                 contenders = {k: partial(delayed, v, loader, field) for k, v in delays.items()}
                 rounds = settings.few_rounds
                 return compare(title, contenders, "no delay", rounds, "images a second")
+
+        return list(map(race, KINDS))
+
+
+def from_the_disk_cache(settings: Settings) -> list[Comparison]:
+    """Later epochs over S3 with a delay, against the same files on the local disk."""
+    write_formats(settings.photos, root := settings.scratch / "bucket")
+    readers = raydl.Readers(disk_cache="2GB", disk_cache_dir=settings.scratch / ".cache")
+    time.sleep(3)  # A file that has only just been written is not cached.
+    with s3.serve(settings.scratch) as port, contextlib.closing(s3.Proxy(port)) as proxy:
+        proxy.delay = 0.03
+
+        def race(name: str) -> Comparison:
+            folder, build, field = KINDS[name]
+            remote = make_loader(build(proxy.uri(f"bucket/{folder}")), field, readers)
+            with remote, make_loader(build(root / folder), field) as local:
+                size = sum(path.stat().st_size for path in (root / folder).rglob("*.*"))
+                for epoch in (1, 2):
+                    proxy.bytes_sent = 0
+                    collections.deque(remote, 0)
+                    print(
+                        f"{name}: epoch {epoch} fetched {proxy.bytes_sent / size:.2%} of the data"
+                    )
+                loaders = {"local disk": local, "raydl, disk_cache": remote}
+                seconds = 2 * settings.seconds
+                contenders = {k: partial(rate, v, field, seconds) for k, v in loaders.items()}
+                return compare(name, contenders, "local disk", settings.rounds, "images a second")
 
         return list(map(race, KINDS))

@@ -1,3 +1,4 @@
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -5,6 +6,7 @@ from raydl.core import arguments
 from raydl.errors import ArgumentError, ArgumentTypeError
 
 _SMALLEST_CACHE = 100_000
+_SMALLEST_DISK_CACHE = 1_000_000
 _MOST_DEFAULT_READERS = 8
 _MOST_DEFAULT_GPU_READERS = 2  # Each has a CUDA context, which takes memory from the model.
 
@@ -24,6 +26,9 @@ class Readers:
         resources: What each "spread" reader reserves, such as `{"CPU": 4}`. One CPU by default.
         prefetch: Calls that each reader works ahead. A call is one batch, or several cheap ones.
         cache: Shared memory on each node for the source's decoded images, such as "8GB".
+        disk_cache: Disk on each node for the bytes of remote files, such as "200GB". Later epochs
+            and later jobs read them from there.
+        disk_cache_dir: The folder for that, on a disk of the node's own. By default `/var/tmp`.
         timeout: Seconds without a batch until an error says what was awaited.
 
     Example:
@@ -38,6 +43,8 @@ class Readers:
     resources: Mapping[str, float] | None = None
     prefetch: int = 2
     cache: str | int | None = None
+    disk_cache: str | int | None = None
+    disk_cache_dir: str | os.PathLike[str] | None = None
     timeout: float = 300
 
     def __post_init__(self) -> None:
@@ -50,10 +57,24 @@ class Readers:
             raise ArgumentError("timeout must be above 0 seconds.")
         if cache_bytes(self) and self.device == "gpu":
             raise ArgumentError('The cache is for CPU readers. Leave out cache, or device="gpu".')
+        disk_cache_bytes(self)
+        if self.disk_cache_dir is not None:
+            self._fix_disk_cache_dir()
         if self.resources is not None:
             self._check_resources()
         if self.device == "gpu" and is_spread(self) and not reserved(self).get("GPU"):
             raise ArgumentError('Spread GPU readers need a share, like resources={"GPU": 0.5}.')
+
+    def _fix_disk_cache_dir(self) -> None:
+        """So that it means the same in every reader."""
+        folder = self.disk_cache_dir
+        if not isinstance(folder, str | os.PathLike):
+            raise ArgumentTypeError(f"disk_cache_dir must be a path, not {folder!r}.")
+        if not folder or "://" in str(folder):
+            raise ArgumentError(f"disk_cache_dir must be a folder on each node, not {folder!r}.")
+        if self.disk_cache is None:
+            raise ArgumentError('disk_cache_dir needs a size as well, like disk_cache="200GB".')
+        object.__setattr__(self, "disk_cache_dir", os.path.abspath(os.path.expanduser(folder)))
 
     def _check_resources(self) -> None:
         if not isinstance(self.resources, Mapping):
@@ -67,6 +88,11 @@ class Readers:
 def cache_bytes(readers: Readers) -> int:
     size = readers.cache
     return 0 if size is None else arguments.byte_size("cache", size, _SMALLEST_CACHE)
+
+
+def disk_cache_bytes(readers: Readers) -> int:
+    size = readers.disk_cache
+    return 0 if size is None else arguments.byte_size("disk_cache", size, _SMALLEST_DISK_CACHE)
 
 
 def is_spread(readers: Readers) -> bool:

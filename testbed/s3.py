@@ -1,4 +1,4 @@
-"""A real S3 server on 127.0.0.1, behind a proxy that can delay and cut connections."""
+"""A real S3 server on 127.0.0.1, behind a proxy that can delay, cut and refuse requests."""
 
 import contextlib
 import os
@@ -7,13 +7,18 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
 
 ACCESS_KEY, SECRET_KEY = "testaccesskey", "testsecretkey"
 _METHODS = (b"GET ", b"HEAD ")
+EXPIRED = (400, "ExpiredToken", "The provided token has expired.")
+SLOW_DOWN = (503, "SlowDown", "Please reduce your request rate.")
+Refusal = tuple[int, str, str]
 
 
 def find_rclone() -> str | None:
@@ -28,7 +33,9 @@ class Proxy:
         self.delay = 0.0  # Seconds added to each request.
         self.down = False
         self.cuts_left = 0  # Responses to break off after their first bytes.
-        self.requests = 0
+        self.refuse: Callable[[bytes], Refusal | None] = lambda request: None
+        self.requests = self.bytes_sent = 0
+        self._counting = threading.Lock()
         self._upstream = upstream
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         self.port = self._listener.getsockname()[1]
@@ -43,6 +50,19 @@ class Proxy:
             retry_strategy=AwsStandardS3RetryStrategy(attempts),
             **keys,
         )
+
+    def s3fs(self, **options: Any) -> Any:
+        """It makes one attempt at each request."""
+        import s3fs
+
+        filesystem = s3fs.S3FileSystem(
+            endpoint_url=f"http://127.0.0.1:{self.port}",
+            client_kwargs={"region_name": "us-east-1"},
+            config_kwargs={"retries": {"total_max_attempts": 1}},
+            **{"key": ACCESS_KEY, "secret": SECRET_KEY, **options},
+        )
+        filesystem.retries = 1
+        return filesystem
 
     def uri(self, path: str) -> str:
         query = f"endpoint_override=127.0.0.1:{self.port}&scheme=http&region=us-east-1"
@@ -67,13 +87,24 @@ class Proxy:
                 if asking and data.startswith(_METHODS):
                     self.requests += 1
                     time.sleep(self.delay)
+                    if refusal := self.refuse(data):
+                        source.sendall(_error(*refusal, has_body=data.startswith(b"GET ")))
+                        continue
                 elif not asking and self.cuts_left > 0 and len(data) > 1000:
                     self.cuts_left -= 1
                     sink.sendall(data[:900])
                     break
+                with self._counting:
+                    self.bytes_sent += 0 if asking else len(data)
                 sink.sendall(data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
+
+
+def _error(status: int, code: str, message: str, has_body: bool) -> bytes:
+    body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>" * has_body
+    head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Length: {len(body)}\r\n"
+    return f"{head}Content-Type: application/xml\r\n\r\n{body}".encode()
 
 
 @contextlib.contextmanager

@@ -170,6 +170,7 @@ class ParquetData(ChunkedData):
     is_stored = True
 
     def __init__(self, files: Listing, options: Options) -> None:
+        files.require_ranges()
         self._format = format = ParquetFormat(files, options, is_indexed=True)
         self.files, self._is_remote = format.files, files.store.is_remote
         self.class_label = format.class_label

@@ -47,13 +47,14 @@ class Footer(NamedTuple):
 
 
 class ParquetFile:
-    """With `unpack`, a file that was compressed as a whole is held in memory."""
+    """With `unpack`, a file is held in memory if it is compressed as a whole, or has no ranges."""
 
     def __init__(self, file: File, fetcher: Fetcher, options: Options, unpack: bool) -> None:
         self._file, self._fetcher, self._options = file, fetcher, options
         self._whole: bytes | None = None
         with _as_data_error(file, "its footer"):
-            if unpack and codec_of(RangeFile(file, fetcher), file):
+            has_ranges = file.store.has_ranges(file.path)
+            if unpack and (not has_ranges or codec_of(RangeFile(file, fetcher), file)):
                 self._whole = open_plain(file, fetcher).read(options.max_record_bytes + 1)
                 options.check_size(file, "offset 0", len(self._whole))
                 self._metadata = pq.read_metadata(pa.BufferReader(self._whole))

@@ -101,6 +101,7 @@ class TarData(ArchiveData):
     is_text = True  # Its JSON members are.
 
     def __init__(self, name: str, files: Listing, max_record_bytes: int) -> None:
+        files.require_ranges()
         found = indexes(files, "tar", _scan, _is_complete)
         super().__init__(name, files, [len(index["counts"]) for index in found], max_record_bytes)
 

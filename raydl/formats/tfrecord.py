@@ -65,6 +65,7 @@ class TFRecordFormat(Format):
 
 class TFRecordData(ArchiveData):
     def __init__(self, name: str, format: TFRecordFormat) -> None:
+        format.files.require_ranges()
         found = indexes(format.files, "tfrecord", _scan)
         counts = [len(index["offsets"]) for index in found]
         super().__init__(name, format.files, counts, format.options.max_record_bytes)

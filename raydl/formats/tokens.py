@@ -38,6 +38,7 @@ class _Layout(NamedTuple):
 class TokensData(IndexedData):
     def __init__(self, files: Listing, length: int, dtype: np.dtype | None) -> None:
         self.files, self._length = files, length
+        files.require_ranges()
         with contextlib.closing(Fetcher()) as fetcher:
             listed = [files[number] for number in range(len(files))]
             self._layouts = in_parallel(partial(_layout, fetcher, dtype), listed)

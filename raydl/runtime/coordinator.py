@@ -65,7 +65,7 @@ class Coordinator:
         ray.kill(own)
 
 
-_CoordinatorActor: Any = ray.remote(concurrency_groups={"ping": 1})(Coordinator)
+_CoordinatorActor = ray.remote(concurrency_groups={"ping": 1})(Coordinator)  # type: ignore[call-overload]
 
 
 class _Frozen(Exception):

@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from raydl.batching.deferring import deferring
 from raydl.core.bad_samples import BadSample, ErrorBudget
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns, Row
@@ -26,7 +27,7 @@ from raydl.imaging.stacks import Stacks
 from raydl.order.base import Request
 from raydl.order.progress import Progress
 from raydl.order.step_rows import StepRows
-from raydl.readers import cache_bytes
+from raydl.readers import cache_bytes, is_spread
 from raydl.runtime.cached_data import CachedData
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.session import ray_session
@@ -64,13 +65,17 @@ class Reader:
     def __init__(self, pipeline: Pipeline, config: ReaderConfig, buffers: BufferPool) -> None:
         order, gpu = pipeline.order, config.gpu
         _require_local_paths(order.data)
-        self.context = ReadContext(order.window_steps, RetryPolicy.within(config.readers.timeout))
+        self.context = ReadContext(
+            order.window_steps, RetryPolicy.within(config.readers.timeout), config.readers
+        )
         image_cache = _open_cache(order.data, cache_bytes(config.readers))
         self.renderer = Renderer(
             partial(gpu.backend, config.threads) if gpu else partial(cpu_backend, config.use_dali),
             1 if gpu else config.threads,  # There, DALI has the threads.
             image_cache,
         )
+        is_over_network = is_spread(config.readers) and not gpu
+        self._render = deferring(self.renderer) if is_over_network else self.renderer
         self._pipeline, self._data = pipeline, order.data
         self._phase, self._buffers = config.phase, buffers
         self._errors = ErrorBudget(pipeline.max_error_rate)
@@ -149,7 +154,7 @@ class Reader:
             pipeline, stacks = self._pipeline, None
             if bounds and rows == slice(None):
                 stacks = Stacks(bounds, pipeline.collation.layout_of, self._buffers)
-            given = (raw[rows], keys[rows], self.renderer, stacks, self._steps_cached, places[rows])
+            given = (raw[rows], keys[rows], self._render, stacks, self._steps_cached, places[rows])
             work = partial(pipeline.transform, *given)
             return self.context.retries.retrying(work, "what a transform needs", is_transient)
 

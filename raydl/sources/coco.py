@@ -71,6 +71,8 @@ class Coco(BuiltInSource):
 
 def _existing(locate: Locator, path: object, kind: str) -> File:
     store, inside = locate(path)
+    if kind == "folder" and not store.can_list:  # Its images are looked for next.
+        return File(store, inside)
     found = store.stat(inside)
     if found is None:
         raise PathError(f"{store.scheme}{inside} does not exist.")

@@ -37,6 +37,11 @@ class ImageFolder(BuiltInSource):
     ) -> None:
         store, inside = Locator(filesystem)(root)
         self._root = store.scheme + inside
+        if not store.can_list:
+            raise PathError(
+                f"{self._root} cannot be listed, since HTTP has no folders. Name the images with "
+                "sources.Table(..., files=...)."
+            )
         found = store.stat(inside)
         if found is None or found.size is not None:
             raise PathError(f"{self._root} {'is not a folder' if found else 'does not exist'}.")

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from raydl.readers import Readers, disk_cache_bytes
+from raydl.storage.disk_cache import DiskCache
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.retries import RetryPolicy
 
@@ -32,8 +34,15 @@ class ReadContext:
     is finished with. In any other order, the most recent are kept, up to a fixed size.
     """
 
-    def __init__(self, window_steps: int | None = None, retries: RetryPolicy | None = None) -> None:
-        self.fetcher = Fetcher(retries)
+    def __init__(
+        self,
+        window_steps: int | None = None,
+        retries: RetryPolicy | None = None,
+        readers: Readers | None = None,
+    ) -> None:
+        size = disk_cache_bytes(readers) if readers else 0
+        cache = DiskCache(readers.disk_cache_dir, size) if readers and size else None
+        self.fetcher = Fetcher(retries, cache)
         self.retries = self.fetcher.retries
         self.window_steps = window_steps
         # If set, it is told of each sample before work on it, to find one that ends the process.
@@ -114,7 +123,7 @@ class ReadContext:
     def take_counts(self) -> dict[str, int]:
         """Since the last time."""
         retries, self.retries.count = self.retries.count, 0
-        return {"bytes_read": self.fetcher.take_bytes_read(), "retries": retries}
+        return {**self.fetcher.take_counts(), "retries": retries}
 
     def close(self) -> None:
         self.fetcher.close()

@@ -2,18 +2,22 @@
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydl.errors import FileChangedError, MissingFileError
+from raydl.storage.disk_cache import DiskCache
 from raydl.storage.listing import File, Listing
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.stores import CONNECTIONS, Entry, Store
+from raydl.storage.stores.remote import RemoteStore
 
-_LARGEST_GAP = {True: 32 << 10, False: 4 << 10}  # By whether the store is remote.
+_LOCAL_GAP = 4 << 10
+_REMOTE_GAPS = (2 << 10, 32 << 10)  # The least covers the headers between two members of a tar.
 _LARGEST_MERGED = 8 << 20
 _SLOW_DISK_SECONDS = 0.001  # A read. Beyond this, threads cost less than waiting does.
 
@@ -24,6 +28,9 @@ class Span(NamedTuple):
     length: int | None = None  # None for the whole file.
 
 
+_Started = dict[Span, tuple[Future[bytes] | bytes, Span]]  # With the request that covers each.
+
+
 def parts_of(files: Listing, numbers: np.ndarray) -> list[list[Span]]:
     """For each of `numbers`, a span that stands for some part of that file."""
     spans = {number: [Span(files[number], 0, 0)] for number in set(numbers.tolist())}
@@ -31,22 +38,23 @@ def parts_of(files: Listing, numbers: np.ndarray) -> list[list[Span]]:
 
 
 class Fetcher:
-    def __init__(self, retries: RetryPolicy | None = None) -> None:
+    def __init__(self, retries: RetryPolicy | None = None, cache: DiskCache | None = None) -> None:
         self.retries = retries or RetryPolicy(60)
+        self._cache = cache
         self._bytes_read = 0
         self._counting = threading.Lock()
         self._pool = ThreadPoolExecutor(CONNECTIONS, "raydl-fetch")
-        self._started: dict[Span, tuple[Future[bytes], Span]] = {}
-        self._started_before: dict[Span, tuple[Future[bytes], Span]] = {}
+        self._started: _Started = {}
+        self._started_before: _Started = {}
         self._disk_seconds = 0.0
 
     def works_ahead(self, store: Store) -> bool:
         return store.is_remote or self._disk_seconds > _SLOW_DISK_SECONDS
 
-    def take_bytes_read(self) -> int:
+    def take_counts(self) -> dict[str, int]:
         with self._counting:
             count, self._bytes_read = self._bytes_read, 0
-        return count
+        return {"bytes_read": count, **(self._cache.take_counts() if self._cache else {})}
 
     def next_round(self) -> None:
         """Forget reads that were started two rounds ago and never asked for."""
@@ -68,17 +76,16 @@ class Fetcher:
         for whole, members in merge(
             [s for s in spans if s not in under_way] if under_way else spans
         ):
-            under_way |= dict.fromkeys(members, (self._read_now(whole), whole))
+            under_way |= dict.fromkeys(members, (self._from_disk(self.read_one, whole), whole))
         return [_cut(span, *under_way[span]) for span in spans]
 
     def read_one(self, span: Span) -> bytes:
-        file = span.file
-        data = self.retries.retrying(
-            lambda: file.store.read(
-                Entry(file.path, file.size, file.modified), span.offset, span.length
-            ),
-            str(file),
-        )
+        store, path, size, modified = span.file
+        read: Callable[..., bytes] = store.read
+        if self._cache and isinstance(store, RemoteStore):
+            read = partial(self._cache.read, store)
+        attempt = partial(read, Entry(path, size, modified), span.offset, span.length)
+        data = self.retries.retrying(attempt, str(span.file))
         self.count_bytes(len(data))
         return data
 
@@ -93,16 +100,30 @@ class Fetcher:
     def _is_slow(self, span: Span) -> bool:
         return self.works_ahead(span.file.store)
 
-    def _submit(self, spans: list[Span]) -> dict[Span, tuple[Future[bytes], Span]]:
-        started: dict[Span, tuple[Future[bytes], Span]] = {}
+    def _submit(self, spans: list[Span]) -> _Started:
+        started: _Started = {}
         for whole, members in merge(spans):
-            started |= dict.fromkeys(members, (self._pool.submit(self.read_one, whole), whole))
+            # A hit on a quick disk takes less time than handing it to a thread.
+            is_quick = self._cache and self._disk_seconds <= _SLOW_DISK_SECONDS
+            hit = self._from_disk(self._cached, whole) if is_quick else None
+            result = hit or self._pool.submit(self.read_one, whole)
+            started |= dict.fromkeys(members, (result, whole))
+        if self._cache and spans:
+            self._disk_seconds *= 0.99  # Or one slow spell would leave hits to threads for good.
         return started
 
-    def _read_now(self, span: Span) -> Any:
+    def _cached(self, span: Span) -> bytes | None:
+        store, path, size, modified = span.file
+        if not (self._cache and isinstance(store, RemoteStore)):
+            return None
+        data = self._cache.get(store, Entry(path, size, modified), span.offset, span.length)
+        self.count_bytes(len(data or b""))
+        return data
+
+    def _from_disk(self, read: Callable[[Span], bytes | None], span: Span) -> Any:
         clock, cpu = time.perf_counter(), time.thread_time()
         try:
-            return self.read_one(span)
+            return read(span)
         except (MissingFileError, FileChangedError) as error:
             return error
         finally:
@@ -119,12 +140,20 @@ def merge(spans: Sequence[Span]) -> list[tuple[Span, list[Span]]]:
         if last and last.file == span.file and last.length is not None and span.length is not None:
             gap = span.offset - last.offset - last.length
             length = max(last.length, span.offset + span.length - last.offset)
-            if gap <= _LARGEST_GAP[span.file.store.is_remote] and length <= _LARGEST_MERGED:
+            if gap <= _largest_gap(merged[-1][1][-1], span) and length <= _LARGEST_MERGED:
                 merged[-1][1].append(span)
                 merged[-1] = (Span(last.file, last.offset, length), merged[-1][1])
                 continue
         merged.append((span, [span]))
     return merged
+
+
+def _largest_gap(before: Span, after: Span) -> int:
+    """Remote gaps add at most a quarter to the bytes, however a shuffle scatters the spans."""
+    if not after.file.store.is_remote:
+        return _LOCAL_GAP
+    least, most = _REMOTE_GAPS
+    return min(max(least, (before.length or 0) // 8, (after.length or 0) // 8), most)
 
 
 def _cut(span: Span, result: Any, whole: Span) -> bytes | Exception:

@@ -35,7 +35,7 @@ def indexes(files: Listing, kind: str, scan: Scan, check: Check | None = None) -
         if index is None or (check and not check(index, file, fetcher)):
             index = scan(file, fetcher)
             try:
-                if modified:  # Without a time, a change could go unnoticed.
+                if modified:  # Without a version, a change could go unnoticed.
                     _save(path, {**index, "stamp": stamp})
             except OSError as error:
                 unsaved.append(error)
@@ -58,7 +58,7 @@ def open_for_scan(file: File, fetcher: Fetcher) -> RangeFile:
 
 def cache_path(kind: str, file: File) -> Path:
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    name = hashlib.sha256(os.fsencode(str(file))).hexdigest()[:32]
+    name = hashlib.sha256(os.fsencode(file.store.index_name(file.path))).hexdigest()[:32]
     return Path(root, "raydl", "indexes", f"{kind}-{name}.npz")
 
 

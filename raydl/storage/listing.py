@@ -19,6 +19,7 @@ from raydl.errors import ArgumentError, PathError
 from raydl.storage import data_files
 from raydl.storage.data_files import Skipped
 from raydl.storage.stores import FIRST_SEEN, Entry, Locator, Skip, Store
+from raydl.storage.stores.urls import is_url, without_secrets
 from raydl.storage.threads import in_parallel
 
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
@@ -34,7 +35,7 @@ class File(NamedTuple):
     store: Store
     path: str
     size: int | None = None
-    modified: int = 0  # 0 if it is unknown.
+    modified: int = 0  # As in `Entry`. 0 if it is unknown.
 
     def __str__(self) -> str:
         return self.store.scheme + self.path
@@ -70,7 +71,7 @@ class Listing:
 
     def __getitem__(self, number: int) -> File:
         # Another host may have a copy of its own, with other times.
-        is_same = self.store.scheme or self.host == _HOST
+        is_same = self.store.scheme or self.store.is_service or self.host == _HOST
         modified = int(self.modified[number]) if is_same else FIRST_SEEN
         return File(self.store, self.paths[number], int(self.sizes[number]), modified)
 
@@ -92,6 +93,14 @@ class Listing:
             return []
         return [self[0].path if len(self) == 1 else self.paths.prefix.rstrip("/") or "/"]
 
+    def require_ranges(self) -> None:
+        for path in self.paths if self.store.is_remote else ():
+            if not self.store.has_ranges(path):
+                raise ArgumentError(
+                    f"The server of {self.store.scheme}{path} sends only whole files, so samples "
+                    "cannot be reached by offset. Use sources.Stream, or a server with byte ranges."
+                )
+
     def fingerprint(self) -> str:
         digest = fingerprint.digest(self.paths.data, self.paths.offsets, self.sizes)
         return f"names and sizes #{digest}"
@@ -102,7 +111,10 @@ def list_files(paths: Paths, filesystem: object, is_wanted: Callable[[str], bool
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not isinstance(given, Sequence) or not given:
         raise ArgumentError(f"paths must be a file, folder, glob or a list of them, not {paths!r}.")
-    located = list(map(Locator(filesystem), given))
+    locate = Locator(filesystem)
+    # A URL has no braces of its own, and a range may lie in its query.
+    opened = (_open_braces(str(p)) if locate.is_on_the_web(p) else [p] for p in given)
+    located = [locate(path) for own in opened for path in own]
     store = located[0][0]
     if any(other is not store for other, _ in located):
         raise ArgumentError(
@@ -134,7 +146,8 @@ def _open_braces(pattern: str) -> list[str]:
     if match[3] is None:
         options = [str(n).zfill(len(match[1])) for n in range(int(match[1]), int(match[2]) + 1)]
         if not options:
-            raise ArgumentError(f"The range {match[0]} in {pattern} runs backwards.")
+            shown = without_secrets(pattern) if is_url(pattern) else pattern
+            raise ArgumentError(f"The range {match[0]} in {shown} runs backwards.")
     else:
         options = match[3].split(",")
     tails = _open_braces(pattern[match.end() :])
@@ -159,6 +172,11 @@ def _expand(store: Store, is_wanted: Callable[[str], bool], pattern: str) -> _Ma
         return answer
 
     wildcard = None if exact else _WILDCARD.search(pattern)
+    if wildcard and not store.can_list:
+        raise PathError(
+            f"{store.scheme}{pattern} does not exist, and HTTP has no folders to search. List the "
+            "URLs, or give a brace range such as {000..099}."
+        )
     base = pattern[: wildcard.start()].rpartition("/")[0] if wildcard else pattern
     matches = [exact] if exact else []
     if wildcard and store.stat(base or "/"):

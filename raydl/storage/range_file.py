@@ -47,7 +47,11 @@ class RangeFile(io.RawIOBase):
         for offset, data in self._held:
             if offset <= start and start + size <= offset + len(data):
                 return memoryview(data)[start - offset : start - offset + size]
-        data = self._fetcher.read_one(Span(self._file, start, min(max(size, self._least), left)))
+        # Bytes that are held are not asked for again, since some servers cannot go back.
+        held = (d[start - at :] for at, d in self._held if at <= start < at + len(d))
+        data = next(held, b"")
+        length = min(max(size - len(data), self._least), left - len(data))
+        data += self._fetcher.read_one(Span(self._file, start + len(data), length))
         if self._least:
             self._held = [(start, data)]
         return memoryview(data)[:size]

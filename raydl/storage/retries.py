@@ -12,13 +12,24 @@ from raydl.errors import MissingFileError, RaydlError, StorageError, describe
 T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 # Arrow reports most of an object store's answers as a plain OSError.
-_MISSING = re.compile(r"NO_SUCH_(KEY|BUCKET)|NOT_FOUND|Bucket '.*' not found")
+_MISSING = re.compile(r"(Error |Status\()(NO_SUCH_(KEY|BUCKET)|\w*NOT_FOUND)|Bucket '.*' not found")
 _DENIED = re.compile(
     r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED|UNAUTHENTICATED"
     r"|HTTP status 40[013]"
 )
+# A HEAD's answer has no body and Arrow drops a GET's, so a bare 400 may be all that shows.
+_EXPIRED = re.compile(
+    r"ExpiredToken|EXPIRED_TOKEN|TokenRefreshRequired|(?i:token has expired)"
+    r"|HTTP status 400\) during (Head|GetObject)|\[Errno 22\] Bad Request"
+)
 _FOLDER = re.compile(r"Not a regular file|is a directory")
 _jitter = random.SystemRandom()  # Not the global generator, which belongs to the user.
+
+
+class TransientError(ConnectionError):
+    """A store knows that this may pass, whatever its text says."""
+
+    pause = 0.0  # The least seconds before another attempt.
 
 
 class RetryPolicy:
@@ -44,16 +55,10 @@ class RetryPolicy:
             except (RaydlError, MemoryError):
                 raise
             except Exception as error:  # fsspec's clients raise classes of their own.
-                if not only and (
-                    isinstance(error, IsADirectoryError) or _FOLDER.search(str(error))
-                ):
-                    raise MissingFileError(f"{name} is a folder, not a file.") from error
-                if isinstance(error, PermissionError) or _DENIED.search(str(error)):
-                    raise StorageError(f"Cannot read {name}: {describe(error)}") from error
-                if not only(error) if only else isinstance(error, ValueError | TypeError):
-                    raise
-                if _is_missing(error):
-                    raise MissingFileError(f"{name} does not exist.") from error
+                if isinstance(error, TransientError):
+                    pause = max(pause, 2 * error.pause)  # The jitter takes up to half.
+                elif not has_expired(error):
+                    _raise_if_permanent(error, name, only)
                 first_fault = first_fault or time.monotonic()
                 left = first_fault + self.seconds - time.monotonic()
                 if left <= 0:
@@ -71,7 +76,38 @@ def with_short_retry(attempt: Callable[[], T], name: str) -> T:
     return RetryPolicy(3).retrying(attempt, name)
 
 
-def _is_missing(error: Exception) -> bool:
+def error_for_status(status: int, retry_after: str = "") -> OSError:
+    """For an HTTP status other than success."""
+    message = f"HTTP status {status}"
+    if status in (404, 410):
+        return FileNotFoundError(message)
+    if 400 <= status < 500 and status not in (408, 425, 429):
+        return PermissionError(message)
+    error = TransientError(message)
+    error.pause = int(retry_after) if retry_after.isdecimal() else 0
+    return error
+
+
+def has_expired(error: Exception) -> bool:
+    """Whether the credentials have, which their provider may renew."""
+    return isinstance(error, OSError) and bool(_EXPIRED.search(str(error)))
+
+
+def is_missing(error: Exception) -> bool:
     codes = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-    by_kind = isinstance(error, FileNotFoundError) or getattr(error, "errno", None) in codes
-    return by_kind or bool(_MISSING.search(str(error)))
+    # Other libraries, such as ssl, give `errno` numbers of their own.
+    by_code = type(error).__module__ == "builtins" and getattr(error, "errno", None) in codes
+    return isinstance(error, FileNotFoundError) or by_code or bool(_MISSING.search(str(error)))
+
+
+def _raise_if_permanent(
+    error: Exception, name: str, only: Callable[[Exception], bool] | None
+) -> None:
+    if not only and (isinstance(error, IsADirectoryError) or _FOLDER.search(str(error))):
+        raise MissingFileError(f"{name} is a folder, not a file.") from error
+    if isinstance(error, PermissionError) or _DENIED.search(str(error)):
+        raise StorageError(f"Cannot read {name}: {describe(error)}") from error
+    if not only(error) if only else isinstance(error, ValueError | TypeError):
+        raise error
+    if is_missing(error):
+        raise MissingFileError(f"{name} does not exist.") from error

@@ -127,3 +127,13 @@ def test_a_stream_goes_on_through_an_outage(server, proxy):
     threading.Timer(1, setattr, (proxy, "down", False)).start()
     assert epoch(remote, on_error="replace") == epoch(build(server[0] / "tar"))
     assert proxy.cuts_left <= 0
+
+
+def test_our_retries_stand_in_for_the_retry_strategy_that_pickling_loses(cluster, server, proxy):
+    source = sources.WebDataset("bucket/tar", filesystem=proxy.filesystem())
+    expected = epoch(sources.WebDataset(server[0] / "tar"))
+    with loader(source, 8, readers=raydl.Readers(per_shard=1), on_error="replace") as made:
+        refusals = iter([s3.SLOW_DOWN] * 24)  # More than the client's own attempts.
+        proxy.refuse = lambda _: next(refusals, None)
+        assert list(map(rows, made)) == expected
+        assert made.metrics()["retries"] and not made.metrics()["bad_samples"]

@@ -15,7 +15,8 @@ from raydl.runtime.reader import Reply
 
 STAGES = ("read", "decode", "transform", "collate", "transfer")
 FAULTS = ("retries", "restarts", "bad_samples")
-COUNTS = ("batches", "samples", "bytes_read", "cache_hits", "cache_misses", *FAULTS)
+_CACHES = ("cache_hits", "cache_misses", "disk_cache_hit_bytes", "disk_cache_miss_bytes")
+COUNTS = ("batches", "samples", "bytes_read", *_CACHES, *FAULTS)
 SECONDS = tuple(f"{name}_seconds" for name in ("startup", "loop", "wait", *STAGES))
 _READERS = ("readers", "threads", "device", "backend", "transport", "fallback")
 _BAD_SAMPLES_LISTED = 100

@@ -95,6 +95,9 @@ def _lines(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
     hits, misses = figures["cache_hits"], figures["cache_misses"]
     if hits or misses:
         yield "Cache", f"{hits:,} hits, {hits / (hits + misses):.0%} of images"
+    kept, fetched = figures["disk_cache_hit_bytes"], figures["disk_cache_miss_bytes"]
+    if kept or fetched:
+        yield "Disk cache", f"{kept / 1e6:,.1f} MB, {kept / (kept + fetched):.0%} of remote bytes"
     yield "Faults", ", ".join(f"{figures[name]:,} {name.replace('_', ' ')}" for name in FAULTS)
     for sample in figures["latest_bad_samples"]:
         yield "", str(BadSample(**sample))

@@ -1,0 +1,100 @@
+"""Stores, a file each behind one small interface, and the choice of one for a path."""
+
+import os
+import re
+
+from pyarrow import fs
+
+from raydl.errors import ArgumentTypeError
+from raydl.storage.stores.arrow import ArrowStore, from_uri
+from raydl.storage.stores.base import CONNECTIONS, FIRST_SEEN, Entry, Skip, Store, Version
+from raydl.storage.stores.fsspec import FsspecStore, is_fsspec, protocols
+from raydl.storage.stores.local import LOCAL
+from raydl.storage.stores.urls import Urls, is_url
+
+__all__ = ["CONNECTIONS", "FIRST_SEEN", "LOCAL", "Entry", "Locator", "Skip", "Store", "Version"]
+
+_SECONDS_BETWEEN_STATS = 10  # Of one remote file.
+_URI = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9+]*://)(?P<host>[^/?]*)(?P<path>.*?)(?P<query>\?\w+=.*)?"
+)
+
+
+class Locator:
+    """Finds the store that a path or URI lies in, and the path within it.
+
+    The working folder, the home folder and each store are fixed when first seen, so that a path
+    means the same in every reader.
+    """
+
+    def __init__(self, filesystem: object = None) -> None:
+        if not (
+            filesystem is None or isinstance(filesystem, fs.FileSystem) or is_fsspec(filesystem)
+        ):
+            raise ArgumentTypeError(
+                f"filesystem must be from pyarrow or fsspec, not {filesystem!r}."
+            )
+        self._filesystem, self._root = _unwrapped(filesystem)
+        self._working_folder, self._home = os.getcwd(), os.path.expanduser("~")
+        self._stores: dict[tuple[str, ...], tuple[Store, str]] = {}
+        self._web: dict[str, tuple[Store, Urls]] = {}  # By scheme.
+
+    def __call__(self, path: object) -> tuple[Store, str]:
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentTypeError(f"Expected a path or URI, not {path!r}.")
+        path = os.fspath(path)
+        if self.is_on_the_web(path):
+            scheme = path.partition("://")[0].lower() + "://"
+            if scheme not in self._web:
+                self._web.setdefault(scheme, self._web_store(scheme))
+            store, urls = self._web[scheme]
+            return store, urls.add(path)
+        uri = _URI.fullmatch(path)
+        if self._filesystem is not None:
+            scheme, inside = (uri["scheme"], uri["host"] + uri["path"]) if uri else ("", path)
+            if () not in self._stores:
+                self._stores.setdefault((), (self._given_store(scheme), ""))
+            return self._stores[()][0], inside.rstrip("/")
+        if uri is None or uri["scheme"] == "file://":
+            return LOCAL, self._absolute(uri["path"] if uri else path)
+        address = (uri["scheme"], uri["host"], uri["query"] or "")
+        if address not in self._stores:
+            filesystem, root = from_uri(*address)
+            self._stores[address] = ArrowStore(filesystem, address[0], _SECONDS_BETWEEN_STATS), root
+        store, root = self._stores[address]
+        return store, (root.rstrip("/") + uri["path"]).rstrip("/")
+
+    def is_on_the_web(self, path: object) -> bool:
+        given = self._filesystem
+        return is_url(path) and (given is None or (is_fsspec(given) and "http" in protocols(given)))
+
+    def _web_store(self, scheme: str) -> tuple[Store, Urls]:
+        from raydl.storage.stores.http import HttpStore  # urllib3 is slow to import.
+
+        urls = Urls(scheme)
+        if self._filesystem is None:
+            return HttpStore(scheme, _SECONDS_BETWEEN_STATS, urls), urls
+        return FsspecStore(self._filesystem, scheme, _SECONDS_BETWEEN_STATS, urls=urls), urls
+
+    def _given_store(self, scheme: str) -> Store:
+        if is_fsspec(self._filesystem):
+            return FsspecStore(self._filesystem, scheme, _SECONDS_BETWEEN_STATS, self._root)
+        return ArrowStore(self._filesystem, scheme, _SECONDS_BETWEEN_STATS)
+
+    def _absolute(self, path: str) -> str:
+        path = self._home + path[1:] if path.startswith("~/") else os.path.expanduser(path)
+        whole = os.path.join(self._working_folder, path)
+        # Before "..", a link must be followed first, as the system does.
+        before, up, after = f"{whole}/".rpartition("/../")
+        return os.path.normpath(os.path.join(os.path.realpath(before + up), after) if up else whole)
+
+
+def _unwrapped(filesystem: object) -> tuple[object, str]:
+    """The fsspec file system inside one of pyarrow's, and the folder that paths begin at."""
+    if isinstance(filesystem, fs.SubTreeFileSystem):
+        inner, root = _unwrapped(filesystem.base_fs)
+        if is_fsspec(inner):
+            return inner, root + filesystem.base_path
+    if isinstance(filesystem, fs.PyFileSystem) and type(filesystem.handler) is fs.FSSpecHandler:
+        return filesystem.handler.fs, ""
+    return filesystem, ""

@@ -1,0 +1,212 @@
+"""An fsspec file system. Its open files read far ahead, and some of its methods hide errors."""
+
+import contextlib
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import xxhash
+
+from raydl.core.failure import is_transient
+from raydl.errors import RaydlError, StorageError, describe
+from raydl.storage.retries import (
+    TransientError,
+    error_for_status,
+    has_expired,
+    is_missing,
+    with_short_retry,
+)
+from raydl.storage.stores.base import Entry, Skip, as_modified, complete
+from raydl.storage.stores.remote import RemoteStore
+from raydl.storage.stores.urls import Urls, without_secrets
+from raydl.storage.threads import in_parallel
+
+_SERVICES = {"s3", "gs", "gcs", "abfs", "az", "http", "https", "hf"}
+_TIMES = ("mtime", "lastmodified", "last_modified", "last-modified", "updated", "modificationtime")
+# Options that do not say where the files are. botocore even changes its own as it connects.
+_NOT_A_PLACE = re.compile(r"(?i)key|secret|token|password|credential|authorization|retries|timeout")
+_BROKEN_CONNECTION = re.compile(r"Connect|Payload|Protocol")  # In the names of error classes.
+
+
+class FsspecStore(RemoteStore):
+    """Paths begin at `root`, or are names from `urls`."""
+
+    def __init__(
+        self,
+        filesystem: Any,
+        scheme: str,
+        seconds_between_stats: float,
+        root: str = "",
+        urls: Urls | None = None,
+    ) -> None:
+        super().__init__(scheme, seconds_between_stats)
+        self.is_service = any(_SERVICES & protocols(each) for each in _layers(filesystem))
+        self.can_list = urls is None
+        self._filesystem, self._root, self._urls = filesystem, root, urls
+        place = repr([_describe(filesystem), os.environ.get("AWS_ENDPOINT_URL")])
+        self._place = xxhash.xxh3_128_hexdigest(place.encode())
+
+    def address(self, path: str) -> str:
+        return f"{self._place}/{self._urls.address(path) if self._urls else self._full(path)}"
+
+    def index_name(self, path: str) -> str:
+        return self.address(path)
+
+    def walk(self, root: str, skip: Skip, deep: bool = True) -> Iterator[Entry]:
+        """Folder by folder, since fsspec's `find` leaves out one that it fails to list."""
+
+        def listed(folder: str) -> list[dict[str, Any]]:
+            path = posixpath.join(root, folder).rstrip("/") or root
+            return with_short_retry(lambda: self._list(path), self.scheme + path)
+
+        folders = [""]
+        while folders:
+            level, folders = zip(folders, in_parallel(listed, folders), strict=True), []
+            for folder, found in level:
+                for info in found:
+                    if not skip(name := posixpath.basename(info["name"].rstrip("/"))):
+                        yield _entry(info, folder + name)
+                        if deep and info["type"] == "directory" and not info.get("islink"):
+                            folders.append(f"{folder}{name}/")
+
+    def read(self, file: Entry, offset: int, length: int | None) -> bytes:
+        try:
+            if length is None:
+                return self._read_whole(file)
+            self._check_now_and_then(file)
+            data = self._fetch(file.path, offset, offset + length) if length else b""
+        except Exception:
+            self._trusted_until.pop(file, None)
+            raise
+        if len(data) > length:
+            raise StorageError(
+                f"The file system of {self.scheme}{file.path} ignores byte ranges. For a stream "
+                "of URLs, leave out filesystem=."
+            )
+        if len(data) < length:
+            self._trusted_until.pop(file, None)
+        return complete(data, length)
+
+    def _read_whole(self, file: Entry) -> bytes:
+        data = self._fetch(file.path, None, None)
+        if file.size is None or len(data) == file.size:
+            return data
+        self._check_size(file.path, file.size, self._stat_file(file.path).size)
+        raise TransientError(f"the read gave {len(data)} of {file.size} bytes")
+
+    def _fetch(self, path: str, start: int | None, end: int | None) -> bytes:
+        from fsspec import AbstractFileSystem
+
+        try:
+            with self._client() as client:
+                # The inherited method opens a file, which would read ahead.
+                opens = (
+                    getattr(_layers(client)[-1].cat_file, "__func__", None)
+                    is AbstractFileSystem.cat_file
+                )
+                options = {"cache_type": "none"} if opens else {}
+                return client.cat_file(self._full(path), start=start, end=end, **options)
+        except FileNotFoundError:
+            self._stat_file(path)
+            raise TransientError("the store called it missing, but has it") from None
+
+    def _stat(self, path: str) -> Entry | None:
+        for _ in range(2):  # Some classes answer any error with "not found", and give no cause.
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                with self._client(fresh=True) as client:
+                    info = client.info(self._full(path))
+                if info["type"] == "file" and info.get("size") is None:
+                    raise StorageError(
+                        f"The file system does not tell the size of {self.scheme}{path}. For "
+                        "URLs, leave out filesystem=."
+                    )
+                return _entry(info, path)
+        return None
+
+    def _list(self, path: str) -> list[dict[str, Any]]:
+        with self._client(fresh=True) as client:
+            own = client._strip_protocol(self._full(path)).strip("/")  # noqa: SLF001
+            found = client.ls(self._full(path), detail=True)
+        return [info for info in found if info["name"].strip("/") != own]
+
+    def _full(self, path: str) -> str:
+        if self._urls:
+            return self._urls[path]
+        return self._root + path.lstrip("/") if self._root else path
+
+    @contextlib.contextmanager
+    def _client(self, fresh: bool = False) -> Iterator[Any]:
+        """With `fresh`, it has forgotten the listings that it keeps."""
+        client = self._filesystem
+        try:
+            for layer in _layers(client) if fresh else ():
+                layer.invalidate_cache()
+            yield client
+        except (RaydlError, MemoryError):
+            raise
+        except Exception as error:
+            if has_expired(error) and client is self._filesystem:
+                self._filesystem = _renewed(client)
+            if plain := _plain_error(error, is_http=self._urls is not None):
+                raise plain from None  # The original may quote a signed URL.
+            raise
+
+
+def is_fsspec(value: object) -> bool:
+    return hasattr(value, "protocol") and hasattr(value, "cat_file")
+
+
+def protocols(filesystem: Any) -> set[str]:
+    named = filesystem.protocol
+    return {named} if isinstance(named, str) else set(named)
+
+
+def _layers(filesystem: Any) -> list[Any]:
+    """A file system, and those that it wraps."""
+    inner = vars(filesystem).get("fs")
+    return [filesystem, *(_layers(inner) if is_fsspec(inner) else ())]
+
+
+def _renewed(value: Any) -> Any:
+    """A client holds on to its credentials, but a new one looks for them again."""
+    if not is_fsspec(value):
+        return value
+    options = {name: _renewed(each) for name, each in value.storage_options.items()}
+    return type(value)(*map(_renewed, value.storage_args), **options, skip_instance_cache=True)
+
+
+def _describe(value: Any) -> object:
+    """The options that may say where the files are."""
+    if is_fsspec(value):
+        return [type(value).__qualname__, _describe([value.storage_args, value.storage_options])]
+    if isinstance(value, Mapping):
+        kept = (name for name in sorted(value, key=str) if not _NOT_A_PLACE.search(str(name)))
+        return {name: _describe(value[name]) for name in kept}
+    return list(map(_describe, value)) if isinstance(value, list | tuple) else value
+
+
+def _plain_error(error: Exception, is_http: bool) -> Exception | None:
+    """What really went wrong, where the error itself would mislead."""
+    cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
+    status = getattr(cause, "status", None) or getattr(cause, "code", None)
+    status = status or getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(status, int) and 400 <= status < 600 and not has_expired(error):
+        return error_for_status(status)
+    if not isinstance(cause, Exception) or isinstance(cause, FileNotFoundError):
+        return None
+    is_broken = is_transient(cause) or _BROKEN_CONNECTION.search(type(cause).__name__)
+    is_hidden = cause is not error and isinstance(cause, OSError) and not is_missing(cause)
+    # A ValueError comes of parsing an error page, and would pass for damage to the file.
+    if is_broken or is_hidden or is_http or isinstance(error, ValueError):
+        return TransientError(without_secrets(describe(cause)))
+    return None
+
+
+def _entry(info: dict[str, Any], path: str) -> Entry:
+    if info["type"] != "file":
+        return Entry(path, None)
+    fields = {name.lower(): value for name, value in info.items()}
+    written = next((fields[name] for name in _TIMES if fields.get(name)), None)
+    return Entry(path, int(info["size"]), as_modified(fields.get("etag"), written))
