@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test test-quick test-gpu test-cuda fuzz lint bench bench-against bench-gpu
+.PHONY: setup demo test test-quick test-gpu test-cuda fuzz lint docs bench bench-against bench-gpu
 
 setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml $(wildcard csrc/*)
 	$(PYTHON) -m venv .venv
 	rm -f raydl/_native.*.so  # Or a failed build would leave the old one in use.
-	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --editable ".[dev,docs]"
 	touch $@
 
 demo: setup
@@ -38,6 +38,10 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# MkDocs formats signatures with the ruff that it finds on the PATH.
+docs: setup
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
 
 bench: setup
 	@$(BIN)/python -c "import grain, spdl, torchdata" 2>/dev/null || $(BIN)/pip install --editable ".[bench]"
