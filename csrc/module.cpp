@@ -11,6 +11,7 @@
 
 #include "passes.h"
 #include "render.h"
+#include "sequences.h"
 
 namespace nb = nanobind;
 
@@ -116,4 +117,15 @@ NB_MODULE(_native, module) {
       .def("sharpen", &Kernels::sharpen, unlocked)
       .def("warp", &Kernels::warp<uint8_t>, unlocked)
       .def("warp", &Kernels::warp<float>, unlocked);
+
+  using raydl::Playback;
+  nb::class_<Playback>(module, "Playback")
+      .def_ro("unplayed", &Playback::unplayed)
+      .def_ro("played", &Playback::played)
+      .def_ro("pass_number", &Playback::pass)
+      .def_ro("playing", &Playback::playing)
+      .def_ro("began", &Playback::began)
+      .def_ro("chosen_in", &Playback::chosen_in)
+      .def_ro("turn", &Playback::turn);
+  module.def("play_sequences", &raydl::play_sequences, unlocked);
 }

@@ -39,3 +39,18 @@ class Kernels:
     def warp(
         self, pixels: Image, inverse: Floats, is_bilinear: bool, fill: Floats, out: Image, /
     ) -> None: ...
+
+class Playback:
+    """csrc/sequences.h describes it."""
+
+    unplayed: list[int]
+    played: list[int]
+    pass_number: int
+    playing: list[int]
+    began: list[int]
+    chosen_in: list[int]
+    turn: list[int]
+
+def play_sequences(
+    lengths: Sequence[int], positions: int, key: int, shuffle: bool, steps: int, /
+) -> Playback: ...

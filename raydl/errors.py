@@ -6,10 +6,12 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "BadImage",
+    "BadMedia",
     "CacheError",
     "DataError",
     "FileChangedError",
     "GpuError",
+    "MissingExtraError",
     "MissingFileError",
     "OutOfRangeError",
     "PathError",
@@ -68,6 +70,14 @@ class DataError(RaydlError, ValueError):
 
 class BadImage(RaydlError):
     """The bytes are no image, or a damaged one."""
+
+
+class BadMedia(RaydlError):
+    """The bytes are no video or audio file, or a damaged one."""
+
+
+class MissingExtraError(RaydlError, ImportError):
+    """A feature needs a package that is not installed."""
 
 
 class TooManyBadSamples(RaydlError):

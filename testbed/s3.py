@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import socket
 import subprocess
 import threading
@@ -14,16 +13,13 @@ from typing import Any
 
 from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
 
+from testbed import programs
+
 ACCESS_KEY, SECRET_KEY = "testaccesskey", "testsecretkey"
 _METHODS = (b"GET ", b"HEAD ")
 EXPIRED = (400, "ExpiredToken", "The provided token has expired.")
 SLOW_DOWN = (503, "SlowDown", "Please reduce your request rate.")
 Refusal = tuple[int, str, str]
-
-
-def find_rclone() -> str | None:
-    own = Path(__file__).parent.parent / ".venv" / "tools" / "bin"
-    return shutil.which("rclone", path=os.pathsep.join([str(own), os.environ["PATH"]]))
 
 
 class Proxy:
@@ -112,7 +108,7 @@ def serve(folder: Path) -> Iterator[int]:
     """Each subfolder is a bucket. Gives the port."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    rclone = find_rclone()
+    rclone = programs.find("rclone")
     assert rclone, "This needs rclone on the PATH."
     options = ["--addr", f"127.0.0.1:{port}", "--auth-key", f"{ACCESS_KEY},{SECRET_KEY}"]
     options += ["--etag-hash", "", "--config", os.devnull]  # Or it hashes a file for each request.

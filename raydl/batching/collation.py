@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from raydl.batching.results import ImageBatch, PaddedBatch, Untouched
 from raydl.batching.stacking import Mismatch, nulls_as_nan, require_alike, stack
 from raydl.core import tree
@@ -33,6 +35,7 @@ class FieldCollator(NamedTuple):
     keeps_nulls: bool = False
     is_user_code: bool = False
     layout: str | None = None  # If all that it does to images is to stack them.
+    mask_name: str | None = None  # In the place of `<field>_mask`.
 
 
 class Collation:
@@ -115,7 +118,23 @@ class Collation:
             raise Mismatch(error.item, where + error.problem) from None
         parts = [self._gather(child, (*path, name), work) for name, child in tree.children(column)]
         gathered = tree.rebuild(column, parts)
-        return _with_masks(gathered) if isinstance(gathered, dict) else gathered
+        return self._with_masks(gathered, path) if isinstance(gathered, dict) else gathered
+
+    def _with_masks(self, fields: dict[str, Tree], path: Path) -> dict[str, Tree]:
+        flat: dict[str, Tree] = {}
+        for name, value in fields.items():
+            if not isinstance(value, PaddedBatch):
+                flat[name] = value
+                continue
+            named = (own for field, own in self._by_field if field.matching((*path, name)))
+            collator = next(named, self._everywhere)
+            mask = (collator and collator.mask_name) or f"{name}_mask"
+            if mask in fields:
+                raise ArgumentError(f"Padded would overwrite the field {mask!r}. Set mask=False.")
+            if mask in flat and not np.array_equal(flat[mask], value.mask):
+                raise ArgumentError(f"Fields of different lengths cannot share the mask {mask!r}.")
+            flat[name], flat[mask] = value
+        return flat
 
     def _collator_for(self, path: Path, column: Tree) -> FieldCollator | None:
         for field, collator in self._by_field if path else ():
@@ -167,15 +186,3 @@ def _outline(node: Tree) -> object:
     if isinstance(node, dict):
         return set(node)
     return f"a sequence of {len(node)}" if tree.is_branch(node) else "a single value"
-
-
-def _with_masks(fields: dict[str, Tree]) -> dict[str, Tree]:
-    flat = {}
-    for name, value in fields.items():
-        if not isinstance(value, PaddedBatch):
-            flat[name] = value
-        elif f"{name}_mask" in fields:
-            raise ArgumentError(f"Padded would overwrite the field '{name}_mask'. Set mask=False.")
-        else:
-            flat[name], flat[f"{name}_mask"] = value
-    return flat

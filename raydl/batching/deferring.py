@@ -33,7 +33,8 @@ def _count_before_deferred(picture: Picture) -> int:
     recorded, count = picture.recorded, len(picture.recorded)
     while count and isinstance(recorded[count - 1], ops.Cover | ops.Mix):
         count -= 1
-    return count if count and isinstance(recorded[count - 1], ops.Levels) else len(recorded)
+    follows_levels = count and isinstance(recorded[count - 1], ops.Levels)
+    return count if follows_levels and not picture.is_clip else len(recorded)
 
 
 class BatchMix(NamedTuple):

@@ -29,6 +29,7 @@ class ImageBatch:
     levels: Levels | None
     channel_axis: int  # Within one image.
     deferred: tuple[Packed, ...] = ()  # After the levels: for each image, or for none.
+    frames: int = 0  # If the images are those of clips, each clip's.
 
     @property
     def nbytes(self) -> int:
@@ -37,7 +38,7 @@ class ImageBatch:
     @property
     def form(self) -> object:
         dtype = "float32" if self.levels else schema.dtype_name(self.pixels.dtype)
-        return ImageBatch, tuple(self.pixels.shape[1:]), dtype
+        return ImageBatch, tuple(self.pixels.shape[1:]), dtype, self.frames
 
     @classmethod
     def join(cls, parts: Sequence[ImageBatch], pool: BufferPool | None) -> ImageBatch:
@@ -63,9 +64,8 @@ class ImageBatch:
         if self.levels is None:
             return self
         if isinstance(self.pixels, np.ndarray):
-            return replace(
-                self, pixels=self.finish_on_host(BufferPool(0)), levels=None, deferred=()
-            )
+            finished = replace(self, frames=0).finish_on_host(BufferPool(0))
+            return replace(self, pixels=finished, levels=None, deferred=())
         from raydl.core.cuda import on_loading_stream
 
         with on_loading_stream(self.pixels.device):
@@ -75,14 +75,14 @@ class ImageBatch:
     def finish_on_host(self, pool: BufferPool) -> np.ndarray:
         pixels = on_host(self.pixels)
         if self.levels is None:
-            return pixels
+            return self._in_clips(pixels)
         scaled = pool.empty(pixels.shape, np.float32)
         images, out = (np.moveaxis(each, self.channel_axis + 1, 3) for each in (pixels, scaled))
         apply_levels(images, self.levels, out)
         for row, deferred in enumerate(self.deferred):
             if deferred:
                 out[row] = run_all(out[row], unpack(deferred, images, row, run_all))
-        return scaled
+        return self._in_clips(scaled)
 
     def finish_on_device(self, pixels: torch.Tensor) -> torch.Tensor:
         """Given its pixels there."""
@@ -94,7 +94,7 @@ class ImageBatch:
             return torch_passes.run([image.permute(2, 0, 1)], [operations])[0].permute(1, 2, 0)
 
         if self.levels is None:
-            return pixels
+            return self._in_clips(pixels)
         scaled = torch_passes.with_levels(pixels, self.levels, self.channel_axis - 3)
         images = pixels.movedim(self.channel_axis + 1, 3)
         out = scaled.movedim(self.channel_axis + 1, 1)
@@ -102,7 +102,10 @@ class ImageBatch:
         passes = [unpack(self.deferred[row], images, row, run) for row in rows]
         for row, image in zip(rows, torch_passes.run([out[n] for n in rows], passes), strict=True):
             out[row] = image
-        return scaled
+        return self._in_clips(scaled)
+
+    def _in_clips(self, images: Any) -> Any:
+        return images.reshape(-1, self.frames, *images.shape[1:]) if self.frames else images
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter(self.finish_on_host(BufferPool(0)))

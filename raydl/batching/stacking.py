@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,8 @@ def _stack_arrays(arrays: list[Any], values: Sequence[object], pool: BufferPool)
 def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndarray | ImageBatch:
     if len({(image.shape, image.dtype) for image in images}) > 1:
         _explain_difference(images)
+    if images[0].is_clip:
+        return _stack_clips(images, layout, pool)
     axes, levels = (2, 0, 1) if layout == "NCHW" else (0, 1, 2), images[0].levels
     are_alike = all(image.levels == levels for image in images)
     if all(isinstance(image, DevicePixels) for image in images):
@@ -122,6 +125,13 @@ def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndar
         return stacked
     packed = tuple(pack(image.deferred, images, row) for row, image in enumerate(images))
     return ImageBatch(stacked, levels, axes.index(2), packed if any(packed) else ())
+
+
+def _stack_clips(clips: list[Pixels], layout: str, pool: BufferPool) -> np.ndarray | ImageBatch:
+    frames = stack_images([frame for clip in clips for frame in clip.frames], layout, pool)
+    if isinstance(frames, ImageBatch):
+        return replace(frames, frames=clips[0].shape[0])
+    return frames.reshape(len(clips), -1, *frames.shape[1:])
 
 
 def _stack_on_device(
@@ -143,12 +153,12 @@ def _stack_on_device(
 def _explain_difference(images: list[Pixels]) -> None:
     require_alike(
         images,
-        lambda image: "x".join(map(str, image.shape[:2])),
+        lambda image: "x".join(map(str, image.shape[:-1])),
         "size",
         "Give all images one size with Resize((height, width)) or a crop, or collate.Padded().",
     )
     require_alike(
-        images, lambda image: image.shape[2], "channel count", "Decode() them to one mode."
+        images, lambda image: image.shape[-1], "channel count", "Decode() them to one mode."
     )
     require_alike(images, lambda image: image.dtype, "dtype", "ToFloat() makes all float32.")
 

@@ -19,7 +19,9 @@ from raydl.readers import Readers
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=15, help="after the first batch; 15")
-    parser.add_argument("--batch-size", type=int, help="64 for images, otherwise 4096")
+    parser.add_argument(
+        "--batch-size", type=int, help="64 for images, 8 for videos, otherwise 4096"
+    )
     parser.add_argument("--size", type=int, default=224, help="of the random crops; 224")
     parser.add_argument("--max-side", type=int, help="as in Decode(max_side=...)")
     parser.add_argument("--readers", type=int, help="as in Readers(per_shard=...)")
@@ -58,13 +60,13 @@ def _endless(loader: Loader) -> Iterator[Any]:
 
 def _loader(found: Found, options: Namespace) -> Loader:
     steps: list[Any] = []
-    if found.image_fields:
+    if found.image_fields or found.video_fields:
         steps, fields = found.decoding(options.max_side)
         steps += [
             T.RandomResizedCrop(options.size, field=fields),
             T.RandomHorizontalFlip(field=fields),
         ]
-    usual = 64 if found.image_fields else 4096
+    usual = 64 if found.image_fields else 8 if found.video_fields else 4096
     return Loader(
         found.source,
         global_batch_size=usual if options.batch_size is None else options.batch_size,

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 from argparse import ArgumentParser, Namespace
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from raydl.cli.detect import Found, files_at, images_in, open_data
+from raydl.cli.detect import Found, files_at, images_in, open_data, videos_in
 from raydl.core import arguments
 from raydl.core.bad_samples import BadSample
 from raydl.core.columns import Columns
@@ -22,8 +22,10 @@ from raydl.core.failure import Failure, attempt
 from raydl.errors import BadImage, DataError, RaydlError, SampleError, StorageError
 from raydl.formats.data import IndexedData
 from raydl.imaging import encoded, ops
+from raydl.media import Limits
 from raydl.order.streams.files import FileStream
 from raydl.storage.context import ReadContext
+from raydl.transforms.media import content_of
 
 _ROWS_A_PART = 32
 Advance = Callable[[int], Any]
@@ -34,6 +36,7 @@ class _Tally:
         self.count, self._advance = 0, advance
         self.bad: list[BadSample] = []
         self.images: Counter[str] = Counter()  # By field.
+        self.videos: Counter[str] = Counter()
 
     def scanned(self, count: int, bad: list[SampleError]) -> None:
         self.count += count
@@ -62,15 +65,18 @@ def run(options: Namespace) -> dict[str, Any]:
     return {
         "samples": sum(tally.count for tally in tallies),
         "images": dict(sum((tally.images for tally in tallies), Counter())),
+        "videos": dict(sum((tally.videos for tally in tallies), Counter())),
         "bad_samples": [asdict(sample) for tally in tallies for sample in tally.bad],
     }
 
 
 def as_text(result: dict[str, Any]) -> str:
     bad = [str(BadSample(**sample)) for sample in result["bad_samples"]]
-    images = ", ".join(f"{count:,} in {name!r}" for name, count in result["images"].items())
+    kinds = [kind for kind in ("images", "videos") if result[kind]] or ["images"]
+    counts = (", ".join(f"{n:,} in {name!r}" for name, n in result[k].items()) for k in kinds)
+    found = (f"{k.title()} found: {own or 'none'}." for k, own in zip(kinds, counts, strict=True))
     verdict = f"{result['samples']:,} samples checked, {len(bad) or 'none'} bad."
-    return "\n".join([*bad, f"{verdict} Images found: {images or 'none'}."])
+    return "\n".join([*bad, " ".join([verdict, *found])])
 
 
 def _check_alone(
@@ -109,6 +115,7 @@ def _ranges(data: IndexedData) -> Iterable[range]:
 def _check_range(found: Found, data: IndexedData, advance: Advance, rows: range) -> _Tally:
     tally, indices = _Tally(advance), np.arange(rows.start, rows.stop)
     with contextlib.closing(ReadContext()) as context:
+        context.lazy_fields = found.video_fields
         try:
             data.prefetch(indices, context)
             _examine(found, data.read(indices, indices.astype(np.uint64), context), indices, tally)
@@ -133,13 +140,15 @@ def _check_file(found: Found, data: FileStream, advance: Advance, file: int) -> 
 
 
 def _examine(found: Found, samples: Columns, indices: np.ndarray, tally: _Tally) -> None:
-    if samples.is_flat and not found.image_fields:
+    if samples.is_flat and not (found.image_fields or found.video_fields):
         return
     for index, sample in zip(indices.tolist(), samples.rows(), strict=True):
         if not isinstance(sample, Failure):
             images = images_in(sample, found.image_fields)
             tally.images.update({name: len(files) for name, files in images.items()})
-            sample = attempt(_decode_all, images)
+            videos = videos_in(sample, found.video_fields)
+            tally.videos.update({name: len(files) for name, files in videos.items()})
+            sample = attempt(_decode_all, images) or attempt(_play_all, videos)
         if isinstance(sample, Failure):
             tally.bad.append(BadSample.of(found.data.error(index, sample)))
 
@@ -152,3 +161,11 @@ def _decode_all(images: dict[str, list[Any]]) -> None:
             file = encoded.read_header(data)
             encoded.check_pixel_count(file.size, encoded.MAX_PIXELS)
             encoded.decode_with_pillow(file, "RGB", ops.Crop(0, 0, *file.size))
+
+
+def _play_all(videos: dict[str, list[Any]]) -> None:
+    for file in itertools.chain.from_iterable(videos.values()):
+        from raydl.media.video import Clip, Video
+
+        video = Video.of(content_of(file), Limits())
+        deque(Clip(video, range(len(video.index))), 0)

@@ -4,22 +4,23 @@ import contextlib
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from raydl import collate, sources
+from raydl import collate, media, sources
 from raydl import transforms as T
 from raydl.core import arguments, schema, tree
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError, RaydlWarning
 from raydl.formats import registry
+from raydl.formats.class_files import EXTENSIONS, ClassFileData
 from raydl.formats.compression import compression_of
 from raydl.formats.data import IndexedData
-from raydl.formats.image_files import EXTENSIONS, ImageFileData
 from raydl.imaging.encoded import read_header
+from raydl.media.framing import is_video
 from raydl.order.streams.files import FileStream
 from raydl.sources.base import BuiltInSource, data_of, stream_data
 from raydl.storage.context import ReadContext
@@ -29,10 +30,11 @@ from raydl.storage.names import format_of
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.stores import Entry, Locator
 
-FORMATS = ("images", *registry.FORMATS)
+FORMATS = ("images", "videos", *registry.FORMATS)
 _INDEXED = {"parquet": sources.Parquet, "tar": sources.WebDataset, "tfrecord": sources.TFRecord}
 EXAMPLES = 100
 _IMAGE_NAMES = {"image", "images", "img", "photo", "encoded", *(each[1:] for each in EXTENSIONS)}
+_VIDEO_NAMES = {"video", *(each[1:] for each in media.VIDEO_EXTENSIONS)}
 
 
 class Found:
@@ -55,8 +57,21 @@ class Found:
         assert isinstance(self.source, sources.Source)
         total = min(len(self.data), EXAMPLES) if self.data.is_chunked else len(self.data)
         places = range(0, total, -(-total // EXAMPLES))
+        if self.format == "videos":  # They may be huge.
+            context = ReadContext()
+            context.lazy_fields = ["video"]
+            return list(self.data.samples(np.array(places), context))
         found = (attempt(self.source.__getitem__, index) for index in places)
         return [sample for sample in found if not isinstance(sample, Failure)]
+
+    @cached_property
+    def video_fields(self) -> list[str]:
+        if self.format == "videos":
+            return ["video"]
+        names = sorted({name for sample in self.examples for name in videos_in(sample)})
+        if names:
+            media.require_pyav("Reading videos")
+        return names
 
     @cached_property
     def image_fields(self) -> list[str]:
@@ -65,7 +80,12 @@ class Found:
         return sorted({name for sample in self.examples for name in images_in(sample)})
 
     def decoding(self, max_side: int | None) -> tuple[list[Any], list[str]]:
-        """The transforms that decode the images, and the fields that then hold them."""
+        """The transforms that decode the images or videos, and the fields that then hold them."""
+        if self.video_fields and not self.image_fields:
+            rename = T.Rename(dict.fromkeys(self.video_fields, "video"))
+            is_one = all(len(videos_in(sample, self.video_fields)) == 1 for sample in self.examples)
+            fields = ["video"] if is_one else self.video_fields
+            return [*[rename] * is_one, T.DecodeVideo(fields)], fields
         if all(set(images_in(sample)) == set(self.image_fields) for sample in self.examples):
             return [T.Decode(self.image_fields, max_side=max_side)], self.image_fields
         # As in a tar file of both JPEGs and PNGs.
@@ -78,16 +98,27 @@ class Found:
             for name, value in sample.items():
                 shapes[name].add(str(schema.infer(value)))
         uneven = (name for name, own in shapes.items() if len(own) > 1)
-        return {name: collate.List() for name in uneven if name not in self.image_fields} or None
+        decoded = {*self.image_fields, *self.video_fields}
+        return {name: collate.List() for name in uneven if name not in decoded} or None
 
 
 def images_in(sample: tree.Tree, known: Collection[str] = ()) -> dict[str, list[Any]]:
     """By field, the values that are images, or that should be by the field's name."""
+    return _files_in(sample, known, _IMAGE_NAMES, _is_image)
+
+
+def videos_in(sample: tree.Tree, known: Collection[str] = ()) -> dict[str, list[Any]]:
+    return _files_in(sample, known, _VIDEO_NAMES, is_video)
+
+
+def _files_in(
+    sample: tree.Tree, known: Collection[str], names: set[str], is_one: Callable[[bytes], bool]
+) -> dict[str, list[Any]]:
     found = defaultdict(list)
     for path, leaf in tree.leaves(sample):
         name = tree.dotted(tuple(part for part in path if isinstance(part, str)))
-        is_named = re.split(r"[./]", name.lower())[-1] in _IMAGE_NAMES
-        if name in known or (isinstance(leaf, bytes) and (is_named or _is_image(leaf))):
+        is_named = re.split(r"[./]", name.lower())[-1] in names
+        if name in known or (isinstance(leaf, bytes) and (is_named or is_one(leaf))):
             found[name].append(leaf)
     return found
 
@@ -113,21 +144,24 @@ def open_data(path: str, format: str | None, delimiter: str | None = None) -> Fo
         raise ArgumentError(
             f"Cannot tell the format of {path}. Choose --format from {arguments.listed(FORMATS)}."
         )
-    if format == "images":
-        return _images(path, files)
+    if format in ("images", "videos"):
+        return _folder(format, path, files)
     if format in _INDEXED and not compression_of(start):
         return Found(format, _INDEXED[format](path))
     return Found(format, sources.Stream(path, shuffle_buffer=0, format=format, delimiter=delimiter))
 
 
-def _images(path: str, files: list[File]) -> Found:
+def _folder(format: str, path: str, files: list[File]) -> Found:
     store, inside = Locator()(path)
+    if format == "videos":
+        media.require_pyav("Reading videos")
     if (found := store.stat(inside)) and found.size is None:
-        return Found("images", sources.ImageFolder(path))
+        return Found(
+            format, (sources.VideoFolder if format == "videos" else sources.ImageFolder)(path)
+        )
     listing = Listing.of(store, "", [Entry(file.path, file.size) for file in files])
-    return Found(
-        "images", BuiltInSource(ImageFileData(path, listing, np.zeros(len(files), int), 0))
-    )
+    data = ClassFileData(path, listing, np.zeros(len(files), int), 0, format.removesuffix("s"))
+    return Found(format, BuiltInSource(data))
 
 
 def _is_image(file: bytes) -> bool:
@@ -141,6 +175,8 @@ def _with_one_image(sample: dict[str, Any]) -> dict[str, Any]:
 
 
 def _format_by_name(path: str) -> str | None:
+    if path.lower().endswith(media.VIDEO_EXTENSIONS):
+        return "videos"
     return "images" if path.lower().endswith(EXTENSIONS) else format_of(path)
 
 

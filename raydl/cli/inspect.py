@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from raydl.cli.detect import EXAMPLES, Found, open_data
+from raydl.cli.detect import EXAMPLES, Found, open_data, videos_in
 from raydl.core import notebook, schema, tree
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
 from raydl.imaging.encoded import read_header
+from raydl.media import Limits
 from raydl.sources.base import BuiltInSource, stream_summary, summary
 from raydl.sources.stream import Stream
+from raydl.storage.threads import in_parallel
 
 _LABEL_COLUMNS = ("label", "cls", "class", "target")
 _MOST_CLASSES = 100_000
@@ -46,15 +48,16 @@ def run(options: Namespace) -> dict[str, Any]:
         "schema": facts["schema"],
         "classes": facts.get("classes", {}),
         "image_sizes": _image_sizes(found),
+        "video_sizes": _video_sizes(found),
         "skipped": {each.path: each.reason for each in found.files.skipped},
     }
 
 
 def as_text(result: dict[str, Any]) -> str:
-    sizes = {
-        side: "{least} to {most}, median {median}".format(**own)
-        for side, own in result["image_sizes"].items()
-    }
+    images, videos = (
+        {side: "{least} to {most}, median {median}".format(**own) for side, own in sizes.items()}
+        for sizes in (result["image_sizes"], result["video_sizes"])
+    )
     size = next(
         (f"{result['bytes'] / 1000**n:.1f} {unit}")
         for n, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB"))
@@ -67,7 +70,8 @@ def as_text(result: dict[str, Any]) -> str:
             "files": f"{result['files']:,}, {size} in all",
             "schema": result["schema"],
             f"{len(result['classes']):,} classes": result["classes"],
-            f"sizes of up to {EXAMPLES} images": sizes,
+            f"sizes of up to {EXAMPLES} images": images,
+            f"sizes of up to {EXAMPLES} videos": videos,
             "passed over": result["skipped"],
         }
     )
@@ -98,7 +102,24 @@ def _image_sizes(found: Found) -> dict[str, dict[str, int]]:
     files = (leaf for each in samples for _, leaf in tree.leaves(each) if isinstance(leaf, bytes))
     headers = (attempt(read_header, file) for file in files)
     sizes = [header.size for header in headers if not isinstance(header, Failure)]
+    return _ranges(("height", "width"), sizes)
+
+
+def _video_sizes(found: Found) -> dict[str, dict[str, int]]:
+    if not found.video_fields:
+        return {}
+    from raydl.media.frame_index import index_of
+
+    videos = (videos_in(sample, found.video_fields).values() for sample in found.examples)
+    files = [file for fields in videos for own in fields for file in own]
+    indexes = in_parallel(lambda file: attempt(index_of, file, Limits()), files, "Indexing videos")
+    good = (index for index in indexes if not isinstance(index, Failure))
+    sizes = [(*index.size, len(index), round(index.track.seconds, 1)) for index in good]
+    return _ranges(("height", "width", "frames", "seconds"), sizes)
+
+
+def _ranges(names: tuple[str, ...], sizes: list[Any]) -> dict[str, dict[str, int]]:
     return {
-        side: {"least": min(own), "median": statistics.median_low(own), "most": max(own)}
-        for side, own in zip(("height", "width"), zip(*sizes, strict=True), strict=False)
+        name: {"least": min(own), "median": statistics.median_low(own), "most": max(own)}
+        for name, own in zip(names, zip(*sizes, strict=True), strict=False)
     }

@@ -20,8 +20,8 @@ def run(options: Namespace) -> dict[str, Any]:
     found = open_data(options.path, options.format, options.delimiter)
     from PIL import Image
 
-    if not found.image_fields:
-        raise ArgumentError(f"There are no images in {found.files}. Try `raydl inspect`.")
+    if not (found.image_fields or found.video_fields):
+        raise ArgumentError(f"There are no images or videos in {found.files}. Try `raydl inspect`.")
     if Image.registered_extensions().get(options.output.suffix.lower()) not in Image.SAVE:
         raise ArgumentError(f"{options.output} is not the name of an image, such as grid.png.")
     loader = Loader(

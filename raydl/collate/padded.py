@@ -3,7 +3,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raydl.batching.collation import Field
+from raydl.batching.collation import Field, FieldCollator
 from raydl.batching.results import PaddedBatch
 from raydl.batching.stacking import Mismatch, as_arrays, as_jagged, require_alike
 from raydl.collate.base import BuiltInCollator
@@ -29,7 +29,7 @@ class Padded(BuiltInCollator):
         keep: Which end of a cut row stays, "start" or "end".
         value: What to pad with.
         multiple: The padded length is rounded up to a multiple of this.
-        mask: False leaves the mask out.
+        mask: A name for the mask, such as "attention_mask". False leaves it out.
         dims: The axes of a sample to pad, where neither the schema nor the field's role tells.
 
     Example:
@@ -43,7 +43,7 @@ class Padded(BuiltInCollator):
         keep: str = "start",
         value: float = 0,
         multiple: int = 1,
-        mask: bool = True,
+        mask: bool | str = True,
         dims: Sequence[int] | None = None,
     ) -> None:
         self.side = arguments.choice("side", side, ("right", "left"))
@@ -53,8 +53,12 @@ class Padded(BuiltInCollator):
             arguments.number("value", value)
         self.value = value
         self.multiple = arguments.integer("multiple", multiple, 1)
-        self.mask = arguments.flag("mask", mask)
+        self.mask = mask if mask and isinstance(mask, str) else arguments.flag("mask", mask)
         self.dims = None if dims is None else sorted(arguments.integers("dims", dims).tolist())
+
+    def _for_engine(self) -> FieldCollator:
+        name = self.mask if isinstance(self.mask, str) else None
+        return super()._for_engine()._replace(mask_name=name)
 
     def _collate(self, column: Column, field: Field, pool: BufferPool) -> PaddedBatch | np.ndarray:
         if isinstance(column, Jagged) and self.dims in (None, [0]):

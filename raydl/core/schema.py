@@ -38,9 +38,12 @@ class Image:
 
     channels: int
     dtype: str = "uint8"
+    is_clip: bool = False
 
     def __str__(self) -> str:
-        return f"a decoded {self.channels}-channel {self.dtype} image"
+        return (
+            f"a decoded {self.channels}-channel {self.dtype} {'clip' if self.is_clip else 'image'}"
+        )
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ Schema = dict[str, Any] | tuple[Any, ...]  # With `Leaf`s as leaves.
 
 BYTES = Kind("bytes")
 TEXT = Kind("a string")
+LAZY_FILE = Kind("a file that is yet to be read")
 UNKNOWN = Kind("a Python object")
 
 

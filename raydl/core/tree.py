@@ -110,7 +110,8 @@ class Fields:
     """The parts of a tree that a `field=` argument names.
 
     A name matches the end of a path, with or without its list positions: "image", "cams.image",
-    "cams.*.image" and "cams.0.image" all match `sample["cams"][0]["image"]`.
+    "cams.*.image" and "cams.0.image" all match `sample["cams"][0]["image"]`. Where no field is
+    called "image", that name stands for the video clips.
     """
 
     def __init__(self, field: object) -> None:
@@ -154,9 +155,12 @@ class Fields:
         """A copy of the tree with `change` applied to each part named. Every name must exist."""
         found: set[str] = set()
         changed = self._replace(tree, change, (), found)
-        if len(found) < len(self.names):
+        if len(found) == len(self.names):
+            return changed
+        clips = [dotted(path) for path, leaf in leaves(tree) if getattr(leaf, "is_clip", False)]
+        if not (clips and self.names == ("image",)):
             self.require(found, tree)
-        return changed
+        return Fields(clips).replace(tree, change)
 
     def first(self, tree: Tree) -> Any:
         found: list[Any] = []

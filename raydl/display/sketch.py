@@ -10,13 +10,16 @@ from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
-from raydl.imaging import followers, ops
+from raydl.imaging import clips, followers, ops
 from raydl.imaging.picture import Picture, image_kind
+from raydl.media.framing import is_video
 from raydl.runtime.chain import Chain
 from raydl.transforms.base import BuiltInTransform
 from raydl.transforms.decode import Decode
+from raydl.transforms.decode_video import DecodeVideo
 
 _LABELS = ("label", "cls", "class", "target", "caption", "txt", "text", "1")
+_FRAMES_SHOWN = 4
 _SMALLEST_SIDE = 8  # An array with a shorter side is hardly an image.
 
 
@@ -48,10 +51,26 @@ class Sketch(BuiltInTransform):
         bound = [leaf for leaf in leaves.values() if isinstance(leaf, followers.Follower)]
         if len(pictures) == 1:
             bound += _torchvision_s(leaves.values(), *pictures.values())
-        return tuple(
-            _panel(picture, name if len(pictures) > 1 else "", label, bound)
-            for name, picture in pictures.items()
-        )
+        panels = []
+        for name, picture in pictures.items():
+            view = name if len(pictures) > 1 else ""
+            if not picture.is_clip:
+                panels.append(_panel(picture, view, label, bound))
+                continue
+            last = len(picture.origin) - 1
+            for frame in (
+                np.unique(np.linspace(0, last, _FRAMES_SHOWN).round()).astype(int).tolist()
+            ):
+                own = _of_frame(leaves, frame)
+                panels.append(
+                    _panel(clips.still(picture, frame), f"{view} t={frame}".strip(), label, own)
+                )
+        return tuple(panels)
+
+
+def _of_frame(leaves: dict[str, Any], frame: int) -> list[followers.Follower]:
+    bound = ((name, leaf) for name, leaf in leaves.items() if isinstance(leaf, followers.Follower))
+    return [leaf for name, leaf in bound if not leaf.is_entry or name.endswith(f".{frame}")]
 
 
 def _panel(picture: Picture, view: str, label: object, bound: list[followers.Follower]) -> Panel:
@@ -87,7 +106,8 @@ def _labelled(points: np.ndarray) -> np.ndarray:
 def _as_picture(leaf: Any) -> Picture | None:
     """Of a sample that no transform has decoded."""
     if isinstance(leaf, bytes):
-        (decoded,) = Chain(Decode(max_side=1024)).record([{"image": leaf}], [0], lambda _: [])
+        step = DecodeVideo("image", start="center") if is_video(leaf) else Decode(max_side=1024)
+        (decoded,) = Chain(step).record([{"image": leaf}], [0], lambda _: [])
         return None if isinstance(decoded, Failure) else Fields("image").first(decoded)
     if _tv_kind(leaf) in ("BoundingBoxes", "Mask"):
         return None

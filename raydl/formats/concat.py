@@ -19,6 +19,7 @@ class ConcatData(IndexedData):
         self._parts = parts
         self._starts = np.cumsum([0, *map(len, parts)])
         self.is_chunked = any(part.is_chunked for part in parts)
+        self.is_played = any(part.is_played for part in parts)
         self.is_text = any(part.is_text for part in parts)
         self.rows_may_differ = all(part.rows_may_differ for part in parts)
         self.is_stored = all(part.is_stored for part in parts)

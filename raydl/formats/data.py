@@ -31,6 +31,7 @@ class Data(ABC):
     is_text = False  # Whether each value has a type of its own, as in JSON.
     rows_may_differ = False  # Whether nothing makes its samples have the same fields.
     has_domains = False
+    is_played = False  # Whether a sample is cheap only for the reader that has read the one before.
     mixed: Sequence[str] = ()  # The names of the sources of a mix, which `Rows.drawn` tells of.
 
     @abstractmethod

@@ -15,6 +15,7 @@ class SubsetData(IndexedData):
         self._parent, self._indices = parent, indices
         self.is_chunked, self.decoded_bytes = parent.is_chunked, parent.decoded_bytes
         self.has_domains, self.is_stored = parent.has_domains, parent.is_stored
+        self.is_played = parent.is_played
         self.is_text, self.rows_may_differ = parent.is_text, parent.rows_may_differ
 
     def __len__(self) -> int:

@@ -60,14 +60,15 @@ class TableData(IndexedData):
         return [[Span(file) for own in fields if (file := own[n])] for n in range(len(indices))]
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
-        for files in self._files(indices).values():
-            context.fetcher.start(Span(file) for file in files if file)
+        for field, files in self._files(indices).items():
+            if field not in context.lazy_fields:
+                context.fetcher.start(Span(file) for file in files if file)
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         columns = arrow.to_columns(self._table.take(indices), self._nulls)
         errors: dict[int, Exception] = {}
         for field, files in self._files(indices).items():
-            found = iter(context.fetcher.read_each([Span(file) for file in files if file]))
+            found = iter(context.files(field, [Span(file) for file in files if file]))
             unnamed = DataError(f"the path of {field!r} is empty, or made from a null")
             contents = [next(found) if file else unnamed for file in files]
             errors |= {

@@ -5,7 +5,7 @@ import itertools
 import posixpath
 import sys
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,6 +25,7 @@ from raydl.storage.context import ReadContext
 from raydl.storage.data_files import is_hidden
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.index_cache import Index, indexes, open_for_scan
+from raydl.storage.lazy_file import LazyFile
 from raydl.storage.listing import File, Listing
 from raydl.storage.range_file import RangeFile
 
@@ -142,27 +143,54 @@ class TarData(ArchiveData):
     def _members(self, index: int) -> range:
         return range(self._first_member[index], self._first_member[index + 1])
 
-    def _spans(self, indices: np.ndarray) -> list[Span]:
-        members = [self._members(index) for index in indices.tolist()]
+    def _spans(self, indices: np.ndarray, left_out: Collection[int] = ()) -> list[Span]:
+        members = [
+            [member for member in self._members(index) if self._fields[member] not in left_out]
+            if left_out
+            else self._members(index)
+            for index in indices.tolist()
+        ]
         owners = np.repeat(indices, list(map(len, members)))
         flat = [member for own in members for member in own]
         return self._spans_at(owners, self._offsets[flat], self._sizes[flat])
 
+    def _lazy(self, context: ReadContext) -> list[int]:
+        return [self._names.index(name) for name in context.lazy_fields if name in self._names]
+
+    def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
+        if context.fetcher.works_ahead(self.files.store):
+            context.fetcher.start(self._spans(indices, self._lazy(context)))
+
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        data = iter(context.fetcher.read(self._spans(indices)))
+        lazy = self._lazy(context)
+        data = iter(context.fetcher.read(self._spans(indices, lazy)))
+
+        def stored(index: int, member: int) -> bytes | LazyFile:
+            if not lazy or self._fields[member] not in lazy:
+                return next(data)
+            place = int(self._offsets[member]), int(self._sizes[member])
+            return LazyFile(Span(self.files[self._file_numbers(index)], *place), context.fetcher)
+
         return Columns.of_rows(
             [
-                self._sample(index, {member: next(data) for member in self._members(index)})
+                self._sample(
+                    index, {member: stored(index, member) for member in self._members(index)}
+                )
                 for index in indices.tolist()
             ]
         )
 
-    def _sample(self, index: int, data: dict[int, bytes]) -> dict[str, object] | Failure:
-        sample = {}
+    def _sample(
+        self, index: int, data: Mapping[int, bytes | LazyFile]
+    ) -> dict[str, object] | Failure:
+        sample: dict[str, object] = {}
         for member, stored in data.items():
+            field = self._names[self._fields[member]]
+            if isinstance(stored, LazyFile):
+                sample[field] = stored
+                continue
             if failure := self._oversized(self._offsets[member], self._sizes[member]):
                 return failure
-            field = self._names[self._fields[member]]
             try:
                 sample[field] = decode(field, stored)
             except Exception as error:

@@ -1,17 +1,28 @@
 """Binds boxes, masks, keypoints and cameras to the images that they lie beside."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.core import schema, tree
+from raydl.core import arguments, schema, tree
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging.followers import Boxes, Follower, Intrinsics, Masks, prefixed
+from raydl.imaging import options
+from raydl.imaging.followers import (
+    BOX_FORMATS,
+    Boxes,
+    Follower,
+    Intrinsics,
+    Keypoints,
+    Masks,
+    prefixed,
+)
 from raydl.imaging.ops import Size
+
+Names = str | Sequence[str] | None
 
 
 class Leader(NamedTuple):
@@ -26,6 +37,41 @@ class Binding:
         ordered = sorted(templates.items(), key=lambda item: not isinstance(item[1], Boxes))
         self._templates = {name: (Fields(name), template) for name, template in ordered}
 
+    @classmethod
+    def named(
+        cls,
+        boxes: str | None,
+        box_format: str,
+        per_box: Names,
+        masks: Names,
+        keypoints: Names,
+        intrinsics: Names,
+        mask_fill: float,
+        flip_pairs: object,
+    ) -> "Binding":
+        """From the arguments of `Decode`."""
+        box_format = arguments.choice("box_format", box_format, BOX_FORMATS)
+        kinds = {
+            Follower: arguments.names("per_box", per_box or ()),
+            Boxes: arguments.names("boxes", boxes or ()),
+            Masks: arguments.names("masks", masks or ()),
+            Keypoints: arguments.names("keypoints", keypoints or ()),
+            Intrinsics: arguments.names("intrinsics", intrinsics or ()),
+        }
+        if len(kinds[Boxes]) > 1 or (per_box and not boxes):
+            raise ArgumentError("boxes must name one field, and per_box needs it.")
+        pairs = _pairs(flip_pairs)
+        if pairs and not keypoints:
+            raise ArgumentError("flip_pairs needs keypoints.")
+        settings = (box_format, arguments.number("mask_fill", mask_fill), pairs)
+        return cls(
+            {
+                name: kind(None, None, (0, 0), name in kinds[Follower], *settings)
+                for kind, names in kinds.items()
+                for name in names
+            }
+        )
+
     def __bool__(self) -> bool:
         return bool(self._templates)
 
@@ -35,7 +81,13 @@ class Binding:
                 fields = self._replace_sibling(fields, path, name, _as_bound)
         return fields
 
-    def bind(self, sample: Tree, parts: list[Path], leaders: Mapping[Path, Leader]) -> Tree:
+    def bind(
+        self,
+        sample: Tree,
+        parts: list[Path],
+        leaders: Mapping[Path, Leader],
+        per_frame: Collection[str] = (),
+    ) -> Tree:
         """`parts` are the images or lists of them, and `leaders` has each single image."""
         for path in sorted(parts, key=len, reverse=True):  # So that each takes what lies nearest.
             own = {at[len(path) :]: each for at, each in leaders.items() if at[: len(path)] == path}
@@ -43,6 +95,8 @@ class Binding:
             are_boxes_split: list[bool] = []
             for name, (_, template) in self._templates.items():
                 bind = partial(_bound, template, own, beside, are_boxes_split)
+                if name in per_frame:
+                    bind = partial(_bound_to_frames, template, leaders[path])
                 sample = self._replace_sibling(sample, path, name, bind)
         return sample
 
@@ -91,6 +145,11 @@ def _bound(
     return [following(*pair, is_entry=True) for pair in zip(each, value, strict=True)]
 
 
+def _bound_to_frames(template: Follower, leader: Leader, entries: Any) -> Tree:
+    bound = replace(template, leader=leader.name, size=leader.size, is_entry=True)
+    return list(map(bound.holding, entries))
+
+
 def _has_one_for_each(template: Follower, value: Any, count: int) -> bool:
     def is_whole(entry: Any) -> bool:
         if isinstance(entry, bytes | dict) or schema.is_pillow_image(entry):
@@ -107,3 +166,11 @@ def _as_bound(leaf: Tree) -> Tree:
         return schema.BYTES
     is_array = isinstance(leaf, schema.Array) and leaf.shape not in ((), (0,))
     return schema.Array(leaf.dtype, (None, *leaf.shape[1:])) if is_array else leaf
+
+
+def _pairs(given: object) -> tuple[tuple[int, int], ...]:
+    pairs = [options.several(pair) for pair in ([] if given is None else options.several(given))]
+    points = [arguments.integer("flip_pairs", point) for pair in pairs for point in pair]
+    if any(len(pair) != 2 for pair in pairs) or len(set(points)) < len(points):
+        raise ArgumentError(f"flip_pairs must be pairs that name no point twice, not {given!r}.")
+    return tuple(zip(points[::2], points[1::2], strict=True))

@@ -19,13 +19,16 @@ from raydl.imaging.stacks import Slot
 if TYPE_CHECKING:
     import torch
 
+    from raydl.media.video import Clip
+
 MASK, MASKS = "mask", "masks"  # The modes of labels of shape (H, W) and (N, H, W).
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 @dataclass(slots=True)
 class Picture:
-    origin: Encoded | np.ndarray  # A file, or HWC pixels. In a GPU reader, those may be a tensor.
+    # A file, HWC pixels, or a clip of those. In a GPU reader, pixels may be a tensor.
+    origin: Encoded | np.ndarray | Clip
     origin_mode: str
     size: ops.Size
     kind: schema.Image
@@ -52,11 +55,16 @@ class Picture:
     def origin_size(self) -> ops.Size:
         return size_of(self.origin)
 
+    @property
+    def is_clip(self) -> bool:
+        return not isinstance(self.origin, Encoded) and len(self.origin.shape) == 4
+
     def shrunk(self, op: ops.Shrink) -> Picture:
         """Before any other operation."""
         size, origin = op.output_size(self.size), self.origin
         if isinstance(origin, Encoded):
             return replace(self, origin=origin._replace(size=size, shrink=op.factor), size=size)
+        assert isinstance(origin, np.ndarray)
         return replace(self, origin=shrunk(origin, op.factor), size=size)
 
     def then(self, op: ops.Op, kind: schema.Image | None = None) -> Picture:
@@ -78,8 +86,9 @@ class Picture:
     def as_partner(self, share: float, window: ops.Crop | None = None) -> ops.Mix:
         """Mixes in a picture that `rendered_as` has made."""
         levels, *deferred = self.recorded or (None,)
-        assert not isinstance(self.origin, Encoded) and isinstance(levels, ops.Levels | None)
-        return ops.Mix(share, self.origin, levels, window, tuple(filter(None, deferred)))
+        assert isinstance(levels, ops.Levels | None)
+        pixels: Any = self.origin
+        return ops.Mix(share, pixels, levels, window, tuple(filter(None, deferred)))
 
     def into(self, slot: Slot | None) -> Picture:
         slot = None if self.origin_mode in (MASK, MASKS) else slot  # Masks stack as arrays do.
@@ -92,7 +101,7 @@ class Picture:
 class Pixels:
     """A rendered image. Its last change of levels is left for later, since uint8 travels faster."""
 
-    array: np.ndarray  # HWC, with any strides.
+    array: np.ndarray  # HWC, or THWC for a clip, with any strides.
     levels: ops.Levels | None = None
     mode: str = ""
     slot: Slot | None = None  # If it lies in its batch already.
@@ -107,9 +116,17 @@ class Pixels:
         return self.mode not in (MASK, MASKS)
 
     @property
+    def is_clip(self) -> bool:
+        return len(self.shape) == 4
+
+    @property
+    def frames(self) -> list[Pixels]:
+        return [Pixels(frame, self.levels, self.mode) for frame in self.array]
+
+    @property
     def kind(self) -> schema.Image | schema.Array:
         if self.is_photo:
-            return schema.Image(self.shape[2], self.dtype.name)
+            return schema.Image(self.shape[-1], self.dtype.name, self.is_clip)
         return schema.Array(self.dtype, (None,) * (2 if self.mode == MASK else 3))
 
     @property
@@ -118,6 +135,8 @@ class Pixels:
 
     def chw(self) -> np.ndarray:
         """The finished image, in memory of its own."""
+        if self.is_clip:
+            return np.stack([frame.chw() for frame in self.frames])
         if self.levels:
             return kernels.run_all(self.array, [self.levels, *self.deferred]).transpose(2, 0, 1)
         planes = self.array.transpose(2, 0, 1)
@@ -161,8 +180,8 @@ def on_host(pixels: np.ndarray | torch.Tensor) -> np.ndarray:
         return pixels.cpu().numpy()
 
 
-def size_of(origin: Encoded | np.ndarray) -> ops.Size:
-    return origin.size if isinstance(origin, Encoded) else (origin.shape[0], origin.shape[1])
+def size_of(origin: Encoded | np.ndarray | Clip) -> ops.Size:
+    return origin.size if isinstance(origin, Encoded) else (origin.shape[-3], origin.shape[-2])
 
 
 def for_user(sample: tree.Tree) -> tree.Tree:

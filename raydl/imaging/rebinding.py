@@ -24,10 +24,12 @@ def rebind(before: Tree, rendered: Tree, result: Tree, whole: bool) -> Tree:
 
     def continued(path: Path, value: Any) -> Any:
         old = marked.get(path)
-        if not isinstance(old, Picture) or not _is_image(value):
+        if not isinstance(old, Picture) or not (_is_image(value) or _is_clip(old, value)):
             return value
-        is_chw = schema.is_tensor(value) and value.ndim == 3
-        pixels = value.numpy(force=True).transpose(1, 2, 0) if is_chw else Picture.of(value).origin
+        is_chw = schema.is_tensor(value) and value.ndim > 2
+        pixels = (
+            np.moveaxis(value.numpy(force=True), -3, -1) if is_chw else Picture.of(value).origin
+        )
         picture = continued_as(old, np.asarray(pixels), may_resize=whole)
         sizes[old.leader] = picture.size
         return picture
@@ -56,15 +58,15 @@ def marked_parts(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Marked]]:
 
 
 def continued_as(old: Picture, pixels: np.ndarray, may_resize: bool) -> Picture:
-    if pixels.ndim != 3:
+    if pixels.ndim not in (3, 3 + old.is_clip):
         raise ArgumentError(f"expected an HWC image, but got shape {pixels.shape}.")
-    size = (pixels.shape[0], pixels.shape[1])
+    size = (pixels.shape[-3], pixels.shape[-2])
     if old.leader and size != old.size and not may_resize:
         raise ArgumentError(
             "it changed the size of an image whose boxes or masks cannot follow. Use raydl's "
             "geometric transforms, or a Map over the whole sample that moves them too."
         )
-    kind = schema.Image(pixels.shape[2], pixels.dtype.name)
+    kind = schema.Image(pixels.shape[-1], pixels.dtype.name)
     return Picture(pixels, old.origin_mode, size, kind, leader=old.leader)
 
 
@@ -131,6 +133,11 @@ def _may_be_marked(leaf: object) -> bool:
         or schema.is_tensor(leaf)
         or schema.is_pillow_image(leaf)
     )
+
+
+def _is_clip(old: Picture, value: Any) -> bool:
+    has_frames = old.is_clip and schema.is_tensor(value) and value.ndim == 4 and len(value) > 0
+    return has_frames and _is_image(value[0])
 
 
 def _is_image(value: Any) -> bool:

@@ -33,7 +33,8 @@ class Renderer:
         return self._backends[0].name if self._backends else None
 
     def __call__(self, pictures: list[Picture]) -> list[Pixels | Failure]:
-        count = max(min(self._threads, len(pictures) // _FEWEST_A_THREAD), 1)
+        fewest = 1 if pictures and pictures[0].is_clip else _FEWEST_A_THREAD
+        count = max(min(self._threads, len(pictures) // fewest), 1)
         # After Ctrl-C, threads may still be using these. The next call then makes new ones.
         backends, self._backends = self._at_least(count), []
         spread = map if count == 1 else self._pool.map

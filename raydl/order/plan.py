@@ -103,13 +103,13 @@ class Plan:
         start = step + len(self) if step < 0 else step
         if start >= 0:
             for batch in self._sampling.block(self._epoch, start, 1, self._drop).batches:
-                return batch.indices.copy()
+                return batch.real()
         raise OutOfRangeError(f"Epoch {self._epoch} has no step {step}.")
 
     def __iter__(self) -> Iterator[np.ndarray]:
         count = self._sampling.steps_a_block()
         for start in itertools.count(0, count):
             block = self._sampling.block(self._epoch, start, count, self._drop)
-            yield from (batch.indices.copy() for batch in block.batches)
+            yield from (batch.real() for batch in block.batches)
             if block.ends_epoch:
                 return

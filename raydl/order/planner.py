@@ -9,7 +9,7 @@ from raydl.errors import ArgumentError
 from raydl.order.plan import Block, Sampling
 from raydl.order.position import Position
 from raydl.order.rebatching import recut
-from raydl.order.schedule import GlobalBatch
+from raydl.order.schedule import IDLE, GlobalBatch
 from raydl.order.slicing import Rebatched, Slice
 from raydl.order.step_rows import StepRows
 
@@ -26,6 +26,7 @@ class PlannedRows(NamedTuple):
     indices: np.ndarray
     began: np.ndarray | None
     groups: np.ndarray | None = None
+    real_sizes: np.ndarray | None = None  # If some positions are idle.
 
     def rows(self, part: Slice) -> StepRows:
         (epoch, first), sizes = self.start, self.sizes.tolist()
@@ -33,6 +34,8 @@ class PlannedRows(NamedTuple):
         counts, positions = list(map(len, each)), np.concatenate(each)
         steps = list(range(first, first + len(sizes)))
         valid = positions < np.repeat(self.sizes, counts)
+        if self.real_sizes is not None:
+            valid, sizes = valid & (self.began != IDLE), self.real_sizes.tolist()
         arrays = (self.indices, positions, valid, self.began, self.groups)
         return StepRows([epoch] * len(sizes), steps, sizes, counts, *arrays)
 
@@ -71,6 +74,7 @@ class Planner:
             np.concatenate([batch.indices[own] for batch, own in rows] or [np.empty(0, np.int64)]),
             np.concatenate(began) if began else None,
             np.concatenate(groups) if groups else None,
+            np.array([len(batch.real()) for batch in batches], np.int32) if began else None,
         )
 
     def _sampling_of(self, epoch: int, part: Slice) -> Sampling:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+IDLE = -1  # As `began`, for a position that has no sequence left and holds a filler.
+
 
 @dataclass(frozen=True)
 class Epoch:
@@ -27,6 +29,10 @@ class Epoch:
 class GlobalBatch(NamedTuple):
     indices: np.ndarray
     began: np.ndarray | None = None  # For each position, the step where its sequence began.
+
+    def real(self) -> np.ndarray:
+        """A copy of the indices, without fillers."""
+        return self.indices.copy() if self.began is None else self.indices[self.began != IDLE]
 
 
 class Schedule(NamedTuple):

@@ -21,6 +21,8 @@ from raydl.transforms.base import step_of
 from raydl.transforms.copies import warn_of_equal_copies
 from raydl.transforms.custom import Dali, Map
 from raydl.transforms.decode import Decode
+from raydl.transforms.decode_audio import DecodeAudio
+from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.steps import Steps
 from raydl.transforms.structure import Rename, Select
 from raydl.transforms.turn import Place, Turn
@@ -85,6 +87,27 @@ class Chain(Steps):
         fixed = list(itertools.takewhile(lambda each: isinstance(each, _FIXED), self.transforms))
         count = max((n + 1 for n, each in enumerate(fixed) if isinstance(each, Decode)), default=0)
         return Chain(fixed[:count])
+
+    def lazy_fields(self, fields: Schema) -> frozenset[str]:
+        """The source's videos that no step needs whole."""
+        harmless = (*_FIXED, DecodeVideo, DecodeAudio)
+        head = list(itertools.takewhile(lambda each: isinstance(each, harmless), self.transforms))
+        if not isinstance(fields, dict) or not any(isinstance(each, DecodeVideo) for each in head):
+            return frozenset()
+
+        def holds_it(some: Schema) -> int:
+            return sum(leaf == schema.LAZY_FILE for _, leaf in tree.leaves(some))
+
+        def is_lazy(name: str) -> bool:
+            before, is_video = {**fields, name: schema.LAZY_FILE}, False
+            for each in head:
+                if isinstance(after := attempt(step_of(each).check, before), Failure):
+                    return False
+                is_video |= isinstance(each, DecodeVideo) and holds_it(after) < holds_it(before)
+                before = after
+            return is_video and not holds_it(before)
+
+        return frozenset(n for n, leaf in fields.items() if leaf == schema.BYTES and is_lazy(n))
 
     def run(
         self,

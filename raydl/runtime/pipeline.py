@@ -35,6 +35,7 @@ class Pipeline(MapsByPath):
     meta: tuple[str, ...]
     max_error_rate: float | None  # None if a bad sample is an error.
     usual_fields: frozenset[str] = frozenset()  # A transformed sample with fewer is a bad one.
+    lazy_fields: frozenset[str] = frozenset()  # As in `ReadContext`.
 
     @cached_property
     def gpu_obstacle(self) -> str | None:
@@ -60,6 +61,7 @@ class Pipeline(MapsByPath):
             return
         fields = data.schema()
         if fields is not None:
+            self.lazy_fields = self.chain.lazy_fields(fields)
             fields = self.chain.check(fields, data.example)
         if fields is None:
             return

@@ -68,6 +68,7 @@ class Reader:
         self.context = ReadContext(
             order.window_steps, RetryPolicy.within(config.readers.timeout), config.readers
         )
+        self.context.lazy_fields = pipeline.lazy_fields
         image_cache = _open_cache(order.data, cache_bytes(config.readers))
         self.renderer = Renderer(
             partial(gpu.backend, config.threads) if gpu else partial(cpu_backend, config.use_dali),
@@ -84,7 +85,9 @@ class Reader:
         self._versions = Versions(self.context.fetcher.works_ahead)
         self._steps_cached = 0  # The transforms that the rows have been through when they are read.
         data, decoding = order.data, pipeline.chain.decoding()
-        if image_cache and decoding.transforms and isinstance(data, IndexedData) and data.is_stored:
+        is_stored = isinstance(data, IndexedData) and data.is_stored and not pipeline.lazy_fields
+        if image_cache and decoding.transforms and is_stored:
+            assert isinstance(data, IndexedData)
             order, self._steps_cached = copy.copy(order), len(decoding.transforms)
             order.data = CachedData(
                 data, decoding, image_cache, self._versions, self.renderer.counts

@@ -93,7 +93,7 @@ class BuiltInSampler(Sampler):
 
     def batch(self, epoch: Epoch, step: int) -> np.ndarray:
         for batch in self._batches(epoch, step, step + 1):
-            return batch.indices.copy()
+            return batch.real()
         raise OutOfRangeError(f"Epoch {epoch.number} has no step {step}.")
 
     def _parameters(self) -> dict[str, object]:

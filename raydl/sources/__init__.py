@@ -5,8 +5,9 @@ from raydl.order.stages.preprocess import batched
 from raydl.sources.base import Selection, Source
 from raydl.sources.coco import Coco
 from raydl.sources.concat import Concat
+from raydl.sources.folders import ImageFolder, VideoFolder
+from raydl.sources.frames import Frames
 from raydl.sources.function import Function
-from raydl.sources.image_folder import ImageFolder
 from raydl.sources.iterable import Iterable
 from raydl.sources.mix import Mix
 from raydl.sources.pack import Pack
@@ -22,6 +23,7 @@ __all__ = [
     "Array",
     "Coco",
     "Concat",
+    "Frames",
     "Function",
     "ImageFolder",
     "Iterable",
@@ -35,6 +37,7 @@ __all__ = [
     "TFRecord",
     "Table",
     "Tokens",
+    "VideoFolder",
     "WebDataset",
     "batched",
 ]

@@ -1,7 +1,7 @@
 """What one reader keeps between batches. Sources themselves never change, so readers share them."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from raydl.readers import Readers, disk_cache_bytes
 from raydl.storage.disk_cache import DiskCache
-from raydl.storage.fetcher import Fetcher
+from raydl.storage.fetcher import Fetcher, Span
+from raydl.storage.lazy_file import LazyFile
 from raydl.storage.retries import RetryPolicy
 
 T = TypeVar("T")
@@ -45,6 +46,7 @@ class ReadContext:
         self.fetcher = Fetcher(retries, cache)
         self.retries = self.fetcher.retries
         self.window_steps = window_steps
+        self.lazy_fields: Collection[str] = ()  # A source may leave these as `LazyFile`s.
         # If set, it is told of each sample before work on it, to find one that ends the process.
         self.marker: Callable[[int | None, int], int] | None = None
         # Each thread's heap keeps what it has freed, so many threads are only for slow storage.
@@ -66,6 +68,12 @@ class ReadContext:
                 work(slice(start, stop))
             self.marker(None, 1)
         return work(slice(None))
+
+    def files(self, field: str, spans: Sequence[Span]) -> Sequence[bytes | LazyFile | Exception]:
+        """The values of a field. A file that is missing or has changed gives its error."""
+        if field in self.lazy_fields:
+            return [LazyFile(span, self.fetcher) for span in spans]
+        return self.fetcher.read_each(spans)
 
     def remembered(self, name: Hashable, make: Callable[[], T]) -> T:
         """Something small that is costly to make, such as a file's footer."""

@@ -89,6 +89,9 @@ class Fetcher:
         self.count_bytes(len(data))
         return data
 
+    def submit(self, span: Span) -> Future[bytes]:
+        return self._pool.submit(self.read_one, span)
+
     def count_bytes(self, count: int) -> None:
         with self._counting:
             self._bytes_read += count
@@ -106,7 +109,7 @@ class Fetcher:
             # A hit on a quick disk takes less time than handing it to a thread.
             is_quick = self._cache and self._disk_seconds <= _SLOW_DISK_SECONDS
             hit = self._from_disk(self._cached, whole) if is_quick else None
-            result = hit or self._pool.submit(self.read_one, whole)
+            result = hit or self.submit(whole)
             started |= dict.fromkeys(members, (result, whole))
         if self._cache and spans:
             self._disk_seconds *= 0.99  # Or one slow spell would leave hits to threads for good.

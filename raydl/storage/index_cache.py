@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raydl.errors import describe, warn
+from raydl.errors import warn
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import File, Listing
 from raydl.storage.range_file import RangeFile
@@ -28,28 +28,48 @@ def indexes(files: Listing, kind: str, scan: Scan, check: Check | None = None) -
     unsaved: list[OSError] = []
 
     def index_of(number: int) -> Index:
-        file, modified = files[number], int(files.modified[number])
-        path = cache_path(kind, file)
-        stamp = np.array([FORMAT_VERSION, file.size, modified], np.int64)
-        index = _load(path, stamp)
-        if index is None or (check and not check(index, file, fetcher)):
-            index = scan(file, fetcher)
-            try:
-                if modified:  # Without a version, a change could go unnoticed.
-                    _save(path, {**index, "stamp": stamp})
-            except OSError as error:
-                unsaved.append(error)
-        return index
+        file = files[number]
+        return cached(
+            kind,
+            file._replace(modified=int(files.modified[number])),
+            lambda: scan(file, fetcher),
+            lambda index: check is None or check(index, file, fetcher),
+            unsaved.append,
+        )
 
     with contextlib.closing(Fetcher()) as fetcher:
         found = in_parallel(index_of, range(len(files)), f"Indexing {kind} files")
     files.store.forget()  # Or a change between now and the first batch could go unnoticed.
     if unsaved:
-        warn(
-            f"Indexes cannot be cached, so they will be built again ({describe(unsaved[0])}). "
-            "Set XDG_CACHE_HOME to a writable folder."
-        )
+        warn_of_unsaved(unsaved[0])
     return found
+
+
+def cached(
+    kind: str,
+    file: File,
+    make: Callable[[], Index],
+    is_usable: Callable[[Index], bool],
+    if_unsaved: Callable[[OSError], None],
+) -> Index:
+    path = cache_path(kind, file)
+    stamp = np.array([FORMAT_VERSION, file.size, file.modified], np.int64)
+    index = _load(path, stamp)
+    if index is None or not is_usable(index):
+        index = make()
+        try:
+            if file.modified:  # Without a version, a change could go unnoticed.
+                _save(path, {**index, "stamp": stamp})
+        except OSError as error:
+            if_unsaved(error)
+    return index
+
+
+def warn_of_unsaved(error: OSError) -> None:
+    warn(
+        f"Indexes cannot be cached, so they will be built again ({error.strerror}). "
+        "Set XDG_CACHE_HOME to a writable folder."
+    )
 
 
 def open_for_scan(file: File, fetcher: Fetcher) -> RangeFile:

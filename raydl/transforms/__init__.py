@@ -11,6 +11,8 @@ from raydl.transforms.containers import Compose, RandomApply, RandomChoice
 from raydl.transforms.crop import CenterCrop, Crop, RandomCrop, RandomResizedCrop
 from raydl.transforms.custom import Dali, Map
 from raydl.transforms.decode import Decode
+from raydl.transforms.decode_audio import DecodeAudio
+from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.erasing import RandomErasing
 from raydl.transforms.flip import RandomHorizontalFlip, RandomVerticalFlip, Rotate90
 from raydl.transforms.iou_crop import RandomIoUCrop
@@ -43,6 +45,8 @@ __all__ = [
     "CutMix",
     "Dali",
     "Decode",
+    "DecodeAudio",
+    "DecodeVideo",
     "GaussianBlur",
     "Grayscale",
     "Lookup",

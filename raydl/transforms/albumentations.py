@@ -10,13 +10,14 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields
 from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.imaging import clips
 from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
 from raydl.imaging.ops import Size
 from raydl.imaging.picture import MASK, Pixels
 from raydl.imaging.rebinding import continued_as
 from raydl.imaging.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.settling import settle
-from raydl.transforms.base import BuiltInTransform, Field, Step
+from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
 from raydl.transforms.turn import Turn
 
 _HALF_A_PIXEL = 0.5  # Albumentations counts a keypoint from the middle of the first pixel.
@@ -50,7 +51,7 @@ class Albumentations(BuiltInTransform):
         return super()._step()._replace(needs_the_cpu=True)
 
     def _check(self, fields: Schema) -> None:
-        self.field.first(fields)
+        for_each_leaf(self.field, fields, lambda _, leaf: clips.refuse(leaf))
 
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
         def run(scenes: list[Scene], rows: list[int]) -> list[Any]:

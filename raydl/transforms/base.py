@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -167,12 +168,15 @@ def step_of(transform: BuiltInTransform) -> Step:
 
 
 def as_images(
-    named: Fields, fields: Schema, then: Callable[[schema.Image], Leaf] = lambda kind: kind
+    named: Fields, fields: Schema, then: Callable[[schema.Image], schema.Image] = lambda kind: kind
 ) -> Schema:
     """Raises `ArgumentError` if a field that is named holds no image."""
 
     def after(_: Path, leaf: Leaf) -> Leaf:
-        return leaf if leaf == schema.UNKNOWN else then(image_kind(leaf))
+        if leaf == schema.UNKNOWN:
+            return leaf
+        kind = image_kind(leaf)
+        return replace(then(kind), is_clip=kind.is_clip)
 
     return for_each_leaf(named, fields, after)
 

@@ -42,6 +42,10 @@ class _Settled:
     before: Tree
     after: Tree
 
+    @property
+    def is_clip(self) -> bool:
+        return getattr(self.before, "is_clip", False)
+
 
 class Map(BuiltInTransform):
     """Run a Python function on each sample, or on each field that `field` names.

@@ -8,8 +8,8 @@ from raydl.core.columns import Columns, PerSample, rows_of
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadImage
-from raydl.imaging import encoded, followers, ops, options
-from raydl.imaging.binding import Binding, Leader
+from raydl.imaging import encoded, followers, ops
+from raydl.imaging.binding import Binding, Leader, Names
 from raydl.imaging.picture import Picture, image_kind
 from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
 from raydl.transforms.turn import Turn
@@ -24,7 +24,6 @@ _UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
     8: (ops.Transpose(), ops.Flip(False, True)),
 }
 _GREY = ("grey", "gray")
-Names = str | Sequence[str] | None
 
 
 class Decode(BuiltInTransform):
@@ -77,27 +76,8 @@ class Decode(BuiltInTransform):
         self.exif = arguments.flag("exif", exif)
         self.max_side = arguments.optional_integer("max_side", max_side, 1)
         self._max_pixels = arguments.integer("max_pixels", max_pixels, 1)
-        self._box_format = arguments.choice("box_format", box_format, followers.BOX_FORMATS)
-        self._per_box = arguments.names("per_box", per_box or ())
-        kinds = {
-            followers.Follower: self._per_box,
-            followers.Boxes: arguments.names("boxes", boxes or ()),
-            followers.Masks: arguments.names("masks", masks or ()),
-            followers.Keypoints: arguments.names("keypoints", keypoints or ()),
-            followers.Intrinsics: arguments.names("intrinsics", intrinsics or ()),
-        }
-        if len(kinds[followers.Boxes]) > 1 or (per_box and not boxes):
-            raise ArgumentError("boxes must name one field, and per_box needs it.")
-        pairs = _pairs(flip_pairs)
-        if pairs and not keypoints:
-            raise ArgumentError("flip_pairs needs keypoints.")
-        settings = (self._box_format, arguments.number("mask_fill", mask_fill), pairs)
-        self._binding = Binding(
-            {
-                name: kind(None, None, (0, 0), name in self._per_box, *settings)
-                for kind, names in kinds.items()
-                for name in names
-            }
+        self._binding = Binding.named(
+            boxes, box_format, per_box, masks, keypoints, intrinsics, mask_fill, flip_pairs
         )
         dtype = arguments.choice("dtype", schema.dtype_name(dtype), ("uint8", "uint16"))
         if dtype == "uint16" and (self.max_side or self.mode == "RGBA"):
@@ -195,11 +175,3 @@ class Decode(BuiltInTransform):
         if self._binding:
             self.field.replace(sample, lambda path, _: paths.append(path))
         return paths
-
-
-def _pairs(given: object) -> tuple[tuple[int, int], ...]:
-    pairs = [options.several(pair) for pair in ([] if given is None else options.several(given))]
-    points = [arguments.integer("flip_pairs", point) for pair in pairs for point in pair]
-    if any(len(pair) != 2 for pair in pairs) or len(set(points)) < len(points):
-        raise ArgumentError(f"flip_pairs must be pairs that name no point twice, not {given!r}.")
-    return tuple(zip(points[::2], points[1::2], strict=True))

@@ -61,6 +61,8 @@ class RandomIoUCrop(BuiltInTransform):
         boxes = [next((v for v in s.values.values() if isinstance(v, Boxes)), None) for s in scenes]
         if not boxes or boxes[0] is None:
             raise LostBinding("no boxes are bound to the image. Name them in Decode(boxes=...).")
+        if boxes[0].is_entry and scenes[0].values[IMAGE].is_clip:
+            raise LostBinding("it needs one set of boxes for a clip, not per_frame ones.")
         for scene, own in zip(scenes, boxes, strict=True):
             if own:
                 choice, size = self._choose(own, Draws(key, number)), own.size

@@ -12,12 +12,12 @@ from raydl.core.randomness import Draws
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
-from raydl.imaging import ops, options
+from raydl.imaging import clips, ops, options
 from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
 from raydl.imaging.picture import Picture, Pixels, Render
 from raydl.imaging.scenes import IMAGE, Scene, scenes_of
 from raydl.imaging.settling import realize
-from raydl.transforms.base import BuiltInTransform, Field, Step, as_images
+from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_each_leaf
 from raydl.transforms.pad import fill_for
 from raydl.transforms.turn import Turn
 
@@ -55,6 +55,7 @@ class Mosaic(BuiltInTransform):
         return super()._step()._replace(group=4, needs_places=True, needs_the_cpu=True)
 
     def _check(self, fields: Schema) -> Schema:
+        for_each_leaf(self._fields, fields, lambda _, leaf: clips.refuse(leaf))
         return as_images(self._fields, fields)
 
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:

@@ -7,7 +7,7 @@ from raydl.core import arguments, tree
 from raydl.core.schema import Schema
 from raydl.core.tree import Path, Sample
 from raydl.errors import ArgumentError
-from raydl.imaging.followers import Boxes, Follower
+from raydl.imaging.followers import Boxes, Follower, LostBinding
 from raydl.transforms.base import BuiltInTransform
 
 
@@ -31,6 +31,8 @@ class SanitizeBoundingBoxes(BuiltInTransform):
         boxes = [leaf for _, leaf in tree.leaves(sample) if isinstance(leaf, Boxes)]
         if not boxes:
             raise ArgumentError("no boxes are bound to an image. Name them in Decode(boxes=...).")
+        if len({each.leader for each in boxes}) < len(boxes) and boxes[0].is_entry:
+            raise LostBinding("the per_frame boxes of a clip must keep their number. Use a Map.")
         kept: dict[Hashable, np.ndarray] = {each.leader: self._kept(each) for each in boxes}
 
         def drop(_: Path, leaf: object) -> Any:

@@ -89,7 +89,7 @@ def _typed(old: Marked | None, value: Any) -> Any:
     from torchvision import tv_tensors
 
     if isinstance(old, Picture):
-        return tv_tensors.Image(value)
+        return (tv_tensors.Video if old.is_clip else tv_tensors.Image)(value)
     if isinstance(old, Boxes):
         return tv_tensors.BoundingBoxes(value, format=old.box_format.upper(), canvas_size=old.size)
     if isinstance(old, Masks):

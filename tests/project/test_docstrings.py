@@ -17,6 +17,7 @@ import torch
 import torchvision.transforms.v2
 
 import raydl
+from examples.movies import draw_videos
 from examples.scenes import draw_coco
 from raydl import collate, samplers, sources, transforms
 from testbed.writers import write_parquet, write_tar, write_tfrecord
@@ -38,6 +39,7 @@ def place(tmp_path_factory):
     place = tmp_path_factory.mktemp("examples")
     write_photos(place / "photos", dict.fromkeys("abcd", 8))
     draw_coco(place / "coco", 4)
+    draw_videos(place / "videos", 1)
     (place / "labels.csv").write_text("id,age\n1,20\n")
     write_parquet(place / "clicks/0", {"features": [[0.5]], "label": [1]})
     (place / "tokens").mkdir()

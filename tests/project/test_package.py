@@ -20,6 +20,7 @@ LAYERS = [
     {"order"},
     {"imaging"},
     {"formats"},
+    {"media"},
     {"storage"},
     {"batch", "readers"},
     {"core"},

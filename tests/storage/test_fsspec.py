@@ -15,7 +15,7 @@ from pyarrow import fs
 import raydl
 from raydl import sources
 from raydl.storage import index_cache, retries
-from testbed import s3
+from testbed import programs, s3
 from testbed.writers import write_tar
 from tests.helpers.support import loader, rows
 from tests.storage.remote import INDEXED, epoch, size_of
@@ -25,7 +25,7 @@ KINDS = {**INDEXED, "files": sources.ImageFolder}
 
 @pytest.fixture(scope="module")
 def port(blobs):
-    if not s3.find_rclone() and not os.environ.get("CI"):
+    if not programs.find("rclone") and not os.environ.get("CI"):
         pytest.skip("needs rclone")
     with s3.serve(blobs.parent) as port:
         yield port

@@ -89,9 +89,8 @@ def test_a_shuffle_fetches_the_data_once_over_few_connections(blobs, web, kind):
     sampler = raydl.samplers.Blocks(shuffle_buffer=32) if kind == "parquet" else None
     made = loader(INDEXED[kind](web.url(shards_of(kind))), 16, sampler=sampler)
     web.sent.clear()
-    for _ in range(4):  # So that reading ahead into the next epoch counts for little.
-        list(made)
-    assert 0.7 < web.bytes_sent / 4 / size_of(blobs / kind) < 1.3
+    list(made)  # It reads ahead into the next epoch, which in so little data adds a quarter.
+    assert 0.7 < web.bytes_sent / size_of(blobs / kind) < 1.3
     assert web.connections < len(web.sent) / 2
 
 

@@ -10,7 +10,7 @@ import pytest
 import raydl
 from raydl import samplers, sources
 from raydl.storage import retries
-from testbed import s3
+from testbed import programs, s3
 from testbed.writers import TFRECORD_COLUMNS, write_all
 from tests.helpers.support import AUGMENT, loader, rows
 
@@ -24,7 +24,7 @@ KINDS = {
 
 @pytest.fixture(scope="module")
 def server(folder, photos, tmp_path_factory):
-    if not s3.find_rclone() and not os.environ.get("CI"):
+    if not programs.find("rclone") and not os.environ.get("CI"):
         pytest.skip("needs rclone")
     root = tmp_path_factory.mktemp("s3")
     write_all(root / "bucket", list(photos))

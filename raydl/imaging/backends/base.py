@@ -4,12 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from raydl.core.failure import Failure
-from raydl.imaging import ops
+from raydl.core.failure import Failure, attempt
+from raydl.core.timing import timed
+from raydl.imaging import clips, ops
 from raydl.imaging.encoded import Encoded, decode_with_pillow
 from raydl.imaging.fusion import Frame, fuse
 from raydl.imaging.picture import Picture, Pixels, size_of
@@ -28,7 +29,8 @@ class Job(NamedTuple):
     @classmethod
     def of(cls, picture: Picture) -> "Job":
         frame, passes = fuse(picture.origin_size, picture.recorded)
-        return cls(picture.origin, picture.origin_mode, frame, passes, picture.slot)
+        origin: Any = picture.origin  # A clip's is replaced by each frame.
+        return cls(origin, picture.origin_mode, frame, passes, picture.slot)
 
     @property
     def origin_size(self) -> ops.Size:
@@ -78,7 +80,10 @@ class Backend(ABC):
         """Raise `GpuError` if its device does not work."""
 
     def render(self, pictures: list[Picture]) -> list[Pixels | Failure]:
-        return self.render_jobs(list(map(Job.of, pictures)))
+        stills = iter(self.render_jobs([Job.of(each) for each in pictures if not each.is_clip]))
+        return [
+            attempt(self._render_clip, each) if each.is_clip else next(stills) for each in pictures
+        ]
 
     def render_jobs(self, jobs: list[Job]) -> list[Pixels | Failure]:
         results: dict[int, Pixels | Failure] = {}
@@ -93,6 +98,16 @@ class Backend(ABC):
     @abstractmethod
     def run(self, jobs: list[Job]) -> list[Pixels]:
         """Jobs of one signature. A bad image may fail them all."""
+
+    def _render_clip(self, clip: Picture) -> Pixels:
+        job = Job.of(clip)
+
+        def render_frame(frame: np.ndarray, number: int) -> Pixels | Failure:
+            passes = clips.for_frame(job.passes, number)
+            return self._isolating([job._replace(origin=frame, passes=passes, slot=None)])[0]
+
+        with timed(self.counts, "decode"):
+            return clips.render(clip.origin, render_frame)
 
     def _pixels(self, job: Job) -> int:
         """What it counts towards `pixels_a_run`."""

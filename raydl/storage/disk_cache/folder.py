@@ -27,7 +27,7 @@ _OWN_BYTES = 4 * PAGE  # The folders, and the file that holds the total.
 _NAME_BYTES = 128  # A file's entry in the folder.
 _MOST_LEFT_FREE = 2 << 30
 _EVICTIONS_PLANNED = 50_000
-_LOCK_SECONDS = 2
+_LOCK_SECONDS = 5
 _CLOCK_TICK = 10**7  # Nanoseconds by which a file's time may lag.
 
 
@@ -44,6 +44,7 @@ class Folder:
         self._size = size - _OWN_BYTES
         self._opened = time.time_ns() - _CLOCK_TICK
         self._lock = threading.Lock()
+        self._waiting_since = 0.0
         self._oldest: list[str] = []  # The next to evict is the last.
         self._is_full = False
         # After a power cut, the stored total need not match the files.
@@ -95,18 +96,17 @@ class Folder:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
         """Gives the open ledger. A frozen process may hold its lock, so the wait has a limit."""
-        deadline = time.monotonic() + _LOCK_SECONDS
-        with contextlib.ExitStack() as held:
-            if not self._lock.acquire(timeout=_LOCK_SECONDS):
-                raise TimeoutError
-            held.callback(self._lock.release)
+        with self._lock, contextlib.ExitStack() as held:
             self._make()  # The user may remove it at any time.
             ledger = os.open(f"{self.path}/total", os.O_RDWR | os.O_CREAT, 0o600)
             held.callback(os.close, ledger)
+            # Threads that queue behind one that gave up do not each wait again.
+            self._waiting_since = self._waiting_since or time.monotonic()
             while not _try_lock(ledger):
-                if time.monotonic() > deadline:
-                    raise TimeoutError
+                if time.monotonic() > self._waiting_since + _LOCK_SECONDS:
+                    raise TimeoutError("another process holds its lock")
                 time.sleep(0.001)
+            self._waiting_since = 0
             yield ledger
 
     def _record(self, total: int) -> bytes:

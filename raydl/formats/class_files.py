@@ -1,4 +1,4 @@
-"""A file for each image, with its class number."""
+"""A file for each image or video, with its class number."""
 
 import numpy as np
 
@@ -17,10 +17,13 @@ EXTENSIONS = (
 )
 
 
-class ImageFileData(IndexedData):
+class ClassFileData(IndexedData):
     is_stored = True
 
-    def __init__(self, root: str, files: Listing, labels: np.ndarray, classes: int) -> None:
+    def __init__(
+        self, root: str, files: Listing, labels: np.ndarray, classes: int, field: str = "image"
+    ) -> None:
+        self._field, self._name = field, f"{field.title()}Folder"
         self._root, self.files = root, files
         self._labels, self._classes = labels, classes
 
@@ -28,7 +31,9 @@ class ImageFileData(IndexedData):
         return len(self.files)
 
     def __repr__(self) -> str:
-        return f"ImageFolder({self._root!r}, {len(self):,} images, {self._classes} classes)"
+        return (
+            f"{self._name}({self._root!r}, {len(self):,} {self._field}s, {self._classes} classes)"
+        )
 
     def stored_column(self, name: str) -> np.ndarray | None:
         if name not in self.schema():
@@ -36,11 +41,11 @@ class ImageFileData(IndexedData):
         return self._labels.copy() if name == "label" else None
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
-        if context.fetcher.works_ahead(self.files.store):
+        if context.fetcher.works_ahead(self.files.store) and self._field not in context.lazy_fields:
             context.fetcher.start(self._spans(indices))
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        contents = context.fetcher.read_each(self._spans(indices))
+        contents = context.files(self._field, self._spans(indices))
         return Columns.of_rows(list(map(self._sample, contents, self._labels[indices].tolist())))
 
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
@@ -49,13 +54,13 @@ class ImageFileData(IndexedData):
     def _spans(self, indices: np.ndarray) -> list[Span]:
         return [Span(self.files[index]) for index in indices.tolist()]
 
-    def _sample(self, data: bytes | Exception, label: int) -> Row:
+    def _sample(self, data: object, label: int) -> Row:
         if isinstance(data, Exception):
             return Failure(data)
-        return {"image": data, "label": label} if self._classes else {"image": data}
+        return {self._field: data, "label": label} if self._classes else {self._field: data}
 
     def fingerprint(self) -> str:
-        return f"ImageFolder({self.files.fingerprint()})"
+        return f"{self._name}({self.files.fingerprint()})"
 
     def local_paths(self) -> list[str]:
         return self.files.local_paths()
@@ -65,4 +70,4 @@ class ImageFileData(IndexedData):
 
     def schema(self) -> dict[str, Leaf]:
         label = {"label": schema.Array("int64")} if self._classes else {}
-        return {"image": schema.BYTES, **label}
+        return {self._field: schema.BYTES, **label}

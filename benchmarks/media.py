@@ -1,0 +1,189 @@
+"""Random clips, consecutive frames and audio files, against DataLoaders."""
+
+import io
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import soundfile
+import torch
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchvision.transforms import v2
+
+import raydl
+from benchmarks.harness import CORES, Comparison, compare
+from benchmarks.rates import endless, steady_rate
+from benchmarks.settings import Settings
+from raydl import collate, samplers, sources
+from raydl import transforms as T
+
+VIDEOS, LENGTH, HEIGHT, WIDTH, GOP = 16, 300, 360, 640, 60
+FRAMES, STRIDE, SIDE, CLIPS_A_BATCH = 16, 2, 224, 8
+SPAN = (FRAMES - 1) * STRIDE + 1
+RATE, SOUNDS_A_BATCH = 16_000, 32
+AUGMENT = v2.Compose([v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()])
+
+
+def write_videos(settings: Settings) -> list[str]:
+    """A camera pans and zooms over a photo, with some noise. H.264 with B-frames."""
+    noise = np.random.default_rng(0).integers(0, 8, (7, HEIGHT, WIDTH, 3), np.uint8)
+    paths = [settings.scratch / f"{number:02}.mp4" for number in range(VIDEOS)]
+    for number, path in enumerate(paths[:4]):
+        photo = Image.open(io.BytesIO(settings.photos[50 * number % len(settings.photos)]["image"]))
+        photo = photo.convert("RGB").resize((2 * WIDTH, 2 * HEIGHT))
+        with av.open(path, "w") as container:
+            options = {"g": str(GOP), "preset": "veryfast"}
+            stream = container.add_stream("h264", rate=30, options=options)
+            stream.height, stream.width = HEIGHT, WIDTH
+            for time in range(LENGTH):
+                box = (1.3 * time, 0.7 * time, WIDTH + 2 * time, HEIGHT + 1.1 * time)
+                view = np.asarray(photo.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR, box))
+                frame = av.VideoFrame.from_ndarray(view.clip(0, 248) + noise[time % 7])
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+    for number, path in enumerate(paths[4:]):
+        path.write_bytes(paths[number % 4].read_bytes())
+    return list(map(str, paths))
+
+
+def clip_by_pyav(path: str) -> torch.Tensor:
+    """It trusts the frame rate, seeks, and converts only the frames that it keeps."""
+    with av.open(path) as container:
+        stream, reformatter = container.streams.video[0], VideoReformatter()
+        stream.codec_context.thread_count = 1
+        tick = int(1 / (stream.average_rate * stream.time_base))
+        start = random.randrange(stream.frames - SPAN + 1) * tick
+        container.seek(start, stream=stream)
+        ahead = itertools.dropwhile(lambda frame: frame.pts < start, container.decode(stream))
+        kept = itertools.islice(ahead, 0, SPAN, STRIDE)
+        frames = [reformatter.reformat(f, format="rgb24", threads=1).to_ndarray() for f in kept]
+    return AUGMENT(torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2))
+
+
+def clip_by_torchcodec(path: str) -> torch.Tensor:
+    from torchcodec.decoders import VideoDecoder
+
+    decoder = VideoDecoder(path, seek_mode="approximate", num_ffmpeg_threads=1)
+    start = random.randrange(len(decoder) - SPAN + 1)
+    return AUGMENT(decoder.get_frames_in_range(start, start + SPAN, STRIDE).data)
+
+
+class _Files:
+    def __init__(self, paths: list[str], load: Callable[[str], Any]) -> None:
+        self._paths, self._load = paths, load
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._load(self._paths[index])
+
+
+def _data_loader(dataset: Any, batch_size: int | None, workers: int = CORES, **options: Any) -> Any:
+    return DataLoader(
+        dataset, batch_size, num_workers=workers, persistent_workers=workers > 0, **options
+    )
+
+
+def _race(
+    title: str, loaders: dict[str, Iterable[Any]], unit: str, settings: Settings, count: int = 4
+) -> Comparison:
+    def touch(batch: Any) -> int:
+        if isinstance(batch, int):
+            return batch
+        values = next(iter(batch.values())) if isinstance(batch, dict) else batch
+        values.numpy().reshape(-1)[::1024].sum()
+        return len(values)
+
+    def rate(loader: Iterable[Any]) -> float:
+        return steady_rate(endless(loader), touch, count, count, 3 * settings.seconds)
+
+    contenders = {name: partial(rate, loader) for name, loader in loaders.items()}
+    return compare(title, contenders, next(iter(loaders)), settings.rounds, f"{unit} a second")
+
+
+def video(settings: Settings) -> list[Comparison]:
+    paths = write_videos(settings)
+    return [_clips(paths * 200, settings), _frames(paths, settings)]
+
+
+def _clips(paths: list[str], settings: Settings) -> Comparison:
+    steps = [T.DecodeVideo(frames=FRAMES, stride=STRIDE), T.RandomResizedCrop(SIDE)]
+    ours = raydl.Loader(
+        sources.Table({"path": paths}, files={"video": "{path}"}),
+        global_batch_size=CLIPS_A_BATCH,
+        transform=[*steps, T.RandomHorizontalFlip(), T.Select("video")],
+    )
+    peers = {
+        f"DataLoader, {name}": _data_loader(_Files(paths, load), CLIPS_A_BATCH, shuffle=True)
+        for name, load in (("torchcodec", clip_by_torchcodec), ("PyAV", clip_by_pyav))
+    }
+    with ours:
+        return _race("Random clips", {**peers, "raydl": ours}, "clips", settings)
+
+
+class _Straight(IterableDataset):
+    """Each worker decodes whole files to RGB, and sends only how many frames it has done."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+
+    def __iter__(self) -> Iterator[int]:
+        for path in itertools.cycle(self._paths[get_worker_info().id :: CORES]):
+            with av.open(path) as container:
+                stream, reformatter = container.streams.video[0], VideoReformatter()
+                stream.codec_context.thread_count = 1
+                for number, frame in enumerate(container.decode(stream), 1):
+                    reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+                    if number % 50 == 0:
+                        yield 50
+
+
+def _frames(paths: list[str], settings: Settings) -> Comparison:
+    frames = sources.Frames(paths)
+    sampler = samplers.Sequences(frames.lengths)
+    with raydl.Loader(frames, global_batch_size=8, sampler=sampler) as ours:
+        loaders = {"Decoding straight through": _data_loader(_Straight(paths), None), "raydl": ours}
+        return _race("Consecutive frames", loaders, "frames", settings, 16)
+
+
+def _sound(path: str) -> torch.Tensor:
+    return torch.from_numpy(soundfile.read(path, dtype="float32")[0])
+
+
+def _padded(sounds: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    values = torch.nn.utils.rnn.pad_sequence(sounds, batch_first=True)
+    mask = np.arange(values.shape[1]) < np.array(list(map(len, sounds)))[:, None]
+    return {"audio": values, "audio_mask": torch.from_numpy(mask)}
+
+
+def audio(settings: Settings) -> list[Comparison]:
+    """Utterances of 2 to 15 seconds, padded, with a mask."""
+
+    def race(kind: str) -> Comparison:
+        chance = np.random.default_rng(0)
+        paths = [str(Path(settings.scratch, f"{number}.{kind}")) for number in range(64)]
+        for path in paths:
+            time = np.arange(chance.integers(2 * RATE, 15 * RATE)) / RATE
+            voice = np.sin(900 * time + 30 * np.sin(5 * time)) * np.sin(7 * time) / 3
+            soundfile.write(path, voice + chance.normal(0, 0.01, len(time)), RATE)
+        files = _Files(paths * 400, _sound)
+        peer = partial(_data_loader, files, SOUNDS_A_BATCH, shuffle=True, collate_fn=_padded)
+        ours = raydl.Loader(
+            sources.Table({"path": paths * 400}, files={"audio": "{path}"}),
+            global_batch_size=SOUNDS_A_BATCH,
+            transform=[T.Select("audio"), T.DecodeAudio()],
+            collate={"audio": collate.Padded()},
+        )
+        peers = {"DataLoader, soundfile": peer(), "The same, no workers": peer(workers=0)}
+        with ours:
+            return _race(kind.upper(), {**peers, "raydl": ours}, "files", settings, 8)
+
+    return list(map(race, ["wav", "flac", "mp3"]))

@@ -1,0 +1,94 @@
+"""Opens a container, and nothing that it refers to."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+
+import av
+from av.container import InputContainer
+
+from raydl.errors import BadMedia
+from raydl.media import MAX_FRAME_PIXELS, Content
+from raydl.media.framing import check_length
+
+# Playlists, DASH manifests and concat scripts have demuxers of their own, which are not here.
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,wav,w64,aiff,flac,mp3,ogg,aac"
+_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+_READ_AHEAD = (32 << 10, 4 << 20)  # It doubles for as long as reading goes straight on.
+
+
+class ContentFile(io.RawIOBase):
+    """FFmpeg takes any error for damage or the file's end, so a storage error is kept for later."""
+
+    def __init__(self, content: Content) -> None:
+        self.error: Exception | None = None
+        self.blank: Sequence[range] = ()  # These parts read as zeros, and are not fetched.
+        self._content, self._size, self._position = content, len(content), 0
+        self._held_at, self._held = 0, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max((0, self._position, self._size)[whence] + offset, 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        if blank := next((part for part in self.blank if start in part), None):
+            data = bytes(min(size, blank.stop - start))
+        else:
+            data = self.at(start, size)
+        self._position += len(data)
+        return data
+
+    def at(self, start: int, size: int) -> bytes:
+        if isinstance(self._content, bytes):
+            return self._content[start : start + size]
+        end = self._held_at + len(self._held)
+        if not self.error and (start < self._held_at or min(start + size, self._size) > end):
+            least, most = _READ_AHEAD
+            ahead = min(2 * len(self._held), most) if self._held_at <= start <= end else least
+            try:
+                self._held_at, self._held = start, self._content[start : start + max(size, ahead)]
+            except Exception as error:
+                self.error = error
+        return b"" if self.error else self._held[(at := start - self._held_at) : at + size]
+
+
+@contextlib.contextmanager
+def demuxed(
+    content: Content, max_pixels: int = MAX_FRAME_PIXELS
+) -> Iterator[tuple[InputContainer, ContentFile]]:
+    check_length(content)
+    file = ContentFile(content)
+    options = {"max_pixels": str(max_pixels), "threads": "1"}  # Opening may decode some frames.
+    with as_bad_media(file):
+        try:
+            container = av.open(
+                file, "r", options=options, container_options=_OPTIONS, metadata_errors="replace"
+            )
+        except av.FFmpegError as error:
+            raise BadMedia(
+                f"it is no video or audio file, or a damaged one ({error.strerror}). Playlists "
+                "and other files that refer to others are never opened"
+            ) from None
+        with container:
+            yield container, file
+
+
+@contextlib.contextmanager
+def as_bad_media(file: ContentFile | None = None) -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:  # Even its MemoryError, which absurd sizes cause.
+        raise BadMedia(f"it is damaged ({error.strerror})") from None
+    finally:
+        if file and file.error:
+            raise file.error from None

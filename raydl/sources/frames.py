@@ -1,0 +1,48 @@
+import numpy as np
+
+from raydl import media
+from raydl.core import arguments
+from raydl.sources.base import BuiltInSource
+from raydl.storage.listing import Paths, list_files
+
+
+class Frames(BuiltInSource):
+    """Every frame of some videos, one video after another. Needs `raydl[video]`.
+
+    A sample has the upright RGB `image`, the number of its `video`, and that of the `frame` within
+    it. Under `samplers.Sequences`, each frame is decoded once. The limits are as in `DecodeVideo`.
+
+    Example:
+        frames = sources.Frames("videos/**/*.mp4")
+        raydl.Loader(frames, global_batch_size=2, sampler=samplers.Sequences(frames.lengths))
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        max_pixels: int = media.MAX_FRAME_PIXELS,
+        max_seconds: float = media.MAX_VIDEO_SECONDS,
+        filesystem: object = None,
+    ) -> None:
+        media.require_pyav("Frames")
+        from raydl.formats.frames import FramesData
+
+        limits = media.Limits(
+            arguments.integer("max_pixels", max_pixels, 1),
+            arguments.number("max_seconds", max_seconds, 0),
+        )
+        files = list_files(paths, filesystem, lambda n: n.lower().endswith(media.VIDEO_EXTENSIONS))
+        self._frames = FramesData(files, limits)
+        super().__init__(self._frames)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The number of frames in each video."""
+        return self._frames.lengths.copy()
+
+    @property
+    def videos(self) -> list[str]:
+        """Each video's path or URI."""
+        files = self._frames.files
+        return [str(files[number]) for number in range(len(files))]

@@ -1,0 +1,136 @@
+"""Frame n is the nth that the ffmpeg program gives, from wherever decoding begins."""
+
+import itertools
+import shutil
+
+import numpy as np
+import pytest
+
+from raydl import sources
+from raydl import transforms as T
+from raydl.media import Limits, frame_index
+from raydl.storage.index_cache import _load
+from testbed.programs import ffmpeg
+from tests.helpers.support import REPOSITORY
+from tests.media.files import H264, HEIGHT, WIDTH, copied, error, first_batch, make, played, table
+
+OPEN_GOP = f"{H264} -x264-params open-gop=1"
+HEVC = "-c:v libx265 -pix_fmt yuv420p -x265-params keyint=12:log-level=none:pools=none"
+VP9 = "-c:v libvpx-vp9 -g 12 -auto-alt-ref 1 -cpu-used 8"
+AV1 = "-c:v libaom-av1 -g 12 -cpu-used 8"
+UNEVEN = "-vf setpts=N*N/8+N -fps_mode passthrough"
+MADE = {
+    "b-frames.mp4": H264,
+    "open-gop.mp4": OPEN_GOP,
+    "open-gop.mov": OPEN_GOP,
+    "open-gop.mkv": OPEN_GOP,
+    "open-gop.avi": OPEN_GOP,
+    "open-gop.mts": OPEN_GOP,
+    "intra-refresh.mp4": f"{H264} -intra-refresh 1",
+    "fragments.mp4": f"{H264} -movflags frag_keyframe+empty_moov",
+    "dash.mp4": f"{H264} -movflags dash+global_sidx",
+    "fast-start.mp4": f"{H264} -movflags faststart",
+    "hevc.mp4": HEVC,
+    "hevc.mkv": HEVC,
+    "vp9.webm": VP9,
+    "vp9.mp4": VP9,
+    "vp8.webm": "-c:v libvpx -g 12 -cpu-used 8",
+    "av1.mp4": AV1,
+    "av1.webm": AV1,
+    "mpeg4.avi": "-c:v mpeg4 -g 12 -bf 2 -q 3 -vtag XVID",
+    "mjpeg.avi": "-c:v mjpeg -q 3",
+    "prores.mov": "-c:v prores",
+    "ffv1.mkv": "-c:v ffv1",
+    "mpeg2.mpg": "-c:v mpeg2video -g 12 -bf 2 -q 3",
+    "variable-rate.mp4": f"{H264} {UNEVEN}",
+    "variable-rate.mkv": f"{H264} {UNEVEN}",
+    "variable-rate.avi": f"-c:v mpeg4 -g 12 -q 3 {UNEVEN}",
+    "late-start.mp4": f"{H264} -output_ts_offset 7.3",
+    "late-start.mkv": f"{H264} -output_ts_offset 7.3",
+    "no-count.webm": f"{VP9} -live 1",
+}
+# Cut without encoding: an edit list hides the frames before the cut, or they cannot be decoded.
+CUT = {
+    "edit-list.mp4": (H264, "-ss 0.7", ""),
+    "edit-list-open-gop.mp4": (OPEN_GOP, "-ss 0.7", ""),
+    "leading-frames.mkv": (OPEN_GOP, "-ss 0.7", ""),
+    "leading-frames-hevc.mkv": (HEVC, "-ss 0.7", ""),
+    "no-first-keyframe.mkv": (H264, "", "-ss 0.2 -copyinkf"),
+}
+
+
+def check_every_frame(path, size=(HEIGHT, WIDTH), most=1.5):
+    expected = played(path, size)
+    assert min(error(a, b) for a, b in itertools.pairwise(expected)) > 2 * most
+    frames = sources.Frames(path)
+    assert frames.lengths.tolist() == [len(expected)]
+    straight = np.stack([sample["image"] for sample in frames])
+    assert error(straight, expected) < most
+
+    starts = np.arange(len(expected))
+    step = T.DecodeVideo(frames=3, stride=4, start="start")
+    wanted = straight[np.minimum(starts[:, None] + [0, 4, 8], starts[-1])]
+    assert np.array_equal(first_batch(table(path, start=starts), step)["video"], wanted)
+    in_memory = [{"video": path.read_bytes(), "start": starts[-10]}]
+    assert np.array_equal(first_batch(in_memory, step)["video"][0], wanted[-10])
+
+
+@pytest.mark.parametrize("name", MADE)
+def test_codecs_and_containers(tmp_path, name):
+    check_every_frame(make(tmp_path / name, MADE[name]))
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_files_that_were_cut_without_encoding(tmp_path, name):
+    options, before, after = CUT[name]
+    path = copied(make(tmp_path / "whole.mp4", options), name, before, after)
+    assert len(played(path)) < 40
+    check_every_frame(path)
+
+
+@pytest.mark.parametrize("mirror", ["", "-display_hflip"])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_phone_videos_are_turned_upright(tmp_path, degrees, mirror):
+    stored = make(tmp_path / "a.mp4", count=12)
+    path = copied(stored, "turned.mov", f"-display_rotation {degrees} {mirror}")
+    # ffmpeg turns before it converts the colours, which moves their coarser samples a little.
+    check_every_frame(path, (WIDTH, HEIGHT) if degrees % 180 else (HEIGHT, WIDTH), 3)
+
+
+@pytest.mark.parametrize("bits", ["yuv420p", "yuv420p10le"])
+@pytest.mark.parametrize("span", ["tv", "pc"])
+@pytest.mark.parametrize("matrix", ["smpte170m", "bt709"])
+@pytest.mark.parametrize("kind", ["libx264.mp4", "libvpx-vp9.webm"])
+def test_colours_come_back_as_they_were_drawn(tmp_path, kind, matrix, span, bits):
+    colours = np.array(
+        [[230, 20, 30], [20, 220, 40], [30, 40, 240], [8, 8, 8], [245] * 3], np.uint8
+    )
+    drawn = np.broadcast_to(colours[:, None, None], (5, 32, 32, 3))
+    scale = f"scale=out_color_matrix={matrix}:out_range={span},format={bits}"
+    given = f"-f rawvideo -pix_fmt rgb24 -s 32x32 -i - -vf {scale} -c:v {kind.partition('.')[0]}"
+    tags = f"-colorspace {matrix} -color_range {span} -crf 1"
+    ffmpeg(*given.split(), *tags.split(), tmp_path / kind, given=drawn.tobytes())
+    (clip,) = first_batch(table(tmp_path / kind), T.DecodeVideo(frames=5, start=0))["video"]
+    assert error(clip, drawn.transpose(0, 3, 1, 2)) < 3
+    assert error(clip, played(tmp_path / kind, (32, 32))) < 2
+
+
+def test_an_index_is_built_once_and_again_when_its_file_changes(tmp_path, monkeypatch):
+    path, scans = make(tmp_path / "a.mkv"), []
+    scan = frame_index.scan
+    monkeypatch.setattr(frame_index, "scan", lambda *given: scans.append(1) or scan(*given))
+    assert len(sources.Frames(path)) == len(sources.Frames(path)) == 40
+    first_batch(table(path), T.DecodeVideo())
+    assert len(scans) == 1
+    assert len(sources.Frames(make(path, count=13))) == 13
+
+
+def test_an_index_of_format_1_is_still_read(tmp_path):
+    stored = REPOSITORY / "tests/fixtures/frame_index_v1"
+    stamp = np.load(stored / "index.npz")["stamp"]
+    index = frame_index.FrameIndex.from_stored(_load(stored / "index.npz", stamp))
+    video = shutil.copy(stored / "video.mp4", tmp_path)
+    fresh = frame_index.scan((tmp_path / video).read_bytes(), Limits())
+    assert len(index) == 14 and index.track == fresh.track
+    for name in ("extents", "packets", "keyframes"):
+        assert np.array_equal(getattr(index, name), getattr(fresh, name))
