@@ -18,6 +18,7 @@ from raydl.collate.base import Collator, collation_of
 from raydl.core import arguments, notebook
 from raydl.display.plan import PicturedPlan
 from raydl.errors import ArgumentError, ArgumentTypeError, warn
+from raydl.integrations import trainers
 from raydl.integrations.ray_train.dataset import TrainDataset
 from raydl.order.base import Rank
 from raydl.order.plan import Plan
@@ -125,9 +126,11 @@ class Loader(TrainDataset, MapsByPath):
         self._own = Consumer(self._whole())
         self._links: list[CoordinatorLink] = []
         self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
+        trainers.adapt()
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch of whole global batches, as torch tensors."""
+        trainers.adapt()
         if self._readers.device == "gpu" and "ray.train" in sys.modules:
             from raydl.integrations.ray_train import worker
 
@@ -136,6 +139,7 @@ class Loader(TrainDataset, MapsByPath):
 
     def __len__(self) -> int:
         """The steps in an epoch."""
+        trainers.adapt()
         return self._own.num_steps()
 
     def __bool__(self) -> bool:
@@ -163,6 +167,8 @@ class Loader(TrainDataset, MapsByPath):
             "position": "epoch {}, step {}".format(*tracker.position),
         }
         return notebook.as_html("Loader", shown)
+
+    batch_sampler = None  # Lightning expects it wherever there is a `sampler`.
 
     @property
     def sampler(self) -> SimpleNamespace:
@@ -269,6 +275,7 @@ class Loader(TrainDataset, MapsByPath):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _consumers=weakref.WeakSet())
+        trainers.adapt()
         if self._own.link:  # A copy has a coordinator of its own.
             self._own.link.name = _coordinator_name()
 

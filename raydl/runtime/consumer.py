@@ -41,7 +41,7 @@ class Consumer(MapsByPath):
         self.link = link_for(spec)
         self.on_fresh_start: Callable[[Consumer], None] | None = None
         self._dispatcher = spec.order.dispatcher(spec.rank, self.link, spec.readers.timeout)
-        self._latest_part = spec.rank.part
+        self._latest_part, self._last_batch = spec.rank.part, Position(0, 0)
         self._rebatched: Rebatched | None = None  # Until a pass begins at the start of an epoch.
         self._prefetcher: Prefetcher | None = None
         self._session: Session | None = None  # Of the Ray that the prefetcher depends on.
@@ -75,6 +75,14 @@ class Consumer(MapsByPath):
     def state_dict(self, after: object = None) -> dict[str, Any]:
         at = self.tracker.position if after is None else self._after(after)
         return dict(self._dispatcher.save(at, self._latest_part))
+
+    def state_before_last_batch(self) -> dict[str, Any]:
+        """For a trainer that has fetched one batch ahead."""
+        return dict(self._dispatcher.save(self._last_batch, self._latest_part))
+
+    def take_back_last_batch(self) -> None:
+        """The next pass begins with it."""
+        self.load_state_dict(self.state_before_last_batch(), strict=True, rebatch=False)
 
     def load_state_dict(self, saved: Mapping[str, object], strict: bool, rebatch: bool) -> None:
         at, rebatched = self.spec.order.locate(saved, strict, arguments.flag("rebatch", rebatch))
@@ -112,6 +120,7 @@ class Consumer(MapsByPath):
                 self._publish(now=True)
                 return
             valid, arrived = self._take_note(delivery, part), time.perf_counter()
+            self._last_batch = at
             # In a list, so that a paused generator does not hold the batch.
             ready, at, transfer = [finish(delivery)], delivery.after, delivery.transfer_seconds
             del delivery
@@ -166,7 +175,8 @@ class Consumer(MapsByPath):
             size = valid if part.count == 1 else None
         if not pipeline.collation.function:
             delivery.batch.global_size = size
-        if part.last_batch == "partial" and not (valid or delivery.bad or self._has_budget()):
+        is_explained = valid or delivery.bad or delivery.rows.began is not None
+        if part.last_batch == "partial" and not (is_explained or self._has_budget()):
             self.warn_once(
                 "filler",
                 f"Step {delivery.rows.steps[0]} leaves no sample for rank {self.spec.rank.number}, "

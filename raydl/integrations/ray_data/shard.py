@@ -16,6 +16,7 @@ from raydl.batching.targets import Target, ToNumpy, ToTorch
 from raydl.core import arguments
 from raydl.core.buffers import BufferPool
 from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.integrations import trainers
 from raydl.integrations.ray_data import formats
 from raydl.integrations.ray_train import fresh_start, worker
 from raydl.order.position import Position
@@ -74,6 +75,7 @@ class Shard(DataIterator):
         return self._consumer.spec.order.batch_size
 
     def __len__(self) -> int:
+        trainers.adapt()
         return self._consumer.num_steps()
 
     def __bool__(self) -> bool:
@@ -254,13 +256,18 @@ class Passes:
         self._finish = finish
         self._drop_last = drop_last
         self._prefetch = prefetch
+        trainers.adapt()
 
     def __iter__(self) -> Iterator[Any]:
+        trainers.adapt()
         worker.require_a_gpu(self._consumer.spec.readers, self._target.device)
         return self._consumer.one_pass(self._target, self._finish, self._drop_last, self._prefetch)
 
     def __len__(self) -> int:
+        trainers.adapt()
         return self._consumer.num_steps(self._drop_last)
+
+    batch_sampler = None  # Lightning expects it wherever there is a `sampler`.
 
     @property
     def sampler(self) -> SimpleNamespace:

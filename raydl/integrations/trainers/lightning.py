@@ -1,0 +1,83 @@
+"""Lightning saves and restores a loader's state itself, but not always the right one in time.
+
+It fetches one batch ahead from a loader without a length. It also starts iterating before it has
+restored the state or set the epoch, if a model asks for `estimated_stepping_batches` or the
+checkpoint is from an epoch's end.
+"""
+
+import importlib
+import math
+from typing import Any
+
+from raydl.integrations.trainers.wrapping import consumer_of, for_rank, wrap
+from raydl.runtime.consumer import Consumer
+
+
+def install(module: str) -> None:
+    package = module.removesuffix(".trainer.trainer")
+    loops = importlib.import_module(f"{package}.loops")
+    connector = importlib.import_module(f"{package}.trainer.connectors.data_connector")
+    wrap(connector._DataConnector, "_prepare_dataloader", _prepare)
+    wrap(loops._FitLoop, "on_save_checkpoint", _save)
+    wrap(loops._TrainingEpochLoop, "on_run_start", _start_epoch)
+
+
+def _prepare(original: Any, connector: Any, given: Any, *more: Any, **options: Any) -> Any:
+    if consumer_of(given) is None:
+        return original(connector, given, *more, **options)
+    trainer = connector.trainer
+    ranks = trainer.distributed_sampler_kwargs
+    if ranks and trainer._accelerator_connector.use_distributed_sampler:
+        given = for_rank(given, ranks["rank"], ranks["num_replicas"])
+    if hasattr(given, "iter_torch_batches"):  # A shard itself has no `sampler.set_epoch`.
+        given = given.iter_torch_batches()
+    if trainer.ckpt_path and (consumer := consumer_of(given)):
+        consumer.on_fresh_start = None  # Its state follows.
+    return given
+
+
+def _save(original: Any, loop: Any) -> dict[str, Any]:
+    saved = original(loop)
+    if _has_fetched_ahead(loop) and "combined_loader" in saved:
+        stateful = (each for each in loop._combined_loader.flattened if _is_stateful(each))
+        for number, consumer in enumerate(map(consumer_of, stateful)):
+            if consumer:
+                saved["combined_loader"][number] = consumer.state_before_last_batch()
+    return saved
+
+
+def _start_epoch(original: Any, epoch_loop: Any, fetcher: Any) -> None:
+    loop = epoch_loop.trainer.fit_loop
+    consumers: list[Consumer] = list(
+        filter(None, map(consumer_of, loop._combined_loader.flattened))
+    )
+    if consumers and (loop.is_resuming or epoch_loop.restarting):
+        if loop._combined_loader_states_to_load:
+            loop._combined_loader._load_state_dicts(loop._combined_loader_states_to_load)
+            loop._combined_loader_states_to_load = []
+        elif _has_fetched_ahead(loop):
+            for consumer in consumers:
+                consumer.take_back_last_batch()
+        _forget_a_finished_epoch(epoch_loop)
+        for consumer in consumers:
+            consumer.set_epoch(loop.epoch_progress.current.processed)
+        iter(fetcher)
+    original(epoch_loop, fetcher)
+
+
+def _forget_a_finished_epoch(epoch_loop: Any) -> None:
+    """Without a length, Lightning would take the next epoch to be over too."""
+    trainer = epoch_loop.trainer
+    is_over = epoch_loop.restarted_on_train_batch_end and epoch_loop.batch_progress.is_last_batch
+    if is_over and trainer.num_training_batches == math.inf:
+        epoch_loop.batch_progress.reset_on_run()
+        epoch_loop.scheduler_progress.reset_on_run()
+        epoch_loop.automatic_optimization.optim_progress.reset_on_run()
+
+
+def _has_fetched_ahead(loop: Any) -> bool:
+    return bool(getattr(loop._data_fetcher, "batches", None))
+
+
+def _is_stateful(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")

@@ -1,0 +1,116 @@
+"""Lightning, Transformers and Accelerate: alone, on two processes, and inside Ray Train."""
+
+import pytest
+import ray.train
+import ray.train.torch
+import torch
+
+import raydl
+from raydl import collate
+from tests.helpers.support import IN_PROCESS, loader, run_script
+from tests.integrations import trainer_runs as runs
+
+both_kinds = pytest.mark.parametrize("kind", ["table", "stream"])
+
+
+def fresh(folder, kind):
+    return lambda: runs.make_loaders(folder)[kind]
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"limit_val_batches": 0},
+        {"estimates": True},
+        {"accumulate": 2, "val_check_interval": 2},
+        {"accumulate": 2, "estimates": True, "val_check_interval": 3},
+    ],
+    ids=["plain", "estimates", "accumulates and validates", "all"],
+)
+def test_lightning(tmp_path, kind, settings):
+    runs.check_lightning(fresh(tmp_path, kind), fresh(tmp_path, "eval")(), tmp_path, **settings)
+
+
+@both_kinds
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_transformers(tmp_path, kind, accumulate):
+    runs.check_transformers(fresh(tmp_path, kind), fresh(tmp_path, "eval")(), tmp_path, accumulate)
+
+
+def test_transformers_reads_no_skipped_batch_and_keeps_other_datasets_as_they_were(tmp_path):
+    from examples.transformers_trainer import make_loaders, make_trainer
+
+    def fit(checkpoint=None):
+        made = make_loaders(IN_PROCESS)
+        shard = made["train"].iterator()
+        trainer = make_trainer(shard.iter_torch_batches(), made["eval"], str(tmp_path))
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return shard.metrics()["batches"]
+
+    assert (fit(), fit(str(tmp_path / "checkpoint-6"))) == (21, 10)
+    rows = [{"input_ids": [1, 2], "labels": 0}] * 4
+    batches = make_trainer(rows, rows, str(tmp_path)).get_train_dataloader()
+    assert isinstance(batches, torch.utils.data.DataLoader)
+
+
+@both_kinds
+def test_accelerate(tmp_path, kind):
+    runs.check_accelerate(fresh(tmp_path, kind), tmp_path)
+
+
+def test_a_named_mask():
+    rows = [{"input_ids": a, "labels": a, "other": b} for a, b in [([1, 2], [1]), ([3], [1, 2])]]
+    named = collate.Padded(mask="attention_mask")
+    collators = {"input_ids": named, "labels": named, "other": collate.Padded()}
+    (batch,) = loader(rows, 2, sampler=[0, 1], collate=collators)
+    assert list(batch) == ["input_ids", "attention_mask", "labels", "other", "other_mask"]
+    assert batch["attention_mask"].tolist() == [[True, True], [True, False]]
+    with pytest.raises(raydl.errors.ArgumentError, match="cannot share the mask"):
+        named(rows)
+
+
+@pytest.mark.slow
+def test_all_three_on_two_processes(tmp_path):
+    runs.make_loaders(tmp_path)
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    assert run_script(None, *launch, "-m", runs.__name__, tmp_path).count("All alike.") == 2
+
+
+@pytest.mark.slow
+def test_both_trainers_inside_ray_train(cluster, tmp_path):
+    def train():
+        from ray.train.huggingface.transformers import prepare_trainer
+        from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment
+
+        def of_ray():
+            return {"strategy": RayDDPStrategy(), "plugins": [RayLightningEnvironment()]}
+
+        evaluation = ray.train.get_dataset_shard("eval").iter_torch_batches()
+        for kind in ("table", "stream"):
+            shard = ray.train.get_dataset_shard(kind)
+            start = shard.state_dict()
+
+            def training(shard=shard, start=start):
+                shard.load_state_dict(start)
+                return shard.iter_torch_batches()
+
+            runs.check_transformers(training, evaluation, tmp_path / kind, 2, prepare_trainer)
+            settings = {"val_check_interval": 3, "more": of_ray}
+            runs.check_lightning(training, evaluation, tmp_path / kind, 2, True, **settings)
+
+    ray.train.torch.TorchTrainer(
+        train,
+        datasets=runs.make_loaders(tmp_path),
+        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        run_config=ray.train.RunConfig("run", str(tmp_path)),
+    ).fit()
+
+
+@pytest.mark.slow
+def test_the_transformers_example_learns_through_a_crash(cluster, tmp_path):
+    from examples import transformers_trainer as example
+
+    metrics = example.fit(example.make_loaders(), str(tmp_path), crash_at=7).metrics
+    assert (metrics["step"], metrics["eval_count"], metrics["eval_accuracy"]) == (12, 19, 1)
