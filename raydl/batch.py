@@ -60,7 +60,8 @@ class Batch(_Attributes, dict[str, Any]):
         first: True where a row is the first frame of a sequence.
         global_size: The valid rows on all ranks together, for weighting a loss. `None` where
             it would need a wait for other ranks.
-        epoch, step: The batch's place in the run.
+        epoch: The epoch's number, from 0.
+        step: The batch's number within its epoch, from 0.
         seed: A 32-bit seed for this step, the same on every rank.
 
     Example:

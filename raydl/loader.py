@@ -162,7 +162,7 @@ class Loader(TrainDataset, MapsByPath):
             **about,
             "sampler": self._order.sampler_name,
             "global batch size": self._order.batch_size,
-            "steps an epoch": steps,
+            "steps per epoch": steps,
             "transform": dict(enumerate(map(repr, self._pipeline.chain.transforms))),
             "position": "epoch {}, step {}".format(*tracker.position),
         }

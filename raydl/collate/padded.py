@@ -9,10 +9,11 @@ from raydl.batching.stacking import Mismatch, as_arrays, as_jagged, require_alik
 from raydl.collate.base import BuiltInCollator
 from raydl.core import arguments, schema
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Column, Jagged, rows_of
+from raydl.core.columns import Column, Jagged, rows_of, vectors_in
 from raydl.errors import ArgumentError
 from raydl.imaging.picture import Pixels, channels_first
 
+_LONG_ROW = 2048  # From this many values on, copying row by row is quicker.
 _IMAGE_NAMES = {"image", "images", "img", "pixel", "pixels", "photo", "jpg", "png"}
 _POINT_NAMES = {"keypoints", "kpts", "points", "boxes", "joints", "landmarks", "pose", "poses"}
 
@@ -63,8 +64,12 @@ class Padded(BuiltInCollator):
     def _collate(self, column: Column, field: Field, pool: BufferPool) -> PaddedBatch | np.ndarray:
         if isinstance(column, Jagged) and self.dims in (None, [0]):
             padded = self._pad_rows(column, pool)
-        elif self.dims in (None, [0]) and (vectors := Jagged.of_vectors(column)):
-            padded = self._pad_rows(vectors, pool)
+        elif self.dims in (None, [0]) and (vectors := vectors_in(column)):
+            lengths = list(map(len, vectors))
+            if sum(lengths) > _LONG_ROW * len(lengths):
+                padded = self._pad_long_rows(vectors, pool)
+            else:
+                padded = self._pad_rows(Jagged.of(np.concatenate(vectors), lengths), pool)
         else:
             values = rows_of(column, len(column))
             arrays = as_arrays(values)
@@ -89,15 +94,24 @@ class Padded(BuiltInCollator):
         padded[mask] = rows.values
         return PaddedBatch(padded, mask)
 
+    def _pad_long_rows(self, rows: list[np.ndarray], pool: BufferPool) -> PaddedBatch:
+        """Each value is written once, as sound is too large for the processor's cache."""
+        rows = [row[self._kept] for row in rows]
+        width, value = self._rounded(max(map(len, rows))), self._value_as(rows[0].dtype)
+        padded = pool.empty((len(rows), width), rows[0].dtype)
+        mask = pool.empty(padded.shape, bool)
+        for row, out, is_real in zip(rows, padded, mask, strict=True):
+            edge = len(row) if self.side == "right" else width - len(row)
+            real, rest = (slice(edge), slice(edge, None))[:: 1 if self.side == "right" else -1]
+            out[real], out[rest], is_real[real], is_real[rest] = row, value, True, False
+        return PaddedBatch(padded, mask)
+
     def _pad_boxes(
         self, arrays: list[np.ndarray], dims: list[int], pool: BufferPool
     ) -> PaddedBatch:
         """Other axes grow too where they must, such as the count of instance masks."""
         require_alike(arrays, lambda array: array.ndim, "a number of axes of", "")
-        cut = (
-            slice(self.max_length) if self.keep == "start" else slice(-(self.max_length or 0), None)
-        )
-        axes = range(arrays[0].ndim)
+        cut, axes = self._kept, range(arrays[0].ndim)
         arrays = [array[tuple(cut if a in dims else slice(None) for a in axes)] for array in arrays]
         largest = np.max([array.shape for array in arrays], axis=0).tolist()
         shape = [self._rounded(n) if axis in dims else n for axis, n in enumerate(largest)]
@@ -112,19 +126,28 @@ class Padded(BuiltInCollator):
             mask[row][tuple(place[dim] for dim in dims)] = True
         return PaddedBatch(padded, mask)
 
+    @property
+    def _kept(self) -> slice:
+        return (
+            slice(self.max_length) if self.keep == "start" else slice(-(self.max_length or 0), None)
+        )
+
     def _rounded(self, length: int) -> int:
         return -(-int(length) // self.multiple) * self.multiple
 
     def _filled(self, shape: tuple[int, ...], dtype: np.dtype, pool: BufferPool) -> np.ndarray:
+        padded = pool.empty(shape, dtype)
+        padded.fill(self._value_as(dtype))
+        return padded
+
+    def _value_as(self, dtype: np.dtype) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             value = np.array(self.value).astype(dtype)
         if dtype.kind in "biu" and value != self.value:
             raise ArgumentError(
                 f"Padded(value={self.value}) does not fit in {dtype}. Cast the field."
             )
-        padded = pool.empty(shape, dtype)
-        padded.fill(value)
-        return padded
+        return value
 
 
 def _axes_to_pad(field: Field, value: object, arrays: list[np.ndarray]) -> list[int]:

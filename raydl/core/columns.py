@@ -52,14 +52,8 @@ class Jagged:
 
     @classmethod
     def of_vectors(cls, column: object) -> Jagged | None:
-        """The same values, if they are plain one-dimensional arrays of one kind of number."""
-        values = column.values if isinstance(column, PerSample) else []
-        if set(map(type, values)) != {np.ndarray}:
-            return None
-        (dtype, axes), *others = set(map(attrgetter("dtype", "ndim"), values))
-        if others or axes != 1 or dtype.kind not in "biufc" or not dtype.isnative:
-            return None
-        return cls.of(np.concatenate(values), list(map(len, values)))
+        vectors = vectors_in(column)
+        return cls.of(np.concatenate(vectors), list(map(len, vectors))) if vectors else None
 
     @property
     def lengths(self) -> np.ndarray:
@@ -95,6 +89,17 @@ class Jagged:
 
 
 Column = np.ndarray | Jagged | PerSample
+
+
+def vectors_in(column: object) -> list[np.ndarray] | None:
+    """Its values, if they are plain one-dimensional arrays of one kind of number."""
+    values = column.values if isinstance(column, PerSample) else []
+    if set(map(type, values)) != {np.ndarray}:
+        return None
+    (dtype, axes), *others = set(map(attrgetter("dtype", "ndim"), values))
+    return (
+        None if others or axes != 1 or dtype.kind not in "biufc" or not dtype.isnative else values
+    )
 
 
 @dataclass(frozen=True)

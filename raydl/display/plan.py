@@ -13,6 +13,7 @@ from raydl.sources.base import known_labels
 
 _STEPS, _POSITIONS, _INDICES, _NAMED = 8, 64, 12, 12
 _SYMBOLS = string.ascii_lowercase + string.ascii_uppercase + string.digits
+_PRE = '<pre style="line-height: 1.5; white-space: pre-wrap">'  # Or the rows of squares touch.
 
 
 class _Label(NamedTuple):
@@ -38,7 +39,7 @@ class PicturedPlan(Plan):
     def _repr_html_(self) -> str:
         steps, labels = self._first_steps()
         if labels is None:
-            return f"<pre>{html.escape(self._as_indices(steps))}</pre>"
+            return f"{_PRE}{html.escape(self._as_indices(steps))}</pre>"
         numbers = _numbered(labels)
 
         def square(label: _Label, hint: str) -> str:
@@ -52,7 +53,7 @@ class PicturedPlan(Plan):
         legend = [f"{square(label, label.name)} {html.escape(label.name)}" for label in numbers]
         lines = _counted([_cut(row, _POSITIONS, "") for row in squares])
         body = "\n".join([html.escape(self._title()), *lines, _cut(legend, _NAMED, "  ")])
-        return f"<pre>{body}</pre>"
+        return f"{_PRE}{body}</pre>"
 
     def _as_indices(self, steps: list[list[int]]) -> str:
         rows = [_cut([*map(str, step)], _INDICES, " ") for step in steps]

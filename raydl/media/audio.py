@@ -1,13 +1,17 @@
 """Decodes sound to float32 samples of shape (channels, length)."""
 
+import itertools
 import math
+import wave
+from collections.abc import Iterator
+from typing import IO, cast
 
 import av
 import numpy as np
 
 from raydl.errors import BadMedia
 from raydl.media import Content, Limits
-from raydl.media.demuxing import ContentFile, demuxed
+from raydl.media.demuxing import ContentFile, as_bad_media, demuxed
 
 _HIGHEST_RATE = 768_000
 _MOST_VALUES = 1 << 30
@@ -17,36 +21,48 @@ _SECONDS_MISSING = 0.1  # A header may count the encoder's delay and padding.
 
 def decode(content: Content, limits: Limits, until: float = math.inf) -> tuple[np.ndarray, int]:
     """At least the first `until` seconds, and the sample rate."""
+    return _plain_wav(content, limits, until) or _decoded(content, limits, until)
+
+
+def _plain_wav(content: Content, limits: Limits, until: float) -> tuple[np.ndarray, int] | None:
+    """If it is a whole 16-bit WAV file. FFmpeg takes 50 times as long, searching it for DTS."""
+    file = ContentFile(content)
+    try:
+        with as_bad_media(file), wave.open(cast(IO[bytes], file), "rb") as sound:
+            channels, width, rate, length, *_ = sound.getparams()
+            if width != 2 or not rate or not 0 < 2 * channels * length <= len(content):
+                return None
+            limits.check(0, min(length / rate, until))
+            length = math.ceil(min(length, until * rate))
+            _check_size(length, channels, rate)
+            data = sound.readframes(length)
+    except (wave.Error, EOFError, RuntimeError):  # The last is for a chunk that is too long.
+        if file.error:
+            raise
+        return None
+    if len(data) != 2 * channels * length:
+        return None
+    return as_floats(np.frombuffer(data, np.int16).reshape(length, channels).T), rate
+
+
+def _decoded(content: Content, limits: Limits, until: float) -> tuple[np.ndarray, int]:
     with demuxed(content) as (container, file):
         if not container.streams.audio or container.streams.audio[0].codec_context is None:
             raise BadMedia("it has no audio track")
-        stream = container.streams.audio[0]
+        stream, kind = container.streams.audio[0], container.format.name
         stream.codec_context.thread_count = 1
         stated = float((stream.duration or 0) * (stream.time_base or 0))
-        is_counted = container.format.name == "flac"
         limits.check(0, min(stated, until))
-        fifo, rate, seconds = av.AudioFifo(), 0, 0.0
-        for packet in container.demux(stream):
-            if not rate and container.format.name == "mp3":
-                is_counted = _has_frame_count(file, packet.pos or 0)
-            for frame in packet.decode():
-                frame.pts, rate = None, rate or frame.sample_rate
-                try:
-                    fifo.write(frame)
-                except ValueError:
-                    raise BadMedia("its sample rate or channels change in mid-file") from None
-            seconds = fifo.samples / rate if rate else 0
-            if seconds >= until:
-                break
-            limits.check(0, seconds)
-            if rate > _HIGHEST_RATE or (
-                rate and fifo.samples * fifo.layout.nb_channels > _MOST_VALUES
-            ):
-                raise BadMedia(f"it has more than {_MOST_VALUES:,} values, or {_HIGHEST_RATE:,} Hz")
-        # AAC fills up its last frame, and only the container knows how much of that is real.
-        is_padded = (
-            container.format.name.startswith("mov") and 0 < seconds - stated < _SECONDS_MISSING
+        packets = container.demux(stream)
+        first = next(packets)
+        is_counted = kind == "flac" or (kind == "mp3" and _has_frame_count(file, first.pos or 0))
+        frames = itertools.chain.from_iterable(
+            map(stream.codec_context.decode, itertools.chain([first], packets))
         )
+        fifo = _gathered(frames, limits, until)
+        rate, seconds = fifo.sample_rate, fifo.samples / fifo.sample_rate
+        # AAC fills up its last frame, and only the container knows how much of that is real.
+        is_padded = kind.startswith("mov") and 0 < seconds - stated < _SECONDS_MISSING
         whole = fifo.read(round(stated * rate) if is_padded else 0)
     if whole is None:
         raise BadMedia("its audio track has no samples")
@@ -57,11 +73,38 @@ def decode(content: Content, limits: Limits, until: float = math.inf) -> tuple[n
     return as_floats(planes), rate
 
 
+def _gathered(frames: Iterator[av.AudioFrame], limits: Limits, until: float) -> av.AudioFifo:
+    """A frame may last only some milliseconds, so the loop does as little as it can."""
+    first = next(frames, None)
+    if first is None or not first.sample_rate:
+        raise BadMedia("its audio track has no samples")
+    rate, channels = first.sample_rate, first.layout.nb_channels
+    _check_size(0, channels, rate)
+    enough = min(until * rate, limits.seconds * rate + 1, _MOST_VALUES // channels + 1)
+    fifo, length = av.AudioFifo(), 0
+    for frame in itertools.chain([first], frames):
+        frame.pts = None
+        try:
+            fifo.write(frame)
+        except ValueError:
+            raise BadMedia("its sample rate or channels change in mid-file") from None
+        length += frame.samples
+        if length >= enough:
+            break
+    limits.check(0, min(length / rate, until))
+    _check_size(length, channels, rate)
+    return fifo
+
+
+def _check_size(length: int, channels: int, rate: int) -> None:
+    if rate > _HIGHEST_RATE or length * channels > _MOST_VALUES:
+        raise BadMedia(f"it has more than {_MOST_VALUES:,} values, or {_HIGHEST_RATE:,} Hz")
+
+
 def as_floats(values: np.ndarray) -> np.ndarray:
     """Integers are scaled so that their range is -1 to 1."""
-    floats = values.astype(np.float32, order="C")
-    if values.dtype.kind in "iu":
-        floats *= 0.5 ** (8 * values.itemsize - 1)
+    scale = 0.5 ** (8 * values.itemsize - 1) if values.dtype.kind in "iu" else 1
+    floats = np.multiply(values, scale, dtype=np.float32, order="C")
     return floats - 1 if values.dtype.kind == "u" else floats
 
 

@@ -207,3 +207,12 @@ def test_padded_axes_are_the_same_in_every_batch():
     with pytest.raises(ValueError, match=r"sample 1 .*looks like a CHW image.*dims=\[0\]"):
         batches([(3, 8, 9), (5, 8, 9)])
     assert batches([(3, 8, 9), (5, 8, 9)], dims=[0]) == [(2, 5)]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("cut", [{}, {"max_length": 7000}, {"max_length": 7000, "keep": "end"}])
+def test_long_rows_are_padded_as_lists_are(side, cut):
+    rows = [np.arange(length) for length in (9000, 0, 5001, 7000)]
+    padded = collate.Padded(side, value=-1, multiple=16, **cut)
+    for got, expected in zip(padded(rows), padded([row.tolist() for row in rows]), strict=True):
+        assert got.dtype == expected.dtype and np.array_equal(got, expected)

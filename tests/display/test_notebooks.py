@@ -47,7 +47,7 @@ def test_html_gives_the_facts_and_escapes_users_text(tmp_path):
     for page in (each._repr_html_() for each in [*shown, sources.Table({"<u>": [1]})]):
         assert "&lt;" in page and not any(tag in page for tag in ("<script", "<i>", "<u>"))
     text = " ".join(made._repr_html_().replace("<", ">").split(">")[::2]).split()
-    for fact in ("samples 5", "b&amp;b 2", "steps an epoch 3", "image bytes", "label int64"):
+    for fact in ("samples 5", "b&amp;b 2", "steps per epoch 3", "image bytes", "label int64"):
         assert fact in " ".join(text)
     assert repr(sampler) == "Balanced(classes=[3, 2], num_samples=5, per_class=1, shuffle=True)"
     assert "&lt;100 values from 0 to 99&gt;" in samplers.Subset(range(100))._repr_html_()

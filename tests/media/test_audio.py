@@ -112,3 +112,16 @@ def test_a_cut_file_is_a_bad_sample(tmp_path, name):
     whole = make(tmp_path / name).read_bytes()
     with pytest.raises(raydl.SampleError, match="cut off|damaged"):
         decoded(whole[: len(whole) * 2 // 3])
+
+
+def test_wav_files_whose_header_is_not_the_plain_one(tmp_path):
+    values = np.random.default_rng(0).integers(-32768, 32768, 4000) / np.float32(32768)
+    file = wav(values, subtype="PCM_16")
+    (tmp_path / "a.wav").write_bytes(file)
+    piped = ffmpeg("-i", tmp_path / "a.wav", "-f", "wav", "-")
+    riff_too_short = file[:4] + (100).to_bytes(4, "little") + file[8:]
+    for each in (file, piped, riff_too_short, file + b"trailing bytes"):
+        assert np.array_equal(decoded(each), values)
+    assert np.array_equal(decoded(file, seconds=0.1, start=0.2), values[1600:2400])
+    with pytest.raises(raydl.SampleError, match="max_seconds=0.25"):
+        decoded(file, max_seconds=0.25)
