@@ -43,9 +43,11 @@ lint: setup
 docs: setup
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
 
+# torchcodec needs the libraries of FFmpeg, from the system or from where .ci/run puts them.
 bench: setup
-	@$(BIN)/python -c "import grain, spdl, torchdata" 2>/dev/null || $(BIN)/pip install --editable ".[bench]"
+	@$(BIN)/pip show --quiet torchcodec 2>/dev/null || $(BIN)/pip install --editable ".[bench]"
 	@$(BIN)/python -m compileall -q raydl
+	LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(abspath .venv/tools/lib)" \
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 bench-against: setup

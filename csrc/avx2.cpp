@@ -245,7 +245,15 @@ AVX2 void to_rgb(const uint8_t* luma, const uint8_t* cb, const uint8_t* cr, int 
   }
 }
 
-constexpr Primitives kAvx2 = {transpose, weigh, scale, inverse_dct, upsample, to_rgb};
+// The portable loop, which compilers turn into byte shuffles once they may use AVX2.
+AVX2 void split(const uint8_t* __restrict in, int length, uint8_t* __restrict out,
+                ptrdiff_t plane_step) {
+  for (int n = 0; n < length; ++n) {
+    for (int plane = 0; plane < 3; ++plane) out[plane * plane_step + n] = in[3 * n + plane];
+  }
+}
+
+constexpr Primitives kAvx2 = {transpose, weigh, scale, inverse_dct, upsample, to_rgb, split};
 
 }  // namespace
 

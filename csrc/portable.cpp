@@ -96,8 +96,15 @@ void to_rgb(const uint8_t* luma, const uint8_t* cb, const uint8_t* cr, int lengt
   }
 }
 
+void split(const uint8_t* __restrict in, int length, uint8_t* __restrict out,
+           ptrdiff_t plane_step) {
+  for (int n = 0; n < length; ++n) {
+    for (int plane = 0; plane < 3; ++plane) out[plane * plane_step + n] = in[3 * n + plane];
+  }
+}
+
 }  // namespace
 
-const Primitives kPortable = {transpose, weigh, scale, inverse_dct, upsample, to_rgb};
+const Primitives kPortable = {transpose, weigh, scale, inverse_dct, upsample, to_rgb, split};
 
 }  // namespace raydl

@@ -49,6 +49,9 @@ struct Primitives {
 
   void (*to_rgb)(const uint8_t* luma, const uint8_t* cb, const uint8_t* cr, int length,
                  uint8_t* out, ptrdiff_t plane_step);
+
+  // From `length` pixels of three interleaved channels to three planes.
+  void (*split)(const uint8_t* in, int length, uint8_t* out, ptrdiff_t plane_step);
 };
 
 extern const Primitives kPortable;

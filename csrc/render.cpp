@@ -39,9 +39,10 @@ bool Renderer::render_to(const Task& task, Image<T> out) {
   if (down.is_flipped) out.data = out.at(out.height - 1), out.row_step = -out.row_step;
 
   const auto* pixels = std::get_if<Source>(&task.source);
+  const bool can_write = out.is_planar() == (!pixels || pixels->is_planar()) ||
+                         (std::is_same_v<T, uint8_t> && out.is_planar() && out.channels == 3);
   if (down.size == down.window.length && across.size == across.window.length &&
-      !across.is_flipped && out.is_planar() == (!pixels || pixels->is_planar()) &&
-      (out.width > 1 || out.channels == 1)) {
+      !across.is_flipped && can_write && (out.width > 1 || out.channels == 1)) {
     const auto in = read(task, within(down.window, down.kept), within(across.window, across.kept),
                          out.channels);
     if (in) write(task, *in, out);
@@ -90,9 +91,15 @@ std::optional<Renderer::Source> Renderer::read(const Task& task, Range rows, Ran
   return image;
 }
 
-// These two take images of one size and layout.
+// These two take images of one size and layout. RGB bytes may also go from interleaved to planar.
 
 void Renderer::write(const Task&, const Source& in, const Image<uint8_t>& out) {
+  if (in.is_planar() != out.is_planar()) {
+    for (int row = 0; row < out.height; ++row) {
+      primitives_.split(in.at(row), out.width, out.at(row), out.channel_step);
+    }
+    return;
+  }
   for (int run = 0; run < out.runs(); ++run) {
     for (int row = 0; row < out.height; ++row) {
       std::memcpy(out.at(row, 0, run), in.at(row, 0, run), out.run_length());

@@ -13,6 +13,8 @@ from raydl.core import exact, schema
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Jagged, PerSample, WithNulls
 from raydl.errors import ArgumentError
+from raydl.imaging import native
+from raydl.imaging.fusion import Frame
 from raydl.imaging.picture import DevicePixels, Picture, Pixels
 
 _UNEVEN = "Collate this field with collate.Padded(), collate.Ragged() or collate.List()."
@@ -99,7 +101,11 @@ def _stack_arrays(arrays: list[Any], values: Sequence[object], pool: BufferPool)
         return torch.stack(arrays)
     arrays = _in_one_dtype(arrays, values)
     stacked = pool.empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
-    return widen_integers(np.stack(arrays, out=stacked))
+    if not _is_interleaved_rgb(arrays[0]):
+        return widen_integers(np.stack(arrays, out=stacked))
+    for array, row in zip(arrays, stacked, strict=True):
+        _copy_image(array, row)
+    return stacked
 
 
 def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndarray | ImageBatch:
@@ -174,8 +180,17 @@ def _rendered_into(images: list[Pixels], layout: str) -> np.ndarray | None:
     return stack.array if (shift, len(stack), stack.layout) == (0, len(images), layout) else None
 
 
+def _is_interleaved_rgb(view: np.ndarray) -> bool:
+    """A CHW view of HWC memory, as Pillow and video decoders leave it."""
+    is_rgb = view.ndim == 3 and len(view) == 3 and view.dtype == np.uint8
+    return is_rgb and view.strides[::2] == (1, 3) and view.size > 0
+
+
 def _copy_image(view: np.ndarray, out: np.ndarray) -> None:
-    if view.strides[2] < 0 and view.itemsize == 1 and view.shape[2] % 8 == 0:
+    if native.IS_BUILT and _is_interleaved_rgb(view):
+        pixels, target = view.transpose(1, 2, 0), out.transpose(1, 2, 0)
+        native.kernels().render([native.task(pixels, Frame.whole(pixels.shape[:2]), target)])
+    elif view.strides[2] < 0 and view.itemsize == 1 and view.shape[2] % 8 == 0:
         # NumPy reads bytes backwards slowly. Mirroring words, and swapping their bytes, is quick.
         forwards = np.ascontiguousarray(view[:, :, ::-1])
         np.copyto(out.view("<u8"), forwards.view(">u8")[:, :, ::-1])

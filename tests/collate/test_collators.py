@@ -216,3 +216,11 @@ def test_long_rows_are_padded_as_lists_are(side, cut):
     padded = collate.Padded(side, value=-1, multiple=16, **cut)
     for got, expected in zip(padded(rows), padded([row.tolist() for row in rows]), strict=True):
         assert got.dtype == expected.dtype and np.array_equal(got, expected)
+
+
+@pytest.mark.parametrize("width", [1, 2, 31, 32, 97])
+def test_chw_views_of_hwc_memory_stack_as_numpy_does(width):
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 5, 100, 3), np.uint8)[:, :, :width]
+    views = [each.transpose(2, 0, 1) for each in (pixels[0], pixels[1, ::-1], pixels[2, :, ::-1])]
+    (batch,) = loader([{"image": view} for view in views], 3, sampler=samplers.Sequential())
+    assert np.array_equal(batch["image"], np.stack(views))
