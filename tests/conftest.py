@@ -15,7 +15,6 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # Two test processes share the cores, and idle threads would spin.
     RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",  # Each report waits for the next check.
-    RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S="3",  # An elastic run first tries for its old size.
 )
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -44,6 +43,12 @@ def cluster(pytestconfig):
     yield nodes
     ray.shutdown()
     nodes.shutdown()
+
+
+@pytest.fixture
+def elastic(monkeypatch):
+    """An elastic run first waits for its old size. Ray Train passes this limit to its actors."""
+    monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "3")
 
 
 @pytest.fixture(scope="session")
