@@ -45,12 +45,6 @@ def cluster(pytestconfig):
     nodes.shutdown()
 
 
-@pytest.fixture
-def elastic(monkeypatch):
-    """An elastic run first waits for its old size. Ray Train passes this limit to its actors."""
-    monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "3")
-
-
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     """26 JPEGs of differing sizes in three classes."""

@@ -1,8 +1,9 @@
 """Everything that decides what a step's batch holds."""
 
 import contextlib
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +28,12 @@ from raydl.storage.pickling import MapsByPath
 from raydl.transforms.turn import Place
 
 
+def _working_folder() -> str | None:
+    with contextlib.suppress(FileNotFoundError):  # It has been deleted.
+        return os.getcwd()
+    return None
+
+
 @dataclass
 class Pipeline(MapsByPath):
     order: Order
@@ -36,6 +43,7 @@ class Pipeline(MapsByPath):
     max_error_rate: float | None  # None if a bad sample is an error.
     usual_fields: frozenset[str] = frozenset()  # A transformed sample with fewer is a bad one.
     lazy_fields: frozenset[str] = frozenset()  # As in `ReadContext`.
+    working_folder: str | None = field(default_factory=_working_folder)  # For users' own paths.
 
     @cached_property
     def gpu_obstacle(self) -> str | None:

@@ -47,6 +47,15 @@ def test_the_one_rule(photos, world, readers):
     eventually(no_actors)
 
 
+def test_relative_paths_in_user_code_mean_what_they_did_when_built(tmp_path, monkeypatch):
+    (tmp_path / "offset").write_text("40")
+    monkeypatch.chdir(tmp_path)
+    source = sources.Function(lambda index: {"x": index + int(Path("offset").read_text())}, 4)
+    with loader(source, 4, sampler=samplers.Sequential(), readers=ONE_READER) as made:
+        monkeypatch.chdir("/")
+        assert [batch["x"].tolist() for batch in made] == [[40, 41, 42, 43]]
+
+
 @pytest.mark.parametrize("readers", [0, 1])
 def test_batches_are_the_caller_s(photos, readers):
     large = [T.Decode(), T.RandomCrop(200, pad_if_needed=True)]  # Large enough to be pooled.

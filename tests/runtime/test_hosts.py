@@ -224,7 +224,7 @@ def train(config):
         config["mishap"](len(seen), world)
 
 
-def test_ray_train_grows_then_restarts_on_fewer_and_on_more_hosts(head, elastic, photos, tmp_path):
+def test_ray_train_grows_then_restarts_on_fewer_and_on_more_hosts(head, photos, tmp_path):
     numbers = sources.Stream(write_numbers(tmp_path / "numbers", [9, 14, 7] * 2), shuffle_buffer=12)
 
     def build(readers):

@@ -41,6 +41,7 @@ class Watch(NamedTuple):
 class ReaderShell:
     def __init__(self, pipeline: Pipeline, config: ReaderConfig) -> None:
         _keep_freed_memory()
+        _enter(pipeline.working_folder)
         # Hugging Face's tokenizers would start a thread for every core, in every reader.
         os.environ.setdefault("RAYON_NUM_THREADS", str(config.threads))
         self._pipeline, self._config = pipeline, config
@@ -111,6 +112,13 @@ class CrashLog:
 
 ReaderActor: Any = ray.remote(ReaderShell)
 CrashLogActor: Any = ray.remote(CrashLog)
+
+
+def _enter(folder: str | None) -> None:
+    """An actor starts where Ray was started, unless the job has a `working_dir` on every node."""
+    if folder and not ray.get_runtime_context().runtime_env.get("working_dir"):
+        with contextlib.suppress(OSError):  # This node lacks it.
+            os.chdir(folder)
 
 
 def _load_kernels() -> None:
