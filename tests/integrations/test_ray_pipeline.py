@@ -32,12 +32,12 @@ def pipeline(folder, blocks):
 
 def test_one_run_an_epoch_serves_all_ranks_and_it_resumes_on_other_blocks(cluster, tmp_path):
     expected = [n for n in range(156) if n % 3]
-    with loader(pipeline(tmp_path, 7), 8) as made:
+    with loader(pipeline(tmp_path, 6), 8) as made:
         assert not any(tmp_path.iterdir())
         ranks = shards(made, 2)
         for epoch in (1, 2):
             assert numbers(itertools.chain(*zip(*ranks, strict=True))) == expected
-            assert len(list(tmp_path.iterdir())) == 7 * epoch
+            assert len(list(tmp_path.iterdir())) == 6 * epoch
         list(itertools.islice(made, 5))
         state = made.state_dict()
     with loader(pipeline(tmp_path, 4), 8) as made:
