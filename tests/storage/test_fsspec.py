@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
@@ -68,31 +70,45 @@ def test_a_listing_that_s3fs_keeps_is_not_believed(proxy, blobs, monkeypatch):
     assert len(sources.WebDataset("tar", filesystem=filesystem)) == 240
 
 
+def issue_token(file, token):
+    keys = f"aws_access_key_id={s3.ACCESS_KEY}\naws_secret_access_key={s3.SECRET_KEY}"
+    file.with_name("new").write_text(f"[default]\n{keys}\naws_session_token={token}\n")
+    file.with_name("new").replace(file)
+
+
+def read_as_the_token_expires(filesystem, credentials, first):
+    source = sources.WebDataset("bucket/tar/000.tar", filesystem=filesystem)
+    made = loader(source, 16, readers=raydl.Readers(per_shard=0, timeout=10))
+    if first == b"HEAD":
+        source._data.files.store.forget()
+    issue_token(credentials, "renewed")
+    return list(map(rows, made))
+
+
 @pytest.mark.parametrize("first", [b"GET", b"HEAD"])
 @pytest.mark.parametrize("client", ["pyarrow", "s3fs"])
 def test_expired_credentials_are_renewed(blobs, proxy, tmp_path, monkeypatch, client, first):
-    def issue(token):
-        keys = f"aws_access_key_id={s3.ACCESS_KEY}\naws_secret_access_key={s3.SECRET_KEY}"
-        (tmp_path / "new").write_text(f"[default]\n{keys}\naws_session_token={token}\n")
-        (tmp_path / "new").replace(tmp_path / "credentials")
+    credentials, refused = tmp_path / "credentials", []
 
-    issue(old := f"old-{tmp_path.name}")
+    def refuse(asked):
+        if b"short-lived" in asked and "renewed" in credentials.read_text():
+            refused.append(asked)
+            return s3.EXPIRED
+
+    proxy.refuse = refuse
+    issue_token(credentials, "short-lived")
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(credentials))
     filesystem = (
         proxy.s3fs(key=None, secret=None)
         if client == "s3fs"
         else fs.S3FileSystem(endpoint_override=f"http://127.0.0.1:{proxy.port}", region="us-east-1")
     )
-    source = sources.WebDataset("bucket/tar/000.tar", filesystem=filesystem)
-    made = loader(source, 16, readers=raydl.Readers(per_shard=0, timeout=10))
-    if first == b"HEAD":
-        source._data.files.store.forget()
-    refused = []
-    proxy.refuse = lambda asked: old.encode() in asked and (refused.append(asked) or s3.EXPIRED)
-    issue("renewed")
-    assert list(map(rows, made)) == epoch(sources.WebDataset(blobs / "tar/000.tar"))
+    # A new pyarrow client holds the GIL until requests in flight end, and the proxy needs it.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+        read = apart.submit(read_as_the_token_expires, filesystem, credentials, first).result()
+    assert read == epoch(sources.WebDataset(blobs / "tar/000.tar"))
     assert refused[0].startswith(first)
 
 
