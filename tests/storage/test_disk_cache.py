@@ -95,6 +95,13 @@ def test_a_second_epoch_and_a_later_job_fetch_under_a_hundredth(blobs, web, pare
     assert later.metrics()["disk_cache_miss_bytes"] == 0
 
 
+def test_a_file_whose_listing_gives_no_time_is_cached(own_web, parent):
+    blob, cache = Blob(own_web, "a.bin", 9000), DiskCache(parent, 1 << 20)
+    blob.entry = blob.entry._replace(modified=0)
+    os.utime(own_web.root / "a.bin", OLD)
+    assert blob.fetched(cache) >= 9000 and blob.fetched(cache) == 0
+
+
 def test_reader_actors_share_it(cluster, blobs, web, parent):
     remote, plain = (sources.WebDataset(p) for p in (web.url(shards_of("tar")), blobs / "tar"))
     with loader(remote, 16, readers=cached(parent, per_shard=2)) as made:

@@ -49,10 +49,10 @@ class RemoteStore(Store):
         """One attempt to fill in what no listing has said of a file."""
         if file.size is None:
             return self._stat_file(file.path)
-        if file.modified != FIRST_SEEN:
+        if file.modified not in (0, FIRST_SEEN):
             return file
         if file.path not in self._first_seen:
-            self._check_now_and_then(file)
+            self._check_now_and_then(file._replace(modified=FIRST_SEEN))
         return file._replace(modified=self._first_seen[file.path])
 
     def forget(self) -> None:
