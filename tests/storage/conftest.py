@@ -14,12 +14,19 @@ def blobs(tmp_path_factory):
     sizes = chance.integers(1000, 30_000, 240)
     samples = [{"image": chance.bytes(size), "label": n} for n, size in enumerate(sizes)]
     write_all(root, samples, files=3, rows_a_group=8)
+    write_all(root / "large", samples * 5, files=3, rows_a_group=8)  # For counting bytes.
     (root / "files").mkdir()
     for number, sample in enumerate(samples[:40]):
         (root / f"files/{number}.jpg").write_bytes(sample["image"])
     for path in root.rglob("*.*"):  # A file that has only just been written is not cached.
         os.utime(path, (1.7e9, 1.7e9))
     return root
+
+
+@pytest.fixture
+def short_calls(monkeypatch):
+    """Or how far a loader reads into its next epoch would depend on the machine's speed."""
+    monkeypatch.setattr("raydl.runtime.prefetcher._BYTES_A_CALL", 1)
 
 
 @pytest.fixture

@@ -51,8 +51,8 @@ def test_s3fs_loses_nothing_to_503s_and_cut_connections(blobs, proxy, kind):
 
 
 @pytest.mark.parametrize("kind", ["tar", "parquet"])
-def test_s3fs_fetches_the_data_once_and_its_indexes_are_cached(blobs, proxy, kind):
-    wrapped = fs.SubTreeFileSystem("bucket", fs.PyFileSystem(fs.FSSpecHandler(proxy.s3fs())))
+def test_s3fs_fetches_the_data_once_and_its_indexes_are_cached(blobs, proxy, short_calls, kind):
+    wrapped = fs.SubTreeFileSystem("bucket/large", fs.PyFileSystem(fs.FSSpecHandler(proxy.s3fs())))
     KINDS[kind](kind, filesystem=wrapped)
     proxy.bytes_sent = 0
     source = KINDS[kind](kind, filesystem=wrapped)
@@ -60,7 +60,7 @@ def test_s3fs_fetches_the_data_once_and_its_indexes_are_cached(blobs, proxy, kin
     made = loader(source, 16)
     proxy.bytes_sent = 0
     list(made)
-    assert 0.7 < proxy.bytes_sent / size_of(blobs / kind) < 1.3
+    assert 0.7 < proxy.bytes_sent / size_of(blobs / "large" / kind) < 1.3
 
 
 def test_a_listing_that_s3fs_keeps_is_not_believed(proxy, blobs, monkeypatch):

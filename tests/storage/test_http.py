@@ -85,16 +85,16 @@ def test_indexed_sources_say_that_they_need_ranges(web, kind):
 
 
 @pytest.mark.parametrize("kind", ["tar", "parquet"])
-def test_a_shuffle_fetches_the_data_once_over_few_connections(blobs, web, kind):
+def test_a_shuffle_fetches_the_data_once_over_few_connections(blobs, web, short_calls, kind):
     sampler = raydl.samplers.Blocks(shuffle_buffer=32) if kind == "parquet" else None
-    made = loader(INDEXED[kind](web.url(shards_of(kind))), 16, sampler=sampler)
+    made = loader(INDEXED[kind](web.url(f"large/{shards_of(kind)}")), 16, sampler=sampler)
     web.sent.clear()
-    list(made)  # It reads ahead into the next epoch, which in so little data adds a quarter.
-    assert 0.7 < web.bytes_sent / size_of(blobs / kind) < 1.3
+    list(made)
+    assert 0.7 < web.bytes_sent / size_of(blobs / "large" / kind) < 1.3
     assert web.connections < len(web.sent) / 2
 
 
-def test_small_samples_are_not_fetched_with_their_neighbours(own_web, tmp_path):
+def test_small_samples_are_not_fetched_with_their_neighbours(own_web, short_calls, tmp_path):
     path = write_tar(tmp_path / "a.tar", [{"bin": bytes(2000)}] * 300)
     made = loader(sources.WebDataset(own_web.url("a.tar")), 30, sampler=samplers.Shuffled())
     own_web.sent.clear()
