@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import threading
 
@@ -130,10 +131,18 @@ def test_a_stream_goes_on_through_an_outage(server, proxy):
 
 
 def test_our_retries_stand_in_for_the_retry_strategy_that_pickling_loses(cluster, server, proxy):
+    asked = []
+
+    def refuse(request):
+        """The first range, more often than the client itself tries."""
+        if wanted := re.match(rb"(?is)GET (\S+).*bytes=(\d+)", request):
+            asked.append(wanted.groups())
+            if wanted.groups() == asked[0] and asked.count(asked[0]) <= 7:
+                return s3.SLOW_DOWN
+
     source = sources.WebDataset("bucket/tar", filesystem=proxy.filesystem())
     expected = epoch(sources.WebDataset(server[0] / "tar"))
     with loader(source, 8, readers=raydl.Readers(per_shard=1), on_error="replace") as made:
-        refusals = iter([s3.SLOW_DOWN] * 24)  # More than the client's own attempts.
-        proxy.refuse = lambda _: next(refusals, None)
+        proxy.refuse = refuse
         assert list(map(rows, made)) == expected
         assert made.metrics()["retries"] and not made.metrics()["bad_samples"]
