@@ -196,9 +196,8 @@ print(batch.indices.tolist(), batch["label"].tolist(), "nvidia.dali" in sys.modu
 
 @pytest.mark.slow
 def test_an_elastic_run_shrinks_and_sees_every_batch_in_order(nodes, tmp_path, monkeypatch):
-    monkeypatch.setenv(
-        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "3"
-    )  # It tries the old size first.
+    # Ray Train tries the old size first.
+    monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "3")
     extra = nodes.add_node(num_cpus=0, resources={"slot": 1})
     nodes.add_node(num_cpus=0, resources={"slot": 1})
     reached, gone = tmp_path / "reached", tmp_path / "gone"
