@@ -194,12 +194,20 @@ print(batch.indices.tolist(), batch["label"].tolist(), "nvidia.dali" in sys.modu
     assert "[3, 2, 1, 0] [7, 7, 7, 7] False" in output
 
 
+def tell_ray_train_of_new_nodes():
+    """It sizes an elastic run by a list of nodes that is otherwise up to 20 seconds old."""
+    from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator as scaling
+
+    ray.get(scaling.get_or_create_autoscaling_coordinator()._tick.remote())
+
+
 @pytest.mark.slow
 def test_an_elastic_run_shrinks_and_sees_every_batch_in_order(nodes, tmp_path, monkeypatch):
     # Ray Train tries the old size first.
     monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "3")
     extra = nodes.add_node(num_cpus=0, resources={"slot": 1})
     nodes.add_node(num_cpus=0, resources={"slot": 1})
+    tell_ray_train_of_new_nodes()
     reached, gone = tmp_path / "reached", tmp_path / "gone"
 
     def pause(step):
