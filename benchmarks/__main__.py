@@ -111,7 +111,8 @@ def run(options: argparse.Namespace, scratch: str) -> list[str]:
         try:
             if not ray.is_initialized():
                 start_ray()
-            with tempfile.TemporaryDirectory(dir=scratch) as own:
+            # Ray ends a closed loader's readers a moment later, so they may still write here.
+            with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as own:
                 comparisons += PARTS[part](Settings(photos, Path(own), *sizes)) or []
         except Exception:
             print(f"\n{part} FAILED\n{traceback.format_exc()}")
