@@ -56,10 +56,13 @@ def crash_at_six(value):
 
 def test_a_sample_that_crashes_its_reader_is_found(tmp_path):
     with in_order(sources.Function(crash_at_six, 12), on_error="replace") as made:
-        steps = []
+        batches = iter(made)
+        assert next(batches).step == 0
+        # The reader works ahead, so its crash may have taken its reply for step 0 with it.
+        earlier = made.metrics()["restarts"]
         with pytest.raises(raydl.SampleError, match="Sample 6 .*ends its reader's process"):
-            steps.extend(batch.step for batch in made)
-        assert steps == [0] and "4 restarts" in made.stats()
+            next(batches)
+        assert f" {earlier + 4} restarts" in made.stats()
         assert next(iter(made)).epoch == 1
     loading = {"readers": raydl.Readers(per_shard=1)}
     with stream(write_numbers(tmp_path, [12]), 4, loading, preprocess=crash_at_six) as made:
