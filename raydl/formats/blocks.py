@@ -52,6 +52,11 @@ class Format(ABC):
         self.files = files
         self.options = options
 
+    def arrow_types(self) -> dict[str, pa.DataType]:
+        """Returns the Arrow type of each top-level column whose type is known, after `columns=`."""
+        stated = self.options.columns or {}
+        return {name: kind for name, kind in stated.items() if kind is not None}
+
     def blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[Block]:
         """Those of one file from `start` on, filtered, filled and typed as the options say."""
         return (partial(self._refined, each) for each in self._blocks_from(start, number, fetcher))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 
 import numpy as np
+import pyarrow as pa
 
 from raydl.core import arguments, exact, schema
 from raydl.core.columns import Columns, Row
@@ -45,6 +46,10 @@ class Data(ABC):
     def content(self) -> str | None:
         """What else tells this data from other data. States of format 1 do not hold it."""
         return None
+
+    def arrow_types(self) -> dict[str, pa.DataType]:
+        """Returns the Arrow type of each top-level column whose type is known, after `columns=`."""
+        return {}
 
     def integer_fields(self) -> Sequence[str]:
         """Of text: those that its first rows show to be integers."""

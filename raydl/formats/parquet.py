@@ -74,6 +74,9 @@ class ParquetFormat(Format):
         if footers and options.filter is not None and not self.conflict:
             refining.matching(self._filter_schema().empty_table(), options)
 
+    def arrow_types(self) -> dict[str, pa.DataType]:
+        return {name: self._types[name] for name in self.names if name in self._types}
+
     def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
         if not self.files.sizes[number]:
             return
@@ -194,6 +197,9 @@ class ParquetData(ChunkedData):
     def content(self) -> str | None:
         chosen = self._format.options.filter
         return None if chosen is None else f"filter={chosen}"
+
+    def arrow_types(self) -> dict[str, pa.DataType]:
+        return self._format.arrow_types()
 
     def local_paths(self) -> list[str]:
         return self.files.local_paths()

@@ -44,6 +44,9 @@ class RayBlockData(ChunkedData):
     def content(self) -> str:
         return f"rows #{self._content}"
 
+    def arrow_types(self) -> dict[str, pa.DataType]:
+        return dict(self._types)
+
     def _load(self, chunk: int, names: list[str], context: ReadContext) -> pa.Table:
         import ray
 

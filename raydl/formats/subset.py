@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow as pa
 
 from raydl.core import fingerprint
 from raydl.core.columns import Columns
@@ -49,6 +50,9 @@ class SubsetData(IndexedData):
 
     def content(self) -> str | None:
         return self._parent.content()
+
+    def arrow_types(self) -> dict[str, pa.DataType]:
+        return self._parent.arrow_types()
 
     def example(self) -> Sample | None:
         return self._parent.example() if self.rows_may_differ else super().example()

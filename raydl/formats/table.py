@@ -48,6 +48,10 @@ class TableData(IndexedData):
     def content(self) -> str:
         return f"rows #{digests.digest_of_values(self._table)}"
 
+    def arrow_types(self) -> dict[str, pa.DataType]:
+        stored = self._table.schema
+        return {field.name: field.type for field in stored if field.name not in self._templates}
+
     def local_paths(self) -> list[str]:
         return [folder for each in self._templates.values() if (folder := each.local_folder())]
 
