@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test test-quick test-gpu test-cuda fuzz lint docs bench bench-against bench-gpu
+.PHONY: setup tools demo test test-quick test-gpu test-cuda fuzz lint docs bench bench-against bench-gpu
 
 setup: $(INSTALLED)
 
@@ -12,15 +12,19 @@ $(INSTALLED): pyproject.toml $(wildcard csrc/*)
 	$(BIN)/pip install --editable ".[dev,docs]"
 	touch $@
 
+tools: setup
+	@$(BIN)/python -m testbed.programs
+
 demo: setup
 	$(BIN)/python -m examples.demo $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-test: setup
+# WRAPPER is a command that the tests run under, once everything is installed.
+test: tools
 	@$(BIN)/python -m compileall -q raydl examples tests
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(WRAPPER) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-quick: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not ray" $(ARGS)
+test-quick: tools
+	$(WRAPPER) $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not ray" $(ARGS)
 
 test-gpu: setup
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
@@ -43,8 +47,8 @@ lint: setup
 docs: setup
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
 
-# torchcodec needs the libraries of FFmpeg, from the system or from where .ci/run puts them.
-bench: setup
+# torchcodec needs the libraries of FFmpeg, from the system or from where `tools` puts them.
+bench: tools
 	@$(BIN)/pip show --quiet torchcodec 2>/dev/null || $(BIN)/pip install --editable ".[bench]"
 	@$(BIN)/python -m compileall -q raydl
 	LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(abspath .venv/tools/lib)" \

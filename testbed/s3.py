@@ -108,8 +108,7 @@ def serve(folder: Path) -> Iterator[int]:
     """Each subfolder is a bucket. Gives the port."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    rclone = programs.find("rclone")
-    assert rclone, "This needs rclone on the PATH."
+    rclone = programs.require("rclone")
     options = ["--addr", f"127.0.0.1:{port}", "--auth-key", f"{ACCESS_KEY},{SECRET_KEY}"]
     options += ["--etag-hash", "", "--config", os.devnull]  # Or it hashes a file for each request.
     command = [rclone, "serve", "s3", str(folder), *options]

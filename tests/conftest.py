@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import tests
 from cluster.loopback import confine
+from testbed.programs import MissingProgram
 from tests.helpers.support import REPOSITORY, write_photos
 
 confine()
@@ -25,6 +26,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames or item.get_closest_marker("slow"):
             item.add_marker("ray")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(MissingProgram):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), None, f"Skipped: {call.excinfo.value}")
+    return report
 
 
 @pytest.fixture(scope="session")

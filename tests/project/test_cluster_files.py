@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 import yaml
 
+from testbed import programs
 from tests.helpers.support import REPOSITORY, run_script
 
 FOLDER = REPOSITORY / "cluster"
@@ -96,11 +97,7 @@ def test_the_image_runs_the_installed_raydl_and_requires_its_kernels():
 
 @pytest.mark.parametrize("script", ["cluster/slurm.sh", ".ci/run"])
 def test_shell_scripts(script):
-    beside_python = REPOSITORY / ".venv/tools/bin"
-    shellcheck = shutil.which("shellcheck") or shutil.which("shellcheck", path=beside_python)
-    if not shellcheck:
-        pytest.skip("shellcheck is not installed")
-    subprocess.run([shellcheck, REPOSITORY / script], check=True)
+    subprocess.run([programs.require("shellcheck"), REPOSITORY / script], check=True)
 
 
 @pytest.mark.slow

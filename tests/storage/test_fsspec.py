@@ -27,8 +27,6 @@ KINDS = {**INDEXED, "files": sources.ImageFolder}
 
 @pytest.fixture(scope="module")
 def port(blobs):
-    if not programs.find("rclone") and not os.environ.get("CI"):
-        pytest.skip("needs rclone")
     with s3.serve(blobs.parent) as port:
         yield port
 

@@ -25,8 +25,6 @@ KINDS = {
 
 @pytest.fixture(scope="module")
 def server(folder, photos, tmp_path_factory):
-    if not programs.find("rclone") and not os.environ.get("CI"):
-        pytest.skip("needs rclone")
     root = tmp_path_factory.mktemp("s3")
     write_all(root / "bucket", list(photos))
     shutil.copytree(folder, root / "bucket/photos")
