@@ -27,14 +27,14 @@ RECORD = {"n": pa.int64(), "ids": pa.list_(pa.int64()), "word": pa.string()}
 IMAGE_RECORD = {"image": pa.binary(), "label": pa.int64()}
 
 
-def unpack(folder):
-    with tarfile.open(FIXTURES / "data.tar.xz") as archive:
+def unpack(folder, fixtures=FIXTURES):
+    with tarfile.open(fixtures / "data.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
 
 
-def recordings():
-    return json.loads((FIXTURES / "states.json").read_text())
+def recordings(fixtures=FIXTURES):
+    return json.loads((fixtures / "states.json").read_text())
 
 
 def crops(field="image"):

@@ -2,14 +2,27 @@
 
 import pytest
 
-from tests.helpers import release_cases
+from tests.helpers import release_2_cases, release_cases
 
-RECORDED = release_cases.recordings()
+RECORDED = release_cases.recordings() | release_cases.recordings(release_2_cases.FIXTURES)
 
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
-    return release_cases.cases(release_cases.unpack(tmp_path_factory.mktemp("release")))
+    found = {}
+    for release in (release_cases, release_2_cases):
+        root = release_cases.unpack(tmp_path_factory.mktemp("release"), release.FIXTURES)
+        found |= release.cases(root)
+    return found
+
+
+def in_format(version, state):
+    """Without what later formats have added."""
+    older = {**state, "format_version": version}
+    older.pop("digests", None)
+    if version == 1:
+        older["fingerprint"].pop("content", None)
+    return older
 
 
 def check(build, recordings, per_shard=0):
@@ -20,8 +33,8 @@ def check(build, recordings, per_shard=0):
                 *release_cases.steps_of(loader, len(recording["next"])), strict=True
             )
         assert list(digests) == recording["next"]
-        states[-1]["fingerprint"].pop("content", None)  # All that format 2 has added.
-        assert {**states[-1], "format_version": 1} == recording["later_state"]
+        later = recording["later_state"]
+        assert in_format(later["format_version"], states[-1]) == later
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDED if name != "RayDataset"])
