@@ -1,6 +1,9 @@
 """Everything that raydl raises or warns about. All errors can be imported from here."""
 
+import sys
 import warnings
+
+from raydl.redaction import redact, redact_causes
 
 __all__ = [
     "ArgumentError",
@@ -26,7 +29,7 @@ __all__ = [
 
 
 class RaydlError(Exception):
-    """The base of every error that raydl raises.
+    """The base of every error that raydl raises. Its message hides passwords and URL signatures.
 
     Example:
         try:
@@ -34,6 +37,10 @@ class RaydlError(Exception):
         except raydl.RaydlError as error:
             print(error)
     """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
+        redact_causes(sys.exc_info()[1])
 
 
 class ArgumentError(RaydlError, ValueError):
@@ -114,7 +121,7 @@ class SampleError(RaydlError):
         super().__init__(f"Sample {index}{where} is bad: {cause}")
         self.index = index
         self.file = file
-        self.cause = cause
+        self.cause = redact(cause)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.index, self.file, self.cause), self.__dict__
@@ -140,9 +147,11 @@ class RaydlWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, RaydlWarning, stacklevel=3)
+    warnings.warn(redact(message), RaydlWarning, stacklevel=3)
 
 
 def describe(error: BaseException) -> str:
     """An exception in one phrase. raydl's own messages need no class name in front."""
-    return str(error) if isinstance(error, RaydlError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, RaydlError):
+        return str(error)
+    return redact(f"{type(error).__name__}: {error}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydl.errors import SampleError, StorageError, describe
+from raydl.redaction import redact_causes
 
 _FAULTY_STORAGE = {
     errno.EIO,
@@ -25,6 +26,7 @@ class Failure:
 
     def of_sample(self, index: int, file: str | None) -> SampleError:
         error = SampleError(index, file, describe(self.error))
+        redact_causes(self.error)
         error.__cause__ = self.error
         return error
 

@@ -3,6 +3,8 @@
 import html
 from collections.abc import Mapping
 
+from raydl.redaction import redact
+
 Summary = Mapping[str, object]  # A value is a number, a text, or a nested summary.
 _MOST_ROWS = 20
 _CELL = 'style="text-align: left; vertical-align: top"'
@@ -53,7 +55,8 @@ def one_line(value: object) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for control characters and for bytes that are not UTF-8, but for line ends."""
+    """Hides secrets, and escapes bytes that are not UTF-8 and control characters but line ends."""
+    text = redact(text)
     return "".join(
         c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text
     )

@@ -22,6 +22,7 @@ from raydl.formats.subset import SubsetData
 from raydl.formats.user_data import DatasetData
 from raydl.order.streams.base import StreamData
 from raydl.order.streams.files import FileStream
+from raydl.redaction import redact
 from raydl.storage.context import ReadContext
 from raydl.storage.pickling import MapsByPath
 
@@ -53,7 +54,7 @@ class Source(ABC):
         """The raw sample: a dict, a tuple or a single value."""
 
     def __repr__(self) -> str:
-        return repr(data_of(self))
+        return redact(repr(data_of(self)))
 
     def _repr_html_(self) -> str:
         return notebook.as_html(repr(self), summary(self))
@@ -153,7 +154,7 @@ class StreamSource(MapsByPath):
         self._data = data
 
     def __repr__(self) -> str:
-        return repr(self._data)
+        return redact(repr(self._data))
 
     def _repr_html_(self) -> str:
         return notebook.as_html(repr(self), stream_summary(self))

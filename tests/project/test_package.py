@@ -24,7 +24,7 @@ LAYERS = [
     {"storage"},
     {"batch", "readers"},
     {"core"},
-    {"errors", "_native"},
+    {"errors", "redaction", "_native"},
 ]
 
 

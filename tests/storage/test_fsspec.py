@@ -17,7 +17,7 @@ from pyarrow import fs
 import raydl
 from raydl import sources
 from raydl.storage import index_cache, retries
-from testbed import programs, s3
+from testbed import s3
 from testbed.writers import write_tar
 from tests.helpers.support import loader, rows
 from tests.storage.remote import INDEXED, epoch, size_of

@@ -1,7 +1,6 @@
 """Against a real S3 server."""
 
 import contextlib
-import os
 import re
 import shutil
 import threading
@@ -11,7 +10,7 @@ import pytest
 import raydl
 from raydl import samplers, sources
 from raydl.storage import retries
-from testbed import programs, s3
+from testbed import s3
 from testbed.writers import TFRECORD_COLUMNS, write_all
 from tests.helpers.support import AUGMENT, loader, rows
 

@@ -14,6 +14,7 @@ from ray import cloudpickle
 from raydl.batching.results import Untouched
 from raydl.core.schema import is_tensor
 from raydl.errors import RaydlError, describe
+from raydl.redaction import redact
 
 if TYPE_CHECKING:
     import torch
@@ -33,7 +34,7 @@ class Raised:
         cause = _dumps_or_empty(error.__cause__) if error.__cause__ else None
         origin = error.__cause__ or error
         own = isinstance(origin, RaydlError)  # Its message says it all.
-        trace = "" if own else "".join(traceback.format_exception(origin))
+        trace = "" if own else redact("".join(traceback.format_exception(origin)))
         return cls(_dumps_or_empty(error), cause, describe(error), trace)
 
     def rebuild(self) -> BaseException:

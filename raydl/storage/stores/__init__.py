@@ -2,6 +2,7 @@
 
 import os
 import re
+from urllib.parse import quote
 
 from pyarrow import fs
 
@@ -18,6 +19,7 @@ _SECONDS_BETWEEN_STATS = 10  # Of one remote file.
 _URI = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+]*://)(?P<host>[^/?]*)(?P<path>.*?)(?P<query>\?\w+=.*)?"
 )
+_S3_SECRET = re.compile(r"\A(s3://[^/:@]+:)([^@]+)(?=@)")
 
 
 class Locator:
@@ -49,7 +51,7 @@ class Locator:
                 self._web.setdefault(scheme, self._web_store(scheme))
             store, urls = self._web[scheme]
             return store, urls.add(path)
-        uri = _URI.fullmatch(path)
+        uri = _URI.fullmatch(_with_escaped_secret(path))
         if self._filesystem is not None:
             scheme, inside = (uri["scheme"], uri["host"] + uri["path"]) if uri else ("", path)
             if () not in self._stores:
@@ -87,6 +89,11 @@ class Locator:
         # Before "..", a link must be followed first, as the system does.
         before, up, after = f"{whole}/".rpartition("/../")
         return os.path.normpath(os.path.join(os.path.realpath(before + up), after) if up else whole)
+
+
+def _with_escaped_secret(uri: str) -> str:
+    """Half of all AWS secret keys hold a "/", which would be taken for the end of the bucket."""
+    return _S3_SECRET.sub(lambda match: match[1] + quote(match[2], safe="%"), uri)
 
 
 def _unwrapped(filesystem: object) -> tuple[object, str]:

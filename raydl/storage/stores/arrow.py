@@ -95,12 +95,12 @@ class _Room:
 
 def from_uri(scheme: str, host: str, query: str) -> tuple[fs.FileSystem, str]:
     _allow_many_connections()
-    shown = scheme + host.rpartition("@")[2]  # Without any password.
+    place = scheme + host
     try:
-        return with_short_retry(lambda: fs.FileSystem.from_uri(f"{scheme}{host}/{query}"), shown)
+        return with_short_retry(lambda: fs.FileSystem.from_uri(f"{place}/{query}"), place)
     except ValueError as error:
         raise ArgumentError(
-            f"pyarrow cannot open {shown} ({describe(error)}). Pass an fsspec filesystem= for it."
+            f"pyarrow cannot open {place} ({describe(error)}). Pass an fsspec filesystem= for it."
         ) from None
 
 

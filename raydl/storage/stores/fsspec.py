@@ -20,7 +20,7 @@ from raydl.storage.retries import (
 )
 from raydl.storage.stores.base import Entry, Skip, as_modified, complete
 from raydl.storage.stores.remote import RemoteStore
-from raydl.storage.stores.urls import Urls, without_secrets
+from raydl.storage.stores.urls import Urls
 from raydl.storage.threads import in_parallel
 
 _SERVICES = {"s3", "gs", "gcs", "abfs", "az", "http", "https", "hf"}
@@ -200,7 +200,7 @@ def _plain_error(error: Exception, is_http: bool) -> Exception | None:
     is_hidden = cause is not error and isinstance(cause, OSError) and not is_missing(cause)
     # A ValueError comes of parsing an error page, and would pass for damage to the file.
     if is_broken or is_hidden or is_http or isinstance(error, ValueError):
-        return TransientError(without_secrets(describe(cause)))
+        return TransientError(describe(cause))
     return None
 
 

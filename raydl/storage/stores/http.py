@@ -17,7 +17,7 @@ from raydl.errors import ArgumentError, StorageError, describe
 from raydl.storage.retries import TransientError, error_for_status
 from raydl.storage.stores.base import CONNECTIONS, Entry, Skip, as_modified, complete
 from raydl.storage.stores.remote import RemoteStore
-from raydl.storage.stores.urls import Urls, without_secrets
+from raydl.storage.stores.urls import Urls
 
 _TIMEOUT = urllib3.Timeout(connect=10, read=30)
 # urllib3 only follows redirects. Retrying is left to the caller.
@@ -218,7 +218,7 @@ class HttpStore(RemoteStore):
         except (exceptions.HTTPError, ValueError) as error:
             cause = getattr(error, "reason", None) or error
             inner = cause.args[0] if cause.args else None
-            message = without_secrets(describe(cause))
+            message = describe(cause)
             # A malformed URL, a loop of redirects, or a certificate that is not trusted.
             if isinstance(cause, ValueError | exceptions.ResponseError) or isinstance(
                 inner, ssl.SSLCertVerificationError

@@ -1,0 +1,62 @@
+"""Takes passwords and signatures out of text. Every error, warning and summary passes through here.
+
+Messages quote what the user passed, and that is often a URL with a typo in it. So the patterns go
+by what a secret looks like, and do not need a valid URL around it.
+"""
+
+import re
+
+_HIDDEN = "***"
+
+# A path library turns "https://host" into "https:/host", and people leave out the colon.
+_SCHEME = r"(?:\w:/{1,2}|[a-z]//)"
+_USER = r"[^\s/:@'\"\[]*"
+_PORT = r"\d{1,5}(?![^\s/?#'\"),.:])"
+# A secret runs to a space or a quote, but the punctuation of the sentence is no part of it.
+_TO_THE_END = r"[^\s'\"]*[^\s'\".,:;)\]]"
+_SECRET_NAME = r"x-(?:amz|goog)-[\w-]+|[\w-]*(?:sig|signature|token|key|secret|password|credential)"
+
+# Each keeps its first group and hides the rest of its match.
+_SECRETS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        # A password may hold any character, even "/" or "@". After a bucket, none is a port.
+        rf"(\b(?:s3a?|gc?s):/{{1,2}}){_USER}:\S*(?=@)",
+        rf"({_SCHEME}){_USER}:(?!/|{_PORT})\S*(?=@)",
+        # A token in the place of a user's name. Azure puts the container there.
+        r"((?:http|ftp)s?:/{1,2})[^\s/@'\"]+(?=@)",
+        # A password whose "@" was cut off, and one without a scheme.
+        rf"(\w://){_USER}:(?![/:]|{_PORT}){_TO_THE_END}",
+        r"((?<![\w.%-]))[\w.%-]+:(?![/\d])\S+(?=@[\w-]+(?:\.[\w-]+)*(?::\d+)?/)",
+        # The whole query of a URL. Elsewhere "?" is a wildcard, or a part of a file's name.
+        rf"((?:\bhttps?://|\burl: )[^\s?'\"]*\?){_TO_THE_END}",
+        rf"({_SCHEME}[^\s?'\"]*\?)(?=[\w.-]+=){_TO_THE_END}",
+        rf"([?&](?:{_SECRET_NAME})=){_TO_THE_END}",
+    )
+]
+
+
+def redact(text: str) -> str:
+    for pattern in _SECRETS:
+        text = pattern.sub(rf"\g<1>{_HIDDEN}", text)
+    return text
+
+
+def redact_causes(error: BaseException | None) -> None:
+    """Edits another library's exception and those behind it, which a traceback will print."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if redact(str(error)) != str(error):
+            error.args = tuple(map(_redacted, error.args))
+            if isinstance(error, OSError) and error.filename:
+                error.filename = _redacted(error.filename)
+        error = error.__cause__ or error.__context__
+
+
+def _redacted(value: object) -> object:
+    """Keeps a value as it is, unless its text holds a secret."""
+    text = str(value)
+    if redact(text) == text:
+        return value
+    return redact(text)
