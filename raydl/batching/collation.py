@@ -140,15 +140,23 @@ class Collation:
         for field, collator in self._by_field if path else ():
             if field.matching(path):
                 return collator
-        if (
-            self._everywhere
-            and path
-            and not (tree.is_branch(column) or isinstance(column, ImageBatch))
-        ):
-            (value,) = rows_of(column[:1], 1)
-            if self._everywhere.suits(path, value):
-                return self._everywhere
+        if not (self._everywhere and path):
+            return None
+        if tree.is_branch(column) or isinstance(column, ImageBatch):
+            return None
+        if self._everywhere.suits(path, self._telling_value(path, column)):
+            return self._everywhere
         return None
+
+    def _telling_value(self, path: Path, column: Column) -> object:
+        """Returns the first value that is no null, or else one that is made after the schema."""
+        if not isinstance(column, PerSample):
+            return rows_of(column[:1], 1)[0]
+        for value in column.values:
+            if value is not None:
+                return value
+        kind = self._kinds.get(_first_items(path))
+        return [] if isinstance(kind, Array) and kind.shape else None
 
 
 class _Work(NamedTuple):

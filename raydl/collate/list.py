@@ -5,9 +5,9 @@ import numpy as np
 from raydl.batching.collation import Field
 from raydl.batching.stacking import is_empty_list, numeric, typed_empties
 from raydl.collate.base import BuiltInCollator
-from raydl.core import exact, tree
+from raydl.core import exact, schema, tree
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Column, PerSample, rows_of
+from raydl.core.columns import Column, PerSample, StoredList, rows_of
 from raydl.imaging.picture import Pixels
 
 
@@ -21,10 +21,14 @@ class List(BuiltInCollator):
     _keeps_nulls = True
 
     def _suits(self, path: tree.Path, value: object) -> bool:
-        """Any list but one of records or images, whose fields are collated one by one."""
+        """Any list but one of images or arrays, such as views, which are collated one by one."""
         if not isinstance(value, list):
             return super()._suits(path, value)
-        return not tree.is_branch(value) or _holds_only_bytes(value)
+        if isinstance(value, StoredList) or not tree.is_branch(value):
+            return True
+        if isinstance(value[0], dict):
+            return not any(_is_image(leaf) for _, leaf in tree.leaves(value))
+        return _holds_only_bytes(value)
 
     def _collate(self, column: Column, field: Field, pool: BufferPool) -> PerSample:
         values = typed_empties(rows_of(column, len(column)), field.kind)
@@ -34,6 +38,10 @@ class List(BuiltInCollator):
         # Where the schema does not know the type of an empty list, its neighbours decide.
         dtype = next((each.dtype for each in own if isinstance(each, np.ndarray)), np.int64)
         return PerSample([np.empty(0, dtype) if is_empty_list(each) else each for each in own])
+
+
+def _is_image(value: object) -> bool:
+    return isinstance(value, Pixels) or schema.is_pillow_image(value)
 
 
 def _holds_only_bytes(value: object) -> bool:

@@ -20,6 +20,10 @@ Row = Sample | Failure
 _LONG_ROW = 128  # From this many values on, copying each row beats indexing each value.
 
 
+class StoredList(list[Any]):
+    """A stored list of uneven lists. Its length is data, and no part of the sample's structure."""
+
+
 class WithNulls(list[Any]):
     """A stored list of integers or bools with a null among them, which no array can hold."""
 

@@ -1,17 +1,17 @@
 """Arrow tables as columns of NumPy arrays. docs/sources.md lists what each type becomes."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raydl.core import arguments, exact, tree
-from raydl.core.columns import Column, Columns, Jagged, PerSample, WithNulls, rows_of
-from raydl.core.schema import is_tensor
+from raydl.core import exact, tree
+from raydl.core.columns import Column, Columns, Jagged, PerSample, StoredList, WithNulls, rows_of
 from raydl.core.tree import Fields, Path, Tree
-from raydl.errors import ArgumentError, DataError, describe
+from raydl.errors import DataError
+from raydl.formats import json_column
 
 _NOT_A_TIME = np.iinfo(np.int64).min
 _NUMBERS = {pa.from_numpy_dtype(code).id for code in "?bBhHiIqQefd"}
@@ -52,8 +52,15 @@ def pick(table: pa.Table, rows: np.ndarray, nulls: Nulls) -> Columns:
 
 
 def cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
-    """Arrow takes microseconds to find that numbers have their type already."""
-    return column if column.type.id == kind.id and kind.id in _NUMBERS else column.cast(kind)
+    if column.type == kind:
+        return column
+    converted = column.cast(kind)
+    if kind.num_fields:
+        try:
+            converted.validate()
+        except pa.ArrowInvalid:  # Arrow's cast gives a nested field of type null a wrong length.
+            return pa.chunked_array([pa.array(column.to_pylist(), kind)])
+    return converted
 
 
 def is_numeric(schema: pa.Schema) -> bool:
@@ -128,13 +135,17 @@ def _convert(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
         return counts.cast(pa.int64()).fill_null(_NOT_A_TIME).to_numpy()
     if pa.types.is_dictionary(kind):
         return _convert(array.dictionary_decode(), path, nulls)
+    if kind == json_column.JSON:
+        return PerSample(array.to_pylist())
     if isinstance(kind, pa.BaseExtensionType):
         return _convert_extension(array, path, nulls)
     if _is_embedded_file(kind):
         return PerSample(array.flatten()[kind.get_field_index("bytes")].to_pylist())
     if pa.types.is_struct(kind):
+        if nulls.in_a_list and array.null_count:
+            return _convert_around_nulls(array, path)
         return {
-            field.name: _convert(child, (*path, field.name), nulls)
+            field.name: _convert_field(child, (*path, field.name), nulls)
             for field, child in zip(kind, array.flatten(), strict=True)
         }
     if is_list(kind):
@@ -142,11 +153,27 @@ def _convert(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
     return PerSample(array.to_pylist())
 
 
+def _convert_field(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
+    """A record in a list arrives as a dict, which can hold `None` in place of any value."""
+    if nulls.in_a_list and array.null_count:
+        return _convert_around_nulls(array, path)
+    return _convert(array, path, nulls)
+
+
+def _convert_around_nulls(array: pa.Array, path: Path) -> PerSample:
+    """Gives `None` for each null, and every other value the type that it has without them."""
+    if array.null_count == len(array):
+        return PerSample([None] * len(array))
+    is_valid = array.is_valid()
+    valid = array.filter(is_valid)
+    values = iter(rows_of(_convert(valid, path, Nulls(in_a_list=True)), len(valid)))
+    return PerSample([next(values) if is_there else None for is_there in is_valid.to_pylist()])
+
+
 def _convert_decimals(array: pa.Array, path: Path) -> np.ndarray:
-    floats = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False).copy()
-    large = np.flatnonzero(exact.is_large(floats * 4))  # Arrow's own division is not exact.
-    for row, value in zip(large, array.take(large).to_pylist(), strict=True):
-        floats[row] = float(value)
+    # Arrow's direct cast divides, and so misses the nearest float.
+    floats = array.cast(pa.string()).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    for value in array.take(np.flatnonzero(exact.is_large(floats))).to_pylist():
         if value == int(value) != float(value):
             raise DataError(
                 f"Column {tree.dotted(path)!r} has decimals, and float64 would round {value}. "
@@ -157,24 +184,28 @@ def _convert_decimals(array: pa.Array, path: Path) -> np.ndarray:
 
 def _convert_whole_numbers(array: pa.Array, path: Path, nulls: Nulls) -> Column:
     if path in nulls.as_floats:
-        try:
-            array = array.cast(pa.float64())
-        except pa.ArrowInvalid:
-            raise DataError(
-                f"Column {tree.dotted(path)!r} has nulls, and integers too large for the float64 "
-                "that could hold those as NaN. Give fill_null= a value for it, or leave it out of "
-                "columns=."
-            ) from None
-    elif array.null_count and nulls.in_a_list:
+        return _with_nan(array, path)
+    if not array.null_count:
+        return array.to_numpy(zero_copy_only=False)
+    if nulls.in_a_list:
         return PerSample(array.to_pylist())
-    elif array.null_count and nulls.as_gaps:
+    if nulls.as_gaps:
         return PerSample([math.nan if value is None else value for value in array.to_pylist()])
-    elif array.null_count:
+    raise DataError(
+        f"Column {tree.dotted(path)!r} has nulls among its {array.type} values, which a tensor "
+        "cannot hold. Give fill_null= a value for it, or a float type in columns=."
+    )
+
+
+def _with_nan(array: pa.Array, path: Path) -> np.ndarray:
+    try:
+        return array.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
         raise DataError(
-            f"Column {tree.dotted(path)!r} has nulls among its {array.type} values, which a tensor "
-            "cannot hold. Give fill_null= a value for it, or a float type in columns=."
-        )
-    return array.to_numpy(zero_copy_only=False)
+            f"Column {tree.dotted(path)!r} has nulls, and integers too large for the float64 "
+            "that could hold those as NaN. Give fill_null= a value for it, or leave it out of "
+            "columns=."
+        ) from None
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -199,16 +230,18 @@ def _convert_list(array: pa.Array, path: Path) -> Column:
         return Jagged.of(items, lengths)
     values, ends = rows_of(items, len(flat)), np.cumsum(lengths).tolist()
     rows = [values[end - n : end] for end, n in zip(ends, lengths.tolist(), strict=True)]
+    if is_list(flat.type):
+        return PerSample(list(map(_stacked_if_even, rows)))
     if pa.types.is_integer(flat.type) or pa.types.is_boolean(flat.type):
         dtype = flat.type.to_pandas_dtype()
         return PerSample([WithNulls(row) if None in row else np.array(row, dtype) for row in rows])
-    return PerSample(list(map(_stacked_if_even, rows)) if is_list(flat.type) else rows)
+    return PerSample(rows)
 
 
 def _stacked_if_even(row: list[Any]) -> Any:
     """A list of equally long lists, such as boxes, is one array."""
     shapes = {item.shape if isinstance(item, np.ndarray) else None for item in row}
-    return np.stack(row) if len(shapes) == 1 and None not in shapes else row
+    return np.stack(row) if len(shapes) == 1 and None not in shapes else StoredList(row)
 
 
 def _convert_extension(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
@@ -279,55 +312,3 @@ def transposed(
     """Dict rows as columns, with a null where a row lacks a field."""
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names if wanted(name)}
-
-
-def as_arrow(data: Any) -> pa.Table:
-    try:
-        if isinstance(data, Mapping):
-            table = pa.table({name: _as_array(values) for name, values in data.items()})
-        elif hasattr(data, "iloc"):  # pandas. An index without a name only numbers the rows.
-            table = pa.Table.from_pandas(data, preserve_index=any(data.index.names))
-        else:
-            table = pa.table(data)
-    except (pa.ArrowException, ArithmeticError, TypeError, ValueError) as error:
-        raise ArgumentError(
-            "Table takes an Arrow table, a data frame or a dict of equally long arrays, and got "
-            f"{type(data).__name__} ({describe(error)})."
-        ) from None
-    if len(set(table.column_names)) < table.num_columns:
-        raise ArgumentError(f"Column names repeat: {arguments.listed(table.column_names, 40)}.")
-    refuse_pickles(table.schema)
-    plain = pa.schema([field.with_type(plain_type(field.type)) for field in table.schema])
-    return table.cast(plain).combine_chunks()
-
-
-def array_of(values: object) -> pa.Array:
-    """Arrow takes every Python integer for an int64."""
-    try:
-        return pa.array(values)
-    except OverflowError:
-        return pa.array(values, _unsigned(pa.infer_type(values)))
-
-
-def _unsigned(kind: pa.DataType) -> pa.DataType:
-    if is_list(kind):
-        return pa.list_(_unsigned(kind.value_type))
-    return pa.uint64() if kind == pa.int64() else kind
-
-
-def _as_array(values: Any) -> pa.Array:
-    if isinstance(values, Mapping):
-        return pa.StructArray.from_arrays(list(map(_as_array, values.values())), list(values))
-    if isinstance(values, list) and values and (is_tensor(values[0]) or np.ndim(values[0]) > 1):
-        arrays = [np.asarray(value) for value in values]
-        if len({array.shape[1:] for array in arrays}) == 1 and arrays[0].ndim:
-            ends = np.cumsum([0, *map(len, arrays)])
-            return pa.LargeListArray.from_arrays(ends, _as_array(np.concatenate(arrays)))
-        values = np.stack(arrays)
-    values = values.numpy(force=True) if is_tensor(values) else values
-    if not isinstance(values, np.ndarray) or values.ndim < 2:
-        return values if isinstance(values, pa.Array | pa.ChunkedArray) else array_of(values)
-    nested = pa.array(values.ravel())
-    for size in reversed(values.shape[1:]):
-        nested = pa.FixedSizeListArray.from_arrays(nested, size)
-    return nested

@@ -52,7 +52,7 @@ class RayBlockData(ChunkedData):
 
         block: pa.Table = ray.get(self._blocks[chunk])
         return pa.table(
-            {name: block[name].cast(self._types[name]) for name in names}
+            {name: arrow.cast(block[name], self._types[name]) for name in names}
         ).combine_chunks()
 
 

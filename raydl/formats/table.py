@@ -10,7 +10,7 @@ from raydl.core import arguments
 from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
 from raydl.errors import ArgumentError, DataError
-from raydl.formats import arrow, digests
+from raydl.formats import arrow, digests, json_column
 from raydl.formats.data import IndexedData, column_holding, no_such_column
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
@@ -46,7 +46,7 @@ class TableData(IndexedData):
         return f"Table(numbers #{digests.digest_of_numbers(self._table)})"
 
     def content(self) -> str:
-        return f"rows #{digests.digest_of_values(self._table)}"
+        return f"rows #{digests.digest_of_values(json_column.as_inferred(self._table))}"
 
     def arrow_types(self) -> dict[str, pa.DataType]:
         stored = self._table.schema

@@ -2,7 +2,7 @@ import os
 from collections.abc import Mapping
 
 from raydl.errors import ArgumentTypeError
-from raydl.formats import arrow
+from raydl.formats import python_tables
 from raydl.formats.table import TableData
 from raydl.sources.base import BuiltInSource
 
@@ -26,4 +26,4 @@ class Table(BuiltInSource):
         if not isinstance(files or {}, Mapping):
             raise ArgumentTypeError(f'files must be like {{"image": "{{id}}.jpg"}}, not {files!r}.')
         patterns = {field: os.fspath(pattern) for field, pattern in (files or {}).items()}
-        super().__init__(TableData(arrow.as_arrow(data), patterns, filesystem))
+        super().__init__(TableData(python_tables.as_arrow(data), patterns, filesystem))

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydl.core import tree
-from raydl.core.columns import Columns, Row
+from raydl.core.columns import Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.randomness import key
 from raydl.core.user_code import borrowed_globals, seed_globals
@@ -19,6 +19,7 @@ from raydl.formats import arrow
 from raydl.formats.blocks import Format
 from raydl.order.stages.base import Chunk, FileCursor, Narrow, RowCursor, Rows, Stage
 from raydl.order.stages.files import ROW_BITS, FileBlock, row_error, with_retries
+from raydl.order.stages.record_batches import RecordBatches
 from raydl.storage.context import ReadContext
 
 _EMPTY_PASSES_ALLOWED = 3
@@ -32,7 +33,8 @@ OnScan = Callable[[int, list[SampleError]], None]  # Hears of a block's rows, an
 class batched:
     """Marks a `preprocess` function that takes an Arrow record batch.
 
-    It returns such a batch, a dict of columns, or `None`.
+    It returns such a batch, a dict of columns, or `None`. Nested JSON whose keys or types differ
+    from row to row arrives unchanged: read such a column with `to_pylist()`.
 
     Example:
         sources.batched(lambda rows: rows.filter(pyarrow.compute.field("clicks") > 0))
@@ -99,6 +101,7 @@ class Preprocess:
         (rows, numbers), nulls = block.parsed, self._format.nulls
         ids = _as_array(numbers) + (block.file << ROW_BITS)
         first, bad = ids[:1], list[SampleError]()
+        batches = RecordBatches()
         if isinstance(rows, list):
             rows, ids = self._each(None, rows, ids, bad)
         with borrowed_globals() if self._functions else contextlib.nullcontext():
@@ -109,15 +112,16 @@ class Preprocess:
                     break
                 if isinstance(function, batched):
                     self._mark(int(first[0]))
-                    rows = _whole(function, rows)
+                    rows = batches.call(function, rows)
                     ids, nulls = np.full(len(rows), first[0]), arrow.Nulls(as_gaps=True)
                 else:
-                    each = _as_columns(rows, nulls._replace(as_gaps=True)).rows()
+                    each = batches.to_columns(rows, nulls._replace(as_gaps=True)).rows()
                     rows, ids = self._each(function, each, ids, bad)
         self._mark(None)
+        kept = Rows(batches.to_columns(rows, nulls), ids)
         if not self._narrow:
-            return Rows(_as_columns(rows, nulls), ids), bad
-        good, unfit = Rows(_as_columns(rows, nulls), ids).sifted(self._narrow)
+            return kept, bad
+        good, unfit = kept.sifted(self._narrow)
         return good, bad + [row_error(self._format, *each) for each in unfit]
 
     def _each(
@@ -155,25 +159,6 @@ class Preprocess:
     def _mark(self, row_id: int | None) -> None:
         if self._context.marker:
             self._context.marker(row_id, 1)
-
-
-def _whole(function: batched, rows: pa.Table | list[Any]) -> pa.Table | list[Row]:
-    if isinstance(rows, list):
-        rows = arrow.as_arrow(arrow.transposed(rows))
-    result = function(rows.combine_chunks().to_batches()[0])
-    if result is None:
-        return []
-    if isinstance(result, Mapping):
-        return arrow.as_arrow(result)
-    if not isinstance(result, pa.Table | pa.RecordBatch):
-        raise ArgumentTypeError(
-            f"{function!r} must return an Arrow batch or a dict, not {type(result).__name__}."
-        )
-    return result if isinstance(result, pa.Table) else pa.Table.from_batches([result])
-
-
-def _as_columns(rows: pa.Table | list[Row], nulls: arrow.Nulls) -> Columns:
-    return Columns.of_rows(rows) if isinstance(rows, list) else arrow.to_columns(rows, nulls)
 
 
 def _as_array(numbers: Sequence[int]) -> np.ndarray:
