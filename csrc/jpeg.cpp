@@ -25,7 +25,8 @@ std::optional<Image<const uint8_t>> JpegDecoder::decode(const uint8_t* data, siz
     return {};
   }
   const int count = std::min(channels, file.component_count);
-  if (!scan_.open(file, &primitives_ != &kPortable) || !decode_planes(file, rows, columns, count)) {
+  if (!scan_.open(file, &primitives_ != &kPortable) || !decode_planes(file, rows, columns, count) ||
+      !scan_.finish()) {
     return {};
   }
   const Plane& luma = planes_[0];
@@ -43,6 +44,12 @@ std::optional<Image<const uint8_t>> JpegDecoder::decode(const uint8_t* data, siz
                        pixels + 3 * step * (row - rows.start), step);
   }
   return {{pixels, rows.length, columns.length, 3, 3 * step, 1, step}};
+}
+
+bool JpegDecoder::is_sound(const uint8_t* data, size_t size) {
+  JpegFile file;
+  return read_jpeg(data, size, coded_, file) && scan_.open(file, &primitives_ != &kPortable) &&
+         scan_.finish();
 }
 
 // Of the first `count` components.

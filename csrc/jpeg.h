@@ -13,9 +13,12 @@ class JpegDecoder {
   explicit JpegDecoder(const Primitives& primitives) : primitives_(primitives) {}
 
   // RGB, or for one channel the luma. It is valid until the next call. There is none if the file
-  // is not ordinary, or if the region does not lie in it.
+  // is not ordinary, within the region or outside it, or if the region does not lie in it.
   std::optional<Image<const uint8_t>> decode(const uint8_t* data, size_t size, Range rows,
                                              Range columns, int channels);
+
+  // Whether the file is ordinary and has data for all its blocks. It makes no pixels.
+  bool is_sound(const uint8_t* data, size_t size);
 
  private:
   // The decoded part of one component.

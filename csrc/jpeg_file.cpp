@@ -167,7 +167,7 @@ bool read_jpeg(const uint8_t* data, size_t size, Scratch<uint8_t>& scratch, Jpeg
   uint8_t* scan = scratch.reserve(rest.size + kScanPadding);
   if (!unstuff(rest, scan, file.intervals)) return false;
   file.scan = scan;
-  const int mcus = file.mcus_across() * ceil_div(file.height, file.mcu_height());
+  const int mcus = file.mcu_count();
   // No block takes under two bits. This keeps a few bytes from asking for much memory.
   if (4 * file.intervals.back() < size_t(mcus) * file.component_count) return false;
   if (!file.restart_interval) file.restart_interval = mcus;

@@ -39,6 +39,7 @@ struct JpegFile {
   int mcu_height() const { return 8 * components[0].down; }
   int mcu_width() const { return 8 * components[0].across; }
   int mcus_across() const { return ceil_div(width, mcu_width()); }
+  int mcu_count() const { return mcus_across() * ceil_div(height, mcu_height()); }
 };
 
 // More than the longest MCU, so that the end of the data is checked once for each.

@@ -93,6 +93,18 @@ class Kernels : public Passes {
     return {declined, seconds};
   }
 
+  bool is_sound_jpeg(const nb::bytes& file) {
+    const auto* data = (const uint8_t*)file.data();
+    const size_t size = file.size();
+
+    nb::gil_scoped_release unlocked;
+    std::lock_guard one_at_a_time(mutex_);
+    if (!renderer_) renderer_.emplace(primitives_);
+    const bool is_sound = renderer_->is_sound(data, size);
+    if (size > kMostPixelsKept) renderer_.reset();
+    return is_sound;
+  }
+
  private:
   const Primitives& primitives_;
   std::optional<Renderer> renderer_;
@@ -108,6 +120,7 @@ NB_MODULE(_native, module) {
   nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<bool>(), nb::arg("portable") = false)
       .def("render", &Kernels::render)
+      .def("is_sound_jpeg", &Kernels::is_sound_jpeg)
       .def("look_up", &Kernels::look_up, unlocked)
       .def("count", &Kernels::count, unlocked)
       .def("grey", &Kernels::grey, unlocked)

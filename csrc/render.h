@@ -41,6 +41,8 @@ class Renderer {
   // Throws `std::invalid_argument` if the sizes in the task do not fit together.
   bool render(const Task& task);
 
+  bool is_sound(const uint8_t* data, size_t size) { return decoder_.is_sound(data, size); }
+
   double decode_seconds = 0;
 
  private:

@@ -12,6 +12,7 @@ namespace raydl {
 namespace {
 
 constexpr unsigned kLast = 63;
+constexpr int kSuspectZeros = 256;  // Fewer than a hole has in raydl/imaging/jpeg_scans.py.
 
 // Where a coefficient lies in its pair. Past the last, it is the last again: the end of a block
 // can then write its zero like any other value.
@@ -54,7 +55,9 @@ INLINE int16_t ScanReader::Bits::take(Symbol symbol) {
 
 bool ScanReader::open(const JpegFile& file, bool use_bmi2) {
   file_ = &file, use_bmi2_ = use_bmi2;
-  block_count_ = mcu_ = 0, interval_ = -1;
+  block_count_ = mcu_ = 0;
+  has_stray_bytes_ = false;
+  begin_interval(0);
   for (int n = 0; n < 2; ++n) {
     if (file.dc_tables[n].counts && !dc_tables_[n].build(file.dc_tables[n], true)) return false;
     if (file.ac_tables[n].counts && !ac_tables_[n].build(file.ac_tables[n], false)) return false;
@@ -130,21 +133,35 @@ INLINE bool ScanReader::walk(int count, Rows rows, int done) {
   return true;
 }
 
-INLINE bool ScanReader::advance(Range mcus, Rows rows) {
-  const int size = file_->restart_interval;
-  for (int wanted = mcus.start; wanted < mcus.stop(); wanted = mcu_) {
-    if (wanted / size != interval_) {  // What lies before a restart marker need not be read.
-      interval_ = wanted / size, mcu_ = interval_ * size;
-      bits_ = {0, file_->scan + file_->intervals[interval_], 0};
-      bits_.refill();
-      std::fill_n(predictions_, 3, 0);
+// Goes over the MCUs before `stop`, from one interval into the next.
+template <bool kKeep>
+INLINE bool ScanReader::walk_to(int stop, Rows rows) {
+  const int first = mcu_, size = file_->restart_interval;
+  while (mcu_ < stop) {
+    if (mcu_ == (interval_ + 1) * size) {
+      end_interval();
+      begin_interval(interval_ + 1);
     }
-    const int count = std::min(mcus.stop() - wanted, size - wanted % size);
-    if (!walk<false>(wanted - mcu_, rows, 0) || !walk<true>(count, rows, wanted - mcus.start)) {
-      return false;
-    }
+    const int count = std::min(stop, (interval_ + 1) * size) - mcu_;
+    if (!walk<kKeep>(count, rows, mcu_ - first)) return false;
   }
   return true;
+}
+
+INLINE bool ScanReader::advance(Range mcus, Rows rows) {
+  return walk_to<false>(mcus.start, rows) && walk_to<true>(mcus.stop(), rows);
+}
+
+void ScanReader::begin_interval(int number) {
+  interval_ = number;
+  bits_ = {0, file_->scan + file_->intervals[number], 0};
+  bits_.refill();
+  std::fill_n(predictions_, 3, 0);
+}
+
+void ScanReader::end_interval() {
+  const uint8_t* unread = bits_.next - bits_.count / 8;
+  has_stray_bytes_ |= unread != file_->scan + file_->intervals[interval_ + 1];
 }
 
 // The same code, in which a shift is one quick instruction.
@@ -157,6 +174,14 @@ bool ScanReader::advance_with_bmi2(Range mcus, Rows rows) {
 
 bool ScanReader::read(Range mcus, int16_t* const (&rows)[3][2]) {
   return use_bmi2_ ? advance_with_bmi2(mcus, rows) : advance(mcus, rows);
+}
+
+bool ScanReader::finish() {
+  if (!read({file_->mcu_count(), 0}, {})) return false;
+  end_interval();
+  // Stray bytes are harmless, unless they are left over because zeros have replaced some data.
+  const uint8_t* end = file_->scan + file_->intervals.back();
+  return !has_stray_bytes_ || std::search_n(file_->scan, end, kSuspectZeros, 0) == end;
 }
 
 }  // namespace raydl

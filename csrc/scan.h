@@ -18,6 +18,11 @@ class ScanReader {
   // `rows` has, for each component, one or two rows of blocks, which must hold zeros.
   bool read(Range mcus, int16_t* const (&rows)[3][2]);
 
+  // Passes over all that is left. False if the data is irregular.
+  //
+  // The codes fall back into step after lost bytes, so the loss shows only when the data runs out.
+  bool finish();
+
  private:
   struct Bits {
     uint64_t word;  // The next bit is at the top.
@@ -36,8 +41,12 @@ class ScanReader {
 
   template <bool kKeep>
   inline bool walk(int count, Rows rows, int done);
+  template <bool kKeep>
+  inline bool walk_to(int stop, Rows rows);
   inline bool advance(Range mcus, Rows rows);
   bool advance_with_bmi2(Range mcus, Rows rows);
+  void begin_interval(int number);
+  void end_interval();
 
   const JpegFile* file_ = nullptr;
   bool use_bmi2_ = false;
@@ -46,7 +55,8 @@ class ScanReader {
   int block_count_ = 0;
 
   Bits bits_;
-  int mcu_ = 0, interval_ = -1;
+  int mcu_ = 0, interval_ = 0;
+  bool has_stray_bytes_ = false;
   int16_t predictions_[3];  // The last DC value of each component.
 };
 

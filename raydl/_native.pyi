@@ -26,6 +26,9 @@ class Kernels:
     def render(self, tasks: Sequence[Task]) -> tuple[list[int], float]:
         """The numbers of the files that it declined, and the seconds spent on decoding."""
 
+    def is_sound_jpeg(self, file: bytes, /) -> bool:
+        """Whether `render` would find all of the file's coded data in order. It makes no pixels."""
+
     # csrc/passes.h describes these. Each writes into its last argument.
     def look_up(self, pixels: Image, tables: Image, out: Image, /) -> None: ...
     def count(self, pixels: Image, counts: Image, /) -> None: ...

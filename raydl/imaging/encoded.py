@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from raydl.errors import BadImage, describe
+from raydl.imaging import jpeg_damage
 from raydl.imaging.ops import Crop, Size
 
 if TYPE_CHECKING:
@@ -103,6 +104,8 @@ def mask_pixels(mask: bytes | Image.Image) -> np.ndarray:
     """The stored values of a file or a Pillow image: a palette's indices, not its colours."""
     image = _open(mask) if isinstance(mask, bytes) else mask
     check_pixel_count((image.height, image.width), MAX_PIXELS)
+    if isinstance(mask, bytes):
+        jpeg_damage.require_sound(mask)
     labels = np.asarray(_as_stored(image))
     return labels.transpose(2, 0, 1) if labels.ndim == 3 else labels
 
@@ -120,7 +123,20 @@ def as_pillow_image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
+def is_decoded_whole(file: Encoded, mode: str) -> bool:
+    """Whether a crop would save so little that it is quicker to check the file by decoding it."""
+    if not file.height_at or mode not in ("RGB", "BGR") or file.dtype != "uint8":
+        return False
+    return file.is_progressive or file.shrink > 1
+
+
 def decode_with_pillow(file: Encoded, mode: str, window: Crop) -> np.ndarray:
+    if is_decoded_whole(file, mode):
+        scale = min(file.shrink, jpeg_damage.MOST_SHRINK)
+        pixels = jpeg_damage.decode_if_flawless(file.data, mode, scale)
+        if pixels is not None:
+            return window.cut(shrunk(pixels, file.shrink // scale))
+    jpeg_damage.require_sound(file.data)
     image = _open(_without_rows_below(file, window))
     try:
         left_to_do = file.shrink

@@ -76,7 +76,9 @@ Result run(const Case& given, const std::vector<uint8_t>& file, const Primitives
                out,
                {},
                {}};
+  const bool is_sound = renderer()->is_sound(file.data(), file.size());
   if (!renderer()->render(task)) return result;
+  if (!is_sound) std::abort();
   for (int n = 0; n < height * width * given.channels; ++n) {
     const int pixel = n / given.channels;
     result.pixels.push_back(*out.at(pixel / width, pixel % width, n % given.channels));

@@ -118,7 +118,8 @@ def ask(driver, chance, data, job):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::PIL.Image.DecompressionBombWarning")
-def test_mutated_files(driver):
+def test_mutated_files(driver, monkeypatch):
+    monkeypatch.setattr(native, "IS_BUILT", False)  # The kernels must not vouch for themselves.
     reference, outcomes = ReferenceBackend(), Counter()
     for number in range(CASES):
         chance = np.random.default_rng([SEED, number])

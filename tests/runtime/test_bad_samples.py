@@ -162,7 +162,7 @@ def test_damage_inside_a_jpeg_is_judged_alike_for_every_crop():
             (batch,) = loader(
                 [{"image": data}, {"image": sound}], 2, transform=steps, on_error="replace"
             )
-            verdicts.add(batch.global_size)
+            verdicts.add(tuple(batch.valid.tolist()))
         assert len(verdicts) == 1, junk
 
 

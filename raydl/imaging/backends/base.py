@@ -11,7 +11,7 @@ import numpy as np
 from raydl.core.failure import Failure, attempt
 from raydl.core.timing import timed
 from raydl.imaging import clips, ops
-from raydl.imaging.encoded import Encoded, decode_with_pillow
+from raydl.imaging.encoded import Encoded, decode_with_pillow, is_decoded_whole
 from raydl.imaging.fusion import Frame, fuse
 from raydl.imaging.picture import Picture, Pixels, size_of
 from raydl.imaging.stacks import Slot
@@ -54,6 +54,14 @@ class Job(NamedTuple):
         if isinstance(origin, Encoded) and origin.height_at and origin.shrink == 1:
             return None if self.mode == "RGBA" or origin.dtype != "uint8" else origin.data
         return None
+
+    @property
+    def is_for_dali(self) -> bool:
+        """Whether DALI is the quickest way to decode it on a CPU, without the native kernels."""
+        origin = self.origin
+        if not isinstance(origin, Encoded) or self.jpeg is None:
+            return False
+        return not is_decoded_whole(origin, self.mode)
 
     def window_pixels(self) -> np.ndarray:
         """The frame's window, without DALI."""

@@ -13,7 +13,7 @@ from raydl.core.cuda import on_loading_stream, to_device, wait_for_loading
 from raydl.core.failure import Failure, attempt
 from raydl.core.timing import timed
 from raydl.errors import GpuError, describe
-from raydl.imaging import ops
+from raydl.imaging import jpeg_damage, ops
 from raydl.imaging.backends import dali, gpu_decoder, torch_passes
 from raydl.imaging.backends.base import Backend, Job
 from raydl.imaging.backends.reference import ReferenceBackend
@@ -87,7 +87,7 @@ class GpuBackend(Backend):
         ]
 
     def _signature(self, job: Job) -> Hashable:
-        return (id(job.custom.define),) if job.custom else (_route(job), job.mode, job.jpeg is None)
+        return (id(job.custom.define),) if job.custom else (_route(job), job.mode, job.is_for_dali)
 
     def _pixels(self, job: Job) -> int:
         """Views of one decoded image take only their own room."""
@@ -98,8 +98,11 @@ class GpuBackend(Backend):
     def _decoded(self, jobs: list[Job]) -> tuple[list[torch.Tensor], list[list[ops.Op]]]:
         """The images, and what is left to do of their frames."""
         frames, left = zip(*(_divided(job.frame) for job in jobs), strict=True)
-        inputs = gpu_decoder.inputs([job.jpeg or b"" for job in jobs], list(frames))
+        jpegs = [job.jpeg or b"" for job in jobs]
+        inputs = gpu_decoder.inputs(jpegs, list(frames))
         with timed(self.counts, "decode"):
+            for jpeg in jpegs:  # A GPU's decoder does not tell.
+                jpeg_damage.require_sound(jpeg)
             output = self._decoder.run(inputs)
             batches = [self._own_copy(each, jobs[0].mode) for each in _tensors(output)]
             wait_for_loading(self._device)  # DALI may then use its memory again.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raydl.core.timing import timed
-from raydl.imaging import ops
+from raydl.imaging import jpeg_damage, ops
 from raydl.imaging.backends import kernels
 from raydl.imaging.backends.base import Backend, Job
 from raydl.imaging.encoded import Encoded
@@ -29,14 +29,14 @@ class ReferenceBackend(Backend):
         self._custom: dali.CustomOperators | None = None
 
     def _signature(self, job: Job) -> Hashable:
-        return job.jpeg is not None and job.mode, job.custom and id(job.custom.define)
+        return job.is_for_dali and job.mode, job.custom and id(job.custom.define)
 
     def run(self, jobs: list[Job]) -> list[Pixels]:
         if custom := jobs[0].custom:
             return self._run_custom(jobs, custom)
-        jpegs = [jpeg for job in jobs if (jpeg := job.jpeg) is not None]
-        if not (jpegs and self._use_dali):
+        if not (self._use_dali and jobs[0].is_for_dali):
             return [self._finish(job, self._window(job)) for job in jobs]
+        jpegs = [job.jpeg or b"" for job in jobs]
         regions = list(map(_region, jobs))
         decoded = self._decode(jobs[0].mode, jpegs, regions)
         results = []
@@ -74,6 +74,8 @@ class ReferenceBackend(Backend):
         if mode not in self._decoders:
             self._decoders[mode] = dali.FedPipeline(partial(dali.decode_regions, mode))
         with timed(self.counts, "decode"):
+            for jpeg in jpegs:
+                jpeg_damage.require_sound(jpeg)
             return self._decoders[mode].run(dali.region_inputs(jpegs, windows))
 
     def _window(self, job: Job) -> np.ndarray:
