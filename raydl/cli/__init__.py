@@ -6,9 +6,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from raydl.cli import bench, check, detect, inspect, preview
+from raydl.cli import bench, check, detect, inspect, preview, target
 from raydl.core.notebook import one_line, printable
-from raydl.errors import DataError, RaydlError, SampleError, TooManyBadSamples
+from raydl.errors import ArgumentError, DataError, RaydlError, SampleError, TooManyBadSamples
 
 _COMMANDS = {"inspect": inspect, "check": check, "preview": preview, "bench": bench}
 _BAD_DATA = (DataError, SampleError, TooManyBadSamples)
@@ -23,9 +23,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             result = command.run(options)
     except (RaydlError, OSError) as error:
-        _say(str(error))
+        message = str(error)
+        if isinstance(error, ArgumentError):
+            message = target.with_options_named(message)
+        _say(message)
         if options.json:
-            print(json.dumps({"error": str(error)}))
+            print(json.dumps({"error": message}))
         return 1 if isinstance(error, _BAD_DATA) else 2
     except KeyboardInterrupt:
         return 130
@@ -44,11 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, command in _COMMANDS.items():
         about = command.__doc__
         own = commands.add_parser(name, help=about, description=about, epilog=_EXIT_CODES)
-        own.add_argument("path", metavar="PATH", help="a file, folder, quoted glob or URI")
-        own.add_argument(
-            "--format", choices=detect.FORMATS, help="by default, the files' names decide"
-        )
-        own.add_argument("--delimiter", help="of CSV files; by default it is detected")
+        target.add_arguments(own, detect.FORMATS)
         own.add_argument("--json", action="store_true", help="print the result as JSON")
         command.add_arguments(own)
     return parser

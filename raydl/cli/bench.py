@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from raydl import transforms as T
 from raydl.cli.detect import Found, open_data
+from raydl.cli.target import Target
 from raydl.core import arguments
 from raydl.errors import DataError
 from raydl.loader import Loader
@@ -32,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    found = open_data(options.path, options.format, options.delimiter)
+    found = open_data(Target.of(options))
     seconds = arguments.number("--seconds", options.seconds, 0)
     with _loader(found, options) as loader, contextlib.redirect_stdout(sys.stderr):  # Ray prints.
         batches = _endless(loader)

@@ -15,6 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from raydl.cli.detect import Found, files_at, images_in, open_data, videos_in
+from raydl.cli.target import Target
 from raydl.core import arguments
 from raydl.core.bad_samples import BadSample
 from raydl.core.columns import Columns
@@ -51,15 +52,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> dict[str, Any]:
     threads = arguments.integer("--threads", options.threads, 1)
+    target = Target.of(options)
     try:
-        tallies = _check(open_data(options.path, options.format, options.delimiter), threads)
+        tallies = _check(open_data(target), threads)
     except DataError as error:  # One damaged file must not hide the others.
-        format, files = files_at(options.path, options.format)
-        tallies = [
-            tally
-            for file in files
-            for tally in _check_alone(str(file), format, options.delimiter, threads)
-        ]
+        format, files = files_at(target)
+        tallies = []
+        for file in files:
+            tallies += _check_alone(Target(str(file), format, delimiter=target.delimiter), threads)
         if not any(tally.bad for tally in tallies):  # They only fail to fit together.
             raise error from None
     return {
@@ -79,14 +79,12 @@ def as_text(result: dict[str, Any]) -> str:
     return "\n".join([*bad, " ".join([verdict, *found])])
 
 
-def _check_alone(
-    path: str, format: str | None, delimiter: str | None, threads: int
-) -> list[_Tally]:
+def _check_alone(file: Target, threads: int) -> list[_Tally]:
     try:
-        return _check(open_data(path, format, delimiter), threads)
+        return _check(open_data(file), threads)
     except DataError as error:
         tally = _Tally()
-        tally.bad.append(BadSample(0, path, str(error)))
+        tally.bad.append(BadSample(0, file.path, str(error)))
         return [tally]
 
 

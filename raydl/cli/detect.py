@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from functools import cached_property
@@ -12,11 +11,12 @@ import numpy as np
 
 from raydl import collate, media, sources
 from raydl import transforms as T
+from raydl.cli.target import Target
 from raydl.core import arguments, schema, tree
 from raydl.core.failure import Failure, attempt
-from raydl.errors import ArgumentError, RaydlWarning
+from raydl.errors import ArgumentError
 from raydl.formats import registry
-from raydl.formats.class_files import EXTENSIONS, ClassFileData
+from raydl.formats.class_files import ClassFileData
 from raydl.formats.compression import compression_of
 from raydl.formats.data import IndexedData
 from raydl.imaging.encoded import read_header
@@ -24,17 +24,19 @@ from raydl.media.framing import is_video
 from raydl.order.streams.files import FileStream
 from raydl.sources.base import BuiltInSource, data_of, stream_data
 from raydl.storage.context import ReadContext
-from raydl.storage.fetcher import Fetcher, Span
-from raydl.storage.listing import File, Listing, list_files
-from raydl.storage.names import format_of
+from raydl.storage.data_files import first_bytes
+from raydl.storage.listing import File, Listing, list_files, survey
+from raydl.storage.media_files import IMAGES, VIDEOS
+from raydl.storage.names import format_of, format_of_content
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.stores import Entry, Locator
 
 FORMATS = ("images", "videos", *registry.FORMATS)
 _INDEXED = {"parquet": sources.Parquet, "tar": sources.WebDataset, "tfrecord": sources.TFRecord}
 EXAMPLES = 100
-_IMAGE_NAMES = {"image", "images", "img", "photo", "encoded", *(each[1:] for each in EXTENSIONS)}
-_VIDEO_NAMES = {"video", *(each[1:] for each in media.VIDEO_EXTENSIONS)}
+_IMAGE_NAMES = {"image", "images", "img", "photo", "encoded"}
+_IMAGE_NAMES.update(each[1:] for each in IMAGES.extensions)
+_VIDEO_NAMES = {"video", *(each[1:] for each in VIDEOS.extensions)} - {"ts"}  # Or a timestamp.
 
 
 class Found:
@@ -123,45 +125,74 @@ def _files_in(
     return found
 
 
-def files_at(path: str, format: str | None) -> tuple[str | None, list[File]]:
-    """The format that most bytes are named for, and its files; or all, if none is so named."""
-    with warnings.catch_warnings(action="ignore", category=RaydlWarning):  # The source warns.
-        files = list_files(path, None, lambda _: True)
-    formats = [_format_by_name(name) for name in files.paths]
-    weights: Counter[str | None] = Counter()
-    for own, size in zip(formats, files.sizes.tolist(), strict=True):
-        weights[own] += size + 1
-    format = format or max(weights, key=lambda name: weights[name] if name else -1)
-    named = [number for number, own in enumerate(formats) if own == format]
-    return format, [files[number] for number in named or range(len(files))]
+def files_at(target: Target) -> tuple[str | None, list[File]]:
+    """Returns the target's format, and the files of that format in the chosen split."""
+    format, _ = _main_format(target.path, target.format)
+    files = list_files(
+        target.path, None, lambda file: _format_by_name(file) == format, target.split
+    )
+    return format, _named_for(format, files)
 
 
-def open_data(path: str, format: str | None, delimiter: str | None = None) -> Found:
-    format, files = files_at(path, format)
-    start = _start(max(files, key=lambda file: file.size or 0))
-    format = format or _format_by_content(start)
-    if format is None:
+def open_data(target: Target) -> Found:
+    format, files = _main_format(target.path, target.format)
+    largest = max(files, key=lambda file: file.size or 0)
+    start = first_bytes(largest.store, Entry(largest.path, largest.size, largest.modified))
+    format = format or format_of_content(start)
+    if format is None or format not in FORMATS:
         raise ArgumentError(
-            f"Cannot tell the format of {path}. Choose --format from {arguments.listed(FORMATS)}."
+            f"Cannot tell the format of {target.path}. Choose --format from "
+            f"{arguments.listed(FORMATS)}."
         )
     if format in ("images", "videos"):
-        return _folder(format, path, files)
+        return _folder(format, target)
+    _refuse_folder_options(target)
     if format in _INDEXED and not compression_of(start):
-        return Found(format, _INDEXED[format](path))
-    return Found(format, sources.Stream(path, shuffle_buffer=0, format=format, delimiter=delimiter))
+        return Found(format, _INDEXED[format](target.path, split=target.split))
+    stream = sources.Stream(
+        target.path, shuffle_buffer=0, split=target.split, format=format, delimiter=target.delimiter
+    )
+    return Found(format, stream)
 
 
-def _folder(format: str, path: str, files: list[File]) -> Found:
+def _main_format(path: str, format: str | None) -> tuple[str | None, list[File]]:
+    """Returns `format`, or else the format that most bytes are named for, with its files."""
+    files = survey(path)
+    if format is None:
+        weights: Counter[str] = Counter()
+        for number in range(len(files)):
+            file = files[number]
+            if own := _format_by_name(file):
+                weights[own] += (file.size or 0) + 1
+        format = max(weights, key=weights.__getitem__, default=None)
+    return format, _named_for(format, files)
+
+
+def _named_for(format: str | None, listing: Listing) -> list[File]:
+    """Returns the files whose names tell this format, or all if none does."""
+    files = [listing[number] for number in range(len(listing))]
+    return [file for file in files if _format_by_name(file) == format] or files
+
+
+def _folder(format: str, target: Target) -> Found:
+    path = target.path
     store, inside = Locator()(path)
     if format == "videos":
         media.require_pyav("Reading videos")
     if (found := store.stat(inside)) and found.size is None:
-        return Found(
-            format, (sources.VideoFolder if format == "videos" else sources.ImageFolder)(path)
-        )
+        folder = sources.VideoFolder if format == "videos" else sources.ImageFolder
+        source = folder(path, target.classes, split=target.split, extensions=target.extensions)
+        return Found(format, source)
+    _refuse_folder_options(target)
+    _, files = files_at(target._replace(format=format))
     listing = Listing.of(store, "", [Entry(file.path, file.size) for file in files])
     data = ClassFileData(path, listing, np.zeros(len(files), int), 0, format.removesuffix("s"))
     return Found(format, BuiltInSource(data))
+
+
+def _refuse_folder_options(target: Target) -> None:
+    if target.classes is not None or target.extensions is not None:
+        raise ArgumentError("--classes and --extensions are for a folder of images or videos.")
 
 
 def _is_image(file: bytes) -> bool:
@@ -174,21 +205,9 @@ def _with_one_image(sample: dict[str, Any]) -> dict[str, Any]:
     return {**others, "image": next((own[0] for own in images.values()), None)}
 
 
-def _format_by_name(path: str) -> str | None:
-    if path.lower().endswith(media.VIDEO_EXTENSIONS):
+def _format_by_name(file: File) -> str | None:
+    if VIDEOS.includes(file):
         return "videos"
-    return "images" if path.lower().endswith(EXTENSIONS) else format_of(path)
-
-
-def _format_by_content(start: bytes) -> str | None:
-    if start.startswith(b"PAR1"):
-        return "parquet"
-    if start[257:262] == b"ustar":
-        return "tar"
-    # A length below 4 GB and its checksum, then the tag of an Example's first field.
-    return "tfrecord" if start[4:8] == bytes(4) and start[12:13] in (b"\x0a", b"\x12") else None
-
-
-def _start(file: File) -> bytes:
-    with contextlib.closing(Fetcher(RetryPolicy(3))) as fetcher:
-        return fetcher.read_one(Span(file, 0, min(file.size or 0, 512)))
+    if IMAGES.includes(file):
+        return "images"
+    return format_of(file.path)

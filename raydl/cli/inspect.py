@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from raydl.cli.detect import EXAMPLES, Found, open_data, videos_in
+from raydl.cli.target import Target
 from raydl.core import notebook, schema, tree
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
@@ -26,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    found = open_data(options.path, options.format, options.delimiter)
+    found = open_data(Target.of(options))
     source = found.source
     facts: dict[str, Any] = (
         stream_summary(source) if isinstance(source, Stream) else summary(source)

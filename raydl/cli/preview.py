@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from raydl.cli.detect import open_data
+from raydl.cli.target import Target
 from raydl.core import arguments
 from raydl.errors import ArgumentError
 from raydl.loader import Loader
@@ -17,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> dict[str, Any]:
-    found = open_data(options.path, options.format, options.delimiter)
+    found = open_data(Target.of(options))
     from PIL import Image
 
     if not (found.image_fields or found.video_fields):

@@ -11,11 +11,6 @@ from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
 from raydl.storage.listing import Listing
 
-EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
-)
-
 
 class ClassFileData(IndexedData):
     is_stored = True

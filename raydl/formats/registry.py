@@ -13,6 +13,7 @@ from raydl.formats.text import TextFormat
 from raydl.formats.tfrecord import TFRecordFormat
 from raydl.storage.listing import Listing, Paths, list_files
 from raydl.storage.names import format_of
+from raydl.storage.splits import SplitArgument
 
 FORMATS: dict[str, type[Format]] = {
     "parquet": ParquetFormat,
@@ -25,13 +26,20 @@ FORMATS: dict[str, type[Format]] = {
 
 
 def open_format(
-    paths: Paths, filesystem: object, format: str | Parse | None, options: Options
+    paths: Paths,
+    filesystem: object,
+    format: str | Parse | None,
+    options: Options,
+    split: SplitArgument = None,
 ) -> Format:
     if callable(format):
-        return CustomFormat(list_files(paths, filesystem, lambda _: True), options, format)
+        files = list_files(paths, filesystem, lambda file: True, split, options.may_filter_on)
+        return CustomFormat(files, options, format)
     arguments.choice("format", format, (None, *FORMATS))
     wanted = [format] if format else FORMATS
-    files = list_files(paths, filesystem, lambda name: format_of(name) in wanted)
+    files = list_files(
+        paths, filesystem, lambda file: format_of(file.path) in wanted, split, options.may_filter_on
+    )
     format = format or _format_of_all(files)
     if options.delimiter and format != "csv":
         raise ArgumentError(f'delimiter is for CSV, but {files} is {format}. Set format="csv".')

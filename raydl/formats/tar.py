@@ -31,7 +31,7 @@ from raydl.storage.range_file import RangeFile
 
 T = TypeVar("T")
 _DOCUMENTS = ("readme", "license", "licence")
-_TAR_BLOCK = 512
+_INDEX_VERSION = 2  # Raise it when a scan finds other samples. Older indexes are then rebuilt.
 
 
 class Member(NamedTuple):
@@ -42,15 +42,24 @@ class Member(NamedTuple):
 
 
 class StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the end of the archive."""
+    """tarfile takes a missing or damaged header for the end of the archive.
+
+    Archives are opened with `ignore_zeros`, so that those joined by `cat` are read to the end.
+    """
 
     @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+    def fromtarfile(cls, archive: Any) -> Any:
+        offset = archive.fileobj.tell()
+        follows_end_marker = getattr(archive, "zeros_end_at", None) == offset
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
+            kind = type(error).__name__
+            if kind == "EOFHeaderError":
+                archive.zeros_end_at = offset + tarfile.BLOCKSIZE
                 raise
+            if follows_end_marker and kind in ("EmptyHeaderError", "TruncatedHeaderError"):
+                return None
             raise tarfile.ReadError(f"{error} at offset {archive.offset}") from None
 
     def _proc_member(self, archive: object) -> Any:
@@ -82,7 +91,9 @@ class TarFormat(Format):
 
     def _members(self, file: File, fetcher: Fetcher) -> Iterator[tuple[str, str, bytes]]:
         plain = open_plain(file, fetcher)
-        with tarfile.open(fileobj=plain, mode="r|", tarinfo=StrictHeader) as archive:
+        with tarfile.open(
+            fileobj=plain, mode="r|", tarinfo=StrictHeader, ignore_zeros=True
+        ) as archive:
             while info := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
                 parts = name_parts(info.name)
@@ -103,7 +114,7 @@ class TarData(ArchiveData):
 
     def __init__(self, name: str, files: Listing, max_record_bytes: int) -> None:
         files.require_ranges()
-        found = indexes(files, "tar", _scan, _is_complete)
+        found = indexes(files, "tar", _scan, _is_current)
         super().__init__(name, files, [len(index["counts"]) for index in found], max_record_bytes)
 
         def joined(name: str) -> np.ndarray:
@@ -224,21 +235,12 @@ def _scan(file: File, fetcher: Fetcher) -> Index:
         "fields": fields,
         "keys": keys.data,
         "key_sizes": np.diff(keys.offsets),
-        "has_every_name": np.array(True),
+        "version": np.array(_INDEX_VERSION),
     }
 
 
-def _is_complete(index: Index, file: File, fetcher: Fetcher) -> bool:
-    """Early indexes left out samples named like a README. One holds if it has no room for any."""
-    if "has_every_name" in index or not len(index["offsets"]):
-        return "has_every_name" in index
-    order = np.argsort(index["offsets"])
-    starts = index["offsets"][order]
-    ends = starts - (-index["sizes"][order] // _TAR_BLOCK) * _TAR_BLOCK
-    headers = set((starts - np.concatenate([[0], ends[:-1]])).tolist())
-    rest = min(_TAR_BLOCK, (file.size or 0) - int(ends[-1]))
-    is_last = not any(fetcher.read_one(Span(file, int(ends[-1]), max(rest, 0))))
-    return is_last and headers in ({_TAR_BLOCK}, {3 * _TAR_BLOCK})  # Plain, or with pax headers.
+def _is_current(index: Index) -> bool:
+    return "version" in index and int(index["version"]) == _INDEX_VERSION
 
 
 def _neighbours(
@@ -332,7 +334,9 @@ def _members(stored: RangeFile, file: File) -> Iterator[Member]:
 def _headers(stored: RangeFile, file: File) -> Iterator[tarfile.TarInfo]:
     offset = 0
     try:
-        with tarfile.open(fileobj=stored, mode="r:", tarinfo=StrictHeader) as archive:
+        with tarfile.open(
+            fileobj=stored, mode="r:", tarinfo=StrictHeader, ignore_zeros=True
+        ) as archive:
             while info := archive.next():
                 yield info
                 if archive.offset <= offset:

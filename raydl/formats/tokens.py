@@ -1,38 +1,26 @@
 """Files of token IDs, as consecutive windows."""
 
 import contextlib
-import io
-import math
 import mmap
 import uuid
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from raydl.core import schema
 from raydl.core.columns import Columns
 from raydl.core.schema import Schema
-from raydl.errors import ArgumentError, DataError
+from raydl.errors import DataError
 from raydl.formats.chunks import chunk_of
-from raydl.formats.compression import refuse_if_compressed
 from raydl.formats.data import IndexedData
+from raydl.formats.token_layout import layout_of
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.listing import File, Listing
 from raydl.storage.mapped import map_file
 from raydl.storage.threads import in_parallel
 
-_HEADER_BYTES = 4096
-_NPY_HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
-# llm.c and modded-nanogpt put 256 int32 before the tokens: one of these, a version and the count.
-_LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
-
-
-class _Layout(NamedTuple):
-    offset: int
-    dtype: np.dtype
-    tokens: int
+_MOST_UNUSED = 0.25  # Of all tokens.
 
 
 class TokensData(IndexedData):
@@ -41,14 +29,32 @@ class TokensData(IndexedData):
         files.require_ranges()
         with contextlib.closing(Fetcher()) as fetcher:
             listed = [files[number] for number in range(len(files))]
-            self._layouts = in_parallel(partial(_layout, fetcher, dtype), listed)
+            self._layouts = in_parallel(partial(layout_of, fetcher, dtype), listed)
         self._starts = np.cumsum([0, *(each.tokens // length for each in self._layouts)])
         self._token = uuid.uuid4().hex
+        self._refuse_short_files()
+
+    def _refuse_short_files(self) -> None:
+        """No window reaches into the next file, so files of a few windows lose many tokens."""
+        counts = [each.tokens for each in self._layouts if each.tokens]
+        total = sum(counts)
+        unused = total - len(self) * self._length
+        short = sum(count < self._length for count in counts)
         if not len(self):
-            longest = max(each.tokens for each in self._layouts)
-            raise DataError(
-                f"length is {length:,}, but no file of {files} has more than {longest:,} tokens."
-            )
+            problem = f"no file of {self.files} has more than {max(counts, default=0):,} tokens"
+        elif unused < self._length:  # Joining the files would gain no window.
+            return
+        elif unused > _MOST_UNUSED * total:
+            problem = f"{unused / total:.0%} of the tokens in {self.files} fill no whole window"
+        elif 2 * short > len(counts):
+            problem = f"{short:,} of the {self.files} are shorter, and would never be read"
+        else:
+            return
+        raise DataError(
+            f"length is {self._length:,}, but {problem}. Join the files, or let sources.Pack join "
+            'their tokens: Pack(Function(lambda i: {"input_ids": numpy.load(paths[i])}, '
+            f"len(paths)), {self._length}). Raw files take numpy.fromfile in place of numpy.load."
+        )
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -112,50 +118,3 @@ class TokensData(IndexedData):
 def _map(file: File) -> mmap.mmap:
     assert file.size
     return map_file(file.path, file.size)
-
-
-def _layout(fetcher: Fetcher, stated: np.dtype | None, file: File) -> _Layout:
-    if not file.size:
-        return _Layout(0, np.dtype(np.uint8), 0)
-    head = fetcher.read_one(Span(file, 0, min(file.size, _HEADER_BYTES)))
-    layout = _npy_layout(file, head) or _llm_c_layout(file.size, head)
-    if layout is None:
-        if not file.path.endswith((".bin", ".npy")):  # Tokens can look like any signature.
-            refuse_if_compressed(file, head)
-        if stated is None:
-            raise ArgumentError(
-                f'{file} does not say what its tokens are. Pass dtype="uint16" or the like.'
-            )
-        layout = _Layout(0, stated, file.size // stated.itemsize)
-    offset, dtype, tokens = layout
-    if not holds_tokens(dtype):
-        raise DataError(f"{file} holds {dtype}, but tokens must be integers that fit int64.")
-    if stated is not None and stated.name != dtype.name:
-        raise ArgumentError(f"dtype is {stated}, but {file} says that it holds {dtype}.")
-    if offset + tokens * dtype.itemsize != file.size:
-        raise DataError(f"{file} is cut off, or does not hold {dtype}: it has {file.size:,} bytes.")
-    return layout
-
-
-def holds_tokens(dtype: np.dtype) -> bool:
-    return dtype.kind in "iu" and np.can_cast(dtype, np.int64)
-
-
-def _npy_layout(file: File, head: bytes) -> _Layout | None:
-    if not head.startswith(np.lib.format.MAGIC_PREFIX):  # Some programs call raw files .npy.
-        return None
-    try:
-        opened = io.BytesIO(head)
-        shape, is_fortran, dtype = _NPY_HEADERS[np.lib.format.read_magic(opened)[0]](opened)
-    except (KeyError, ValueError) as error:
-        raise DataError(f"{file} has a .npy header that cannot be read: {error}") from None
-    if is_fortran and len(shape) > 1:
-        raise DataError(f"{file} is in Fortran order. Save it with numpy.ascontiguousarray.")
-    return _Layout(opened.tell(), dtype, math.prod(shape))
-
-
-def _llm_c_layout(size: int, head: bytes) -> _Layout | None:
-    magic, _, tokens = np.frombuffer(head[:12].ljust(12), "<i4").tolist()
-    if magic not in _LLM_C_DTYPES or size < _LLM_C_HEADER:
-        return None
-    return _Layout(_LLM_C_HEADER, np.dtype(_LLM_C_DTYPES[magic]), tokens)

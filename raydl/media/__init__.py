@@ -10,7 +10,6 @@ Content = bytes | LazyFile
 MAX_FRAME_PIXELS = 1 << 26
 MAX_VIDEO_SECONDS = 6 * 3600
 MAX_AUDIO_SECONDS = 3600
-VIDEO_EXTENSIONS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts")
 
 
 class Limits(NamedTuple):

@@ -4,6 +4,8 @@ from raydl import media
 from raydl.core import arguments
 from raydl.sources.base import BuiltInSource
 from raydl.storage.listing import Paths, list_files
+from raydl.storage.media_files import VIDEOS
+from raydl.storage.splits import SplitArgument
 
 
 class Frames(BuiltInSource):
@@ -11,6 +13,7 @@ class Frames(BuiltInSource):
 
     A sample has the upright RGB `image`, the number of its `video`, and that of the `frame` within
     it. Under `samplers.Sequences`, each frame is decoded once. The limits are as in `DecodeVideo`.
+    If the videos lie in several splits, `split` chooses: a name, a list of names, or "all".
 
     Example:
         frames = sources.Frames("videos/**/*.mp4")
@@ -21,6 +24,7 @@ class Frames(BuiltInSource):
         self,
         paths: Paths,
         *,
+        split: SplitArgument = None,
         max_pixels: int = media.MAX_FRAME_PIXELS,
         max_seconds: float = media.MAX_VIDEO_SECONDS,
         filesystem: object = None,
@@ -32,7 +36,7 @@ class Frames(BuiltInSource):
             arguments.integer("max_pixels", max_pixels, 1),
             arguments.number("max_seconds", max_seconds, 0),
         )
-        files = list_files(paths, filesystem, lambda n: n.lower().endswith(media.VIDEO_EXTENSIONS))
+        files = list_files(paths, filesystem, VIDEOS.includes, split)
         self._frames = FramesData(files, limits)
         super().__init__(self._frames)
 

@@ -18,6 +18,7 @@ from raydl.order.stages.preprocess import Function, check_functions
 from raydl.order.streams.files import FileStream
 from raydl.sources.base import StreamSource
 from raydl.storage.listing import Paths
+from raydl.storage.splits import SplitArgument
 
 
 class Stream(StreamSource):
@@ -25,6 +26,7 @@ class Stream(StreamSource):
 
     Args:
         shuffle_buffer: Rows that are shuffled together, over all lanes. 0 keeps their order.
+        split: A name such as "train", a list of names, or "all". Needed if there are several.
         format: "parquet", "tfrecord", "tar", "jsonl", "csv" or "text". By default the file
             extension decides. Or a function of a binary file that yields rows or Arrow batches.
         columns: Names, or a dict from name to Arrow type.
@@ -47,6 +49,7 @@ class Stream(StreamSource):
         paths: Paths,
         *,
         shuffle_buffer: int,
+        split: SplitArgument = None,
         format: str | Parse | None = None,
         columns: ColumnsArgument = None,
         preprocess: Sequence[Function] | Function = (),
@@ -72,5 +75,5 @@ class Stream(StreamSource):
         lanes = arguments.optional_integer("lanes", lanes, 1)
         limits = max_record_bytes, max_row_group_bytes
         options = Options(column_types(columns), *limits, fill_null, filter, delimiter)
-        opened = open_format(paths, filesystem, format, options)
+        opened = open_format(paths, filesystem, format, options, split)
         super().__init__(FileStream(opened, functions, buffer, repeat, overlap, lanes))

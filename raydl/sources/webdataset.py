@@ -3,13 +3,15 @@ from raydl.formats.tar import TarData
 from raydl.sources.base import BuiltInSource
 from raydl.storage.listing import Paths, list_files
 from raydl.storage.names import format_of
+from raydl.storage.splits import SplitArgument
 
 
 class WebDataset(BuiltInSource):
     """Uncompressed tar shards. Members that share a name are a sample, with extensions as fields.
 
     `cls`, `txt`, `json` and `npy` members are decoded; all others stay bytes.
-    `column("__key__")` gives the samples' names.
+    `column("__key__")` gives the samples' names. If the files hold several splits, `split`
+    chooses: a name such as "train", a list of names, or "all".
 
     Example:
         shards = sources.WebDataset("train-{000..003}.tar")
@@ -17,7 +19,12 @@ class WebDataset(BuiltInSource):
     """
 
     def __init__(
-        self, paths: Paths, *, filesystem: object = None, max_record_bytes: int = MAX_RECORD_BYTES
+        self,
+        paths: Paths,
+        *,
+        split: SplitArgument = None,
+        filesystem: object = None,
+        max_record_bytes: int = MAX_RECORD_BYTES,
     ) -> None:
-        files = list_files(paths, filesystem, lambda name: format_of(name) == "tar")
+        files = list_files(paths, filesystem, lambda file: format_of(file.path) == "tar", split)
         super().__init__(TarData(type(self).__name__, files, max_record_bytes))

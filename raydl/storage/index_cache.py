@@ -20,10 +20,12 @@ _BLOCK = {True: 4 << 20, False: 4 << 10}  # Read at a time, by whether the store
 
 Index = dict[str, np.ndarray]
 Scan = Callable[[File, Fetcher], Index]
-Check = Callable[[Index, File, Fetcher], bool]
+Check = Callable[[Index], bool]
 
 
-def indexes(files: Listing, kind: str, scan: Scan, check: Check | None = None) -> list[Index]:
+def indexes(
+    files: Listing, kind: str, scan: Scan, check: Check = lambda index: True
+) -> list[Index]:
     """Each file's index. `scan` makes one that is missing, stale, damaged or fails `check`."""
     unsaved: list[OSError] = []
 
@@ -33,7 +35,7 @@ def indexes(files: Listing, kind: str, scan: Scan, check: Check | None = None) -
             kind,
             file._replace(modified=int(files.modified[number])),
             lambda: scan(file, fetcher),
-            lambda index: check is None or check(index, file, fetcher),
+            check,
             unsaved.append,
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
 import os
 import re
 import socket
@@ -16,8 +17,9 @@ import numpy as np
 from raydl.core import fingerprint
 from raydl.core.strings import Strings
 from raydl.errors import ArgumentError, PathError
-from raydl.storage import data_files
+from raydl.storage import data_files, duplicates, left_out, splits
 from raydl.storage.data_files import Skipped
+from raydl.storage.splits import SplitArgument, SplitChoice
 from raydl.storage.stores import FIRST_SEEN, Entry, Locator, Skip, Store
 from raydl.storage.stores.urls import is_url, without_secrets
 from raydl.storage.threads import in_parallel
@@ -106,8 +108,51 @@ class Listing:
         return f"names and sizes #{digest}"
 
 
-def list_files(paths: Paths, filesystem: object, is_wanted: Callable[[str], bool]) -> Listing:
-    """`is_wanted` tells the names of the source's own format."""
+def list_files(
+    paths: Paths,
+    filesystem: object,
+    is_wanted: Callable[[File], bool],
+    split: SplitArgument = None,
+    is_filtered_on: Callable[[str], bool] = lambda column: False,
+) -> Listing:
+    """Lists the files of one dataset, or raises an error if it is unclear which those are.
+
+    Args:
+        is_wanted: Tells the files of the source's own format.
+        is_filtered_on: Tells the columns that the source's filter uses. A filter on a Hive
+            partition such as `split=train/` has already chosen among the splits.
+    """
+    choice = SplitChoice.of(split)
+    store, matches = _find(paths, filesystem, is_wanted)
+    if choice.names:
+        matches = _in_splits(store, matches, choice)
+    for match in matches:
+        if choice.is_unset:
+            _refuse_merged_splits(store, match, is_filtered_on)
+        left_out.refuse_data(store, match.pattern, match.files, match.doubtful)
+        duplicates.refuse_copies(store, match.files)
+    duplicates.refuse_overlap(store, {match.pattern: match.files for match in matches})
+    return _joined(store, matches)
+
+
+def survey(paths: Paths) -> Listing:
+    """Lists all that may be data, in any format and split, whether or not it is one dataset."""
+    return _joined(*_find(paths, None, lambda file: True))
+
+
+class _Match(NamedTuple):
+    """What one file name, folder or glob has found."""
+
+    pattern: str
+    base: str  # The part of the pattern before any wildcard.
+    files: list[Entry]
+    skipped: list[Skipped]
+    doubtful: list[Entry]
+
+
+def _find(
+    paths: Paths, filesystem: object, is_wanted: Callable[[File], bool]
+) -> tuple[Store, list[_Match]]:
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not isinstance(given, Sequence) or not given:
         raise ArgumentError(f"paths must be a file, folder, glob or a list of them, not {paths!r}.")
@@ -122,10 +167,10 @@ def list_files(paths: Paths, filesystem: object, is_wanted: Callable[[str], bool
         )
 
     patterns = [each for _, path in located for each in _patterns(store, path)]
-    matches = in_parallel(partial(_expand, store, is_wanted), patterns)
-    for pattern, (base, files, skipped) in zip(patterns, matches, strict=True):
-        below = [file.path[len(base) :].lstrip("/") for file in files]
-        data_files.warn_of_doubts(store.scheme + pattern, below, skipped)
+    return store, in_parallel(partial(_expand, store, is_wanted), patterns)
+
+
+def _joined(store: Store, matches: list[_Match]) -> Listing:
     found = [file for match in matches for file in match.files]
     root = os.path.commonpath([os.path.dirname(file.path) for file in found])
     entries = [file._replace(path=file.path[len(root) :].lstrip("/")) for file in found]
@@ -133,6 +178,57 @@ def list_files(paths: Paths, filesystem: object, is_wanted: Callable[[str], bool
         Listing.of(store, root, entries, [each for match in matches for each in match.skipped]),
         folders=[f.path[len(m.base) :].rpartition("/")[0] for m in matches for f in m.files],
     )
+
+
+def _in_splits(store: Store, matches: list[_Match], choice: SplitChoice) -> list[_Match]:
+    """Narrows the matches to the files of the chosen splits."""
+    narrowed = []
+    all_names = []
+    for match in matches:
+        # A folder that the user has named may itself be a split, as may that of a named file.
+        folder = match.base
+        if match.files[0].path == match.base:
+            folder = os.path.dirname(folder)
+        start = folder.rfind("/") + 1
+        names = splits.telling_parts([file.path[start:] for file in match.files])
+        all_names += names
+        taken = []
+        others = []
+        for file, name in zip(match.files, names, strict=True):
+            if choice.takes(name):
+                taken.append(file)
+            else:
+                others.append(Skipped(file.path, "not in the chosen split"))
+
+        def may_be_chosen(file: Entry, base: str = match.base) -> bool:
+            below = file.path[len(base) :].lstrip("/")
+            return choice.takes(below) or not splits.split_of(below)
+
+        doubtful = list(filter(may_be_chosen, match.doubtful))
+        # All the data files, since the chosen split may have none to compare with.
+        left_out.refuse_data(store, match.pattern, taken or match.files, doubtful)
+        narrowed.append(match._replace(files=taken, skipped=others + match.skipped, doubtful=[]))
+
+    place = "This list of paths"
+    if len(matches) == 1:
+        place = store.scheme + matches[0].pattern
+    choice.require_each(place, all_names)
+    return narrowed
+
+
+def _refuse_merged_splits(
+    store: Store, match: _Match, is_filtered_on: Callable[[str], bool]
+) -> None:
+    if len(match.files) == 1:
+        return
+
+    def is_settled(part: str) -> bool:
+        return "=" in part and is_filtered_on(part.partition("=")[0])
+
+    below = splits.below_shared_folders([file.path for file in match.files])
+    names = ["/".join(itertools.filterfalse(is_settled, path.split("/"))) for path in below]
+    if found := splits.splits_among(splits.with_training_named(names)):
+        raise splits.merged_splits_error(store.scheme + match.pattern, found)
 
 
 def _patterns(store: Store, path: str) -> list[str]:
@@ -154,16 +250,10 @@ def _open_braces(pattern: str) -> list[str]:
     return [pattern[: match.start()] + option + tail for option in options for tail in tails]
 
 
-class _Match(NamedTuple):
-    base: str  # The part of the pattern before any wildcard.
-    files: list[Entry]
-    skipped: list[Skipped]
-
-
-def _expand(store: Store, is_wanted: Callable[[str], bool], pattern: str) -> _Match:
+def _expand(store: Store, is_wanted: Callable[[File], bool], pattern: str) -> _Match:
     exact = store.stat(pattern)  # A name may well hold brackets.
     if exact and exact.size is not None:
-        return _Match(pattern, [exact], [])
+        return _Match(pattern, base=pattern, files=[exact], skipped=[], doubtful=[])
     hidden: list[str] = []
 
     def is_skipped(name: str) -> bool:
@@ -187,21 +277,30 @@ def _expand(store: Store, is_wanted: Callable[[str], bool], pattern: str) -> _Ma
             f"{store.scheme}{pattern} {'matches nothing' if wildcard else 'does not exist'}."
         )
 
-    named, skipped = data_files.choose([each for each in matches if each.size is not None], None)
+    def is_wanted_entry(file: Entry) -> bool:
+        return is_wanted(File(store, file.path, file.size, file.modified))
+
+    matched_files = [each for each in matches if each.size is not None]
+    named, skipped, doubtful = data_files.choose(matched_files, None)
     files: list[Entry] = []
     kept = set(named)
     for match in matches:
         if match.size is None:
             inside = sorted(e for e in store.walk(match.path, is_skipped) if e.size is not None)
             inside = [file._replace(path=f"{match.path}/{file.path}") for file in inside]
-            chosen, others = data_files.choose(inside, is_wanted)
-            files, skipped = files + chosen, skipped + others
+            choice = data_files.choose(inside, is_wanted_entry)
+            files += choice.chosen
+            skipped += choice.skipped
+            doubtful += choice.doubtful
         elif match in kept:
             files.append(match)
     if not files:
         raise PathError(f"{store.scheme}{pattern} holds no data files.")
     skipped += [Skipped(name, "hidden, or bookkeeping") for name in dict.fromkeys(hidden)]
-    return _Match(base, list(dict.fromkeys(files)), skipped)
+    files = list(dict.fromkeys(files))
+    taken = set(files)  # `**` may reach a file both through its folder and by its name.
+    doubtful = [file for file in dict.fromkeys(doubtful) if file not in taken]
+    return _Match(pattern, base, files, skipped, doubtful)
 
 
 def _glob(store: Store, folder: str, parts: list[str], skip: Skip) -> Iterator[Entry]:

@@ -93,6 +93,12 @@ def has_expired(error: Exception) -> bool:
     return isinstance(error, OSError) and bool(_EXPIRED.search(str(error)))
 
 
+def is_denied(error: BaseException) -> bool:
+    """Whether the error, or the one that caused it, says that access is forbidden."""
+    by_type = isinstance(error, PermissionError) or isinstance(error.__cause__, PermissionError)
+    return by_type or bool(_DENIED.search(str(error)))
+
+
 def is_missing(error: Exception) -> bool:
     codes = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
     # Other libraries, such as ssl, give `errno` numbers of their own.
@@ -105,7 +111,7 @@ def _raise_if_permanent(
 ) -> None:
     if not only and (isinstance(error, IsADirectoryError) or _FOLDER.search(str(error))):
         raise MissingFileError(f"{name} is a folder, not a file.") from error
-    if isinstance(error, PermissionError) or _DENIED.search(str(error)):
+    if is_denied(error):
         raise StorageError(f"Cannot read {name}: {describe(error)}") from error
     if not only(error) if only else isinstance(error, ValueError | TypeError):
         raise error

@@ -9,6 +9,7 @@ import shutil
 import struct
 import subprocess
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -236,7 +237,10 @@ def test_indexes_of_format_1_still_open(tmp_path, monkeypatch, kind):
     path = shutil.copy(fixtures / f"sample.{kind}", tmp_path)
     os.utime(path, ns=(1, 1))
     stored = shutil.copy(fixtures / f"index_v1.{kind}.npz", tmp_path)
-    monkeypatch.setattr(index_cache, "cache_path", lambda *_: stored)
+    monkeypatch.setattr(index_cache, "cache_path", lambda *_: Path(stored))
+    if kind == "tar":  # It may lack samples that a scan finds now, so it is rebuilt, once.
+        assert len(sources.WebDataset(path)) == 5
+        assert Path(stored).read_bytes() != (fixtures / "index_v1.tar.npz").read_bytes()
     monkeypatch.setattr(index_cache, "RangeFile", None)  # Scanning would fail.
     source = (
         sources.WebDataset(path) if kind == "tar" else sources.TFRecord(path, {"n": pa.int64()})

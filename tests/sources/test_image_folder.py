@@ -1,4 +1,6 @@
 import os
+import re
+from ast import literal_eval
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 import raydl
 from raydl import sources
 from raydl.core.splitting import split_indices
+from raydl.errors import ArgumentError
 from tests.helpers.support import encode, photo, real_data, write_photos
 
 
@@ -78,15 +81,45 @@ def test_a_flat_folder_has_no_labels(tmp_path):
 def test_classes_choose_and_number_the_folders(folder):
     chosen = sources.ImageFolder(folder, classes=["cat", "ant"])
     assert chosen.labels.tolist() == [0] * 5 + [1] * 12
-    with pytest.warns(raydl.RaydlWarning, match="'dog'"):
-        assert set(sources.ImageFolder(folder, classes=["dog", "cat"]).labels) == {1}
+    assert set(sources.ImageFolder(folder, classes=["dog", "cat"]).labels) == {1}
+    with pytest.raises(ArgumentError, match="'Bees'.*'bee'"):
+        sources.ImageFolder(folder, classes=["Bees", "cat"])
     with pytest.raises(FileNotFoundError, match="'ant', 'bee', 'cat'"):
         sources.ImageFolder(folder, classes=["dog"])
 
 
 def test_images_without_a_class_are_not_lost_in_silence(tmp_path):
-    with pytest.warns(raydl.RaydlWarning, match="cover.jpg"):
-        assert len(sources.ImageFolder(touch(tmp_path, "a/1.jpg", "cover.jpg"))) == 1
+    touch(tmp_path, "a/1.jpg", "a/2.jpg", "cover.jpg")
+    with pytest.raises(ArgumentError, match="cover.jpg.*classes="):
+        sources.ImageFolder(tmp_path)
+    assert sources.ImageFolder(tmp_path, ["a"]).labels.tolist() == [0, 0]
+    assert list(sources.ImageFolder(tmp_path, []).paths) == [str(tmp_path / "cover.jpg")]
+
+
+def test_a_folder_without_images_does_not_renumber_the_classes_in_silence(tmp_path):
+    touch(tmp_path, "annotations/1.xml", "cat/1.jpg")
+    (tmp_path / "annotations/1.xml").write_text("<annotation/>")
+    with pytest.raises(ArgumentError, match="'annotations'.*classes="):
+        sources.ImageFolder(tmp_path)
+    assert sources.ImageFolder(tmp_path, ["cat"]).labels.tolist() == [0]
+    assert sources.ImageFolder(tmp_path, ["annotations", "cat"]).labels.tolist() == [1]
+
+
+@pytest.mark.parametrize("name", ["a/2.HEIC", "a/2", "a/2.jpg_large", "a/2.jpg.crdownload"])
+def test_images_under_other_names_are_not_lost_in_silence(tmp_path, name):
+    touch(tmp_path, "a/1.jpg", name)
+    with pytest.raises(ArgumentError, match=name) as raised:
+        sources.ImageFolder(tmp_path)
+    without, with_them = map(literal_eval, re.findall(r"extensions=(\[.*?\])", str(raised.value)))
+    assert len(sources.ImageFolder(tmp_path, extensions=without)) == 1
+    assert len(sources.ImageFolder(tmp_path, extensions=with_them)) == 2
+
+
+def test_captions_and_raw_files_beside_the_images_are_no_error(tmp_path):
+    touch(tmp_path, "a/1.jpg", "a/1.CR2", "a/1.jpg.bak")
+    for name in ("a/1.txt", "a/1.xmp", "a/2.json", "a/labels", "metadata.csv", "a/3.npy"):
+        (tmp_path / name).write_text("A cat.")
+    assert len(sources.ImageFolder(tmp_path)) == 1
 
 
 @pytest.mark.parametrize("name", ["missing", "empty", "text", "text/notes.txt"])

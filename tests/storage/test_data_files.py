@@ -1,8 +1,11 @@
 """Which files are data, and that they stay the files that they were."""
 
+import gzip
 import io
 import os
+import re
 import tarfile
+from pathlib import Path
 
 import fsspec
 import pyarrow.fs
@@ -10,6 +13,7 @@ import pytest
 
 import raydl
 from raydl import samplers, sources
+from raydl.errors import ArgumentError, DataError
 from testbed.writers import write_parquet, write_tar, write_tfrecord
 from tests.helpers.streams import numbers, stream
 from tests.helpers.support import loader, write_photos
@@ -38,23 +42,144 @@ def test_a_name_alone_does_not_make_data_a_document(tmp_path):
     assert numbers(stream(tmp_path)) == [0, 1, 2, 3]
 
 
-def test_backups_are_left_out_and_doubts_are_named(tmp_path):
-    for name in ("a.jsonl", "a.jsonl.bak", "a.jsonl.tmp", "a.jsonl~"):
+def test_backups_are_left_out(tmp_path):
+    for name in ("a.jsonl", "a.jsonl.bak", "a.jsonl.tmp", "a.jsonl~", "a.jsonl.part"):
         (tmp_path / name).write_text('{"n": 1}\n')
     assert numbers(stream(tmp_path)) == numbers(stream(tmp_path / "a*")) == [1]
     assert numbers(stream(tmp_path / "a.jsonl.bak")) == [1]
-    (tmp_path / "b.json").write_text('{"n": 2}\n')
-    with pytest.warns(raydl.RaydlWarning, match="b.json"):
-        assert numbers(stream(tmp_path)) == [1]
 
 
-def test_splits_are_not_merged_silently(tmp_path):
-    for split in ("train", "test"):
-        write_parquet(tmp_path / "data" / f"{split}-00000-of-00001.parquet", {"n": [1]})
-    for build in (sources.Parquet, stream):
-        with pytest.warns(raydl.RaydlWarning, match="'test'.*'train'"):
-            build(tmp_path)
-    assert len(sources.Parquet(tmp_path / "data" / "train-*")) == 1
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("b.json", '{"n": 2}\n'),
+        ("b.json", '\ufeff{"other": 2}\r\n{"other": 3}\r\n'),
+        ("b.json", '[\n  {\n    "n": 2\n  }\n]'),
+        ("part-0001", '{"n": 2}\n'),
+        ("deeper/rows", '{"n": 2}\n'),
+        ("_b.jsonl", '{"n": 2}\n'),
+        ("b.jsonl.crdownload", '{"n": 2}\n'),
+        ("features-1.json", '{"n": 2}\n{"n": 3}\n'),
+    ],
+)
+def test_rows_under_another_name_are_an_error_with_a_glob_that_works(tmp_path, name, content):
+    folder = tmp_path / "data [v2]"
+    (folder / "deeper").mkdir(parents=True)
+    (folder / "a.jsonl").write_text('{"n": 1}\n')
+    (folder / name).write_text(content)
+    with pytest.raises(ArgumentError, match=name) as raised:
+        stream(folder)
+    advised = re.search(r"the glob '(.*?)'", str(raised.value))[1]
+    assert numbers(stream(advised)) == [1]
+
+
+def test_each_format_notices_its_own_kind_under_another_name(tmp_path):
+    for build, write, name, content in [
+        (sources.Parquet, write_parquet, "a.parquet", {"n": [1]}),
+        (sources.WebDataset, write_tar, "a.tar", [{"cls": 1}]),
+        (sources.TFRecord, write_tfrecord, "a.tfrecord", [{"n": (1, "int")}]),
+    ]:
+        folder = tmp_path / name[2:]
+        folder.mkdir()
+        first = write(folder / name, content)
+        (folder / "part-0001").write_text("Some notes.")
+        assert len(build(folder)) == 1
+        second = write(folder / "part-0001", content)
+        with pytest.raises(ArgumentError, match="part-0001"):
+            build(folder)
+        assert len(build([first, second])) == 2
+
+
+SIDECARS = {
+    "README.md": "# Rows",
+    "LICENSE": "MIT",
+    "CITATION.cff": "cff-version: 1.2.0",
+    "Makefile": "all:",
+    "prepare.py": "import json",
+    "_SUCCESS": "",
+    "_committed_1": '{"added": ["a"]}',
+    "SHA256SUMS": "0a1b  a",
+    "notes.txt": "Collected in May.",
+    "preview.png": "\x89PNG",
+    "dataset_info.json": '{"n": "int64"}',
+    "dataset_infos.json": '{"default": {}}',
+    "state.json": '{"_data_files": []}',
+    "stats.json": '{"n": 2}',
+    "test_stats.json": '{"n": 2}',
+    "tokenizer_config.json": '{"model_max_length": 8}',
+    "manifest.json": '{"filename": "a"}\n{"filename": "b"}\n',
+    "label2id.json": '{"cat": 0}',
+    "categories.json": '[{"id": 0}, {"id": 1}]',
+    "columns.json": '{\n  "n": "int64"\n}',
+}
+
+
+def test_sidecars_are_no_error_for_any_format(tmp_path):
+    for build, write, name, content in [
+        (sources.Parquet, write_parquet, "a.parquet", {"n": [1]}),
+        (sources.WebDataset, write_tar, "a.tar", [{"cls": 1}]),
+        (sources.TFRecord, write_tfrecord, "a.tfrecord", [{"n": (1, "int")}]),
+        (None, Path.write_text, "a.jsonl", '{"n": 1}\n'),
+        (None, Path.write_text, "a.csv", "n\n1\n"),
+    ]:
+        folder = tmp_path / name[2:]
+        folder.mkdir()
+        write(folder / name, content)
+        for sidecar, text in SIDECARS.items():
+            (folder / sidecar).write_text(text)
+        assert len(list(stream(folder).iterator().iter_rows())) == 1
+        assert build is None or len(build(folder)) == 1
+
+
+def test_shards_of_img2dataset_have_tables_beside_them(tmp_path):
+    for shard in ("00000", "00001"):
+        write_tar(tmp_path / f"{shard}.tar", [{"cls": 1}])
+        write_parquet(tmp_path / f"{shard}.parquet", {"n": [1, 2]})
+        (tmp_path / f"{shard}_stats.json").write_text('{"count": 1}')
+    assert (len(sources.WebDataset(tmp_path)), len(sources.Parquet(tmp_path))) == (2, 4)
+
+
+def test_a_small_table_does_not_hide_the_text_shards_beside_it(tmp_path):
+    (tmp_path / "sources.csv").write_text("n\n1\n")
+    for number in range(3):
+        (tmp_path / f"{number}.txt").write_text("A line.\n")
+    with pytest.raises(ArgumentError, match="0.txt"):
+        stream(tmp_path)
+    assert len(list(stream(tmp_path, format="text").iterator().iter_rows())) == 3
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a (1).jsonl", "a copy.jsonl", "latest.jsonl"])
+def test_the_same_rows_twice_are_an_error_unless_the_files_are_named(tmp_path, name):
+    row = b'{"n": 1}\n'
+    (tmp_path / "a.jsonl").write_bytes(row)
+    if name == "latest.jsonl":
+        (tmp_path / name).symlink_to("a.jsonl")
+    else:
+        (tmp_path / name).write_bytes(gzip.compress(row) if name.endswith("gz") else row)
+    for paths in (tmp_path, tmp_path / "*"):
+        with pytest.raises(ArgumentError, match="read twice") as raised:
+            stream(paths)
+        assert name in str(raised.value)
+    assert numbers(stream([tmp_path / "a.jsonl", tmp_path / name])) == [1, 1]
+
+
+def test_patterns_that_overlap_are_an_error_and_a_repeated_path_is_not(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", {"n": [1]})
+    with pytest.raises(ArgumentError, match="matched by both"):
+        sources.Parquet([tmp_path, tmp_path / "a*"])
+    assert len(sources.Parquet([path, path, f"{tmp_path}/./a.parquet"])) == 3
+    assert len(sources.Parquet([tmp_path] * 2)) == 2
+
+
+def test_files_that_only_look_like_copies(tmp_path):
+    (tmp_path / "blob").write_text('{"n": 3}\n')
+    folder = tmp_path / "snapshot"
+    folder.mkdir()
+    (folder / "a.jsonl").write_text('{"n": 1}\n')
+    (folder / "a (1).jsonl").write_text('{"n": 2}\n')
+    for name in ("b.jsonl", "c.jsonl"):  # As the Hugging Face cache stores equal files.
+        (folder / name).symlink_to("../blob")
+    assert sorted(numbers(stream(folder))) == [1, 2, 3, 3]
 
 
 def test_a_dangling_link_is_an_error(tmp_path):
@@ -117,6 +242,18 @@ def test_tar_samples_may_have_any_name(tmp_path):
     names = ["README.md", "a.cls", "license.cls", "thumbs.cls", "readme.cls"]
     for build in both(write_members(tmp_path / "a.tar", names)):
         assert sum(len(batch["cls"]) for batch in loader(build(), 2)) == 4
+
+
+def test_tar_files_that_were_joined_with_cat(tmp_path):
+    first = write_members(tmp_path / "a.tar", ["0.cls", "1.cls"]).read_bytes()
+    second = write_members(tmp_path / "b.tar", ["long" * 30 + ".cls"]).read_bytes()
+    (tmp_path / "joined.tar").write_bytes(first + second + bytes(100))
+    (tmp_path / "hole.tar").write_bytes(first[:1024] + bytes(512) + first[1536:])
+    for build in both(tmp_path / "joined.tar"):
+        assert sum(len(batch["cls"]) for batch in loader(build(), 1)) == 3
+    for build in both(tmp_path / "hole.tar"):
+        with pytest.raises(DataError, match="damaged"):
+            list(loader(build(), 1))
 
 
 def test_members_that_are_not_neighbours(tmp_path):
