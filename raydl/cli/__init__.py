@@ -5,10 +5,12 @@ import json
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from raydl.cli import bench, check, detect, inspect, preview, target
 from raydl.core.notebook import one_line, printable
 from raydl.errors import ArgumentError, DataError, RaydlError, SampleError, TooManyBadSamples
+from raydl.redaction import redact, redact_causes
 
 _COMMANDS = {"inspect": inspect, "check": check, "preview": preview, "bench": bench}
 _BAD_DATA = (DataError, SampleError, TooManyBadSamples)
@@ -28,11 +30,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             message = target.with_options_named(message)
         _say(message)
         if options.json:
-            print(json.dumps({"error": message}))
+            print(_as_json({"error": message}))
         return 1 if isinstance(error, _BAD_DATA) else 2
     except KeyboardInterrupt:
         return 130
-    text = json.dumps(result, indent=2) if options.json else printable(command.as_text(result))
+    except Exception as error:
+        redact_causes(error)  # Python prints its traceback.
+        raise
+    text = _as_json(result) if options.json else printable(command.as_text(result))
     print(text)
     return 1 if result.get("bad_samples") else 0
 
@@ -41,8 +46,26 @@ def _say(message: str) -> None:
     print(f"raydl: {one_line(message)}", file=sys.stderr)
 
 
+def _as_json(result: dict[str, Any]) -> str:
+    return json.dumps(_redacted(result), indent=2)
+
+
+def _redacted(value: object) -> object:
+    """Redacts each string by itself, since a secret's pattern could reach into JSON's syntax."""
+    if isinstance(value, dict):
+        return {_redacted(name): _redacted(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_redacted, value))
+    return redact(value) if isinstance(value, str) else value
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(one_line(message))  # It quotes the arguments.
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("raydl", description=__doc__, epilog=_EXIT_CODES)
+    parser = _Parser("raydl", description=__doc__, epilog=_EXIT_CODES)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         about = command.__doc__

@@ -83,12 +83,14 @@ class ClassFolders:
         if found := self._split_folders(tree):
             return self._of_split_folders(tree, *found)
 
+        filled = tree.filled_subfolders()  # A class keeps its number in a split that lacks it.
         tree = self._with_splits_inside_classes(tree)
         groups = self._by_class(tree)
-        filled = groups.keys() - {_NO_CLASS}
         classes = self._choose_classes(tree, filled, self._training_classes(root))
         self._check_left_out(tree, classes)
         files = [file for name in classes or [_NO_CLASS] for file in groups.get(name, [])]
+        if not files:
+            raise PathError(f"{self._place(tree)} has nothing of these classes in this split.")
         labels = _numbered(map(_top_folder, files), classes)
         return Samples(root, files, labels, classes, self._skipped(tree))
 

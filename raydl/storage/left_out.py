@@ -56,11 +56,13 @@ def refuse_data(
     if not suspects:
         return
     names = sorted(store.scheme + file.path for file in suspects)
-    narrower = store.scheme + _glob_of(chosen, suspects)
+    way_out = "move them away"
+    if narrower := _glob_of(chosen, doubtful):
+        way_out = f"give the glob {store.scheme + narrower!r}"
     raise ArgumentError(
         f"{store.scheme}{pattern} has files that seem to be data, but whose names differ from "
-        f"those of the others: {arguments.listed(names, 5)}. To leave them out, give the glob "
-        f"{narrower!r}. To read them too, rename them, or list all the files yourself."
+        f"those of the others: {arguments.listed(names, 5)}. To leave them out, {way_out}. To "
+        "read them too, rename them, or list all the files yourself."
     )
 
 
@@ -136,8 +138,8 @@ class _ChosenData:
         return format_of_content(self._start)
 
 
-def _glob_of(chosen: Sequence[Entry], unwanted: Sequence[Entry]) -> str:
-    """Returns a glob that matches the chosen files, and not the unwanted ones."""
+def _glob_of(chosen: Sequence[Entry], unwanted: Sequence[Entry]) -> str | None:
+    """Returns a glob that matches all the chosen files and no unwanted one, if it finds one."""
     folders = {posixpath.dirname(file.path) for file in chosen}
     folder = glob.escape(posixpath.commonpath(list(folders)))
     if len(folders) > 1:
@@ -145,17 +147,22 @@ def _glob_of(chosen: Sequence[Entry], unwanted: Sequence[Entry]) -> str:
 
     names = [posixpath.basename(file.path) for file in chosen]
     endings = sorted({posixpath.splitext(name)[1] for name in names})
-    ending = endings[0] if len(endings) == 1 else "{" + ",".join(endings) + "}"
+    ending = endings[0]
+    if len(endings) > 1:
+        ending = "{" + ",".join(endings) + "}"
 
-    # Where the extension does not tell them apart, the start of the name does.
-    unwanted_names = [posixpath.basename(file.path) for file in unwanted]
-    alike = [name for name in unwanted_names if name.endswith(tuple(endings))]
-    start = ""
-    if alike:
-        initials = "".join(sorted({name[0] for name in alike}))
-        shared = os.path.commonprefix(names)  # noqa: RUF071
-        start = glob.escape(shared) or f"[!{initials}]"
-    return f"{folder}/{start}*{ending}"
+    # Where the extension does not tell them apart, the start of the name may.
+    others = [posixpath.basename(file.path) for file in unwanted]
+    alike = [name for name in others if name.endswith(tuple(endings))]
+    if not alike:
+        return f"{folder}/*{ending}"
+    shared = os.path.commonprefix([posixpath.splitext(name)[0] for name in names])  # noqa: RUF071
+    if not any(name.startswith(shared) for name in alike):
+        return f"{folder}/{glob.escape(shared)}*{ending}"
+    initials = "".join(sorted({name[0] for name in alike}))
+    if not any(name[0] in initials for name in names):
+        return f"{folder}/[!{initials}]*{ending}"
+    return None
 
 
 def _first_key(start: bytes) -> bytes | None:

@@ -21,7 +21,6 @@ from raydl.storage import data_files, duplicates, left_out, splits
 from raydl.storage.data_files import Skipped
 from raydl.storage.splits import SplitArgument, SplitChoice
 from raydl.storage.stores import FIRST_SEEN, Entry, Locator, Skip, Store
-from raydl.storage.stores.urls import is_url, without_secrets
 from raydl.storage.threads import in_parallel
 
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
@@ -242,8 +241,7 @@ def _open_braces(pattern: str) -> list[str]:
     if match[3] is None:
         options = [str(n).zfill(len(match[1])) for n in range(int(match[1]), int(match[2]) + 1)]
         if not options:
-            shown = without_secrets(pattern) if is_url(pattern) else pattern
-            raise ArgumentError(f"The range {match[0]} in {shown} runs backwards.")
+            raise ArgumentError(f"The range {match[0]} in {pattern} runs backwards.")
     else:
         options = match[3].split(",")
     tails = _open_braces(pattern[match.end() :])

@@ -11,13 +11,14 @@ import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from raydl.cli import main
+from raydl.cli import inspect, main
 from testbed.writers import write_tar, write_tfrecord
 from tests.helpers.support import encode, photo, real_data
 
@@ -193,3 +194,59 @@ def test_data_and_names_stay_text(tmp_path, command):
     text = printed.buffer.getvalue().decode()
     assert "title" in text and not set(text) & set("\x1b\x07\x9b")
     assert command == "inspect" or "caf\\" in text
+
+
+@pytest.mark.parametrize("kind", ["rows", "folder", "glob"])
+def test_split_chooses(run, tmp_path, kind):
+    for split, count in {"train": 3, "val": 2, "test": 1}.items():
+        (tmp_path / split / "cat").mkdir(parents=True)
+        for number in range(count):
+            name, content = ("jsonl", b'{"n": 1}') if kind == "rows" else ("jpg", FILES[0])
+            (tmp_path / split / f"cat/{number}.{name}").write_bytes(content)
+    path = tmp_path / "**/*.jpg" if kind == "glob" else tmp_path
+    for command in ("inspect", "check", "preview", "bench"):
+        code, message = run(command, path)
+        assert code == 2 and "'test', 'train', 'validation'" in message and "--split" in message
+    for split, count in {"train": 3, "val,test": 3, "test": 1, "all": 6}.items():
+        assert run("check", path, "--split", split, "--json")[1]["samples"] == count
+
+
+def test_each_error_about_a_folder_has_an_option_that_settles_it(run, tmp_path):
+    (tmp_path / "cat").mkdir()
+    for name in ("cat/1.jpg", "cat/2.jpg", "cat/3.heic", "cover.jpg"):
+        (tmp_path / name).write_bytes(FILES[0])
+    assert "use --classes" in run("check", tmp_path)[1]
+    assert "use --extensions" in run("check", tmp_path, "--classes", "cat")[1]
+    assert "2 samples" in run("check", tmp_path, "--classes", "cat", "--extensions", "jpg")[1]
+    assert "1 samples" in run("check", tmp_path, "--classes", "")[1]
+    assert run("check", tmp_path / "cover.jpg", "--classes", "cat")[0] == 2
+
+
+SIGNED = "https://me:SECRET@localhost/a.jsonl?sig=SECRET"
+
+
+@pytest.mark.parametrize("as_json", [[], ["--json"]])
+def test_no_secret_is_printed(tmp_path, capsys, monkeypatch, as_json):
+    (tmp_path / "a.jsonl").write_text(json.dumps({SIGNED: 1}))
+    arguments = ["inspect", str(tmp_path), *as_json]
+
+    def check_printed():
+        printed = capsys.readouterr()
+        assert "localhost" in printed.out + printed.err
+        assert "SECRET" not in printed.out + printed.err
+        return printed.out
+
+    assert main(arguments) == 0
+    result = check_printed()
+    assert not as_json or list(json.loads(result)["schema"].values()) == ["int64"]
+    with pytest.raises(SystemExit):
+        main([*arguments, SIGNED])
+    check_printed()
+
+    monkeypatch.setattr(inspect, "run", Mock(side_effect=OSError(5, "No answer", SIGNED)))
+    assert main(arguments) == 2
+    check_printed()
+    monkeypatch.setattr(inspect, "run", Mock(side_effect=RuntimeError(SIGNED)))
+    with pytest.raises(RuntimeError) as raised:
+        main(arguments)
+    assert "SECRET" not in str(raised.value)

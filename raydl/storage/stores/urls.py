@@ -11,15 +11,10 @@ _SIGNATURE = re.compile(
     r"(?i)(x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
     r"|sig|s[etpvr]|spr|sk(oid|tid|[tesv]))="
 )
-_SECRET = re.compile(r"\?[^\s'\"]+|(?<=://)[^/\s]*@")
 
 
 def is_url(path: object) -> bool:
     return isinstance(path, str) and path[:8].lower().startswith(("http://", "https://"))
-
-
-def without_secrets(message: str) -> str:
-    return _SECRET.sub("", message)
 
 
 class Urls:
