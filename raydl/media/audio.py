@@ -1,9 +1,7 @@
 """Decodes sound to float32 samples of shape (channels, length)."""
 
-import itertools
 import math
 import wave
-from collections.abc import Iterator
 from typing import IO, cast
 
 import av
@@ -12,11 +10,10 @@ import numpy as np
 from raydl.errors import BadMedia
 from raydl.media import Content, Limits
 from raydl.media.demuxing import ContentFile, as_bad_media, demuxed
+from raydl.media.framing import without_trailing_tags
+from raydl.media.sound_track import MOST_VALUES, SoundTrack, check_size
 
-_HIGHEST_RATE = 768_000
-_MOST_VALUES = 1 << 30
-_LONGEST_MP3_FRAME = 1441
-_SECONDS_MISSING = 0.1  # A header may count the encoder's delay and padding.
+_MOST_CHANNELS = 64
 
 
 def decode(content: Content, limits: Limits, until: float = math.inf) -> tuple[np.ndarray, int]:
@@ -34,7 +31,7 @@ def _plain_wav(content: Content, limits: Limits, until: float) -> tuple[np.ndarr
                 return None
             limits.check(0, min(length / rate, until))
             length = math.ceil(min(length, until * rate))
-            _check_size(length, channels, rate)
+            check_size(length, channels, rate)
             data = sound.readframes(length)
     except (wave.Error, EOFError, RuntimeError):  # The last is for a chunk that is too long.
         if file.error:
@@ -46,59 +43,52 @@ def _plain_wav(content: Content, limits: Limits, until: float) -> tuple[np.ndarr
 
 
 def _decoded(content: Content, limits: Limits, until: float) -> tuple[np.ndarray, int]:
-    with demuxed(content) as (container, file):
-        if not container.streams.audio or container.streams.audio[0].codec_context is None:
-            raise BadMedia("it has no audio track")
-        stream, kind = container.streams.audio[0], container.format.name
-        stream.codec_context.thread_count = 1
-        stated = float((stream.duration or 0) * (stream.time_base or 0))
-        limits.check(0, min(stated, until))
-        packets = container.demux(stream)
-        first = next(packets)
-        is_counted = kind == "flac" or (kind == "mp3" and _has_frame_count(file, first.pos or 0))
-        frames = itertools.chain.from_iterable(
-            map(stream.codec_context.decode, itertools.chain([first], packets))
-        )
-        fifo = _gathered(frames, limits, until)
-        rate, seconds = fifo.sample_rate, fifo.samples / fifo.sample_rate
-        # AAC fills up its last frame, and only the container knows how much of that is real.
-        is_padded = kind.startswith("mov") and 0 < seconds - stated < _SECONDS_MISSING
-        whole = fifo.read(round(stated * rate) if is_padded else 0)
-    if whole is None:
-        raise BadMedia("its audio track has no samples")
-    if is_counted and seconds < min(stated - _SECONDS_MISSING, until):
-        raise BadMedia(f"the file is cut off: it has {seconds:.1f} of {stated:.1f} seconds")
+    content = without_trailing_tags(content)
+    track, whole = _first_track(content, limits, until)
+    if track.misleading_junk_at:
+        track, whole = _first_track(content[: track.misleading_junk_at], limits, until)
+    track.require_whole(whole.samples / whole.sample_rate, until)
     values = whole.to_ndarray()
     planes = values if whole.format.is_planar else values.reshape(whole.samples, -1).T
-    return as_floats(planes), rate
+    return as_floats(planes), whole.sample_rate
 
 
-def _gathered(frames: Iterator[av.AudioFrame], limits: Limits, until: float) -> av.AudioFifo:
-    """A frame may last only some milliseconds, so the loop does as little as it can."""
-    first = next(frames, None)
-    if first is None or not first.sample_rate:
-        raise BadMedia("its audio track has no samples")
-    rate, channels = first.sample_rate, first.layout.nb_channels
-    _check_size(0, channels, rate)
-    enough = min(until * rate, limits.seconds * rate + 1, _MOST_VALUES // channels + 1)
-    fifo, length = av.AudioFifo(), 0
-    for frame in itertools.chain([first], frames):
-        frame.pts = None
-        try:
-            fifo.write(frame)
-        except ValueError:
-            raise BadMedia("its sample rate or channels change in mid-file") from None
-        length += frame.samples
-        if length >= enough:
-            break
-    limits.check(0, min(length / rate, until))
-    _check_size(length, channels, rate)
-    return fifo
+def _first_track(
+    content: Content, limits: Limits, until: float
+) -> tuple[SoundTrack, av.AudioFrame]:
+    with demuxed(content) as (container, file):
+        track = SoundTrack(container, file)
+        return track, track.read(limits, until)
 
 
-def _check_size(length: int, channels: int, rate: int) -> None:
-    if rate > _HIGHEST_RATE or length * channels > _MOST_VALUES:
-        raise BadMedia(f"it has more than {_MOST_VALUES:,} values, or {_HIGHEST_RATE:,} Hz")
+def from_array(array: object) -> np.ndarray:
+    """Converts samples that another library has decoded, with the channels on either axis."""
+    values = _channels_first(np.asarray(array))
+    if values.dtype.kind not in "iuf":
+        raise BadMedia(f"its array holds {values.dtype}, not the samples of a sound")
+    if values.dtype.kind in "iu" and values.itemsize > 2 and values.any():
+        # Python's lists and Arrow's columns widen integers without scaling them.
+        fits_16_bits = values.min() >= -(2**15) and values.max() < 2**16
+        if values.itemsize > 4 or fits_16_bits:
+            raise BadMedia(
+                f"its array holds {values.dtype} values from {values.min()} to {values.max()}, "
+                "whose full scale is unknown. Give int16 samples, or floats from -1 to 1"
+            )
+    return as_floats(values)
+
+
+def _channels_first(values: np.ndarray) -> np.ndarray:
+    """soundfile and SciPy put the channels last; Hugging Face, librosa and torch put them first."""
+    if values.ndim == 1:
+        return values[None]
+    if values.ndim == 2 and values.size:
+        channels, length = sorted(values.shape)
+        if channels == 1 or channels <= _MOST_CHANNELS < length:
+            return values if len(values) == channels else values.T
+    raise BadMedia(
+        f"its array has shape {values.shape}. A sound has one axis, or else one of at most "
+        f"{_MOST_CHANNELS} channels and a longer one of samples"
+    )
 
 
 def as_floats(values: np.ndarray) -> np.ndarray:
@@ -111,8 +101,8 @@ def as_floats(values: np.ndarray) -> np.ndarray:
 def resampled(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     if rate == new_rate or not samples.size:
         return samples
-    if samples.size * new_rate // rate > _MOST_VALUES:
-        raise BadMedia(f"at {new_rate:,} Hz it would have more than {_MOST_VALUES:,} values")
+    if samples.size * new_rate // rate > MOST_VALUES:
+        raise BadMedia(f"at {new_rate:,} Hz it would have more than {MOST_VALUES:,} values")
     length = -(-samples.shape[1] * new_rate // rate)
     out = np.zeros((len(samples), length), np.float32)
     for channel, row in zip(samples, out, strict=True):
@@ -124,10 +114,3 @@ def resampled(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
         values = np.concatenate([row[:0], *parts])[:length]
         row[: len(values)] = values
     return out
-
-
-def _has_frame_count(file: ContentFile, first_packet: int) -> bool:
-    """Without a Xing header, an MP3's duration is only a guess from its bit rate."""
-    start = max(first_packet - _LONGEST_MP3_FRAME, 0)
-    before = file.at(start, first_packet - start)
-    return b"Xing\0" in before or b"Info\0" in before

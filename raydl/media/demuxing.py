@@ -12,7 +12,12 @@ from raydl.media import MAX_FRAME_PIXELS, Content
 from raydl.media.framing import check_length
 
 # Playlists, DASH manifests and concat scripts have demuxers of their own, which are not here.
-_FORMATS = "mov,matroska,avi,mpeg,mpegts,wav,w64,aiff,flac,mp3,ogg,aac"
+_VIDEO_FORMATS = (
+    "mov,matroska,avi,mpeg,mpegts,flv,live_flv,asf,mxf,nut,dv,gif,ivf,yuv4mpegpipe,"
+    "h264,hevc,m4v,mpegvideo"
+)
+_AUDIO_FORMATS = "wav,w64,aiff,caf,au,nistsphere,flac,wv,tta,mp3,ogg,aac,ac3,eac3"
+_FORMATS = f"{_VIDEO_FORMATS},{_AUDIO_FORMATS}"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 _READ_AHEAD = (32 << 10, 4 << 20)  # It doubles for as long as reading goes straight on.
 
@@ -76,8 +81,9 @@ def demuxed(
             )
         except av.FFmpegError as error:
             raise BadMedia(
-                f"it is no video or audio file, or a damaged one ({error.strerror}). Playlists "
-                "and other files that refer to others are never opened"
+                "it is no video or audio file in a format that raydl reads, or a damaged one "
+                f"({error.strerror}). Playlists and other files that refer to others are never "
+                "opened"
             ) from None
         with container:
             yield container, file

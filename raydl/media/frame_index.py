@@ -16,6 +16,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
+from av.video.frame import PictureType
 from av.video.stream import VideoStream
 
 from raydl.errors import BadMedia
@@ -25,12 +26,13 @@ from raydl.media.framing import sample_data
 from raydl.storage import index_cache
 from raydl.storage.index_cache import Index
 
-KIND = "frames1"  # The number is the version of the stored form.
+KIND = "frames2"  # The number is the version of the stored form.
 # Each packet of these shows one frame. The others may hide frames, or pack two together.
 _ONE_FRAME_A_PACKET = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores"}
 _NEEDS_ONLY_EXTRADATA = {*_ONE_FRAME_A_PACKET, "vp8", "mpeg4"}
 _LONGEST_PACKET_HEADER = 32
 _NO_TIME = -(2**63)
+_USUAL_FRAME_RATE = 25
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,10 @@ class Track:
     width: int
     colorspace: int
     color_range: int
+    transfer: int
     reorder_depth: int
     seconds: float
+    sound_delay: float  # The seconds from the first frame to the start of the audio track.
     # These turn it upright, in this order.
     transposed: bool
     horizontal: bool
@@ -58,7 +62,9 @@ class FrameIndex:
     extradata: bytes
     extents: np.ndarray  # Each packet's start and end in the file. Empty if only FFmpeg finds them.
     packets: np.ndarray  # The packet that each frame comes of. Empty if frames can only be counted.
-    keyframes: np.ndarray  # For each frame, the packet at which decoding may begin.
+    # For each frame, the packet at which the container says that decoding may begin.
+    keyframes: np.ndarray
+    times: np.ndarray  # When each frame is shown, in seconds after the first.
 
     def __len__(self) -> int:
         return len(self.keyframes)
@@ -76,7 +82,7 @@ class FrameIndex:
     @classmethod
     def from_stored(cls, stored: Index) -> FrameIndex:
         track = Track(**json.loads(stored["track"].tobytes()))
-        arrays = (stored[name] for name in ("extents", "packets", "keyframes"))
+        arrays = (stored[name] for name in ("extents", "packets", "keyframes", "times"))
         return cls(track, stored["extradata"].tobytes(), *arrays)
 
 
@@ -111,31 +117,49 @@ def scan(content: Content, limits: Limits) -> FrameIndex:
         first = packets.read(container)
         order = packets.by_time() if is_timed and form in ("mov", "matroska") else None
         extradata, depth = codec.extradata or b"", codec.reorder_depth
+        sound_start = _sound_start(container)
+    if first is not None and not is_keyframe(first):
+        order = None  # The decoder drops frames until it has a whole picture.
     if order is None or first is None:
         with demuxed(content, limits.pixels) as (container, _):
             frames = _decoded(container, container.streams[packets.number], limits)
             first = next(frames, None)
             if first is None:
                 raise BadMedia("its video track has no frames")
-            if order is None:
+            if order is None or not is_keyframe(first):
                 order = np.array([_tag(first), *map(_tag, frames)])
                 depth = _video_stream(container).codec_context.reorder_depth
+    times = packets.times_of(order)
+    transposed, horizontal, vertical = _orientation(first)
     track = Track(
-        packets.number,
-        packets.decoder,
-        packets.tag,
-        first.height,
-        first.width,
-        first.colorspace,
-        first.color_range,
-        depth,
-        packets.seconds,
-        *_orientation(first),
+        number=packets.number,
+        decoder=packets.decoder,
+        tag=packets.tag,
+        height=first.height,
+        width=first.width,
+        colorspace=first.colorspace,
+        color_range=first.color_range,
+        transfer=first.color_trc,
+        reorder_depth=depth,
+        seconds=packets.seconds,
+        sound_delay=0.0 if sound_start is None else sound_start - float(times[0]),
+        transposed=transposed,
+        horizontal=horizontal,
+        vertical=vertical,
     )
+    times -= times[0]
     extents = np.array(packets.extents if is_direct and packets.are_located else [], np.int64)
     if order.min() < 0 or len(np.unique(order)) < len(order):
-        return FrameIndex(track, extradata, extents, order[:0], np.zeros_like(order))
-    return FrameIndex(track, extradata, extents, order, packets.keyframes_of(order))
+        return FrameIndex(track, extradata, extents, order[:0], np.zeros_like(order), times)
+    return FrameIndex(track, extradata, extents, order, packets.keyframes_of(order), times)
+
+
+def is_keyframe(frame: av.VideoFrame) -> bool:
+    """Whether the decoder agrees that neither this frame nor later ones need any earlier frame.
+
+    Containers also flag the recovery points of intra refresh, and some flag every packet.
+    """
+    return frame.key_frame and frame.pict_type == PictureType.I
 
 
 def packets_of(container: InputContainer, stream: Any) -> Iterator[av.Packet]:
@@ -153,7 +177,10 @@ class _Packets:
         self.extents: list[tuple[int, int]] = []
         self.are_located = form in ("mov", "matroska", "avi")
         self.seconds = 0.0
+        self._time_base = float(stream.time_base or 0)
+        self._frame_rate = float(stream.guessed_rate or _USUAL_FRAME_RATE)
         self._times: list[int] = []
+        self._decoding_times: list[int] = []
         self._keys: list[int] = []
         self._hidden: list[int] = []  # By an edit list.
 
@@ -164,6 +191,7 @@ class _Packets:
             if packet.is_corrupt and self._form != "mpegts":
                 raise BadMedia(f"the file is cut off or damaged at packet {number}")
             self._times.append(_NO_TIME if packet.pts is None else packet.pts)
+            self._decoding_times.append(_NO_TIME if packet.dts is None else packet.dts)
             self._keys += [number] * packet.is_keyframe
             self._hidden += [number] * packet.is_discard
             if self.are_located:
@@ -187,6 +215,14 @@ class _Packets:
         if times[shown].min() < times[0] or len(np.unique(times[shown])) < len(shown):
             return None
         return shown[np.argsort(times[shown])]
+
+    def times_of(self, order: np.ndarray) -> np.ndarray:
+        """Returns the time of each frame in seconds, on the container's clock."""
+        for stamps in (self._times, self._decoding_times):
+            if order.min() >= 0 and _NO_TIME not in stamps:
+                return np.sort(np.take(stamps, order)) * self._time_base
+        first = min((time for time in self._times if time != _NO_TIME), default=0)
+        return first * self._time_base + np.arange(len(order)) / self._frame_rate
 
     def keyframes_of(self, order: np.ndarray) -> np.ndarray:
         keys = np.union1d([0], self._keys).astype(np.int64)
@@ -230,9 +266,25 @@ def _video_stream(container: InputContainer) -> VideoStream:
 def _decoded(container: InputContainer, stream: Any, limits: Limits) -> Iterator[av.VideoFrame]:
     codec = stream.codec_context
     codec.thread_count, codec.options = 1, {"max_pixels": str(limits.pixels)}
+    has_begun = False
     for packet in _numbered(packets_of(container, stream)):
-        yield from codec.decode(packet)
+        try:
+            frames = codec.decode(packet)
+        except av.InvalidDataError:
+            if has_begun:
+                raise
+            continue  # A recording of a broadcast begins anywhere.
+        has_begun = has_begun or bool(frames)
+        yield from frames
     yield from codec.decode(None)
+
+
+def _sound_start(container: InputContainer) -> float | None:
+    """Returns the time of the first audio sample, on the container's clock."""
+    if not container.streams.audio:
+        return None
+    stream = container.streams.audio[0]
+    return float((stream.start_time or 0) * (stream.time_base or 0))
 
 
 def _numbered(packets: Iterable[av.Packet]) -> Iterator[av.Packet]:

@@ -13,18 +13,50 @@ _EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _OGG_HEADER, _LARGEST_OGG_PAGE, _OGG_LAST_PAGE = 27, 65307, 4
 _UNKNOWN_RIFF_SIZE = 0x7FFF0000  # A program that writes to a pipe claims about 2 or 4 GiB.
 _MOST_BOXES = 100_000
+_FLV = b"FLV\x01"
+_FLV_FILE_SIZE = b"\x00\x08filesize\x00"
+_MXF = bytes.fromhex("060e2b34020501010d0102010102")
+_ASF = bytes.fromhex("3026b2758e66cf11")
+_ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf11")
+_MPEG_PACK = b"\x00\x00\x01\xba"
+_UNKNOWN_64_BIT_SIZE = 1 << 62
+_HEAD = 4096
+_CAF_CHUNK = struct.Struct(">4sQ")
+ID3V1_SIZE = 128
+_APE_FOOTER = struct.Struct("<8s4xI4xI8x")  # Its mark, the tag's size, and flags.
+_APE_HAS_HEADER = 1 << 31
 
 
 def is_video(file: bytes) -> bool:
     """By its start. AVIF, HEIC and M4A files have the boxes of an MP4 too."""
     is_movie = file[4:8] in _FIRST_BOXES and file[8:12] not in _NO_VIDEO_BRANDS
-    return is_movie or file[:4] == _EBML or (file[:4], file[8:12]) == (b"RIFF", b"AVI ")
+    is_avi = file[:4] == b"RIFF" and file[8:12] == b"AVI "
+    return is_movie or is_avi or file.startswith((_EBML, _FLV, _MXF, _MPEG_PACK))
+
+
+def without_trailing_tags(content: Content) -> Content:
+    """Removes an APE tag, and any ID3v1 tag after it, from the end of an MP3 or AAC file.
+
+    FFmpeg would look for frames in the tag, and a cover picture has bytes that pass for some.
+    """
+    if not content[:3].startswith((b"ID3", b"\xff")):
+        return content
+    end = len(content)
+    if content[-ID3V1_SIZE:].startswith(b"TAG"):
+        end -= ID3V1_SIZE
+    footer = content[max(end - _APE_FOOTER.size, 0) : end]
+    if len(footer) < _APE_FOOTER.size or not footer.startswith(b"APETAGEX"):
+        return content
+    _, size, flags = _APE_FOOTER.unpack(footer)
+    if flags & _APE_HAS_HEADER:
+        size += _APE_FOOTER.size
+    return content[: end - size] if size < end else content
 
 
 def check_length(content: Content) -> None:
     if not len(content):
         raise BadMedia("the file is empty")
-    head = content[:256]
+    head = content[:_HEAD]
     if head[:4] == b"RIFF" and (size := int.from_bytes(head[4:8], "little")) < _UNKNOWN_RIFF_SIZE:
         _require(content, size - 1)  # Writers disagree on whether the header and a pad byte count.
     elif head[:4] == b"FORM":
@@ -38,6 +70,39 @@ def check_length(content: Content) -> None:
         raise BadMedia("the file is cut off: its last Ogg page is missing")
     elif head[4:8] in _FIRST_BOXES:
         sample_data(content)
+    elif (size := _stated_size(head)) < _UNKNOWN_64_BIT_SIZE:
+        _require(content, size)
+
+
+def _stated_size(head: bytes) -> int:
+    """Returns the least size that a header asks for. A writer that cannot seek leaves it 0."""
+    if head.startswith(b"RF64") and head[12:16] == b"ds64":
+        return int.from_bytes(head[20:28], "little")
+    if head.startswith(b"riff"):  # Wave64. Writers disagree on whether its padding counts.
+        return int.from_bytes(head[16:24], "little") - 7
+    if head.startswith(b"caff"):
+        return _end_of_caf_data(head)
+    if head.startswith(_ASF) and _ASF_FILE_PROPERTIES in head:
+        at = head.index(_ASF_FILE_PROPERTIES) + 40
+        return int.from_bytes(head[at : at + 8], "little")
+    if head.startswith(_FLV) and _FLV_FILE_SIZE in head[:-8]:
+        (size,) = struct.unpack_from(">d", head, head.index(_FLV_FILE_SIZE) + len(_FLV_FILE_SIZE))
+        return int(size) if 0 < size < _UNKNOWN_64_BIT_SIZE else 0
+    if head.startswith(_MXF) and len(head) > 16:
+        length_bytes = head[16] - 0x80 if head[16] > 0x80 else 0
+        at = 17 + length_bytes + 24  # Where the header says that the footer lies.
+        return int.from_bytes(head[at : at + 8])
+    return 0
+
+
+def _end_of_caf_data(head: bytes) -> int:
+    at = 8
+    while at + _CAF_CHUNK.size <= len(head):
+        kind, size = _CAF_CHUNK.unpack_from(head, at)
+        at += _CAF_CHUNK.size + size
+        if kind == b"data":
+            return at
+    return 0
 
 
 def sample_data(content: Content) -> list[range]:

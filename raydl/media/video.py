@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
+from collections import deque
 from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from raydl.errors import BadMedia
-from raydl.media import Content, Limits
+from raydl.media import Content, Limits, hdr
 from raydl.media.demuxing import ContentFile, as_bad_media, demuxed
-from raydl.media.frame_index import FrameIndex, index_of, packets_of
+from raydl.media.frame_index import FrameIndex, index_of, is_keyframe, packets_of
 
 _MOST_PREFETCHED = 32 << 20
-_MOST_REORDERED = 16
+_FIRST_STEP_BACK = 16  # In frames.
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class Video:
         numbers[packets] = np.arange(len(packets))
         return numbers
 
+    @cached_property
+    def latest_reference(self) -> np.ndarray:
+        """For each frame, the last frame that is decoded before it, and that it may refer to."""
+        if not len(self.index.packets):
+            return np.arange(len(self.index))
+        return np.maximum.accumulate(self.frame_of)[self.index.packets]
+
     def upright(self, pixels: np.ndarray) -> np.ndarray:
         track = self.index.track
         pixels = pixels.transpose(1, 0, 2) if track.transposed else pixels
@@ -57,6 +66,11 @@ class Clip:
     def shape(self) -> tuple[int, int, int, int]:
         return len(self.numbers), self.video.index.track.height, self.video.index.track.width, 3
 
+    @property
+    def start_time(self) -> float:
+        """The seconds from the video's first frame to the clip's."""
+        return float(self.video.index.times[self.numbers[0]])
+
     def __len__(self) -> int:
         return len(self.numbers)
 
@@ -68,13 +82,77 @@ class Clip:
             yield from map(decoder.frame, self.numbers)
 
     def prefetch(self) -> None:
-        """Start to fetch its packets, and a few more that may be needed to push them out."""
+        """Start to fetch its packets."""
         index, content = self.video.index, self.video.content
         if len(index.extents) and len(index.packets) and not isinstance(content, bytes):
-            last = index.packets.take(self.numbers).max() + _MOST_REORDERED
+            last = index.packets.take(self.numbers).max() + 1  # That one ends the decoding.
             extents = index.extents[index.keyframes.take(self.numbers).min() : last + 1]
             start = int(extents.min())
             content.prefetch(start, min(int(extents.max()), start + _MOST_PREFETCHED))
+
+
+class _Decoded(NamedTuple):
+    packet: int
+    number: int  # -1 if it is never shown.
+    frame: av.VideoFrame | None  # None if the decoder has refused the packet.
+
+
+class _Run:
+    """Follows a decoder from where it began, and tells which of its frames are right.
+
+    A frame is right if a real keyframe came before it, and no packet since then was damaged.
+    """
+
+    def __init__(self, video: Video, start: int, decoded: Generator[_Decoded]) -> None:
+        self._video = video
+        self._decoded = decoded
+        self._ahead: deque[_Decoded] = deque()
+        self._damaged: list[_Decoded] = []
+        self._latest = -1
+        self.keyframe: _Decoded | None = None  # The last before the frame that was found.
+        if start == 0:
+            self.keyframe = _Decoded(packet=0, number=0, frame=None)
+
+    def find(self, number: int) -> av.VideoFrame | None:
+        """Returns the frame, unless decoding passes it by or has not met a keyframe."""
+        self._take_up_to(number)
+        while self._latest < self._video.latest_reference[number]:
+            if not self._decode_one():
+                break
+            self._take_up_to(number)
+        if not (self.keyframe and self._ahead and self._ahead[0].number == number):
+            return None
+        found = self._ahead[0]
+        for damaged in self._damaged:
+            # In an open GOP, the frames that show before a keyframe are no reference for others.
+            is_leading = 0 <= damaged.number < self.keyframe.number
+            if self.keyframe.packet <= damaged.packet <= found.packet and not is_leading:
+                raise BadMedia(f"frame {number} is damaged, or refers to a damaged one")
+        return found.frame
+
+    def close(self) -> None:
+        self._decoded.close()
+
+    def _decode_one(self) -> bool:
+        decoded = next(self._decoded, None)
+        if decoded is None:
+            return False
+        if decoded.frame is None or decoded.frame.is_corrupt:
+            self._damaged.append(decoded)
+        if decoded.frame is not None:
+            self._ahead.append(decoded)
+            self._latest = max(self._latest, decoded.number)
+        return True
+
+    def _take_up_to(self, number: int) -> None:
+        """Drops the frames before this one, and notes the last keyframe up to it."""
+        while self._ahead and self._ahead[0].number <= number:
+            decoded = self._ahead[0]
+            if decoded.frame is not None and is_keyframe(decoded.frame):
+                self.keyframe = decoded
+            if decoded.number == number:
+                return
+            self._ahead.popleft()
 
 
 class Decoder:
@@ -87,16 +165,17 @@ class Decoder:
         self.video, self._wanted = video, wanted
         self.position = -1  # The number of the last frame.
         self._pixels = np.empty(0)
-        self._frames: Generator[tuple[int, av.VideoFrame]] | None = None
+        self._run: _Run | None = None
+        self._has_false_keyframes = False
         self._file = ContentFile(video.content)
         self._reformatter = VideoReformatter()
 
     def reaches(self, number: int) -> bool:
         """Without seeking."""
         index = self.video.index
-        if self._frames is None or number < self.position:
+        if self._run is None or number < self.position:
             return False
-        if number == self.position + 1 or not len(index.packets):
+        if number == self.position + 1 or not len(index.packets) or self._has_false_keyframes:
             return True
         return index.keyframes[number] <= index.packets[self.position]
 
@@ -104,62 +183,104 @@ class Decoder:
         """RGB pixels, HWC and as stored."""
         if number == self.position:
             return self._pixels
-        keyframe = int(self.video.index.keyframes[number])
-        # A container may call a frame a keyframe that is none, and then nothing comes of it.
-        starts = [keyframe, 0] if keyframe else [0]
-        for start in (None, *starts) if self.reaches(number) else starts:
-            try:
-                with as_bad_media(self._file):
-                    if (frame := self._find(number, start)) is not None:
-                        self._pixels, self.position = self._as_rgb(frame, number), number
-                        return self._pixels
-            except BadMedia:
-                self.close()
-                raise
-        self.close()
-        raise BadMedia(f"it is damaged: frame {number} cannot be decoded")
+        try:
+            with as_bad_media(self._file):
+                self._pixels = self._as_rgb(self._find(number))
+        except BadMedia:
+            self.close()
+            raise
+        self.position = number
+        return self._pixels
 
     def close(self) -> None:
-        if self._frames:
-            self._frames.close()
-        self._frames, self.position = None, -1
+        if self._run:
+            self._run.close()
+        self._run = None
+        self.position = -1
 
-    def _find(self, wanted: int, start: int | None) -> av.VideoFrame | None:
-        if start is not None:
+    def _find(self, number: int) -> av.VideoFrame:
+        if self._run and self.reaches(number) and (frame := self._run.find(number)):
+            return frame
+        for start in self._starts(number):
             self.close()
-            self._frames = self._frames_from(start)
-        for number, frame in self._frames or ():
-            if number >= wanted:
-                return frame if number == wanted else None
-        return None
+            self._run = _Run(self.video, start, self._frames_from(start))
+            if frame := self._run.find(number):
+                return frame
+            self._has_false_keyframes = True
+        raise BadMedia(f"it is damaged: frame {number} cannot be decoded")
 
-    def _as_rgb(self, frame: av.VideoFrame, number: int) -> np.ndarray:
-        if frame.is_corrupt:
-            raise BadMedia(f"frame {number} is damaged")
+    def _starts(self, number: int) -> Iterator[int]:
+        """Yields the packets to begin at: the flagged keyframe, and then ever earlier ones."""
+        keyframes = self.video.index.keyframes
+        start = int(keyframes[number])
+        yield start
+        distance = _FIRST_STEP_BACK
+        while start > 0:
+            earlier = int(keyframes[number - distance]) if distance < number else 0
+            distance *= 2
+            if earlier < start:
+                start = earlier
+                yield start
+
+    def _as_rgb(self, frame: av.VideoFrame) -> np.ndarray:
         track = self.video.index.track
+        is_hdr = track.transfer in hdr.TRANSFERS
         rgb = self._reformatter.reformat(
-            frame, track.width, track.height, "rgb24", src_color_range=frame.color_range, threads=1
-        )
-        return rgb.to_ndarray()
+            frame,
+            track.width,
+            track.height,
+            "rgb48le" if is_hdr else "rgb24",
+            src_color_range=frame.color_range,
+            threads=1,
+        ).to_ndarray()
+        return hdr.tone_mapped(rgb, track.transfer) if is_hdr else rgb
 
-    def _frames_from(self, start: int) -> Generator[tuple[int, av.VideoFrame]]:
-        index, frame_of = self.video.index, self.video.frame_of
+    def _frames_from(self, start: int) -> Generator[_Decoded]:
+        is_tagged = len(self.video.index.packets) > 0
         counted = itertools.count()
-
-        def number_of(packet: int | None) -> int:
-            return int(frame_of[packet]) if packet is not None and packet < len(frame_of) else -1
-
         with self._packets_from(start) as (codec, packets):
-            codec.thread_count, codec.options = 1, {"max_pixels": str(self.video.max_pixels)}
+            codec.thread_count = 1
+            codec.options = {"max_pixels": str(self.video.max_pixels)}
+            if codec.name == "mjpeg":  # Other decoders flag the frames whose damage they conceal.
+                codec.options["err_detect"] = "explode"
+            for place, packet in self._needed(codec, packets, start):
+                try:
+                    frames = codec.decode(packet)
+                except av.FFmpegError:
+                    if not is_tagged:
+                        raise
+                    yield _Decoded(place, self._number_of(place), frame=None)
+                    continue
+                for frame in frames:
+                    if not is_tagged:
+                        number = next(counted)
+                        yield _Decoded(number, number, frame)
+                    elif frame.pts is not None:
+                        yield _Decoded(frame.pts, self._number_of(frame.pts), frame)
+
+    def _needed(
+        self, codec: Any, packets: Iterator[av.Packet], start: int
+    ) -> Iterator[tuple[int, av.Packet | None]]:
+        """Numbers the packets up to the last that is wanted. `None` then drains the decoder."""
+        index = self.video.index
+        wanted = self._wanted if len(index.packets) else None
+        last = index.packets.take(list(wanted)).max() if wanted else math.inf
+        place = start
+        for packet in packets:
+            number = self._number_of(place)
+            if place > last and number >= 0:  # One without a number may be a frame's second field.
+                break
             # HEVC's "non-reference" pictures may still serve a higher temporal layer.
-            wanted = self._wanted if codec.name == "h264" and len(index.packets) else None
-            for number, packet in enumerate(itertools.chain(packets, [None]), start):
-                if packet is not None:
-                    packet.pts = number
-                if wanted is not None:
-                    codec.skip_frame = "DEFAULT" if number_of(number) in wanted else "NONREF"
-                for frame in codec.decode(packet):
-                    yield number_of(frame.pts) if len(index.packets) else next(counted), frame
+            if wanted and codec.name == "h264":
+                codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
+            packet.pts = place
+            yield place, packet
+            place += 1
+        yield place, None
+
+    def _number_of(self, packet: int) -> int:
+        frame_of = self.video.frame_of
+        return int(frame_of[packet]) if 0 <= packet < len(frame_of) else -1
 
     @contextlib.contextmanager
     def _packets_from(self, start: int) -> Iterator[tuple[Any, Iterator[av.Packet]]]:

@@ -1,8 +1,12 @@
 """Files made, and decoded for comparison, by the ffmpeg program."""
 
+import io
+
 import numpy as np
+import soundfile
 
 from raydl import sources
+from raydl import transforms as T
 from testbed.programs import ffmpeg
 from tests.helpers.support import loader
 
@@ -37,6 +41,16 @@ def table(path, **columns):
 def first_batch(source, *steps, **options):
     options = {"transform": steps, "sampler": range(len(source)), **options}
     return next(iter(loader(source, len(source), **options)))
+
+
+def decoded(value, **options):
+    return first_batch([{"audio": value}], T.DecodeAudio(**options))["audio"][0].numpy()
+
+
+def wav(values, rate=8000, subtype="FLOAT"):
+    file = io.BytesIO()
+    soundfile.write(file, values, rate, subtype, format="WAV")
+    return file.getvalue()
 
 
 def error(ours, theirs):

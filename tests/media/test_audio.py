@@ -10,10 +10,11 @@ from raydl import collate, samplers, sources
 from raydl import transforms as T
 from testbed.programs import ffmpeg
 from tests.helpers.support import loader
-from tests.media.files import first_batch
+from tests.media.files import decoded, first_batch, wav
 
 SOUND = "aevalsrc=0.5*sin(440*2*PI*t)|0.3*sin(300*2*PI*t*t):s=48000:d=1.5"
 NAMES = ["a.wav", "a.flac", "a.mp3", "a.ogg", "a.opus", "a.m4a", "a.aiff", "a.mp4", "a.webm"]
+NAMES += ["a.flv", "a.wma", "a.wv", "a.tta"]
 
 
 def make(path):
@@ -27,17 +28,7 @@ def heard(path, *options):
     return values.reshape(-1, 2).T
 
 
-def decoded(value, **options):
-    return first_batch([{"audio": value}], T.DecodeAudio(**options))["audio"][0].numpy()
-
-
-def wav(values, rate=8000, subtype="FLOAT"):
-    file = io.BytesIO()
-    soundfile.write(file, values, rate, subtype, format="WAV")
-    return file.getvalue()
-
-
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "a.ac3", "a.eac3"])
 def test_formats_agree_with_the_ffmpeg_program(tmp_path, name):
     path = make(tmp_path / name)
     stereo, expected = decoded(path.read_bytes(), mono=False), heard(path)

@@ -1,7 +1,9 @@
 """Frame n is the nth that the ffmpeg program gives, from wherever decoding begins."""
 
 import itertools
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from raydl import transforms as T
 from raydl.media import Limits, frame_index
 from raydl.storage.index_cache import _load
 from testbed.programs import ffmpeg
-from tests.helpers.support import REPOSITORY
+from tests.helpers.support import REPOSITORY, loader
 from tests.media.files import H264, HEIGHT, WIDTH, copied, error, first_batch, make, played, table
 
 OPEN_GOP = f"{H264} -x264-params open-gop=1"
@@ -27,6 +29,13 @@ MADE = {
     "open-gop.avi": OPEN_GOP,
     "open-gop.mts": OPEN_GOP,
     "intra-refresh.mp4": f"{H264} -intra-refresh 1",
+    "h264.flv": H264,
+    "sorenson.flv": "-c:v flv -g 12 -q 3",
+    "wmv2.wmv": "-c:v wmv2 -g 12 -q 3",
+    "mpeg2.mxf": "-c:v mpeg2video -g 12 -bf 2 -q 3",
+    "raw.h264": H264,
+    "raw.hevc": HEVC,
+    "raw.y4m": "-pix_fmt yuv420p",
     "fragments.mp4": f"{H264} -movflags frag_keyframe+empty_moov",
     "dash.mp4": f"{H264} -movflags dash+global_sidx",
     "fast-start.mp4": f"{H264} -movflags faststart",
@@ -80,6 +89,18 @@ def test_codecs_and_containers(tmp_path, name):
     check_every_frame(make(tmp_path / name, MADE[name]))
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.mts"])
+def test_a_recovery_point_of_intra_refresh_is_no_keyframe(tmp_path, name):
+    """The file ends before the last refresh has swept the picture."""
+    path = make(tmp_path / name, f"{H264} -bf 0 -intra-refresh 1", count=60)
+    expected = played(path)
+    starts = np.arange(44, 60)
+    clips = first_batch(table(path, start=starts), T.DecodeVideo(frames=1, start="start"))
+    assert error(clips["video"][:, 0], expected[starts]) < 0.1
+    backwards = next(iter(loader(sources.Frames(path), 2, sampler=[59, 53])))
+    assert error(backwards["image"], expected[[59, 53]]) < 0.1
+
+
 @pytest.mark.parametrize("name", CUT)
 def test_files_that_were_cut_without_encoding(tmp_path, name):
     options, before, after = CUT[name]
@@ -115,6 +136,35 @@ def test_colours_come_back_as_they_were_drawn(tmp_path, kind, matrix, span, bits
     assert error(clip, played(tmp_path / kind, (32, 32))) < 2
 
 
+def hdr_video(path, transfer, signal):
+    """A frame for each colour of `signal`, which has BT.2020 RGB values from 0 to 1."""
+    colours = np.round(np.array(signal) * 65535).astype("<u2")
+    drawn = np.broadcast_to(colours[:, None, None], (len(colours), 32, 32, 3))
+    given = "-f rawvideo -pix_fmt rgb48le -s 32x32 -i - -c:v libx264 -crf 1"
+    tags = f"setparams=color_trc={transfer}:color_primaries=bt2020"
+    steps = f"scale=out_color_matrix=bt2020,format=yuv420p10le,{tags}"
+    ffmpeg(*given.split(), "-vf", steps, path, given=drawn.tobytes())
+    step = T.DecodeVideo(frames=len(colours), start=0)
+    return first_batch(table(path), step)["video"][0, :, :, 16, 16].numpy().astype(int)
+
+
+# The standard signal levels of an 18% grey card and of white, and BT.709's pure red in BT.2020.
+@pytest.mark.parametrize(
+    ("transfer", "grey", "white", "red"),
+    [
+        ("smpte2084", 0.38, 0.58, (0.5325, 0.3265, 0.2192)),
+        ("arib-std-b67", 0.38, 0.75, (0.6564, 0.2340, 0.1141)),
+    ],
+)
+def test_hdr_is_tone_mapped(tmp_path, transfer, grey, white, red):
+    signal = [[0] * 3, [grey] * 3, [white] * 3, [1] * 3, red]
+    black, grey, white, peak, red = hdr_video(tmp_path / "a.mp4", transfer, signal)
+    assert black.max() < 3
+    assert np.abs(grey - 255 * (26 / 203) ** (1 / 2.4)).max() < 4  # 26 of white's 203 nits.
+    assert 220 < white.min() <= white.max() < peak.min() - 10
+    assert red[0] > 200 and red[1:].max() < 25
+
+
 def test_an_index_is_built_once_and_again_when_its_file_changes(tmp_path, monkeypatch):
     path, scans = make(tmp_path / "a.mkv"), []
     scan = frame_index.scan
@@ -125,12 +175,24 @@ def test_an_index_is_built_once_and_again_when_its_file_changes(tmp_path, monkey
     assert len(sources.Frames(make(path, count=13))) == 13
 
 
-def test_an_index_of_format_1_is_still_read(tmp_path):
+def test_an_index_of_format_1_is_built_again(tmp_path):
     stored = REPOSITORY / "tests/fixtures/frame_index_v1"
-    stamp = np.load(stored / "index.npz")["stamp"]
-    index = frame_index.FrameIndex.from_stored(_load(stored / "index.npz", stamp))
-    video = shutil.copy(stored / "video.mp4", tmp_path)
-    fresh = frame_index.scan((tmp_path / video).read_bytes(), Limits())
+    path = shutil.copy(stored / "video.mp4", tmp_path)
+    expected = first_batch(table(path), T.DecodeVideo(start=0))["video"]
+    (current,) = Path(os.environ["XDG_CACHE_HOME"]).rglob("frames2-*")
+    old = {**np.load(stored / "index.npz"), "stamp": np.load(current)["stamp"]}
+    np.savez(current.with_name(current.name.replace("frames2", "frames1")), **old)
+    current.unlink()
+    assert np.array_equal(first_batch(table(path), T.DecodeVideo(start=0))["video"], expected)
+    assert len(sources.Frames(path)) == len(old["keyframes"]) == 14
+    assert current.exists()
+
+
+def test_an_index_of_format_2_is_still_read():
+    stored = REPOSITORY / "tests/fixtures/frame_index_v2/index.npz"
+    index = frame_index.FrameIndex.from_stored(_load(stored, np.load(stored)["stamp"]))
+    video = REPOSITORY / "tests/fixtures/frame_index_v1/video.mp4"
+    fresh = frame_index.scan(video.read_bytes(), Limits())
     assert len(index) == 14 and index.track == fresh.track
-    for name in ("extents", "packets", "keyframes"):
+    for name in ("extents", "packets", "keyframes", "times"):
         assert np.array_equal(getattr(index, name), getattr(fresh, name))
