@@ -1,5 +1,6 @@
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -7,7 +8,7 @@ from raydl.batching.collation import Field, FieldCollator
 from raydl.batching.results import PaddedBatch
 from raydl.batching.stacking import Mismatch, as_arrays, as_jagged, require_alike
 from raydl.collate.base import BuiltInCollator
-from raydl.core import arguments, schema
+from raydl.core import arguments, schema, silence
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Jagged, rows_of, vectors_in
 from raydl.errors import ArgumentError
@@ -80,7 +81,18 @@ class Padded(BuiltInCollator):
                 padded = self._pad_rows(as_jagged(arrays), pool)
             else:
                 padded = self._pad_boxes(arrays, dims, pool)
+            if dims[-1] == arrays[0].ndim - 1:
+                self._mask_out_silence(values, padded.mask)
         return padded if self.mask else padded.values
+
+    def _mask_out_silence(self, sounds: Sequence[Any], mask: np.ndarray) -> None:
+        """What `DecodeAudio(seconds=...)` has appended is padding too."""
+        for sound, row in zip(sounds, mask, strict=True):
+            length = silence.real_length(sound)
+            if length is not None:
+                is_real = (np.arange(sound.shape[-1]) < length)[self._kept]
+                place = slice(len(is_real)) if self.side == "right" else slice(-len(is_real), None)
+                row[..., place] &= is_real
 
     def _pad_rows(self, rows: Jagged, pool: BufferPool) -> PaddedBatch:
         lengths = np.minimum(rows.lengths, self.max_length or len(rows.values))

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from raydl.core.failure import NeedsArgument
 from raydl.core.notebook import one_line
-from raydl.errors import SampleError, TooManyBadSamples
+from raydl.errors import ArgumentError, SampleError, TooManyBadSamples
 
 _FEWEST_JUDGED = 100
 _MEMORY = 10_000  # Samples, so that a good first week cannot excuse a bad day.
@@ -33,6 +34,9 @@ class ErrorBudget:
         self._latest = ""
 
     def note(self, error: SampleError) -> None:
+        if isinstance(error.__cause__, NeedsArgument):
+            where = f" ({error.file})" if error.file else ""
+            raise ArgumentError(f"Sample {error.index}{where} {error.cause}.")
         if self._ceiling is None:
             raise error
         self._notes.append(BadSample.of(error))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from raydl.errors import SampleError, StorageError, describe
+from raydl.errors import RaydlError, SampleError, StorageError, describe
 from raydl.redaction import redact_causes
 
 _FAULTY_STORAGE = {
@@ -18,6 +18,13 @@ _FAULTY_STORAGE = {
 }
 _FAULTY_STORAGE |= {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 _LIBRARY_NAMES = ("ConnectionError", "Timeout", "TimeoutError")  # In requests, botocore and others.
+
+
+class NeedsArgument(RaydlError):
+    """The sample is sound, but an argument must say how to read it. So it is never replaced.
+
+    The message goes on from "Sample 7".
+    """
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from raydl.core import fingerprint, schema
 from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Leaf
-from raydl.errors import DataError, describe, warn
+from raydl.errors import DataError, describe
 from raydl.formats.chunks import Chunks
 from raydl.formats.data import IndexedData, no_such_column
 from raydl.media import Limits
@@ -25,7 +25,7 @@ from raydl.storage.threads import in_parallel
 class FramesData(IndexedData):
     is_played = True
 
-    def __init__(self, files: Listing, limits: Limits) -> None:
+    def __init__(self, files: Listing, limits: Limits, max_bad_videos: int) -> None:
         files.require_ranges()
         self.files, self._limits, self._token = files, limits, uuid.uuid4().hex
         with contextlib.closing(Fetcher()) as fetcher:
@@ -35,7 +35,13 @@ class FramesData(IndexedData):
             first = f"{files[bad[0]]}: {describe(counts[bad[0]].error)}"
             if len(bad) == len(files):
                 raise DataError(f"No video can be read. {first}.")
-            warn(f"{len(bad)} videos cannot be read, and each counts as one bad sample. {first}.")
+            if len(bad) > max_bad_videos:
+                # A loader's max_error_rate would take all frames of a video for one sample.
+                raise DataError(
+                    f"{len(bad):,} of {len(files):,} videos cannot be read. {first}. `raydl check` "
+                    f"lists them. To go on without their frames, pass max_bad_videos={len(bad)}, "
+                    'and give the loader on_error="replace".'
+                )
         self.lengths = np.array([1 if isinstance(own, Failure) else own for own in counts])
         self._starts = np.cumsum([0, *self.lengths])
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raydl.core import schema, tree
+from raydl.core import schema, silence, tree
 from raydl.core.failure import Failure
 from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import ops
@@ -191,6 +191,8 @@ def for_user(sample: tree.Tree) -> tree.Tree:
     """
 
     def finish(_: tree.Path, leaf: Any) -> Any:
+        if isinstance(leaf, silence.PaddedSound):
+            return np.array(leaf)
         if isinstance(leaf, np.ndarray | list) or schema.is_pillow_image(leaf):
             return leaf.copy()
         if not isinstance(leaf, Pixels):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from raydl.transforms.base import step_of
 from raydl.transforms.copies import warn_of_equal_copies
 from raydl.transforms.custom import Dali, Map
 from raydl.transforms.decode import Decode
-from raydl.transforms.decode_audio import DecodeAudio
+from raydl.transforms.decode_audio import DecodeAudio, require_clips_before_their_sounds
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.steps import Steps
 from raydl.transforms.structure import Rename, Select
@@ -31,6 +31,11 @@ _FIXED = (Decode, Rename, Select)
 
 
 class Chain(Steps):
+    @cached_property
+    def sample_rates(self) -> dict[tuple[str, str], int]:
+        """The rate that each field's sounds must have, where `DecodeAudio` was given none."""
+        return {}
+
     @property
     def decodes(self) -> bool:
         return any(isinstance(step, Decode) for step in self.everything)
@@ -72,6 +77,7 @@ class Chain(Steps):
     def check(self, fields: Schema, example: Callable[[], Sample | None]) -> Schema | None:
         """The schema of the transformed samples, or `None` if it cannot be told."""
         warn_of_equal_copies(self.everything)
+        require_clips_before_their_sounds(self.everything)
         example = cache(example)
         for place in range(len(self.steps)):
             after = self.check_step(place, fields)
@@ -127,7 +133,7 @@ class Chain(Steps):
             samples, start = changed, start + 1
         if start == len(self.steps) and not has_pictures:
             return samples
-        turn = Turn(keys.tolist(), 0, "", render, places)
+        turn = Turn(keys.tolist(), 0, "", render, places, self.sample_rates)
         if not any(step.makes_pictures for step in self.steps):
             return Columns.of_rows(self.apply(samples.rows(), turn, start))
         # Where that fails, going row by row finds the bad sample.

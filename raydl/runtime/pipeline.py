@@ -23,6 +23,7 @@ from raydl.imaging.picture import Render
 from raydl.imaging.stacks import Stacks
 from raydl.order.base import Order
 from raydl.order.step_rows import StepRows
+from raydl.runtime import sample_rates
 from raydl.runtime.chain import Chain
 from raydl.storage.pickling import MapsByPath
 from raydl.transforms.turn import Place
@@ -71,6 +72,7 @@ class Pipeline(MapsByPath):
         if fields is not None:
             self.lazy_fields = self.chain.lazy_fields(fields)
             fields = self.chain.check(fields, data.example)
+        sample_rates.learn(self.chain, data)
         if fields is None:
             return
         self.collation.check(fields)

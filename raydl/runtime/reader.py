@@ -28,6 +28,7 @@ from raydl.order.base import Request
 from raydl.order.progress import Progress
 from raydl.order.step_rows import StepRows
 from raydl.readers import cache_bytes, is_spread
+from raydl.runtime import sample_rates
 from raydl.runtime.cached_data import CachedData
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.session import ray_session
@@ -65,6 +66,7 @@ class Reader:
     def __init__(self, pipeline: Pipeline, config: ReaderConfig, buffers: BufferPool) -> None:
         order, gpu = pipeline.order, config.gpu
         _require_local_paths(order.data)
+        sample_rates.learn(pipeline.chain, order.data)  # If the driver could not reach the data.
         self.context = ReadContext(
             order.window_steps, RetryPolicy.within(config.readers.timeout), config.readers
         )

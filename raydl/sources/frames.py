@@ -15,6 +15,8 @@ class Frames(BuiltInSource):
     it. Under `samplers.Sequences`, each frame is decoded once. The limits are as in `DecodeVideo`.
     If the videos lie in several splits, `split` chooses: a name, a list of names, or "all".
 
+    More than `max_bad_videos` unreadable videos are an error. Up to that, each is one bad sample.
+
     Example:
         frames = sources.Frames("videos/**/*.mp4")
         raydl.Loader(frames, global_batch_size=2, sampler=samplers.Sequences(frames.lengths))
@@ -27,17 +29,19 @@ class Frames(BuiltInSource):
         split: SplitArgument = None,
         max_pixels: int = media.MAX_FRAME_PIXELS,
         max_seconds: float = media.MAX_VIDEO_SECONDS,
+        max_bad_videos: int = 0,
         filesystem: object = None,
     ) -> None:
         media.require_pyav("Frames")
         from raydl.formats.frames import FramesData
 
+        max_bad_videos = arguments.integer("max_bad_videos", max_bad_videos)
         limits = media.Limits(
             arguments.integer("max_pixels", max_pixels, 1),
             arguments.number("max_seconds", max_seconds, 0),
         )
         files = list_files(paths, filesystem, VIDEOS.includes, split)
-        self._frames = FramesData(files, limits)
+        self._frames = FramesData(files, limits, max_bad_videos)
         super().__init__(self._frames)
 
     @property

@@ -1,17 +1,25 @@
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from raydl import media
-from raydl.core import arguments, schema, tree
+from raydl.core import arguments, schema, silence, tree
+from raydl.core.columns import Row
+from raydl.core.failure import NeedsArgument
 from raydl.core.randomness import Draws
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded
-from raydl.transforms.base import BuiltInTransform, Field
+from raydl.imaging.picture import Picture
+from raydl.transforms.base import BuiltInTransform, Field, Step
+from raydl.transforms.custom import Map
+from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.media import Start, content_of, require_a_file
+from raydl.transforms.structure import Rename
+from raydl.transforms.turn import Turn
 
 
 class DecodeAudio(BuiltInTransform):
@@ -20,11 +28,14 @@ class DecodeAudio(BuiltInTransform):
     It also takes Hugging Face's audio columns, decoded or not.
 
     Args:
-        sample_rate: Resample to this. By default each file keeps its own.
+        sample_rate: Resample to this. Without it, all sounds of a field must have one rate.
         mono: True gives the mean of the channels, with shape (samples,). False gives (channels,
             samples).
-        seconds: Keep exactly this much. A sound that ends sooner is padded with silence.
+        seconds: Keep exactly this much. A sound that ends sooner is padded with silence, where the
+            mask of `collate.Padded` is False.
         start: Where that part begins: "random", "center", a time in seconds, or a field with one.
+            By default it is 0. If `DecodeVideo` has cut a clip from the same file, the default and
+            "random" mean the clip's first frame.
         max_seconds: A sound of which more would have to be decoded is a bad sample.
 
     Example:
@@ -41,7 +52,7 @@ class DecodeAudio(BuiltInTransform):
         mono: bool = True,
         seconds: float | None = None,
         *,
-        start: str | float = 0,
+        start: str | float | None = None,
         max_seconds: float = media.MAX_AUDIO_SECONDS,
     ) -> None:
         media.require_pyav("DecodeAudio")
@@ -51,9 +62,13 @@ class DecodeAudio(BuiltInTransform):
         self._limits = media.Limits(seconds=arguments.number("max_seconds", max_seconds, 0))
         most = self._limits.seconds
         self.seconds = None if seconds is None else arguments.number("seconds", seconds, 1e-3, most)
-        self.start = Start(start, is_whole=False)
+        self.start = Start(0 if start is None else start, is_whole=False)
         if self.start.needs_length and seconds is None:
             raise ArgumentError(f"start={start!r} needs seconds, the length of the part to keep.")
+        self._follows_clips = seconds is not None and start in (None, "random")
+
+    def _step(self) -> Step:
+        return super()._step()._replace(pads_sounds=self.seconds is not None)
 
     def _check(self, fields: Schema) -> Schema:
         def decoded(_: Path, part: Tree) -> Tree:
@@ -66,42 +81,126 @@ class DecodeAudio(BuiltInTransform):
         self.start.check(fields)
         return self.field.replace(fields, decoded)
 
-    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        def decoded(_: Path, part: Tree) -> Tree:
+    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+        pairs = zip(samples, turn.keys, strict=True)
+        return [turn.attempt(self._decode_all, sample, key, turn) for sample, key in pairs]
+
+    def _decode_all(self, sample: Sample, key: int, turn: Turn) -> Sample:
+        def decoded(path: Path, part: Tree) -> Tree:
             if tree.is_branch(part) and isinstance(part, list):
-                return [decoded(_, each) for each in part]
-            return self._decoded(part, sample, Draws(key, number, "sound"))
+                return [decoded(path, each) for each in part]
+            samples, rate = self._part_of(part, sample, Draws(key, turn.number, "sound"))
+            if self.sample_rate is None:
+                _require_one_rate(turn, path, rate)
+            return self._converted(samples, rate)
 
         return self.field.replace(sample, decoded)
 
-    def _decoded(self, value: Any, sample: Sample, draws: Draws) -> np.ndarray:
+    def _part_of(self, value: Any, sample: Sample, draws: Draws) -> tuple[np.ndarray, int]:
+        """Returns the part to keep, as (channels, samples), and its rate."""
+        if self.seconds is None:
+            samples, rate = self._read(value, until=math.inf)
+            return _from_time(samples, rate, self.start.given(sample)), rate
+
+        clip_start = _start_of_clip(value, sample) if self._follows_clips else None
+        if clip_start is not None:
+            samples, rate = self._read(value, until=max(clip_start, 0) + self.seconds)
+            first = round(clip_start * rate)
+            # The sound track may begin after the clip does, or end before it.
+            delay = min(max(-first, 0), round(self.seconds * rate))
+            samples = np.pad(samples[:, max(first, 0) :], ((0, 0), (delay, 0)))
+        elif self.start.needs_length:
+            samples, rate = self._read(value, until=math.inf)
+            slack = samples.shape[1] - round(self.seconds * rate)
+            samples = samples[:, self.start.chosen(slack, draws) :]
+        else:
+            start = self.start.given(sample)
+            samples, rate = self._read(value, until=start + self.seconds)
+            samples = _from_time(samples, rate, start)
+        return samples[:, : round(self.seconds * rate)], rate
+
+    def _read(self, value: Any, until: float) -> tuple[np.ndarray, int]:
         from raydl.media import audio
 
-        start = None if self.start.needs_length else self.start.given(sample)
         if hasattr(value, "get_all_samples"):  # torchcodec's decoder, as Hugging Face gives it.
             found = value.get_all_samples()
-            value = {"array": found.data, "sampling_rate": found.sample_rate}
+            return audio.as_floats(np.asarray(found.data)), found.sample_rate
         if _is_decoded(value):
-            samples = audio.as_floats(np.atleast_2d(np.asarray(value["array"])))
             rate = arguments.integer("sampling_rate", value["sampling_rate"], 1)
-        else:
-            until = math.inf if start is None or self.seconds is None else start + self.seconds
-            samples, rate = audio.decode(content_of(encoded.unwrapped(value)), self._limits, until)
+            return audio.from_array(value["array"]), rate
+        return audio.decode(content_of(encoded.unwrapped(value)), self._limits, until)
 
-        length = samples.shape[1] if self.seconds is None else round(self.seconds * rate)
-        if start is None:
-            first = self.start.chosen(samples.shape[1] - length, draws)
-        elif (first := round(start * rate)) >= max(samples.shape[1], 1):
-            raise BadMedia(f"it ends at {samples.shape[1] / rate:.2f} s, before start={start:g}")
-        samples = samples[:, first : first + length]
+    def _converted(self, samples: np.ndarray, rate: int) -> np.ndarray:
+        from raydl.media import audio
+
+        new_rate = self.sample_rate or rate
+        is_whole = self.seconds is not None and samples.shape[1] == round(self.seconds * rate)
         if self.mono and len(samples) > 1:
             samples = samples.mean(axis=0, keepdims=True)
-        samples = audio.resampled(samples, rate, self.sample_rate or rate)
-        if self.seconds is not None:
-            length = round(self.seconds * (self.sample_rate or rate))
-            samples = np.pad(samples[:, :length], ((0, 0), (0, max(length - samples.shape[1], 0))))
-        return samples[0] if self.mono else samples
+        samples = audio.resampled(samples, rate, new_rate)
+        if self.mono:
+            samples = samples[0]
+        if self.seconds is None:
+            return samples
+        sound = silence.padded(samples, round(self.seconds * new_rate))
+        return np.asarray(sound) if is_whole else sound  # Rounding may cost it a sample or two.
+
+
+def require_clips_before_their_sounds(transforms: Sequence[BuiltInTransform]) -> None:
+    """A sound can start with its clip only while the clip is cut but not yet decoded."""
+    renames = [each for each in transforms if isinstance(each, Rename)]
+    copies = [names for each in renames for names in each.names.values()]
+    for place, sound in enumerate(transforms):
+        if not (isinstance(sound, DecodeAudio) and sound._follows_clips):  # noqa: SLF001
+            continue
+        shared = [name for names in copies if _takes_any(sound.field, names) for name in names]
+        for other, clip in enumerate(transforms):
+            if not (isinstance(clip, DecodeVideo) and _takes_any(clip.field, shared)):
+                continue
+            is_decoded = any(isinstance(each, Map) for each in transforms[other:place])
+            both_start_at_zero = sound.start.is_zero and clip.start.is_zero
+            if (other > place or is_decoded) and not both_start_at_zero:
+                raise ArgumentError(
+                    "The sound would be out of step with the clip from the same file. Put "
+                    "DecodeAudio straight after DecodeVideo, or give it a start in seconds."
+                )
+
+
+def _takes_any(field: Fields, names: Sequence[str]) -> bool:
+    return any(field.matching((name,)) for name in names)
 
 
 def _is_decoded(value: object) -> bool:
     return isinstance(value, dict) and value.keys() >= {"array", "sampling_rate"}
+
+
+def _from_time(samples: np.ndarray, rate: int, start: float) -> np.ndarray:
+    first = round(start * rate)
+    if first >= max(samples.shape[1], 1):
+        raise BadMedia(f"it ends at {samples.shape[1] / rate:.2f} s, before start={start:g}")
+    return samples[:, first:]
+
+
+def _start_of_clip(value: Any, sample: Sample) -> float | None:
+    """If the sample has a clip from this file, returns when that begins in the sound track."""
+    from raydl.media.video import Clip
+
+    for _, leaf in tree.leaves(sample):
+        if isinstance(leaf, Picture) and isinstance(leaf.origin, Clip) and not _is_decoded(value):
+            video = leaf.origin.video
+            if video.content == encoded.unwrapped(value):
+                return leaf.origin.start_time - video.index.track.sound_delay
+    return None
+
+
+def _require_one_rate(turn: Turn, path: Path, rate: int) -> None:
+    if turn.sample_rates is None:
+        return
+    field = tree.dotted(tuple(part for part in path if isinstance(part, str)) or path[:1])
+    usual = turn.sample_rates.setdefault((turn.name, field), rate)
+    if rate != usual:
+        raise NeedsArgument(
+            f"has a sound of {rate:,} Hz in field {field!r}, but the source's first has "
+            f"{usual:,} Hz. Give DecodeAudio a sample_rate, such as "
+            f"sample_rate={max(rate, usual)}, and it resamples them all"
+        )

@@ -21,6 +21,7 @@ class Start:
         is_field = isinstance(start, str) and start not in ("random", "center")
         self._field = Fields(start) if is_field else None
         self.needs_length = isinstance(start, str) and not is_field
+        self.is_zero = self._start == 0
 
     def __repr__(self) -> str:
         return repr(self._start)

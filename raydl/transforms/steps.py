@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from raydl.core import silence
 from raydl.core.columns import Row
 from raydl.core.schema import Schema
 from raydl.errors import ArgumentError, ArgumentTypeError
@@ -20,6 +21,7 @@ class Steps:
             part for each in built for part in step_of(each).stands_for or [each]
         ]
         self.steps, self._label = list(map(step_of, self.transforms)), label
+        self._pads_sounds = any(step_of(each).pads_sounds for each in self.everything)
 
     def __repr__(self) -> str:
         return repr(self.transforms)
@@ -51,7 +53,10 @@ class Steps:
 
     def apply(self, rows: list[Row], outer: Turn, start: int = 0) -> list[Row]:
         for step, turn in self.turns(outer, start):
-            rows = step.run(rows, turn)
+            before = rows
+            rows = step.run(before, turn)
+            if self._pads_sounds:
+                rows = list(map(silence.carried_over, before, rows))
         return rows
 
     def turns(self, outer: Turn, start: int = 0) -> Iterator[tuple[Step, Turn]]:

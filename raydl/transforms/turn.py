@@ -25,6 +25,7 @@ class Turn(NamedTuple):
     name: str  # For messages.
     render: Render
     places: Sequence[Place] = ()  # Only if some step needs them, and not for a lone sample.
+    sample_rates: dict[tuple[str, str], int] | None = None  # The loader's, by step and field.
 
     def of(self, rows: Sequence[int]) -> "Turn":
         places = [self.places[row] for row in rows] if self.places else ()

@@ -1,15 +1,10 @@
-import os
-
 import pytest
 
 from examples.movies import draw_videos
-from testbed import programs
 
 
 @pytest.fixture(autouse=True)
 def own_indexes(tmp_path_factory, monkeypatch):
-    if not programs.find("ffmpeg") and not os.environ.get("CI"):
-        pytest.skip("needs the ffmpeg program")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("indexes")))
 
 

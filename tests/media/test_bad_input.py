@@ -10,13 +10,13 @@ import pytest
 import raydl
 from raydl import cli, sources
 from raydl import transforms as T
-from raydl.media import video
+from raydl.media import Limits, frame_index, video
 from raydl.storage import retries
 from testbed import http
 from testbed.programs import ffmpeg
 from testbed.writers import write_tar
 from tests.helpers.support import loader
-from tests.media.files import H264, first_batch, make, table
+from tests.media.files import H264, error, first_batch, make, played, table
 
 FIRST = T.DecodeVideo(frames=2, start=0)
 
@@ -29,7 +29,7 @@ def refused(path, message, step=FIRST):
 
 @pytest.mark.parametrize("share", [0.02, 0.6, 0.98])
 @pytest.mark.parametrize(
-    "name", ["a.mp4", "faststart.mp4", "frag_keyframe+empty_moov.mp4", "a.mkv", "a.avi"]
+    "name", ["a.mp4", "faststart.mp4", "frag_keyframe+empty_moov.mp4", "a.mkv", "a.avi", "a.flv"]
 )
 def test_a_cut_file_is_bad_even_if_the_clip_lies_before_the_cut(tmp_path, name, share):
     flags = f"-movflags {name[:-4]}+skip_trailer" if len(name) > 5 else ""
@@ -98,6 +98,24 @@ def test_random_damage_gives_a_clip_or_a_bad_sample(tmp_path, name):
     assert [cause for cause in causes if "Error: " in cause] == []
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "spoiled"),
+    [("a.mp4", f"{H264} -bf 0", range(15, 24)), ("a.avi", "-c:v mjpeg -q 3", [15])],
+)
+def test_a_frame_that_refers_to_a_damaged_one_is_bad_too(tmp_path, name, options, spoiled):
+    path = make(tmp_path / name, options)
+    expected = played(path)
+    whole = bytearray(path.read_bytes())
+    start, stop = frame_index.scan(bytes(whole), Limits()).extents[15]
+    middle = (start + stop) // 2
+    whole[middle:stop] = b"\xff" * (stop - middle)
+    path.write_bytes(whole)
+    step = T.DecodeVideo(frames=1, start="start")
+    batch = first_batch(table(path, start=range(40)), step, on_error="replace")
+    assert (~batch.valid).nonzero().flatten().tolist() == list(spoiled)
+    assert error(batch["video"][batch.valid, 0], expected[batch.valid]) < 1.5
+
+
 def test_an_outage_is_no_bad_sample(tmp_path, monkeypatch):
     monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.001)
     make(tmp_path / "a.mkv")
@@ -121,9 +139,10 @@ def one_cut(movies, tmp_path):
     return root
 
 
-def test_frames_counts_a_bad_video_as_one_bad_sample(one_cut):
-    with pytest.warns(raydl.RaydlWarning, match="up/001.mp4: the file is cut off"):
-        frames = sources.Frames(one_cut)
+def test_frames_counts_a_bad_video_as_one_bad_sample_only_if_asked(one_cut):
+    with pytest.raises(raydl.errors.DataError, match="001.mp4: the file is cut.*max_bad_videos=1"):
+        sources.Frames(one_cut)
+    frames = sources.Frames(one_cut, max_bad_videos=1)
     with pytest.raises(raydl.SampleError, match="up/001.mp4"):
         frames[int(frames.lengths[:13].sum())]
 

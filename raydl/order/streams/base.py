@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from raydl.core.columns import Columns
 from raydl.core.tree import Sample
 from raydl.errors import RaydlError, SampleError
 from raydl.formats.data import ROWS_FOR_AN_EXAMPLE, Data, typical
@@ -87,6 +88,11 @@ class StreamData(Data):
         return (chunk.rows for chunk in self.open(lane, Windows()))
 
     def example(self) -> Sample | None:
+        first = self.first_rows()
+        return None if first is None else typical(first[:ROWS_FOR_AN_EXAMPLE].rows())
+
+    def first_rows(self) -> Columns | None:
+        """Returns the first chunk of good rows, unless none can be found soon."""
         blocks = itertools.count(1)
 
         def give_up_soon(count: int, bad: list[SampleError]) -> None:
@@ -96,7 +102,7 @@ class StreamData(Data):
         context = ReadContext(retries=RetryPolicy(0))
         with contextlib.closing(context), contextlib.suppress(RaydlError):
             for rows in self.scan(context, give_up_soon):
-                return typical(rows.columns[:ROWS_FOR_AN_EXAMPLE].rows())
+                return rows.columns
         return None
 
 

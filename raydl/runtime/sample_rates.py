@@ -1,0 +1,55 @@
+"""Without `sample_rate`, all sounds of a field must have the rate of the source's first one.
+
+It is looked up before any batch is read, so that the same samples are refused whichever rank,
+reader or batch they fall to.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from raydl.core.columns import Columns
+from raydl.core.randomness import derive
+from raydl.errors import RaydlError
+from raydl.formats.data import Data, IndexedData
+from raydl.imaging.renderer import cpu_backend
+from raydl.order.streams.base import StreamData
+from raydl.runtime.chain import Chain
+from raydl.storage.context import ReadContext
+from raydl.storage.retries import RetryPolicy
+from raydl.transforms.base import BuiltInTransform, step_of
+from raydl.transforms.decode_audio import DecodeAudio
+
+_MOST_TRIED = 64
+
+
+def learn(chain: Chain, data: Data) -> None:
+    """Fills `chain.sample_rates` from the first good sample, if this process can read one."""
+    places = [place for place, each in enumerate(chain.transforms) if _keeps_a_rate(each)]
+    if not places or chain.sample_rates:
+        return
+    render = cpu_backend(use_dali=False).render
+    context = ReadContext(retries=RetryPolicy(0))
+    # What goes wrong here is reported when the sample's turn comes.
+    with contextlib.closing(context), contextlib.suppress(RaydlError, OSError):
+        for sample in _first_samples(data, context):
+            head = Chain(chain.transforms[: places[-1] + 1])
+            if not head.run(sample, np.zeros(1, np.uint64), render).failures():
+                chain.sample_rates.update(head.sample_rates)
+                return
+
+
+def _keeps_a_rate(transform: BuiltInTransform) -> bool:
+    steps = (transform, *step_of(transform).inner)
+    return any(isinstance(step, DecodeAudio) and step.sample_rate is None for step in steps)
+
+
+def _first_samples(data: Data, context: ReadContext) -> Iterator[Columns]:
+    if isinstance(data, IndexedData):
+        for index in range(min(len(data), _MOST_TRIED)):
+            indices = np.array([index])
+            yield data.read(indices, derive(0, indices), context)
+    elif isinstance(data, StreamData) and (first := data.first_rows()) is not None:
+        for row in range(min(len(first), _MOST_TRIED)):
+            yield first[row : row + 1]
