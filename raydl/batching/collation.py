@@ -12,9 +12,10 @@ from raydl.batching.stacking import Mismatch, nulls_as_nan, require_alike, stack
 from raydl.core import tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Columns, Jagged, PerSample, rows_of
-from raydl.core.schema import Array, Leaf, Schema
+from raydl.core.schema import Array, Image, Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
+from raydl.imaging import loose
 from raydl.imaging.picture import for_user
 
 # A batch is collated whole, or in pieces by its readers and then once more when they are joined.
@@ -68,6 +69,9 @@ class Collation:
     def check(self, fields: Schema) -> None:
         """Refuse names that the schema lacks, and keep it for the collators."""
         self._kinds = {_first_items(path): leaf for path, leaf in tree.leaves(fields)}
+        for path, leaf in list(self._kinds.items()):
+            if isinstance(leaf, Image) and path[1:][-1:] == (0,):  # Such a list may be empty.
+                self._kinds[path[:-1]] = leaf
         for field, _ in self._by_field:
             try:
                 field.first(fields)
@@ -89,6 +93,9 @@ class Collation:
 
     def __call__(self, samples: Columns, pool: BufferPool, phase: Phase = "whole") -> Columns:
         if self.function is None:
+            lists = (own for _, own in tree.leaves(samples.fields) if isinstance(own, PerSample))
+            if phase != "joined" and any(loose.may_hold_labels(own.values) for own in lists):
+                samples = Columns.of_rows(list(map(loose.with_class_numbers, samples.rows())))
             fields = self._gather(samples.fields, (), _Work(len(samples), pool, phase))
         elif phase == "piece":
             fields = PerSample(samples.rows())

@@ -35,6 +35,8 @@ class List(BuiltInCollator):
         own: list[Any] = [
             [] if is_empty_list(value) else tree.map_leaves(value, _own) for value in values
         ]
+        if isinstance(field.kind, schema.Image) or any(map(_is_list_of_images, values)):
+            return PerSample(own)
         # Where the schema does not know the type of an empty list, its neighbours decide.
         dtype = next((each.dtype for each in own if isinstance(each, np.ndarray)), np.int64)
         return PerSample([np.empty(0, dtype) if is_empty_list(each) else each for each in own])
@@ -42,6 +44,10 @@ class List(BuiltInCollator):
 
 def _is_image(value: object) -> bool:
     return isinstance(value, Pixels) or schema.is_pillow_image(value)
+
+
+def _is_list_of_images(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and _is_image(value[0])
 
 
 def _holds_only_bytes(value: object) -> bool:

@@ -1,17 +1,19 @@
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from raydl.batching.collation import Field, FieldCollator
 from raydl.batching.results import PaddedBatch
-from raydl.batching.stacking import Mismatch, as_arrays, as_jagged, require_alike
+from raydl.batching.stacking import Mismatch, as_arrays, as_jagged, is_empty_list, require_alike
 from raydl.collate.base import BuiltInCollator
-from raydl.core import arguments, schema, silence
+from raydl.core import arguments, schema, silence, tv_tensors
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Jagged, rows_of, vectors_in
 from raydl.errors import ArgumentError
+from raydl.imaging.loose import ClassNumbers
 from raydl.imaging.picture import Pixels, channels_first
 
 _LONG_ROW = 2048  # From this many values on, copying row by row is quicker.
@@ -33,6 +35,7 @@ class Padded(BuiltInCollator):
         multiple: The padded length is rounded up to a multiple of this.
         mask: A name for the mask, such as "attention_mask". False leaves it out.
         dims: The axes of a sample to pad, where neither the schema nor the field's role tells.
+            -1 is the last.
 
     Example:
         collate={"history": collate.Padded(side="left", max_length=200, keep="end")}
@@ -74,9 +77,11 @@ class Padded(BuiltInCollator):
         else:
             values = rows_of(column, len(column))
             arrays = as_arrays(values)
-            dims = self.dims or _axes_to_pad(field, values[0], arrays)
-            if not all(0 <= dim < arrays[0].ndim for dim in dims):
-                raise ArgumentError(f"dims={dims} does not fit the shape {arrays[0].shape}.")
+            if self.dims:
+                dims = _counted_from_the_start(self.dims, arrays[0].shape)
+                arrays = list(map(partial(_empty_along, dims), values, arrays))
+            else:
+                dims = _axes_to_pad(field, values[0], arrays)
             if dims == [0]:
                 padded = self._pad_rows(as_jagged(arrays), pool)
             else:
@@ -162,10 +167,23 @@ class Padded(BuiltInCollator):
         return value
 
 
+def _counted_from_the_start(dims: list[int], shape: tuple[int, ...]) -> list[int]:
+    if not all(-len(shape) <= dim < len(shape) for dim in dims):
+        raise ArgumentError(f"dims={dims} does not fit the shape {shape}.")
+    return sorted({dim % len(shape) for dim in dims})
+
+
+def _empty_along(dims: list[int], value: object, array: np.ndarray) -> np.ndarray:
+    """A null or an empty list has no real values along any padded axis."""
+    if value is not None and not is_empty_list(value):
+        return array
+    return array.reshape([0 if axis in dims else side for axis, side in enumerate(array.shape)])
+
+
 def _axes_to_pad(field: Field, value: object, arrays: list[np.ndarray]) -> list[int]:
     """By the field's role or its schema, so that they are the same in every batch."""
     count = arrays[0].ndim
-    if isinstance(value, Pixels) or schema.is_pillow_image(value) or _is_torchvision_image(value):
+    if isinstance(value, Pixels) or schema.is_pillow_image(value) or _is_typed_as_planes(value):
         return [count - 2, count - 1]
     stated = field.kind.shape if isinstance(field.kind, schema.Array) else ()
     varying = [axis for axis, side in enumerate(stated) if side is None]
@@ -193,6 +211,6 @@ def _axes_to_pad(field: Field, value: object, arrays: list[np.ndarray]) -> list[
     return [0, 1] if arrays[0].dtype == np.uint8 and shape[2] in (1, 3, 4) else [0]
 
 
-def _is_torchvision_image(value: object) -> bool:
-    kind = type(value)
-    return kind.__module__.startswith("torchvision") and kind.__name__ in ("Image", "Mask")
+def _is_typed_as_planes(value: object) -> bool:
+    is_typed = tv_tensors.kind_of(value) in ("Image", "Mask", "Video")
+    return is_typed or isinstance(value, ClassNumbers)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raydl.core import arguments, schema, tree
+from raydl.core import arguments, schema, tree, tv_tensors
 from raydl.core.tree import Path, Tree
 from raydl.errors import ArgumentTypeError, DataError
 
@@ -78,7 +78,7 @@ def _conform(value: object, expected: object, path: Path) -> Any:
         return tree.rebuild(parts, [_conform(value[n], p, (*path, n)) for n, p in enumerate(parts)])
     if isinstance(expected, schema.Array):
         try:
-            return _as_array(value, expected)
+            return tv_tensors.like(value, _as_array(value, expected))
         except ValueError as error:
             raise misfit(f"does not fit the schema's {expected}: {error}") from None
     if expected not in (schema.UNKNOWN, schema.kind_of(value)):

@@ -1,7 +1,7 @@
 """A schema is a tree shaped like a sample, whose leaves say what each field holds."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ class Image:
     channels: int
     dtype: str = "uint8"
     is_clip: bool = False
+    is_scaled: bool = field(default=False, compare=False)  # To between 0 and 1, from integers.
 
     def __str__(self) -> str:
         return (

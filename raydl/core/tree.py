@@ -120,6 +120,7 @@ class Fields:
             raise ArgumentTypeError(
                 f"field must be a name, a dotted path or a list of them, not {field!r}."
             )
+        self.is_list = isinstance(field, list | tuple)
         self.names = tuple(map(str, given))
         self._matches: dict[Path, tuple[str, ...]] = {}
 

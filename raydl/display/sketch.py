@@ -1,16 +1,16 @@
 """The last step of `show()`: a transformed sample becomes panels that can be drawn."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.core import arguments, schema, tree
+from raydl.core import arguments, schema, tree, tv_tensors
 from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
-from raydl.imaging import clips, followers, ops
+from raydl.imaging import clips, followers, loose, ops
+from raydl.imaging.adopting import adopt
 from raydl.imaging.picture import Picture, image_kind
 from raydl.media.framing import is_video
 from raydl.runtime.chain import Chain
@@ -42,15 +42,18 @@ class Sketch(BuiltInTransform):
         return fields
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
+        sample = loose.with_class_numbers(sample)
+        if not any(isinstance(leaf, Picture) for _, leaf in tree.leaves(sample)):
+            sample = tree.map_leaves(sample, lambda _, leaf: _as_picture(leaf) or leaf)
+        adopted = attempt(adopt, sample, None)
+        if not isinstance(adopted, Failure):  # Otherwise the image is shown without such labels.
+            sample = adopted
         leaves = {tree.dotted(path): leaf for path, leaf in tree.leaves(sample)}
         pictures = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Picture)}
-        pictures = pictures or {n: p for n, leaf in leaves.items() if (p := _as_picture(leaf))}
         if not pictures:
             raise ArgumentError(f"show() finds no image among {arguments.listed(leaves, 40)}.")
         label = _label({name: leaf for name, leaf in leaves.items() if name not in pictures})
         bound = [leaf for leaf in leaves.values() if isinstance(leaf, followers.Follower)]
-        if len(pictures) == 1:
-            bound += _torchvision_s(leaves.values(), *pictures.values())
         panels = []
         for name, picture in pictures.items():
             view = name if len(pictures) > 1 else ""
@@ -109,7 +112,7 @@ def _as_picture(leaf: Any) -> Picture | None:
         step = DecodeVideo("image", start="center") if is_video(leaf) else Decode(max_side=1024)
         (decoded,) = Chain(step).record([{"image": leaf}], [0], lambda _: [])
         return None if isinstance(decoded, Failure) else Fields("image").first(decoded)
-    if _tv_kind(leaf) in ("BoundingBoxes", "Mask"):
+    if tv_tensors.kind_of(leaf) in tv_tensors.LABELS or isinstance(leaf, loose.ClassNumbers):
         return None
     if schema.is_tensor(leaf) and leaf.is_floating_point():
         leaf = leaf.float()  # NumPy has no bfloat16.
@@ -117,20 +120,6 @@ def _as_picture(leaf: Any) -> Picture | None:
         return None
     picture = Picture.of(leaf)
     return picture if min(picture.size) >= _SMALLEST_SIDE and picture.origin_mode else None
-
-
-def _torchvision_s(leaves: Iterable[Any], picture: Picture) -> Iterator[followers.Follower]:
-    """Boxes and masks that say what they are by their type, in a sample of one image."""
-    for leaf in leaves:
-        if _tv_kind(leaf) == "BoundingBoxes" and leaf.format.name.lower() in followers.BOX_FORMATS:
-            form = leaf.format.name.lower()
-            yield followers.Boxes(None, picture.leader, picture.size, box_format=form).holding(leaf)
-        elif _tv_kind(leaf) == "Mask" and leaf.shape[-2:] == picture.size:
-            yield followers.Masks(None, picture.leader, picture.size).holding(leaf)
-
-
-def _tv_kind(leaf: object) -> str | None:
-    return type(leaf).__name__ if type(leaf).__module__.startswith("torchvision") else None
 
 
 def _label(leaves: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from raydl.core import fingerprint, tree, user_code
 from raydl.core.columns import Columns, Row
 from raydl.core.declared import Declared
 from raydl.core.failure import Failure, attempt, is_transient
+from raydl.core.own_generators import OwnGenerators
 from raydl.core.schema import Schema
 from raydl.core.tree import Sample
 from raydl.formats import hugging_face
@@ -24,6 +25,7 @@ _GETTERS = {"__getitem__", "__getitems__"}
 class FunctionData(IndexedData):
     def __init__(self, get: Callable[[int], object], length: int, schema: object) -> None:
         self._get = get
+        self._generators = OwnGenerators(get)
         self._length = length
         self._declared = None if schema is None else Declared(schema)
 
@@ -50,6 +52,7 @@ class FunctionData(IndexedData):
 
     def _sample(self, index: int, key: int) -> Sample:
         user_code.seed_globals(key)
+        self._generators.seed(key)
         return self._conform(self._get(index))
 
     def _conform(self, value: object) -> Sample:
@@ -75,6 +78,8 @@ class DatasetData(FunctionData):
         return _content_of(self._dataset)
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        if self._generators:  # They need a seed for each sample.
+            return super().read(indices, keys, context)
         batched = context.remembered(self._token, partial(_Batched, self._dataset))
         work = partial(attempt, batched.get, indices.tolist())
         values = context.retries.retrying(work, "a batch of samples", is_transient)

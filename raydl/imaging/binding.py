@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,8 @@ import numpy as np
 from raydl.core import arguments, schema, tree
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging import options
+from raydl.imaging import coordinates, loose, options
 from raydl.imaging.followers import (
-    BOX_FORMATS,
     Boxes,
     Follower,
     Intrinsics,
@@ -20,7 +19,7 @@ from raydl.imaging.followers import (
     Masks,
     prefixed,
 )
-from raydl.imaging.ops import Size
+from raydl.imaging.ops import Geometric, Size
 
 Names = str | Sequence[str] | None
 
@@ -28,6 +27,26 @@ Names = str | Sequence[str] | None
 class Leader(NamedTuple):
     name: Hashable  # Its picture's `leader`.
     size: Size
+    upright: tuple[Geometric, ...] = ()  # The turn that its EXIF orientation is about to cause.
+
+
+def bound_to(
+    leader: Leader, template: Follower, value: object, others: Sequence[Leader] = ()
+) -> Follower:
+    """Binds a value to an image, and to `others` that must then move as that does."""
+    template = replace(
+        template,
+        leader=leader.name,
+        size=leader.size,
+        others=tuple((other.name, other.size) for other in others),
+    )
+    canvas = loose.stated_size(value)
+    turned = reduce(lambda size, op: op.output_size(size), leader.upright, leader.size)
+    if canvas != turned or canvas == leader.size:
+        return template.starting_with(value)
+    # It says that it was drawn on the upright image. Each step of the turn is its own inverse.
+    bound = replace(template, size=turned).starting_with(value)
+    return reduce(Follower.after, reversed(leader.upright), bound)
 
 
 class Binding:
@@ -48,9 +67,11 @@ class Binding:
         intrinsics: Names,
         mask_fill: float,
         flip_pairs: object,
+        keypoint_format: str = "xy",
     ) -> "Binding":
         """From the arguments of `Decode`."""
-        box_format = arguments.choice("box_format", box_format, BOX_FORMATS)
+        box_format = arguments.choice("box_format", box_format, coordinates.BOX_FORMATS)
+        arguments.choice("keypoint_format", keypoint_format, coordinates.KEYPOINT_FORMATS)
         kinds = {
             Follower: arguments.names("per_box", per_box or ()),
             Boxes: arguments.names("boxes", boxes or ()),
@@ -63,10 +84,15 @@ class Binding:
         pairs = _pairs(flip_pairs)
         if pairs and not keypoints:
             raise ArgumentError("flip_pairs needs keypoints.")
-        settings = (box_format, arguments.number("mask_fill", mask_fill), pairs)
+        settings: dict[str, Any] = {
+            "box_format": box_format,
+            "keypoint_format": keypoint_format,
+            "mask_fill": arguments.number("mask_fill", mask_fill),
+            "flip_pairs": pairs,
+        }
         return cls(
             {
-                name: kind(None, None, (0, 0), name in kinds[Follower], *settings)
+                name: kind(None, None, (0, 0), name in kinds[Follower], **settings)
                 for kind, names in kinds.items()
                 for name in names
             }
@@ -77,8 +103,8 @@ class Binding:
 
     def check(self, fields: Tree, parts: list[Path]) -> Tree:
         for path in parts:
-            for name in self._templates:
-                fields = self._replace_sibling(fields, path, name, _as_bound)
+            for name, (_, template) in self._templates.items():
+                fields = self._replace_sibling(fields, path, name, partial(_as_bound, template))
         return fields
 
     def bind(
@@ -122,16 +148,13 @@ def _bound(
     value: Any,
 ) -> Tree:
     """With an entry for each image, each follows its own. Otherwise the images must move alike."""
-    if isinstance(next(tree.leaves(value), (0, 0))[1], Follower):
+    if not own or isinstance(next(tree.leaves(value), (0, 0))[1], Follower):
         return value
-
-    def following(leader: Leader, entry: object, **more: Any) -> Follower:
-        return replace(template, leader=leader.name, size=leader.size, **more).holding(entry)
 
     leaders = list(own.values())
     if isinstance(value, dict) and {(name,) for name in value} == own.keys():
         are_boxes_split.append(isinstance(template, Boxes))
-        return {name: following(own[(name,)], entry) for name, entry in value.items()}
+        return {name: bound_to(own[(name,)], template, entry) for name, entry in value.items()}
     # For separate fields, only boxes and matrices show by their shape that there is one for each.
     each = beside if () in own and isinstance(template, Boxes | Intrinsics) else leaders
     if template.per_box and not isinstance(template, Boxes):
@@ -140,14 +163,15 @@ def _bound(
     else:
         is_split = len(each) > 1 and _has_one_for_each(template, value, len(each))
     if not is_split:
-        return following(leaders[0], value, others=tuple(leaders[1:]))
+        return bound_to(leaders[0], template, value, leaders[1:])
     are_boxes_split.append(isinstance(template, Boxes))
-    return [following(*pair, is_entry=True) for pair in zip(each, value, strict=True)]
+    template = replace(template, is_entry=True)
+    return [bound_to(leader, template, entry) for leader, entry in zip(each, value, strict=True)]
 
 
 def _bound_to_frames(template: Follower, leader: Leader, entries: Any) -> Tree:
     bound = replace(template, leader=leader.name, size=leader.size, is_entry=True)
-    return list(map(bound.holding, entries))
+    return list(map(bound.starting_with, entries))
 
 
 def _has_one_for_each(template: Follower, value: Any, count: int) -> bool:
@@ -160,10 +184,14 @@ def _has_one_for_each(template: Follower, value: Any, count: int) -> bool:
     return is_sequence and len(value) == count and all(map(is_whole, value))
 
 
-def _as_bound(leaf: Tree) -> Tree:
+def _as_bound(template: Follower, leaf: Tree) -> Tree:
     """Boxes and points come in any number, and `Padded` pads the axes that may vary."""
-    if isinstance(leaf, dict) and leaf.keys() == {"bytes", "path"}:
-        return schema.BYTES
+    is_file = leaf == schema.BYTES or (isinstance(leaf, dict) and leaf.keys() == {"bytes", "path"})
+    if isinstance(template, Masks):
+        if is_file or isinstance(leaf, schema.Image):
+            return loose.MASK_SCHEMA
+        if tree.is_branch(leaf):
+            return tree.rebuild(leaf, [_as_bound(template, own) for _, own in tree.children(leaf)])
     is_array = isinstance(leaf, schema.Array) and leaf.shape not in ((), (0,))
     return schema.Array(leaf.dtype, (None, *leaf.shape[1:])) if is_array else leaf
 

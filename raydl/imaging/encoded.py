@@ -107,6 +107,9 @@ def mask_pixels(mask: bytes | Image.Image) -> np.ndarray:
     if isinstance(mask, bytes):
         jpeg_damage.require_sound(mask)
     labels = np.asarray(_as_stored(image))
+    if labels.dtype == bool:  # Pillow stores True as 255, which torch would count as such.
+        labels = labels.view(np.uint8) > 0
+    labels = labels.astype(labels.dtype.newbyteorder("="), copy=False)
     return labels.transpose(2, 0, 1) if labels.ndim == 3 else labels
 
 

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from raydl.core import schema, tree
+from raydl.core import schema, tree, tv_tensors
 from raydl.core.tree import Tree
 from raydl.errors import ArgumentError
-from raydl.imaging import ops
+from raydl.imaging import coordinates, ops
 from raydl.imaging.encoded import mask_pixels, unwrapped
 from raydl.imaging.picture import MASK, MASKS, Picture, Pixels
 
 _UNKNOWN = "unknown"  # As a leader.
-BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 Moves = dict[Hashable, list[ops.Geometric]]  # By the `leader` of the picture that made them.
 
 
@@ -37,11 +36,25 @@ class Follower:
     size: ops.Size  # The image's, as it is now.
     per_box: bool = False
     box_format: str = "xyxy"
+    keypoint_format: str = "xy"
     mask_fill: float = 0
     flip_pairs: tuple[tuple[int, int], ...] = ()
     is_entry: bool = False  # Of a field that has one for each image of a list.
     others: tuple[tuple[Hashable, ops.Size], ...] = ()  # More images that it serves, as bound.
     was: tuple[tree.Path, type] | None = None  # For `Lost`.
+    model: Any = None  # The typed tensor that it came as. It is delivered as one like that.
+    dtype: np.dtype | None = None  # What coordinates are delivered in.
+    doubt: str | None = None  # Why it can be delivered, but no longer moved.
+
+    def starting_with(self, value: object) -> Follower:
+        """Binds a value as it was stored, and refuses one that contradicts what was declared."""
+        is_typed = type(self) is not Follower and tv_tensors.canvas_of(value)
+        return replace(self, model=value if is_typed else None).holding(value)
+
+    def returned_as(self, value: object) -> Follower:
+        """Binds what a user's function has made of the value."""
+        is_typed = self.model is not None and tv_tensors.canvas_of(value)
+        return replace(self, model=value if is_typed else None).holding(value)
 
     def holding(self, value: object) -> Follower:
         """The same binding for a value in the user's form."""
@@ -51,11 +64,21 @@ class Follower:
         """The value in the user's form; a mask is still a picture."""
         return self.value
 
+    def changed(self, change: Callable[[Any], Any]) -> Follower:
+        """The same binding for `change(value)`, which keeps each number in its place."""
+        return self.holding(change(self.result()))
+
     def after(self, op: ops.Geometric) -> Follower:
+        self.require_certainty()
         return replace(self, value=self._moved(op), size=op.output_size(self.size))
+
+    def require_certainty(self) -> None:
+        if self.doubt:
+            raise LostBinding(self.doubt)
 
     def keeping(self, kept: np.ndarray) -> Follower:
         """Only the entries of some boxes."""
+        self.require_certainty()
         self._check_count(len(self.value), len(kept))
         if isinstance(self.value, list | tuple):
             rest = [item for item, keep in zip(self.value, kept, strict=True) if keep]
@@ -72,45 +95,143 @@ class Follower:
             raise ArgumentError(f"a per_box field has {entries} entries for {boxes} boxes.")
 
 
-class Boxes(Follower):
+class _Coordinates(Follower):
+    """Held as floats in pixels, whatever format and dtype they are delivered in."""
+
+    def changed(self, change: Callable[[Any], Any]) -> Follower:
+        value = change(self.result())
+        model = None if self.model is None else value
+        return replace(replace(self, model=model).holding(value), dtype=np.asarray(value).dtype)
+
+    def _numbers(self, value: Any, format: str) -> tuple[np.ndarray, np.dtype]:
+        """Returns them with the dtype to deliver them in."""
+        numbers = _floats(value)
+        is_typed = self.model is not None
+        dtype = _numpy_dtype(self.model) if is_typed else numbers.dtype
+        if is_typed or coordinates.is_normalized(format):  # The way back must not round them.
+            numbers = numbers.astype(np.float64)
+        return numbers, dtype
+
+    def _delivered(self, values: np.ndarray) -> Any:
+        dtype = self.dtype or values.dtype
+        rounded = values if dtype.kind == "f" else np.rint(values)
+        return tv_tensors.like(self.model, rounded.astype(dtype, copy=False), self.size)
+
+    def _require_its_canvas(self, value: object) -> None:
+        canvas = tv_tensors.canvas_of(value)
+        if canvas and canvas != self.size:
+            raise ArgumentError(
+                f"its canvas_size is {canvas}, but its image is {self.size[0]}x{self.size[1]}."
+            )
+
+    def _require_format(self, what: str, values: np.ndarray, format: str, argument: str) -> None:
+        problem = coordinates.contradiction(what, values, format, argument)
+        if problem and max(self.size) > 1:
+            raise LostBinding(f"{problem} That is an argument of Decode({what}=...).")
+
+
+class Boxes(_Coordinates):
     """Held as corners. Each step clips them to the image, as torchvision does."""
 
+    def starting_with(self, value: object) -> Follower:
+        if tv_tensors.kind_of(value) == "BoundingBoxes":
+            stated = _stated_order(value)
+            if coordinates.order_of(self.box_format) not in ("xyxy", stated):
+                raise LostBinding(
+                    f"box_format is {self.box_format!r}, but the boxes say that they are "
+                    f"{stated!r}. Leave out box_format."
+                )
+            if coordinates.is_normalized(self.box_format):  # Their type cannot say that.
+                plain = replace(self, box_format=coordinates.NORMALIZED + stated)
+                return plain.starting_with(_floats(value))
+            self._require_its_canvas(value)
+        bound = super().starting_with(value)
+        self._require_format("boxes", _floats(value), bound.box_format, "box_format")
+        return bound
+
+    def returned_as(self, value: object) -> Follower:
+        bound = super().returned_as(value)
+        if tv_tensors.kind_of(value):
+            return bound
+        # A crop can leave less than a pixel of a box, but then the box starts at the corner.
+        numbers = _floats(value)
+        is_off_the_corner = (bound.value[..., :2] > 1e-3).any()
+        has_other_units = coordinates.contradiction("boxes", numbers, self.box_format, "")
+        doubt = None
+        if has_other_units and is_off_the_corner:
+            doubt = (
+                f"a Map has changed the units of boxes that are bound as {self.box_format!r}. Put "
+                "it after the geometric steps, or before Decode."
+            )
+        return replace(bound, doubt=doubt)
+
     def holding(self, value: object) -> Follower:
-        boxes = _floats(value)
+        given = delivered = self.box_format
+        if tv_tensors.kind_of(value) == "BoundingBoxes":
+            given = _stated_order(value)
+            # torchvision has no "yxyx", and gets such boxes as "xyxy".
+            if (coordinates.order_of(delivered), given) != ("yxyx", "xyxy"):
+                delivered = delivered.replace(coordinates.order_of(delivered), given)
+        boxes, dtype = self._numbers(value, delivered)
         if boxes.size and boxes.shape[-1:] != (4,):
             raise ArgumentError(f"boxes must have shape (N, 4), not {boxes.shape}.")
-        start, extent = np.split(boxes if boxes.size else boxes.reshape(0, 4), 2, axis=-1)
-        if self.box_format == "cxcywh":
-            start = start - extent / 2
-        end = extent if self.box_format == "xyxy" else start + extent
-        return replace(self, value=np.concatenate([start, end], axis=-1))
+        corners = coordinates.to_corners(
+            boxes if boxes.size else boxes.reshape(0, 4), given, self.size
+        )
+        return replace(self, value=corners, box_format=delivered, dtype=dtype)
 
-    def result(self) -> np.ndarray:
-        if self.box_format == "xyxy":
-            return self.value
-        start, end = self.value[..., :2], self.value[..., 2:]
-        anchor = start if self.box_format == "xywh" else (start + end) / 2
-        return np.concatenate([anchor, end - start], axis=-1)
+    def result(self) -> Any:
+        return self._delivered(coordinates.from_corners(self.value, self.box_format, self.size))
 
     def _moved(self, op: ops.Geometric) -> np.ndarray:
         corners = _project(self.value[..., [[0, 1], [2, 1], [0, 3], [2, 3]]], op.matrix(self.size))
-        height, width = op.output_size(self.size)
         around = np.concatenate([corners.min(axis=-2), corners.max(axis=-2)], axis=-1)
-        return around.clip(0, [width, height, width, height]).astype(self.value.dtype)
+        if getattr(self.model, "clamping_mode", "soft") is not None:
+            height, width = op.output_size(self.size)
+            around = around.clip(0, [width, height, width, height])
+        return around.astype(self.value.dtype)
 
 
-class Keypoints(Follower):
+class Keypoints(_Coordinates):
     """Any shape that ends in (x, y). Further columns, such as a visibility, stay as they are."""
 
+    def starting_with(self, value: object) -> Follower:
+        if tv_tensors.kind_of(value) and coordinates.is_normalized(self.keypoint_format):
+            value = _floats(value)  # Their type cannot say that.
+        self._require_its_canvas(value)
+        bound = super().starting_with(value)
+        points = _floats(value)[..., :2]
+        self._require_format("keypoints", points, self.keypoint_format, "keypoint_format")
+        return bound
+
     def holding(self, value: object) -> Follower:
-        points = _floats(value)
+        points, dtype = self._numbers(value, self.keypoint_format)
         points = points.reshape(0, 2) if points.shape == (0,) else points
         if not points.ndim or points.shape[-1] < 2:
             raise ArgumentError(f"keypoints must have shape (..., 2 or more), not {points.shape}.")
         needed = max(map(max, self.flip_pairs), default=-1)
         if points.size and needed >= (points.shape[-2] if points.ndim > 1 else 0):
             raise LostBinding(f"flip_pairs names point {needed}, but the shape is {points.shape}.")
-        return replace(self, value=points)
+        if tv_tensors.kind_of(value) == "KeyPoints":
+            points = self._with_other_columns(points + tv_tensors.HALF_A_PIXEL)
+        elif coordinates.is_normalized(self.keypoint_format):
+            points[..., :2] *= self.size[::-1]
+        return replace(self, value=points, dtype=dtype)
+
+    def result(self) -> Any:
+        points = self.value.copy()
+        if self.model is not None:
+            points -= tv_tensors.HALF_A_PIXEL
+        elif coordinates.is_normalized(self.keypoint_format):
+            points[..., :2] /= self.size[::-1]
+        return self._delivered(points)
+
+    def _with_other_columns(self, points: np.ndarray) -> np.ndarray:
+        """torchvision takes only x and y."""
+        if self.value is None or self.value.shape[-1] == 2:
+            return points
+        others = self.value[..., 2:].reshape(*points.shape[:-1], self.value.shape[-1] - 2)
+        return np.concatenate([points, others], axis=-1)
 
     def _moved(self, op: ops.Geometric) -> np.ndarray:
         points = self.value.copy()
@@ -128,14 +249,28 @@ class Keypoints(Follower):
         return points[..., order, :]
 
 
-class Intrinsics(Follower):
+class Intrinsics(_Coordinates):
     """Any matrix whose first three rows give homogeneous pixel coordinates."""
+
+    def starting_with(self, value: object) -> Follower:
+        bound = self.holding(value)
+        centres = bound.value[..., :2, 2]
+        is_camera = bound.value.shape[-1] == 3 and not bound.value[..., 1:, 0].any()
+        if is_camera and centres.size and (np.abs(centres - 0.5) < 0.25).all():
+            raise LostBinding(
+                "the principal point lies between 0 and 1, but intrinsics must be in pixels. "
+                "Multiply the first row by the image's width, and the second by its height."
+            )
+        return bound
 
     def holding(self, value: object) -> Follower:
         matrix = _floats(value)
         if matrix.shape[-2:] not in ((3, 3), (3, 4), (4, 4)):
             raise ArgumentError(f"intrinsics must be 3x3, 3x4 or 4x4, not {matrix.shape}.")
-        return replace(self, value=matrix)
+        return replace(self, value=matrix, dtype=matrix.dtype)
+
+    def result(self) -> Any:
+        return self._delivered(self.value)
 
     def _moved(self, op: ops.Geometric) -> np.ndarray:
         matrix = self.value.copy()
@@ -156,16 +291,24 @@ class Masks(Follower):
             raise ArgumentError(
                 f"masks of {masks.shape} do not fit an image of {self.size[0]}x{self.size[1]}."
             )
-        if (
-            self.mask_fill
-            and masks.dtype.kind != "f"
-            and np.array(self.mask_fill).astype(masks.dtype) != self.mask_fill
-        ):
-            raise ArgumentError(f"mask_fill={self.mask_fill} does not fit masks of {masks.dtype}.")
-        pixels = masks[..., None] if masks.ndim == 2 else masks.transpose(1, 2, 0)
-        kind = schema.Image(pixels.shape[2], pixels.dtype.name)
-        mode = MASK if masks.ndim == 2 else MASKS
-        return replace(self, value=Picture(pixels, mode, self.size, kind))
+        if self.value is None:  # Later, a `Cast` may be the last step, and then nothing is filled.
+            self._require_room_for_the_fill(masks.dtype)
+        return replace(self, value=_mask_picture(masks))
+
+    @property
+    def count(self) -> int | None:
+        """The N of (N, H, W)."""
+        return self.value.origin.shape[2] if self.value.origin_mode == MASKS else None
+
+    def finished(self, pixels: Pixels) -> Any:
+        """The value in the user's form, given the rendered `result`."""
+        return pixels if self.model is None else tv_tensors.like(self.model, pixels.chw())
+
+    def changed(self, change: Callable[[Any], Any]) -> Follower:
+        """The mask must have been rendered, so that the pixels which steps added change too."""
+        assert not self.value.recorded
+        planes = self.value.origin.transpose(2, 0, 1)
+        return self.holding(change(planes if self.value.origin_mode == MASKS else planes[0]))
 
     def keeping(self, kept: np.ndarray) -> Follower:
         self._check_count(self.value.origin.shape[2], len(kept))
@@ -177,7 +320,20 @@ class Masks(Follower):
         )
 
     def _moved(self, op: ops.Geometric) -> Picture:
+        if isinstance(op, ops.Pad | ops.Affine):
+            self._require_room_for_the_fill(self.value.origin.dtype)
         return self.value.then(op.for_masks(self.mask_fill))
+
+    def _require_room_for_the_fill(self, dtype: np.dtype) -> None:
+        if dtype.kind != "f" and np.array(self.mask_fill).astype(dtype) != self.mask_fill:
+            raise ArgumentError(f"mask_fill={self.mask_fill:g} does not fit masks of {dtype}.")
+
+
+def _mask_picture(masks: np.ndarray) -> Picture:
+    pixels = masks[..., None] if masks.ndim == 2 else masks.transpose(1, 2, 0)
+    kind = schema.Image(pixels.shape[2], pixels.dtype.name)
+    mode = MASK if masks.ndim == 2 else MASKS
+    return Picture(pixels, mode, (pixels.shape[0], pixels.shape[1]), kind)
 
 
 class Stray(Follower):
@@ -204,13 +360,17 @@ class Lost(Follower):
         )
 
 
+def is_label(value: object) -> bool:
+    return isinstance(value, Follower) and not isinstance(value, Stray)
+
+
 def as_picture(value: object) -> Picture:
     if isinstance(value, Stray):
         picture = Picture.of(value.value)
         is_known = value.leader and picture.size == value.size
         return replace(picture, leader=value.leader if is_known else _UNKNOWN)
     if isinstance(value, Follower):
-        raise ArgumentError("it is bound to an image and follows that. Name only the image.")
+        raise LostBinding("it is bound to an image and follows that. Name only the image.")
     return Picture.of(value)
 
 
@@ -253,14 +413,31 @@ def restacked(entries: list[Any]) -> Any:
     return np.stack(entries) if is_even and isinstance(first, np.ndarray) else entries
 
 
-def _floats(value: object) -> np.ndarray:
+def _floats(value: Any) -> np.ndarray:
     """float64 arrays stay so; lists and integers become float32."""
+    if schema.is_tensor(value) and "bfloat16" in str(value.dtype):
+        value = value.float()
     try:
         array = np.asarray([] if value is None else value)
         is_double = array.dtype == np.float64 and hasattr(value, "dtype")
         return array.astype(np.float64 if is_double else np.float32)
     except (TypeError, ValueError):
         raise ArgumentError(f"expected an array of numbers, not {value!r:.60}.") from None
+
+
+def _numpy_dtype(tensor: Any) -> np.dtype:
+    name = schema.dtype_name(tensor.dtype)
+    return np.dtype(np.float32 if name == "bfloat16" else name)
+
+
+def _stated_order(boxes: Any) -> str:
+    order: str = boxes.format.name.lower()
+    if order not in coordinates.BOX_ORDERS:
+        raise LostBinding(
+            f"raydl's transforms cannot move rotated boxes ({boxes.format.name}). Use "
+            "torchvision's, in a Map over the whole sample."
+        )
+    return order
 
 
 def _project(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:

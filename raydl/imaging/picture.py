@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raydl.core import schema, silence, tree
+from raydl.core import schema, silence, tree, tv_tensors
 from raydl.core.failure import Failure
 from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import ops
@@ -42,12 +42,16 @@ class Picture:
         if isinstance(value, Picture):
             return value
         kind = image_kind(schema.kind_of(value))
+        is_typed = tv_tensors.kind_of(value) == "Image" and value.ndim == 3
+        if is_typed:  # Its type says that the channels come first, whatever its shape suggests.
+            kind = replace(kind, channels=len(value))
         mode = _MODE_BY_CHANNELS.get(kind.channels, "")
         if schema.is_pillow_image(value):
             pixels = pillow_pixels(value, mode)
         else:
             pixels = np.asarray(value.detach() if schema.is_tensor(value) else value, kind.dtype)
-            pixels = pixels.transpose(1, 2, 0) if channels_first(pixels.shape) else pixels
+            if is_typed or channels_first(pixels.shape):
+                pixels = pixels.transpose(1, 2, 0)
             pixels = np.atleast_3d(pixels)
         return cls(pixels, mode, (pixels.shape[0], pixels.shape[1]), kind)
 
@@ -202,6 +206,13 @@ def for_user(sample: tree.Tree) -> tree.Tree:
         return torch.from_numpy(leaf.chw())
 
     return tree.map_leaves(sample, finish)
+
+
+def is_no_images(leaf: object) -> bool:
+    """Whether a value, or a schema's leaf, is an empty list, as in `{"images": []}`."""
+    if isinstance(leaf, list):
+        return not leaf
+    return isinstance(leaf, schema.Array | np.ndarray) and leaf.shape == (0,)
 
 
 def image_kind(leaf: object) -> schema.Image:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from raydl.core import schema, tree
+from raydl.core import schema, tree, tv_tensors
 from raydl.core.tree import Path, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
@@ -37,7 +37,8 @@ def rebind(before: Tree, rendered: Tree, result: Tree, whole: bool) -> Tree:
     def holding(old: Any, value: Any) -> Tree:
         if isinstance(old, list):
             return [holding(*pair) for pair in zip(old, value, strict=True)]
-        return replace(old, size=sizes.get(old.leader, old.size)).holding(value)
+        size = sizes.get(old.leader) or tv_tensors.canvas_of(value) or old.size
+        return replace(old, size=size).returned_as(value)
 
     result = tree.map_leaves(result, continued)
     gone = {path: old for path, old in marked.items() if not tree.has(result, path)}
@@ -87,7 +88,7 @@ def _find_moved(
             continue
         values, copies = _values(tree.get(rendered, where)), {}
         if isinstance(old, Follower) and sizes.get(old.leader, old.size) == old.size:
-            copies = {p: old.holding(v) for p, v in new.items() if _is_copy(old, values, v)}
+            copies = {p: old.returned_as(v) for p, v in new.items() if _is_copy(old, values, v)}
         found = copies | found
         if not copies:
             missing.append((where, old[0] if isinstance(old, list) else old, values))

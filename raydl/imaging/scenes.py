@@ -8,6 +8,7 @@ from raydl.core.columns import Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.tree import Fields, Path, Tree
 from raydl.imaging.followers import Follower, as_picture
+from raydl.imaging.picture import is_no_images
 
 IMAGE = "image"
 
@@ -28,6 +29,8 @@ def scenes_of(sample: Tree, fields: Fields) -> list[Scene]:
     bound = [(path, leaf) for path, leaf in tree.leaves(sample) if isinstance(leaf, Follower)]
     scenes = []
     for image_path, value in found:
+        if is_no_images(value):
+            continue
         picture = as_picture(value)
         scene = Scene({IMAGE: picture}, {IMAGE: image_path})
         for path, leaf in bound:

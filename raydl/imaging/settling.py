@@ -1,6 +1,7 @@
 """Renders the pictures of many samples together, and puts each result in its place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from raydl.core import tree
@@ -8,7 +9,7 @@ from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging.followers import Follower, are_entries, restacked
+from raydl.imaging.followers import Follower, Masks, are_entries, restacked
 from raydl.imaging.picture import Picture, Render
 from raydl.imaging.stacks import Stacks
 
@@ -49,12 +50,14 @@ def settle(
         for outcome in outcomes:
             if isinstance(outcome, Failure):
                 return outcome
-        pixels = iter(outcomes)
+        pixels: Iterator[Any] = iter(outcomes)
 
         def final(node: Tree) -> Tree:
             if tree.is_branch(node):
                 parts = [final(child) for _, child in tree.children(node)]
                 return restacked(parts) if are_entries(node) else tree.rebuild(node, parts)
+            if isinstance(node, Masks):
+                return node.finished(next(pixels))
             value = node.result() if isinstance(node, Follower) else node
             return next(pixels) if isinstance(value, Picture) else value
 
@@ -73,6 +76,20 @@ def realize(samples: list[Any], render: Render, fields: Fields) -> list[Any]:
         return pair[0].rendered_as(pair[1]) if isinstance(pair[0], Picture) else pair[0]
 
     return settle(samples, render, fields, lambda *both: tree.combine(list(both), again))
+
+
+def with_masks_rendered(sample: Tree, render: Render, fields: Fields) -> Tree:
+    """The bound masks that `fields` names stay bound, but have no operations left to undergo."""
+
+    def rendered(_: Path, leaf: Any) -> Any:
+        if not (isinstance(leaf, Masks) and leaf.value.recorded):
+            return leaf
+        (pixels,) = render([leaf.value])
+        if isinstance(pixels, Failure):
+            raise pixels.error
+        return replace(leaf, value=replace(leaf.value, origin=pixels.array, recorded=()))
+
+    return fields.replace(sample, lambda _, part: tree.map_leaves(part, rendered))
 
 
 def settle_columns(samples: Columns, render: Render, stacks: Stacks | None) -> Columns:

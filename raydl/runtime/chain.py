@@ -11,18 +11,20 @@ from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
+from raydl.imaging import loose
 from raydl.imaging.backends.base import Job
 from raydl.imaging.followers import Follower, LostBinding
-from raydl.imaging.picture import Picture, Pixels, Render
+from raydl.imaging.picture import Picture, Pixels, Render, is_no_images
 from raydl.imaging.renderer import cpu_backend
 from raydl.imaging.settling import settle, settle_columns
 from raydl.imaging.stacks import Stacks
-from raydl.transforms.base import step_of
-from raydl.transforms.copies import warn_of_equal_copies
+from raydl.transforms.base import Step, step_of
+from raydl.transforms.copies import refuse_equal_copies
 from raydl.transforms.custom import Dali, Map
 from raydl.transforms.decode import Decode
 from raydl.transforms.decode_audio import DecodeAudio, require_clips_before_their_sounds
 from raydl.transforms.decode_video import DecodeVideo
+from raydl.transforms.left_behind import refuse_untouched, twins_in
 from raydl.transforms.steps import Steps
 from raydl.transforms.structure import Rename, Select
 from raydl.transforms.turn import Place, Turn
@@ -76,15 +78,24 @@ class Chain(Steps):
 
     def check(self, fields: Schema, example: Callable[[], Sample | None]) -> Schema | None:
         """The schema of the transformed samples, or `None` if it cannot be told."""
-        warn_of_equal_copies(self.everything)
+        refuse_equal_copies(self.everything)
         require_clips_before_their_sounds(self.everything)
         example = cache(example)
+        steps = list(map(step_of, self.everything))
+        has_loose_labels = False
+        if _may_have_loose_labels(fields, steps) and (sample := example()):
+            has_loose_labels = loose.may_hold_labels([sample])
+            fields = loose.schema_of(sample, fields)
+            if (twins := twins_in(sample, steps)) and (result := self._trial(lambda: sample)):
+                refuse_untouched(twins, result)
         for place in range(len(self.steps)):
             after = self.check_step(place, fields)
-            if after is None and (after := self._try_out(place + 1, example)) is None:
-                return None
+            if after is None:
+                if (tried := self._try_out(place + 1, example)) is None:
+                    return None
+                after = _with_lists_of_images(tried, fields)
             fields = after
-        if any(step_of(each).binds for each in self.everything):
+        if any(step.binds or (step.moves and has_loose_labels) for step in steps):
             self._try_out(len(self.steps), example)
         return fields
 
@@ -157,20 +168,49 @@ class Chain(Steps):
         return columns
 
     def _try_out(self, count: int, example: Callable[[], Sample | None]) -> Schema | None:
-        """What the first steps make of one sample. DALI is not loaded for it."""
-        head = Chain(self.transforms[:count])
-        sample = None if any(isinstance(each, Dali) for each in head.everything) else example()
+        """The schema of what the first steps make of one sample."""
+        result = Chain(self.transforms[:count])._trial(example)  # noqa: SLF001
+        if result is None:
+            return None
+        return loose.schema_of(result, tree.map_leaves(result, _kind_of))
+
+    def _trial(self, example: Callable[[], Sample | None]) -> Sample | None:
+        """Runs the steps on one sample. DALI is not loaded for it."""
+        sample = None if any(isinstance(each, Dali) for each in self.everything) else example()
         if sample is None:
             return None
         keys, render = np.zeros(1, np.uint64), cpu_backend(use_dali=False).render
-        (result,) = head.run(Columns.of_rows([sample]), keys, render).rows()
+        (result,) = self.run(Columns.of_rows([sample]), keys, render).rows()
         if isinstance(result, Failure):
             if isinstance(result.error, LostBinding):
                 raise result.error
             return None  # It may need something that only the readers have.
-        return tree.map_leaves(
-            result, lambda _, leaf: leaf.kind if isinstance(leaf, Pixels) else schema.kind_of(leaf)
-        )
+        return result
+
+
+def _kind_of(_: tree.Path, leaf: object) -> schema.Leaf:
+    return leaf.kind if isinstance(leaf, Pixels) else schema.kind_of(leaf)
+
+
+def _with_lists_of_images(tried: Schema, before: Schema) -> Schema:
+    """A trial on a sample without images cannot tell that a field is still a list of those."""
+
+    def known(path: tree.Path, leaf: schema.Leaf) -> tree.Tree:
+        was_a_list = is_no_images(leaf) and tree.has(before, (*path, 0))
+        if was_a_list and isinstance(tree.get(before, (*path, 0)), schema.Image):
+            return tree.get(before, path)
+        return leaf
+
+    return tree.map_leaves(tried, known)
+
+
+def _may_have_loose_labels(fields: Schema, steps: list[Step]) -> bool:
+    """Reading a sample takes time, and most schemas show that there is nothing to look for."""
+    kinds = [leaf for _, leaf in tree.leaves(fields)]
+    if steps and any(isinstance(kind, schema.Image) for kind in kinds):
+        return True
+    has_tensors = any(isinstance(kind, schema.Array) and len(kind.shape) > 1 for kind in kinds)
+    return has_tensors and any(step.moves for step in steps)
 
 
 def _one_value_a_field(samples: Columns) -> Columns | None:
@@ -181,7 +221,9 @@ def _one_value_a_field(samples: Columns) -> Columns | None:
         if set(map(type, rows)) != {dict} or len(set(map(tuple, rows))) > 1:
             return None
         fields = {name: PerSample([row[name] for row in rows]) for name in rows[0]}
-    lists = (leaf.values for _, leaf in tree.leaves(fields) if isinstance(leaf, PerSample))
+    lists = [leaf.values for _, leaf in tree.leaves(fields) if isinstance(leaf, PerSample)]
     kinds = {kind for values in lists for kind in map(type, values)}
     is_nested = any(issubclass(kind, dict | tuple | list | Follower) for kind in kinds)
-    return None if is_nested else Columns(fields, len(samples))
+    if is_nested or any(map(loose.may_hold_labels, lists)):
+        return None
+    return Columns(fields, len(samples))

@@ -8,11 +8,11 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.picture import Picture
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import Field, GeometricTransform
 from raydl.transforms.pad import fill_for
 
 
-class RandomAffine(ImageTransform):
+class RandomAffine(GeometricTransform):
     """Shear, scale and turn about `center`, then shift, keeping the image's size.
 
     `degrees` and `shear` are ranges, or a number for ± that. `translate` is the largest shift in
@@ -69,7 +69,7 @@ class RandomAffine(ImageTransform):
         yield ops.Affine(matrix, self.interpolation, fill_for(picture.kind, self.fill))
 
 
-class RandomRotation(ImageTransform):
+class RandomRotation(GeometricTransform):
     """Turn counter-clockwise by an angle from `degrees`: a range, or a number for ± that.
 
     With `expand`, the image grows to hold all of the turned one.

@@ -11,6 +11,7 @@ from raydl.core.tree import Fields
 from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging import clips
+from raydl.imaging.adopting import with_per_box_fields
 from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
 from raydl.imaging.ops import Size
 from raydl.imaging.picture import MASK, Pixels
@@ -48,7 +49,7 @@ class Albumentations(BuiltInTransform):
         self._composed: dict[tuple[bool, bool], Any] = {}
 
     def _step(self) -> Step:
-        return super()._step()._replace(needs_the_cpu=True)
+        return super()._step()._replace(needs_the_cpu=True, moves=self.field)
 
     def _check(self, fields: Schema) -> None:
         for_each_leaf(self.field, fields, lambda _, leaf: clips.refuse(leaf))
@@ -62,13 +63,16 @@ class Albumentations(BuiltInTransform):
                     turn.attempt(self._augment, *each) for each in zip(pairs, keys, strict=True)
                 ]
 
+        samples = [turn.attempt(with_per_box_fields, sample) for sample in samples]
         return on_scenes(samples, self.field, run)
 
     def _augment(self, pair: tuple[dict[str, Any], dict[str, Any]], key: int) -> dict[str, Any]:
         before, rendered = pair
         bound = {name: each for name, each in before.items() if name != IMAGE}
         boxes = next((each for each in bound.values() if isinstance(each, Boxes)), None)
-        masks = {n: rendered[n].array for n, each in bound.items() if isinstance(each, Masks)}
+        masks = {
+            n: _planes_last(rendered[n]) for n, each in bound.items() if isinstance(each, Masks)
+        }
         points = {n: each.value for n, each in bound.items() if isinstance(each, Keypoints)}
         has_points = any(isinstance(each, Keypoints | Intrinsics) for each in bound.values())
         size, probes = before[IMAGE].size, _PROBES * before[IMAGE].size[::-1]
@@ -77,6 +81,7 @@ class Albumentations(BuiltInTransform):
         if masks:
             given["masks"] = _planes(list(masks.values()), size)
         if boxes:
+            boxes.require_certainty()
             corners = boxes.value.clip(0, size[::-1] * 2)
             numbers = np.flatnonzero((corners[:, 2:] > corners[:, :2]).all(axis=1))
             given["bboxes"] = np.column_stack([corners[numbers], numbers]).astype(np.float32)
@@ -125,6 +130,13 @@ class Albumentations(BuiltInTransform):
 
 def _hwc(pixels: Pixels) -> np.ndarray:
     return np.ascontiguousarray(pixels.chw().transpose(1, 2, 0))
+
+
+def _planes_last(masks: Any) -> np.ndarray:
+    """Typed masks are rendered as tensors."""
+    if isinstance(masks, Pixels):
+        return masks.array
+    return masks.numpy()[..., None] if masks.ndim == 2 else masks.numpy().transpose(1, 2, 0)
 
 
 def _planes(masks: list[np.ndarray], size: Size) -> np.ndarray:

@@ -12,7 +12,7 @@ from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.picture import Picture
 from raydl.transforms.affine import rotation
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import Field, GeometricTransform
 from raydl.transforms.colour import luma_of, require_grey_or_colour
 from raydl.transforms.pad import fill_for
 
@@ -31,7 +31,7 @@ class _Limits(NamedTuple):
     bits: int  # That posterizing drops.
 
 
-class _Policy(ImageTransform):
+class _Policy(GeometricTransform):
     _random = "draws"
 
     def __init__(

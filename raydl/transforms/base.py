@@ -14,9 +14,10 @@ from raydl.core.randomness import Draws
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging import followers, ops
+from raydl.imaging import followers, loose, ops
+from raydl.imaging.adopting import adopt
 from raydl.imaging.followers import prefixed
-from raydl.imaging.picture import Picture, for_user, image_kind
+from raydl.imaging.picture import Picture, for_user, image_kind, is_no_images
 from raydl.imaging.renderer import cpu_backend
 from raydl.imaging.settling import settle
 from raydl.transforms.turn import Turn
@@ -45,6 +46,12 @@ class Step(NamedTuple):
     group: int = 1  # The neighbours in the global batch that it mixes.
     # What it must do even to the samples that chance spares, so that all have one form.
     pass_over: Callable[[Sample], Sample] | None = None
+    moves: Fields | None = None  # The images whose labels must be bound before it runs.
+
+    def apply(self, samples: list[Row], turn: Turn) -> list[Row]:
+        if self.moves and loose.may_hold_labels(samples):
+            samples = [turn.attempt(adopt, sample, self.moves) for sample in samples]
+        return self.run(samples, turn)
 
 
 class Transform(ABC):
@@ -80,7 +87,7 @@ class BuiltInTransform(Transform):
     def __call__(self, sample: Any, rng: np.random.Generator) -> Any:
         render = cpu_backend(use_dali=False).render
         turn = Turn([int(rng.integers(1 << 63))], 0, type(self).__name__, render)
-        (result,) = settle(self._run([tree.as_sample(sample)], turn), render)
+        (result,) = settle(self._step().apply([tree.as_sample(sample)], turn), render)
         if isinstance(result, Failure):
             raise result.error
         return for_user(result)
@@ -114,6 +121,8 @@ class BuiltInTransform(Transform):
 class ImageTransform(BuiltInTransform):
     """Records operations on every image that `field` names, and moves what is bound to it."""
 
+    _is_geometric: ClassVar[bool] = False
+
     def __init__(self, field: Field, shared: bool = True) -> None:
         self._fields = Fields(field)
         self._shared = arguments.flag("shared", shared)
@@ -122,7 +131,8 @@ class ImageTransform(BuiltInTransform):
     def _ops(self, picture: Picture, draws: Draws) -> Iterable[ops.Op]: ...
 
     def _step(self) -> Step:
-        return super()._step()._replace(fields=self._fields, is_shared=self._shared)
+        moves = self._fields if self._is_geometric else None
+        return super()._step()._replace(fields=self._fields, is_shared=self._shared, moves=moves)
 
     def _kind(self, before: schema.Image) -> schema.Image:
         """What the image is after this step. Raises `ArgumentError` if the step cannot take it."""
@@ -134,7 +144,12 @@ class ImageTransform(BuiltInTransform):
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         moves: followers.Moves = {}
 
+        labels: dict[Path, followers.Follower] = {}
+
         def record(path: Path, value: Any) -> Any:
+            if self._is_geometric and followers.is_label(value):
+                labels[path] = value  # Naming it beside its image does no harm.
+                return value
             before = followers.as_picture(value)
             after = self._record(before, Draws(key, number, self._view(path)))
             if before.leader:
@@ -143,7 +158,13 @@ class ImageTransform(BuiltInTransform):
                 own += [op for op in added if isinstance(op, ops.Geometric)]
             return after
 
-        sample = for_each_leaf(self._fields, sample, record)
+        sample = for_each_image(self._fields, sample, record)
+        for path, label in labels.items():
+            if label.leader not in moves:
+                raise followers.LostBinding(
+                    f"field {tree.dotted(path)!r}: it is bound to an image and follows that. Name "
+                    "only the image."
+                )
         return followers.move(sample, moves) if any(moves.values()) else sample
 
     def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns | None:
@@ -164,6 +185,12 @@ class ImageTransform(BuiltInTransform):
         return "" if self._shared else tree.dotted(path)
 
 
+class GeometricTransform(ImageTransform):
+    """An image transform that may move pixels."""
+
+    _is_geometric = True
+
+
 def step_of(transform: BuiltInTransform) -> Step:
     return transform._step()  # noqa: SLF001
 
@@ -179,7 +206,14 @@ def as_images(
         kind = image_kind(leaf)
         return replace(then(kind), is_clip=kind.is_clip)
 
-    return for_each_leaf(named, fields, after)
+    return for_each_image(named, fields, after)
+
+
+def for_each_image(fields: Fields, sample: Tree, change: Callable[[Path, Any], Any]) -> Tree:
+    """As `for_each_leaf`, but an empty list stays as it is."""
+    return for_each_leaf(
+        fields, sample, lambda path, leaf: leaf if is_no_images(leaf) else change(path, leaf)
+    )
 
 
 def for_each_leaf(fields: Fields, sample: Tree, change: Callable[[Path, Any], Any]) -> Tree:

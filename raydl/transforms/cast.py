@@ -2,14 +2,16 @@ from dataclasses import replace
 from typing import Any
 
 from raydl.core import schema
-from raydl.core.columns import Columns, Jagged, PerSample
+from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError
-from raydl.imaging import ops
-from raydl.imaging.followers import Follower, Masks
+from raydl.imaging import loose, ops
+from raydl.imaging.followers import Follower, is_label
 from raydl.imaging.picture import Picture
+from raydl.imaging.settling import with_masks_rendered
 from raydl.transforms.base import BuiltInTransform, Field, for_each_leaf
+from raydl.transforms.turn import Turn
 
 
 class Cast(BuiltInTransform):
@@ -37,7 +39,12 @@ class Cast(BuiltInTransform):
 
         return for_each_leaf(self.field, fields, after)
 
+    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+        ready = [turn.attempt(with_masks_rendered, s, turn.render, self.field) for s in samples]
+        return super()._run(ready, turn)
+
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
+        sample = loose.with_class_numbers(sample, self.field)
         return for_each_leaf(self.field, sample, lambda _, value: self._cast(value))
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:
@@ -56,9 +63,8 @@ class Cast(BuiltInTransform):
             return None
 
     def _cast(self, value: Any) -> Any:
-        if isinstance(value, Masks):
-            mask = value.value
-            return replace(value, value=replace(mask, origin=self._cast(mask.origin)))
+        if is_label(value):
+            return value.changed(self._cast)
         if isinstance(value, Follower):
             return replace(value, value=self._cast(value.value))
         if isinstance(value, Picture) or schema.is_pillow_image(value):
@@ -67,7 +73,8 @@ class Cast(BuiltInTransform):
             unscaled = ops.Levels((1.0,) * kind.channels, (0.0,) * kind.channels)
             return picture if kind == picture.kind else picture.then(unscaled, kind)
         is_half = schema.is_tensor(value) and "bfloat16" in str(value.dtype)
-        return schema.cast(value.float() if is_half else value, self.dtype, is_exact=False)
+        numbers = schema.cast(value.float() if is_half else value, self.dtype, is_exact=False)
+        return loose.labelled_like(value, numbers)
 
     def _image_kind(self, before: schema.Image) -> schema.Image:
         if self.dtype not in (before.dtype, "float32"):

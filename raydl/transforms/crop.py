@@ -6,11 +6,11 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.picture import Picture
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import Field, GeometricTransform
 from raydl.transforms.pad import fill_for, padded
 
 
-class CenterCrop(ImageTransform):
+class CenterCrop(GeometricTransform):
     """Keep the middle of the image. One that is too small is padded with zeros.
 
     Example:
@@ -29,7 +29,7 @@ class CenterCrop(ImageTransform):
         return _window(picture, top, left, *self.size)
 
 
-class RandomCrop(ImageTransform):
+class RandomCrop(GeometricTransform):
     """Keep a window of `size` at a random place, after any padding.
 
     Example:
@@ -78,7 +78,7 @@ class RandomCrop(ImageTransform):
         yield ops.Crop(*corner, *self.size)
 
 
-class RandomResizedCrop(ImageTransform):
+class RandomResizedCrop(GeometricTransform):
     """Keep a window of random area (`scale`) and aspect (`ratio`), and resize it to `size`.
 
     Example:
@@ -125,7 +125,7 @@ class RandomResizedCrop(ImageTransform):
         return ops.Crop((height - rows) // 2, (width - columns) // 2, rows, columns)
 
 
-class Crop(ImageTransform):
+class Crop(GeometricTransform):
     """Keep a fixed window. Where it reaches outside the image, it holds zeros.
 
     Example:

@@ -1,6 +1,7 @@
 """Transforms that run a user's code. They need real pixels, so they end a fused run of steps."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from raydl.batching import column_map
-from raydl.core import arguments, schema, tree
+from raydl.core import arguments, schema, tree, tv_tensors
 from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure, attempt
+from raydl.core.own_generators import OwnGenerators
 from raydl.core.randomness import Draws
 from raydl.core.randomness import key as hashed
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging import ops
+from raydl.imaging import loose, ops
 from raydl.imaging.followers import Follower
 from raydl.imaging.picture import Picture, for_user
 from raydl.imaging.rebinding import continued_as, rebind
@@ -32,7 +34,7 @@ from raydl.transforms.base import (
     step_of,
 )
 from raydl.transforms.turn import Turn
-from raydl.transforms.typed_tensors import moves_pixels, typed_on_entry, untyped
+from raydl.transforms.typed_tensors import moves_pixels, refusing_moves, typed_on_entry
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,10 @@ class _Settled:
 class Map(BuiltInTransform):
     """Run a Python function on each sample, or on each field that `field` names.
 
-    Images arrive as CHW tensors, so torchvision's transforms work. `random`, NumPy and torch are
-    seeded for the call, alike for all views of a sample unless `shared` is False. Bound boxes,
-    masks and keypoints reach torchvision's v2 transforms as its typed tensors.
+    Images arrive as CHW tensors, so torchvision's transforms work. `random`, NumPy, torch and the
+    Albumentations pipelines that the function holds are seeded for the call, alike for all views
+    of a sample unless `shared` is False. Bound boxes, masks and keypoints reach torchvision's v2
+    transforms as its typed tensors.
 
     With `batched`, it takes a dict of columns and returns one, row for row. A column is a NumPy
     array, or a list where its rows differ in shape. It sees any part of a batch, or several
@@ -73,6 +76,7 @@ class Map(BuiltInTransform):
         batched: bool = False,
     ) -> None:
         self.fn = _function(fn)
+        self._generators = OwnGenerators(fn)
         self._batched = arguments.flag("batched", batched)
         if batched and field is not None:
             raise ArgumentError("A batched Map takes all columns. Leave out field.")
@@ -88,7 +92,8 @@ class Map(BuiltInTransform):
         return result if isinstance(result, Columns) else None  # Row by row, a bad one is found.
 
     def _step(self) -> Step:
-        return super()._step()._replace(fields=self.field, is_shared=self._shared)
+        moves = self.field if moves_pixels(self.fn) else None
+        return super()._step()._replace(fields=self.field, is_shared=self._shared, moves=moves)
 
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
         if self.field and moves_pixels(self.fn) and any(map(_has_bound_fields, samples)):
@@ -103,12 +108,16 @@ class Map(BuiltInTransform):
         def call(path: Path, part: _Settled) -> Any:
             own = hashed(str(self._random), key, number, "" if self._shared else tree.dotted(path))
             seed_globals(own)
+            self._generators.seed(own)
             given = for_user(part.after)
-            with typed_on_entry(part.before, given):
+            guard = (
+                refusing_moves() if path and _leaves_labels(sample, path, part) else nullcontext()
+            )
+            with guard, typed_on_entry(part.before, given):
                 result = self._call(given, own)
             if result is None:
                 raise ArgumentError(f"{self.fn!r} returned None. It must return the new value.")
-            result = untyped(part.before, result if path else tree.as_sample(result))
+            result = result if path else tree.as_sample(result)
             return rebind(part.before, part.after, result, whole=not path)
 
         if self.field is None:
@@ -132,7 +141,7 @@ class Map(BuiltInTransform):
         def finished(part: _Settled | Failure) -> Row:
             if isinstance(part, Failure) or isinstance(row := next(results), Failure):
                 return part if isinstance(part, Failure) else row
-            return attempt(rebind, part.before, part.after, row, True)
+            return attempt(rebind, part.before, part.after, _retyped(part.after, row), True)
 
         return list(map(finished, settled))
 
@@ -155,8 +164,8 @@ class UserTransform(Map):
 class Dali(ImageTransform):
     """Splice in DALI operators: `fn` takes the node of an HWC image and returns another.
 
-    DALI's own random operators depend on a sample's slot in a batch, so they break the rule that
-    every world size sees the same batches.
+    DALI's own random operators are refused. They depend on a sample's slot in a batch, so other
+    world sizes would see other batches.
 
     Example:
         T.Dali(lambda image: nvidia.dali.fn.jpeg_compression_distortion(image, quality=30))
@@ -168,12 +177,13 @@ class Dali(ImageTransform):
     def __init__(self, fn: Callable[[Any], Any], field: Field = "image") -> None:
         super().__init__(field)
         self.fn = _function(fn)
+        self._define = partial(_without_random_operators, fn)
 
     def _check(self, fields: Schema) -> Schema:
         return for_each_leaf(self._fields, super()._check(fields), lambda *_: schema.UNKNOWN)
 
     def _ops(self, picture: Picture, draws: Draws) -> list[ops.Op]:
-        return [ops.Custom(self.fn)]
+        return [ops.Custom(self._define)]
 
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
         def as_pictures(before: Tree, after: Tree) -> Tree:
@@ -184,8 +194,52 @@ class Dali(ImageTransform):
         return settle(super()._run(samples, turn), turn.render, self._fields, as_pictures)
 
 
+def _without_random_operators(define: Callable[[Any], Any], image: Any) -> Any:
+    result = define(image)
+    nodes = [result]
+    seen: set[int] = set()
+    while nodes:
+        operator: Any = getattr(nodes.pop(), "source", None)
+        if id(operator) in seen or not hasattr(operator, "spec"):
+            continue
+        seen.add(id(operator))
+        kind = operator._op.schema  # noqa: SLF001  # DALI has no public way to a node's operator.
+        if kind.HasRandomSeedArg():
+            raise ArgumentError(
+                f"DALI's {kind.Name().replace('__', '.')} draws numbers that depend on the number "
+                "of ranks. Use raydl's random transforms, or choose among Dali steps with "
+                "RandomChoice or RandomApply."
+            )
+        nodes += operator.inputs
+    return result
+
+
 def _has_bound_fields(sample: Row) -> bool:
     return any(isinstance(leaf, Follower) for _, leaf in tree.leaves(sample))
+
+
+def _leaves_labels(sample: Tree, path: Path, part: _Settled) -> bool:
+    """Whether an image in this part of the sample has labels outside of it."""
+    if loose.MAIN_IMAGE.matching(path) and loose.may_hold_labels([sample]):
+        whole = tree.map_leaves(sample, lambda _, leaf: getattr(leaf, "before", leaf))
+        if any(at[: len(path)] != path for at in loose.labels_in(dict(tree.leaves(whole)))):
+            return True
+    pictures = (leaf for _, leaf in tree.leaves(part.before) if isinstance(leaf, Picture))
+    leaders = {picture.leader for picture in pictures if picture.leader}
+    return any(
+        isinstance(leaf, Follower) and leaf.leader in leaders for _, leaf in tree.leaves(sample)
+    )
+
+
+def _retyped(given: Tree, result: Tree) -> Tree:
+    """Typed labels lose their type in a column, and get it back in their row."""
+
+    def retyped(path: Path, leaf: Any) -> Any:
+        model = tree.get(given, path) if tree.has(given, path) else None
+        is_label = tv_tensors.kind_of(model) in tv_tensors.LABELS
+        return tv_tensors.like(model, leaf) if is_label and isinstance(leaf, np.ndarray) else leaf
+
+    return tree.map_leaves(result, retyped) if loose.may_hold_labels([given]) else result
 
 
 def _function(fn: object) -> Callable[..., Any]:

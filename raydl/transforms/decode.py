@@ -3,15 +3,16 @@ from typing import Any
 
 import numpy as np
 
-from raydl.core import arguments, schema
+from raydl.core import arguments, schema, tree
 from raydl.core.columns import Columns, PerSample, rows_of
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadImage
-from raydl.imaging import encoded, followers, ops
+from raydl.imaging import encoded, followers, loose, ops
+from raydl.imaging.adopting import adopt_by
 from raydl.imaging.binding import Binding, Leader, Names
-from raydl.imaging.picture import Picture, image_kind
-from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
+from raydl.imaging.picture import Picture, image_kind, is_no_images
+from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
 from raydl.transforms.turn import Turn
 
 _UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
@@ -37,10 +38,13 @@ class Decode(BuiltInTransform):
         exif: Whether to turn photos upright as their EXIF orientation says.
         max_side: A larger image is halved until its longer side is at most this. A JPEG is then
             never decoded at its full size, which is several times faster.
-        boxes: Shape (N, 4), in `box_format`: "xyxy", "xywh" or "cxcywh".
+        boxes: Shape (N, 4), in `box_format`.
+        box_format: "xyxy", "xywh", "cxcywh" or "yxyx", in pixels. With "normalized_" in front, as
+            in YOLO's "normalized_cxcywh", they are shares of the image's width and height.
         per_box: Fields with an entry for each box, which `SanitizeBoundingBoxes` drops with it.
         masks: Shape (H, W) or (N, H, W), or a PNG of labels.
         keypoints: Shape (..., 2), or more columns that stay as they are.
+        keypoint_format: "xy", in pixels, or "normalized_xy".
         intrinsics: Camera or projection matrices: 3x3, 3x4 or 4x4.
         mask_fill: The label of the pixels that a step adds to a mask, such as 255 for "ignore".
         flip_pairs: Numbers of keypoints that swap in a mirror, such as the left and right eye.
@@ -63,6 +67,7 @@ class Decode(BuiltInTransform):
         per_box: Names = (),
         masks: Names = None,
         keypoints: Names = None,
+        keypoint_format: str = "xy",
         intrinsics: Names = None,
         mask_fill: float = 0,
         flip_pairs: Sequence[tuple[int, int]] | None = None,
@@ -77,7 +82,15 @@ class Decode(BuiltInTransform):
         self.max_side = arguments.optional_integer("max_side", max_side, 1)
         self._max_pixels = arguments.integer("max_pixels", max_pixels, 1)
         self._binding = Binding.named(
-            boxes, box_format, per_box, masks, keypoints, intrinsics, mask_fill, flip_pairs
+            boxes,
+            box_format,
+            per_box,
+            masks,
+            keypoints,
+            intrinsics,
+            mask_fill,
+            flip_pairs,
+            keypoint_format,
         )
         dtype = arguments.choice("dtype", schema.dtype_name(dtype), ("uint8", "uint16"))
         if dtype == "uint16" and (self.max_side or self.mode == "RGBA"):
@@ -89,7 +102,9 @@ class Decode(BuiltInTransform):
         return step._replace(binds=bool(self._binding), needs_the_cpu=self._kind.dtype != "uint8")
 
     def _check(self, fields: Schema) -> Schema:
-        def decoded(_: Path, leaf: Leaf) -> Leaf:
+        def decoded(_: Path, leaf: Leaf) -> Tree:
+            if is_no_images(leaf):
+                return [self._kind]
             if leaf in (schema.BYTES, schema.UNKNOWN):
                 return self._kind
             if leaf == schema.TEXT:
@@ -105,14 +120,21 @@ class Decode(BuiltInTransform):
 
         def decoded(path: Path, value: object) -> Picture:
             picture, size, moves = self._decoded(value)
+            name = object()
+            upright = tuple(op for op in moves if not isinstance(op, ops.Shrink))
+            leaders[path] = Leader(name, size, upright)
+            turns[name] = moves
             if self._binding:
-                picture.leader = object()
-                leaders[path], turns[picture.leader] = Leader(picture.leader, size), moves
+                picture.leader = name
             return picture
 
-        sample = for_each_leaf(self.field, self._unwrapped(sample), decoded)
+        sample = for_each_image(self.field, self._unwrapped(sample), decoded)
         sample = self._binding.bind(sample, self._paths(sample), leaders)
-        return followers.move(sample, turns) if any(turns.values()) else sample
+        if not any(turns.values()):
+            return sample
+        if loose.may_hold_labels([sample]):
+            sample = adopt_by(sample, leaders)
+        return followers.move(sample, turns)
 
     def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns | None:
         def decoded(_: Path, column: Tree) -> PerSample:
@@ -167,7 +189,7 @@ class Decode(BuiltInTransform):
         ), orientation
 
     def _unwrapped(self, sample: Tree) -> Tree:
-        return self.field.replace(sample, lambda _, part: encoded.unwrapped(part))
+        return self.field.replace(sample, lambda _, part: _unwrapped(part))
 
     def _paths(self, sample: Tree) -> list[Path]:
         """Of the parts that need binding."""
@@ -175,3 +197,11 @@ class Decode(BuiltInTransform):
         if self._binding:
             self.field.replace(sample, lambda path, _: paths.append(path))
         return paths
+
+
+def _unwrapped(part: Tree) -> Tree:
+    """Hugging Face's undecoded images may also stand in a list."""
+    part = encoded.unwrapped(part)
+    if not tree.is_branch(part):
+        return part
+    return tree.rebuild(part, [_unwrapped(child) for _, child in tree.children(part)])

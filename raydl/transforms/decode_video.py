@@ -56,6 +56,7 @@ class DecodeVideo(BuiltInTransform):
         per_box: Names = (),
         masks: Names = None,
         keypoints: Names = None,
+        keypoint_format: str = "xy",
         intrinsics: Names = None,
         mask_fill: float = 0,
         flip_pairs: Sequence[tuple[int, int]] | None = None,
@@ -69,7 +70,15 @@ class DecodeVideo(BuiltInTransform):
         self.start = Start(start, is_whole=True)
         self._per_frame = arguments.names("per_frame", per_frame or ())
         self._binding = Binding.named(
-            boxes, box_format, per_box, masks, keypoints, intrinsics, mask_fill, flip_pairs
+            boxes,
+            box_format,
+            per_box,
+            masks,
+            keypoints,
+            intrinsics,
+            mask_fill,
+            flip_pairs,
+            keypoint_format,
         )
         self._limits = media.Limits(
             arguments.integer("max_pixels", max_pixels, 1),

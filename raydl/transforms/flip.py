@@ -4,10 +4,10 @@ from raydl.core import arguments
 from raydl.core.randomness import Draws
 from raydl.imaging import ops
 from raydl.imaging.picture import Picture
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import Field, GeometricTransform
 
 
-class _RandomFlip(ImageTransform):
+class _RandomFlip(GeometricTransform):
     _random = "draws"
 
     def __init__(self, p: float = 0.5, *, field: Field = "image", shared: bool = True) -> None:
@@ -37,7 +37,7 @@ class RandomVerticalFlip(_RandomFlip):
         yield ops.Flip(horizontal=False, vertical=draws.chance(self.p))
 
 
-class Rotate90(ImageTransform):
+class Rotate90(GeometricTransform):
     """Turn counter-clockwise by `k` quarter turns, as `torch.rot90` does.
 
     Example:

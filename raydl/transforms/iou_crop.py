@@ -11,7 +11,7 @@ from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.followers import Boxes, LostBinding
 from raydl.imaging.scenes import IMAGE, scenes_of
-from raydl.transforms.base import BuiltInTransform, Field, as_images
+from raydl.transforms.base import BuiltInTransform, Field, Step, as_images
 
 _MOST_OPTIONS_TRIED = 50
 
@@ -52,6 +52,9 @@ class RandomIoUCrop(BuiltInTransform):
         self.trials = arguments.integer("trials", trials, 1)
         self._fields = Fields(field)
 
+    def _step(self) -> Step:
+        return super()._step()._replace(moves=self._fields)
+
     def _check(self, fields: Schema) -> Schema:
         return as_images(self._fields, fields)
 
@@ -65,6 +68,7 @@ class RandomIoUCrop(BuiltInTransform):
             raise LostBinding("it needs one set of boxes for a clip, not per_frame ones.")
         for scene, own in zip(scenes, boxes, strict=True):
             if own:
+                own.require_certainty()
                 choice, size = self._choose(own, Draws(key, number)), own.size
             if scene.values[IMAGE].size != size:
                 raise LostBinding("images of different sizes each need boxes of their own.")

@@ -5,14 +5,19 @@ from typing import Any
 import numpy as np
 
 from raydl.core import arguments, exact, schema, tree
-from raydl.core.columns import Columns, Jagged, PerSample
+from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.imaging import loose
 from raydl.imaging.followers import Follower
+from raydl.imaging.settling import with_masks_rendered
 from raydl.transforms.base import BuiltInTransform, Field
+from raydl.transforms.turn import Turn
 
-_NESTED = (list, dict, tuple, np.ndarray)
+_NESTED = (list, dict, tuple, np.ndarray, Follower)
+_MOST_IDS_COUNTED = 1 << 16
+_LARGE = 1024  # From this many values on, as in a mask, each ID is looked up only once.
 
 
 class Lookup(BuiltInTransform):
@@ -60,7 +65,12 @@ class Lookup(BuiltInTransform):
 
         return self.field.replace(fields, lambda _, part: tree.map_leaves(part, after))
 
+    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+        ready = [turn.attempt(with_masks_rendered, s, turn.render, self.field) for s in samples]
+        return super()._run(ready, turn)
+
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
+        sample = loose.with_class_numbers(sample, self.field)
         return self.field.replace(sample, lambda _, part: self._look_up(part))
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:
@@ -80,15 +90,25 @@ class Lookup(BuiltInTransform):
         return Columns(fields, len(columns))
 
     def _look_up(self, part: Any) -> Any:
-        if isinstance(part, list) and not (part and isinstance(part[0], _NESTED)):
+        if isinstance(part, list) and not (part and _is_nested(part[0])):
             return self._numbers(part)
         if isinstance(part, Follower):
-            return part.holding(self._look_up(part.result()))
+            return part.changed(self._look_up)
         if isinstance(part, list | dict | tuple):
             return tree.rebuild(part, [self._look_up(child) for _, child in tree.children(part)])
         if isinstance(part, np.ndarray) or schema.is_tensor(part):
-            return self._numbers(part.ravel().tolist()).reshape(part.shape)
+            return loose.labelled_like(part, self._array(np.asarray(part)))
         return self._numbers([part])[0]
+
+    def _array(self, ids: np.ndarray) -> np.ndarray:
+        is_large = ids.dtype.kind in "iu" and ids.size >= _LARGE
+        if not (is_large and ids.min() >= 0 and ids.max() < _MOST_IDS_COUNTED):
+            return self._numbers(ids.ravel().tolist()).reshape(ids.shape)
+        ids = ids.astype(np.intp)
+        present = np.flatnonzero(np.bincount(ids.ravel()))
+        numbers = np.zeros(present[-1] + 1, self._dtype)
+        numbers[present] = self._numbers(present.tolist())
+        return numbers[ids]
 
     def _numbers(self, values: list[Any]) -> np.ndarray:
         table = self._table
@@ -104,6 +124,10 @@ class Lookup(BuiltInTransform):
                 f"{values[found.index(None)]!r} is not in the table. Give a default=."
             )
         return np.array(found, self._dtype)
+
+
+def _is_nested(item: object) -> bool:
+    return isinstance(item, _NESTED) or schema.is_tensor(item)
 
 
 def _plain(entry: object) -> Any:

@@ -42,7 +42,8 @@ class _PairMixing(BuiltInTransform):
         """What brings in about `1 - share` of the partner, and the share that is really left."""
 
     def _step(self) -> Step:
-        return super()._step()._replace(group=2, needs_places=True, pass_over=self._softened)
+        step = super()._step()._replace(group=2, needs_places=True)
+        return step._replace(pass_over=self._softened, moves=self._images)
 
     def _check(self, fields: Schema) -> Schema:
         def soft(_: Path, leaf: Leaf) -> Leaf:

@@ -52,7 +52,8 @@ class Mosaic(BuiltInTransform):
         self._fields = Fields(field)
 
     def _step(self) -> Step:
-        return super()._step()._replace(group=4, needs_places=True, needs_the_cpu=True)
+        step = super()._step()
+        return step._replace(group=4, needs_places=True, needs_the_cpu=True, moves=self._fields)
 
     def _check(self, fields: Schema) -> Schema:
         for_each_leaf(self._fields, fields, lambda _, leaf: clips.refuse(leaf))

@@ -2,12 +2,12 @@ from collections.abc import Iterator, Sequence
 
 from raydl.core import schema
 from raydl.core.randomness import Draws
-from raydl.core.schema import Schema
-from raydl.core.tree import Path
-from raydl.errors import ArgumentError, warn
+from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
-from raydl.imaging.picture import Picture, image_kind
-from raydl.transforms.base import Field, ImageTransform, for_each_leaf
+from raydl.imaging.picture import Picture
+from raydl.transforms.base import Field, ImageTransform
+
+_LARGEST_STD = 10  # A larger one would leave nothing of values between 0 and 1.
 
 
 class ToFloat(ImageTransform):
@@ -21,7 +21,8 @@ class ToFloat(ImageTransform):
         super().__init__(field)
 
     def _kind(self, before: schema.Image) -> schema.Image:
-        return schema.Image(before.channels, "float32")
+        is_scaled = before.is_scaled or before.dtype != "float32"
+        return schema.Image(before.channels, "float32", is_scaled=is_scaled)
 
     def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
         if picture.kind.dtype != "float32":
@@ -50,21 +51,17 @@ class Normalize(ToFloat):
         if 0 in self.std:
             raise ArgumentError(f"std must not be zero, but is {std!r}.")
 
-    def _check(self, fields: Schema) -> Schema:
-        def check_scale(_: Path, leaf: object) -> None:
-            if image_kind(leaf).dtype == "uint8" and max(self.mean) > 1:
-                warn(
-                    f"Normalize scales pixels to between 0 and 1 first, but mean is {self.mean}. "
-                    "If mean and std are for values up to 255, divide both by 255."
-                )
-
-        for_each_leaf(self._fields, fields, check_scale)
-        return super()._check(fields)
-
     def _kind(self, before: schema.Image) -> schema.Image:
+        is_for_integers = max(self.mean) > 1 or min(self.std) > _LARGEST_STD
+        if is_for_integers and super()._kind(before).is_scaled:
+            raise ArgumentError(
+                f"pixels are scaled to between 0 and 1 first, but mean is {self.mean} and std is "
+                f"{self.std}. If those are for values up to 255, divide both by 255. To normalize "
+                'unscaled values, put Cast("float32") first.'
+            )
         options.for_channels("mean", self.mean, before.channels)
         options.for_channels("std", self.std, before.channels)
-        return super()._kind(before)
+        return schema.Image(before.channels, "float32")
 
     def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
         yield from super()._ops(picture, draws)

@@ -5,10 +5,10 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.picture import Picture
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import Field, GeometricTransform
 
 
-class _Padding(ImageTransform):
+class _Padding(GeometricTransform):
     def __init__(self, fill: float | Sequence[float], padding_mode: str, field: Field) -> None:
         super().__init__(field)
         self.fill = options.per_channel("fill", fill)
@@ -68,7 +68,7 @@ class PadToMultiple(_Padding):
         yield padded(picture, (0, 0, right, bottom), self.padding_mode, self.fill)
 
 
-class RandomZoomOut(ImageTransform):
+class RandomZoomOut(GeometricTransform):
     """With probability `p`, put the image somewhere on a canvas `side_range` times as large.
 
     Example:

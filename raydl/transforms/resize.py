@@ -5,10 +5,10 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.picture import Picture
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import Field, GeometricTransform
 
 
-class Resize(ImageTransform):
+class Resize(GeometricTransform):
     """Resize to (height, width), or the shorter side to one number.
 
     `max_size` then caps the longer side. With `size=None` the longer side becomes `max_size`.
@@ -54,7 +54,7 @@ class Resize(ImageTransform):
         return (long, short) if width <= height else (short, long)
 
 
-class RandomShortestSize(ImageTransform):
+class RandomShortestSize(GeometricTransform):
     """Resize the shorter side to one of `min_size`, but the longer to no more than `max_size`.
 
     Example:
@@ -89,7 +89,7 @@ class RandomShortestSize(ImageTransform):
         yield ops.Resize(height, width, self.interpolation, self.antialias)
 
 
-class ScaleJitter(ImageTransform):
+class ScaleJitter(GeometricTransform):
     """Fit the image into `target_size`, times a factor from `scale_range`.
 
     As in torchvision, `target_size` is (width, height).

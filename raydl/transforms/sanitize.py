@@ -7,14 +7,18 @@ from raydl.core import arguments, tree
 from raydl.core.schema import Schema
 from raydl.core.tree import Path, Sample
 from raydl.errors import ArgumentError
+from raydl.imaging import loose
+from raydl.imaging.adopting import adopt, with_per_box_fields
 from raydl.imaging.followers import Boxes, Follower, LostBinding
+from raydl.imaging.picture import is_no_images
 from raydl.transforms.base import BuiltInTransform
 
 
 class SanitizeBoundingBoxes(BuiltInTransform):
     """Drops boxes that have left the picture, with their entries in the `per_box` fields.
 
-    A box stays if both its sides reach `min_size` and its area reaches `min_area`.
+    A box stays if both its sides reach `min_size` and its area reaches `min_area`. Fields called
+    "labels", "area", "iscrowd" or "masks" count as `per_box` if they have an entry for each box.
 
     Example:
         [T.Decode(boxes="boxes", per_box=["labels"]), T.RandomCrop(512), T.SanitizeBoundingBoxes()]
@@ -28,7 +32,13 @@ class SanitizeBoundingBoxes(BuiltInTransform):
         return fields
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        boxes = [leaf for _, leaf in tree.leaves(sample) if isinstance(leaf, Boxes)]
+        if loose.may_hold_labels([sample]):
+            sample = adopt(sample, None)
+        sample = with_per_box_fields(sample)
+        leaves = [leaf for _, leaf in tree.leaves(sample)]
+        boxes = [leaf for leaf in leaves if isinstance(leaf, Boxes)]
+        if not boxes and any(map(is_no_images, leaves)) and not any(map(loose.is_image, leaves)):
+            return sample
         if not boxes:
             raise ArgumentError("no boxes are bound to an image. Name them in Decode(boxes=...).")
         if len({each.leader for each in boxes}) < len(boxes) and boxes[0].is_entry:

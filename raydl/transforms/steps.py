@@ -54,7 +54,7 @@ class Steps:
     def apply(self, rows: list[Row], outer: Turn, start: int = 0) -> list[Row]:
         for step, turn in self.turns(outer, start):
             before = rows
-            rows = step.run(before, turn)
+            rows = step.apply(before, turn)
             if self._pads_sounds:
                 rows = list(map(silence.carried_over, before, rows))
         return rows

@@ -7,30 +7,42 @@ at any depth. So they are converted on their way into one, by a hook that lasts 
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from raydl.core import tree
+from raydl.core import tree, tv_tensors
 from raydl.core.tree import Tree
+from raydl.imaging import coordinates
 from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
 from raydl.imaging.picture import Picture
 from raydl.imaging.rebinding import Marked, marked_parts
 
+_V1 = "torchvision.transforms.transforms"
 _V2 = "torchvision.transforms.v2"
-_HALF_A_PIXEL = 0.5  # torchvision counts a keypoint from the middle of the first pixel.
+# Those of the first API that move pixels. A step that changes their number is noticed anyway.
+_V1_MOVES = {
+    "ElasticTransform",
+    "RandAugment",
+    "AugMix",
+    "AutoAugment",
+    "RandomAffine",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomPerspective",
+    "RandomResizedCrop",
+    "RandomRotation",
+    "RandomVerticalFlip",
+    "TrivialAugmentWide",
+}
 
 
 def moves_pixels(function: object) -> bool:
     """Whether it is a geometric v2 transform, or one that holds such a transform."""
-    if _V2 not in sys.modules or not isinstance(function, sys.modules[_V2].Transform):
+    if not _is_v2(function):
         return False
-    is_own = any(
-        kind.__module__ in (f"{_V2}._geometry", f"{_V2}._auto_augment")
-        for kind in type(function).__mro__
-    )
-    return is_own or any(map(moves_pixels, getattr(function, "transforms", ())))
+    return _is_geometric(function) or any(map(moves_pixels, getattr(function, "transforms", ())))
 
 
 @contextlib.contextmanager
@@ -40,14 +52,17 @@ def typed_on_entry(before: Tree, given: Tree) -> Iterator[None]:
     if all(isinstance(old, Picture) for _, old in marked):
         yield
         return
-    from torch.nn.modules.module import register_module_forward_pre_hook
-
-    known, thread = {id(tree.get(given, path)): old for path, old in marked}, threading.get_ident()
+    known = {id(tree.get(given, path)): old for path, old in marked}
+    fills: set[float] = set()  # Those of the masks that torchvision has been given.
 
     def convert(module: object, inputs: tuple[Any, ...]) -> Any:
-        if threading.get_ident() != thread or not isinstance(module, sys.modules[_V2].Transform):
+        if not _is_v2(module):
             return None
         passed = [known[id(part)] for part in _parts(inputs) if id(part) in known]
+        fills.update(old.mask_fill for old in passed if isinstance(old, Masks) and old.mask_fill)
+        has_typed_masks = any(tv_tensors.kind_of(part) == "Mask" for part in _parts(inputs))
+        if has_typed_masks or any(isinstance(old, Masks) for old in passed):
+            _require_the_fill(module, fills)
         if all(isinstance(old, Picture) for old in passed):  # The function moves the rest itself.
             return None
         if moves_pixels(module) and any(map(_cannot_follow, passed)):
@@ -57,19 +72,62 @@ def typed_on_entry(before: Tree, given: Tree) -> Iterator[None]:
             )
         return tree.map_leaves(inputs, lambda _, leaf: _typed(known.get(id(leaf)), leaf))
 
-    with register_module_forward_pre_hook(convert):
+    with _before_each_module(convert):
         yield
 
 
-def untyped(before: Tree, result: Tree) -> Tree:
-    """Keypoints get their origin back, and the columns that torchvision does not take."""
-    for path, old in marked_parts(before) if _V2 in sys.modules else ():
-        if isinstance(old, Keypoints) and tree.has(result, path):
-            new = tree.get(result, path)
-            if isinstance(new, sys.modules["torchvision.tv_tensors"].KeyPoints):
-                points = np.concatenate([new.numpy() + _HALF_A_PIXEL, old.value[..., 2:]], axis=-1)
-                result = tree.update(result, path, lambda _, points=points: points)  # type: ignore[misc]
-    return result
+def refusing_moves() -> contextlib.AbstractContextManager[None]:
+    """For a function that sees an image without the labels that are bound to it."""
+
+    def refuse(module: object, inputs: tuple[Any, ...]) -> None:
+        kind = type(module)
+        is_v1_move = kind.__module__.startswith("torchvision.") and kind.__name__ in _V1_MOVES
+        if is_v1_move or _is_geometric(module):
+            raise LostBinding(
+                f"its {kind.__name__} would move the image without its boxes, masks or keypoints. "
+                "Use raydl's own geometric transforms, or give Map one of torchvision's v2 itself."
+            )
+
+    return _before_each_module(refuse) if _V1 in sys.modules else contextlib.nullcontext()
+
+
+def _before_each_module(hook: Callable[[object, tuple[Any, ...]], Any]) -> Any:
+    """Returns a context in which this thread's torch modules go through `hook`."""
+    from torch.nn.modules.module import register_module_forward_pre_hook
+
+    thread = threading.get_ident()
+
+    def in_this_thread(module: object, inputs: tuple[Any, ...]) -> Any:
+        return hook(module, inputs) if threading.get_ident() == thread else None
+
+    return register_module_forward_pre_hook(in_this_thread)
+
+
+def _is_v2(function: object) -> bool:
+    return _V2 in sys.modules and isinstance(function, sys.modules[_V2].Transform)
+
+
+def _is_geometric(function: object) -> bool:
+    homes = (f"{_V2}._geometry", f"{_V2}._auto_augment")
+    return any(kind.__module__ in homes for kind in type(function).__mro__)
+
+
+def _require_the_fill(module: Any, mask_fills: set[float]) -> None:
+    """torchvision labels the pixels that it adds with its own `fill`."""
+    if not (mask_fills and _is_geometric(module) and hasattr(module, "fill")):
+        return
+    never_pads = getattr(module, "padding", 1) is None and not module.pad_if_needed
+    if never_pads or getattr(module, "padding_mode", "constant") != "constant":
+        return
+    fill = module.fill
+    if isinstance(fill, dict):
+        fill = fill.get(sys.modules["torchvision.tv_tensors"].Mask, fill.get("others"))
+    for wanted in mask_fills:
+        if np.any(np.asarray(fill) != wanted):
+            raise LostBinding(
+                f"{type(module).__name__} would fill masks with {fill}, but mask_fill is "
+                f'{wanted:g}. Give it fill={{tv_tensors.Mask: {wanted:g}, "others": 0}}.'
+            )
 
 
 def _parts(node: Tree) -> Iterator[Tree]:
@@ -86,16 +144,26 @@ def _cannot_follow(old: Marked) -> bool:
 
 def _typed(old: Marked | None, value: Any) -> Any:
     import torch
-    from torchvision import tv_tensors
+    from torchvision.tv_tensors import BoundingBoxes, Image, KeyPoints, Mask, Video
 
+    if tv_tensors.kind_of(value):
+        return value
     if isinstance(old, Picture):
-        return (tv_tensors.Video if old.is_clip else tv_tensors.Image)(value)
+        return (Video if old.is_clip else Image)(value)
     if isinstance(old, Boxes):
-        return tv_tensors.BoundingBoxes(value, format=old.box_format.upper(), canvas_size=old.size)
+        old.require_certainty()
+        order = coordinates.order_of(old.box_format).replace("yxyx", "xyxy")
+        if order != old.box_format:
+            corners = coordinates.to_corners(value, old.box_format, old.size)
+            value = coordinates.from_corners(corners, order, old.size).astype(value.dtype)
+        return BoundingBoxes(value, format=order.upper(), canvas_size=old.size)
     if isinstance(old, Masks):
-        return tv_tensors.Mask(value)
+        return Mask(value)
     if isinstance(old, Keypoints) and not old.flip_pairs:
-        return tv_tensors.KeyPoints(value[..., :2] - _HALF_A_PIXEL, canvas_size=old.size)
+        points = value[..., :2]
+        if coordinates.is_normalized(old.keypoint_format):
+            points = (points * old.size[::-1]).astype(value.dtype)
+        return KeyPoints(points - tv_tensors.HALF_A_PIXEL, canvas_size=old.size)
     if type(old) is Follower and np.asarray(value).dtype.kind in "biuf":
         return torch.as_tensor(
             value, dtype=torch.int64 if np.size(value) == 0 and isinstance(value, list) else None

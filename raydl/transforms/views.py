@@ -12,7 +12,7 @@ from raydl.imaging.followers import Follower
 from raydl.imaging.picture import Picture
 from raydl.imaging.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.settling import realize
-from raydl.transforms.base import Field, for_each_leaf
+from raydl.transforms.base import Field, Step, for_each_image
 from raydl.transforms.containers import Container, Transforms
 from raydl.transforms.steps import Steps
 from raydl.transforms.turn import Turn
@@ -42,6 +42,9 @@ class Views(Container):
                 "A step that mixes samples goes after Views, with field= its names."
             )
 
+    def _step(self) -> Step:
+        return super()._step()._replace(moves=self.field)
+
     def _check(self, fields: Schema) -> None:
         """Only a sample can tell which fields are bound to the image."""
 
@@ -52,7 +55,7 @@ class Views(Container):
                 fields, path[:-1], lambda own: _spliced(own, path[-1], dict.fromkeys(self.views))
             )
 
-        for_each_leaf(self.field, fields, check)
+        for_each_image(self.field, fields, check)
 
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
         def run(scenes: list[Scene], rows: list[int]) -> list[Any]:

@@ -224,3 +224,19 @@ def test_chw_views_of_hwc_memory_stack_as_numpy_does(width):
     views = [each.transpose(2, 0, 1) for each in (pixels[0], pixels[1, ::-1], pixels[2, :, ::-1])]
     (batch,) = loader([{"image": view} for view in views], 3, sampler=samplers.Sequential())
     assert np.array_equal(batch["image"], np.stack(views))
+
+
+def test_padded_counts_axes_from_the_end():
+    mels = [torch.rand(5, 3), torch.rand(5, 7)]
+    expected = torch.nn.utils.rnn.pad_sequence([mel.T for mel in mels], batch_first=True).mT
+    for dims in ([-1], [1, -1]):
+        values, mask = collate.Padded(dims=dims)([*mels, None])
+        assert torch.equal(values[:2], expected) and mask.sum(dim=1).tolist() == [3, 7, 0]
+    assert collate.Padded(dims=[-1])([[1], [2, 3]]).values.tolist() == [[1, 0], [2, 3]]
+    assert collate.Padded(dims=[-2, -1])([torch.ones(2, 3, 1), torch.ones(2, 1, 4)]).mask.shape == (
+        2,
+        3,
+        4,
+    )
+    with pytest.raises(ValueError, match=r"dims=\[-3\] does not fit"):
+        collate.Padded(dims=[-3])(mels)

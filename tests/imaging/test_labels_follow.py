@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
-import raydl
 from raydl import collate, samplers, sources
 from raydl import transforms as T
 from tests.helpers.pixels import apply
@@ -373,13 +372,16 @@ def test_views_of_a_pair_and_mistakes(photos):
         loader(photos, 1, transform=views)
 
 
-def test_copies_with_the_same_draws_get_a_warning(photos):
+def test_copies_with_the_same_draws_are_refused(photos):
     both = ["weak", "strong"]
     start, crop = [T.Decode(), T.Rename({"image": both})], T.RandomResizedCrop(8, field=both)
-    with pytest.warns(raydl.RaydlWarning, match="Views, or set shared=False"):
+    with pytest.raises(ValueError, match="Views, or set shared=False"):
         loader(photos, 2, transform=[*start, crop, T.ToFloat(field=both)])
     loader(photos, 2, transform=[*start, T.RandomResizedCrop(8, field=both, shared=False)])
     loader(photos, 2, transform=[*start, crop, T.ColorJitter(0.4, field="strong")])
+    loader(photos, 2, transform=[*start, crop, T.Cast("float32", "strong")])
+    loader(photos, 2, transform=[*start, crop, T.Views({"a": T.RandomCrop(4)}, "strong")])
+    loader(photos, 2, transform=[T.Decode(), T.RandomResizedCrop(8), start[1]])
 
 
 @pytest.mark.parametrize("per_frame", [False, True])

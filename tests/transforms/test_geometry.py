@@ -124,9 +124,24 @@ def test_to_float_and_normalize(path):
     assert_close(resized, F.resize(scaled, 40), mean=1 / 255)
 
 
-def test_a_mean_for_values_up_to_255_warns(photos):
-    with pytest.warns(raydl.RaydlWarning, match="divide both by 255"):
-        raydl.Loader(photos, global_batch_size=2, transform=[T.Decode(), T.Normalize(127, 64)])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [T.Decode(), T.Normalize(127, 64)],
+        [T.Decode(), T.Normalize(0, 255)],
+        [T.Decode(dtype="uint16"), T.Normalize(127, 64)],
+        [T.Decode(), T.ToFloat(), T.CenterCrop(8), T.Normalize(127, 64)],
+    ],
+)
+def test_a_mean_for_values_up_to_255_is_refused(photos, steps):
+    with pytest.raises(ValueError, match="divide both by 255"):
+        raydl.Loader(photos, global_batch_size=2, transform=steps)
+
+
+def test_unscaled_floats_take_a_mean_for_values_up_to_255():
+    (ours,) = images([T.Decode(), T.Cast("float32"), T.Normalize(127, 64)], FILES[:1])
+    assert_close(ours, (as_pillow_shows(FILES[0]).float() - 127) / 64, 1e-5)
+    assert images([T.Decode(), T.Normalize(0.5, 0.01), T.Normalize(3, 20)], FILES[:1])
 
 
 @pytest.mark.parametrize(

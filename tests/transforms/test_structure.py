@@ -279,3 +279,13 @@ def test_the_camera_example_s_batches():
 def test_the_camera_example_trains(cluster, tmp_path):
     figures = cameras.fit(str(tmp_path))
     assert figures["last_loss"] < figures["first_loss"] and 15 < figures["resets"] < 40
+
+
+def test_dali_s_own_random_operators_are_refused():
+    from nvidia.dali import fn
+
+    flip = T.Dali(lambda image: fn.flip(image, horizontal=fn.random.coin_flip()))
+    for step, name in ((flip, "random.CoinFlip"), (T.Dali(fn.noise.gaussian), "noise.Gaussian")):
+        with pytest.raises(ValueError, match=f"{name} draws numbers"):
+            images([T.Decode(), step], [FILE])
+    assert images([T.Decode(), T.Dali(lambda image: (image * 2 // 3)[1:])], [FILE])

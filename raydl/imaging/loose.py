@@ -1,0 +1,156 @@
+"""Finds the labels that say what they are, but that no `Decode` has bound to an image.
+
+These are torchvision's typed tensors, and Pillow images whose pixels are class numbers.
+"""
+
+import itertools
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from raydl.core import schema, tree, tv_tensors
+from raydl.core.tree import Fields, Path, Tree
+from raydl.imaging.encoded import mask_pixels
+from raydl.imaging.picture import Picture, Pixels
+
+MAIN_IMAGE = Fields("image")
+MASK_SCHEMA = schema.Array("uint8", (None, None))  # Of a mask that is an image or an image file.
+_MASK_WORDS = {"mask", "label", "seg", "segment", "segmentation", "annotation", "trimap", "depth"}
+_IMAGE_WORDS = {"image", "img", "photo", "picture", "pixel", "frame", "jpg", "gif"}
+# Converting these to RGB would lose their values: palette indices, bits and wide integers.
+_LABEL_MODES = {"P", "1", "I", "I;16", "I;16L", "I;16B"}
+
+
+class ClassNumbers(np.ndarray):
+    """The values of a Pillow mask, which are thus still known to be a mask."""
+
+
+def may_hold_labels(values: list[Any]) -> bool:
+    """A quick look at many samples, or at a column, that spares walking through each."""
+    while values:
+        kinds = set(map(type, values))
+        if ClassNumbers in kinds or any(map(_is_typed_label, kinds)):
+            return True
+        pillow = getattr(sys.modules.get("PIL.Image"), "Image", ())
+        if any(issubclass(kind, pillow) for kind in kinds) and any(map(_has_label_mode, values)):
+            return True
+        if kinds == {dict}:
+            values = list(itertools.chain.from_iterable(map(dict.values, values)))
+        elif any(issubclass(kind, dict | tuple | list) for kind in kinds):
+            branches = filter(tree.is_branch, values)
+            values = [child for branch in branches for _, child in tree.children(branch)]
+        else:
+            break
+    return False
+
+
+def labels_in(leaves: Mapping[Path, Any]) -> dict[Path, Any]:
+    """Picks the loose labels from the leaves of one sample."""
+    return {
+        path: leaf
+        for path, leaf in leaves.items()
+        if _is_typed_label(type(leaf))
+        or (isinstance(leaf, ClassNumbers) and leaf.ndim == 2)
+        or _is_pillow_mask(path, leaves)
+    }
+
+
+def with_class_numbers(sample: Tree, fields: Fields | None = None) -> Tree:
+    """Replaces the Pillow masks of a sample, or those within `fields`, by their values."""
+    if not may_hold_labels([sample]):
+        return sample
+    masks = labels_in(dict(tree.leaves(sample)))
+
+    def numbers(path: Path, leaf: Any) -> Any:
+        if path in masks and schema.is_pillow_image(leaf):
+            return mask_pixels(leaf).view(ClassNumbers)
+        return leaf
+
+    if fields is None:
+        return tree.map_leaves(sample, numbers)
+    return fields.replace(sample, lambda path, part: tree.map_leaves(part, numbers, path))
+
+
+def labelled_like(label: Any, values: np.ndarray) -> Any:
+    """New values for a loose label must still say what they are."""
+    if isinstance(label, ClassNumbers):
+        return values.view(ClassNumbers)
+    return tv_tensors.like(label, values)
+
+
+def schema_of(sample: Tree, fields: Tree) -> Tree:
+    """Corrects a schema, which takes every Pillow image of the sample for a photo."""
+    masks = labels_in(dict(tree.leaves(sample)))
+
+    def corrected(path: Path, leaf: Any) -> Any:
+        return MASK_SCHEMA if path in masks and isinstance(leaf, schema.Image) else leaf
+
+    return tree.map_leaves(fields, corrected)
+
+
+def is_image(value: Any) -> bool:
+    """Whether it is decoded pixels, or an array of their dtype and number of channels."""
+    if isinstance(value, Picture | Pixels) or schema.is_pillow_image(value):
+        return True
+    if tv_tensors.kind_of(value):
+        return tv_tensors.kind_of(value) == "Image"
+    if getattr(value, "ndim", 0) != 3:
+        return False
+    kind = schema.kind_of(value)
+    channels = value.shape[0] if schema.is_tensor(value) else min(value.shape[::2])
+    is_numeric = isinstance(kind, schema.Array) and kind.dtype in ("uint8", "uint16", "float32")
+    return is_numeric and channels in (1, 3, 4)
+
+
+def stated_size(label: Any) -> tuple[int, int] | None:
+    """The height and width of the image that a loose label says it belongs to."""
+    if schema.is_pillow_image(label):
+        return label.height, label.width
+    if isinstance(label, ClassNumbers):
+        return label.shape[-2], label.shape[-1]
+    return tv_tensors.canvas_of(label)
+
+
+def name_of(path: Path) -> str:
+    """The last part that is no position in a list."""
+    return next((part for part in reversed(path) if isinstance(part, str)), "")
+
+
+def _is_typed_label(cls: type) -> bool:
+    return tv_tensors.kind_of_class(cls) in tv_tensors.LABELS
+
+
+def _has_label_mode(value: Any) -> bool:
+    return schema.is_pillow_image(value) and value.mode in _LABEL_MODES
+
+
+def _is_pillow_mask(path: Path, leaves: Mapping[Path, Any]) -> bool:
+    """Its field's name decides. Failing that, it is a mask if the sample has a photo for it."""
+    image = leaves[path]
+    if not _has_label_mode(image) or MAIN_IMAGE.matching(path):
+        return False
+    if _is_called(path, _MASK_WORDS):
+        return True
+    if _is_called(path, _IMAGE_WORDS) or image.format == "GIF":
+        return False
+    return any(_is_photo_for(path, other, leaves) for other in leaves if other != path)
+
+
+def _is_photo_for(mask: Path, other: Path, leaves: Mapping[Path, Any]) -> bool:
+    if not is_image(leaves[other]):
+        return False
+    is_same_list = mask[:-1] == other[:-1] and len(mask) > 1 and isinstance(mask[-1], int)
+    if is_same_list:  # As the frames of a sequence are.
+        return False
+    if not _has_label_mode(leaves[other]):
+        return True
+    is_named_photo = bool(MAIN_IMAGE.matching(other)) or _is_called(other, _IMAGE_WORDS)
+    return is_named_photo and leaves[mask].mode == "P"
+
+
+def _is_called(path: Path, words: Iterable[str]) -> bool:
+    own = {word.removesuffix("s") for word in re.split("[^a-z]+", name_of(path).lower())}
+    return not own.isdisjoint(words)
