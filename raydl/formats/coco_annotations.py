@@ -12,13 +12,23 @@ import numpy as np
 
 from raydl.core.columns import Jagged
 from raydl.core.strings import Strings
-from raydl.errors import DataError, warn
+from raydl.errors import DataError
 from raydl.formats import coco_masks
 
 T = TypeVar("T")
 Entry = dict[str, Any]
 UNUSED_CLASS = "N/A"
 _LARGEST_CATEGORY = 1_000_000  # `classes` has a name for every number up to the largest.
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `Coco` that say what to take from the file."""
+
+    masks: bool
+    keypoints: bool
+    crowds: bool | None
+    missing_masks: str
 
 
 @dataclass(frozen=True)
@@ -58,13 +68,14 @@ class Annotations:
     # One entry for each object:
     boxes: np.ndarray
     labels: np.ndarray
+    is_crowd: np.ndarray | None  # If crowds are kept.
     keypoints: np.ndarray | None
     outlines: Outlines | None
 
 
-def parse(content: bytes, file: str, masks: bool, keypoints: bool) -> Annotations:
+def parse(content: bytes, file: str, options: Options) -> Annotations:
     try:
-        return _parse(_document(content), file, masks, keypoints)
+        return _parse(_document(content), options)
     except DataError as error:
         raise DataError(f"Cannot use {file} as COCO annotations: {error}.") from None
 
@@ -87,7 +98,7 @@ def _document(content: bytes) -> Entry:
     return document
 
 
-def _parse(document: Entry, file: str, masks: bool, keypoints: bool) -> Annotations:
+def _parse(document: Entry, options: Options) -> Annotations:
     images = _each("image", document["images"], _image)
     if len({type(image[0]) for image in images}) > 1:
         raise DataError("some image ids are numbers, and some are strings")
@@ -102,12 +113,18 @@ def _parse(document: Entry, file: str, masks: bool, keypoints: bool) -> Annotati
             raise DataError(f"no category has its category_id, {entry['category_id']!r}")
         if entry.get("iscrowd") not in (0, 1, None):
             raise DataError(f"its iscrowd is {entry['iscrowd']!r:.60}, not 0 or 1")
-        return -1 if entry.get("iscrowd") else numbers[entry["image_id"]]
+        return numbers[entry["image_id"]]
 
-    owners = np.array(_each("annotation", document["annotations"], image_number), np.int64)
-    crowds = int(np.count_nonzero(owners < 0))
-    order = np.argsort(owners, kind="stable")[crowds:]
-    objects, owners = [document["annotations"][at] for at in order.tolist()], owners[order]
+    entries = document["annotations"]
+    owners = np.array(_each("annotation", entries, image_number), np.int64)
+    is_crowd = np.array([bool(entry.get("iscrowd")) for entry in entries], bool)
+    is_kept = _kept_despite_crowds(is_crowd, options.crowds)
+    crowds = int(np.count_nonzero(~is_kept))
+    if options.masks:
+        is_kept = _kept_despite_missing_masks(entries, is_kept, options.missing_masks)
+    order = np.argsort(owners, kind="stable")
+    order = order[is_kept[order]]
+    objects = [entries[at] for at in order.tolist()]
     classes = range(max(categories, default=-1) + 1)
     return Annotations(
         Strings.of(categories.get(number, UNUSED_CLASS) for number in classes),
@@ -115,12 +132,48 @@ def _parse(document: Entry, file: str, masks: bool, keypoints: bool) -> Annotati
         Strings.of(names),
         Strings.of(ids) if isinstance(ids[0], str) else np.array(ids, np.int64),
         np.array(sizes, np.int64),
-        np.searchsorted(owners, np.arange(len(ids) + 1)),
+        np.searchsorted(owners[order], np.arange(len(ids) + 1)),
         _boxes(objects),
         np.array([entry["category_id"] for entry in objects], np.int64),
-        _keypoints(objects, document["categories"]) if keypoints else None,
-        _outlines(objects, dict(zip(ids, sizes, strict=True)), file) if masks else None,
+        is_crowd[order] if options.crowds else None,
+        _keypoints(objects, document["categories"]) if options.keypoints else None,
+        _outlines(objects, dict(zip(ids, sizes, strict=True))) if options.masks else None,
     )
+
+
+def _kept_despite_crowds(is_crowd: np.ndarray, crowds: bool | None) -> np.ndarray:
+    if crowds:
+        return np.ones_like(is_crowd)
+    count = np.count_nonzero(is_crowd)
+    if crowds is None and count > len(is_crowd) / 2:
+        raise DataError(
+            f"{count:,} of its {len(is_crowd):,} objects have iscrowd=1, which some tools write "
+            "for every mask that was drawn with a brush. Pass crowds=True to keep them, or "
+            "crowds=False to leave them out"
+        )
+    return ~is_crowd
+
+
+def _kept_despite_missing_masks(
+    entries: list[Entry], is_kept: np.ndarray, missing_masks: str
+) -> np.ndarray:
+    is_bare = is_kept & np.array(list(map(_lacks_a_mask, entries)), bool)
+    count = np.count_nonzero(is_bare)
+    total = np.count_nonzero(is_kept)
+    if count and count == total:
+        raise DataError("no annotation has a segmentation. Leave out masks=True")
+    if count and missing_masks == "error":
+        example = _named("annotation", entries[is_bare.argmax()])
+        raise DataError(
+            f"{count:,} of its {total:,} objects have no segmentation, such as {example}. Pass "
+            'missing_masks="drop" to leave those objects out, or "empty" to give them empty masks'
+        )
+    return is_kept & ~is_bare if missing_masks == "drop" else is_kept
+
+
+def _lacks_a_mask(entry: Entry) -> bool:
+    outline = entry.get("segmentation") or []
+    return isinstance(outline, list) and all(polygon == [] for polygon in outline)
 
 
 def _each(kind: str, entries: Sequence[Any], read: Callable[[Entry], T]) -> list[T]:
@@ -224,7 +277,7 @@ def _keypoints(objects: list[Entry], categories: list[Entry]) -> np.ndarray:
     return padded
 
 
-def _outlines(objects: list[Entry], sizes: dict[Any, tuple[int, int]], file: str) -> Outlines:
+def _outlines(objects: list[Entry], sizes: dict[Any, tuple[int, int]]) -> Outlines:
     corners = _Numbers("polygon", "a flat list of x and y, within a list of polygons", 2)
     none = np.empty(0, np.min_scalar_type(-max(h * w for h, w in sizes.values()) - 1))
 
@@ -244,13 +297,6 @@ def _outlines(objects: list[Entry], sizes: dict[Any, tuple[int, int]], file: str
         return len(polygons), None
 
     found = _each("annotation", objects, read)
-    if bare := [at for at, (count, code) in enumerate(found) if not count and code is None]:
-        if len(bare) == len(objects):
-            raise DataError("no annotation has a segmentation. Leave out masks=True")
-        warn(
-            f"{len(bare)} of the {len(objects)} objects in {file} have no segmentation, such as "
-            f"{_named('annotation', objects[bare[0]])}. Their masks are empty."
-        )
     polygons, codes = corners.rows(), [none if code is None else code for _, code in found]
     return Outlines(
         np.cumsum([0, *(count for count, _ in found)]),

@@ -52,6 +52,10 @@ class Encoded(NamedTuple):
         return bool(self.height_at) and self.data[self.height_at - 4] == _PROGRESSIVE
 
 
+class LabelledUpright(bytes):
+    """An image file whose labels were drawn after it was turned as its EXIF orientation says."""
+
+
 def read_header(data: bytes) -> Encoded:
     if (jpeg := _plain_jpeg(data)) is not None:
         return jpeg

@@ -6,9 +6,9 @@ import numpy as np
 from raydl.core import arguments
 from raydl.errors import PathError
 from raydl.formats import coco_annotations
-from raydl.formats.coco import CocoData
 from raydl.formats.opening import open_plain
 from raydl.sources.base import BuiltInSource
+from raydl.sources.coco_data import CocoData
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import File
 from raydl.storage.stores import Locator
@@ -21,11 +21,18 @@ class Coco(BuiltInSource):
 
     A sample has `image` (the file's bytes), `boxes` (float32, (N, 4), xyxy), `labels` (int64) and
     `image_id`. A label is the file's `category_id`, and `classes[label]` is its name. Images
-    without objects stay. Crowd regions are left out, since they are not objects to detect.
+    without objects stay. The stated width and height tell whether a photo was labelled before or
+    after its EXIF turn, and whether it has been resized since. The labels fit it in each case.
 
     Args:
         masks: Adds `masks`, uint8 of shape (N, H, W), with the pixels that pycocotools gives.
         keypoints: Adds `keypoints`, float32 of shape (N, K, 3): x, y and visibility.
+        crowds: Whether to keep the objects that have `iscrowd=1`, and add the field `iscrowd`. By
+            default they are left out, unless they are the majority, which is an error.
+        missing_masks: What `masks=True` does if some objects have no segmentation: "error",
+            "drop" those objects, or give them "empty" masks.
+        labelled_on: "upright" or "stored": how the labelling tool showed photos with an EXIF
+            orientation. It is used only where the size cannot tell, as for one that is upside down.
 
     Example:
         coco = sources.Coco("coco/images", "coco/annotations.json", masks=True)
@@ -45,14 +52,24 @@ class Coco(BuiltInSource):
         masks: bool = False,
         keypoints: bool = False,
         *,
+        crowds: bool | None = None,
+        missing_masks: str = "error",
+        labelled_on: str | None = None,
         filesystem: object = None,
     ) -> None:
-        masks, keypoints = arguments.flag("masks", masks), arguments.flag("keypoints", keypoints)
+        options = coco_annotations.Options(
+            arguments.flag("masks", masks),
+            arguments.flag("keypoints", keypoints),
+            None if crowds is None else arguments.flag("crowds", crowds),
+            arguments.choice("missing_masks", missing_masks, ("error", "drop", "empty")),
+        )
+        if labelled_on is not None:
+            arguments.choice("labelled_on", labelled_on, ("upright", "stored"))
         locate = Locator(filesystem)
         folder, file = _existing(locate, images, "folder"), _existing(locate, annotations, "file")
         with closing(Fetcher()) as fetcher, open_plain(file, fetcher) as opened:
-            parsed = coco_annotations.parse(opened.read(), str(file), masks, keypoints)
-        data = CocoData(folder.store, folder.path, parsed)
+            parsed = coco_annotations.parse(opened.read(), str(file), options)
+        data = CocoData(folder.store, folder.path, parsed, labelled_on)
         some = map(data.file, range(0, len(data), max(len(data) // _IMAGES_LOOKED_FOR, 1)))
         if not any(image.store.stat(image.path) for image in some):
             raise PathError(

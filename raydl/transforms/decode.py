@@ -31,7 +31,8 @@ class Decode(BuiltInTransform):
     """Image files to uint8 pixels. Only the region that later steps keep is really decoded.
 
     It also takes Pillow images and arrays. The fields named below lie beside each image, in its
-    stored pixels, and from here on follow it through every geometric step.
+    stored pixels (`Coco` says so if they are not), and from here on follow it through every
+    geometric step.
 
     Args:
         mode: "RGB", "BGR", "RGBA" or "L" (grey).
@@ -147,14 +148,22 @@ class Decode(BuiltInTransform):
         )
 
     def _decoded(self, value: object) -> tuple[Picture, ops.Size, list[ops.Geometric]]:
-        """With the size as it is stored, and the moves from there."""
+        """With the size in which its labels are given, and the moves from there."""
         picture, orientation = self._open(value)
         size, upright = picture.size, _UPRIGHT.get(orientation, ()) if self.exif else ()
         if shrink := self._shrink(size):
             picture = picture.shrunk(shrink)
         for op in upright:
             picture = picture.then(op)
-        return picture, size, [shrink, *upright] if shrink else list(upright)
+        moves: list[ops.Geometric] = [shrink, *upright] if shrink else list(upright)
+        if not isinstance(value, encoded.LabelledUpright):
+            return picture, size, moves
+        turn = _UPRIGHT.get(orientation, ())
+        for op in turn:
+            size = op.output_size(size)
+        if self.exif and not shrink:
+            return picture, size, []
+        return picture, size, [*reversed(turn), *moves]  # Each of these steps undoes itself.
 
     def _shrink(self, size: ops.Size) -> ops.Shrink | None:
         if self.max_side is None or max(size) <= self.max_side:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from fsspec.implementations.local import LocalFileSystem
+from PIL import Image
 from pycocotools import mask as reference
 from pycocotools.coco import COCO
 
@@ -36,11 +37,13 @@ def scenes(tmp_path_factory):
 def build(scenes, tmp_path):
     """A source of the scenes, after `change` has had their annotations."""
 
-    def build(change, **options):
+    def build(change, size=None, **options):
         document = json.loads(scenes[1].read_text())
         change(document)
         (tmp_path / "changed.json").write_text(json.dumps(document))
-        return sources.Coco(scenes[0], tmp_path / "changed.json", **options)
+        if size:
+            Image.new("L", size[::-1]).save(tmp_path / document["images"][0]["file_name"])
+        return sources.Coco(tmp_path if size else scenes[0], tmp_path / "changed.json", **options)
 
     return build
 
@@ -102,7 +105,7 @@ def test_any_polygons_have_pycocotools_pixels(build, height, width, step):
         return ((corners / step).round() * step).ravel().tolist()
 
     outlines = [[polygon(3), *(polygon(1) for _ in range(n % 3))] for n in range(150)]
-    masks = build(with_outlines(outlines, height, width), masks=True)[0]["masks"]
+    masks = build(with_outlines(outlines, height, width), (height, width), masks=True)[0]["masks"]
     for mask, polygons in zip(masks, outlines, strict=True):
         code = reference.merge(reference.frPyObjects(polygons, height, width))
         assert np.array_equal(mask, reference.decode(code)), polygons
@@ -120,7 +123,7 @@ def test_run_lengths_compressed_or_not(build, height, width):
     codes = [reference.encode(np.asfortranarray(mask))["counts"].decode() for mask in masks]
     outlines = [{"size": [height, width], "counts": c} for c in [*codes, *map(plain, masks)]]
     outlines.insert(6, [[0, 0, width, 0, width, height, 0, height]])
-    found = build(with_outlines(outlines, height, width), masks=True)[0]["masks"]
+    found = build(with_outlines(outlines, height, width), (height, width), masks=True)[0]["masks"]
     assert np.array_equal(found, [*masks, masks[-1], *masks])
 
 
@@ -242,10 +245,47 @@ def test_files_that_leave_things_out(build):
             entry["image_id"] = f"n{entry['image_id']}"
             del entry["iscrowd"]
 
-    with pytest.warns(raydl.RaydlWarning, match="1 of .* no segmentation, such as annotation 1"):
-        sample = build(change, masks=True, keypoints=True)[0]
+    with pytest.raises(errors.DataError, match="1 of .*such as annotation 1. Pass missing_masks="):
+        build(change, masks=True)
+    sample = build(change, masks=True, keypoints=True, missing_masks="empty")[0]
+    fewer = build(change, masks=True, keypoints=True, missing_masks="drop")[0]
+    for name in ("boxes", "labels", "masks", "keypoints"):
+        assert np.array_equal(fewer[name], sample[name][1:])
+    assert np.array_equal(build(change, missing_masks="drop")[0]["boxes"], sample["boxes"])
     assert sample["image_id"] == "n1" and not sample["masks"][0].any()
     assert sample["keypoints"][0].tolist() == [[1, 2, 1]] + [[0, 0, 0]] * 4
+
+
+@pytest.mark.parametrize("ordinary", [0, 3])
+def test_a_brush_export_must_say_whether_its_crowds_are_objects(build, scenes, ordinary):
+    def change(document):
+        for number, entry in enumerate(document["annotations"]):
+            entry["iscrowd"] = int(number >= ordinary)
+
+    with pytest.raises(errors.DataError, match="have iscrowd=1.*Pass crowds=True to keep them"):
+        build(change)
+    assert sum(map(len, build(change, crowds=False).column("labels"))) == ordinary
+
+    kept = build(change, masks=True, crowds=True)
+    theirs = COCO(scenes[1])
+    for sample in kept:
+        masks = [theirs.annToMask(each) for each in theirs.imgToAnns[sample["image_id"]]]
+        assert sample["masks"].tolist() == np.array(masks).tolist()
+    flags = np.concatenate(kept.column("iscrowd"))
+    assert flags.tolist() == [0] * ordinary + [1] * (len(theirs.anns) - ordinary)
+
+
+@pytest.mark.parametrize("on_disk", ["images/{}", "images\\{}"])
+def test_names_with_backslashes(scenes, tmp_path, on_disk):
+    document = json.loads(scenes[1].read_text())
+    (tmp_path / "images").mkdir()
+    for entry in document["images"]:
+        name = entry["file_name"]
+        shutil.copy(scenes[0] / name, tmp_path / on_disk.format(name))
+        entry["file_name"] = f"images\\{name}"
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    found = sources.Coco(tmp_path, tmp_path / "a.json")
+    assert [each["image"] for each in found] == [each["image"] for each in sources.Coco(*scenes)]
 
 
 def setting(part, **values):

@@ -1,6 +1,7 @@
 """A file for each image, with the objects that a COCO annotation file gives it."""
 
 import posixpath
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,11 @@ from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure
 from raydl.core.schema import Leaf
 from raydl.core.strings import Strings
+from raydl.errors import DataError
 from raydl.formats.coco_annotations import Annotations
 from raydl.formats.data import IndexedData, as_column, no_such_column
+from raydl.imaging import label_frame
+from raydl.imaging.encoded import LabelledUpright
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
 from raydl.storage.listing import File
@@ -20,8 +24,14 @@ from raydl.storage.stores import Store
 class CocoData(IndexedData):
     is_stored = True
 
-    def __init__(self, store: Store, root: str, annotations: Annotations) -> None:
-        self._store, self._root, self._annotations = store, root, annotations
+    def __init__(
+        self, store: Store, root: str, annotations: Annotations, labelled_on: str | None
+    ) -> None:
+        self._store = store
+        self._root = root
+        self._annotations = annotations
+        self._labelled_on = labelled_on
+        self._separator = self._find_separator()
 
     def __len__(self) -> int:
         return len(self._annotations.names)
@@ -52,7 +62,8 @@ class CocoData(IndexedData):
         return [[span] for span in self._spans(indices)]
 
     def file(self, index: int) -> File:
-        return File(self._store, posixpath.join(self._root, self._annotations.names[index]))
+        name = self._annotations.names[index].replace(self._separator, "/")
+        return File(self._store, posixpath.join(self._root, name))
 
     def file_of(self, index: int) -> str:
         return str(self.file(index))
@@ -73,11 +84,22 @@ class CocoData(IndexedData):
             "labels": schema.Array("int64", (None,)),
             "image_id": schema.TEXT if isinstance(own.image_ids, Strings) else schema.Array(int),
         }
+        if own.is_crowd is not None:
+            fields["iscrowd"] = schema.Array("int64", (None,))
         if own.keypoints is not None:
             fields["keypoints"] = schema.Array("float32", (None, *own.keypoints.shape[1:]))
         if own.outlines:
             fields["masks"] = schema.Array("uint8", (None, None, None))
         return fields
+
+    def _find_separator(self) -> str:
+        """Tools on Windows write backslashes, which some unzip programs keep in a file's name."""
+        names = self._annotations.names
+        if ord("\\") not in names.data:
+            return "/"
+        name = next(name for name in names if "\\" in name)
+        is_literal = self._store.stat(posixpath.join(self._root, name)) is not None
+        return "/" if is_literal else "\\"
 
     def _spans(self, indices: np.ndarray) -> list[Span]:
         return [Span(self.file(index)) for index in indices.tolist()]
@@ -85,9 +107,25 @@ class CocoData(IndexedData):
     def _sample(self, data: bytes | Exception, index: int) -> Row:
         if isinstance(data, Exception):
             return Failure(data)
-        own, sample = self._annotations, {"image": data, **self._small_fields(index)}
+        try:
+            return self._labelled(data, index)
+        except DataError as error:
+            return Failure(error)
+
+    def _labelled(self, data: bytes, index: int) -> dict[str, Any]:
+        own = self._annotations
+        sample: dict[str, Any] = {"image": data, **self._small_fields(index)}
+        height, width = own.sizes[index].tolist()
+        has_objects = len(sample["labels"]) > 0
+        frame = label_frame.find(data, (height, width), has_objects, self._labelled_on)
+        if frame.is_turned:
+            sample["image"] = LabelledUpright(data)
         if own.outlines:
-            sample["masks"] = own.outlines.masks(self._objects(index), *own.sizes[index].tolist())
+            sample["masks"] = own.outlines.masks(self._objects(index), height, width)
+        if frame.size != frame.stated:
+            scalers = {"boxes": frame.boxes, "keypoints": frame.points, "masks": frame.masks}
+            for name in scalers.keys() & sample.keys():
+                sample[name] = scalers[name](sample[name])
         return sample
 
     def _small_fields(self, index: int) -> dict[str, object]:
@@ -99,6 +137,8 @@ class CocoData(IndexedData):
             "labels": own.labels[objects].copy(),
             "image_id": id if isinstance(id, str) else int(id),
         }
+        if own.is_crowd is not None:
+            fields["iscrowd"] = own.is_crowd[objects].astype(np.int64)
         if own.keypoints is not None:
             fields["keypoints"] = own.keypoints[objects].copy()
         return fields

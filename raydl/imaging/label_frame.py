@@ -1,0 +1,89 @@
+"""Finds the frame in which a photo was labelled, from the size that its annotations state."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from raydl.errors import BadImage, DataError
+from raydl.imaging.encoded import MAX_PIXELS, read_header
+from raydl.imaging.ops import Size
+
+_SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
+_MOST_OVERHANG = 1.25  # Boxes may reach a little past an image's edge.
+
+
+class LabelFrame(NamedTuple):
+    """The photo as its labels see it. `size` differs from `stated` if it was resized since."""
+
+    stated: Size
+    size: Size
+    is_turned: bool = False  # Whether EXIF orientation was applied before labelling.
+
+    def points(self, points: np.ndarray) -> np.ndarray:
+        """Scales rows that begin with x and y."""
+        scales = np.ones(points.shape[-1])
+        scales[:2] = np.divide(self.size, self.stated)[::-1]
+        return (points * scales).astype(points.dtype)
+
+    def boxes(self, boxes: np.ndarray) -> np.ndarray:
+        corners = boxes.reshape(-1, 2)
+        if (corners > _MOST_OVERHANG * np.array(self.stated[::-1])).any():
+            raise DataError(
+                f"its boxes do not fit the size that the annotations state, {_text(self.stated)}, "
+                f"and the photo is {_text(self.size)}. Correct its width and height"
+            )
+        return self.points(corners).reshape(-1, 4)
+
+    def masks(self, masks: np.ndarray) -> np.ndarray:
+        """Each pixel takes the label that lies under its centre."""
+        if len(masks) and self.size[0] * self.size[1] > MAX_PIXELS:
+            raise DataError(
+                f"the photo claims to be {_text(self.size)}, too large to scale masks to"
+            )
+        for axis, before, after in zip((1, 2), self.stated, self.size, strict=True):
+            masks = masks.take((2 * np.arange(after) + 1) * before // (2 * after), axis)
+        return masks
+
+
+def find(data: bytes, stated: Size, has_objects: bool, labelled_on: str | None) -> LabelFrame:
+    """Raises `DataError` if the photo has objects, and no frame or two frames fit them."""
+    try:
+        file = read_header(data)
+    except BadImage:  # Decode says so, and the user's own decoder may know the format.
+        return LabelFrame(stated, stated)
+    if not has_objects:
+        return LabelFrame(stated, file.size)
+
+    frames = {"stored": LabelFrame(stated, file.size)}
+    if file.orientation != 1:
+        height, width = file.size
+        upright = (width, height) if file.orientation in _SIDEWAYS else file.size
+        frames["upright"] = LabelFrame(stated, upright, is_turned=True)
+    fitting = [frame for frame in frames.values() if frame.size == stated]
+    fitting = fitting or [frame for frame in frames.values() if _is_scaled(stated, frame.size)]
+    if not fitting:
+        raise DataError(
+            f"the annotations state a size of {_text(stated)}, but the photo is "
+            f"{_text(file.size)}. It was cropped, stretched or turned after labelling, or the "
+            "size is wrong. Use the photo that was labelled, or correct its width and height"
+        )
+    if len(fitting) == 1:
+        return fitting[0]
+    if labelled_on is None:
+        raise DataError(
+            f"the photo has EXIF orientation {file.orientation}, and its size does not tell "
+            'whether it was turned before labelling. Pass Coco(labelled_on="upright") if the '
+            'labelling tool showed it upright, and "stored" otherwise'
+        )
+    return frames[labelled_on]
+
+
+def _is_scaled(before: Size, after: Size) -> bool:
+    """Whether one factor turns both sides into their new lengths, to within a pixel."""
+    least = max((new - 1) / old for old, new in zip(before, after, strict=True))
+    most = min((new + 1) / old for old, new in zip(before, after, strict=True))
+    return least < most
+
+
+def _text(size: Size) -> str:
+    return f"{size[1]} wide and {size[0]} high"
