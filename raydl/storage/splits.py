@@ -40,6 +40,7 @@ _FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk", "of", "
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\dA-Za-z_]+")
 _HASH = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[0-9a-f]{8,}(?![^\W_])")
 _EXTENSIONS = re.compile(r"(?i)(\.(?!train|val|test|dev|eval|h[oe]ldout)[a-z]\w*)+(-\d+-of-\d+)?$")
+_DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 _MAY_HAVE_SPLIT = re.compile(r"train|val|test|dev|ldout")
 
 
@@ -92,6 +93,11 @@ def split_of(path: str) -> str | None:
     The outermost part decides, but a part that is nothing but a split's name comes first:
     `test/train/1.jpg` is in "test", and `unit_test/train.jsonl` is in "train".
     """
+    return _split_of(path.translate(_DIGITS_TO_ZERO))  # So the shards of one split are parsed once.
+
+
+@functools.lru_cache(maxsize=4096)
+def _split_of(path: str) -> str | None:
     if not _MAY_HAVE_SPLIT.search(path.lower()):
         return None
     names = [name for name in map(_parse, path.split("/")) if name.split]
@@ -147,7 +153,7 @@ def with_training_named(paths: Sequence[str]) -> list[str]:
 
 
 def below_shared_folders(paths: Sequence[str]) -> list[str]:
-    shared = posixpath.commonpath([posixpath.dirname(path) for path in paths])
+    shared = posixpath.commonpath(list(set(map(posixpath.dirname, paths))))
     return [path[len(shared) :].lstrip("/") for path in paths]
 
 

@@ -11,6 +11,7 @@ from pyarrow import fs
 import raydl
 from raydl import sources
 from raydl.errors import ArgumentError, DataError
+from testbed import http
 from tests.helpers.support import check_resumes_anywhere, loader
 
 
@@ -208,3 +209,12 @@ def test_the_ends_of_long_files_are_no_error(tmp_path, counts):
     for number, count in enumerate(counts):
         np.save(tmp_path / f"{number}.npy", np.ones(count, np.uint16))
     assert len(sources.Tokens(tmp_path, 100)) == sum(count // 100 for count in counts)
+
+
+def test_an_index_on_the_web_is_used_if_it_can_be_reached(tmp_path):
+    write_indexed(tmp_path / "a", [[100_000, 1]], "int32")
+    with http.Server(tmp_path) as server:
+        assert windows(sources.Tokens(server.url("a.bin"), 2)) == [[100_000, 1]]
+        server.signature = "only-for-the-tokens"
+        signed = server.url(f"a.bin?Signature={server.signature}")
+        assert windows(sources.Tokens(signed, 2, "int32")) == [[100_000, 1]]
