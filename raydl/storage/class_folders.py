@@ -138,9 +138,11 @@ class ClassFolders:
     def _are_splits(self, names: list[str], nested: set[str]) -> bool:
         """Tells splits from classes, among which `train` and even `test` may well be."""
         marked = {name for name in names if splits.split_of(name)}
-        is_majority = 2 * len(marked) > len(names)
         if splits.splits_among(names):
-            return is_majority or 0 < len(nested) <= 2 * len(marked & nested)
+            if 2 * len(marked) > len(names) and splits.belong_together(marked):
+                return True
+            if 0 < len(nested) <= 2 * len(marked & nested):  # Splits hold folders of classes.
+                return True
         if self.split.names:
             chosen = list(filter(self.split.takes, names))
             return bool(chosen) and 2 * len(chosen) >= len(names)
@@ -156,12 +158,19 @@ class ClassFolders:
         if self.split.is_all and self.classes is None:
             self._refuse_loose(tree)
 
-        folders = [posixpath.join(parent, name) for name in names if self.split.takes(name)]
-        parts = [tree.below(folder) for folder in folders]
+        parts = []
         trained: set[str] = set()
         for name in names:
-            if splits.split_of(name) == "train":
-                trained |= tree.below(posixpath.join(parent, name)).filled_subfolders()
+            is_training = splits.split_of(name) == "train"
+            if not (is_training or self.split.takes(name)):
+                continue
+            part = tree.below(posixpath.join(parent, name))
+            if part.subfolders() == [name] and all(map(_top_folder, part.samples)):
+                part = part.below(name)  # As `train.zip` often unpacks into `train/train/`.
+            if is_training:
+                trained |= part.filled_subfolders()
+            if self.split.takes(name):
+                parts.append(part)
         merged = _Tree(
             parts[0].path if len(parts) == 1 else tree.path,
             {folder for part in parts for folder in part.folders},
@@ -180,12 +189,12 @@ class ClassFolders:
             return Samples(merged.path, files, labels, classes, self._skipped(parts[0]))
 
         wanted = set(classes or [_NO_CLASS])
-        class_by_file = {
-            file._replace(path=f"{folder}/{file.path}"): _top_folder(file)
-            for folder, part in zip(folders, parts, strict=True)
-            for file in part.samples
-            if _top_folder(file) in wanted
-        }
+        class_by_file = {}
+        for part in parts:
+            folder = posixpath.relpath(part.path, tree.path)
+            for file in part.samples:
+                if (name := _top_folder(file)) in wanted:
+                    class_by_file[file._replace(path=f"{folder}/{file.path}")] = name
         files = sorted(class_by_file, key=lambda file: (_top_folder(file), _walk_order(file)))
         labels = _numbered(map(class_by_file.__getitem__, files), classes)
         return Samples(tree.path, files, labels, classes, self._skipped(tree))

@@ -18,6 +18,8 @@ UNFINISHED = re.compile(r"(?i)\.(part|partial|crdownload|download|incomplete)$")
 _COMPANION = re.compile(
     r"(?i)\.(md|rst|ya?ml|crc|idx|index|lock|md5|sha\d+(sum)?)$|^(thumbs\.db|desktop\.ini)$"
     r"|^dataset[-_](infos?|dict|metadata)\.json$"
+    r"|^(tokenizer|(tokenizer_)?config|special_tokens_map|added_tokens|vocab)\.json$"
+    r"|^(vocab|merges)\.txt$"
     r"|(\.idx|[-_](doc|document|sample|shuffle)_(idx|index))\.npy$"  # Megatron caches these.
 )
 _DOCUMENT = re.compile(r"(?i)(readme|licen[sc]e)(?P<more>[^.]*)(\.(txt|html|pdf))?")

@@ -95,7 +95,8 @@ class _ChosenData:
         if format and format not in self._formats:
             return False
         is_named_alike = bool(format) or extension_of(plain) in self._extensions
-        if is_named_alike and (plain != file.path or format != "jsonl"):
+        content_tells = format == "jsonl" or self._format_of_content
+        if is_named_alike and (plain != file.path or not content_tells):
             return True
 
         start = self._start_of(file)

@@ -14,9 +14,9 @@ _SIGNATURES = {
     "npy": rb"\x93NUMPY",
     # JPEG, PNG, GIF, WebP, TIFF, AVIF and HEIC.
     "images": rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(avi|hei|mif)",
-    # MP4, Matroska, AVI, FLV and both kinds of MPEG stream.
+    # MP4, Matroska, AVI, FLV, MPEG-PS, MPEG-TS, M2TS, WMV and MXF.
     "videos": rb"....ftyp(?!M4[AB])|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01|\0\0\x01\xba"
-    rb"|G\x40.{186}G.{187}G",
+    rb"|G\x40.{186}G.{187}G|....G\x40.{190}G.{191}G|\x30\x26\xb2\x75|\x06\x0e\x2b\x34",
     # A length below 4 GB and its checksum, then the tag of an Example's first field.
     "tfrecord": rb"....\0\0\0\0....[\x0a\x12]",
 }

@@ -126,16 +126,20 @@ def splits_among(paths: Collection[str]) -> list[str]:
         return []
 
     # Other files lie beside them, so the words may have their everyday meaning.
-    splits_by_subject = defaultdict(set)
-    for path, split in marked.items():
-        splits_by_subject[_subject(path)].add(split)
+    splits_by_subject = _splits_by_subject(marked)
     if any(len(own) > 1 for own in splits_by_subject.values()):
         return splits
     other_subjects = {_subject(path) for path in split_by_path if path not in marked}
-    has_bare_name = () in splits_by_subject
-    if has_bare_name and len(splits_by_subject) > len(other_subjects):
+    is_likely = "train" in splits or () in splits_by_subject
+    if is_likely and len(splits_by_subject) > len(other_subjects):
         return splits
     return []
+
+
+def belong_together(names: Collection[str]) -> bool:
+    """Whether one name is a bare split, or two differ only in theirs, as `x_train`, `x_val` do."""
+    splits_by_subject = _splits_by_subject(names)
+    return () in splits_by_subject or any(len(own) > 1 for own in splits_by_subject.values())
 
 
 def with_training_named(paths: Sequence[str]) -> list[str]:
@@ -169,10 +173,12 @@ def telling_parts(paths: Sequence[str]) -> list[str]:
 
 
 def merged_splits_error(place: str, splits: Sequence[str]) -> ArgumentError:
-    example = "train" if "train" in splits else splits[0]
+    choose = "Choose with split= or a glob"
+    if "train" in splits:
+        choose = 'Choose one, as in split="train"'
     return ArgumentError(
-        f"{place} holds the splits {arguments.listed(splits)}. Choose one, as in "
-        f'split="{example}", or pass split="all" to read them as one dataset.'
+        f"{place} holds the splits {arguments.listed(splits)}. {choose}, or pass "
+        'split="all" to read them as one dataset.'
     )
 
 
@@ -185,6 +191,13 @@ def sibling_name(folder: str, names: Collection[str], split: str) -> str | None:
     """Returns the one of `names` that is to `split` what `folder` is to its own split."""
     wanted = _Name(split, _parse(folder).subject)
     return next((name for name in sorted(names) if _parse(name) == wanted), None)
+
+
+def _splits_by_subject(paths: Collection[str]) -> dict[tuple[str, ...], set[str | None]]:
+    found = defaultdict(set)
+    for path in paths:
+        found[_subject(path)].add(split_of(path))
+    return dict(found)
 
 
 def _subject(path: str) -> tuple[str, ...]:

@@ -131,6 +131,13 @@ def test_sidecars_are_no_error_for_any_format(tmp_path):
         assert build is None or len(build(folder)) == 1
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.json"])
+def test_a_tokenizer_beside_the_corpus_is_not_trained_on(tmp_path, name):
+    for each in (name, "vocab.txt", "merges.txt", "tokenizer.json", "dataset_info.json"):
+        (tmp_path / each).write_text('{"n": 1}\n')
+    assert len(list(stream(tmp_path).iterator().iter_rows())) == 1
+
+
 def test_shards_of_img2dataset_have_tables_beside_them(tmp_path):
     for shard in ("00000", "00001"):
         write_tar(tmp_path / f"{shard}.tar", [{"cls": 1}])

@@ -99,6 +99,19 @@ def test_names_that_are_no_splits(root, names):
     assert read(root) == list(range(len(names.split())))
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train.jsonl test.jsonl a.jsonl b.jsonl c.jsonl",
+        "news_train.jsonl wiki_test.jsonl extra.jsonl",
+        "corpus.jsonl valid.jsonl test.jsonl",
+    ],
+)
+def test_other_files_do_not_hide_the_splits(root, names):
+    with pytest.raises(ArgumentError, match="holds the splits 'test'"):
+        read(write_rows(root, names.split()))
+
+
 def test_a_path_that_has_chosen_already(root):
     folder = write_rows(root / "test", ["train/0.jsonl", "val/0.jsonl", "val/1.jsonl"])
     assert read(folder / "val") == read(folder / "val", split="validation") == [1, 2]
@@ -183,6 +196,24 @@ def test_splits_of_classes(root, outer):
     }
 
 
+def test_a_split_that_was_unpacked_into_a_folder_of_its_own_name(root):
+    write_images(
+        root, "x_train/x_train/ant/1.jpg x_train/x_train/bee/2.jpg x_test/x_test/bee/3.jpg"
+    )
+    for split, labels in [("train", [0, 1]), ("test", [1]), ("all", [1, 0, 1])]:
+        source = sources.ImageFolder(root, split=split)
+        assert (source.classes, source.labels.tolist()) == (["ant", "bee"], labels)
+        assert source[0]["image"] == JPEG
+
+
+def test_all_splits_keep_the_order_and_state_that_they_have_as_classes(root):
+    write_images(root, "train/b/1.jpg train/a/2.jpg train/a-b/3.jpg val/a/4.jpg val/a/x/0.jpg")
+    merged = sources.ImageFolder(root, split="all")
+    assert list(merged.paths) == [path for path, _ in torchvision.datasets.ImageFolder(root).imgs]
+    as_classes = sources.ImageFolder(root, ["train", "val"])
+    assert loader(merged, 1).state_dict() == loader(as_classes, 1).state_dict()
+
+
 def test_a_held_out_folder_never_gets_other_labels_than_training(root):
     write_images(root, "train/ant/1.jpg train/bee/2.jpg val/bee/3.jpg test/ant/4.jpg")
     with pytest.raises(ArgumentError, match="'bee' would have the label 0 here and 1 there"):
@@ -218,6 +249,7 @@ def test_splits_inside_classes(root, between):
     [
         "bus/1.jpg train/1.jpg",
         "train/1.jpg",
+        "bullet_train/1.jpg test_tube/1.jpg",
         "bus/red/1.jpg train/red/1.jpg",
         "bullet_train/1.jpg test_tube/1.jpg valley/1.jpg train_station/1.jpg cat/1.jpg",
         "cat/1.jpg dog/1.jpg egg/1.jpg test/1.jpg train/1.jpg",
