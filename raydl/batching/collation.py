@@ -8,12 +8,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from raydl.batching.results import ImageBatch, PaddedBatch, Untouched
-from raydl.batching.stacking import Mismatch, nulls_as_nan, require_alike, stack
+from raydl.batching.stacking import Mismatch, integers_as_floats, nulls_as_nan, require_alike, stack
 from raydl.core import tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Columns, Jagged, PerSample, rows_of
 from raydl.core.schema import Array, Image, Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
+from raydl.core.variety import Variety, without_positions
 from raydl.errors import ArgumentError
 from raydl.imaging import loose
 from raydl.imaging.picture import for_user
@@ -50,6 +51,7 @@ class Collation:
         self.collators = [own for _, own in by_field] + ([everywhere] if everywhere else [])
         self.runs_user_code = function is not None or any(c.is_user_code for c in self.collators)
         self.is_of_text = False  # If so, a null among numbers is NaN.
+        self.variety = Variety()  # Of text.
         self._kinds: dict[Path, Leaf] = {}
 
     def only_stacks(self, images: Fields) -> bool:
@@ -106,13 +108,10 @@ class Collation:
     def _gather(self, column: Tree, path: Path, work: _Work) -> Tree:
         try:
             collator = self._collator_for(path, column) if self.collators else None
-            is_text = self.is_of_text and path and isinstance(column, PerSample)
-            if is_text and not (collator and collator.keeps_nulls):
-                kind = self._kinds.get(_first_items(path))
-                is_list = getattr(kind, "shape", ()) and set(map(type, column.values)) == {
-                    type(None)
-                }
-                column = nulls_as_nan(column, isinstance(kind, Array) and not is_list)
+            if collator is None and self._stays_whole(path):
+                return PerSample(rows_of(column, work.length))
+            if self.is_of_text and path and not (collator and collator.keeps_nulls):
+                column = self._as_numbers(column, path)
                 collator = collator or self._collator_for(path, column)
             if collator:
                 return work.run(collator, column, Field(path, self._kinds.get(_first_items(path))))
@@ -126,6 +125,28 @@ class Collation:
         parts = [self._gather(child, (*path, name), work) for name, child in tree.children(column)]
         gathered = tree.rebuild(column, parts)
         return self._with_masks(gathered, path) if isinstance(gathered, dict) else gathered
+
+    def _as_numbers(self, column: Tree, path: Path) -> Tree:
+        """Makes NaN of nulls among numbers, and floats of integers in a field that has floats."""
+        kind = self._kinds.get(_first_items(path))
+        is_array = isinstance(kind, Array)
+        has_axes = isinstance(kind, Array) and bool(kind.shape)
+        has_floats = without_positions(path) in self.variety.floats
+        if isinstance(column, PerSample):
+            lacks_lists = has_axes and set(map(type, column.values)) == {type(None)}
+            column = nulls_as_nan(column, (is_array or has_floats) and not lacks_lists)
+        # NumPy takes an empty list for floats.
+        if isinstance(kind, Array) and kind.dtype == "float64" and 0 not in kind.shape:
+            has_floats = True
+        return integers_as_floats(column) if has_floats else column
+
+    def _stays_whole(self, path: Path) -> bool:
+        """Uneven records cannot be split into columns, unless a collator names one of those."""
+        if path not in self.variety.uneven:
+            return False
+        inner = [own for own in self._kinds if own[: len(path)] == path and own != path]
+        places = (own[:length] for own in inner for length in range(len(path) + 1, len(own) + 1))
+        return not any(field.matching(place) for place in places for field, _ in self._by_field)
 
     def _with_masks(self, fields: dict[str, Tree], path: Path) -> dict[str, Tree]:
         flat: dict[str, Tree] = {}
@@ -149,6 +170,9 @@ class Collation:
                 return collator
         if not (self._everywhere and path):
             return None
+        if self._stays_whole(path):
+            is_list = self._everywhere.keeps_nulls and not self._everywhere.is_user_code
+            return self._everywhere if is_list else None
         if tree.is_branch(column) or isinstance(column, ImageBatch):
             return None
         if self._everywhere.suits(path, self._telling_value(path, column)):

@@ -312,6 +312,12 @@ def nulls_as_nan(column: PerSample, is_numeric: bool) -> PerSample:
     return PerSample(filled(column.values, is_numeric))
 
 
+def integers_as_floats(column: Any) -> Any:
+    if isinstance(column, PerSample | Jagged):
+        return replace(column, values=exact.as_floats(column.values))
+    return exact.as_floats(column)
+
+
 def widen_integers(column: np.ndarray) -> np.ndarray:
     """Integer scalars become int64, as losses and embeddings expect. uint64 would not fit."""
     if column.ndim == 1 and column.dtype.kind in "iu" and column.dtype != np.uint64:

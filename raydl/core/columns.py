@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -18,6 +18,25 @@ from raydl.core.tree import Sample, Tree
 
 Row = Sample | Failure
 _LONG_ROW = 128  # From this many values on, copying each row beats indexing each value.
+
+
+class SparseRow(dict[str, Any]):
+    """A row of JSON as it was written. Looking up a key that only other rows have gives `None`."""
+
+    all_names: Mapping[str, None]
+
+    def __missing__(self, name: str) -> None:
+        if name not in self.all_names:
+            raise KeyError(name)
+
+
+def names_in(rows: Iterable[Any]) -> list[str]:
+    """Returns the fields that any of these dict rows has, or knows of."""
+    names: dict[str, object] = {}
+    for row in rows:
+        names.update(row.all_names if type(row) is SparseRow else {})
+        names.update(row)
+    return list(names)
 
 
 class StoredList(list[Any]):

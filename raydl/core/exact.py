@@ -1,9 +1,12 @@
 """Numbers as arrays, with no integer rounded on the way."""
 
 import numbers
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
+
+LARGEST_EXACT = 1 << 53  # float64 holds every integer up to this one.
 
 
 class Rounded(ArithmeticError):
@@ -41,6 +44,18 @@ def astype(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
             if isinstance(before, int) and before != after:
                 raise Rounded(before, dtype)
     return result
+
+
+def as_floats(value: Any) -> Any:
+    """Makes floats of integers and bools, also in lists and arrays, unless that would round one."""
+    if type(value) is list:
+        return value if set(map(type, value)) <= {float} else list(map(as_floats, value))
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
+        floats = value.astype(np.float64)
+        return value if is_large(floats).any() else floats
+    if isinstance(value, int | np.integer | np.bool_) and abs(int(value)) <= LARGEST_EXACT:
+        return float(value)
+    return value
 
 
 def common_dtype(arrays: list[np.ndarray]) -> np.dtype:

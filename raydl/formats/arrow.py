@@ -8,7 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from raydl.core import exact, tree
-from raydl.core.columns import Column, Columns, Jagged, PerSample, StoredList, WithNulls, rows_of
+from raydl.core.columns import (
+    Column,
+    Columns,
+    Jagged,
+    PerSample,
+    StoredList,
+    WithNulls,
+    names_in,
+    rows_of,
+)
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import DataError
 from raydl.formats import json_column
@@ -310,5 +319,4 @@ def transposed(
     rows: Collection[Any], wanted: Callable[[str], bool] = lambda _: True
 ) -> dict[str, list[object]]:
     """Dict rows as columns, with a null where a row lacks a field."""
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: [row.get(name) for row in rows] for name in names if wanted(name)}
+    return {name: [row.get(name) for row in rows] for name in names_in(rows) if wanted(name)}

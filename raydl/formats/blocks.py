@@ -6,7 +6,7 @@ cursor without parsing them.
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,6 +28,19 @@ class Parsed(NamedTuple):
     rows: pa.Table | list[Row]
     numbers: Sequence[int]  # Of each row in its file; lines, in a text file.
 
+    def take(self, places: list[int]) -> "Parsed":
+        numbers = [self.numbers[place] for place in places]
+        if isinstance(self.rows, list):
+            return Parsed([self.rows[place] for place in places], numbers)
+        return Parsed(self.rows.take(pa.array(places, pa.int64())), numbers)
+
+
+class Found(NamedTuple):
+    """Rows that a survey has found in one file."""
+
+    file: int
+    parsed: Parsed
+
 
 Block = Callable[[], Parsed]
 
@@ -43,7 +56,7 @@ class Format(ABC):
 
     runs_user_code = False
     is_text = rows_may_differ = False  # See `Data`.
-    integer_fields: Sequence[str] = ()
+    stored_names: Collection[str] = ()  # The keys that a survey has seen, if rows may lack some.
     unit = "row"  # What the rows' numbers count.
     nulls = arrow.Nulls(as_gaps=True)  # For the blocks that are tables.
     conflict: str | None = None  # How the files' schemas disagree.
@@ -57,6 +70,10 @@ class Format(ABC):
         stated = self.options.columns or {}
         return {name: kind for name, kind in stated.items() if kind is not None}
 
+    def survey(self) -> list[Found]:
+        """Learns what a schema would state, and returns rows that show how the rows differ."""
+        return []
+
     def blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[Block]:
         """Those of one file from `start` on, filtered, filled and typed as the options say."""
         return (partial(self._refined, each) for each in self._blocks_from(start, number, fetcher))
@@ -68,15 +85,16 @@ class Format(ABC):
         return itertools.islice(self._stored_blocks(number, fetcher), start, None)
 
     def _refined(self, block: Block) -> Parsed:
-        rows, numbers = block()
-        if self.options.filter is not None and len(numbers):
-            kept = refining.matching(rows, self.options)
-            numbers = [numbers[row] for row in kept]
-            rows = (
-                [rows[row] for row in kept]
-                if isinstance(rows, list)
-                else rows.take(pa.array(kept, pa.int64()))
-            )
+        return self.typed(self.filtered(block()))
+
+    def filtered(self, parsed: Parsed) -> Parsed:
+        if self.options.filter is None or not len(parsed.numbers):
+            return parsed
+        return parsed.take(refining.matching(parsed.rows, self.options))
+
+    def typed(self, parsed: Parsed) -> Parsed:
+        """Applies `fill_null` and `columns`."""
+        rows, numbers = parsed
         if not isinstance(rows, list):
             return Parsed(refining.refine_table(rows, self.options), numbers)
         if self.options.columns is not None or self.options.fill_null:

@@ -14,8 +14,8 @@ from raydl.core import exact
 from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.errors import DataError
-from raydl.formats import arrow, refining
-from raydl.formats.blocks import ROWS_A_BLOCK, Block, Format, Parsed, Record, in_blocks
+from raydl.formats import arrow, refining, survey
+from raydl.formats.blocks import ROWS_A_BLOCK, Block, Format, Found, Parsed, Record, in_blocks
 from raydl.formats.csv_layout import NULLS
 from raydl.formats.csv_sheet import Sheet
 from raydl.formats.opening import open_plain
@@ -66,7 +66,9 @@ class CsvFormat(Format):
         names += [name for name in existing if name not in names and options.needs(name)]
         self._has_points = _shows_decimal_points([cell.strip() for row in rows for cell in row.raw])
         self._columns = {name: self._infer(sheet, name, rows) for name in names}
-        self.integer_fields = [n for n, c in self._columns.items() if pa.types.is_integer(c.kind)]
+
+    def survey(self) -> list[Found]:
+        return survey.examples(self, survey.first_blocks(self.files, self._stored_blocks))
 
     def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
         return self._blocks_from(0, number, fetcher)

@@ -31,6 +31,7 @@ class Data(ABC):
     unit = "sample"  # What an error's index counts.
     is_text = False  # Whether each value has a type of its own, as in JSON.
     rows_may_differ = False  # Whether nothing makes its samples have the same fields.
+    varied_rows: Sequence[Row] = ()  # Of text: rows that show how its rows are known to differ.
     has_domains = False
     is_played = False  # Whether a sample is cheap only for the reader that has read the one before.
     mixed: Sequence[str] = ()  # The names of the sources of a mix, which `Rows.drawn` tells of.
@@ -42,6 +43,10 @@ class Data(ABC):
     @abstractmethod
     def example(self) -> Sample | None:
         """A typical good sample from the start. Bad ones are reported when their turn comes."""
+
+    @abstractmethod
+    def example_rows(self) -> list[Row]:
+        """A few rows from the start, or none if they cannot be read here."""
 
     def content(self) -> str | None:
         """What else tells this data from other data. States of format 1 do not hold it."""
@@ -114,12 +119,15 @@ class IndexedData(Data):
                 values += map(field.first, self.samples(indices, context))
         return as_column(values)
 
+    def example_rows(self) -> list[Row]:
+        first = np.arange(min(len(self), ROWS_FOR_AN_EXAMPLE))
+        with closing(ReadContext(retries=RetryPolicy(0))) as context, suppress(StorageError):
+            return self.read(first, derive(0, first), context).rows()
+        return []
+
     def example(self) -> Sample | None:
         if self.rows_may_differ:
-            first = np.arange(min(len(self), ROWS_FOR_AN_EXAMPLE))
-            with closing(ReadContext(retries=RetryPolicy(0))) as context, suppress(StorageError):
-                return typical(self.read(first, derive(0, first), context).rows())
-            return None
+            return typical(self.example_rows())
         for index in range(min(len(self), _TRIES_FOR_AN_EXAMPLE)):
             try:
                 with closing(ReadContext(retries=RetryPolicy(0))) as context:

@@ -48,7 +48,8 @@ class Consumer(MapsByPath):
         self._metrics = Metrics(spec.order.data.mixed)
         self._export = Export()
         data = spec.order.data
-        known = () if spec.pipeline.chain.transforms else data.integer_fields()
+        is_changed = spec.pipeline.chain.transforms or spec.pipeline.collation.runs_user_code
+        known = () if is_changed else data.integer_fields()
         self._widening = Widening(data, known) if data.is_text else None
         self._choice: Choice | None = None
         self._warned: set[str] = set()

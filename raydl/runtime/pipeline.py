@@ -25,6 +25,7 @@ from raydl.order.base import Order
 from raydl.order.step_rows import StepRows
 from raydl.runtime import sample_rates
 from raydl.runtime.chain import Chain
+from raydl.runtime.widening import variety_of
 from raydl.storage.pickling import MapsByPath
 from raydl.transforms.turn import Place
 
@@ -64,11 +65,12 @@ class Pipeline(MapsByPath):
         if data.conflict and not self.chain.transforms:
             raise DataError(data.conflict)
         self.collation.is_of_text = data.is_text
-        if not (
-            self.chain.transforms or self.meta or self.collation.collators or data.rows_may_differ
-        ):
+        has_steps = self.chain.transforms or self.meta or self.collation.collators
+        if not (has_steps or data.rows_may_differ or data.varied_rows):
             return
         fields = data.schema()
+        if data.is_text and not self.collation.function:
+            self.collation.variety = variety_of(data, fields, self.chain)
         if fields is not None:
             self.lazy_fields = self.chain.lazy_fields(fields)
             fields = self.chain.check(fields, data.example)
@@ -93,17 +95,28 @@ class Pipeline(MapsByPath):
         """From step number `start` on."""
         samples = self.chain.run(samples, keys, render, stacks, start, places)
         usual = self.usual_fields
-        if not usual or (isinstance(samples.fields, dict) and samples.fields.keys() >= usual):
+        if not usual or (isinstance(samples.fields, dict) and samples.fields.keys() == usual):
             return samples
         rows = samples.rows()
-        lacking = {
-            n: Failure(DataError(f"it lacks {arguments.listed(sorted(usual - row.keys()))}"))
+        unusual = {
+            n: Failure(DataError(problem))
             for n, row in enumerate(rows)
-            if isinstance(row, dict) and row.keys() < usual
+            if isinstance(row, dict) and row.keys() != usual and (problem := self._unusual(row))
         }
-        if not lacking:
+        if not unusual:
             return samples
-        return Columns.of_rows([lacking.get(n, row) for n, row in enumerate(rows)])
+        return Columns.of_rows([unusual.get(n, row) for n, row in enumerate(rows)])
+
+    def _unusual(self, row: dict[str, object]) -> str | None:
+        if row.keys() < self.usual_fields:
+            return f"it lacks {arguments.listed(sorted(self.usual_fields - row.keys()))}"
+        if self.order.data.unit != "line":
+            return None
+        name = next(name for name in row if name not in self.usual_fields)
+        return (
+            f"it has {name!r}, which the first rows of the files lack. Leave it out with "
+            f"columns=, or give it to all rows with preprocess=lambda row: {{{name!r}: None}} | row"
+        )
 
     def attributes(self, step: StepRows) -> Attributes:
         at = step.at(0)

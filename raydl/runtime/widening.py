@@ -1,47 +1,82 @@
-"""Text has no types, so a gap or a fraction among integers makes its own batch floats."""
+"""Gives each field of text data one dtype in all batches.
 
+Text has no schema, so its first rows stand in for one. A later fraction or null among integers
+would change only the batch that holds it, and so only on one rank. That is an error.
+"""
+
+import copy
 from collections.abc import Sequence
 
 import numpy as np
 
 from raydl.core import tree
-from raydl.core.columns import Jagged
-from raydl.core.failure import Failure
+from raydl.core.columns import Columns, Jagged
+from raydl.core.failure import Failure, attempt
+from raydl.core.schema import Schema
 from raydl.core.tree import Path, Tree
-from raydl.errors import DataError, warn
+from raydl.core.variety import Picker, Variety
+from raydl.errors import DataError
 from raydl.formats.data import Data
+from raydl.imaging.renderer import cpu_backend
+from raydl.runtime.chain import Chain
+from raydl.transforms.custom import Dali
+
+
+def variety_of(data: Data, fields: Schema | None, chain: Chain) -> Variety:
+    """Finds out how the rows differ once they are transformed."""
+    rows = copy.deepcopy(list(data.varied_rows))  # A transform may change them in place.
+    has_records = any(len(path) > 1 for path, _ in tree.leaves(fields or {}))
+    if not rows and has_records and data.unit != "line":  # The JSON members of a tar.
+        first_rows = data.example_rows()
+        if not Variety.of(first_rows).is_uniform:
+            rows = list(filter(Picker(1).accepts, first_rows))
+    if not rows or any(isinstance(step, Dali) for step in chain.everything):
+        return Variety()
+    keys = np.zeros(len(rows), np.uint64)
+    render = cpu_backend(use_dali=False).render
+    transformed = attempt(chain.run, Columns.of_rows(rows), keys, render)
+    if isinstance(transformed, Failure):
+        return Variety()
+    return Variety.of(row for row in transformed.rows() if not isinstance(row, Failure))
 
 
 class Widening:
-    """Warns once for each field whose batches differ in this way."""
+    """Refuses a batch whose dtypes differ from those of the first rows or batches."""
 
     def __init__(self, data: Data, integer_fields: Sequence[str]) -> None:
         self._data = data
-        self._is_float: dict[Path, bool | None] = {(name,): False for name in integer_fields}
+        self._kinds: dict[Path, str] = {(name,): "integers" for name in integer_fields}
 
     def see(self, fields: Tree, indices: np.ndarray) -> None:
         for path, leaf in tree.leaves(fields):
-            values = leaf.values if isinstance(leaf, Jagged) else leaf
-            if not isinstance(values, np.ndarray) or not values.size:
+            kind = _kind_of(leaf)
+            if kind is None:
                 continue
-            is_float = values.dtype.kind == "f"
-            if self._is_float.setdefault(path, is_float) not in (is_float, None):
-                self._is_float[path] = None
-                warn(
-                    f"{self._describe(tree.dotted(path), leaf, indices, is_float)} Only batches "
-                    "with a gap or a fraction have floats. For one dtype, use fill_null=, or "
-                    "columns= with pyarrow.float64()."
+            first_kind = self._kinds.setdefault(path, kind)
+            if kind != first_kind:
+                name = tree.dotted(path)
+                found = self._odd_value(leaf, indices) or f"a batch has {kind}"
+                raise DataError(
+                    f"Column {name!r} began as {first_kind}, but {found}. For one dtype in all "
+                    "batches, state a float type for it in columns=, give fill_null= a value for "
+                    "its nulls, or convert it with a transform."
                 )
 
-    def _describe(self, name: str, leaf: Tree, indices: np.ndarray, is_float: bool) -> str:
-        if not is_float:
-            return f"Column {name!r} began as floats, but this batch has only integers."
-        odd = np.argwhere(leaf != np.round(leaf)) if isinstance(leaf, np.ndarray) else np.empty(0)
+    def _odd_value(self, leaf: Tree, indices: np.ndarray) -> str | None:
+        """Says where the batch's first fraction or null is stored."""
+        if not isinstance(leaf, np.ndarray) or leaf.dtype.kind != "f":
+            return None
+        odd = np.argwhere(leaf != np.round(leaf))
         if not len(odd):
-            return f"Column {name!r} began as integers, but this batch has floats."
+            return None
         row = self._data.error(int(indices[odd[0][0]]), Failure(DataError()))
         value = leaf[tuple(odd[0])]
-        return (
-            f"{row.file}, {self._data.unit} {row.index}: column {name!r} began as integers, but "
-            f"holds {'a gap' if value != value else value}."
-        )
+        shown = "a null" if np.isnan(value) else value
+        return f"holds {shown} in {row.file}, {self._data.unit} {row.index}"
+
+
+def _kind_of(leaf: Tree) -> str | None:
+    values = leaf.values if isinstance(leaf, Jagged) else leaf
+    if not isinstance(values, np.ndarray) or not values.size:
+        return None
+    return "floats" if values.dtype.kind == "f" else "integers"

@@ -12,6 +12,7 @@ import pytest
 import raydl
 from raydl import collate, sources
 from raydl import transforms as T
+from raydl.formats import survey
 from testbed.writers import write_parquet, write_tfrecord
 from tests.helpers.streams import read, stream
 from tests.helpers.support import loader
@@ -129,21 +130,23 @@ def test_a_null_among_numbers_in_text_is_nan(tmp_path):
 
 @pytest.mark.parametrize("odd", [None, 2.5])
 @pytest.mark.parametrize("kind", ["csv", "jsonl"])
-def test_a_late_gap_or_fraction_widens_its_own_batch(tmp_path, kind, odd):
+def test_a_late_gap_or_fraction_widens_all_batches_or_is_refused(tmp_path, monkeypatch, kind, odd):
     values = [*range(2100), odd, *range(199)]
     csv = "n,m\n" + "".join(f"{'' if n is None else n},0\n" for n in values)
     (tmp_path / f"a.{kind}").write_text(
         csv if kind == "csv" else jsonl(*({"n": n} for n in values))
     )
-    with pytest.warns(raydl.RaydlWarning, match="line 210[12]: column 'n' began as integers"):
-        is_float = [batch["n"].is_floating_point() for batch in stream(tmp_path, 100)]
-    assert is_float == [step == 21 for step in range(23)]
+    assert [batch["n"].is_floating_point() for batch in stream(tmp_path, 100)] == [True] * 23
+    monkeypatch.setattr(survey, "_ROWS", 1024)
+    with pytest.raises(raydl.RaydlError, match="'n' began as integers, but holds .* line 210[12]"):
+        list(stream(tmp_path, 100))
+    stated = stream(tmp_path, 100, columns={"n": pa.float64()})
+    assert [batch["n"].is_floating_point() for batch in stated] == [True] * 23
 
 
 def test_a_fraction_and_a_fill_in_one_block(tmp_path):
     content = "n,m\n" + "1,1\n" * 2000 + "2.5,\n3,4\n"
-    with pytest.warns(raydl.RaydlWarning, match="column 'n' began as integers"):
-        rows = read(tmp_path, "a.csv", content, fill_null={"m": -1})
+    rows = read(tmp_path, "a.csv", content, fill_null={"m": -1})
     assert rows[-2:] == [{"n": 2.5, "m": -1}, {"n": 3, "m": 4}]
 
 

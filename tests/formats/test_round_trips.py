@@ -14,7 +14,6 @@ from raydl import collate, samplers, sources
 from testbed.writers import write_parquet, write_tar, write_tfrecord
 from tests.helpers.support import loader
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*began as:raydl.RaydlWarning")
 PIECES = ["a", "word", " ", ",", ";", "|", "\t", '"', "'", "\n", "\r\n", "é", "1", "0.5", "\\"]
 VALUES = {
     "small": lambda chance: chance.randint(-999, 999),

@@ -119,14 +119,12 @@ def test_csv_values(tmp_path):
 
 def test_a_column_whose_type_changes_late(tmp_path):
     early = "n,name\n" + "1,a\n" * 2000
-    with pytest.warns(raydl.RaydlWarning, match="line 2002: column 'n' began as integers"):
-        assert read(tmp_path, "a.csv", early + "2.5,a\n")[-1]["n"] == 2.5
+    assert read(tmp_path, "a.csv", early + "2.5,a\n")[-1]["n"] == 2.5
     with pytest.raises(
         raydl.SampleError, match="a.csv.*line 2002: column 'n' holds 'many'.*columns="
     ):
         read(tmp_path, "a.csv", early + "many,a\n")
-    with pytest.warns(raydl.RaydlWarning, match="line 2002: column 'n' began as integers"):
-        assert read(tmp_path, "a.jsonl", '{"n": 1}\n' * 2001 + '{"n": 2.5}')[-1]["n"] == 2.5
+    assert read(tmp_path, "a.jsonl", '{"n": 1}\n' * 2001 + '{"n": 2.5}')[-1]["n"] == 2.5
 
 
 @pytest.mark.parametrize(

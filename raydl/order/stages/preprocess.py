@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydl.core import tree
-from raydl.core.columns import Row
+from raydl.core.columns import Columns, PerSample, Row, SparseRow
 from raydl.core.failure import Failure, attempt
 from raydl.core.randomness import key
 from raydl.core.user_code import borrowed_globals, seed_globals
@@ -66,7 +66,9 @@ class Preprocess:
         on_scan: OnScan,
         narrow: Narrow | None = None,
         sharers: int = 1,
+        names: Sequence[str] = (),
     ) -> None:
+        self._null_row = dict.fromkeys(names)
         self._files, self._format, self._functions = files, format, functions
         self._context, self._on_scan, self._narrow = context, on_scan, narrow
         self._patience = _EMPTY_PASSES_A_SHARER * sharers if sharers > 1 else _EMPTY_PASSES_ALLOWED
@@ -118,11 +120,25 @@ class Preprocess:
                     each = batches.to_columns(rows, nulls._replace(as_gaps=True)).rows()
                     rows, ids = self._each(function, each, ids, bad)
         self._mark(None)
-        kept = Rows(batches.to_columns(rows, nulls), ids)
+        kept = Rows(self._completed(batches.to_columns(rows, nulls)), ids)
         if not self._narrow:
             return kept, bad
         good, unfit = kept.sifted(self._narrow)
         return good, bad + [row_error(self._format, *each) for each in unfit]
+
+    def _completed(self, columns: Columns) -> Columns:
+        """Gives each row a null for the fields that it lacks."""
+        if not (self._null_row or self._format.stored_names):
+            return columns
+        if isinstance(columns.fields, dict):
+            nulls = dict.fromkeys(self._null_row, PerSample([None] * len(columns)))
+            return Columns(nulls | columns.fields, len(columns))
+        names = self._null_row.keys()
+        rows = columns.rows()
+        for place, row in enumerate(rows):
+            if type(row) is SparseRow or (type(row) is dict and not row.keys() >= names):
+                rows[place] = self._null_row | row
+        return Columns.of_rows(rows)
 
     def _each(
         self, function: Function | None, rows: list[Row], ids: np.ndarray, bad: list[SampleError]

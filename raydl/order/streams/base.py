@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raydl.core.columns import Columns
+from raydl.core.columns import Columns, Row
 from raydl.core.tree import Sample
 from raydl.errors import RaydlError, SampleError
 from raydl.formats.data import ROWS_FOR_AN_EXAMPLE, Data, typical
@@ -88,8 +88,11 @@ class StreamData(Data):
         return (chunk.rows for chunk in self.open(lane, Windows()))
 
     def example(self) -> Sample | None:
+        return typical(self.example_rows())
+
+    def example_rows(self) -> list[Row]:
         first = self.first_rows()
-        return None if first is None else typical(first[:ROWS_FOR_AN_EXAMPLE].rows())
+        return [] if first is None else first[:ROWS_FOR_AN_EXAMPLE].rows()
 
     def first_rows(self) -> Columns | None:
         """Returns the first chunk of good rows, unless none can be found soon."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from raydl.core import fingerprint
+from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError, SampleError
@@ -20,6 +21,7 @@ from raydl.order.stages.pieces import Pieces
 from raydl.order.stages.preprocess import Function, OnScan, Preprocess
 from raydl.order.stages.shuffle import Shuffle
 from raydl.order.streams.base import Cursor, LaneSpec, StreamData, check_counts, divisors
+from raydl.order.streams.surveyed import Surveyed
 from raydl.storage.context import ReadContext
 from raydl.storage.listing import Listing
 
@@ -42,6 +44,8 @@ class FileStream(StreamData):
         self.is_text, self.unit = self.format.is_text, self.format.unit
         # To look at what functions make of the rows, the driver would have to run them.
         self.rows_may_differ = self.format.rows_may_differ and not self.functions
+        self._surveyed = Surveyed.of(self.format, self.functions)
+        self.varied_rows = self._surveyed.varied_rows
 
     def __repr__(self) -> str:
         return f"Stream({self.files}, shuffle_buffer={self.shuffle_buffer}, repeat={self.repeat})"
@@ -84,7 +88,8 @@ class FileStream(StreamData):
         buffer = self.shuffle_buffer if lane.shuffles else 0
         size = max(buffer // sum(lane.widths), 1) * lane.widths[lane.number]
         run = key("lane", seed, epoch, lane.number) if buffer else None
-        chunks = Shuffle(Preprocess(blocks, *given), size, run).open(at)
+        kept = Preprocess(blocks, *given, names=self._surveyed.names)
+        chunks = Shuffle(kept, size, run).open(at)
         return map(_with_pass, chunks) if lane.is_mixed else chunks
 
     def _remembered(self, context: ReadContext, method: Any, *given: object) -> Any:
@@ -147,7 +152,10 @@ class FileStream(StreamData):
         return f"{type(self.format).__name__}({self.format.options.describe()})"
 
     def integer_fields(self) -> Sequence[str]:
-        return () if self.functions else self.format.integer_fields
+        return self._surveyed.integers
+
+    def example_rows(self) -> list[Row]:
+        return [*super().example_rows(), *self.varied_rows]
 
     def local_paths(self) -> list[str]:
         return self.files.local_paths()
@@ -167,7 +175,8 @@ class FileStream(StreamData):
         """In the order of the files."""
         chosen = range(len(self.files)) if files is None else files
         blocks = Files(self.format, lambda _: (chosen, 0), False, context)
-        kept = Preprocess(blocks, self.format, self.functions, context, on_scan)
+        names = self._surveyed.names
+        kept = Preprocess(blocks, self.format, self.functions, context, on_scan, names=names)
         return (chunk.rows for chunk in kept.open(RowCursor()))
 
 

@@ -32,6 +32,7 @@ class MixData(ChunkStream):
         self.file_count = self._first_files[-1]
         self.repeat = all(source.repeat for source in used)
         self.is_text = any(source.is_text for source in used)
+        self.varied_rows = [row for source in used for row in source.varied_rows]
         self.conflict = next((source.conflict for source in used if source.conflict), None)
         self.stated_lanes = max(source.stated_lanes or 0 for source in used) or None
         self.how_to_add_lanes = next(filter(None, (s.how_to_add_lanes for s in used)), None)
