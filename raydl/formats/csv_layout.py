@@ -10,7 +10,7 @@ from raydl.storage.listing import File
 
 NULLS = {"", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "NaN", "nan", "\\N"}
 NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?\s*")
-_DELIMITERS = "\t;|,"
+DELIMITERS = "\t;|,"
 
 
 class Layout(NamedTuple):
@@ -38,8 +38,8 @@ def detect(head: str, file: File, stated: str | None) -> Layout:
     if hint := re.match(r'"?sep=(.)"?\n', head):  # Excel's own way to say it.
         rest = detect(head[hint.end() :], file, stated or hint[1])
         return rest._replace(titles=rest.titles + 1)
-    lines = _without_quoted_marks(head, stated or _DELIMITERS).split("\n")
-    readings = [own for mark in stated or _DELIMITERS if (own := _read(lines, mark))]
+    lines = _without_quoted_marks(head, stated or DELIMITERS).split("\n")
+    readings = [own for mark in stated or DELIMITERS if (own := _read(lines, mark))]
     is_named = bool(stated) or ".tsv" in file.path.lower().rpartition("/")[2]
     readings = [own for own in readings if is_named and own.delimiter == "\t"] or readings
 

@@ -17,22 +17,28 @@ from raydl.formats.blocks import Record
 from raydl.formats.csv_starts import record_starts
 from raydl.formats.options import Options
 from raydl.formats.skipping import Grammar, Piece
-from raydl.formats.text import lines, require_utf8
+from raydl.formats.text import has_more_outside_quotes, lines, require_utf8
 from raydl.storage.listing import File
 
 _LINES_LOOKED_AT, _MOST_LINES_LOOKED_AT, _CHARACTERS_LOOKED_AT = 60, 2000, 1 << 20
 _LONG_LINE = 1 << 20
+MAX_CELLS = 2_000_000
+# Of a record with line breaks. Python's parser takes up to 8 bytes a character.
+MAX_LINES = 1_000_000
+MAX_CHARACTERS = 64_000_000
 
 
 class Sheet:
     def __init__(self, plain: io.BufferedReader, file: File, options: Options) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes, 2**31 - 1)))
         self.file = file
-        self._text = lines(plain, file, options)
+        self._marks = options.delimiter or csv_layout.DELIMITERS
+        self._text = self._bounded(lines(plain, file, options), 1)
         self._pending = deque(_head(self._text))  # Lines that were read, but are still to parse.
         self._taken: list[str] = []  # The lines of the current record.
         self._line = 1
         self.delimiter, titles = csv_layout.detect("".join(self._pending), file, options.delimiter)
+        self._marks = self.delimiter
         self.names: list[str] = []
         self.spaced: list[bool] = []  # The columns whose cells follow a space that is not theirs.
         for header in itertools.islice(self._records(skip_spaces=True), titles, titles + 1):
@@ -46,6 +52,7 @@ class Sheet:
     def grammar(self) -> Grammar:
         def records(text: Iterator[str], first: int) -> Iterator[Record]:
             other = copy.copy(self)
+            text = self._bounded(text, first)
             other._text, other._pending, other._line = text, deque(), first  # noqa: SLF001
             return other._records(self._skip_spaces)  # noqa: SLF001
 
@@ -58,6 +65,14 @@ class Sheet:
         """Lets go of the last record, which may be long."""
         self.records.close()
         self._taken = []
+
+    def _bounded(self, text: Iterator[str], first: int) -> Iterator[str]:
+        for number, line in enumerate(text, first):
+            if len(line) > MAX_CELLS and has_more_outside_quotes(line, self._marks, MAX_CELLS):
+                raise DataError(
+                    f"{self.file}: line {number} is past the limit of {MAX_CELLS:,} cells."
+                )
+            yield line
 
     def _records(self, skip_spaces: bool) -> Generator[Record, None, None]:
         rows, space = self._reader(skip_spaces), self.delimiter + " "
@@ -89,10 +104,19 @@ class Sheet:
                 yield Record(line, size, cells)
 
     def _reader(self, skip_spaces: bool) -> Iterator[list[str]]:
+        size = 0
+
         def next_line() -> str | None:
+            nonlocal size
             line = self._pending.popleft() if self._pending else next(self._text, None)
-            if line is not None:
-                self._taken.append(line)
+            if line is None:
+                return None
+            size = len(line) + (size if self._taken else 0)
+            self._taken.append(line)
+            if size > MAX_CHARACTERS or len(self._taken) > MAX_LINES:
+                raise csv.Error(
+                    f"not within the limit of {MAX_LINES:,} lines and {MAX_CHARACTERS:,} characters"
+                )
             return line
 
         text = iter(next_line, None)

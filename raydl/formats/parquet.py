@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from raydl.core import arguments, tree
 from raydl.core.tree import Path
-from raydl.errors import ArgumentError, DataError, describe, warn
+from raydl.errors import ArgumentError, DataError, describe
 from raydl.formats import arrow, hugging_face, refining
 from raydl.formats.blocks import Block, Format, Parsed
 from raydl.formats.chunked import ChunkedData
@@ -34,6 +34,7 @@ class ParquetFormat(Format):
 
     def __init__(self, files: Listing, options: Options, is_indexed: bool = False) -> None:
         files, partitions = _prune_partitions(files, options)
+        _refuse_empty_files(files)
         super().__init__(files, options)
         self._unpack = not is_indexed
         wanted = options.columns
@@ -78,9 +79,6 @@ class ParquetFormat(Format):
         return {name: self._types[name] for name in self.names if name in self._types}
 
     def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
-        if not self.files.sizes[number]:
-            return
-
         def cut(group: Callable[[], pa.Table], first_row: int, start: int) -> Parsed:
             table = group().slice(start, _ROWS_A_BLOCK)
             return Parsed(table, range(first_row + start, first_row + start + table.num_rows))
@@ -161,8 +159,6 @@ class ParquetFormat(Format):
         """Of the files that have rows."""
 
         def scan(file: File, fetcher: Fetcher) -> Index:
-            if not file.size and file.store.stat(file.path):
-                return Footer(pa.schema([]), [], [], set()).to_index()
             return self.open(file, fetcher).footer().to_index()
 
         found = map(Footer.of_index, indexes(self.files, "parquet", scan))
@@ -183,8 +179,6 @@ class ParquetData(ChunkedData):
         if not len(self._groups):
             passing = "" if options.filter is None else f" that pass {options.filter}"
             raise DataError(f"There are no rows in {files}{passing}.")
-        if blank := [str(files[n]) for n, size in enumerate(files.sizes) if not size]:
-            warn(f"These files have 0 bytes and are left out: {arguments.listed(blank, 3)}.")
         self.decoded_bytes = int(self._groups[:, 3].sum())
         super().__init__(self._groups[:, 2].tolist(), format.names, format.nulls)
 
@@ -234,6 +228,16 @@ class ParquetData(ChunkedData):
         with contextlib.closing(Fetcher()) as fetcher:
             numbers = sorted({row[0] for row in format.groups.tolist()})
             return np.array([g for own in in_parallel(of_file, numbers, "Filtering") for g in own])
+
+
+def _refuse_empty_files(files: Listing) -> None:
+    """Even a file without rows has a footer, so rows have been lost."""
+    empty = [str(files[number]) for number in np.flatnonzero(files.sizes == 0).tolist()]
+    if empty:
+        raise DataError(
+            f"These Parquet files have 0 bytes or are broken links: {arguments.listed(empty, 3)}. "
+            "Writing or copying them has probably failed. Replace or delete them."
+        )
 
 
 def _no_rows() -> Parsed:

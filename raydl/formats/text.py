@@ -3,7 +3,7 @@
 import io
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,10 @@ from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import File
 
 MAX_JSON_DEPTH = 100
+# Python takes 30 to 200 bytes for each, so a short text could fill the memory.
+MAX_JSON_CONTAINERS = 4_000_000
+MAX_JSON_VALUES = 16_000_000
+_CHARACTERS_AT_ONCE = 1 << 20
 
 
 class TextFormat(Format):
@@ -49,6 +53,8 @@ class TextFormat(Format):
 
 
 def parse_json(text: str | bytes) -> object:
+    if len(text) > MAX_JSON_CONTAINERS:
+        _check_counts(text if isinstance(text, str) else text.decode("latin-1"))
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
@@ -67,6 +73,29 @@ def parse_json(text: str | bytes) -> object:
     return value
 
 
+def _check_counts(text: str) -> None:
+    bare = text.replace("\\\\", "").replace('\\"', "")
+    if has_more_outside_quotes(bare, "[{", MAX_JSON_CONTAINERS):
+        raise DataError(f"its JSON is past the limit of {MAX_JSON_CONTAINERS:,} lists and objects")
+    if has_more_outside_quotes(bare, ",", MAX_JSON_VALUES):
+        raise DataError(f"its JSON is past the limit of {MAX_JSON_VALUES:,} values")
+
+
+def has_more_outside_quotes(text: str, marks: str, most: int) -> bool:
+    """Tells whether the text has more than `most` of these characters outside double quotes."""
+    if sum(map(text.count, marks)) <= most:
+        return False
+    quotes = 0
+    for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+        parts = text[start : start + _CHARACTERS_AT_ONCE].split('"')
+        outside = "".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        most -= sum(map(outside.count, marks))
+        if most < 0:
+            return True
+    return False
+
+
 def _too_deep() -> DataError:
     return DataError(f"its JSON is nested more than {MAX_JSON_DEPTH} levels deep")
 
@@ -75,14 +104,36 @@ def lines(plain: io.BufferedReader, file: File, options: Options, first: int = 1
     """UTF-8 text. Bytes that are not stay as lone surrogates, to be found in their row."""
     encoding = "utf-8-sig" if first == 1 else "utf-8"
     text = io.TextIOWrapper(plain, encoding, "surrogateescape", newline="")
-    for number, line in enumerate(
-        iter(partial(text.readline, options.max_record_bytes + 1), ""), first
-    ):
+    most = min(_CHARACTERS_AT_ONCE, options.max_record_bytes + 1)
+    read = partial(text.readline, most)
+    following = ""
+    for number in itertools.count(first):
+        line = following or read()
+        following = ""
+        if not line:
+            return
         if number == 1 and "\0" in line:
             raise DataError(f"{file} is not UTF-8 text; perhaps it is UTF-16. Save it as UTF-8.")
-        if len(line) > options.max_record_bytes:
-            options.check_size(file, f"line {number}", len(line))
+        if len(line) == most:
+            check_size = partial(options.check_size, file, f"line {number}")
+            line, following = _long_line(line, read, check_size)
         yield line
+
+
+def _long_line(
+    piece: str, read: Callable[[], str], check_size: Callable[[int], None]
+) -> tuple[str, str]:
+    """Reads on to the line's end. Returns the line, and any start of the next that was read."""
+    pieces = []
+    size = 0
+    while True:
+        pieces.append(piece)
+        size += len(piece) if piece.isascii() else len(piece.encode(errors="surrogateescape"))
+        check_size(size)
+        last = piece[-1]
+        piece = "" if last == "\n" else read()
+        if not piece or (last == "\r" and piece != "\n"):
+            return "".join(pieces), piece
 
 
 def require_utf8(text: str) -> None:

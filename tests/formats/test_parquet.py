@@ -109,8 +109,11 @@ def test_a_folder_as_spark_and_pandas_leave_it(tmp_path):
         (tmp_path / stray).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / stray).write_text("stray")
     (tmp_path / "blank.parquet").touch()
-    with pytest.warns(raydl.RaydlWarning, match="0 bytes.*blank.parquet"):
-        (batch,) = batches(sources.Parquet(tmp_path))
+    for build in (sources.Parquet, lambda path: sources.Stream(path, shuffle_buffer=0)):
+        with pytest.raises(raydl.RaydlError, match="0 bytes.*blank.parquet"):
+            build(tmp_path)
+    (tmp_path / "blank.parquet").unlink()
+    (batch,) = batches(sources.Parquet(tmp_path))
     assert list(batch) == ["x", "y", "year", "city"] and batch["x"].tolist() == [1, 2, 3]
     assert np.array_equal(batch["y"], [NAN, 0.5, 1.5], equal_nan=True)
     assert (batch["year"].tolist(), batch["city"]) == (
