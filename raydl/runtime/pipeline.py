@@ -68,13 +68,13 @@ class Pipeline(MapsByPath):
         has_steps = self.chain.transforms or self.meta or self.collation.collators
         if not (has_steps or data.rows_may_differ or data.varied_rows):
             return
-        fields = data.schema()
-        if data.is_text and not self.collation.function:
-            self.collation.variety = variety_of(data, fields, self.chain)
+        stored = fields = data.schema()
         if fields is not None:
             self.lazy_fields = self.chain.lazy_fields(fields)
             fields = self.chain.check(fields, data.example)
         sample_rates.learn(self.chain, data)
+        if data.is_text and not self.collation.function:
+            self.collation.variety = variety_of(data, stored, self.chain)
         if fields is None:
             return
         self.collation.check(fields)
