@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import av
 from av.container import InputContainer
+from av.stream import Stream
 
 from raydl.errors import BadMedia
 from raydl.media import MAX_FRAME_PIXELS, Content
@@ -13,8 +14,8 @@ from raydl.media.framing import check_length
 
 # Playlists, DASH manifests and concat scripts have demuxers of their own, which are not here.
 _VIDEO_FORMATS = (
-    "mov,matroska,avi,mpeg,mpegts,flv,live_flv,asf,mxf,nut,dv,gif,ivf,yuv4mpegpipe,"
-    "h264,hevc,m4v,mpegvideo"
+    "mov,matroska,avi,mpeg,mpegts,flv,live_flv,asf,mxf,nut,dv,gif,ivf,yuv4mpegpipe,h264,hevc,"
+    "m4v,mpegvideo"
 )
 _AUDIO_FORMATS = "wav,w64,aiff,caf,au,nistsphere,flac,wv,tta,mp3,ogg,aac,ac3,eac3"
 _FORMATS = f"{_VIDEO_FORMATS},{_AUDIO_FORMATS}"
@@ -87,6 +88,13 @@ def demuxed(
             ) from None
         with container:
             yield container, file
+
+
+def packets_in(container: InputContainer, stream: Stream) -> Iterator[av.Packet]:
+    """Yields a stream's packets, and then an empty one that drains a decoder."""
+    # After those, PyAV may or may not trip over a stream that began in mid-file, as in broadcasts.
+    with contextlib.suppress(IndexError):
+        yield from container.demux(stream)
 
 
 @contextlib.contextmanager

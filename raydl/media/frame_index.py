@@ -21,7 +21,7 @@ from av.video.stream import VideoStream
 
 from raydl.errors import BadMedia
 from raydl.media import Content, Limits
-from raydl.media.demuxing import ContentFile, demuxed
+from raydl.media.demuxing import ContentFile, demuxed, packets_in
 from raydl.media.framing import sample_data
 from raydl.storage import index_cache
 from raydl.storage.index_cache import Index
@@ -164,7 +164,7 @@ def is_keyframe(frame: av.VideoFrame) -> bool:
 
 def packets_of(container: InputContainer, stream: Any) -> Iterator[av.Packet]:
     """AVI has an empty one for each frame that was dropped in recording."""
-    return (packet for packet in container.demux(stream) if packet.size)
+    return (packet for packet in packets_in(container, stream) if packet.size)
 
 
 class _Packets:

@@ -13,7 +13,7 @@ from av.container import InputContainer
 
 from raydl.errors import BadMedia
 from raydl.media import Limits
-from raydl.media.demuxing import ContentFile
+from raydl.media.demuxing import ContentFile, packets_in
 from raydl.media.framing import ID3V1_SIZE
 
 HIGHEST_RATE = 768_000
@@ -102,7 +102,7 @@ class SoundTrack:
         decoder.thread_count = 1
         if self._codec == "flac":
             decoder.options = {"err_detect": "crccheck+explode"}
-        packets = self._container.demux(self._stream)
+        packets = packets_in(self._container, self._stream)
         if self._format == "mp3":
             return self._mp3_frames(packets)
         if self._format == "caf" or self._is_ogg_vorbis:

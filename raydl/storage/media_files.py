@@ -87,10 +87,10 @@ VIDEOS = MediaKind(
     extensions=(
         *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts"),
         *(".ts", ".m2ts", ".m2t", ".3gp", ".3g2", ".flv", ".f4v", ".qt", ".vob", ".ogv", ".divx"),
-        *(".wmv", ".asf", ".mxf", ".rm", ".rmvb", ".dv", ".nut", ".ivf", ".y4m", ".m2v"),
+        *(".wmv", ".asf", ".mxf", ".dv", ".nut", ".ivf", ".y4m", ".m2v"),
         *(".h264", ".h265", ".hevc"),
     ),
-    undecodable=(".braw", ".r3d", ".wtv"),
+    undecodable=(".rm", ".rmvb", ".braw", ".r3d", ".wtv"),
 )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import raydl
 from raydl import sources
 from raydl import transforms as T
 from raydl.media import Limits, frame_index
@@ -99,6 +100,25 @@ def test_a_recovery_point_of_intra_refresh_is_no_keyframe(tmp_path, name):
     assert error(clips["video"][:, 0], expected[starts]) < 0.1
     backwards = next(iter(loader(sources.Frames(path), 2, sampler=[59, 53])))
     assert error(backwards["image"], expected[[59, 53]]) < 0.1
+
+
+def test_a_folder_of_rarer_containers(tmp_path):
+    kinds = {"a.dv": "-pix_fmt yuv420p", "a.ivf": VP9, "a.m2v": "-q 3", "a.m4v": "-f m4v -q 3"}
+    kinds |= {"a.mxf": "-q 3", "a.nut": "-q 3", "a.wmv": "-q 3"}
+    paths = [make(tmp_path / name, options, 2, "720x576") for name, options in kinds.items()]
+    step = T.DecodeVideo(frames=2, start=0)
+    clips = first_batch(sources.VideoFolder(tmp_path), step)["video"]
+    for clip, path in zip(clips, paths, strict=True):
+        assert error(clip, played(path, (576, 720))) < 2
+    gif = make(tmp_path / "a.gif", "", count=2)
+    assert error(first_batch(table(gif), step)["video"][0], played(gif)) == 0
+
+
+@pytest.mark.parametrize("name", ["a.wmv", "a.mxf"])
+def test_rarer_containers_are_found_cut(tmp_path, name):
+    whole = make(tmp_path / name, "-q 3").read_bytes()
+    with pytest.raises(raydl.SampleError, match="cut off"):
+        first_batch([{"video": whole[: len(whole) * 2 // 3]}], T.DecodeVideo(frames=1, start=0))
 
 
 @pytest.mark.parametrize("name", CUT)
