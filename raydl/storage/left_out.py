@@ -14,7 +14,7 @@ from functools import cached_property
 from raydl.core import arguments
 from raydl.errors import ArgumentError
 from raydl.storage.data_files import COMPRESSED, UNFINISHED, first_bytes
-from raydl.storage.names import extension_of, format_of, format_of_content
+from raydl.storage.names import extension_of, format_of, format_of_content, is_sound
 from raydl.storage.stores import Entry, Store
 
 _SIDECAR = re.compile(
@@ -101,7 +101,7 @@ class _ChosenData:
 
         start = self._start_of(file)
         if self._format_of_content:
-            return format_of_content(start) == self._format_of_content
+            return format_of_content(start) == self._format_of_content and not is_sound(name)
         has_extension = bool(extension_of(plain))
         if has_extension and not format:
             return False

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 from raydl.storage.data_files import UNFINISHED, first_bytes, is_leftover
 from raydl.storage.listing import File
-from raydl.storage.names import extension_of, format_of, format_of_content
+from raydl.storage.names import extension_of, format_of, format_of_content, is_sound
 from raydl.storage.stores import Entry, Store
 
 _MPEG_PACKET = 188
 _LARGE_FOR_SOURCE_CODE = 64 << 10
 _MOST_OPENED = 4  # Of each unknown extension.
 _MOST_EXTENSIONS = 32
-_SOUNDS = (".m4a", ".m4b", ".mka", ".weba")  # They begin as videos do.
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,7 @@ class MediaKind:
         by_extension = defaultdict(list)
         for file in others:
             name = posixpath.basename(file.path)
-            is_known = is_leftover(name) or format_of(name) or extension_of(name) in _SOUNDS
-            if file.size and not is_known:
+            if file.size and not (is_leftover(name) or format_of(name) or is_sound(name)):
                 by_extension[extension_of(name)].append(file)
         if not by_extension:
             return []

@@ -41,6 +41,11 @@ def format_of_content(start: bytes) -> str | None:
     return None
 
 
+def is_sound(path: str) -> bool:
+    """Whether the name is that of a sound file whose first bytes are those of a video."""
+    return extension_of(path) in (".m4a", ".m4b", ".mka", ".weba", ".wma")
+
+
 def extension_of(path: str) -> str:
     """Returns the last extension in lower case, or "". A shard's number is no extension."""
     _, dot, ending = path.rpartition("/")[2].rpartition(".")
