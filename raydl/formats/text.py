@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -112,12 +113,18 @@ def lines(plain: io.BufferedReader, file: File, options: Options, first: int = 1
         following = ""
         if not line:
             return
-        if number == 1 and "\0" in line:
+        if number == 1 and _is_binary(line):
             raise DataError(f"{file} is not UTF-8 text; perhaps it is UTF-16. Save it as UTF-8.")
         if len(line) == most:
             check_size = partial(options.check_size, file, f"line {number}")
             line, following = _long_line(line, read, check_size)
         yield line
+
+
+def _is_binary(line: str) -> bool:
+    """Text may hold a stray NUL. In UTF-16 they are frequent, or follow bytes that are no UTF-8."""
+    nuls = line.count("\0")
+    return nuls > 0 and (4 * nuls > len(line) or re.search("[\udc80-\udcff]", line) is not None)
 
 
 def _long_line(

@@ -233,6 +233,13 @@ def test_text_is_a_row_a_line(tmp_path):
     assert column(rows, "text") == [" one", "", '"two", 3\u2028x', "last"]
 
 
+def test_a_stray_nul_is_text_but_utf_16_is_not(tmp_path):
+    assert read(tmp_path, "a.txt", "first\0 line", format="text") == [{"text": "first\0 line"}]
+    for content in ("one\n".encode("utf-16-le"), "漢字のテキスト 1\n".encode("utf-16")):
+        with pytest.raises(raydl.RaydlError, match="UTF-16"):
+            read(tmp_path, "a.txt", content, format="text")
+
+
 @pytest.mark.parametrize("depth", [101, 5000])
 def test_json_has_a_depth_limit(tmp_path, depth):
     def nested(levels):

@@ -178,3 +178,21 @@ def test_decimals_become_the_nearest_floats():
     texts = ["0.07", "1234567.89", "-19.99", "0.57"]
     table = sources.Table({"price": pa.array(texts).cast(pa.decimal128(20, 2))})
     assert table.column("price").tolist() == list(map(float, texts))
+
+
+def test_chats_reach_the_loop_through_a_reader(cluster, tmp_path):
+    rows = chats(6)
+    rows[4]["tools"] = [{"name": "f"}]
+    columns = {name: [row.get(name) for row in rows] for name in ("messages", "tools")}
+    path = write_rows(tmp_path / "a.jsonl", rows)
+    keep = sources.batched(UNCHANGED["filter"])
+    for source, order in [
+        (sources.Stream(path, shuffle_buffer=0, preprocess=keep), {}),
+        (sources.Table(columns), {"sampler": samplers.Sequential()}),
+    ]:
+        readers = raydl.Readers(per_shard=2)
+        with loader(source, 2, collate=collate.List(), readers=readers, **order) as made:
+            batches = list(made)
+        found = [plain(value) for batch in batches for value in batch["messages"]]
+        assert as_text(found) == as_text(columns["messages"])
+        assert [tools or None for batch in batches for tools in batch["tools"]] == columns["tools"]

@@ -7,6 +7,7 @@ import uuid
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import ray
 
@@ -63,6 +64,24 @@ def test_only_recent_blocks_are_kept_and_a_rank_behind_them_gets_a_run_of_its_ow
         leader, laggard = shards(made, 2)
         assert numbers(leader) == list(range(0, 160, 2))
         assert numbers(itertools.islice(laggard, 3)) == [1, 3, 5]
+
+
+def test_a_rerun_in_another_order_is_refused(cluster):
+    def source(order):
+        return sources.RayDataset(ray.data.from_arrow(pa.table({"n": order})), materialize=False)
+
+    with loader(source(range(8)), 2) as made:
+        next(iter(made))
+        state = made.state_dict()
+    without_mark = {**state, "lanes": [state["lanes"][0][:2]]}
+    with loader(source(range(8)), 2) as made:
+        made.load_state_dict(without_mark)
+        assert numbers(made) == list(range(2, 8))
+    only_cursors = {name: part for name, part in state.items() if name != "digests"}
+    with loader(source(range(7, -1, -1)), 2) as made:
+        made.load_state_dict(only_cursors)
+        with pytest.raises(raydl.RaydlError, match="began with another row.*seed"):
+            list(made)
 
 
 def test_it_can_be_mixed_and_its_error_is_raised(cluster, tmp_path):

@@ -9,6 +9,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import raydl
@@ -161,3 +162,21 @@ def test_what_is_no_dataset():
         __iter__ = None
 
     assert len(loader(Both(), 1)) == 3
+
+
+class SplitByRank(IterableDataset):
+    def __init__(self, rank, world_size):
+        self.rank = rank
+        self.world_size = world_size
+
+    def __iter__(self):
+        return ({"n": n} for n in range(self.rank, 8, self.world_size))
+
+
+def test_a_dataset_that_is_split_by_rank_is_refused():
+    assert numbers(loader(sources.Iterable(SplitByRank(0, 1)), 4)) == list(range(8))
+    with pytest.raises(raydl.RaydlError, match="one rank's share of 2"):
+        sources.Iterable(SplitByRank(0, 2))
+    whole = datasets.Dataset.from_dict({"n": range(8)}).to_iterable_dataset()
+    with pytest.raises(raydl.RaydlError, match="split_dataset_by_node"):
+        sources.Iterable(split_dataset_by_node(whole, rank=0, world_size=2))

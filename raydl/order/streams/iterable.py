@@ -7,7 +7,7 @@ import numpy as np
 
 from raydl.core import fingerprint
 from raydl.core.columns import Columns
-from raydl.errors import ArgumentTypeError, describe
+from raydl.errors import ArgumentError, ArgumentTypeError, describe
 from raydl.formats import hugging_face
 from raydl.formats.worker import Worker, WorkerSpec, divides_among_workers, resumes_exactly
 from raydl.order.lanes import default_lanes
@@ -29,6 +29,7 @@ class IterableData(ChunkStream):
     unit = "row"
 
     def __init__(self, dataset: Any, lanes: int | None) -> None:
+        _refuse_split_by_rank(dataset)
         try:
             self._pickled = pickling.dumps(dataset)  # Each lane changes a copy of its own.
         except Exception as error:
@@ -82,3 +83,16 @@ class IterableData(ChunkStream):
             own = slice((share.part - int(numbers[0])) % share.parts, None, share.parts)
             yield Chunk(self._good(Rows(Columns.of_rows(block[own]), numbers[own]), lane), cursor)
             cursor = (cursor[0] + 1, *(worker.state() if self._has_state else ()))
+
+
+def _refuse_split_by_rank(dataset: object) -> None:
+    """The loader would divide that share among the ranks again, and so leave out the rest."""
+    # Hugging Face's `split_dataset_by_node` keeps its arguments there.
+    split = getattr(dataset, "_distributed", None) or dataset
+    ranks = getattr(split, "world_size", None) or getattr(split, "num_replicas", None)
+    if isinstance(ranks, int) and ranks > 1 and isinstance(getattr(split, "rank", None), int):
+        raise ArgumentError(
+            f"The {type(dataset).__name__} is one rank's share of {ranks}, but raydl divides the "
+            "rows among the ranks itself. Pass the whole dataset: with a world size of 1, and "
+            "without split_dataset_by_node."
+        )

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydl.errors import RaydlError
+from raydl.core.randomness import key
+from raydl.errors import DataError, RaydlError
 from raydl.formats import arrow
 from raydl.order.stages.base import Chunk, Rows, Windows
 from raydl.order.stages.preprocess import OnScan
@@ -25,7 +26,10 @@ _NULLS = arrow.Nulls(as_gaps=True)
 
 
 class RayPipelineData(ChunkStream):
-    """Its cursor is a row of the pipeline's output, so blocks may differ from run to run."""
+    """Its cursor is a row of the pipeline's output, so blocks may differ from run to run.
+
+    The cursor also holds a mark of the epoch's first row, which shows if a rerun has another order.
+    """
 
     unit = "row"
 
@@ -46,7 +50,7 @@ class RayPipelineData(ChunkStream):
         return 1
 
     def check_cursor(self, cursor: Cursor) -> None:
-        check_counts(cursor, 1)
+        check_counts(cursor, min(max(len(cursor), 1), 2))  # The first states had no mark.
 
     def scan(self, context: ReadContext, on_scan: OnScan = lambda *_: None) -> Iterator[Rows]:
         """In this process, since a look at the first rows is not worth an actor."""
@@ -56,14 +60,22 @@ class RayPipelineData(ChunkStream):
             start += table.num_rows
 
     def _chunks(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Cursor]]:
-        lanes, (row,) = len(lane.widths), at.first or (0,)
-        for table in self._tables(lane, row):
+        lanes = len(lane.widths)
+        row, *known_mark = at.first or (0,)
+        for table, mark in self._tables(lane, row):
+            if known_mark and known_mark != [mark]:
+                raise DataError(
+                    "The Ray dataset had to run again, and began with another row, so rows would "
+                    "be repeated and others lost. Give every shuffle in it a seed. If the dataset "
+                    "has changed on purpose, start a new epoch."
+                )
+            known_mark = [mark]
             own = np.arange((lane.number - row) % lanes, table.num_rows, lanes)
             samples = arrow.to_columns(table if lanes == 1 else table.take(own), _NULLS)
-            yield Chunk(self._good(Rows(samples, row + own), lane), (row,))
+            yield Chunk(self._good(Rows(samples, row + own), lane), (row, mark))
             row += table.num_rows
 
-    def _tables(self, lane: LaneSpec, row: int) -> Iterator[pa.Table]:
+    def _tables(self, lane: LaneSpec, row: int) -> Iterator[tuple[pa.Table, int]]:
         import ray
         from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
 
@@ -79,7 +91,8 @@ class RayPipelineData(ChunkStream):
                     continue
                 if not found:
                     return
-                start, table = found[0], ray.get(found[1])
+                start, stored, mark = found
+                table = ray.get(stored)
             except RayTaskError as error:
                 raise RaydlError(f"The Ray dataset failed: {error}") from error
             except (RayActorError, ObjectLostError) as error:
@@ -94,7 +107,7 @@ class RayPipelineData(ChunkStream):
             if not start:
                 self._first_rows(lane.context)[:] = [table.take(np.arange(min(len(table), 64)))]
             for first in range(row - start, table.num_rows, _ROWS_A_CHUNK):
-                yield table.slice(first, _ROWS_A_CHUNK)
+                yield table.slice(first, _ROWS_A_CHUNK), mark
             row = start + table.num_rows
 
     def _first_rows(self, context: ReadContext) -> list[pa.Table]:
@@ -111,7 +124,7 @@ class PipelineRunner:
         self._runs: dict[object, _Run] = {}
 
     def block(self, name: object, row: int) -> tuple[Any, ...] | None:
-        """The first row and the object of the block that holds `row`.
+        """The first row and the object of the block that holds `row`, and the run's mark.
 
         It is empty past the end, and `None` if that block is no longer kept.
         """
@@ -127,7 +140,7 @@ class _Run:
 
         self._blocks = _blocks(dataset)
         self._kept: deque[tuple[int, Any, int]] = deque()  # The first row, object and bytes.
-        self._rows = self._bytes = 0
+        self._rows = self._bytes = self._mark = 0
         self._room = (
             _STORE_SHARE_A_RUN * ray.cluster_resources()["object_store_memory"] / len(ray.nodes())
         )
@@ -138,13 +151,29 @@ class _Run:
         while self._rows <= row:
             if (table := next(self._blocks, None)) is None:
                 return ()
+            if not self._rows:
+                self._mark = _mark_of(table)
             self._rows += table.num_rows
             if self._rows > row or self._kept:
                 self._kept.append((self._rows - table.num_rows, ray.put(table), table.nbytes))
                 self._bytes += table.nbytes
             while self._bytes > self._room and len(self._kept) > _FEWEST_BLOCKS_KEPT:
                 self._bytes -= self._kept.popleft()[2]
-        return next(((start, ref) for start, ref, _ in reversed(self._kept) if start <= row), None)
+        for start, stored, _ in reversed(self._kept):
+            if start <= row:
+                return start, stored, self._mark
+        return None
+
+
+def _mark_of(table: pa.Table) -> int:
+    """Hashes the first row's integers and strings, which no augmentation changes."""
+    values = []
+    for name in sorted(table.column_names):
+        kind = arrow.plain_type(table[name].type)
+        if pa.types.is_integer(kind) or pa.types.is_large_string(kind):
+            value = str(table[name][0].as_py())
+            values.append(value.rpartition("/")[2])  # Files may move to another folder.
+    return key("first row", *values) >> 32
 
 
 def _blocks(dataset: Any) -> Iterator[pa.Table]:
