@@ -39,7 +39,15 @@ class List(BuiltInCollator):
             return PerSample(own)
         # Where the schema does not know the type of an empty list, its neighbours decide.
         dtype = next((each.dtype for each in own if isinstance(each, np.ndarray)), np.int64)
-        return PerSample([np.empty(0, dtype) if is_empty_list(each) else each for each in own])
+        for row, value in enumerate(values):
+            if _is_untyped(value):
+                own[row] = np.empty(0, dtype)
+        return PerSample(own)
+
+
+def _is_untyped(value: object) -> bool:
+    """Tells whether the value is an empty list that may be one of numbers."""
+    return is_empty_list(value) and not isinstance(value, StoredList)
 
 
 def _is_image(value: object) -> bool:
@@ -58,7 +66,7 @@ def _holds_only_bytes(value: object) -> bool:
 
 def _own(_: tree.Path, value: object) -> Any:
     if is_empty_list(value):  # Within a record.
-        return np.empty(0, np.int64)
+        return np.empty(0, np.int64) if _is_untyped(value) else []
     if isinstance(value, Pixels):
         return value.chw()
     try:

@@ -40,7 +40,7 @@ def names_in(rows: Iterable[Any]) -> list[str]:
 
 
 class StoredList(list[Any]):
-    """A stored list of uneven lists. Its length is data, and no part of the sample's structure."""
+    """A stored list that is no array: one of uneven lists, or an empty one of records or text."""
 
 
 class WithNulls(list[Any]):

@@ -244,13 +244,17 @@ def _convert_list(array: pa.Array, path: Path) -> Column:
     if pa.types.is_integer(flat.type) or pa.types.is_boolean(flat.type):
         dtype = flat.type.to_pandas_dtype()
         return PerSample([WithNulls(row) if None in row else np.array(row, dtype) for row in rows])
-    return PerSample(rows)
+    if pa.types.is_null(flat.type):
+        return PerSample(rows)
+    return PerSample([row or StoredList() for row in rows])
 
 
 def _stacked_if_even(row: list[Any]) -> Any:
     """A list of equally long lists, such as boxes, is one array."""
     shapes = {item.shape if isinstance(item, np.ndarray) else None for item in row}
-    return np.stack(row) if len(shapes) == 1 and None not in shapes else StoredList(row)
+    if len(shapes) == 1 and None not in shapes:
+        return np.stack(row)
+    return StoredList(row) if row else row
 
 
 def _convert_extension(array: pa.Array, path: Path, nulls: Nulls) -> Tree:

@@ -168,6 +168,14 @@ def test_a_field_that_is_null_throughout_one_file(tmp_path, way):
     assert sorted(found, key=len) == sorted(first + second, key=len)
 
 
+@every_way
+def test_an_empty_list_of_records_or_strings_is_no_tensor(tmp_path, parquet):
+    values = [[{"calls": [], "tags": []}], [], [{"calls": [{"id": "a"}], "tags": ["b"]}]]
+    path = write_parquet(tmp_path / "a.parquet", {"items": values})
+    (batch,) = loader(parquet(path), 3, collate=collate.List())
+    assert sorted(as_text(batch["items"])) == sorted(as_text(values))
+
+
 def test_embedded_files_without_paths(tmp_path):
     files = [[{"bytes": b"a", "path": None}] * count for count in (3, 1)]
     path = write_parquet(tmp_path / "a.parquet", {"images": files})
