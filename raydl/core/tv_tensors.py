@@ -1,5 +1,6 @@
 """torchvision's typed tensors, which say what they are. Nothing here imports torchvision."""
 
+import functools
 import sys
 from typing import Any
 
@@ -11,6 +12,7 @@ HALF_A_PIXEL = 0.5
 _KINDS = (*LABELS, "Image", "Video")
 
 
+@functools.lru_cache(256)  # No class can be a typed tensor's before torchvision is imported.
 def kind_of_class(cls: type) -> str | None:
     module = sys.modules.get("torchvision.tv_tensors")
     if module is None or not issubclass(cls, module.TVTensor):

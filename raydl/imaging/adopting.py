@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from raydl.core import arguments, schema, tree, tv_tensors
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
@@ -102,11 +100,12 @@ def _marked_beside(boxes: Boxes, parent: Tree) -> Tree:
 
     def marked(name: object, value: Any) -> Any:
         if isinstance(value, Follower):
+            if value.per_box:
+                return value
             is_per_box = value.leader == boxes.leader and _has_an_entry_a_box(name, value, boxes)
             return replace(value, per_box=True) if is_per_box else value
         is_usual = name in _PER_BOX_NAMES or (not has_labels and str(name).endswith("_labels"))
-        is_list = not tree.is_branch(value) and (isinstance(value, list) or _axes(value) > 0)
-        if is_usual and is_list and len(value) == len(boxes.value):
+        if is_usual and _length(value) == len(boxes.value):
             return Follower(value, boxes.leader, boxes.size, per_box=True)
         return value
 
@@ -162,5 +161,7 @@ def _size_of(value: Any) -> Size | None:
     return loose.stated_size(value) or Picture.of(value).size
 
 
-def _axes(value: object) -> int:
-    return value.ndim if isinstance(value, np.ndarray) or schema.is_tensor(value) else 0  # type: ignore[attr-defined]
+def _length(value: Any) -> int | None:
+    """Of an array, or of a list of numbers or strings."""
+    is_list = isinstance(value, list) and not tree.is_branch(value)
+    return len(value) if is_list or getattr(value, "ndim", 0) > 0 else None

@@ -22,28 +22,39 @@ _MASK_WORDS = {"mask", "label", "seg", "segment", "segmentation", "annotation", 
 _IMAGE_WORDS = {"image", "img", "photo", "picture", "pixel", "frame", "jpg", "gif"}
 # Converting these to RGB would lose their values: palette indices, bits and wide integers.
 _LABEL_MODES = {"P", "1", "I", "I;16", "I;16L", "I;16B"}
+_SCALARS = {int, float, bool, str}
+_PLAIN = {*_SCALARS, bytes, type(None), np.ndarray}
 
 
 class ClassNumbers(np.ndarray):
     """The values of a Pillow mask, which are thus still known to be a mask."""
 
 
-def may_hold_labels(values: list[Any]) -> bool:
-    """A quick look at many samples, or at a column, that spares walking through each."""
+def may_hold_labels(values: list[Any], *also: type) -> bool:
+    """A quick look at many samples, or at a column, that spares walking through each.
+
+    Values of the types in `also` count as labels too.
+    """
+    pillow = getattr(sys.modules.get("PIL.Image"), "Image", ())
     while values:
-        kinds = set(map(type, values))
-        if ClassNumbers in kinds or any(map(_is_typed_label, kinds)):
-            return True
-        pillow = getattr(sys.modules.get("PIL.Image"), "Image", ())
-        if any(issubclass(kind, pillow) for kind in kinds) and any(map(_has_label_mode, values)):
-            return True
-        if kinds == {dict}:
-            values = list(itertools.chain.from_iterable(map(dict.values, values)))
-        elif any(issubclass(kind, dict | tuple | list) for kind in kinds):
-            branches = filter(tree.is_branch, values)
-            values = [child for branch in branches for _, child in tree.children(branch)]
-        else:
-            break
+        kinds = set(map(type, values)) - _PLAIN
+        below: list[Any] = []
+        for kind in kinds:
+            if kind is ClassNumbers or kind in also or _is_typed_label(kind):
+                return True
+            if not issubclass(kind, (dict, tuple, list, pillow)):
+                continue
+            own = [value for value in values if type(value) is kind]
+            if issubclass(kind, dict):
+                below += itertools.chain.from_iterable(map(dict.values, own))
+            elif issubclass(kind, tuple):
+                below += itertools.chain.from_iterable(own)
+            elif issubclass(kind, list):  # One of numbers or strings may be long.
+                rest = (each for each in own if each and type(each[0]) not in _SCALARS)
+                below += itertools.chain.from_iterable(filter(tree.is_branch, rest))
+            elif not _LABEL_MODES.isdisjoint(image.mode for image in own):
+                return True
+        values = below
     return False
 
 
@@ -60,8 +71,6 @@ def labels_in(leaves: Mapping[Path, Any]) -> dict[Path, Any]:
 
 def with_class_numbers(sample: Tree, fields: Fields | None = None) -> Tree:
     """Replaces the Pillow masks of a sample, or those within `fields`, by their values."""
-    if not may_hold_labels([sample]):
-        return sample
     masks = labels_in(dict(tree.leaves(sample)))
 
     def numbers(path: Path, leaf: Any) -> Any:

@@ -1,7 +1,6 @@
 """Renders the pictures of many samples together, and puts each result in its place."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from raydl.core import tree
@@ -76,20 +75,6 @@ def realize(samples: list[Any], render: Render, fields: Fields) -> list[Any]:
         return pair[0].rendered_as(pair[1]) if isinstance(pair[0], Picture) else pair[0]
 
     return settle(samples, render, fields, lambda *both: tree.combine(list(both), again))
-
-
-def with_masks_rendered(sample: Tree, render: Render, fields: Fields) -> Tree:
-    """The bound masks that `fields` names stay bound, but have no operations left to undergo."""
-
-    def rendered(_: Path, leaf: Any) -> Any:
-        if not (isinstance(leaf, Masks) and leaf.value.recorded):
-            return leaf
-        (pixels,) = render([leaf.value])
-        if isinstance(pixels, Failure):
-            raise pixels.error
-        return replace(leaf, value=replace(leaf.value, origin=pixels.array, recorded=()))
-
-    return fields.replace(sample, lambda _, part: tree.map_leaves(part, rendered))
 
 
 def settle_columns(samples: Columns, render: Render, stacks: Stacks | None) -> Columns:

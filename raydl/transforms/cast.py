@@ -9,8 +9,8 @@ from raydl.errors import ArgumentError
 from raydl.imaging import loose, ops
 from raydl.imaging.followers import Follower, is_label
 from raydl.imaging.picture import Picture
-from raydl.imaging.settling import with_masks_rendered
 from raydl.transforms.base import BuiltInTransform, Field, for_each_leaf
+from raydl.transforms.mask_values import with_mask_values
 from raydl.transforms.turn import Turn
 
 
@@ -40,11 +40,9 @@ class Cast(BuiltInTransform):
         return for_each_leaf(self.field, fields, after)
 
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        ready = [turn.attempt(with_masks_rendered, s, turn.render, self.field) for s in samples]
-        return super()._run(ready, turn)
+        return super()._run(with_mask_values(samples, self.field, turn), turn)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        sample = loose.with_class_numbers(sample, self.field)
         return for_each_leaf(self.field, sample, lambda _, value: self._cast(value))
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:

@@ -11,8 +11,8 @@ from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging import loose
 from raydl.imaging.followers import Follower
-from raydl.imaging.settling import with_masks_rendered
 from raydl.transforms.base import BuiltInTransform, Field
+from raydl.transforms.mask_values import with_mask_values
 from raydl.transforms.turn import Turn
 
 _NESTED = (list, dict, tuple, np.ndarray, Follower)
@@ -66,11 +66,9 @@ class Lookup(BuiltInTransform):
         return self.field.replace(fields, lambda _, part: tree.map_leaves(part, after))
 
     def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        ready = [turn.attempt(with_masks_rendered, s, turn.render, self.field) for s in samples]
-        return super()._run(ready, turn)
+        return super()._run(with_mask_values(samples, self.field, turn), turn)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        sample = loose.with_class_numbers(sample, self.field)
         return self.field.replace(sample, lambda _, part: self._look_up(part))
 
     def _apply_to_columns(self, columns: Columns) -> Columns | None:

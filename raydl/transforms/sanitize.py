@@ -4,6 +4,7 @@ from typing import Any
 import numpy as np
 
 from raydl.core import arguments, tree
+from raydl.core.columns import Row
 from raydl.core.schema import Schema
 from raydl.core.tree import Path, Sample
 from raydl.errors import ArgumentError
@@ -12,6 +13,7 @@ from raydl.imaging.adopting import adopt, with_per_box_fields
 from raydl.imaging.followers import Boxes, Follower, LostBinding
 from raydl.imaging.picture import is_no_images
 from raydl.transforms.base import BuiltInTransform
+from raydl.transforms.turn import Turn
 
 
 class SanitizeBoundingBoxes(BuiltInTransform):
@@ -31,9 +33,12 @@ class SanitizeBoundingBoxes(BuiltInTransform):
     def _check(self, fields: Schema) -> Schema:
         return fields
 
+    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+        if loose.may_hold_labels(samples):
+            samples = [turn.attempt(adopt, sample, None) for sample in samples]
+        return super()._run(samples, turn)
+
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        if loose.may_hold_labels([sample]):
-            sample = adopt(sample, None)
         sample = with_per_box_fields(sample)
         leaves = [leaf for _, leaf in tree.leaves(sample)]
         boxes = [leaf for leaf in leaves if isinstance(leaf, Boxes)]
