@@ -72,7 +72,7 @@ def _held_by(value: Any) -> Iterable[object]:
         return _used_by(value)
     if isinstance(value, type | types.ModuleType):
         return ()
-    methods = (getattr(type(value), name, None) for name in ("__getitem__", "__call__"))
+    methods = (getattr(type(value), name, None) for name in ("__getitem__", "__iter__", "__call__"))
     functions = [each for each in methods if isinstance(each, types.FunctionType)]
     return *getattr(value, "__dict__", {}).values(), *functions
 

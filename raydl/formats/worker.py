@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from raydl.core import tree
 from raydl.core.columns import Row
 from raydl.core.failure import Failure, attempt
+from raydl.core.own_generators import OwnGenerators
 from raydl.core.randomness import key
 from raydl.core.schema import is_tensor
 from raydl.core.user_code import borrowed_globals, seed_globals
@@ -46,6 +47,7 @@ class Worker:
 
     def __init__(self, pickled: bytes, spec: WorkerSpec, block: int = 0, *state: Any) -> None:
         self._dataset = dataset = pickle.loads(pickled)
+        self._generators = OwnGenerators(dataset)
         base = key("worker", spec.seed, spec.epoch) >> 33
         self._seed = base + spec.number  # As in a DataLoader, so `seed - id` is the same in all.
         self.info = WorkerInfo(
@@ -93,7 +95,9 @@ class Worker:
         from torch.utils.data._utils import worker
 
         with borrowed_globals(), hugging_face.without_pauses():
-            seed_globals(key("iterable", self._seed, moment))
+            own = key("iterable", self._seed, moment)
+            seed_globals(own)
+            self._generators.seed(own)
             outer, vars(worker)["_worker_info"] = worker.get_worker_info(), self.info
             try:
                 yield

@@ -34,8 +34,7 @@ def bound_to(
     leader: Leader, template: Follower, value: object, others: Sequence[Leader] = ()
 ) -> Follower:
     """Binds a value to an image, and to `others` that must then move as that does."""
-    template = replace(
-        template,
+    template = template.copy_with(
         leader=leader.name,
         size=leader.size,
         others=tuple((other.name, other.size) for other in others),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -46,19 +46,25 @@ class Follower:
     dtype: np.dtype | None = None  # What coordinates are delivered in.
     doubt: str | None = None  # Why it can be delivered, but no longer moved.
 
+    def copy_with(self, **changes: Any) -> Self:
+        """As `dataclasses.replace`, which is too slow for each step on each sample."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
+
     def starting_with(self, value: object) -> Follower:
         """Binds a value as it was stored, and refuses one that contradicts what was declared."""
         is_typed = type(self) is not Follower and tv_tensors.canvas_of(value)
-        return replace(self, model=value if is_typed else None).holding(value)
+        return self.copy_with(model=value if is_typed else None).holding(value)
 
     def returned_as(self, value: object) -> Follower:
         """Binds what a user's function has made of the value."""
         is_typed = self.model is not None and tv_tensors.canvas_of(value)
-        return replace(self, model=value if is_typed else None).holding(value)
+        return self.copy_with(model=value if is_typed else None).holding(value)
 
     def holding(self, value: object) -> Follower:
         """The same binding for a value in the user's form."""
-        return replace(self, value=value)
+        return self.copy_with(value=value)
 
     def result(self) -> Any:
         """The value in the user's form; a mask is still a picture."""
@@ -70,7 +76,7 @@ class Follower:
 
     def after(self, op: ops.Geometric) -> Follower:
         self.require_certainty()
-        return replace(self, value=self._moved(op), size=op.output_size(self.size))
+        return self.copy_with(value=self._moved(op), size=op.output_size(self.size))
 
     def require_certainty(self) -> None:
         if self.doubt:
@@ -83,8 +89,8 @@ class Follower:
         if isinstance(self.value, list | tuple):
             rest = [item for item, keep in zip(self.value, kept, strict=True) if keep]
             numbers = isinstance(schema.kind_of(self.value), schema.Array) and len(self.value)
-            return replace(self, value=np.asarray(self.value)[kept] if numbers else rest)
-        return replace(self, value=self.value[kept])
+            return self.copy_with(value=np.asarray(self.value)[kept] if numbers else rest)
+        return self.copy_with(value=self.value[kept])
 
     def _moved(self, op: ops.Geometric) -> Any:
         return self.value
@@ -101,7 +107,7 @@ class _Coordinates(Follower):
     def changed(self, change: Callable[[Any], Any]) -> Follower:
         value = change(self.result())
         model = None if self.model is None else value
-        return replace(replace(self, model=model).holding(value), dtype=np.asarray(value).dtype)
+        return self.copy_with(model=model).holding(value).copy_with(dtype=np.asarray(value).dtype)
 
     def _numbers(self, value: Any, format: str) -> tuple[np.ndarray, np.dtype]:
         """Returns them with the dtype to deliver them in."""
@@ -142,7 +148,7 @@ class Boxes(_Coordinates):
                     f"{stated!r}. Leave out box_format."
                 )
             if coordinates.is_normalized(self.box_format):  # Their type cannot say that.
-                plain = replace(self, box_format=coordinates.NORMALIZED + stated)
+                plain = self.copy_with(box_format=coordinates.NORMALIZED + stated)
                 return plain.starting_with(_floats(value))
             self._require_its_canvas(value)
         bound = super().starting_with(value)
@@ -178,7 +184,7 @@ class Boxes(_Coordinates):
         corners = coordinates.to_corners(
             boxes if boxes.size else boxes.reshape(0, 4), given, self.size
         )
-        return replace(self, value=corners, box_format=delivered, dtype=dtype)
+        return self.copy_with(value=corners, box_format=delivered, dtype=dtype)
 
     def result(self) -> Any:
         return self._delivered(coordinates.from_corners(self.value, self.box_format, self.size))
@@ -216,7 +222,7 @@ class Keypoints(_Coordinates):
             points = self._with_other_columns(points + tv_tensors.HALF_A_PIXEL)
         elif coordinates.is_normalized(self.keypoint_format):
             points[..., :2] *= self.size[::-1]
-        return replace(self, value=points, dtype=dtype)
+        return self.copy_with(value=points, dtype=dtype)
 
     def result(self) -> Any:
         points = self.value.copy()
@@ -267,7 +273,7 @@ class Intrinsics(_Coordinates):
         matrix = _floats(value)
         if matrix.shape[-2:] not in ((3, 3), (3, 4), (4, 4)):
             raise ArgumentError(f"intrinsics must be 3x3, 3x4 or 4x4, not {matrix.shape}.")
-        return replace(self, value=matrix, dtype=matrix.dtype)
+        return self.copy_with(value=matrix, dtype=matrix.dtype)
 
     def result(self) -> Any:
         return self._delivered(self.value)
@@ -293,7 +299,7 @@ class Masks(Follower):
             )
         if self.value is None:  # Later, a `Cast` may be the last step, and then nothing is filled.
             self._require_room_for_the_fill(masks.dtype)
-        return replace(self, value=_mask_picture(masks))
+        return self.copy_with(value=_mask_picture(masks))
 
     @property
     def count(self) -> int | None:
@@ -312,8 +318,7 @@ class Masks(Follower):
 
     def keeping(self, kept: np.ndarray) -> Follower:
         self._check_count(self.value.origin.shape[2], len(kept))
-        return replace(
-            self,
+        return self.copy_with(
             value=replace(
                 self.value, origin=self.value.origin.transpose(2, 0, 1)[kept].transpose(1, 2, 0)
             ),

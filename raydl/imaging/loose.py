@@ -30,17 +30,17 @@ class ClassNumbers(np.ndarray):
     """The values of a Pillow mask, which are thus still known to be a mask."""
 
 
-def may_hold_labels(values: list[Any], *also: type) -> bool:
+def may_hold_labels(values: list[Any], also: type | tuple[()] = ()) -> bool:
     """A quick look at many samples, or at a column, that spares walking through each.
 
-    Values of the types in `also` count as labels too.
+    Values of the type `also` count as labels too.
     """
     pillow = getattr(sys.modules.get("PIL.Image"), "Image", ())
     while values:
         kinds = set(map(type, values)) - _PLAIN
         below: list[Any] = []
         for kind in kinds:
-            if kind is ClassNumbers or kind in also or _is_typed_label(kind):
+            if issubclass(kind, (ClassNumbers, also)) or _is_typed_label(kind):
                 return True
             if not issubclass(kind, (dict, tuple, list, pillow)):
                 continue

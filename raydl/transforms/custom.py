@@ -220,7 +220,9 @@ def _has_bound_fields(sample: Row) -> bool:
 
 def _leaves_labels(sample: Tree, path: Path, part: _Settled) -> bool:
     """Whether an image in this part of the sample has labels outside of it."""
-    if loose.MAIN_IMAGE.matching(path) and loose.may_hold_labels([sample]):
+    if not loose.may_hold_labels([sample], Follower):
+        return False
+    if loose.MAIN_IMAGE.matching(path):
         whole = tree.map_leaves(sample, lambda _, leaf: getattr(leaf, "before", leaf))
         if any(at[: len(path)] != path for at in loose.labels_in(dict(tree.leaves(whole)))):
             return True

@@ -13,7 +13,7 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded
-from raydl.imaging.picture import Picture
+from raydl.imaging.picture import Picture, is_no_images
 from raydl.transforms.base import BuiltInTransform, Field, Step
 from raydl.transforms.custom import Map
 from raydl.transforms.decode_video import DecodeVideo
@@ -72,6 +72,8 @@ class DecodeAudio(BuiltInTransform):
 
     def _check(self, fields: Schema) -> Schema:
         def decoded(_: Path, part: Tree) -> Tree:
+            if is_no_images(part):  # An empty list, of sounds in this case.
+                return part
             if tree.is_branch(part) and isinstance(part, list):
                 return [decoded(_, each) for each in part]
             if not _is_decoded(part):
@@ -87,7 +89,7 @@ class DecodeAudio(BuiltInTransform):
 
     def _decode_all(self, sample: Sample, key: int, turn: Turn) -> Sample:
         def decoded(path: Path, part: Tree) -> Tree:
-            if tree.is_branch(part) and isinstance(part, list):
+            if isinstance(part, list) and (tree.is_branch(part) or not part):
                 return [decoded(path, each) for each in part]
             samples, rate = self._part_of(part, sample, Draws(key, turn.number, "sound"))
             if self.sample_rate is None:

@@ -13,10 +13,10 @@ from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded, ops
 from raydl.imaging.binding import Binding, Leader, Names
-from raydl.imaging.picture import Picture
+from raydl.imaging.picture import Picture, is_no_images
 from raydl.storage.lazy_file import LazyFile
 from raydl.storage.threads import in_parallel
-from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
 from raydl.transforms.media import Start, content_of, require_a_file
 from raydl.transforms.turn import Turn
 
@@ -91,7 +91,9 @@ class DecodeVideo(BuiltInTransform):
     def _check(self, fields: Schema) -> Schema | None:
         paths: list[Path] = []
 
-        def decoded(path: Path, leaf: Leaf) -> Leaf:
+        def decoded(path: Path, leaf: Leaf) -> Tree:
+            if is_no_images(leaf):
+                return [schema.Image(3, is_clip=True)]
             require_a_file(leaf)
             paths.append(path)
             return schema.Image(3, is_clip=True)
@@ -135,10 +137,10 @@ class DecodeVideo(BuiltInTransform):
                 leaders[path] = Leader(picture.leader, picture.size)
             return picture
 
-        sample = for_each_leaf(self.field, self._unwrapped(sample), opened)
+        sample = for_each_image(self.field, self._unwrapped(sample), opened)
         # Several videos of a sample, such as those of its cameras, stay in step.
         numbers = self._numbers(sample, min(lengths, default=1), Draws(key, number, "start"))
-        sample = for_each_leaf(self.field, sample, cut)
+        sample = for_each_image(self.field, sample, cut)
         if self._per_frame:
             pick = partial(_entries, numbers, lengths)
             sample = Fields(list(self._per_frame)).replace(sample, pick)

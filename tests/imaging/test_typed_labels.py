@@ -373,6 +373,21 @@ def test_an_albumentations_pipeline_in_your_own_code_is_seeded_by_the_sample(whe
     assert torch.equal(whole, pixels(2)) and len(whole.flatten(1).unique(dim=0)) == 6
 
 
+def test_and_so_is_one_in_an_iterable_dataset():
+    def first():
+        return next(iter(loader(NoisyStream(), 2)))["noise"]
+
+    assert torch.equal(first(), first()) and not torch.equal(*first())
+
+
+class NoisyStream(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.samples = Noisy()
+
+    def __iter__(self):
+        return map(self.samples.__getitem__, range(6))
+
+
 class Noisy:
     def __init__(self):
         self.transform = A.Compose([A.GaussNoise(p=1)])

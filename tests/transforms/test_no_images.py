@@ -1,12 +1,15 @@
 """A sample's list of images may be empty, as a chat without pictures has it."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from examples.movies import draw_videos
 from raydl import collate, sources
 from raydl import transforms as T
 from tests.helpers.support import encode, loader, photo
+from tests.media.files import wav
 
 FILE = encode(photo())
 STEPS = [
@@ -47,3 +50,15 @@ def test_with_bound_fields_and_views():
     steps = [STEPS[0], T.Views({"a": T.CenterCrop(4)}, "images")]
     ((empty, full),) = loader(rows, 2, transform=steps, collate=list, sampler=[0, 1])
     assert empty == rows[0] and full["images"][1]["a"].shape == (3, 4, 4)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_so_may_a_list_of_videos_or_sounds(order, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "indexes"))
+    video = next(draw_videos(tmp_path / "videos", 1).rglob("*.mp4")).read_bytes()
+    rows = [{"video": [], "audio": []}, {"video": [video], "audio": [wav(np.zeros(800))]}][::order]
+    steps = [T.DecodeVideo(frames=2), T.CenterCrop(8, field="video"), T.DecodeAudio()]
+    (batch,) = loader(rows, 2, transform=steps, collate=list, sampler=[0, 1])
+    empty, full = batch[::order]
+    assert empty == {"video": [], "audio": []}
+    assert (full["video"][0].shape, full["audio"][0].shape) == ((2, 3, 8, 8), (800,))
