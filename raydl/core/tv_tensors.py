@@ -22,7 +22,8 @@ def kind_of_class(cls: type) -> str | None:
 
 def kind_of(value: object) -> str | None:
     """The name of torchvision's class, or `None` for any other value."""
-    return kind_of_class(type(value))
+    cls: type = type(value)
+    return kind_of_class(cls)
 
 
 def canvas_of(value: Any) -> tuple[int, int] | None:

@@ -44,7 +44,7 @@ def may_hold_labels(values: list[Any], also: type | tuple[()] = ()) -> bool:
                 return True
             if not issubclass(kind, (dict, tuple, list, pillow)):
                 continue
-            own = [value for value in values if type(value) is kind]
+            own: list[Any] = [value for value in values if type(value) is kind]
             if issubclass(kind, dict):
                 below += itertools.chain.from_iterable(map(dict.values, own))
             elif issubclass(kind, tuple):
@@ -104,14 +104,14 @@ def is_image(value: Any) -> bool:
     """Whether it is decoded pixels, or an array of their dtype and number of channels."""
     if isinstance(value, Picture | Pixels) or schema.is_pillow_image(value):
         return True
-    if tv_tensors.kind_of(value):
-        return tv_tensors.kind_of(value) == "Image"
-    if getattr(value, "ndim", 0) != 3:
+    typed_as = tv_tensors.kind_of(value)
+    if typed_as in tv_tensors.LABELS or getattr(value, "ndim", 0) != 3:
         return False
     kind = schema.kind_of(value)
+    if not (isinstance(kind, schema.Array) and kind.dtype in ("uint8", "uint16", "float32")):
+        return False
     channels = value.shape[0] if schema.is_tensor(value) else min(value.shape[::2])
-    is_numeric = isinstance(kind, schema.Array) and kind.dtype in ("uint8", "uint16", "float32")
-    return is_numeric and channels in (1, 3, 4)
+    return typed_as == "Image" or channels in (1, 3, 4)
 
 
 def stated_size(label: Any) -> tuple[int, int] | None:

@@ -12,6 +12,7 @@ from raydl.core.tree import Path, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.followers import Boxes, Follower, Lost, Masks, Stray, are_entries
+from raydl.imaging.loose import is_image
 from raydl.imaging.picture import Picture, Pixels
 
 Marked = Picture | Follower | list[Follower]
@@ -24,7 +25,7 @@ def rebind(before: Tree, rendered: Tree, result: Tree, whole: bool) -> Tree:
 
     def continued(path: Path, value: Any) -> Any:
         old = marked.get(path)
-        if not isinstance(old, Picture) or not (_is_image(value) or _is_clip(old, value)):
+        if not isinstance(old, Picture) or not (is_image(value) or _is_clip(old, value)):
             return value
         is_chw = schema.is_tensor(value) and value.ndim > 2
         pixels = (
@@ -93,7 +94,7 @@ def _find_moved(
         if not copies:
             missing.append((where, old[0] if isinstance(old, list) else old, values))
 
-    images = [path for path, leaf in new.items() if path not in found and _is_image(leaf)]
+    images = [path for path, leaf in new.items() if path not in found and is_image(leaf)]
     pictures = [old for old in gone.values() if isinstance(old, Picture) and old.leader]
     for path in images if pictures else ():
         leader = pictures[0].leader if len(images) == len(pictures) == 1 else None
@@ -138,12 +139,4 @@ def _may_be_marked(leaf: object) -> bool:
 
 def _is_clip(old: Picture, value: Any) -> bool:
     has_frames = old.is_clip and schema.is_tensor(value) and value.ndim == 4 and len(value) > 0
-    return has_frames and _is_image(value[0])
-
-
-def _is_image(value: Any) -> bool:
-    kind = schema.kind_of(value)
-    if isinstance(kind, schema.Array) and len(kind.shape) == 3:
-        channels = kind.shape[0] if schema.is_tensor(value) else min(value.shape[::2])
-        return kind.dtype in ("uint8", "uint16", "float32") and channels in (1, 3, 4)
-    return isinstance(kind, schema.Image)
+    return has_frames and is_image(value[0])
