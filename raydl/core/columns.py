@@ -33,8 +33,11 @@ class SparseRow(dict[str, Any]):
 def names_in(rows: Iterable[Any]) -> list[str]:
     """Returns the fields that any of these dict rows has, or knows of."""
     names: dict[str, object] = {}
+    added: Mapping[str, None] = {}
     for row in rows:
-        names.update(row.all_names if type(row) is SparseRow else {})
+        if type(row) is SparseRow and row.all_names is not added:
+            added = row.all_names
+            names.update(added)
         names.update(row)
     return list(names)
 

@@ -15,6 +15,7 @@ from raydl.core.tree import Path
 
 _MOST_PICKED = 1024
 _MOST_FOR_NESTED_FIELDS = 128  # Their keys may be data, and so be endless in number.
+_MOST_NAMES = 256  # Of the fields whose absence counts. Each costs time in every row.
 _NUMBERS = {"bool", "integer", "float"}
 _JSON = {*_NUMBERS, "null", "str", "list", "record"}
 
@@ -71,7 +72,8 @@ class Picker:
         if self._forms[form] > self._rows_a_trait:
             return False
         if isinstance(row, dict):
-            self._names.update(row)
+            if len(self._names) < _MOST_NAMES:
+                self._names.update(row)
             row = dict.fromkeys(self._names) | row
         traits = {trait for trait in _traits(row) if trait.path}
         if self._picked >= _MOST_FOR_NESTED_FIELDS:
