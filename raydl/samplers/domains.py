@@ -16,7 +16,8 @@ class Domains(FlatSampler):
 
     The source holds the domains one after another; `sizes` is their sizes, or that source. An
     epoch ends with the last full group of the "shortest" or the "longest" domain, and domains
-    that run out before then are shuffled and used again.
+    that run out before then are shuffled and used again. By default it is the shortest, unless
+    an epoch would then see less than a tenth of the source.
 
     Example:
         samplers.Domains([len(real), len(synthetic)], until="longest")
@@ -25,7 +26,7 @@ class Domains(FlatSampler):
     slicing = "strided"  # So that every rank gets a part of every group.
     _meaning = "divides each batch into equal groups"
 
-    def __init__(self, sizes: Any, per_batch: int | None = None, until: str = "shortest") -> None:
+    def __init__(self, sizes: Any, per_batch: int | None = None, until: str | None = None) -> None:
         if hasattr(sizes, "cumulative_sizes"):  # torch's ConcatDataset.
             sizes = np.diff(sizes.cumulative_sizes, prepend=0)
         self._sizes = positive_sizes("Domain", getattr(sizes, "sizes", sizes))
@@ -35,7 +36,8 @@ class Domains(FlatSampler):
             raise ArgumentError(
                 f"per_batch={per_batch} needs that many domains, but there are {len(self._sizes)}."
             )
-        self._until = arguments.choice("until", until, ("shortest", "longest"))
+        self._until = arguments.choice("until", until or "shortest", ("shortest", "longest"))
+        self._states_until = until is not None
 
     def _parameters(self) -> dict[str, object]:
         return {"sizes": self._sizes, "per_batch": self._per_batch, "until": self._until}
@@ -58,10 +60,10 @@ class Domains(FlatSampler):
             raise ArgumentError(
                 f"{which}, fewer than one group of {group}. Lower global_batch_size{other}."
             )
-        if 10 * self._sizes[decisive] * len(self._sizes) < size:
-            warn(
-                f"{which}, so an epoch ends before a tenth of all {size} is seen. "
-                'until="longest" recycles small domains instead.'
+        if 10 * self._sizes[decisive] * len(self._sizes) < size and not self._states_until:
+            raise ArgumentError(
+                f"{which}, so an epoch would end before a tenth of all {size} is seen. Set "
+                'until="longest" to recycle small domains, or until="shortest" if you mean that.'
             )
 
     def _check_world(self, batch_size: int, world_size: int) -> None:

@@ -54,6 +54,44 @@ def test_transformers_reads_no_skipped_batch_and_keeps_other_datasets_as_they_we
     assert isinstance(batches, torch.utils.data.DataLoader)
 
 
+class Uneven(raydl.samplers.Sampler):
+    """Its epochs have 2, 4, 1 and 5 steps. A batch is its number in the whole run, twice."""
+
+    def num_steps(self, epoch):
+        return [2, 4, 1, 5][epoch.number]
+
+    def batch(self, epoch, step):
+        return [[0, 2, 6, 7][epoch.number] + step] * 2
+
+
+def numbered_fit(folder, checkpoint=None, **settings):
+    from examples.transformers_trainer import make_trainer
+
+    rows = [{"input_ids": [number], "labels": 0} for number in range(16)]
+    batches = loader(rows, 2, sampler=Uneven())
+    settings |= {"eval_strategy": "no", "gradient_accumulation_steps": 1, "num_train_epochs": 4}
+    trainer, seen = make_trainer(batches, None, str(folder), **settings), []
+    trainer.model.register_forward_pre_hook(
+        lambda model, _, inputs: seen.append(int(inputs["input_ids"][0, 0])), with_kwargs=True
+    )
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    return seen
+
+
+def test_transformers_loses_no_batch_of_a_longer_epoch(tmp_path):
+    assert numbered_fit(tmp_path) == list(range(8))
+    assert numbered_fit(tmp_path, tmp_path / "checkpoint-3") == list(range(3, 8))
+
+
+def test_transformers_refuses_a_checkpoint_without_the_position(tmp_path):
+    numbered_fit(tmp_path)
+    checkpoint = tmp_path / "checkpoint-3"
+    (checkpoint / "raydl_state.json").unlink()
+    with pytest.raises(raydl.StateMismatchError, match="ignore_data_skip"):
+        numbered_fit(tmp_path, checkpoint)
+    assert numbered_fit(tmp_path, checkpoint, ignore_data_skip=True)[0] == 2
+
+
 @both_kinds
 def test_accelerate(tmp_path, kind):
     runs.check_accelerate(fresh(tmp_path, kind), tmp_path)

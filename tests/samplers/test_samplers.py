@@ -116,7 +116,6 @@ def test_weighted_is_a_search_of_the_running_total(weights):
     assert drawn(samplers.Weighted(weights, 300), len(weights), 64).tolist() == expected.tolist()
 
 
-@pytest.mark.filterwarnings("ignore:.*before a tenth")
 @given(
     st.lists(st.integers(3, 40), min_size=1, max_size=6),
     st.integers(1, 6),
@@ -147,8 +146,9 @@ def test_random_domains_meet_in_every_combination():
 
 
 def test_a_tiny_domain_does_not_collapse_the_epoch_unnoticed():
-    with pytest.warns(raydl.RaydlWarning, match='Domain 1.*4 samples.*until="longest"'):
-        assert len(plan(samplers.Domains([1000, 4]), 1004, 8)) == 1
+    with pytest.raises(raydl.errors.ArgumentError, match='Domain 1.*4 samples.*until="longest"'):
+        plan(samplers.Domains([1000, 4]), 1004, 8)
+    assert len(plan(samplers.Domains([1000, 4], until="shortest"), 1004, 8)) == 1
     assert len(plan(samplers.Domains([1000, 4], until="longest"), 1004, 8)) == 250
 
 

@@ -1,4 +1,4 @@
-"""Warns when a training shard starts from zero although Ray Train has a checkpoint.
+"""Refuses to start a training shard from zero although Ray Train has a checkpoint.
 
 A validation shard is meant to start from zero. Its key in `datasets=` tells which kind a shard is.
 Where it does not, the first shard that a worker restores or reads is taken for the training one.
@@ -7,7 +7,7 @@ Where it does not, the first shard that a worker restores or reads is taken for 
 import re
 import weakref
 
-from raydl.errors import warn
+from raydl.errors import RaydlError
 from raydl.runtime.consumer import Consumer
 
 _VALIDATION = re.compile(r"val|valid\w*|eval\w*|test\w*|dev|holdout|held|heldout|(val|dev)set")
@@ -18,16 +18,16 @@ def expect_resume(consumer: Consumer) -> None:
     words = _words(consumer)
     if _says_training(words) or not any(map(_VALIDATION.fullmatch, words)):
         _may_train.add(consumer)
-        consumer.on_fresh_start = _warn
+        consumer.on_fresh_start = _refuse
 
 
-def _warn(consumer: Consumer) -> None:
+def _refuse(consumer: Consumer) -> None:
     if _says_training(_words(consumer)) or all(each.tracker.is_untouched for each in _may_train):
-        warn(
-            f"Ray Train has a checkpoint, but the shard of {consumer.spec.name!r} starts from "
-            "epoch 0, step 0. Save shard.state_dict() in the checkpoint and call "
+        raise RaydlError(
+            f"Ray Train has a checkpoint, but the shard of {consumer.spec.name!r} would start "
+            "from epoch 0, step 0. Save shard.state_dict() in the checkpoint and call "
             "shard.load_state_dict() with it; get_dataset_shard(state_dict=...) does not reach "
-            "raydl. To start over on purpose, call shard.set_epoch(0)."
+            "raydl. To start an epoch afresh on purpose, call shard.set_epoch(epoch)."
         )
 
 

@@ -3,6 +3,7 @@
 By itself it would batch and shard them again, and resume by reading all that it has seen.
 """
 
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from raydl.errors import RaydlError, warn
+from raydl.errors import RaydlError, StateMismatchError
 from raydl.integrations.trainers.wrapping import consumer_of, for_rank, on_device, wrap
 from raydl.runtime.consumer import Consumer
 
@@ -23,18 +24,20 @@ class _Batches:
     def __init__(self, passes: Any, consumer: Consumer) -> None:
         self.passes, self.set_loader_epoch = passes, consumer.set_epoch
         self._length: int | None = None
+        self._all_epochs = itertools.chain.from_iterable(itertools.repeat(passes))
 
     def __len__(self) -> int:
         self._length = self._length or len(self.passes)
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        if self._length and (length := len(self.passes)) > self._length:
-            warn(
-                f"This epoch has {length} batches, but Trainer takes only {self._length}, as many "
-                "as its first had."
-            )
-        return iter(self.passes)
+        """Trainer takes as many batches in each epoch as the first had, but ours may differ.
+
+        So each of its epochs goes on where the last one stopped, and no batch is lost.
+        """
+        if self._length is None:
+            return iter(self.passes)
+        return itertools.islice(self._all_epochs, self._length)
 
 
 class _EvaluationBatches(_Batches):
@@ -104,12 +107,17 @@ def _save(original: Any, trainer: Any, folder: str) -> None:
 
 def _restore(original: Any, trainer: Any, steps: int, batches: Any, folder: str | None) -> Any:
     if isinstance(batches, _Batches) and folder is not None:
-        if not (path := Path(folder, STATE_FILE)).exists():
-            warn(f"{folder} has no {STATE_FILE}, so the data starts from its beginning.")
-        elif trainer.args.ignore_data_skip:
-            batches.set_loader_epoch(json.loads(path.read_bytes())["epoch"])
+        path = Path(folder, STATE_FILE)
+        saved = json.loads(path.read_bytes()) if path.exists() else None
+        if trainer.args.ignore_data_skip:
+            batches.set_loader_epoch(saved["epoch"] if saved else int(trainer.state.epoch or 0))
+        elif saved:
+            batches.passes.load_state_dict(saved)
         else:
-            batches.passes.load_state_dict(json.loads(path.read_bytes()))
+            raise StateMismatchError(
+                f"{folder} has no {STATE_FILE}, so nothing tells which rows the model has seen. "
+                "Set ignore_data_skip=True to start the checkpoint's epoch again."
+            )
     return original(trainer, steps, batches, folder)
 
 
