@@ -1,12 +1,12 @@
 """A lane of documents as one long sequence of tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raydl.core import arguments, tree
-from raydl.core.columns import Columns, Jagged, Row
+from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError, DataError
 from raydl.order.stages.base import Chunk, Rows, Windows
@@ -14,6 +14,14 @@ from raydl.order.streams.base import Cursor, LaneSpec, StreamData
 
 _MOST_EMPTY_CHUNKS = 1000
 _INT32 = np.iinfo(np.int32)
+# Fields by which trainers leave tokens out of the loss, each with the value that does so.
+_MASKS = {
+    "labels": -100,
+    "attention_mask": 0,
+    "loss_mask": 0,
+    "completion_mask": 0,
+    "assistant_masks": 0,
+}
 
 
 class Run(NamedTuple):
@@ -99,6 +107,8 @@ def as_documents(field: str | None, samples: Columns) -> Columns:
     Without a `field`, the samples are such tokens already.
     """
     column = samples.fields
+    if field is not None:
+        _refuse_masked_tokens(samples, field)
     if isinstance(column, dict):
         column = column.get(field)
     if isinstance(column, np.ndarray) and column.ndim == 2:
@@ -113,6 +123,31 @@ def as_documents(field: str | None, samples: Columns) -> Columns:
     if np.can_cast(values.dtype, np.int32) or _fits(values.min(initial=0), values.max(initial=0)):
         values = values.astype(np.int32, copy=False)  # So that all sources' documents join.
     return Columns(Jagged(values, column.offsets), len(samples))
+
+
+def _refuse_masked_tokens(samples: Columns, field: str) -> None:
+    """Only `field` is packed, so the model would train on tokens that were meant to be left out."""
+    records = samples.rows() if isinstance(samples.fields, PerSample) else [samples.fields]
+    for record in records:
+        names = _MASKS.keys() & record.keys() if isinstance(record, dict) else set()
+        for name in sorted(names - {field}):
+            if _holds(tree.get(record, (name,)), _MASKS[name]):
+                raise ArgumentError(
+                    f"Pack keeps only {field!r}, but {name!r} marks tokens with {_MASKS[name]}, "
+                    "and the model would train on those. If they are padding, turn off the "
+                    "tokenizer's. If they are prompts, use collate.Padded in place of Pack. To "
+                    f"train on them, remove {name!r} in preprocess."
+                )
+
+
+def _holds(values: Any, marker: int) -> bool:
+    if isinstance(values, PerSample):
+        return any(_holds(each, marker) for each in values.values)
+    if isinstance(values, Jagged):
+        values = values.values
+    return (
+        isinstance(values, Container) and not isinstance(values, str | bytes) and marker in values
+    )
 
 
 def _tokens_of(field: str | None, row: Row) -> Any:
