@@ -38,8 +38,8 @@ class ArchiveData(IndexedData):
     def fingerprint(self) -> str:
         return f"{self._name}({self.files.fingerprint()})"
 
-    def local_paths(self) -> list[str]:
-        return self.files.local_paths()
+    def listings(self) -> list[Listing]:
+        return [self.files]
 
     def file_of(self, index: int) -> str:
         return str(self.files[self._file_numbers(index)])

@@ -57,8 +57,8 @@ class ClassFileData(IndexedData):
     def fingerprint(self) -> str:
         return f"{self._name}({self.files.fingerprint()})"
 
-    def local_paths(self) -> list[str]:
-        return self.files.local_paths()
+    def listings(self) -> list[Listing]:
+        return [self.files]
 
     def file_of(self, index: int) -> str:
         return str(self.files[index])

@@ -5,11 +5,15 @@ import numpy as np
 from raydl.core import arguments, columns, exact, schema
 from raydl.core.columns import Columns
 from raydl.core.schema import Schema
+from raydl.core.tree import Path
 from raydl.formats.chunks import Chunks
+from raydl.formats.common_types import CommonTypes
 from raydl.formats.data import IndexedData
 from raydl.formats.domains import add_domain, with_domain
+from raydl.formats.time_units import TimeUnit
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
+from raydl.storage.listing import Listing
 
 
 class ConcatData(IndexedData):
@@ -24,6 +28,9 @@ class ConcatData(IndexedData):
         self.rows_may_differ = all(part.rows_may_differ for part in parts)
         self.is_stored = all(part.is_stored for part in parts)
         self.decoded_bytes = sum(part.decoded_bytes for part in parts)
+        self._types = CommonTypes({number: part for number, part in enumerate(parts) if len(part)})
+        conflicts = [self._types.conflict, *(part.conflict for part in parts)]
+        self.conflict = next(filter(None, conflicts), None)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -34,7 +41,11 @@ class ConcatData(IndexedData):
     def stored_column(self, name: str) -> np.ndarray:
         if name == "domain":
             return np.repeat(np.arange(len(self._parts)), np.diff(self._starts))
-        parts = [part.column(name) for part in self._parts if len(part)]
+        parts = [
+            self._types.apply_to_column(part.column(name), name, number)
+            for number, part in enumerate(self._parts)
+            if len(part)
+        ]
         try:
             dtype = exact.common_dtype(parts)
             return np.concatenate([exact.astype(part, dtype) for part in parts])
@@ -49,8 +60,14 @@ class ConcatData(IndexedData):
         contents = [part.content() for part in self._parts]
         return ", ".join(map(str, contents)) if any(contents) else None
 
+    def time_units(self) -> dict[Path, TimeUnit]:
+        return self._types.time_units
+
     def local_paths(self) -> list[str]:
         return [path for part in self._parts for path in part.local_paths()]
+
+    def listings(self) -> list[Listing]:
+        return [listing for part in self._parts for listing in part.listings()]
 
     def file_of(self, index: int) -> str | None:
         ((domain, _, inside),) = self._by_domain(np.array([index]))
@@ -58,8 +75,10 @@ class ConcatData(IndexedData):
 
     def schema(self) -> Schema | None:
         number, part = next((n, part) for n, part in enumerate(self._parts) if len(part))
-        fields, kind = part.schema(), schema.Array("int64")
-        return fields and add_domain(fields, kind, number, part.has_domains, "Concat")
+        if not (fields := part.schema()):
+            return fields
+        fields = self._types.apply_to_schema(fields)
+        return add_domain(fields, schema.Array("int64"), number, part.has_domains, "Concat")
 
     def chunks(self) -> Chunks:
         return Chunks.joined([part.chunks() for part in self._parts])
@@ -79,6 +98,7 @@ class ConcatData(IndexedData):
         places = []
         for domain, rows, inside in self._by_domain(indices):
             part = self._parts[domain].read(inside, keys[rows], context)
+            part = self._types.apply(part, domain)
             parts.append(with_domain(part, domain, self._parts[domain].has_domains, "Concat"))
             places.append(rows)
         return columns.join(parts)[np.argsort(np.concatenate(places))]

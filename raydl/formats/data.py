@@ -15,11 +15,14 @@ from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import derive
 from raydl.core.schema import Schema
-from raydl.core.tree import Fields, Sample
+from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError, SampleError, StorageError
+from raydl.formats import time_units
 from raydl.formats.chunks import Chunks
+from raydl.formats.time_units import TimeUnit
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
+from raydl.storage.listing import Listing
 from raydl.storage.retries import RetryPolicy
 
 ROWS_FOR_AN_EXAMPLE = 16
@@ -56,6 +59,9 @@ class Data(ABC):
         """Returns the Arrow type of each top-level column whose type is known, after `columns=`."""
         return {}
 
+    def time_units(self) -> dict[Path, TimeUnit]:
+        return time_units.of_columns(self.arrow_types())
+
     def integer_fields(self) -> Sequence[str]:
         """Of text: those that its first rows show to be integers."""
         return ()
@@ -67,6 +73,10 @@ class Data(ABC):
 
     def local_paths(self) -> list[str]:
         """Files or folders on the local disk that every reader's node must have."""
+        return [path for listing in self.listings() for path in listing.local_paths()]
+
+    def listings(self) -> list[Listing]:
+        """The files that were listed when the source was built."""
         return []
 
     def file_of(self, index: int) -> str | None:

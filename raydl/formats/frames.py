@@ -67,8 +67,8 @@ class FramesData(IndexedData):
     def chunks(self) -> Chunks:
         return Chunks(self.lengths)
 
-    def local_paths(self) -> list[str]:
-        return self.files.local_paths()
+    def listings(self) -> list[Listing]:
+        return [self.files]
 
     def file_of(self, index: int) -> str:
         return str(self.files[int(self._places(np.array([index]))[0][0])])

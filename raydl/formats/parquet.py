@@ -195,8 +195,8 @@ class ParquetData(ChunkedData):
     def arrow_types(self) -> dict[str, pa.DataType]:
         return self._format.arrow_types()
 
-    def local_paths(self) -> list[str]:
-        return self.files.local_paths()
+    def listings(self) -> list[Listing]:
+        return [self.files]
 
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         return parts_of(self.files, self._groups[self._chunk_of(indices), 0])

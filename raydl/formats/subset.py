@@ -1,14 +1,15 @@
 import numpy as np
-import pyarrow as pa
 
 from raydl.core import fingerprint
 from raydl.core.columns import Columns
 from raydl.core.schema import Schema
-from raydl.core.tree import Sample
+from raydl.core.tree import Path, Sample
 from raydl.formats.chunks import Chunks
 from raydl.formats.data import IndexedData
+from raydl.formats.time_units import TimeUnit
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
+from raydl.storage.listing import Listing
 
 
 class SubsetData(IndexedData):
@@ -17,6 +18,7 @@ class SubsetData(IndexedData):
         self.is_chunked, self.decoded_bytes = parent.is_chunked, parent.decoded_bytes
         self.has_domains, self.is_stored = parent.has_domains, parent.is_stored
         self.is_played = parent.is_played
+        self.conflict = parent.conflict
         self.is_text, self.rows_may_differ = parent.is_text, parent.rows_may_differ
 
     def __len__(self) -> int:
@@ -51,8 +53,8 @@ class SubsetData(IndexedData):
     def content(self) -> str | None:
         return self._parent.content()
 
-    def arrow_types(self) -> dict[str, pa.DataType]:
-        return self._parent.arrow_types()
+    def time_units(self) -> dict[Path, TimeUnit]:
+        return self._parent.time_units()
 
     def example(self) -> Sample | None:
         return self._parent.example() if self.rows_may_differ else super().example()
@@ -62,6 +64,9 @@ class SubsetData(IndexedData):
 
     def local_paths(self) -> list[str]:
         return self._parent.local_paths()
+
+    def listings(self) -> list[Listing]:
+        return self._parent.listings()
 
     def schema(self) -> Schema | None:
         return self._parent.schema()

@@ -71,8 +71,8 @@ class TokensData(IndexedData):
     def schema(self) -> Schema:
         return {"input_ids": schema.Array("int64", (self._length,))}
 
-    def local_paths(self) -> list[str]:
-        return self.files.local_paths()
+    def listings(self) -> list[Listing]:
+        return [self.files]
 
     def file_of(self, index: int) -> str:
         return str(self.files[int(chunk_of(self._starts[1:], np.array([index]))[0])])

@@ -20,6 +20,7 @@ from raydl.formats.data import Data
 from raydl.order import state
 from raydl.order.plan import Sampling
 from raydl.order.position import Position
+from raydl.order.probes import Probes
 from raydl.order.progress import Progress
 from raydl.order.slicing import Rebatched, Slice
 from raydl.order.state import Run, State
@@ -83,10 +84,12 @@ class Order(ABC):
     batch_size: int
     seed: int
     lanes: int
+    probes: Probes
     slicing = "contiguous"
     window_steps: int | None = None  # See `ReadContext`.
     knows_global_size = True  # In the readers.
     sampler_name: str | None = None
+    shuffles: bool  # False unless the loader is known to.
 
     @abstractmethod
     def describe_run(self, batch_size: int) -> Run:
@@ -104,7 +107,7 @@ class Order(ABC):
     ) -> tuple[Position, Rebatched | None]:
         """Where a saved state goes on."""
         size = state.batch_size_of(saved) if rebatch else self.batch_size
-        at = state.load(saved, self.describe_run(size), strict)
+        at = state.load(saved, self.describe_run(size), self.probes, strict)
         if not at.step or size == self.batch_size:
             return at, state.rebatched_of(saved) if at.step else None
         begun = state.rebatched_of(saved) or self.as_begun(at.epoch, size)

@@ -13,7 +13,7 @@ from raydl.core import arguments
 from raydl.core.bad_samples import ErrorBudget
 from raydl.core.columns import Columns
 from raydl.formats.data import IndexedData
-from raydl.order import state
+from raydl.order import probes, state
 from raydl.order.base import (
     Answer,
     Dispatcher,
@@ -51,6 +51,8 @@ class IndexedOrder(Order):
         self.lanes, self.slicing = schedule.lanes, schedule.slicing
         self.window_steps, self.sampler_name = schedule.window_steps, schedule.name
         self._schedule = schedule
+        self.shuffles = schedule.shuffles
+        self.probes = probes.of_indexed(data, schedule, seed)
 
     def describe_run(self, batch_size: int) -> state.Run:
         sampler = self._schedule.for_batch_size(batch_size).fingerprint()
@@ -164,7 +166,7 @@ class IndexedDispatcher(Dispatcher):
         return self.num_steps(epoch, self._rank.part) is None
 
     def save(self, at: Position, part: Slice) -> state.State:
-        return state.save(at, self._run, part.rebatched)
+        return state.save(at, self._run, part.rebatched, self._order.probes)
 
     @cached_property
     def _run(self) -> state.Run:

@@ -54,6 +54,7 @@ class Schedule(NamedTuple):
     # Whether a budget sets each batch's rows. Then none is a short one, to be dropped or padded.
     has_budget: bool = False
     is_quick: bool = False  # Whether any step is found at once, and by no code of a user's.
+    shuffles: bool = True
     # Given another batch size, the schedule that the same sampler would have, if that differs.
     resized: Callable[[int], Schedule] | None = None
     why_no_rebatch: Callable[[], str | None] | None = None  # If its batches mean something.

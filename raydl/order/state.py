@@ -8,9 +8,12 @@ from raydl.core import fingerprint
 from raydl.errors import StateMismatchError, warn
 from raydl.formats.data import Data
 from raydl.order.position import Position
+from raydl.order.probes import Probes
 from raydl.order.slicing import Rebatched
 
-FORMAT_VERSION = 2  # Of the dict's layout. Only "content" and "rebatched" need more than 1.
+# Of the dict's layout. A state has the lowest that holds it: "content" and "rebatched" need 2, and
+# "digests" need 3.
+FORMAT_VERSION = 3
 ORDER_VERSION = 1  # Of the indices and random parameters that a position stands for.
 
 
@@ -31,6 +34,7 @@ class State(TypedDict):
     fingerprint: Run
     lanes: NotRequired[list[list[Any]]]  # A stream's cursors.
     rebatched: NotRequired[list[int]]  # The batch size that the epoch began with, and the shifts.
+    digests: NotRequired[dict[str, str]]  # Of the data itself, in the middle of an epoch.
 
 
 def describe_run(data: Data, length: int, sampler: str, seed: int, batch_size: int) -> Run:
@@ -46,17 +50,20 @@ def describe_run(data: Data, length: int, sampler: str, seed: int, batch_size: i
     return run
 
 
-def save(position: Position, run: Run, rebatched: Rebatched | None) -> State:
+def save(position: Position, run: Run, rebatched: Rebatched | None, probes: Probes) -> State:
     state: State = {
-        "format_version": FORMAT_VERSION if "content" in run else 1,
+        "format_version": 2 if "content" in run else 1,
         "order_version": ORDER_VERSION,
         "epoch": position.epoch,
         "step": position.step,
         "fingerprint": run.copy(),
     }
     if rebatched and rebatched.epoch == position.epoch and position.step:
-        state["format_version"] = FORMAT_VERSION
+        state["format_version"] = 2
         state["rebatched"] = [rebatched.batch_size, *rebatched.shifts]
+    if position.step and probes.digests:
+        state["format_version"] = 3
+        state["digests"] = dict(probes.digests)
     return state
 
 
@@ -82,7 +89,7 @@ def rebatched_of(state: Mapping[str, Any]) -> Rebatched | None:
     return Rebatched(state["epoch"], saved[0], tuple(saved[1:]))
 
 
-def load(state: Mapping[str, Any], run: Run, strict: bool) -> Position:
+def load(state: Mapping[str, Any], run: Run, probes: Probes, strict: bool) -> Position:
     version = _count(state, "format_version")
     if not 1 <= version <= FORMAT_VERSION:
         raise StateMismatchError(
@@ -96,15 +103,25 @@ def load(state: Mapping[str, Any], run: Run, strict: bool) -> Position:
     current = {"order_version": ORDER_VERSION, **run, "content": run.get("content")}
     if version == 1:
         del current["content"]
-    differences = "; ".join(
+    in_settings = [
         f"{name} was {saved.get(name)} and is now {value}"
         for name, value in current.items()
         if saved.get(name) != value
-    )
-    if not differences:
+    ]
+    digests = state.get("digests", {})
+    if not isinstance(digests, Mapping):
+        raise _not_a_state("digests")
+    # Another seed or sampler changes the digests too, which would be no news.
+    is_other_order = any(saved.get(name) != current[name] for name in ("seed", "sampler"))
+    in_data = [] if is_other_order else probes.differences(digests)
+    if not (in_settings or in_data):
         return position
-    is_resized = saved.get("global_batch_size") != run["global_batch_size"]
-    way_on = "pass rebatch=True to go on with the new batch size, " if is_resized else ""
+    way_on = ""
+    if not in_settings:
+        way_on = 'remove "digests" from the state if every row is still in its place, '
+    elif saved.get("global_batch_size") != run["global_batch_size"]:
+        way_on = "pass rebatch=True to go on with the new batch size, "
+    differences = "; ".join(in_settings + in_data)
     return refuse(
         position, f"The state was saved by a different run: {differences}.", strict, way_on
     )

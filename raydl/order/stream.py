@@ -12,8 +12,8 @@ import numpy as np
 from raydl.core.bad_samples import ErrorBudget
 from raydl.core.columns import Columns
 from raydl.core.randomness import key
-from raydl.errors import ArgumentError, ArgumentTypeError, StateMismatchError, warn
-from raydl.order import state
+from raydl.errors import ArgumentError, ArgumentTypeError, DataError, StateMismatchError, warn
+from raydl.order import probes, state
 from raydl.order.base import Dispatcher, Link, Order, Rank, Requests, RowReader, Verdict
 from raydl.order.lanes import lanes_of
 from raydl.order.peers import CoordinatedPeers, Peers, SeparatePeers
@@ -40,6 +40,8 @@ class StreamOrder(Order):
             raise ArgumentError(f"{self.lanes} lanes cannot share a batch of {batch_size}.")
         data.settle(self.lanes)
         self.knows_global_size = data.repeat
+        self.shuffles = all(source.shuffles for source in data.named_sources().values())
+        self.probes = probes.of_stream(data)
 
     def describe_run(self, batch_size: int) -> state.Run:
         lanes = f"StreamLanes(lanes={self._lanes_for(batch_size)})"
@@ -141,6 +143,8 @@ class StreamDispatcher(Dispatcher):
         progress = self._sync.own.of(lanes)
         if not self._has_step(at, part):
             leaves_rows = progress.has_rows(dict(enumerate(rows)), every=False) is not False
+            if not at.step:
+                raise DataError(self._why_no_step(leaves_rows))
             if policy == "drop" and leaves_rows and not self._has_warned:
                 self._has_warned = True
                 warn(
@@ -175,7 +179,7 @@ class StreamDispatcher(Dispatcher):
             at = Position(at.epoch + 1, 0)
         lanes, rows = self._locate(at, part)
         windows = self._sync.windows(lanes, dict(enumerate(rows if at.step else ())), at.step)
-        saved = state.save(at, self._run, part.rebatched)
+        saved = state.save(at, self._run, part.rebatched, self._order.probes)
         saved["lanes"] = state.as_json([windows[lane].saved() for lane in sorted(windows)])
         return saved
 
@@ -194,6 +198,18 @@ class StreamDispatcher(Dispatcher):
     @cached_property
     def _run(self) -> state.Run:
         return self._order.describe_run(self._order.batch_size)
+
+    def _why_no_step(self, leaves_rows: bool) -> str:
+        if leaves_rows:
+            return (
+                f"Dropping short batches leaves no step of {self._order.data!r}: one of its "
+                f"{self._order.lanes} lanes cannot fill its part of the first. Keep the short "
+                "batch, or use fewer lanes."
+            )
+        return (
+            f"{self._order.data!r} has no rows: it is empty, or its filter or preprocess keeps "
+            "nothing."
+        )
 
     def _locate(self, at: Position, part: Slice) -> tuple[Lanes, list[int]]:
         """The epoch's lanes, and the first row of each at this step."""

@@ -1,6 +1,6 @@
 import numpy as np
 
-from raydl.order.schedule import Epoch
+from raydl.order.schedule import Epoch, Schedule
 from raydl.samplers.base import FlatSampler
 
 
@@ -12,6 +12,9 @@ class Sequential(FlatSampler):
     """
 
     _is_quick = True
+
+    def _as_schedule(self) -> Schedule:
+        return super()._as_schedule()._replace(shuffles=False)
 
     def _length(self, epoch: Epoch) -> int:
         return epoch.size

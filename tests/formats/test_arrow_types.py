@@ -8,11 +8,10 @@ from testbed.writers import write_parquet
 from tests.helpers.streams import stream
 
 
-def test_tables_and_their_subsets():
+def test_tables():
     table = sources.Table({"at": pa.array([1, 2], pa.timestamp("s")), "id": [1, 2]})
     expected = {"at": pa.timestamp("s"), "id": pa.int64()}
     assert table._data.arrow_types() == expected
-    assert table.subset([1])._data.arrow_types() == expected
 
 
 def test_typed_columns_of_text(tmp_path):

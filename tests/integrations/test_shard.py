@@ -63,13 +63,23 @@ def test_drop_last_drops_the_global_batch(photos):
     assert list(shard.iter_batches(drop_last=True)) == [] and next(iter(shard)).epoch == 1
 
 
-def test_rebatching_is_refused_and_local_shuffling_ignored(shard):
+def test_rebatching_is_refused(shard):
     with pytest.raises(ValueError, match="global_batch_size"):
         shard.iter_torch_batches(batch_size=8)
-    with pytest.warns(raydl.RaydlWarning, match="ignored"):
-        batch = first(shard, "iter_batches", local_shuffle_buffer_size=100)
-    assert batch.indices.tolist() == [0, 1, 2, 3]
-    shard.iter_batches(local_shuffle_seed=1)  # A second warning would fail the test.
+
+
+def test_local_shuffling_is_ignored_only_if_the_loader_shuffles(shard, tmp_path):
+    (tmp_path / "a.txt").write_text("a\nb\n")
+    lines = {size: raydl.sources.Stream(tmp_path, shuffle_buffer=size) for size in (0, 8)}
+    for in_order in (shard, loader(lines[0], 2).iterator()):
+        with pytest.raises(ValueError, match="does not shuffle by itself"):
+            in_order.iter_batches(local_shuffle_buffer_size=100)
+    for source in (range(20), lines[8]):
+        shuffled = loader(source, 2).iterator()
+        with pytest.warns(raydl.RaydlWarning, match="ignored"):
+            batch = first(shuffled, "iter_batches", local_shuffle_buffer_size=100)
+        assert str(batch) == str(first(shuffled, "iter_batches"))
+        shuffled.iter_batches(local_shuffle_seed=1)  # A second warning would fail the test.
 
 
 def test_dtypes_and_device(shard):

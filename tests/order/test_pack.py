@@ -66,7 +66,12 @@ def test_every_token_once_and_in_its_document(
     given = documents(lengths)
     folder = write_documents(tmp_path_factory.mktemp("d"), given, 2, format)
     stream = sources.Stream(folder, shuffle_buffer=9, lanes=lanes)
-    packed = list(pieces(loader(sources.Pack(stream, length, eos=eos, split=cuts, pad=PAD), 3)))
+    made = loader(sources.Pack(stream, length, eos=eos, split=cuts, pad=PAD), 3)
+    if not any(lengths) and eos is None:
+        with pytest.raises(raydl.errors.DataError, match="has no rows"):
+            list(made)
+        return
+    packed = list(pieces(made))
     whole = [own + [EOS] * (eos is not None) for own in given]
     found = [piece for row in packed for piece in row]
     assert sorted(itertools.chain(*found)) == sorted(itertools.chain(*whole))
@@ -230,3 +235,19 @@ def test_the_pretraining_example_sees_the_same_tokens_after_a_kill(cluster, tmp_
     losses = pretrain.main(tmp_path)
     assert "were stopped" in capsys.readouterr().out
     assert len(losses) == pretrain.STEPS and losses[-1] < losses[0] - 1
+
+
+@pytest.mark.parametrize(
+    "as_source", [list, lambda rows: sources.Table(pa.Table.from_pylist(rows))]
+)
+@pytest.mark.parametrize(
+    ("name", "masked"), [("labels", -100), ("attention_mask", 0), ("completion_mask", 0)]
+)
+def test_tokens_that_are_marked_as_left_out_are_never_packed(as_source, name, masked):
+    def packed(marks):
+        both = [{"input_ids": [7, 8, 9], name: marks}, {"input_ids": [7], name: [1]}]
+        return list(loader(sources.Pack(as_source(both), 4), 1))
+
+    with pytest.raises(raydl.errors.ArgumentError, match=f"'{name}' marks tokens with {masked}"):
+        packed([masked, 1, 1])
+    assert sorted(packed([1, 1, 1])[0]["input_ids"][0].tolist()) == [7, 7, 8, 9]

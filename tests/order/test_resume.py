@@ -156,7 +156,7 @@ def test_other_versions_and_other_things_are_refused():
     made = case("shuffled")
     state = made.state_dict()
     for wrong, message in [
-        ({**state, "format_version": 3}, "format_version 3.*Upgrade"),
+        ({**state, "format_version": 4}, "format_version 4.*Upgrade"),
         ({**state, "order_version": 2}, "order_version was 2 and is now 1"),
         ({**state, "step": -1}, "'step'"),
         ({"data": state}, "not what a raydl state_dict"),
@@ -166,20 +166,23 @@ def test_other_versions_and_other_things_are_refused():
             made.load_state_dict(wrong)
 
 
-def test_starting_over_despite_a_checkpoint_warns(monkeypatch):
+def test_starting_over_despite_a_checkpoint_is_refused(monkeypatch):
     sent = pickle.dumps(case("shuffled").iterator())
     before_any_checkpoint = pickle.loads(sent)
     monkeypatch.setattr(fresh_start, "_may_train", set())
     monkeypatch.setattr(worker, "has_checkpoint", lambda: True)
-    with pytest.warns(raydl.RaydlWarning, match="load_state_dict"):
-        next(iter(pickle.loads(sent)))
+    fresh = pickle.loads(sent)
+    with pytest.raises(raydl.RaydlError, match=r"load_state_dict.*set_epoch"):
+        next(iter(fresh))
+    fresh.set_epoch(0)
+    assert next(iter(fresh)).step == 0
     restored = pickle.loads(sent)
     restored.load_state_dict(restored.state_dict())
     next(iter(restored)), next(iter(before_any_checkpoint))
 
 
 @pytest.mark.parametrize(
-    ("restored", "read", "warned"),
+    ("restored", "read", "refused"),
     [
         (["train"], ["val", "train"], []),
         ([], ["val", "testSet", "train_eval", "train"], ["train"]),
@@ -188,7 +191,7 @@ def test_starting_over_despite_a_checkpoint_warns(monkeypatch):
         (["train_a"], ["train_a", "train_b", "validation"], ["train_b"]),
     ],
 )
-def test_only_training_shards_warn_of_starting_over(monkeypatch, recwarn, restored, read, warned):
+def test_only_training_shards_must_be_restored(monkeypatch, restored, read, refused):
     monkeypatch.setattr(worker, "has_checkpoint", lambda: True)
     monkeypatch.setattr(fresh_start, "_may_train", set())
     (sent,) = DataConfig().configure({name: case("shuffled") for name in read}, 1, None, ["node"])
@@ -196,9 +199,11 @@ def test_only_training_shards_warn_of_starting_over(monkeypatch, recwarn, restor
     for name in restored:
         arrived[name].load_state_dict(arrived[name].state_dict())
     for name in read:
-        next(iter(arrived[name]))
-    ours = [str(each.message) for each in recwarn if each.category is raydl.RaydlWarning]
-    assert [message.split("'")[1] for message in ours] == warned
+        if name in refused:
+            with pytest.raises(raydl.RaydlError, match=f"the shard of '{name}' would start"):
+                next(iter(arrived[name]))
+            arrived[name].set_epoch(0)
+        assert next(iter(arrived[name])).step == 0
 
 
 @pytest.mark.slow

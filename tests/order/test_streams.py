@@ -44,6 +44,10 @@ def test_each_survivor_once_and_a_resume_at_every_step(
     folder = write_numbers(tmp_path_factory.mktemp("n"), counts)
     options = {"lanes": min(lanes, batch_size), "shuffle_buffer": buffer, "preprocess": not_thirds}
     made = stream(folder, batch_size, {"last_batch": policy}, **options)
+    if sum(counts) < 2:
+        with pytest.raises(raydl.errors.DataError, match="has no rows"):
+            list(made)
+        return
     steps = [(batch, json.loads(json.dumps(made.state_dict()))) for batch in made]
     batches = [batch for batch, _ in steps]
     assert sorted(numbers(batches)) == [n for n in range(sum(counts)) if n % 3]
@@ -56,7 +60,7 @@ def test_each_survivor_once_and_a_resume_at_every_step(
         again.load_state_dict(state)
         assert again.state_dict() == state
         assert list(map(rows, again)) == list(map(rows, batches[number:]))
-    assert not steps or (steps[-1][1]["epoch"], steps[-1][1]["step"]) == (1, 0)
+    assert (steps[-1][1]["epoch"], steps[-1][1]["step"]) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +150,8 @@ def test_no_rows_are_reported_not_awaited(tmp_path):
     folder = write_numbers(tmp_path, [5, 5])
     with pytest.raises(raydl.RaydlError, match="preprocess drops everything"):
         next(iter(stream(folder, repeat=True, preprocess=lambda row: None)))
-    assert list(stream(folder, preprocess=lambda row: None)) == []
+    with pytest.raises(raydl.RaydlError, match="preprocess keeps nothing"):
+        list(stream(folder, preprocess=lambda row: None))
     with pytest.raises(ValueError, match="2 files leave some of 4 lanes.*overlap=True"):
         stream(folder, repeat=True, lanes=4)
 
@@ -187,7 +192,8 @@ def test_a_user_s_reader_is_reopened_at_its_cursor_and_finished_files_are_left_a
     made = stream(write_numbers(tmp_path, [200] * 4), 50, format=read)
     assert not opened
     steps = [(batch, made.state_dict()) for batch in made]
-    assert numbers(batch for batch, _ in steps) == list(range(800)) and opened == [0, 0, 1, 2, 2, 3]
+    assert numbers(batch for batch, _ in steps) == list(range(800))
+    assert sorted(opened) == [0, 0, 0, 0, 1, 2, 2, 3]  # Two faults, and two probes of the start.
     for step, files in [(8, [2, 3]), (11, [2, 3]), (12, [3])]:
         opened.clear()
         made.load_state_dict(steps[step - 1][1])

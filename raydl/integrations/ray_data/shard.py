@@ -219,14 +219,22 @@ class Shard(DataIterator):
         prefetch = arguments.integer("prefetch_batches", prefetch)
         return Passes(self._consumer, target, finish, drop_last, prefetch)
 
-    def _check_batching(self, batch_size: int | None, *local_shuffle: int | None) -> None:
+    def _check_batching(
+        self, batch_size: int | None, shuffle_buffer: int | None, seed: int | None
+    ) -> None:
         if batch_size not in (None, self.batch_size):
             raise ArgumentError(
                 f"batch_size={batch_size} would undo the sampler: rank {self.rank} of "
                 f"{self.world_size} gets {self.batch_size} rows of each global batch of "
                 f"{self.global_batch_size}. Leave it out, and set the Loader's global_batch_size."
             )
-        if any(value is not None for value in local_shuffle):
+        if shuffle_buffer and not self._consumer.spec.order.shuffles:
+            raise ArgumentError(
+                "local_shuffle_buffer_size cannot work, since a rank's rows must not depend on the "
+                "number of ranks, and this loader does not shuffle by itself. Leave it out, and "
+                "shuffle with the Loader's sampler, or in the source."
+            )
+        if shuffle_buffer is not None or seed is not None:
             self._consumer.warn_once(
                 "shuffle",
                 "local_shuffle_buffer_size and local_shuffle_seed are ignored. The Loader's "

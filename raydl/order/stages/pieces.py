@@ -38,6 +38,20 @@ class Pieces:
                 )
 
 
+class Head:
+    """One piece alone: the first rows of the first block that has any."""
+
+    def __init__(self, files: Stage[FileCursor, FileBlock], rows: int) -> None:
+        self._files = files
+        self._rows = rows
+
+    def open(self, cursor: FileCursor) -> Iterator[FileBlock]:
+        for block in self._files.open(cursor):
+            if count := min(len(block.parsed.numbers), self._rows):
+                yield block._replace(parsed=_pick(block.parsed, range(count)))
+                return
+
+
 def _pick(parsed: Parsed, own: range) -> Parsed:
     rows, numbers = parsed
     cut = slice(own.start, own.stop, own.step)

@@ -85,9 +85,9 @@ class Preprocess:
                 yield Chunk(rest, RowCursor(*block.cursor, skipped))
             elif block.cursor.pass_number - last_fruitful > self._patience:
                 raise DataError(
-                    f"A lane of the stream found no row in {self._patience} passes over its "
-                    "files: they are empty, or preprocess drops everything. If only some files "
-                    "are like that, use fewer lanes."
+                    f"A lane of the stream of {self._format.files} found no row in "
+                    f"{self._patience} passes over its files: they are empty, or preprocess drops "
+                    "everything. If only some files are like that, use fewer lanes."
                 )
 
     def _run_with_retries(self, block: FileBlock) -> Rows:

@@ -58,6 +58,7 @@ class LaneSpec:
 
 class StreamData(Data):
     repeat = False
+    shuffles = False  # Whether it is known to shuffle its rows.
     stated_lanes: int | None = None
     file_count = 1  # A row's ID begins with a number below this.
     how_to_add_lanes: str | None = None  # If ranks that share a lane repeat each other's work.
@@ -75,6 +76,17 @@ class StreamData(Data):
 
     def settle(self, lanes: int) -> None:
         """Called by a loader that delivers these rows as they are."""
+
+    def named_sources(self) -> dict[str, StreamData]:
+        """The streams that read the data, by their names in `mixed`. Without a mix, that is ""."""
+        return {"": self}
+
+    def probed_rows(self, context: ReadContext) -> list[object] | None:
+        """What the user's code makes of the start of the data, or `None` if there is no such code.
+
+        Saved states hold a digest of it, so the number of rows never changes.
+        """
+        return None
 
     def check_saved(self, saved: Sequence[Any]) -> None:
         start, *cursor = saved

@@ -12,13 +12,16 @@ from raydl.core import fingerprint
 from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import derive, key
+from raydl.core.tree import Path
 from raydl.errors import ArgumentError, SampleError
+from raydl.formats import time_units
 from raydl.formats.blocks import Format
+from raydl.formats.time_units import TimeUnit
 from raydl.order.lanes import default_lanes
 from raydl.order.stages.base import Chunk, RowCursor, Rows, Windows
 from raydl.order.stages.files import ROW_BITS, Files, row_error
-from raydl.order.stages.pieces import Pieces
-from raydl.order.stages.preprocess import Function, OnScan, Preprocess
+from raydl.order.stages.pieces import Head, Pieces
+from raydl.order.stages.preprocess import Function, OnScan, Preprocess, batched
 from raydl.order.stages.shuffle import Shuffle
 from raydl.order.streams.base import Cursor, LaneSpec, StreamData, check_counts, divisors
 from raydl.order.streams.surveyed import Surveyed
@@ -26,6 +29,7 @@ from raydl.storage.context import ReadContext
 from raydl.storage.listing import Listing
 
 _MOST_IMBALANCE = 1.25  # Of the bytes of the fullest group of lanes, over those of an average one.
+_PROBED_ROWS = 256
 
 
 @dataclass(repr=False, eq=False)
@@ -39,6 +43,7 @@ class FileStream(StreamData):
 
     def __post_init__(self) -> None:
         self.file_count = len(self.files)
+        self.shuffles = self.shuffle_buffer > 0
         self.how_to_add_lanes = "More files, or Stream(lanes=...), avoid it"
         self.conflict = None if self.functions else self.format.conflict
         self.is_text, self.unit = self.format.is_text, self.format.unit
@@ -151,14 +156,34 @@ class FileStream(StreamData):
     def content(self) -> str:
         return f"{type(self.format).__name__}({self.format.options.describe()})"
 
+    def probed_rows(self, context: ReadContext) -> list[object] | None:
+        if not (self.functions or self.format.runs_user_code):
+            return None
+        files = Files(self.format, lambda _: (range(len(self.files)), 0), False, context)
+        head = Head(files, _PROBED_ROWS)
+        kept = Preprocess(head, self.format, self.functions, context, on_scan=lambda *_: None)
+        # `fingerprint()` sees only those of row functions, and old states rely on that.
+        found: list[object] = [
+            str(getattr(function.fn, "fingerprint", ""))
+            for function in self.functions
+            if isinstance(function, batched)
+        ]
+        for rows, _ in kept.open(RowCursor()):
+            found += [rows.ids, *rows.columns.rows()]
+        return found
+
+    def time_units(self) -> dict[Path, TimeUnit]:
+        stored = time_units.of_columns(self.format.arrow_types())
+        return {path: unit._replace(is_certain=not self.functions) for path, unit in stored.items()}
+
     def integer_fields(self) -> Sequence[str]:
         return self._surveyed.integers
 
     def example_rows(self) -> list[Row]:
         return [*super().example_rows(), *self.varied_rows]
 
-    def local_paths(self) -> list[str]:
-        return self.files.local_paths()
+    def listings(self) -> list[Listing]:
+        return [self.files]
 
     def file_of(self, index: int) -> str:
         return str(self.files[index >> ROW_BITS])

@@ -8,21 +8,29 @@ from raydl.core.failure import Failure
 from raydl.core.permutation import permute
 from raydl.core.randomness import derive, key
 from raydl.core.schema import Schema
+from raydl.core.tree import Path
 from raydl.errors import SampleError
 from raydl.formats.data import IndexedData
+from raydl.formats.time_units import TimeUnit
 from raydl.order.lanes import default_lanes
 from raydl.order.stages.base import Chunk, Rows, Windows
 from raydl.order.streams.base import ChunkStream, Cursor, LaneSpec, check_counts
+from raydl.storage.context import ReadContext
+from raydl.storage.listing import Listing
 
 _SAMPLES_A_CHUNK = 256  # So that a small source has few lanes, and so few short rows at their ends.
+_PROBED_ROWS = 16
 
 
 class IndexedStream(ChunkStream):
     """Its cursor is a place in the pass."""
 
+    shuffles = True
+
     def __init__(self, data: IndexedData) -> None:
         self._data = data
         self.is_text, self.has_domains = data.is_text, data.has_domains
+        self.conflict = data.conflict
 
     def __repr__(self) -> str:
         return repr(self._data)
@@ -36,8 +44,20 @@ class IndexedStream(ChunkStream):
     def schema(self) -> Schema | None:
         return self._data.schema()
 
+    def time_units(self) -> dict[Path, TimeUnit]:
+        return self._data.time_units()
+
     def local_paths(self) -> list[str]:
         return self._data.local_paths()
+
+    def listings(self) -> list[Listing]:
+        return self._data.listings()
+
+    def probed_rows(self, context: ReadContext) -> list[object] | None:
+        if self.listings():
+            return None
+        indices = np.arange(min(len(self._data), _PROBED_ROWS))
+        return list(self._data.read(indices, derive(0, indices), context).rows())
 
     def error(self, index: int, failure: Failure) -> SampleError:
         return self._data.error(index, failure)

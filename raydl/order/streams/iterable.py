@@ -21,6 +21,9 @@ from raydl.order.streams.base import (
     divisors,
 )
 from raydl.storage import pickling
+from raydl.storage.context import ReadContext
+
+_PROBED_ROWS = 16
 
 
 class IterableData(ChunkStream):
@@ -57,6 +60,11 @@ class IterableData(ChunkStream):
 
     def content(self) -> str:
         return self._content
+
+    def probed_rows(self, context: ReadContext) -> list[object]:
+        for rows in self.scan(context):
+            return list(rows.columns[:_PROBED_ROWS].rows())
+        return []
 
     def default_lanes(self, batch_size: int) -> int:
         return default_lanes(batch_size, self._shards or 1)

@@ -9,13 +9,17 @@ import numpy as np
 from raydl.core import arguments, fingerprint
 from raydl.core.failure import Failure
 from raydl.core.randomness import key
+from raydl.core.tree import Path
 from raydl.errors import DataError, SampleError
-from raydl.formats.domains import common_dtypes, with_domain, with_dtypes
+from raydl.formats.common_types import CommonTypes
+from raydl.formats.domains import with_domain
+from raydl.formats.time_units import TimeUnit
 from raydl.order.lane import Lane
 from raydl.order.stages.base import Chunk, Rows, Windows
 from raydl.order.stages.files import ROW_BITS
 from raydl.order.streams.base import ChunkStream, Cursor, LaneSpec, StreamData, check_counts
 from raydl.order.streams.shares import Shares
+from raydl.storage.context import ReadContext
 
 _EMPTY_PASSES_A_LANE = 20
 
@@ -27,13 +31,12 @@ class MixData(ChunkStream):
         self._domains = [number for number, weight in enumerate(weights) if weight]
         self._sources = used = [sources[number] for number in self._domains]
         self._weights, self._until = list(weights), until
-        self._dtypes: dict[str, str] = {}
+        self._types = CommonTypes({})  # Until `settle`: a `Pack` has no use for it.
         self._first_files = np.cumsum([0, *(source.file_count for source in used)]).tolist()
         self.file_count = self._first_files[-1]
         self.repeat = all(source.repeat for source in used)
         self.is_text = any(source.is_text for source in used)
         self.varied_rows = [row for source in used for row in source.varied_rows]
-        self.conflict = next((source.conflict for source in used if source.conflict), None)
         self.stated_lanes = max(source.stated_lanes or 0 for source in used) or None
         self.how_to_add_lanes = next(filter(None, (s.how_to_add_lanes for s in used)), None)
         self.mixed = [
@@ -54,8 +57,18 @@ class MixData(ChunkStream):
     def content(self) -> str:
         return ", ".join(str(source.content()) for source in self._sources)
 
+    def time_units(self) -> dict[Path, TimeUnit]:
+        return self._types.time_units
+
     def local_paths(self) -> list[str]:
         return [path for source in self._sources for path in source.local_paths()]
+
+    def named_sources(self) -> dict[str, StreamData]:
+        return {
+            f"{domain}.{name}".rstrip("."): inner
+            for domain, source in zip(self._domains, self._sources, strict=True)
+            for name, inner in source.named_sources().items()
+        }
 
     def error(self, index: int, failure: Failure) -> SampleError:
         number = int(np.searchsorted(self._first_files, index >> ROW_BITS, side="right")) - 1
@@ -67,7 +80,9 @@ class MixData(ChunkStream):
     def settle(self, lanes: int) -> None:
         for source in self._sources:
             source.settle(1)  # A source of a mix shares its files among any number of lanes.
-        self._dtypes = common_dtypes([source.schema() for source in self._sources])
+        self._types = CommonTypes(dict(zip(self._domains, self._sources, strict=True)))
+        conflicts = [self._types.conflict, *(source.conflict for source in self._sources)]
+        self.conflict = next(filter(None, conflicts), None)
 
     def check_cursor(self, cursor: Cursor) -> None:
         for source, (pass_number, row, *saved) in zip(self._sources, cursor, strict=True):
@@ -84,6 +99,9 @@ class MixData(ChunkStream):
                 self._sources, self._domains, at.first or itertools.repeat(None), strict=False
             )
         ]
+        for domain, each in zip(self._domains, inputs, strict=True):
+            if not at.start and each.has_finished:
+                _require_a_row(each.source, domain, lane.context)
         for start in itertools.count(at.start, count):
             cursor, places = tuple(each.cursor() for each in inputs), shares.places(start, count)
             taken, end = self._draw(inputs, places, count)
@@ -121,7 +139,7 @@ class MixData(ChunkStream):
         assert rows.drawn is not None
         source, columns = self._sources[number], rows.columns
         if not lane.narrow:
-            columns = with_dtypes(columns, self._dtypes)
+            columns = self._types.apply(columns, self._domains[number])
             columns = with_domain(columns, self._domains[number], source.has_domains, "Mix")
         drawn = np.zeros((len(rows.ids), len(self.mixed), 2), np.int32)
         first = sum(len(earlier.mixed) or 1 for earlier in self._sources[:number])
@@ -180,6 +198,19 @@ class _Input:
         if self.pass_number:
             drawn = drawn + np.multiply(drawn > 0, [0, self.pass_number], dtype=np.int32)
         return rows._replace(drawn=drawn)
+
+
+def _require_a_row(source: StreamData, domain: int, context: ReadContext) -> None:
+    """One lane has found none in its own share, but a small source may have some in another."""
+
+    def has_a_row() -> bool:
+        return any(len(rows.ids) for rows in source.scan(context))
+
+    if not context.remembered((source, "has a row"), has_a_row):
+        raise DataError(
+            f"Source {domain} of the Mix, {source!r}, has no rows: it is empty, or its filter or "
+            "preprocess keeps nothing. Mend it, or give it the weight 0."
+        )
 
 
 def _length(parts: list[Rows]) -> int:

@@ -50,6 +50,9 @@ class PackData(ChunkStream):
     def local_paths(self) -> list[str]:
         return self._source.local_paths()
 
+    def named_sources(self) -> dict[str, StreamData]:
+        return self._source.named_sources()
+
     def error(self, index: int, failure: Failure) -> SampleError:
         """A row is known by its first document."""
         return self._source.error(index, failure)
