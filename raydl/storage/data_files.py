@@ -2,11 +2,11 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from raydl.errors import PathError
+from raydl.errors import ArgumentError, PathError
 from raydl.storage.names import format_of
 from raydl.storage.retries import with_short_retry
 from raydl.storage.stores import Entry, Store
@@ -23,6 +23,9 @@ _COMPANION = re.compile(
     r"|(\.idx|[-_](doc|document|sample|shuffle)_(idx|index))\.npy$"  # Megatron caches these.
 )
 _DOCUMENT = re.compile(r"(?i)(readme|licen[sc]e)(?P<more>[^.]*)(\.(txt|html|pdf))?")
+_TABLE_LOG = re.compile(
+    r"(?P<Delta>^_delta_log$)|(?P<Hudi>^\.hoodie$)|(?P<Iceberg>/metadata/[^/]*\.metadata\.json$)"
+)
 _BYTES_TO_TELL_A_FORMAT = 4096
 
 
@@ -85,6 +88,16 @@ def choose(files: Sequence[Entry], is_wanted: Callable[[Entry], bool] | None) ->
         if reason.is_doubtful and file.size:
             choice.doubtful.append(file)
     return choice
+
+
+def refuse_versioned_table(place: str, skipped: Iterable[str]) -> None:
+    for name in skipped:
+        if log := _TABLE_LOG.search(name):
+            raise ArgumentError(
+                f"{place} holds a table of {log.lastgroup}, whose folder also keeps the files of "
+                "deleted and replaced rows. Ask the table's own library for its current files, "
+                "and pass that list."
+            )
 
 
 def dangling(path: str) -> PathError:

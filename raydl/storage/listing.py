@@ -294,6 +294,8 @@ def _expand(store: Store, is_wanted: Callable[[File], bool], pattern: str) -> _M
             files.append(match)
     if not files:
         raise PathError(f"{store.scheme}{pattern} holds no data files.")
+    seen = [*hidden, *(each.path for each in skipped)]
+    data_files.refuse_versioned_table(store.scheme + pattern, seen)
     skipped += [Skipped(name, "hidden, or bookkeeping") for name in dict.fromkeys(hidden)]
     files = list(dict.fromkeys(files))
     taken = set(files)  # `**` may reach a file both through its folder and by its name.

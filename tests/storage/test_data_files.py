@@ -280,3 +280,21 @@ def test_a_sample_that_lacks_a_member_is_the_bad_one(tmp_path, lacking):
         with pytest.raises(raydl.SampleError, match="'cls'") as raised:
             list(loader(build(), 4, **order))
         assert raised.value.index == lacking
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [
+        ("_delta_log/00000000000000000000.json", "Delta"),
+        (".hoodie/hoodie.properties", "Hudi"),
+        ("metadata/00001-5f2a.metadata.json", "Iceberg"),
+    ],
+)
+def test_a_table_that_keeps_deleted_rows_is_read_only_by_its_files(tmp_path, log, kind):
+    current = write_parquet(tmp_path / "data/part-1.parquet", {"n": [1]})
+    write_parquet(tmp_path / "data/part-0.parquet", {"n": [0]})
+    (tmp_path / log).parent.mkdir()
+    (tmp_path / log).write_text("{}")
+    with pytest.raises(raydl.errors.ArgumentError, match=f"table of {kind}"):
+        sources.Parquet(tmp_path)
+    assert sources.Parquet([current]).column("n").tolist() == [1]
