@@ -117,6 +117,16 @@ def one_round(pipe: Connection) -> float:
     return float(pipe.recv())  # Its cost would leave out the readers, which are Ray's children.
 
 
+def install(ref: str, target: Path) -> None:
+    """Builds that commit's kernels too, or its side would fall back to the slower back end."""
+    archive = ["git", "archive", ref]
+    packed = subprocess.run(archive, cwd=REPOSITORY, check=True, stdout=subprocess.PIPE).stdout
+    with tempfile.TemporaryDirectory() as checkout:
+        subprocess.run(["tar", "-x"], cwd=checkout, input=packed, check=True)
+        options = ["--quiet", "--no-deps", "--no-build-isolation", "--target", str(target)]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, checkout], check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ref", nargs="?", default="HEAD", help="the commit to compare with")
@@ -129,9 +139,7 @@ def main() -> None:
         return serve(Connection(options.serve))
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         root = Path(scratch)
-        archive = ["git", "archive", "--prefix=earlier/", options.ref, "raydl"]
-        packed = subprocess.run(archive, cwd=REPOSITORY, check=True, stdout=subprocess.PIPE).stdout
-        subprocess.run(["tar", "-x"], cwd=root, input=packed, check=True)
+        install(options.ref, root / "earlier")
         formats.write_formats(images.photos_in(options.data, scratch), root / "images")
         tables.write_rows(root / "rows")
         next_item.write_histories(root / "histories", files=16, histories=5000)
