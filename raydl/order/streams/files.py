@@ -162,7 +162,7 @@ class FileStream(StreamData):
         files = Files(self.format, lambda _: (range(len(self.files)), 0), False, context)
         head = Head(files, _PROBED_ROWS)
         kept = Preprocess(head, self.format, self.functions, context, on_scan=lambda *_: None)
-        # `fingerprint()` sees only those of row functions, and old states rely on that.
+        # `fingerprint()`, whose text states hold, has only those of row functions.
         found: list[object] = [
             str(getattr(function.fn, "fingerprint", ""))
             for function in self.functions
