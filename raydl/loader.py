@@ -61,7 +61,8 @@ class Loader(TrainDataset, MapsByPath):
             place, with `batch.valid` False; a stream drops it.
         max_error_rate: With "replace", a larger share of bad samples stops the job.
         slicing: "contiguous" or "strided": which rows of a global batch a rank gets.
-        replicas: This many consecutive ranks get the same slice, for tensor parallelism.
+        replicas: This many consecutive ranks get the same slice, for tensor parallelism. A trainer
+            that is given the loader knows this itself.
         meta: Attributes of `Batch` to deliver as fields too.
         readers: Where the work runs.
 
@@ -224,7 +225,7 @@ class Loader(TrainDataset, MapsByPath):
         nodes = [""] * n if locality_hints is None else list(locality_hints)
         if len(nodes) != n:
             raise ArgumentError(f"locality_hints names {len(nodes)} nodes for {n} shards.")
-        parts, sharing = self._slices(n), Counter(nodes)
+        parts, sharing = self._slices(n, self._replicas), Counter(nodes)
         name = _coordinator_name() if self._order.uses_coordinator(parts[0]) else None
         specs = [self._spec(Rank(r, n, parts[r]), sharing[nodes[r]], name) for r in range(n)]
         if not self._order.has_indices and (link := link_for(specs[0])):
@@ -245,9 +246,7 @@ class Loader(TrainDataset, MapsByPath):
         world_size = arguments.integer("world_size", world_size, 1)
         if arguments.integer("rank", rank) >= world_size:
             raise ArgumentError(f"rank must be below world_size, {world_size}, but is {rank}.")
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-        own = Rank(rank, world_size, self._slices(world_size)[rank])
-        return self._shard(replace(self._spec(own, neighbours, None), may_start_ray=False))
+        return self._separate_shard(rank, world_size, self._replicas)
 
     def to_ray_dataset(self, epoch: int = 0) -> Dataset:
         """An epoch's samples, transformed and in order, as a lazy Ray dataset."""
@@ -279,11 +278,16 @@ class Loader(TrainDataset, MapsByPath):
         if self._own.link:  # A copy has a coordinator of its own.
             self._own.link.name = _coordinator_name()
 
-    def _slices(self, world_size: int) -> list[Slice]:
+    def _separate_shard(self, rank: int, world_size: int, replicas: int) -> Shard:
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        own = Rank(rank, world_size, self._slices(world_size, replicas)[rank])
+        return self._shard(replace(self._spec(own, neighbours, None), may_start_ray=False))
+
+    def _slices(self, world_size: int, replicas: int) -> list[Slice]:
         batch_size = self._order.batch_size
-        count, odd = divmod(world_size, self._replicas)
+        count, odd = divmod(world_size, replicas)
         if odd:
-            raise ArgumentError(f"replicas={self._replicas} does not divide {world_size} ranks.")
+            raise ArgumentError(f"replicas={replicas} does not divide {world_size} ranks.")
         if batch_size < count:
             raise ArgumentError(
                 f"global_batch_size={batch_size} is too small for {count} ranks with a slice of "
@@ -296,7 +300,7 @@ class Loader(TrainDataset, MapsByPath):
                 "batch.global_size, or choose a multiple."
             )
         self._order.check_world(count, self._slicing)
-        return [self._slice(rank // self._replicas, count) for rank in range(world_size)]
+        return [self._slice(rank // replicas, count) for rank in range(world_size)]
 
     def _slice(self, number: int, count: int) -> Slice:
         batch_size, lanes = self._order.batch_size, self._order.lanes

@@ -178,6 +178,10 @@ class Dispatcher(ABC):
     @abstractmethod
     def is_endless(self, epoch: int) -> bool: ...
 
+    def has_step(self, at: Position, part: Slice) -> bool:
+        """Of the position after a delivered step, which a plan has moved past an epoch's end."""
+        return True
+
     @abstractmethod
     def save(self, at: Position, part: Slice) -> State: ...
 

@@ -116,15 +116,12 @@ class _Board:
 
     @classmethod
     def find(cls, rank: Rank, run: str) -> _Board | None:
-        dist: Any = sys.modules.get("torch.distributed")
-        if not (dist and dist.is_available() and dist.is_initialized()):
-            return None
-        if (dist.get_rank(), dist.get_world_size()) != (rank.number, rank.world_size):
+        if (store := group_store(rank)) is None:
             return None
         # Loaders with one fingerprint may still differ in `preprocess`. Ranks open them in order.
         _OPENED[run] += 1
         prefix = f"raydl/{run}/{_OPENED[run]}"
-        return cls(dist.PrefixStore(prefix, dist.group.WORLD.get_group_store()), rank)
+        return cls(sys.modules["torch.distributed"].PrefixStore(prefix, store), rank)
 
     def post(self, lanes: Lanes, progress: Progress) -> None:
         count = self._seen[self._rank]
@@ -143,6 +140,16 @@ class _Board:
 
     def _key(self, rank: int, number: int) -> str:
         return f"{rank}/{number % _REPORTS_KEPT}"
+
+
+def group_store(rank: Rank) -> Any:
+    """Returns the store of torch's process group if that is made of just these ranks."""
+    dist: Any = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized()):
+        return None
+    if (dist.get_rank(), dist.get_world_size()) != (rank.number, rank.world_size):
+        return None
+    return dist.group.WORLD.get_group_store()
 
 
 def _windows(values: list[Any]) -> Windows:

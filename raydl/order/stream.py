@@ -141,7 +141,7 @@ class StreamDispatcher(Dispatcher):
             return Verdict(part.batch_size)
         lanes, rows = self._locate(at, part)
         progress = self._sync.own.of(lanes)
-        if not self._has_step(at, part):
+        if not self.has_step(at, part):
             leaves_rows = progress.has_rows(dict(enumerate(rows)), every=False) is not False
             if not at.step:
                 raise DataError(self._why_no_step(leaves_rows))
@@ -175,7 +175,7 @@ class StreamDispatcher(Dispatcher):
         return self._order.data.repeat
 
     def save(self, at: Position, part: Slice) -> state.State:
-        if at.step and at != self._restored and not self._has_step(at, part):
+        if at.step and at != self._restored and not self.has_step(at, part):
             at = Position(at.epoch + 1, 0)
         lanes, rows = self._locate(at, part)
         windows = self._sync.windows(lanes, dict(enumerate(rows if at.step else ())), at.step)
@@ -222,7 +222,7 @@ class StreamDispatcher(Dispatcher):
     def _after(self, at: Position, part: Slice) -> list[int]:
         return self._locate(Position(at.epoch, at.step + 1), part)[1]
 
-    def _has_step(self, at: Position, part: Slice) -> bool:
+    def has_step(self, at: Position, part: Slice) -> bool:
         if self._order.data.repeat:
             return True
         (lanes, rows), every = self._locate(at, part), part.last_batch == "drop"

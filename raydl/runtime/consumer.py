@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from raydl.core import arguments
 from raydl.errors import ArgumentTypeError, RaydlError, warn
 from raydl.order.position import PassTracker, Position
 from raydl.order.slicing import Rebatched, Slice
-from raydl.runtime import abandoned, devices
+from raydl.runtime import abandoned, agreement, devices
 from raydl.runtime.devices import Choice
 from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.metrics import report
@@ -34,12 +34,22 @@ Finish = Callable[[Delivery], T]  # What the caller's own thread makes of each b
 as_it_is: Finish[Any] = attrgetter("batch")
 
 
+class Delivered(NamedTuple):
+    """What a trainer must know of a batch. After a `collate` function it has no attributes."""
+
+    valid: np.ndarray
+    global_size: int | None
+
+
 class Consumer(MapsByPath):
     def __init__(self, spec: ShardSpec) -> None:
         self.spec = spec
         self.tracker = PassTracker()
         self.link = link_for(spec)
         self.on_fresh_start: Callable[[Consumer], None] | None = None
+        self.latest = Delivered(np.empty(0, bool), None)
+        self.masks_fillers = False  # Whether a trainer's glue sees to them.
+        self._has_compared_ranks = False
         self._dispatcher = spec.order.dispatcher(spec.rank, self.link, spec.readers.timeout)
         self._latest_part, self._last_batch = spec.rank.part, Position(0, 0)
         self._rebatched: Rebatched | None = None  # Until a pass begins at the start of an epoch.
@@ -65,6 +75,11 @@ class Consumer(MapsByPath):
 
     def is_endless(self, epoch: int) -> bool:
         return self._dispatcher.is_endless(epoch)
+
+    def has_ended_its_epoch(self) -> bool:
+        """Whether the latest batch was the last. A stream may have to ask the other ranks."""
+        at = self.tracker.position
+        return not (at.step and self._dispatcher.has_step(at, self._latest_part))
 
     def set_epoch(self, epoch: int) -> None:
         self.tracker.set_epoch(arguments.integer("epoch", epoch), self.is_endless)
@@ -102,6 +117,9 @@ class Consumer(MapsByPath):
         self, target: Target, finish: Finish[T], choice: Choice, drop_last: bool, prefetch: int
     ) -> Iterator[T]:
         self._use(choice)
+        if not self._has_compared_ranks:
+            self._has_compared_ranks = True
+            agreement.require_the_same_loader(self.spec)
         if self.on_fresh_start and self.tracker.is_untouched:
             self.on_fresh_start(self)
         at, target = self.tracker.begin_pass(self.is_endless), target.in_this_thread()
@@ -174,9 +192,12 @@ class Consumer(MapsByPath):
         pipeline = self.spec.pipeline
         if pipeline.max_error_rate is not None:  # Other ranks may have bad ones.
             size = valid if part.count == 1 else None
+        self.latest = Delivered(delivery.rows.valid, size)
         if not pipeline.collation.function:
             delivery.batch.global_size = size
-        is_explained = valid or delivery.bad or delivery.rows.began is not None
+        is_explained = (
+            valid or self.masks_fillers or delivery.bad or delivery.rows.began is not None
+        )
         if part.last_batch == "partial" and not (is_explained or self._has_budget()):
             self.warn_once(
                 "filler",

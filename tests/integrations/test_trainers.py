@@ -97,6 +97,41 @@ def test_accelerate(tmp_path, kind):
     runs.check_accelerate(fresh(tmp_path, kind), tmp_path)
 
 
+def test_predictions_come_in_the_order_of_the_data_or_not_at_all(tmp_path):
+    from examples.transformers_trainer import make_trainer
+
+    made = runs.make_loaders(tmp_path)
+    trainer = make_trainer(None, made["eval"], str(tmp_path))
+    for name, advice in [("table", "Sequential"), ("stream", "shuffle_buffer=0")]:
+        with pytest.raises(raydl.errors.ArgumentError, match=advice):
+            trainer.predict(made[name])
+        assert trainer.evaluate(made[name])["eval_count"] == 20
+
+
+def test_a_trainer_that_lacks_a_wrapped_method_is_refused(monkeypatch, tmp_path):
+    import transformers
+
+    from examples.transformers_trainer import make_trainer
+    from raydl.integrations import trainers
+
+    trainers.adapt()
+    original = transformers.Trainer._get_dataloader.__wrapped__
+    monkeypatch.setattr(transformers.Trainer, "_get_dataloader", original)
+    monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
+    monkeypatch.setattr(trainers, "_adapted", trainers._adapted - {"transformers.trainer"})
+    monkeypatch.setattr(trainers, "_unsupported", {})
+    made = runs.make_loaders(tmp_path)
+    assert len(list(made["table"])) == 5
+    with pytest.raises(raydl.RaydlError, match=r"get_resumed_dataloader.*Install transformers"):
+        make_trainer(made["table"], made["eval"], str(tmp_path)).train()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("checks", "world"), [("data_parallel", 2), ("meshes", 4)])
+def test_ranks_over_gloo(tmp_path, checks, world):
+    run_script(None, "-m", "tests.integrations.rank_runs", checks, world, tmp_path)
+
+
 def test_a_named_mask():
     rows = [{"input_ids": a, "labels": a, "other": b} for a, b in [([1, 2], [1]), ([3], [1, 2])]]
     named = collate.Padded(mask="attention_mask")

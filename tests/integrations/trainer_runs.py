@@ -29,8 +29,10 @@ def make_loaders(folder, readers=IN_PROCESS):
             path.write_text("\n".join(map(str, rows[number::2])).replace("'", '"'))
     stream = sources.Stream(Path(folder, "*.jsonl"), shuffle_buffer=8, lanes=2)
     named = {"table": rows, "stream": stream, "eval": rows[:9]}
+    options = {"global_batch_size": 4, "collate": PADDING, "readers": readers}
+    in_order = {"eval": raydl.samplers.Sequential()}
     return {
-        name: raydl.Loader(source, global_batch_size=4, collate=PADDING, readers=readers)
+        name: raydl.Loader(source, sampler=in_order.get(name), **options)
         for name, source in named.items()
     }
 
@@ -150,6 +152,7 @@ def check_transformers(training, evaluation, folder, accumulate=1, prepare=lambd
         check_slices(seen)
         found = whole.predict(evaluation)
         assert found.metrics["test_count"] == 9
+        assert found.label_ids.tolist() == [n % 2 for n in range(9)]
         loss = torch.nn.functional.cross_entropy(*map(torch.tensor, found[:2]))
         assert abs(found.metrics["test_loss"] - loss) < 1e-5
         for step in range(1, 2 * steps):
@@ -186,7 +189,7 @@ def check_accelerate(training, folder):
 
     seen, weight = fit(0)
     check_slices(seen)
-    for start in range(2, 10, 2):
+    for start in (2, 4, 5, 7, 9):  # Accumulation also ends with the epoch, after five steps.
         rest, resumed = fit(start)
         assert rest == seen[start:] and resumed.equal(weight)
 

@@ -7,6 +7,9 @@ tests/integrations pins what the wrappers rely on.
 
 import importlib
 import sys
+import traceback
+
+from raydl.errors import RaydlError
 
 # The module that shows a trainer to be in use, and ours for it.
 _GLUE = {
@@ -16,6 +19,7 @@ _GLUE = {
     "transformers.trainer": "transformers",
 }
 _adapted: set[str] = set()
+_unsupported: dict[str, str] = {}  # By package: what the installed version lacks.
 
 
 def adapt() -> None:
@@ -23,4 +27,21 @@ def adapt() -> None:
     for theirs, ours in _GLUE.items():
         if theirs in sys.modules and theirs not in _adapted:
             _adapted.add(theirs)
-            importlib.import_module(f"{__name__}.{ours}").install(theirs)
+            glue = importlib.import_module(f"{__name__}.{ours}")
+            try:
+                glue.install(theirs)
+            except (AttributeError, ImportError) as error:
+                _unsupported[theirs.partition(".")[0]] = f"{error}. Install {glue.TESTED}"
+    if _unsupported:
+        _refuse_unsupported_caller()
+
+
+def _refuse_unsupported_caller() -> None:
+    """A program may import such a trainer, as long as it gives it no loader of ours."""
+    for frame, _ in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in _unsupported:
+            raise RaydlError(
+                f"raydl cannot shard and resume under this version of {package}: "
+                f"{_unsupported[package]}."
+            )

@@ -1,18 +1,117 @@
 """`Accelerator.prepare` gives this process's batches, on its device."""
 
+import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from raydl.integrations.ray_train.dataset import TrainDataset
-from raydl.integrations.trainers.wrapping import for_rank, on_device, wrap
+from raydl.integrations.trainers import gathering
+from raydl.integrations.trainers.ranks import Layout, for_rank, on_device
+from raydl.integrations.trainers.wrapping import Wrapper, consumer_of, wrap
+
+TESTED = "accelerate>=1.16"
+
+
+class PreparedBatches:
+    """Tells Accelerate where an epoch ends, as its own loaders do. The rest is the passes'."""
+
+    remainder = -1  # Of rows that Accelerate itself would cut from the last batch.
+
+    def __init__(self, given: Any, accelerator: Any) -> None:
+        self._given = for_rank(given, layout_of(accelerator), accelerator.device.type)
+        self._passes = on_device(self._given, accelerator.device)
+        self._gradient_state = accelerator.gradient_state
+        consumer = consumer_of(self._passes)
+        assert consumer
+        self.consumer = consumer
+        self.end_of_dataloader = False
+
+    def __iter__(self) -> Iterator[Any]:
+        self._gradient_state._add_dataloader(self)
+        try:
+            for batch in self._passes:
+                self.end_of_dataloader = self.consumer.has_ended_its_epoch()
+                yield batch
+        finally:
+            self.end_of_dataloader = False
+            self._gradient_state._remove_dataloader(self)
+
+    def __len__(self) -> int:
+        return len(self._passes)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._given, name)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.consumer.set_epoch(epoch)
+
+    def state_dict(self, after: object = None) -> dict[str, Any]:
+        return self._passes.state_dict(after)
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True, **options: bool) -> None:
+        self._passes.load_state_dict(state, strict, **options)
 
 
 def install(module: str) -> None:
-    wrap(sys.modules[module].Accelerator, "_prepare_one", _prepare_one)
+    accelerator = sys.modules[module].Accelerator
+    wrap(
+        [
+            Wrapper(accelerator, "prepare", _prepare),
+            Wrapper(accelerator, "prepare_data_loader", _prepare_data_loader),
+            Wrapper(accelerator, "gather_for_metrics", _gather_for_metrics),
+        ]
+    )
 
 
-def _prepare_one(original: Any, accelerator: Any, given: Any, *more: Any, **options: Any) -> Any:
-    if not isinstance(given, TrainDataset):  # Accelerate returns a shard as it is.
-        return original(accelerator, given, *more, **options)
-    own = for_rank(given, accelerator.process_index, accelerator.num_processes)
-    return on_device(own, accelerator.device)
+def layout_of(accelerator: Any) -> Layout:
+    """Tensor and context parallelism are the innermost axes of Accelerate's mesh."""
+    mesh = getattr(accelerator.state, "ds_device_mesh", None) or accelerator.torch_device_mesh
+    axes = {"tp", "cp"} & set(mesh.mesh_dim_names if mesh else ())
+    replicas = math.prod(mesh[axis].size() for axis in axes)
+    return Layout(accelerator.process_index, accelerator.num_processes, replicas)
+
+
+def _prepare(original: Any, accelerator: Any, *given: Any, **options: Any) -> Any:
+    """The original returns as it is whatever it does not know."""
+    return original(accelerator, *(_prepared(each, accelerator) for each in given), **options)
+
+
+def _prepare_data_loader(
+    original: Any, accelerator: Any, data_loader: Any, *more: Any, **options: Any
+) -> Any:
+    if consumer_of(data_loader) is None:
+        return original(accelerator, data_loader, *more, **options)
+    return _prepared(data_loader, accelerator)
+
+
+def _prepared(given: Any, accelerator: Any) -> Any:
+    if consumer_of(given) is None or isinstance(given, PreparedBatches):
+        return given
+    return PreparedBatches(given, accelerator)
+
+
+def _gather_for_metrics(
+    original: Any, accelerator: Any, input_data: Any, use_gather_object: bool = False
+) -> Any:
+    batches = accelerator.gradient_state.active_dataloader
+    if not isinstance(batches, PreparedBatches):
+        return original(accelerator, input_data, use_gather_object)
+    reported = gathering.rows_to_report(batches.consumer, layout_of(accelerator))
+    if use_gather_object or not _holds_only_tensors(input_data):
+        return gathering.gather_objects(reported, input_data)
+    return gathering.gather_tensors(accelerator, reported, input_data)
+
+
+def _holds_only_tensors(data: Any) -> bool:
+    from accelerate.utils import recursively_apply
+
+    try:
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True

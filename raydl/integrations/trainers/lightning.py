@@ -9,26 +9,42 @@ import importlib
 import math
 from typing import Any
 
-from raydl.integrations.trainers.wrapping import consumer_of, for_rank, wrap
+from raydl.integrations.trainers import ranks
+from raydl.integrations.trainers.ranks import Layout
+from raydl.integrations.trainers.wrapping import Wrapper, consumer_of, wrap
 from raydl.runtime.consumer import Consumer
+
+TESTED = "lightning>=2.6"
 
 
 def install(module: str) -> None:
     package = module.removesuffix(".trainer.trainer")
     loops = importlib.import_module(f"{package}.loops")
     connector = importlib.import_module(f"{package}.trainer.connectors.data_connector")
-    wrap(connector._DataConnector, "_prepare_dataloader", _prepare)
-    wrap(loops._FitLoop, "on_save_checkpoint", _save)
-    wrap(loops._TrainingEpochLoop, "on_run_start", _start_epoch)
+    wrap(
+        [
+            Wrapper(connector._DataConnector, "_prepare_dataloader", _prepare),
+            Wrapper(loops._FitLoop, "on_save_checkpoint", _save),
+            Wrapper(loops._TrainingEpochLoop, "on_run_start", _start_epoch),
+        ]
+    )
+
+
+def _layout_of(trainer: Any) -> Layout:
+    """Tensor parallelism is the inner axis of Lightning's mesh."""
+    data_parallel = trainer.distributed_sampler_kwargs
+    if not data_parallel:
+        return Layout()
+    replicas = trainer.world_size // data_parallel["num_replicas"]
+    return Layout(trainer.global_rank, trainer.world_size, replicas)
 
 
 def _prepare(original: Any, connector: Any, given: Any, *more: Any, **options: Any) -> Any:
     if consumer_of(given) is None:
         return original(connector, given, *more, **options)
     trainer = connector.trainer
-    ranks = trainer.distributed_sampler_kwargs
-    if ranks and trainer._accelerator_connector.use_distributed_sampler:
-        given = for_rank(given, ranks["rank"], ranks["num_replicas"])
+    if trainer._accelerator_connector.use_distributed_sampler:
+        given = ranks.for_rank(given, _layout_of(trainer))
     if hasattr(given, "iter_torch_batches"):  # A shard itself has no `sampler.set_epoch`.
         given = given.iter_torch_batches()
     if trainer.ckpt_path and (consumer := consumer_of(given)):

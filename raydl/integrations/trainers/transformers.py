@@ -11,90 +11,97 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from raydl.errors import RaydlError, StateMismatchError
-from raydl.integrations.trainers.wrapping import consumer_of, for_rank, on_device, wrap
+import numpy as np
+
+from raydl.errors import StateMismatchError
+from raydl.integrations.trainers import gathering, ranks, real_rows
+from raydl.integrations.trainers.ranks import Layout
+from raydl.integrations.trainers.wrapping import Wrapper, consumer_of, wrap
 from raydl.runtime.consumer import Consumer
 
+TESTED = "transformers>=5.27"
 STATE_FILE = "raydl_state.json"  # In a checkpoint's folder. It holds `state_dict()`.
 
 
 class _Batches:
     """In the place of a DataLoader. It has no `set_epoch`, since each pass is the next epoch."""
 
-    def __init__(self, passes: Any, consumer: Consumer) -> None:
-        self.passes, self.set_loader_epoch = passes, consumer.set_epoch
+    def __init__(self, passes: Any, consumer: Consumer, trainer: Any) -> None:
+        self.passes = passes
+        self.set_loader_epoch = consumer.set_epoch
+        self._consumer = consumer
+        self._trainer = trainer
         self._length: int | None = None
-        self._all_epochs = itertools.chain.from_iterable(itertools.repeat(passes))
 
     def __len__(self) -> int:
         self._length = self._length or len(self.passes)
         return self._length
+
+
+class _TrainingBatches(_Batches):
+    def __init__(self, passes: Any, consumer: Consumer, trainer: Any) -> None:
+        super().__init__(passes, consumer, trainer)
+        self._all_epochs = itertools.chain.from_iterable(itertools.repeat(passes))
 
     def __iter__(self) -> Iterator[Any]:
         """Trainer takes as many batches in each epoch as the first had, but ours may differ.
 
         So each of its epochs goes on where the last one stopped, and no batch is lost.
         """
-        if self._length is None:
-            return iter(self.passes)
-        return itertools.islice(self._all_epochs, self._length)
+        batches = self.passes
+        if self._length is not None:
+            batches = itertools.islice(self._all_epochs, self._length)
+        for batch in batches:
+            yield real_rows.of_latest(batch, self._consumer, self._trainer.accelerator)
 
 
 class _EvaluationBatches(_Batches):
-    def __init__(self, passes: Any, consumer: Consumer, trainer: Any) -> None:
-        super().__init__(passes, consumer)
-        self._trainer = trainer
-
     def __iter__(self) -> Iterator[Any]:
         self.set_loader_epoch(0)  # Every evaluation sees the same batches.
         for batch in self.passes:
-            if (valid := getattr(batch, "valid", None)) is not None:
-                self._trainer.gather_function = partial(_gather, self._trainer.accelerator, valid)
+            reported = gathering.rows_to_report(self._consumer, _layout_of(self._trainer))
+            self._trainer.gather_function = partial(_gather, self._trainer.accelerator, reported)
             yield batch
 
 
-def _gather(accelerator: Any, valid: Any, outputs: Any) -> Any:
-    """The real rows of all ranks, whose slices may differ in size."""
-    from accelerate.utils import recursively_apply
-
-    def gathered(rows: Any) -> Any:
-        return accelerator.gather(accelerator.pad_across_processes(rows.contiguous(), dim=0))
-
-    def real(rows: Any) -> Any:
-        if rows.ndim == 1 and len(rows) != len(
-            valid
-        ):  # The loss, repeated `eval_batch_size` times.
-            rows = rows[:1].expand(len(valid))
-        return gathered(rows)[is_real] if rows.ndim and len(rows) == len(valid) else gathered(rows)
-
-    is_real = gathered(valid.to(accelerator.device).long()).bool()
-    return recursively_apply(real, outputs)
+def _gather(accelerator: Any, reported: np.ndarray, outputs: Any) -> Any:
+    is_loss = getattr(outputs, "ndim", None) == 1 and len(outputs) != len(reported)
+    if is_loss:  # Trainer has repeated it `eval_batch_size` times.
+        outputs = outputs[:1].expand(len(reported))
+    return gathering.gather_tensors(accelerator, reported, outputs)
 
 
 def install(module: str) -> None:
     trainer = sys.modules[module].Trainer
-    can_resume = [
-        wrap(trainer, "_prepare_for_training", _restore),
-        wrap(trainer, "get_resumed_dataloader", _skip_nothing),
-        wrap(trainer, "_save_rng_state", _save),
-    ]
-    wrap(trainer, "_get_dataloader", partial(_get_dataloader, all(can_resume)))
+    wrap(
+        [
+            Wrapper(trainer, "_get_dataloader", _get_dataloader),
+            Wrapper(trainer, "_save_rng_state", _save),
+            Wrapper(trainer, "_prepare_for_training", _restore),
+            Wrapper(trainer, "get_resumed_dataloader", _skip_nothing),
+            Wrapper(trainer, "_get_num_items_in_batch", real_rows.count_items),
+            Wrapper(trainer, "training_step", real_rows.training_step),
+        ]
+    )
 
 
-def _get_dataloader(
-    can_resume: bool, original: Any, trainer: Any, dataset: Any, *more: Any, **options: Any
-) -> Any:
+def _layout_of(trainer: Any) -> Layout:
+    replicas = trainer.get_tp_size() * trainer.get_cp_size()
+    return Layout(trainer.args.process_index, trainer.args.world_size, replicas)
+
+
+def _get_dataloader(original: Any, trainer: Any, dataset: Any, *more: Any, **options: Any) -> Any:
     if consumer_of(dataset) is None:
         return original(trainer, dataset, *more, **options)
-    if not can_resume:
-        raise RaydlError("raydl cannot resume this version's Trainer. Install transformers>=5.27.")
-    settings = trainer.args
-    passes = for_rank(dataset, settings.process_index, settings.world_size)
-    passes = on_device(passes, settings.device)
+    passes = ranks.for_rank(dataset, _layout_of(trainer), trainer.args.device.type)
+    passes = ranks.on_device(passes, trainer.args.device)
     consumer = consumer_of(passes)
     assert consumer
+    consumer.masks_fillers = True
     if options.get("is_training"):
-        return _Batches(passes, consumer)
+        return _TrainingBatches(passes, consumer, trainer)
+    if options.get("description") == "test":
+        ranks.require_the_order_of_the_data(consumer)
     return _EvaluationBatches(passes, consumer, trainer)
 
 

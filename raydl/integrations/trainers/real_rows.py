@@ -1,0 +1,100 @@
+"""Makes a training step of Transformers' `Trainer` give the gradient of the real rows alone.
+
+Fillers are cut from a batch. A rank that has nothing else must still take the step, for the others
+wait for its gradients, so its loss gets the weight 0.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from raydl.core.schema import is_tensor
+from raydl.errors import ArgumentError
+from raydl.runtime.consumer import Consumer
+
+_IGNORED = -100
+
+
+class Inputs(dict[str, Any]):
+    """A batch of a step in which the ranks have different numbers of real rows."""
+
+    share: float  # Its real rows, over those of an average rank.
+
+
+def of_latest(batch: Any, consumer: Consumer, accelerator: Any) -> Any:
+    valid = consumer.latest.valid
+    if valid.any() and not valid.all():
+        batch = _without_fillers(batch, valid, consumer.spec.rank.part.last_batch)
+    share = _share(consumer, accelerator)
+    if share == 1:
+        return batch
+    inputs = Inputs(batch)
+    inputs.share = share
+    return inputs
+
+
+def count_items(original: Any, trainer: Any, batch_samples: list[Any], *more: Any) -> Any:
+    """Wraps the count of labels by which a summed loss is divided."""
+    if not _divides_by_all_ranks_items(trainer):
+        return original(trainer, batch_samples, *more)
+    return original(trainer, list(map(_without_labels_of_fillers, batch_samples)), *more)
+
+
+def training_step(
+    original: Any, trainer: Any, model: Any, inputs: Any, num_items_in_batch: Any = None
+) -> Any:
+    if not isinstance(inputs, Inputs):
+        return original(trainer, model, inputs, num_items_in_batch)
+    weight = inputs.share  # Ranks average their gradients, so each mean counts by its rows.
+    if num_items_in_batch is not None and _divides_by_all_ranks_items(trainer):
+        weight = float(inputs.share > 0)
+    compute_loss = trainer.compute_loss  # Perhaps a subclass's, which no wrapper of ours reaches.
+    trainer.compute_loss = lambda *given, **options: compute_loss(*given, **options) * weight
+    try:
+        return original(trainer, model, dict(inputs), num_items_in_batch)
+    finally:
+        trainer.compute_loss = compute_loss
+
+
+def _divides_by_all_ranks_items(trainer: Any) -> bool:
+    return bool(trainer.args.average_tokens_across_devices)
+
+
+def _share(consumer: Consumer, accelerator: Any) -> float:
+    import torch
+
+    own = int(consumer.latest.valid.sum())
+    total = consumer.latest.global_size
+    ranks = consumer.spec.rank.part.count
+    if total is None:  # It is so on every rank.
+        counts = accelerator.gather(torch.tensor([own], device=accelerator.device))
+        total = int(counts.sum())
+        ranks = len(counts)
+    return own * ranks / max(total, 1)
+
+
+def _without_fillers(batch: Mapping[str, Any], valid: np.ndarray, last_batch: str) -> Any:
+    rows = np.flatnonzero(valid).tolist()
+    tensors = {name: value for name, value in batch.items() if is_tensor(value) and value.ndim}
+    odd = [name for name, value in tensors.items() if len(value) != len(valid)]
+    if odd and last_batch == "pad":
+        raise ArgumentError(
+            f"The collator's {odd[0]!r} has no row for each sample, so the fillers of "
+            'last_batch="pad" cannot be kept out of the loss. Use last_batch="partial".'
+        )
+    if odd:  # Good samples stand in for bad ones, and may as well be trained on.
+        return batch
+    lists = {
+        name: [value[row] for row in rows]
+        for name, value in batch.items()
+        if isinstance(value, list) and len(value) == len(valid)
+    }
+    return {**batch, **lists, **{name: value[rows] for name, value in tensors.items()}}
+
+
+def _without_labels_of_fillers(batch: Any) -> Any:
+    if not (isinstance(batch, Inputs) and batch.share == 0):
+        return batch
+    names = [name for name in ("labels", "shift_labels") if is_tensor(batch.get(name))]
+    return batch | {name: batch[name].new_full(batch[name].shape, _IGNORED) for name in names}

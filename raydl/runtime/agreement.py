@@ -1,0 +1,44 @@
+"""Checks that ranks which each hold a loader hold the same one.
+
+Each takes its slice of what it believes to be the global batch. If their beliefs differ, as with
+`seed=seed + rank` or a dataset that shards itself, rows are lost and nothing else would show it.
+"""
+
+import itertools
+import json
+import os
+
+from raydl.errors import ArgumentError
+from raydl.order import state
+from raydl.order.peers import group_store
+from raydl.runtime.spec import ShardSpec
+
+_numbers = itertools.count()  # Ranks begin to read their shards in the same order.
+
+
+def require_the_same_loader(spec: ShardSpec) -> None:
+    """Compares this rank's with that of the first rank to get here, so nobody waits."""
+    is_one_loader = spec.may_start_ray  # It was split in one process.
+    if spec.rank.world_size == 1 or (is_one_loader and spec.order.has_indices):
+        return
+    store = group_store(spec.rank)
+    if store is None:
+        return
+    order = spec.order
+    run = order.describe_run(order.batch_size)
+    own = {"rank": spec.rank.number, "run": run, "digests": order.probes.digests}
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
+    key = f"raydl/loader/{attempt}/{next(_numbers)}"
+    first = json.loads(store.compare_set(key, "", json.dumps(own)))
+    differences = [
+        f"{name} is {first['run'].get(name)} there and {value} here"
+        for name, value in state.as_json(run).items()
+        if first["run"].get(name) != value
+    ]
+    differences = differences or order.probes.differences(first["digests"])
+    if differences:
+        raise ArgumentError(
+            f"Rank {first['rank']} has another loader than this rank, {spec.rank.number}: "
+            f"{'; '.join(differences)}. Give every rank the same seed and the whole dataset, which "
+            "must not shard itself by rank. raydl divides the rows."
+        )
