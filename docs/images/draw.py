@@ -1,6 +1,6 @@
 """Draws the manual's pictures again: `python -m docs.images.draw`."""
 
-import contextlib
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -63,7 +63,8 @@ def detection_picture() -> Image.Image:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
         names = tutorial_names()
         pictures = {
             "samples": Image.open("samples.png"),

@@ -1,10 +1,10 @@
 """Moves a batch to its device, without making the caller or its GPU wait."""
 
 from contextlib import ExitStack
-from typing import Self
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from raydl.core.cuda import loading_stream, on_loading_stream, pinned
 

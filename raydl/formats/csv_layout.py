@@ -1,6 +1,7 @@
 """Which delimiter a CSV file has, and which row is its header. Where that is open, it asks."""
 
 import re
+import sys
 from collections import Counter
 from typing import NamedTuple
 
@@ -8,6 +9,9 @@ from raydl.core import arguments
 from raydl.errors import DataError
 from raydl.storage.listing import File
 
+# A possessive repeat matches the same here, without memory for each quote. Python 3.10 has none.
+_ANY_NUMBER = "*+" if sys.version_info >= (3, 11) else "*"
+QUOTED = f'"([^"]{_ANY_NUMBER}(?:""[^"]{_ANY_NUMBER}){_ANY_NUMBER})"'
 NULLS = {"", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "NaN", "nan", "\\N"}
 NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?\s*")
 DELIMITERS = "\t;|,"
@@ -70,14 +74,14 @@ def detect(head: str, file: File, stated: str | None) -> Layout:
 def _without_quoted_marks(head: str, delimiters: str) -> str:
     """Quotes hide their contents from every delimiter, and not only from the one beside them."""
     marks = re.escape(delimiters)
-    quoted = rf'(?m)(?:^|(?<=[{marks}]))( *)"((?:[^"]++|"")*+)"(?= *(?:[{marks}]|$))'
+    quoted = rf"(?m)(?:^|(?<=[{marks}]))( *){QUOTED}(?= *(?:[{marks}]|$))"
 
     def hidden(cell: re.Match[str]) -> str:
         start, end = cell.span(2)
         return cell[1] + re.sub(rf"[{marks}\n]", "_", head[start : min(end, start + 80)])
 
     # The start of a long cell says enough, and is cheap to copy.
-    return re.sub(rf"([^{marks}\n]{{200}})[^{marks}\n]++", r"\1", re.sub(quoted, hidden, head))
+    return re.sub(rf"([^{marks}\n]{{200}})[^{marks}\n]+", r"\1", re.sub(quoted, hidden, head))
 
 
 def _read(lines: list[str], delimiter: str) -> _Reading | None:

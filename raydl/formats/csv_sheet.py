@@ -176,8 +176,9 @@ def _split_if_long(line: str, delimiter: str, skip_spaces: bool) -> list[str] | 
     """A long line that is one whole record. Python's parser takes up to 8 bytes a character."""
     if len(line) < _LONG_LINE:
         return None
-    mark, spaces = re.escape(delimiter), " *+" * skip_spaces
-    cell = re.compile(rf'{spaces}(?:"((?:[^"]++|"")*+)"|(?!")([^{mark}\r\n]*+))({mark}|\r?\n?\Z)')
+    mark = re.escape(delimiter)
+    spaces = " *(?! )" * skip_spaces
+    cell = re.compile(rf'{spaces}(?:{csv_layout.QUOTED}|(?!")([^{mark}\r\n]*))({mark}|\r?\n?\Z)')
     cells, at = [], 0
     while found := cell.match(line, at):
         cells.append(found[1].replace('""', '"') if found.start(1) >= 0 else found[2])

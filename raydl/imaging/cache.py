@@ -70,7 +70,7 @@ class Cache:
 
     def _probe(self, key: bytes) -> tuple[int, int]:
         """The key's slot and its entry's offset, or else a free slot and 0."""
-        slot = int.from_bytes(key[:8]) % self._slots
+        slot = int.from_bytes(key[:8], "big") % self._slots
         while (at := self._words[1 + slot]) and self._memory[at : at + KEY_BYTES] != key:
             slot = (slot + 1) % self._slots
         return 1 + slot, at

@@ -175,9 +175,9 @@ def _without_rows_below(file: Encoded, window: Crop) -> bytes:
     """A JPEG whose header claims fewer rows is decoded only that far, to the same pixels."""
     at = file.height_at
     rows = (window.top + window.height) * file.shrink + _ROWS_OF_CONTEXT
-    if not at or file.is_progressive or rows >= int.from_bytes(file.data[at : at + 2]):
+    if not at or file.is_progressive or rows >= int.from_bytes(file.data[at : at + 2], "big"):
         return file.data
-    return b"".join([file.data[:at], rows.to_bytes(2), memoryview(file.data)[at + 2 :]])
+    return b"".join([file.data[:at], rows.to_bytes(2, "big"), memoryview(file.data)[at + 2 :]])
 
 
 def pillow_pixels(image: Image.Image, mode: str, dtype: str = "uint8") -> np.ndarray:
@@ -217,7 +217,7 @@ def _without_unused_chunks(png: bytes) -> bytes:
     """Pillow refuses a PNG for a large colour profile or comment, neither of which is used."""
     kept, start, at = [], 0, 8
     while at + 12 <= len(png):
-        end, kind = at + 12 + int.from_bytes(png[at : at + 4]), png[at + 4 : at + 8]
+        end, kind = at + 12 + int.from_bytes(png[at : at + 4], "big"), png[at + 4 : at + 8]
         is_comment = kind in (b"zTXt", b"iTXt") and not any(
             mark in png[at + 8 : at + 88] for mark in _PNG_ORIENTATIONS
         )

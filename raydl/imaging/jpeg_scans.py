@@ -20,7 +20,10 @@ class Segment(NamedTuple):
 
     def to_bytes(self) -> bytes:
         return (
-            bytes([0xFF, self.marker]) + (len(self.body) + 2).to_bytes(2) + self.body + self.coded
+            bytes([0xFF, self.marker])
+            + (len(self.body) + 2).to_bytes(2, "big")
+            + self.body
+            + self.coded
         )
 
 
@@ -34,7 +37,7 @@ class Scans:
         found = _MARKER.search(data, len(START))
         while found and (marker := found[0][1]) != _END_OF_IMAGE:
             start = found.end() + 2
-            stop = found.end() + int.from_bytes(data[found.end() : start])
+            stop = found.end() + int.from_bytes(data[found.end() : start], "big")
             found = _MARKER.search(data, stop)
             self._add(marker, data[start:stop], data[stop : found.start() if found else None])
         # A download that reserved its room and then stopped.
@@ -78,7 +81,7 @@ class Scans:
         interval = 0
         for marker, body, coded in self._segments:
             if marker == _RESTART_INTERVAL:
-                interval = int.from_bytes(body)
+                interval = int.from_bytes(body, "big")
             elif marker == _START_OF_SCAN and interval:
                 expected = (self._mcu_count(components=body[1:-3:2]) - 1) // interval
                 if len(_RESTART.findall(coded)) < expected:
@@ -101,6 +104,6 @@ class Scans:
         across, down = sampling[components[0]] if len(components) == 1 else (1, 1)
         mcu_width = 8 * max(factors[0] for factors in sampling.values())
         mcu_height = 8 * max(factors[1] for factors in sampling.values())
-        height = int.from_bytes(self._frame[1:3])
-        width = int.from_bytes(self._frame[3:5])
+        height = int.from_bytes(self._frame[1:3], "big")
+        width = int.from_bytes(self._frame[3:5], "big")
         return -(-width * across // mcu_width) * -(-height * down // mcu_height)

@@ -60,11 +60,11 @@ def check_length(content: Content) -> None:
     if head[:4] == b"RIFF" and (size := int.from_bytes(head[4:8], "little")) < _UNKNOWN_RIFF_SIZE:
         _require(content, size - 1)  # Writers disagree on whether the header and a pad byte count.
     elif head[:4] == b"FORM":
-        _require(content, int.from_bytes(head[4:8]))
+        _require(content, int.from_bytes(head[4:8], "big"))
     elif head[:4] == _EBML and (at := head.find(_SEGMENT) + 4) > 4 and at + 8 <= len(head):
         width = min(9 - head[at].bit_length(), 8)
         unknown = (1 << 7 * width) - 1
-        if (size := int.from_bytes(head[at : at + width]) & unknown) != unknown:
+        if (size := int.from_bytes(head[at : at + width], "big") & unknown) != unknown:
             _require(content, at + width + size)
     elif head[:4] == b"OggS" and not _has_last_page(content[-_LARGEST_OGG_PAGE:]):
         raise BadMedia("the file is cut off: its last Ogg page is missing")
@@ -91,7 +91,7 @@ def _stated_size(head: bytes) -> int:
     if head.startswith(_MXF) and len(head) > 16:
         length_bytes = head[16] - 0x80 if head[16] > 0x80 else 0
         at = 17 + length_bytes + 24  # Where the header says that the footer lies.
-        return int.from_bytes(head[at : at + 8])
+        return int.from_bytes(head[at : at + 8], "big")
     return 0
 
 

@@ -1,7 +1,8 @@
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from raydl.core import arguments
 from raydl.core.labels import Groups, group

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import copy
 from functools import partial
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from raydl.core import arguments
 from raydl.core.permutation import permute

@@ -6,11 +6,12 @@ import io
 import pickle
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Self, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
 from numpy.lib.array_utils import byte_bounds
+from typing_extensions import Self
 
 from raydl.core.schema import is_tensor
 from raydl.storage.mapped import Mappings, Place, map_file

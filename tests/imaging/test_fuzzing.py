@@ -84,7 +84,9 @@ def mutated(chance, original):
             place = min(segment + between(chance, 2, 18), len(data) - 1)
             data[place] = chance.choice([0, 1, 2, 3, 0x11, 0x12, 0x21, 0x22, 0xFF])
         case 7:
-            own = original[segment : segment + 2 + int.from_bytes(data[segment + 2 : segment + 4])]
+            own = original[
+                segment : segment + 2 + int.from_bytes(data[segment + 2 : segment + 4], "big")
+            ]
             data[segment : segment + len(own)] = own * int(chance.choice([0, 2]))
         case 8:
             data[segment:segment] = chance.choice(np.array(SEGMENTS, object))

@@ -54,7 +54,7 @@ def with_zeros_for_the_spectrum(data):
     if b"\xff\xc2" in data:
         return data
     at = data.index(b"\xff\xda") + 2
-    stop = at + int.from_bytes(data[at : at + 2])
+    stop = at + int.from_bytes(data[at : at + 2], "big")
     return data[: stop - 3] + bytes(3) + data[stop:]
 
 

@@ -133,7 +133,7 @@ def test_masks_are_not_blown_up_to_what_a_header_claims(tmp_path):
     export(tmp_path)
     data = (tmp_path / "a.jpg").read_bytes()
     at = data.index(b"\xff\xc0") + 5
-    size = (64000).to_bytes(2) + (40000).to_bytes(2)
+    size = (64000).to_bytes(2, "big") + (40000).to_bytes(2, "big")
     (tmp_path / "a.jpg").write_bytes(data[:at] + size + data[at + 4 :])
     with pytest.raises(raydl.SampleError, match="too large to scale masks"):
         coco(tmp_path)[0]

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import shutil
 from concurrent.futures import ProcessPoolExecutor
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import pytest
 from fsspec import AbstractFileSystem
@@ -185,8 +185,10 @@ def test_nothing_is_read_ahead(blobs):
     "version",
     [
         lambda status: {"ETag": f'"{status.st_mtime_ns}"'},
-        lambda status: {"LastModified": datetime.fromtimestamp(status.st_mtime, UTC)},
-        lambda status: {"updated": datetime.fromtimestamp(status.st_mtime, UTC).isoformat()},
+        lambda status: {"LastModified": datetime.fromtimestamp(status.st_mtime, timezone.utc)},
+        lambda status: {
+            "updated": datetime.fromtimestamp(status.st_mtime, timezone.utc).isoformat()
+        },
         lambda status: {"modificationTime": status.st_mtime_ns // 10**6},
     ],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
 import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -41,8 +42,15 @@ class Raised:
         error = _loads_or_none(self.error) or RaydlError(self.summary)
         error.__cause__ = _loads_or_none(self.cause)
         if self.trace:
-            error.add_note(f"\nIn raydl's actor:\n{self.trace}")
+            _show_with(error, f"\nIn raydl's actor:\n{self.trace}")
         return error
+
+
+def _show_with(error: BaseException, note: str) -> None:
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:  # There are no notes yet, but a traceback shows every cause.
+        (error.__cause__ or error).__cause__ = Exception(note)
 
 
 class Packed(Untouched):

@@ -1,9 +1,10 @@
 """What every store offers, and how a file's version is written down."""
 
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ def as_modified(etag: object, written: object) -> int:
     if isinstance(written, str):
         written = _parse_time(written)
     if isinstance(written, datetime):
-        written = written.replace(tzinfo=written.tzinfo or UTC).timestamp()
+        written = written.replace(tzinfo=written.tzinfo or timezone.utc).timestamp()
     if not isinstance(written, int | float) or written <= 0:
         return 0
     while written >= 2**33:  # Some stores count in smaller units than seconds.
@@ -108,8 +109,14 @@ def complete(data: bytes, least: int) -> bytes:
     return data
 
 
+def _parse_iso_time(text: str) -> datetime:
+    """Python 3.10 knows no "Z", and takes a fraction only if it has three or six digits."""
+    text = re.sub(r"\.(\d+)", lambda digits: f".{digits[1]:0<6.6}", text)
+    return datetime.fromisoformat(re.sub("Z$", "+00:00", text))
+
+
 def _parse_time(text: str) -> datetime | None:
-    for parse in (datetime.fromisoformat, parsedate_to_datetime):
+    for parse in (_parse_iso_time, parsedate_to_datetime):
         try:
             return parse(text)
         except ValueError:
