@@ -10,11 +10,15 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
-from numpy.lib.array_utils import byte_bounds
 from typing_extensions import Self
 
 from raydl.core.schema import is_tensor
 from raydl.storage.mapped import Mappings, Place, map_file
+
+try:
+    from numpy.lib.array_utils import byte_bounds
+except ImportError:  # NumPy 1
+    from numpy import byte_bounds  # type: ignore[attr-defined, no-redef]
 
 _SMALL = 1 << 16  # Bytes that travel as they are, within the pickle.
 
