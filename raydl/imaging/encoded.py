@@ -51,6 +51,10 @@ class Encoded(NamedTuple):
     def is_progressive(self) -> bool:
         return bool(self.height_at) and self.data[self.height_at - 4] == _PROGRESSIVE
 
+    @property
+    def is_cmyk(self) -> bool:
+        return bool(self.height_at) and self.data[self.height_at + 4 : self.height_at + 5] == b"\4"
+
 
 class LabelledUpright(bytes):
     """An image file whose labels were drawn after it was turned as its EXIF orientation says."""
@@ -59,7 +63,7 @@ class LabelledUpright(bytes):
 def read_header(data: bytes) -> Encoded:
     if (jpeg := _plain_jpeg(data)) is not None:
         return jpeg
-    image = _open(data)
+    image = open_image(data)
     return Encoded(data, stored_size(image), _file_orientation(image, data))
 
 
@@ -106,7 +110,7 @@ def _as_stored(image: Image.Image) -> Image.Image:
 
 def mask_pixels(mask: bytes | Image.Image) -> np.ndarray:
     """The stored values of a file or a Pillow image: a palette's indices, not its colours."""
-    image = _open(mask) if isinstance(mask, bytes) else mask
+    image = open_image(mask) if isinstance(mask, bytes) else mask
     check_pixel_count((image.height, image.width), MAX_PIXELS)
     if isinstance(mask, bytes):
         jpeg_damage.require_sound(mask)
@@ -144,7 +148,7 @@ def decode_with_pillow(file: Encoded, mode: str, window: Crop) -> np.ndarray:
         if pixels is not None:
             return window.cut(shrunk(pixels, file.shrink // scale))
     jpeg_damage.require_sound(file.data)
-    image = _open(_without_rows_below(file, window))
+    image = open_image(_without_rows_below(file, window))
     try:
         left_to_do = file.shrink
         if file.shrink > 1:  # A JPEG decoder shrinks by up to 8 itself, and skips most work then.
@@ -152,6 +156,8 @@ def decode_with_pillow(file: Encoded, mode: str, window: Crop) -> np.ndarray:
             size = (max(width // file.shrink, 1), max(image.height // file.shrink, 1))
             drafted = image.draft(None, size)
             left_to_do //= round(width / drafted[1][2]) if drafted else 1
+        elif mode == "L" and file.height_at and file.dtype == "uint8":
+            image.draft("L", None)  # The luma as it is stored, which the other decoders take too.
         return window.cut(shrunk(pillow_pixels(image, mode, file.dtype), left_to_do))
     except (BadImage, MemoryError):
         raise
@@ -228,7 +234,7 @@ def _without_unused_chunks(png: bytes) -> bytes:
     return b"".join([*kept, png[start:]])
 
 
-def _open(data: bytes) -> Image.Image:
+def open_image(data: bytes) -> Image.Image:
     from PIL import Image, UnidentifiedImageError
 
     if not data:
@@ -278,7 +284,7 @@ def _jpeg_orientation(data: bytes, metadata: list[bytes]) -> int:
     if usual and not any(b"tiff:Orientation" in segment for segment in metadata):
         return usual
     try:
-        return orientation_of(_open(data))
+        return orientation_of(open_image(data))
     except BadImage:  # DALI may still take it, as it does one over Pillow's limit of pixels.
         return usual or 1
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from raydl.errors import GpuError, describe
+from raydl.imaging import without_dali
 
 if TYPE_CHECKING:
     from raydl.imaging.backends.base import Backend
@@ -19,6 +20,8 @@ class Gpu:
     name: str  # torch's, as the readers see it.
 
     def backend(self, threads: int) -> Backend:
+        if without_dali.is_missing():
+            raise GpuError("GPU readers need DALI: pip install nvidia-dali-cuda120")
         from raydl.imaging.backends.gpu import GpuBackend
 
         return GpuBackend(self.name, threads)

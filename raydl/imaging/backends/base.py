@@ -10,6 +10,7 @@ import numpy as np
 
 from raydl.core.failure import Failure, attempt
 from raydl.core.timing import timed
+from raydl.errors import MissingExtraError
 from raydl.imaging import clips, ops
 from raydl.imaging.encoded import Encoded, decode_with_pillow, is_decoded_whole
 from raydl.imaging.fusion import Frame, fuse
@@ -52,6 +53,8 @@ class Job(NamedTuple):
         """The file, if just a region of it can be decoded."""
         origin = self.origin
         if isinstance(origin, Encoded) and origin.height_at and origin.shrink == 1:
+            if self.mode == "L" and origin.is_cmyk:  # DALI would make other greys than Pillow.
+                return None
             return None if self.mode == "RGBA" or origin.dtype != "uint8" else origin.data
         return None
 
@@ -140,7 +143,7 @@ class Backend(ABC):
     def _isolating(self, jobs: list[Job]) -> list[Pixels | Failure]:
         try:
             return list(self.run(jobs))
-        except MemoryError:
+        except (MemoryError, MissingExtraError):
             raise
         except Exception as error:
             if len(jobs) > 1:

@@ -47,8 +47,7 @@ class NativeBackend(ReferenceBackend):
         """The compiled part of a job, what is left of the job after it, and that part's result."""
         frame, passes, origin = job.frame, job.passes, job.origin
         if isinstance(origin, Encoded):
-            # Pillow makes grey from the colours, whereas DALI takes the luma as it is stored.
-            if job.jpeg is None or (job.mode == "L" and not self._use_dali):
+            if job.jpeg is None:
                 return None
             source: bytes | np.ndarray = origin.data
             channels = CHANNELS[job.mode]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raydl.core.timing import timed
-from raydl.imaging import jpeg_damage, ops
+from raydl.imaging import jpeg_damage, ops, without_dali
 from raydl.imaging.backends import kernels
 from raydl.imaging.backends.base import Backend, Job
 from raydl.imaging.encoded import Encoded
@@ -34,7 +34,7 @@ class ReferenceBackend(Backend):
     def run(self, jobs: list[Job]) -> list[Pixels]:
         if custom := jobs[0].custom:
             return self._run_custom(jobs, custom)
-        if not (self._use_dali and jobs[0].is_for_dali):
+        if not (self._use_dali and jobs[0].is_for_dali) or without_dali.is_missing():
             return [self._finish(job, self._window(job)) for job in jobs]
         jpegs = [job.jpeg or b"" for job in jobs]
         regions = list(map(_region, jobs))
@@ -83,9 +83,7 @@ class ReferenceBackend(Backend):
             return job.window_pixels()
         with timed(self.counts, "decode"):
             if job.origin.dtype == "uint16" and self._use_dali:
-                from raydl.imaging.backends import dali
-
-                return job.frame.window.cut(dali.decode_16_bits(job.origin, job.mode))
+                return job.frame.window.cut(_decode_16_bits(job.origin, job.mode))
             return job.window_pixels()
 
     def _run_custom(self, jobs: list[Job], custom: ops.Custom) -> list[Pixels]:
@@ -94,6 +92,14 @@ class ReferenceBackend(Backend):
         self._custom = self._custom or dali.CustomOperators()
         ready = self.run([job._replace(passes=job.passes[:-1]) for job in jobs])
         return self._custom.run(custom, ready)
+
+
+def _decode_16_bits(file: Encoded, mode: str) -> np.ndarray:
+    if without_dali.is_missing():
+        return without_dali.decode_16_bits(file, mode)
+    from raydl.imaging.backends import dali
+
+    return dali.decode_16_bits(file, mode)
 
 
 def _region(job: Job) -> ops.Crop:

@@ -15,7 +15,7 @@ from ray.exceptions import RayActorError
 
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.errors import PathError, describe
-from raydl.imaging import native
+from raydl.imaging import native, without_dali
 from raydl.order.base import Request
 from raydl.runtime.crash_search import Marker, Report
 from raydl.runtime.pipeline import Pipeline
@@ -125,8 +125,9 @@ def _load_kernels() -> None:
     """Collecting garbage would take a fifth of this time, and later go over all of it again."""
     gc.disable()
     try:
-        for name in ("torch", "raydl.imaging.backends.dali"):
-            importlib.import_module(name)
+        importlib.import_module("torch")
+        if not without_dali.is_missing():
+            importlib.import_module("raydl.imaging.backends.dali")
     finally:
         gc.freeze()
         gc.enable()
