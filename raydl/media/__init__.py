@@ -28,5 +28,5 @@ class Limits(NamedTuple):
 def require_pyav(name: str) -> None:
     if importlib.util.find_spec("av") is None:
         raise MissingExtraError(
-            f"{name} needs PyAV, from the extra raydl[video]. Install it with: pip install 'av>=18'"
+            f"{name} needs PyAV, from the extra raydl[video]. Run: pip install 'av>=17.1'"
         )

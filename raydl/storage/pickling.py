@@ -40,7 +40,7 @@ class MapsByPath:
     def __copy__(self) -> Self:
         new = object.__new__(type(self))
         restore: Any = getattr(new, "__setstate__", vars(new).update)
-        restore(self.__getstate__())
+        restore(getattr(self, "__getstate__", vars(self).copy)())  # Python 3.10 has no default.
         return new
 
 

@@ -38,6 +38,14 @@ def test_shards_take_all_of_ray_s_arguments(method):
     assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
 
 
+def test_a_private_name_that_ray_has_dropped_is_named(monkeypatch):
+    monkeypatch.delattr("ray.train.utils._in_ray_train_worker")
+    with pytest.raises(
+        raydl.RaydlError, match=f"_in_ray_train_worker, which Ray {ray.__version__}"
+    ):
+        loader(range(8), 4).iterator().iter_torch_batches()
+
+
 @pytest.mark.slow
 def test_a_trainer_with_loaders_and_ray_datasets(cluster, photos, tmp_path):
     def train():

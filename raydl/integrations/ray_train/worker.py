@@ -1,12 +1,24 @@
 """Facts about the Ray Train worker that a shard may find itself in."""
 
+import importlib
 from typing import Any
 
 import ray.train
-from ray.train.utils import _in_ray_train_worker
 
-from raydl.errors import GpuError
+from raydl.errors import GpuError, RaydlError
 from raydl.readers import Readers, is_spread
+
+
+def _in_ray_train_worker() -> bool:
+    """Ray has no public way to ask. Every public function raises, or logs, outside a worker."""
+    try:
+        ask = importlib.import_module("ray.train.utils")._in_ray_train_worker  # noqa: SLF001
+    except (ModuleNotFoundError, AttributeError) as error:
+        raise RaydlError(
+            f"raydl needs ray.train.utils._in_ray_train_worker, which Ray {ray.__version__} lacks. "
+            "Upgrade raydl, or use a Ray from 2.51 to 2.61, with which it was tested."
+        ) from error
+    return ask()
 
 
 def worker_device() -> Any:
