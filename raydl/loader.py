@@ -243,7 +243,7 @@ class Loader(TrainDataset, MapsByPath):
     def shard(self, rank: int, world_size: int) -> Shard:
         """One rank's shard, for a process that builds its own loader, as under `torchrun`.
 
-        It starts no Ray. Where none runs, it reads with threads in this process.
+        It starts no Ray. Where none runs, its readers are children of this process.
         """
         world_size = arguments.integer("world_size", world_size, 1)
         if arguments.integer("rank", rank) >= world_size:
@@ -260,7 +260,7 @@ class Loader(TrainDataset, MapsByPath):
         return to_dataset(spec, arguments.integer("epoch", epoch))
 
     def close(self) -> None:
-        """End the actors of this loader and of its shards in this process."""
+        """End the readers of this loader and of its shards in this process."""
         for consumer in [self._own, *self._consumers]:
             consumer.close()
         self._links.clear()

@@ -1,5 +1,6 @@
 """The heart of a shard and of `iter(loader)`: passes over the batches, and the position."""
 
+import os
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -55,6 +56,7 @@ class Consumer(MapsByPath):
         self._rebatched: Rebatched | None = None  # Until a pass begins at the start of an epoch.
         self._prefetcher: Prefetcher | None = None
         self._session: Session | None = None  # Of the Ray that the prefetcher depends on.
+        self._process = 0  # The ID of the one in which the prefetcher's threads run.
         self._metrics = Metrics(spec.order.data.mixed)
         self._export = Export()
         data = spec.order.data
@@ -226,6 +228,9 @@ class Consumer(MapsByPath):
         return Position(epoch + 1, 0) if is_last else Position(epoch, step + 1)
 
     def _live_prefetcher(self) -> Prefetcher:
+        if self._process != os.getpid():  # A fork has none of the prefetcher's threads.
+            self._process = os.getpid()
+            self._prefetcher = None
         if self._prefetcher and self._session and self._session != ray_session():
             self.close()  # Its actors have ended with their Ray.
         if self._prefetcher is None:
@@ -236,7 +241,7 @@ class Consumer(MapsByPath):
             self._metrics.note_readers(pool)
             if pool.fallback:
                 self.warn_once("fallback", pool.fallback)
-        if self._session:
+        if self._session or self._prefetcher.pool.works_ahead:
             abandoned.note_use(self)
         return self._prefetcher
 

@@ -25,7 +25,8 @@ def default_device(spec: ShardSpec) -> str:
 
 
 def choose(spec: ShardSpec, consumer_device: str) -> Choice:
-    readers, on_gpu = spec.readers, consumer_device.startswith("cuda")
+    readers = spec.as_it_can_run().readers
+    on_gpu = consumer_device.startswith("cuda")
     if readers.device == "cpu":
         return Choice(None, 'device="cpu" is set')
     if readers.device == "gpu":

@@ -1,12 +1,13 @@
 """One shard's share of a loader's work. It is plain data, so it can be sent anywhere."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raydl.batching.collation import Phase
 from raydl.order.base import Order, Rank
 from raydl.readers import Readers
 from raydl.runtime.gpu import Gpu
 from raydl.runtime.pipeline import Pipeline
+from raydl.runtime.session import ray_session
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,16 @@ class ShardSpec:
     @property
     def order(self) -> Order:
         return self.pipeline.order
+
+    def uses_ray(self) -> bool:
+        """Returns whether reader processes would be actors, and not children of this process."""
+        return self.may_start_ray or ray_session() is not None
+
+    def as_it_can_run(self) -> "ShardSpec":
+        """Without Ray, there is no other node to spread readers over."""
+        if self.readers.placement == "local" or self.uses_ray():
+            return self
+        return replace(self, readers=replace(self.readers, placement="local", resources=None))
 
     def reader_config(self, threads: int, phase: Phase) -> ReaderConfig:
         return ReaderConfig(self.readers, threads, phase, self.gpu, self.use_dali)

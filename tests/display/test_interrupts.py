@@ -9,7 +9,7 @@ from tests.helpers.support import REPOSITORY
 SET_UP = """
 import gc, os, signal, threading, time
 import ray, raydl
-from raydl.runtime.pools import actors
+from raydl.runtime.pools import processes
 
 gc.disable()  # A large process may go hours without a full collection.
 
@@ -53,12 +53,12 @@ train(build().iterator())
     "del shown",
     """
 expect(0)
-start = actors.ActorPool._start
-actors.ActorPool._start = lambda pool, reader: interrupt(start(pool, reader))
+start = processes.ProcessPool._start
+processes.ProcessPool._start = lambda pool, reader: interrupt(start(pool, reader))
 try:
     next(iter(build()))
 finally:
-    actors.ActorPool._start = start
+    processes.ProcessPool._start = start
 """,
     "expect(0); held = {'train': [iter(build())]}; next(held['train'][0]); expect(1); a = living()",
     "assert next(held['train'][0]).step == 1 and living() == a",

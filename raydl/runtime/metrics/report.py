@@ -27,7 +27,7 @@ def advice(figures: dict[str, Any], spec: ShardSpec, gpu_may_help: bool = False)
     if figures["wait_share"] < _HARMLESS_WAIT:
         return "Loading is not the bottleneck."
     if not figures["readers"]:
-        return "Nothing reads ahead. Use Ray's reader actors: Readers(per_shard=None)."
+        return "Nothing reads ahead. Use reader processes: Readers(per_shard=None)."
     # The readers share their stages, but the transfer is the consumer's alone.
     load = {stage: figures[f"{stage}_seconds"] / figures["readers"] for stage in STAGES}
     load["transfer"] = figures["transfer_seconds"]

@@ -1,1 +1,1 @@
-"""A shard's readers: in this process, or as actors on the CPU or a GPU."""
+"""A shard's readers: in this process, in Ray actors or in child processes, on a CPU or GPU."""

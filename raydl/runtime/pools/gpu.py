@@ -1,17 +1,13 @@
-"""Reader actors on a GPU. Beside their consumer, their images never touch host memory."""
+"""Reader processes on a GPU. Beside their consumer, their images never touch host memory."""
 
 import os
-from typing import Any
 
 import numpy as np
-import ray
-import torch
-from ray.exceptions import RayError
 
 from raydl.errors import GpuError, describe
 from raydl.imaging.picture import on_host
-from raydl.readers import is_spread
-from raydl.runtime.pools.actors import ActorPool
+from raydl.runtime.pools.launcher import Launcher, ProcessDied
+from raydl.runtime.pools.processes import ProcessPool
 from raydl.runtime.spec import ShardSpec
 from raydl.runtime.transport.channel import Channel
 from raydl.runtime.transport.cuda_ipc import CudaChannel
@@ -19,10 +15,10 @@ from raydl.runtime.transport.cuda_ipc import CudaChannel
 _SPARE_SLOTS = 2  # For the call that is being received, and the one before it.
 
 
-class GpuPool(ActorPool):
-    def __init__(self, spec: ShardSpec) -> None:
+class GpuPool(ProcessPool):
+    def __init__(self, spec: ShardSpec, launcher: Launcher) -> None:
         self.most_ahead = spec.readers.prefetch  # Further calls would find no buffer.
-        super().__init__(spec)
+        super().__init__(spec, launcher)
         try:
             self._await_decoders()
             obstacle = "they are spread over the nodes"
@@ -36,22 +32,17 @@ class GpuPool(ActorPool):
         if obstacle:
             self._fall_back(f"Batches from the GPU readers go through host memory: {obstacle}.")
 
-    def _options(self) -> dict[str, Any]:
-        if is_spread(self._settings):
-            return super()._options()
-        return {**super()._options(), "runtime_env": {"env_vars": same_gpus_as_here()}}
-
     def _direct_channel(self) -> Channel:
         assert self.config.gpu
         return CudaChannel(self.config.gpu.memory(), self._settings.prefetch + _SPARE_SLOTS)
 
     def _await_decoders(self) -> None:
-        checks = {n: worker.actor.gpu_fault.remote() for n, worker in self._workers.items()}
+        checks = {n: worker.process.ask("gpu_fault") for n, worker in self._workers.items()}
         for reader, check in checks.items():
             try:
                 fault = self._await(reader, check, _describe_test)
-                self._workers[reader].pid = ray.get(self._workers[reader].address)[1]
-            except RayError as error:
+                self._learn_pid(reader)
+            except ProcessDied as error:
                 fault = f"A GPU reader died while it started. {error}"
             if fault:
                 raise GpuError(fault)
@@ -62,9 +53,10 @@ class GpuPool(ActorPool):
         for reader, worker in self._workers.items():
             try:
                 lease = worker.channel.lease()
-                sent = self._await(reader, worker.actor.echo.remote(lease, pattern), _describe_test)
+                echo = worker.process.ask("echo", lease, pattern)
+                sent = self._await(reader, echo, _describe_test)
                 (received,) = worker.channel.receive(lease, sent)
-            except (RayError, RuntimeError, OSError) as error:
+            except Exception as error:
                 return f"CUDA IPC fails here ({describe(getattr(error, 'cause', None) or error)})"
             if isinstance(received, np.ndarray) or not np.array_equal(on_host(received), pattern):
                 return "a test pattern did not survive CUDA IPC"
@@ -83,14 +75,3 @@ def _likely_cause() -> str:
 
 def _describe_test() -> str:
     return "a test of the GPU"
-
-
-def same_gpus_as_here() -> dict[str, str]:
-    """Ray would hide every GPU from an actor that reserves none. With these variables, a device's
-    number means the same physical GPU in the reader as in its consumer."""
-    every_gpu = ",".join(map(str, range(torch.cuda.device_count())))
-    return {
-        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", every_gpu),
-        "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "FASTEST_FIRST"),
-    }

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from raydl.errors import GpuError
 from raydl.runtime.pools.base import LocalPool, Pool
-from raydl.runtime.session import ray_session
+from raydl.runtime.pools.launcher import Launcher
 from raydl.runtime.spec import ShardSpec
 
 
@@ -21,14 +21,25 @@ def open_pool(spec: ShardSpec) -> Pool:
 
 
 def _open(spec: ShardSpec) -> Pool:
-    if spec.readers.per_shard == 0 or not (spec.may_start_ray or ray_session()):
+    if spec.readers.per_shard == 0:
         return LocalPool(spec)
+    spec = spec.as_it_can_run()
+    if spec.gpu:
+        from raydl.runtime.pools.gpu import GpuPool
+
+        return GpuPool(spec, _launcher(spec))
+    from raydl.runtime.pools.processes import ProcessPool
+
+    return ProcessPool(spec, _launcher(spec))
+
+
+def _launcher(spec: ShardSpec) -> Launcher:
+    if not spec.uses_ray():
+        from raydl.runtime.pools.children import ChildLauncher
+
+        return ChildLauncher(spec)
     from raydl.runtime import cluster
-    from raydl.runtime.pools.actors import ActorPool
+    from raydl.runtime.pools.actors import ActorLauncher
 
     cluster.connect()
-    if not spec.gpu:
-        return ActorPool(spec)
-    from raydl.runtime.pools.gpu import GpuPool
-
-    return GpuPool(spec)
+    return ActorLauncher(spec)

@@ -1,4 +1,4 @@
-"""One channel carries a reader's arrays to its consumer. This back end is Ray's object store.
+"""One channel carries a reader's arrays to its consumer. This back end leaves them in the reply.
 
 For each call, the consumer's `Channel` gives a lease, which travels with the request. The reader's
 `Sender` puts what it can into the leased memory, and returns handles in the arrays' place.
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     Array = np.ndarray | torch.Tensor
 
-Lease = Any  # Each back end has its own kind. With `None`, everything takes the object store.
+Lease = Any  # Each back end has its own kind. With `None`, everything stays in the reply.
 Handle = object
 
 
@@ -33,8 +33,8 @@ class Sender:
 
 
 class Channel:
-    name = "object store"
-    fallback: str | None = None  # Why some arrays have taken the object store instead.
+    name = "reply"  # Which travels through Ray's object store, or through a socket.
+    fallback: str | None = None  # Why some arrays have stayed in the reply instead.
 
     def lease(self) -> Lease:
         return None

@@ -1,41 +1,31 @@
-"""The thin shell that makes a reader an actor."""
+"""The thin shell that lets a reader run in a process of its own."""
 
 import contextlib
 import ctypes
 import gc
 import importlib
 import os
+import socket
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import ray
-from ray.exceptions import RayActorError
 
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.errors import PathError, describe
 from raydl.imaging import native, without_dali
 from raydl.order.base import Request
-from raydl.runtime.crash_search import Marker, Report
+from raydl.runtime.crash_search import Marker
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.reader import Reader, Reply
+from raydl.runtime.session import ray_session
 from raydl.runtime.spec import ReaderConfig
 from raydl.runtime.transport import replies
 from raydl.runtime.transport.channel import Handle, Lease, Sender
 from raydl.runtime.transport.shared_memory import SharedMemorySender
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-class Watch(NamedTuple):
-    log: Any  # A `CrashLogActor`.
-    reader: int
-    start: int
-
-    def report(self, report: Report) -> None:
-        with contextlib.suppress(RayActorError):  # The next round of the search has a new log.
-            ray.get(self.log.put.remote(self.reader, report))
 
 
 class ReaderShell:
@@ -50,12 +40,13 @@ class ReaderShell:
             _load_kernels()
 
     def address(self) -> tuple[str, int]:
-        return ray.util.get_node_ip_address(), os.getpid()
+        node = ray.util.get_node_ip_address() if ray_session() else socket.gethostname()
+        return node, os.getpid()
 
-    def read(self, request: Request, lease: Lease, watch: Watch | None) -> replies.Sent:
+    def read(self, request: Request, lease: Lease, marker: Marker | None) -> replies.Sent:
         try:
             self._sender.begin(lease)
-            self._reader.context.marker = Marker(watch.start, watch.report) if watch else None
+            self._reader.context.marker = marker
             try:
                 return replies.send(self._reader.read(request), self._sender, lease)
             finally:
@@ -97,26 +88,10 @@ class ReaderShell:
         return CudaSender(self._config.gpu.memory())
 
 
-class CrashLog:
-    """Outlives a crashing reader, and keeps its last report."""
-
-    def __init__(self) -> None:
-        self._reports: dict[int, Report] = {}
-
-    def put(self, reader: int, report: Report) -> None:
-        self._reports[reader] = report
-
-    def take(self, reader: int) -> Report | None:
-        return self._reports.pop(reader, None)
-
-
-ReaderActor: Any = ray.remote(ReaderShell)
-CrashLogActor: Any = ray.remote(CrashLog)
-
-
 def _enter(folder: str | None) -> None:
     """An actor starts where Ray was started, unless the job has a `working_dir` on every node."""
-    if folder and not ray.get_runtime_context().runtime_env.get("working_dir"):
+    has_its_own = ray_session() and ray.get_runtime_context().runtime_env.get("working_dir")
+    if folder and not has_its_own:
         with contextlib.suppress(OSError):  # This node lacks it.
             os.chdir(folder)
 
