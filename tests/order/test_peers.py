@@ -20,7 +20,8 @@ warnings.simplefilter("ignore")
 read = []
 note = lambda row: read.append(row["n"]) or row
 rows = raydl.sources.Stream(f"{folder}/data", shuffle_buffer=24, lanes=4, preprocess=note)
-shard = raydl.Loader(rows, global_batch_size=8).shard(rank, 2)
+here = raydl.Readers(per_shard=0)  # So that `read` is filled.
+shard = raydl.Loader(rows, global_batch_size=8, readers=here).shard(rank, 2)
 dist.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
 states = [dist.barrier() or shard.state_dict() for batch in shard]
 with open(f"{folder}/{rank}.json", "w") as file:

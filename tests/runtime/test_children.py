@@ -50,7 +50,7 @@ def in_order(source, per_shard=1, timeout=300, **options):
 
 
 def test_the_batches_are_those_of_this_process_whatever_befalls_the_readers(photos, tmp_path):
-    files = write_numbers(tmp_path, [300, 300])
+    files = write_numbers(tmp_path, [100] * 4)
     lines = sources.Stream(files, shuffle_buffer=64, lanes=4, preprocess=dict)
     for source, transform, epochs in [(photos, AUGMENT, 40), (lines, [], 8)]:
 

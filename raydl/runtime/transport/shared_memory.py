@@ -26,7 +26,7 @@ from raydl.runtime.transport.channel import Channel, Handle, Sender
 if TYPE_CHECKING:
     from raydl.runtime.transport.channel import Array
 
-_MOST_SHARED = 32  # Each takes file descriptors. Further batches use the object store.
+_MOST_SHARED = 32  # Each takes file descriptors. Further batches stay in the reply.
 _ALIGNMENT = 64
 
 
@@ -179,8 +179,8 @@ class SharedMemoryChannel(Channel):
     def _open(self, lease: SharedLease, handle: Shared | Overflow | np.ndarray) -> np.ndarray:
         if isinstance(handle, Overflow):
             self.fallback = (
-                f"Some batches go through the object store: more than {_MOST_SHARED} arrays of "
-                "one reader were held at once."
+                f"Some batches are copied in place of being shared: more than {_MOST_SHARED} "
+                "arrays of one reader were held at once."
             )
             return handle.array
         if not isinstance(handle, Shared):
