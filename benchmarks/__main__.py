@@ -22,6 +22,7 @@ from benchmarks import (
     kernels,
     language,
     latency,
+    launchers,
     media,
     memory,
     plot,
@@ -66,6 +67,7 @@ PARTS: dict[str, Callable[[Settings], list[Comparison] | None]] = {
     "parquet": tables.shuffled,
     "filtered": streams.parquet,
     "train": training.two_workers,
+    "no-ray": launchers.races,
     "start": latency.first_batch,
     "chaos": chaos.everything,
 }

@@ -26,7 +26,7 @@ from raydl.order.base import Rank
 from raydl.order.plan import Plan
 from raydl.order.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
 from raydl.readers import Readers
-from raydl.runtime import abandoned, devices
+from raydl.runtime import abandoned, cores, devices
 from raydl.runtime.chain import Chain
 from raydl.runtime.consumer import Consumer, as_it_is, link_for
 from raydl.runtime.link import CoordinatorLink
@@ -281,7 +281,7 @@ class Loader(TrainDataset, MapsByPath):
             self._own.link.name = _coordinator_name()
 
     def _separate_shard(self, rank: int, world_size: int, replicas: int) -> Shard:
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        neighbours = cores.ranks_on_node(os.environ, world_size)
         own = Rank(rank, world_size, self._slices(world_size, replicas)[rank])
         return self._shard(replace(self._spec(own, neighbours, None), may_start_ray=False))
 

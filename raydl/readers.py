@@ -1,3 +1,4 @@
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 _SMALLEST_CACHE = 100_000
 _SMALLEST_DISK_CACHE = 1_000_000
 _MOST_DEFAULT_READERS = 8
+_BYTES_A_READER = 1 << 30  # With torch and its prefetched batches, and as much again to spare.
 _MOST_DEFAULT_GPU_READERS = 2  # Each has a CUDA context, which takes memory from the model.
 
 
@@ -16,11 +18,12 @@ class Readers:
     """Where a loader's work runs. None of it changes a batch or a saved state.
 
     Args:
-        per_shard: Reader processes for each shard. By default a node's cores are shared among its
-            shards. 0 reads in the calling process, where a debugger can follow.
+        per_shard: Reader processes for each shard. By default the job's cores and free memory on
+            a node are shared among its shards. 0 reads in the calling process, where a debugger
+            can follow.
         threads: Threads that decode and transform images in each reader.
         device: Where images are decoded and transformed: "cpu", "gpu", or "auto", which is the
-            consumer's GPU for JPEGs on a node with at most 4 cores a GPU, and else the CPU.
+            consumer's GPU for JPEGs where there are at most 4 cores a GPU, and else the CPU.
         placement: "local" runs readers on the consumer's node and reserves nothing. "spread" runs
             them on any nodes that have `resources`.
         resources: What each "spread" reader reserves, such as `{"CPU": 4}`. One CPU by default.
@@ -104,14 +107,18 @@ def reserved(readers: Readers) -> dict[str, float]:
     return dict(readers.resources or {"CPU": 1})
 
 
-def reader_count(readers: Readers, room: int, on_gpu: bool) -> int:
-    """For a shard that has `room` cores, or that many places for spread readers."""
+def reader_count(readers: Readers, room: int, on_gpu: bool, memory: float = math.inf) -> int:
+    """For a shard with `room` cores and `memory` free bytes, or `room` places if it is spread."""
     if readers.per_shard is not None:
         return readers.per_shard
-    if on_gpu or is_spread(readers):
-        return min(room, _MOST_DEFAULT_GPU_READERS if on_gpu else _MOST_DEFAULT_READERS)
+    most = _MOST_DEFAULT_GPU_READERS if on_gpu else _MOST_DEFAULT_READERS
+    if is_spread(readers):
+        return min(room, most)
+    most = int(min(most, max(memory / _BYTES_A_READER, 1)))
+    if on_gpu:
+        return min(room, most)
     # Processes scale best, but each holds its own copy of Ray, and of whatever a Map imports.
-    return room // -(-room // _MOST_DEFAULT_READERS)
+    return room // math.ceil(room / most)
 
 
 def thread_count(readers: Readers, room: int, count: int) -> int:

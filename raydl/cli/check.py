@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from argparse import ArgumentParser, Namespace
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -25,6 +24,7 @@ from raydl.formats.data import IndexedData
 from raydl.imaging import encoded, ops
 from raydl.media import Limits
 from raydl.order.streams.files import FileStream
+from raydl.runtime.cores import share_here
 from raydl.storage.context import ReadContext
 from raydl.transforms.media import content_of
 
@@ -46,7 +46,7 @@ class _Tally:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    cores = len(os.sched_getaffinity(0))
+    cores = share_here()
     parser.add_argument("--threads", type=int, default=cores, help="by default, one for each core")
 
 

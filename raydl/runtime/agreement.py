@@ -7,6 +7,7 @@ Each takes its slice of what it believes to be the global batch. If their belief
 import itertools
 import json
 import os
+from typing import Any
 
 from raydl.errors import ArgumentError
 from raydl.order import state
@@ -42,3 +43,17 @@ def require_the_same_loader(spec: ShardSpec) -> None:
             f"{'; '.join(differences)}. Give every rank the same seed and the whole dataset, which "
             "must not shard itself by rank. raydl divides the rows."
         )
+
+
+def first_answer(spec: ShardSpec, question: str, own: Any) -> tuple[int, Any]:
+    """Returns the first rank of the job to have answered, and its answer. Nobody waits."""
+    store = group_store(spec.rank) if spec.rank.world_size > 1 else None
+    if store is None:
+        return spec.rank.number, own
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    key = f"raydl/answer/{attempt}/{question}"
+    try:
+        rank, answer = json.loads(store.compare_set(key, "", json.dumps([spec.rank.number, own])))
+    except RuntimeError:  # The store has ended with the rank that held it.
+        return spec.rank.number, own
+    return rank, answer

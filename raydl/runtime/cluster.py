@@ -1,6 +1,5 @@
 """What raydl asks of the Ray cluster: a connection, this node's size, and a place for actors."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raydl.core import waiting
 from raydl.errors import RaydlError
 from raydl.readers import Readers, is_spread, reserved
+from raydl.runtime import cores
 
 Actor = Any  # A handle, whose methods Ray makes at run time.
 
@@ -31,10 +31,11 @@ def resources_here() -> dict[str, float]:
     return next((node["Resources"] for node in ray.nodes() if node["NodeID"] == here), {})
 
 
-def cores_here() -> int:
-    # Ray knows of a container's CPU quota, and of a user's wish to take fewer cores.
-    cores, offered = len(os.sched_getaffinity(0)), int(resources_here().get("CPU", 0))
-    return min(cores, offered or cores)
+def cores_here(shards: int) -> int:
+    """Returns the cores of one of this node's shards. Ray may have been told to take fewer."""
+    own = cores.share_here(shards)
+    offered = int(resources_here().get("CPU", 0))
+    return min(own, max(offered // shards, 1)) if offered else own
 
 
 def on_this_node() -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Whether a shard's readers use a GPU, which one, and why."""
 
+import math
 import os
 from typing import NamedTuple
 
 from raydl.errors import GpuError
 from raydl.readers import is_spread, reserved
+from raydl.runtime import agreement, cores
 from raydl.runtime.gpu import Gpu
 from raydl.runtime.session import ray_session
 from raydl.runtime.spec import ShardSpec
@@ -44,22 +46,29 @@ def choose(spec: ShardSpec, consumer_device: str) -> Choice:
         return Choice(None, obstacle)
     if is_spread(readers):
         return Choice(_first_gpu(), "they reserve a GPU, and the images are JPEGs")
-    cores = _cores_a_gpu()
-    if cores > _MOST_CORES_A_GPU:
-        return Choice(None, f"this node has {cores:.3g} cores a GPU", gpu_may_help=True)
-    return Choice(_gpu_here(consumer_device), f"this node has only {cores:.3g} cores a GPU")
+    # Nodes may differ, but a GPU gives other bytes, so all ranks go by one rank's count.
+    rank, count = agreement.first_answer(spec, "cores", _cores_a_gpu(spec))
+    node = "this node" if rank == spec.rank.number else f"the node of rank {rank}"
+    if count > _MOST_CORES_A_GPU:
+        return Choice(None, f"{node} has {count:.3g} cores a GPU", gpu_may_help=True)
+    return Choice(_gpu_here(consumer_device), f"{node} has only {count:.3g} cores a GPU")
 
 
-def _cores_a_gpu() -> float:
-    """A Ray Train worker sees only its own job's GPUs, but Ray knows all of the node's."""
+def _cores_a_gpu(spec: ShardSpec) -> float:
     import torch
 
-    cores, gpus = len(os.sched_getaffinity(0)), 0.0
+    ranks = spec.shards_on_node
+    own = cores.share(cores.limits_here(), os.environ, ranks)
+    if not spec.uses_ray():  # The launcher has given this rank its cores, and one GPU.
+        return own
+    # A Ray Train worker sees only its own job's GPUs, but Ray knows all of the node's.
+    offered: dict[str, float] = {}
     if ray_session():
         from raydl.runtime import cluster
 
-        cores, gpus = cluster.cores_here(), cluster.resources_here().get("GPU", 0)
-    return cores / max(gpus, torch.cuda.device_count(), 1)
+        offered = cluster.resources_here()
+    on_node = min(own * ranks, offered.get("CPU") or math.inf)
+    return on_node / max(offered.get("GPU", 0), torch.cuda.device_count(), 1)
 
 
 def _first_gpu() -> Gpu:

@@ -180,7 +180,7 @@ def test_where_ipc_fails_batches_go_through_the_host(cluster, photos, device, mo
 
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     shard = shard_of(photos, "auto", per_shard=1)
-    monkeypatch.setattr(devices, "_cores_a_gpu", lambda: 4)
+    monkeypatch.setattr(devices, "_cores_a_gpu", lambda _: 4)
     with pytest.warns(raydl.RaydlWarning, match="use the CPU.*likely cause is expandable_segments"):
         assert_same(images(shard, device), images(shard_of(photos, "cpu"), device))
     assert shard.metrics()["device"] == "cpu" and "failed its test" in shard.stats()
@@ -260,7 +260,7 @@ def test_which_gpu_the_readers_use(photos, monkeypatch, options, consumer, expec
     spec = loader(photos, 8, **{"transform": AUGMENT, **options})._own.spec
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
-    monkeypatch.setattr(devices, "_cores_a_gpu", lambda: 4)
+    monkeypatch.setattr(devices, "_cores_a_gpu", lambda _: 4)
     assert devices.choose(spec, consumer).gpu == (expected and Gpu(expected))
 
 
@@ -284,7 +284,7 @@ def test_auto_leaves_what_pillow_decodes_to_the_cpu(format, max_side):
 
 
 def test_stats_say_why_and_when_a_gpu_may_help(cluster, photos, monkeypatch):
-    monkeypatch.setattr(devices, "_cores_a_gpu", lambda: 12)
+    monkeypatch.setattr(devices, "_cores_a_gpu", lambda _: 12)
     choose = devices.choose
     monkeypatch.setattr(devices, "choose", lambda spec, _: choose(spec, "cuda:0"))
     with loader(photos, 8, transform=AUGMENT, readers=raydl.Readers(per_shard=1)) as made:

@@ -1,5 +1,6 @@
 """Gives each of a trainer's processes its slice, by the trainer's own layout."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -40,6 +41,13 @@ def for_rank(batches: Any, layout: Layout, device_type: str = "cpu") -> Any:
     if own.world_size == layout.world_size and own.part.count != layout.data_parallel_size:
         raise _contradiction(own.world_size // own.part.count, layout)
     return batches
+
+
+def share_the_node(batches: Any, ranks_on_node: int) -> None:
+    """The shard's readers take only their part of the node's cores and memory."""
+    consumer = consumer_of(batches)
+    assert consumer
+    consumer.spec = replace(consumer.spec, shards_on_node=ranks_on_node)
 
 
 def on_device(batches: Any, device: Any) -> Any:

@@ -79,7 +79,7 @@ class ActorLauncher(Launcher):
     def room(self) -> int:
         spec = self._spec
         if not is_spread(spec.readers):
-            return max(cluster.cores_here() // spec.shards_on_node, 1)
+            return cluster.cores_here(spec.shards_on_node)
         # Half, so that a validation loader finds room too.
         return max(cluster.room_for(reserved(spec.readers)) // (2 * spec.rank.world_size), 1)
 

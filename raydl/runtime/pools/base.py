@@ -1,6 +1,5 @@
 """A shard's readers, as its prefetcher sees them."""
 
-import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import numpy as np
 from raydl.core import tree
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.order.base import Request
+from raydl.runtime import cores
 from raydl.runtime.crash_search import Report
 from raydl.runtime.reader import Reader, Reply
 from raydl.runtime.spec import ReaderConfig, ShardSpec
@@ -65,8 +65,8 @@ class LocalPool(Pool):
 
     def __init__(self, spec: ShardSpec) -> None:
         super().__init__()
-        cores = max(len(os.sched_getaffinity(0)) // spec.shards_on_node, 1)
-        self.config = spec.reader_config(spec.readers.threads or cores, "whole")
+        threads = spec.readers.threads or cores.share_here(spec.shards_on_node)
+        self.config = spec.reader_config(threads, "whole")
         self._reader = Reader(spec.pipeline, self.config, BufferPool(IDLE_BUFFERS))
         if spec.gpu:
             self._reader.renderer.check()

@@ -21,6 +21,7 @@ from typing import Any
 from ray import cloudpickle
 
 from raydl.core import waiting
+from raydl.runtime import cores
 from raydl.runtime.crash_search import Marker, Report
 from raydl.runtime.pools import child_main
 from raydl.runtime.pools.launcher import Launcher, Process, ProcessDied
@@ -183,7 +184,7 @@ class ChildLauncher(Launcher):
             undo.pop_all()
 
     def room(self) -> int:
-        return max(len(os.sched_getaffinity(0)) // self._spec.shards_on_node, 1)
+        return cores.share_here(self._spec.shards_on_node)
 
     def start(self, config: ReaderConfig) -> Child:
         return Child(self._pipeline.fileno(), config)

@@ -12,6 +12,7 @@ from raydl.errors import RaydlError, StalledError
 from raydl.order import lanes
 from raydl.order.base import Request
 from raydl.readers import is_spread, reader_count, thread_count
+from raydl.runtime import cgroups
 from raydl.runtime.pools.base import Call, CallLost, Pool
 from raydl.runtime.pools.launcher import Launcher, Process, ProcessDied, Ticket
 from raydl.runtime.reader import Reply
@@ -49,7 +50,8 @@ class ProcessPool(Pool):
         self._launcher = launcher
         room = launcher.room()
         part = spec.rank.part
-        self.count = reader_count(readers, room, bool(spec.gpu))
+        memory = cgroups.free_memory() / spec.shards_on_node
+        self.count = reader_count(readers, room, bool(spec.gpu), memory)
         if part.lanes:
             positions = part.positions(part.batch_size)
             cuts = lanes.divide(positions, part.batch_size, part.lanes, self.count)
