@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
@@ -73,6 +74,8 @@ class Batch(_Attributes, dict[str, Any]):
 class TupleBatch(_Attributes, tuple[Any, ...]):
     """The batch of samples that are tuples, with the attributes of `Batch`.
 
+    The batch of namedtuples is also one of their type, with their names.
+
     Example:
         pairs = raydl.Loader(pairs_of_image_and_label, global_batch_size=4)
         images, labels = batch = next(iter(pairs))
@@ -81,6 +84,24 @@ class TupleBatch(_Attributes, tuple[Any, ...]):
 
 
 def make_batch(fields: tree.Tree, attributes: Mapping[str, object]) -> Any:
-    batch = Batch(fields) if isinstance(fields, dict) else TupleBatch(fields)
+    batch: Any
+    if isinstance(fields, dict):
+        batch = Batch(fields)
+    elif hasattr(fields, "_fields"):
+        kind: Any = getattr(type(fields), "_sample_type", type(fields))
+        batch = tuple.__new__(_named_batch_type(kind), fields)
+    else:
+        batch = TupleBatch(fields)
     vars(batch).update(attributes)
     return batch
+
+
+@lru_cache(64)
+def _named_batch_type(sample_type: Any) -> Any:
+    """Returns a `TupleBatch` that is also the samples' namedtuple, whose fields come first."""
+
+    def reduce(batch: Any) -> tuple[object, ...]:
+        return make_batch, (sample_type._make(batch), vars(batch))
+
+    members = {"_sample_type": sample_type, "__reduce__": reduce}
+    return type(sample_type.__name__, (sample_type, TupleBatch), members)

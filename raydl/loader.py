@@ -17,7 +17,7 @@ from typing_extensions import Self
 from raydl import batch
 from raydl.batching.targets import ToTorch
 from raydl.collate.base import Collator, collation_of
-from raydl.core import arguments, notebook
+from raydl.core import arguments, epoch_calls, notebook
 from raydl.display.plan import PicturedPlan
 from raydl.errors import ArgumentError, ArgumentTypeError, warn
 from raydl.integrations import trainers
@@ -35,6 +35,8 @@ from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.spec import ShardSpec
 from raydl.sources.adapting import adapted
 from raydl.sources.base import StreamSource, stream_summary, summary
+from raydl.sources.iterable import Iterable
+from raydl.sources.map_style import MapStyle
 from raydl.storage.pickling import MapsByPath
 from raydl.transforms.base import Transform
 
@@ -126,7 +128,9 @@ class Loader(TrainDataset, MapsByPath):
         self._pipeline.check()
         if self._readers.cache and not self._pipeline.chain.decodes:
             warn("The cache holds what T.Decode makes of files, but transform has no such step.")
-        self._own = Consumer(self._whole())
+        is_wrapped = isinstance(self._source, MapStyle | Iterable)
+        self._own = Consumer(self._whole(), source if is_wrapped else self._source)
+        epoch_calls.notice_own_calls(self._pipeline.user_objects())
         self._links: list[CoordinatorLink] = []
         self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
         trainers.adapt()
@@ -170,6 +174,16 @@ class Loader(TrainDataset, MapsByPath):
             "position": "epoch {}, step {}".format(*tracker.position),
         }
         return notebook.as_html("Loader", shown)
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset or source. Changes to your own reach the readers when a pass begins."""
+        return self._own.dataset
+
+    @property
+    def batch_size(self) -> int:
+        """The rows in a full batch of `iter(loader)`, which is the global batch size."""
+        return self._order.batch_size
 
     batch_sampler = None  # Lightning expects it wherever there is a `sampler`.
 
@@ -321,7 +335,7 @@ class Loader(TrainDataset, MapsByPath):
     def _shard(self, spec: ShardSpec) -> Shard:
         from raydl.integrations.ray_data.shard import Shard
 
-        consumer = Consumer(spec)
+        consumer = Consumer(spec, self.dataset)
         self._consumers.add(consumer)
         return Shard(consumer)
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from raydl.batching.results import ImageBatch, PaddedBatch, Untouched
 from raydl.batching.stacking import Mismatch, integers_as_floats, nulls_as_nan, require_alike, stack
-from raydl.core import tree
+from raydl.core import returned, tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Columns, Jagged, PerSample, rows_of
+from raydl.core.own_generators import OwnGenerators
 from raydl.core.schema import Array, Image, Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
 from raydl.core.variety import Variety, without_positions
@@ -38,6 +39,7 @@ class FieldCollator(NamedTuple):
     is_user_code: bool = False
     layout: str | None = None  # If all that it does to images is to stack them.
     mask_name: str | None = None  # In the place of `<field>_mask`.
+    user_object: object = None
 
 
 class Collation:
@@ -50,6 +52,10 @@ class Collation:
         self._by_field, self._everywhere, self.function = by_field, everywhere, function
         self.collators = [own for _, own in by_field] + ([everywhere] if everywhere else [])
         self.runs_user_code = function is not None or any(c.is_user_code for c in self.collators)
+        self.user_objects: list[object] = [function] if function else []
+        self.user_objects += [own.user_object for own in self.collators if own.is_user_code]
+        self.generators = OwnGenerators(self.user_objects)
+        self.as_returned = False  # Whether nothing stands between a dataset and the function.
         self.is_of_text = False  # If so, a null among numbers is NaN.
         self.variety = Variety()  # Of text.
         self._kinds: dict[Path, Leaf] = {}
@@ -102,7 +108,8 @@ class Collation:
         elif phase == "piece":
             fields = PerSample(samples.rows())
         else:
-            fields = Untouched(self.function([for_user(row) for row in samples.rows()]))
+            given = returned.value_of if self.as_returned else for_user
+            fields = Untouched(self.function(list(map(given, samples.rows()))))
         return Columns(fields, len(samples))
 
     def _gather(self, column: Tree, path: Path, work: _Work) -> Tree:

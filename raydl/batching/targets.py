@@ -127,8 +127,9 @@ class _Tensors:
 
     def batch(self, fields: Tree, attributes: Attributes, dtypes: Dtypes) -> object:
         batch = make_batch(self.of(fields, dtypes), attributes)
-        batch.valid, batch.first = self.leaf(batch.valid), self.leaf(batch.first)
-        batch.indices = self.leaf(batch.indices)
+        own = vars(batch)  # A namedtuple's fields may hide these.
+        for name in ("valid", "first", "indices"):
+            own[name] = self.leaf(own[name])
         return batch
 
     def leaf(self, leaf: Tree, dtype: torch.dtype | None = None) -> Any:

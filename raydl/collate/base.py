@@ -89,7 +89,11 @@ def _for_engine(collator: Collator) -> FieldCollator:
     if isinstance(collator, BuiltInCollator) and is_inherited:
         return collator._for_engine()  # noqa: SLF001
     return FieldCollator(
-        partial(_call_user_code, collator), _has_axes, keeps_nulls=True, is_user_code=True
+        partial(_call_user_code, collator),
+        _has_axes,
+        keeps_nulls=True,
+        is_user_code=True,
+        user_object=collator,
     )
 
 

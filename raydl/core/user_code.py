@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,6 +48,21 @@ def borrowed_globals() -> Iterator[None]:
             yield
         finally:
             restore_globals(states)
+
+
+def name_of_global(value: object) -> str | None:
+    """Returns the library whose global generator the value is, if any."""
+    if isinstance(value, random.Random | np.random.RandomState):
+        return next((name for name in ("random", "numpy") if value is global_of(name)), None)
+    is_of_torch = value is getattr(sys.modules.get("torch"), "default_generator", sys)
+    return "torch" if is_of_torch else None
+
+
+def global_of(library: str) -> object:
+    if library == "torch":
+        return _torch_generator()
+    draw: Any = random.randint if library == "random" else np.random.randint
+    return draw.__self__
 
 
 def _torch_generator() -> Any:

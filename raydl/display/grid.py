@@ -20,6 +20,7 @@ from raydl.readers import Readers
 from raydl.runtime.chain import Chain
 from raydl.runtime.consumer import Consumer
 from raydl.runtime.spec import ShardSpec
+from raydl.storage import handles
 
 _SIDE, _CAPTION, _GAP, _MOST_COLUMNS = 224, 20, 6, 6
 
@@ -47,7 +48,8 @@ def _sketching(spec: ShardSpec, count: int) -> ShardSpec:
 
 
 def draw(spec: ShardSpec, count: int, classes: Sequence[str]) -> Image.Image:
-    with contextlib.closing(Consumer(_sketching(spec, count))) as consumer:
+    unopened = handles.left_unopened(spec.pipeline.user_objects())
+    with unopened, contextlib.closing(Consumer(_sketching(spec, count))) as consumer:
         samples = list(itertools.islice(_samples(consumer), count))
     if not samples:
         raise ArgumentError("There is no sample to show.")

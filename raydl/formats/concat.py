@@ -66,6 +66,13 @@ class ConcatData(IndexedData):
     def local_paths(self) -> list[str]:
         return [path for part in self._parts for path in part.local_paths()]
 
+    def user_objects(self) -> list[object]:
+        return [each for part in self._parts for each in part.user_objects()]
+
+    def refresh(self) -> None:
+        for part in self._parts:
+            part.refresh()
+
     def listings(self) -> list[Listing]:
         return [listing for part in self._parts for listing in part.listings()]
 

@@ -36,6 +36,7 @@ class Data(ABC):
     rows_may_differ = False  # Whether nothing makes its samples have the same fields.
     varied_rows: Sequence[Row] = ()  # Of text: rows that show how its rows are known to differ.
     has_domains = False
+    can_be_as_returned = False  # Whether it heeds `ReadContext.as_returned`.
     is_played = False  # Whether a sample is cheap only for the reader that has read the one before.
     mixed: Sequence[str] = ()  # The names of the sources of a mix, which `Rows.drawn` tells of.
 
@@ -54,6 +55,17 @@ class Data(ABC):
     def content(self) -> str | None:
         """What else tells this data from other data. States of format 1 do not hold it."""
         return None
+
+    def user_objects(self) -> list[object]:
+        """Returns the user's datasets and functions that make its samples."""
+        return []
+
+    def refresh(self) -> None:
+        """Takes note that the user may have changed a dataset."""
+
+    def revision(self) -> int:
+        """Counts the changes that `refresh` has found, and that `user_objects` do not show."""
+        return 0
 
     def arrow_types(self) -> dict[str, pa.DataType]:
         """Returns the Arrow type of each top-level column whose type is known, after `columns=`."""

@@ -18,6 +18,7 @@ class SubsetData(IndexedData):
         self.is_chunked, self.decoded_bytes = parent.is_chunked, parent.decoded_bytes
         self.has_domains, self.is_stored = parent.has_domains, parent.is_stored
         self.is_played = parent.is_played
+        self.can_be_as_returned = parent.can_be_as_returned
         self.conflict = parent.conflict
         self.is_text, self.rows_may_differ = parent.is_text, parent.rows_may_differ
 
@@ -52,6 +53,12 @@ class SubsetData(IndexedData):
 
     def content(self) -> str | None:
         return self._parent.content()
+
+    def user_objects(self) -> list[object]:
+        return self._parent.user_objects()
+
+    def refresh(self) -> None:
+        self._parent.refresh()
 
     def time_units(self) -> dict[Path, TimeUnit]:
         return self._parent.time_units()

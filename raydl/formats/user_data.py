@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from raydl.core import fingerprint, tree, user_code
+from raydl.core import fingerprint, returned, tree, user_code
 from raydl.core.columns import Columns, Row
 from raydl.core.declared import Declared
 from raydl.core.failure import Failure, attempt, is_transient
 from raydl.core.own_generators import OwnGenerators
 from raydl.core.schema import Schema
 from raydl.core.tree import Sample
+from raydl.errors import ArgumentError
 from raydl.formats import hugging_face
 from raydl.formats.data import IndexedData
+from raydl.storage import handles
 from raydl.storage.context import ReadContext
 
 _GETTERS = {"__getitem__", "__getitems__"}
@@ -28,6 +30,8 @@ class FunctionData(IndexedData):
         self._generators = OwnGenerators(get)
         self._length = length
         self._declared = None if schema is None else Declared(schema)
+        self._token = uuid.uuid4().hex
+        self.can_be_as_returned = schema is None
 
     def __len__(self) -> int:
         return self._length
@@ -42,20 +46,33 @@ class FunctionData(IndexedData):
     def schema(self) -> Schema | None:
         return self._declared.fields if self._declared else super().schema()
 
+    def user_objects(self) -> list[object]:
+        return [self._get]
+
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        if context.is_a_trial:
+            context.enter_once(self._token, handles.left_unopened(self.user_objects()))
+        samples = self._read(indices, keys, context)
+        if len(indices) and self._generators.were_made_by_first_use():
+            return self._read(indices, keys, context)
+        return samples
+
+    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         def read(index: int, key: int) -> Row:
-            work = partial(attempt, self._sample, index, key)
+            work = partial(attempt, self._sample, index, key, context)
             return context.retries.retrying(work, f"sample {index}", is_transient)
 
-        with user_code.borrowed_globals():
+        with self._generators.borrowed():
             return Columns.of_rows(list(map(read, indices.tolist(), keys.tolist())))
 
-    def _sample(self, index: int, key: int) -> Sample:
+    def _sample(self, index: int, key: int, context: ReadContext) -> Sample:
         user_code.seed_globals(key)
         self._generators.seed(key)
-        return self._conform(self._get(index))
+        return self._conform(self._get(index), context)
 
-    def _conform(self, value: object) -> Sample:
+    def _conform(self, value: object, context: ReadContext) -> Sample:
+        if context.as_returned:
+            return returned.as_sample(value)
         sample = tree.as_sample(value)
         return self._declared.conform(sample) if self._declared else sample
 
@@ -66,7 +83,6 @@ class DatasetData(FunctionData):
     def __init__(self, dataset: Any, schema: object = None) -> None:
         super().__init__(partial(operator.getitem, dataset), len(dataset), schema)
         self._dataset = dataset
-        self._token = uuid.uuid4().hex
 
     def __repr__(self) -> str:
         return f"{type(self._dataset).__name__}({len(self):,} samples)"
@@ -77,15 +93,26 @@ class DatasetData(FunctionData):
     def content(self) -> str | None:
         return _content_of(self._dataset)
 
-    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+    def user_objects(self) -> list[object]:
+        return [self._dataset]
+
+    def refresh(self) -> None:
+        if len(self._dataset) != len(self):
+            raise ArgumentError(
+                f"The {type(self._dataset).__name__} had {len(self):,} samples when the loader was "
+                f"built, and now has {len(self._dataset):,}. Build a new loader, and call its "
+                "set_epoch to go on counting."
+            )
+
+    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         if self._generators:  # They need a seed for each sample.
-            return super().read(indices, keys, context)
+            return super()._read(indices, keys, context)
         batched = context.remembered(self._token, partial(_Batched, self._dataset))
         work = partial(attempt, batched.get, indices.tolist())
         values = context.retries.retrying(work, "a batch of samples", is_transient)
         if values is None or isinstance(values, Failure):  # One by one, the bad sample is found.
-            return super().read(indices, keys, context)
-        return Columns.of_rows([attempt(self._conform, value) for value in values])
+            return super()._read(indices, keys, context)
+        return Columns.of_rows([attempt(self._conform, value, context) for value in values])
 
 
 def _content_of(dataset: Any) -> str | None:

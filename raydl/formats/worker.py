@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from raydl.core import tree
+from raydl.core import returned, tree
 from raydl.core.columns import Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.own_generators import OwnGenerators
@@ -26,6 +26,7 @@ class WorkerSpec(NamedTuple):
     workers: int = 1
     seed: int = 0
     epoch: int = 0
+    as_returned: bool = False  # As in `ReadContext`.
 
 
 class WorkerInfo:
@@ -47,7 +48,9 @@ class Worker:
 
     def __init__(self, pickled: bytes, spec: WorkerSpec, block: int = 0, *state: Any) -> None:
         self._dataset = dataset = pickle.loads(pickled)
-        self._generators = OwnGenerators(dataset)
+        # Workers may count on equal generators, to shuffle their files alike before dividing them.
+        self._generators = OwnGenerators(dataset, only_pipelines=True)
+        self._as_sample = returned.as_sample if spec.as_returned else tree.as_sample
         base = key("worker", spec.seed, spec.epoch) >> 33
         self._seed = base + spec.number  # As in a DataLoader, so `seed - id` is the same in all.
         self.info = WorkerInfo(
@@ -76,7 +79,7 @@ class Worker:
         with self._running(self._block):
             self._block += 1
             # A generator may change and yield one dict again and again.
-            rows = map(tree.as_sample, itertools.islice(self._rows, _ROWS_A_BLOCK))
+            rows = map(self._as_sample, itertools.islice(self._rows, _ROWS_A_BLOCK))
             return [dict(row) if type(row) is dict else row for row in rows]
 
     def state(self) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ from raydl.imaging.picture import Picture, Pixels, Render, is_no_images
 from raydl.imaging.renderer import cpu_backend
 from raydl.imaging.settling import settle, settle_columns
 from raydl.imaging.stacks import Stacks
+from raydl.storage import handles
 from raydl.transforms.base import Step, step_of
 from raydl.transforms.copies import refuse_equal_copies
 from raydl.transforms.custom import Dali, Map
@@ -41,6 +42,10 @@ class Chain(Steps):
     @property
     def decodes(self) -> bool:
         return any(isinstance(step, Decode) for step in self.everything)
+
+    @property
+    def user_objects(self) -> list[object]:
+        return [step.fn for step in self.everything if isinstance(step, Map)]
 
     @property
     def shrinks(self) -> bool:
@@ -73,7 +78,8 @@ class Chain(Steps):
             return cpu_backend(use_dali=False).render(pictures)
 
         if sample is not None:
-            self.run(Columns.of_rows([sample]), np.zeros(1, np.uint64), note)
+            with handles.left_unopened(self.user_objects):
+                self.run(Columns.of_rows([sample]), np.zeros(1, np.uint64), note)
         return any(job.jpeg is not None for job in jobs)
 
     def check(self, fields: Schema, example: Callable[[], Sample | None]) -> Schema | None:
@@ -180,7 +186,8 @@ class Chain(Steps):
         if sample is None:
             return None
         keys, render = np.zeros(1, np.uint64), cpu_backend(use_dali=False).render
-        (result,) = self.run(Columns.of_rows([sample]), keys, render).rows()
+        with handles.left_unopened(self.user_objects):
+            (result,) = self.run(Columns.of_rows([sample]), keys, render).rows()
         if isinstance(result, Failure):
             if isinstance(result.error, LostBinding):
                 raise result.error

@@ -4,7 +4,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from operator import attrgetter
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ import numpy as np
 
 from raydl.batch import Batch, TupleBatch
 from raydl.batching.targets import Target
-from raydl.core import arguments
+from raydl.core import arguments, epoch_calls, own_generators
 from raydl.errors import ArgumentTypeError, RaydlError, warn
 from raydl.order.position import PassTracker, Position
 from raydl.order.slicing import Rebatched, Slice
@@ -43,8 +43,9 @@ class Delivered(NamedTuple):
 
 
 class Consumer(MapsByPath):
-    def __init__(self, spec: ShardSpec) -> None:
+    def __init__(self, spec: ShardSpec, dataset: object = None) -> None:
         self.spec = spec
+        self.dataset = dataset  # It travels in one pickle with the spec, so they stay one.
         self.tracker = PassTracker()
         self.link = link_for(spec)
         self.on_fresh_start: Callable[[Consumer], None] | None = None
@@ -68,6 +69,11 @@ class Consumer(MapsByPath):
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_prefetcher": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        with suppress(AttributeError):  # A dataset that refers to its loader is not complete yet.
+            epoch_calls.notice_own_calls(self.spec.pipeline.user_objects())
 
     def num_steps(self, drop_last: bool = False) -> int:
         steps = self._dispatcher.num_steps(self.tracker.epoch, self._part(drop_last))
@@ -125,6 +131,7 @@ class Consumer(MapsByPath):
         if self.on_fresh_start and self.tracker.is_untouched:
             self.on_fresh_start(self)
         at, target = self.tracker.begin_pass(self.is_endless), target.in_this_thread()
+        self._update_user_objects(at.epoch)
         part = self._latest_part = self._part(drop_last)
         self._rebatched = part.rebatched
         this_pass, epoch, delivered = self.tracker.passes, at.epoch, 0.0
@@ -156,6 +163,7 @@ class Consumer(MapsByPath):
         """`None` if there is no such step. The position does not move."""
         if self._prefetcher is None:
             self._use(devices.choose(self.spec, target.device))
+            self._update_user_objects(at.epoch)
         delivery = self._live_prefetcher().take(at, self.spec.rank.part, target)
         return None if delivery is None else delivery.batch
 
@@ -183,6 +191,14 @@ class Consumer(MapsByPath):
         if self.link:
             self.link.close()
 
+    def _update_user_objects(self, epoch: int) -> None:
+        user_objects = self.spec.pipeline.user_objects()
+        epoch_calls.set_epoch(user_objects, epoch, self.spec.order.seed)
+        self.spec.order.data.refresh()
+        own_generators.look_again()
+        if self._prefetcher and not self._prefetcher.catch_up():
+            self._close_prefetcher()
+
     def _take_note(self, delivery: Delivery, part: Slice) -> int:
         """Settles the batch's `global_size`, and returns how many of its rows are valid."""
         self._metrics.add_bad(delivery.bad)
@@ -196,7 +212,7 @@ class Consumer(MapsByPath):
             size = valid if part.count == 1 else None
         self.latest = Delivered(delivery.rows.valid, size)
         if not pipeline.collation.function:
-            delivery.batch.global_size = size
+            vars(delivery.batch)["global_size"] = size  # A namedtuple may have such a field.
         is_explained = (
             valid or self.masks_fillers or delivery.bad or delivery.rows.began is not None
         )

@@ -17,7 +17,7 @@ from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
 from raydl.core.randomness import key
 from raydl.core.tree import Tree
-from raydl.core.user_code import borrowed_globals, seed_globals
+from raydl.core.user_code import seed_globals
 from raydl.errors import ArgumentError, DataError
 from raydl.imaging.picture import Render
 from raydl.imaging.stacks import Stacks
@@ -59,12 +59,22 @@ class Pipeline(MapsByPath):
             return "the first sample has no JPEG that a GPU could decode"
         return None
 
+    def user_objects(self) -> list[object]:
+        """Returns the user's datasets and functions, those of the source first."""
+        return [
+            *self.order.data.user_objects(),
+            *self.chain.user_objects,
+            *self.collation.user_objects,
+        ]
+
     def check(self) -> None:
         """Refuse steps that do not fit the source's samples, before any batch is read."""
         data = self.order.data
         if data.conflict and not self.chain.transforms:
             raise DataError(data.conflict)
         self.collation.is_of_text = data.is_text
+        is_direct = data.can_be_as_returned and not (self.chain.transforms or self.meta)
+        self.collation.as_returned = is_direct and self.collation.function is not None
         has_steps = self.chain.transforms or self.meta or self.collation.collators
         if not (has_steps or data.rows_may_differ or data.varied_rows):
             return
@@ -154,9 +164,11 @@ class Pipeline(MapsByPath):
     def collate(self, samples: Columns, step: StepRows, pool: BufferPool, phase: Phase) -> Columns:
         is_seeded = self.collation.runs_user_code and phase != "piece"
         try:
-            with borrowed_globals() if is_seeded else contextlib.nullcontext():
+            with self.collation.generators.borrowed() if is_seeded else contextlib.nullcontext():
                 if is_seeded:
-                    seed_globals(key("collate", self.order.seed, *step.at(0), step.positions[0]))
+                    own = key("collate", self.order.seed, *step.at(0), step.positions[0])
+                    seed_globals(own)
+                    self.collation.generators.seed(own)
                 return self.collation(samples, pool, phase)
         except Mismatch as error:
             if self.collation.function:  # It may have called a collator on anything.

@@ -12,14 +12,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from raydl.batching.targets import Target
-from raydl.core import tree
+from raydl.core import changes, tree
 from raydl.core.bad_samples import BadSample
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.core.columns import Columns, Jagged, PerSample
 from raydl.core.failure import Failure
 from raydl.core.tree import Tree
 from raydl.errors import RaydlError, StorageError, TooManyBadSamples
-from raydl.order.base import Dispatcher, Requests
+from raydl.order.base import Dispatcher, Request, Requests
 from raydl.order.position import Position
 from raydl.order.slicing import Slice
 from raydl.order.step_rows import StepRows
@@ -67,6 +67,9 @@ class _Arrived(NamedTuple):
 
 class Prefetcher:
     def __init__(self, spec: ShardSpec, dispatcher: Dispatcher, metrics: Metrics) -> None:
+        self._known = changes.Snapshot(spec.pipeline.user_objects())  # As the readers have them.
+        self._revision = spec.order.data.revision()
+        self._edits: changes.Edits = {}
         self.pool = open_pool(spec)
         self._spec, self._dispatcher, self._metrics = spec, dispatcher, metrics
         # Readers take turns with groups of steps. Where there are lanes, all work on each group.
@@ -108,6 +111,26 @@ class Prefetcher:
             self._expected = (delivery.after, part, target)
         return delivery
 
+    def catch_up(self) -> bool:
+        """Passes on what the user has changed. Returns False if that needs new readers."""
+        order = self._spec.order
+        if order.data.revision() != self._revision:
+            return False
+        now = changes.Snapshot(self._spec.pipeline.user_objects())
+        changed = now.changes_since(self._known)
+        if not changed:
+            return True
+        in_source = len(order.data.user_objects())
+        if not order.has_indices and any(number < in_source for number, _ in changed):
+            return False  # Their lanes hold rows that are made already.
+        if self.pool.works_ahead:  # Otherwise the reader has the user's very objects.
+            if (edits := now.as_edits(changed)) is None:
+                return False
+            self._edits = {**self._edits, **edits}
+        self._known = now
+        self._expected = None
+        return True
+
     def close(self) -> None:
         self._forget()
         self._thread.shutdown()
@@ -141,9 +164,14 @@ class Prefetcher:
     def _send(self, needed: bool) -> bool:
         requests = self._dispatcher.requests(self._steps_a_call, needed)
         if requests:
-            calls = [self.pool.send(*each) for each in requests.by_reader.items()]
+            calls = [self._call(*each) for each in requests.by_reader.items()]
             self._sent.append(_Sent(requests, calls))
         return requests is not None
+
+    def _call(self, reader: int, request: Request) -> Call:
+        if self._edits:
+            request = changes.Edited(request, self._edits)
+        return self.pool.send(reader, request)
 
     def _groups_waiting(self) -> int:
         """Those that have arrived, and of which nothing is delivered yet."""
@@ -205,7 +233,7 @@ class Prefetcher:
             return None
         for reader, request in verdict.fillers.items():
             requests = Requests([raw.at, raw.after], {reader: request})
-            reply = self._reply(self.pool.send(reader, request), requests)
+            reply = self._reply(self._call(reader, request), requests)
             raw.add(reader, reply, 0, bool(self.pool.cuts))
         raw.convert(self._spec.pipeline, target, self._buffers)  # Unless that is done already.
         return Delivery(*raw.hand_over(), raw.after, verdict.global_size, raw.bad, raw.seconds)

@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 
 from raydl.batching.deferring import deferring
+from raydl.core import changes
 from raydl.core.bad_samples import BadSample, ErrorBudget
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns, Row
@@ -71,6 +72,7 @@ class Reader:
             order.window_steps, RetryPolicy.within(config.readers.timeout), config.readers
         )
         self.context.lazy_fields = pipeline.lazy_fields
+        self.context.as_returned = pipeline.collation.as_returned
         image_cache = _open_cache(order.data, cache_bytes(config.readers))
         self.renderer = Renderer(
             partial(gpu.backend, config.threads) if gpu else partial(cpu_backend, config.use_dali),
@@ -100,6 +102,9 @@ class Reader:
         """The same again if asked twice."""
         reply, started = Reply(), time.perf_counter()
         try:
+            if isinstance(request, changes.Edited):
+                changes.apply(request.edits, self._pipeline.user_objects())
+                request = request.request
             self._fill(reply, request)
         except Exception as error:
             reply.error = error
@@ -175,15 +180,17 @@ class Reader:
             index = int(rows.indices[row])
             if rows.valid[row] or self._pipeline.max_error_rate is None:  # A filler counts once.
                 self._errors.note(self._data.error(index, failure))
-            rows.indices[row], replaced[row] = self._substitute(index, keys[row : row + 1])
+            own = slice(row, row + 1)
             rows.valid[row] = False
+            places = _places(rows)[own] if self._needs_places else ()
+            rows.indices[row], replaced[row] = self._substitute(index, keys[own], places)
         return Columns.of_rows(replaced)
 
-    def _substitute(self, index: int, key: np.ndarray) -> tuple[int, Row]:
+    def _substitute(self, index: int, key: np.ndarray, places: Sequence[Place]) -> tuple[int, Row]:
         """A good, transformed sample to stand in for a bad one."""
         tried = 0
         for other, raw in self._rows.substitutes(index, key):
-            (sample,) = self._transform(raw, key, np.array([other])).rows()
+            (sample,) = self._transform(raw, key, np.array([other]), (), places).rows()
             if not isinstance(sample, Failure):
                 return other, sample
             tried, latest = tried + 1, self._data.error(other, sample)

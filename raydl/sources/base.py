@@ -94,6 +94,7 @@ class BuiltInSource(Source, MapsByPath):
             raise OutOfRangeError(f"Index {index} is outside a source of {len(self)} samples.")
         if self not in _CONTEXTS:
             _CONTEXTS[self] = ReadContext(window_steps=1)
+            _CONTEXTS[self].is_a_trial = False  # It is never closed.
         (sample,) = self._data.samples(np.array([index % len(self)]), _CONTEXTS[self])
         return sample
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -47,6 +48,10 @@ class ReadContext:
         self.retries = self.fetcher.retries
         self.window_steps = window_steps
         self.lazy_fields: Collection[str] = ()  # A source may leave these as `LazyFile`s.
+        self.as_returned = False  # Whether samples go to `collate` as the user's code made them.
+        self.is_a_trial = readers is None  # Whether it only looks at some samples, outside a run.
+        self._entered: set[Hashable] = set()
+        self._exits = ExitStack()
         # If set, it is told of each sample before work on it, to find one that ends the process.
         self.marker: Callable[[int | None, int], int] | None = None
         # Each thread's heap keeps what it has freed, so many threads are only for slow storage.
@@ -82,6 +87,12 @@ class ReadContext:
         if len(self._remembered) > _MOST_REMEMBERED:
             self._remembered.popitem(last=False)
         return value
+
+    def enter_once(self, name: Hashable, manager: AbstractContextManager[None]) -> None:
+        """Stays within the first `manager` of this name until the context is closed."""
+        if name not in self._entered:
+            self._entered.add(name)
+            self._exits.enter_context(manager)
 
     def start_chunk(self, name: Hashable, load: Callable[[], pa.Table], remote: bool) -> None:
         if name not in self._chunks:
@@ -134,6 +145,7 @@ class ReadContext:
         return {**self.fetcher.take_counts(), "retries": retries}
 
     def close(self) -> None:
+        self._exits.close()
         self.fetcher.close()
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)

@@ -1,4 +1,4 @@
-"""Pickles in which a memory map travels as its path, and not as its contents."""
+"""Pickles in which a memory map or an HDF5 file travels as its path, and not as its contents."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ import numpy as np
 import pyarrow as pa
 from typing_extensions import Self
 
+from raydl.core import user_code
 from raydl.core.schema import is_tensor
+from raydl.errors import ArgumentError, describe
+from raydl.storage import handles
 from raydl.storage.mapped import Mappings, Place, map_file
 
 try:
@@ -46,7 +49,16 @@ class MapsByPath:
 
 def dumps(value: object, is_small: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
     file = io.BytesIO()
-    _pickler_class()(file, protocol=5, buffer_callback=is_small).dump(value)
+    try:
+        _pickler_class()(file, protocol=5, buffer_callback=is_small).dump(value)
+    except Exception as error:
+        if not (culprit := handles.culprit(_pickler_class(), value)):
+            raise
+        # Ray would put its own report in the place of a TypeError.
+        raise ArgumentError(
+            f"{culprit} cannot be pickled to reach the readers ({describe(error)}). Set it to None "
+            "at first and create it when the first sample is read, or leave it out in __getstate__."
+        ) from error
     return file.getvalue()
 
 
@@ -62,7 +74,10 @@ def _pickler_class() -> Any:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, MapsByPath):  # In this pickle, so that what they share stays one.
                 return object.__reduce_ex__(value, 5)
-            return _as_path(value, self._mappings) or super().reducer_override(value)
+            if library := user_code.name_of_global(value):  # As after `from random import choice`.
+                return user_code.global_of, (library,)
+            by_path = _as_path(value, self._mappings) or handles.reopened(value)
+            return by_path or super().reducer_override(value)
 
     return Pickler
 

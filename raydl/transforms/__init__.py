@@ -7,7 +7,7 @@ from raydl.transforms.base import Transform
 from raydl.transforms.blur import GaussianBlur
 from raydl.transforms.cast import Cast
 from raydl.transforms.colour import ColorJitter, Grayscale
-from raydl.transforms.containers import Compose, RandomApply, RandomChoice
+from raydl.transforms.containers import ByEpoch, Compose, RandomApply, RandomChoice
 from raydl.transforms.crop import CenterCrop, Crop, RandomCrop, RandomResizedCrop
 from raydl.transforms.custom import Dali, Map
 from raydl.transforms.decode import Decode
@@ -37,6 +37,7 @@ from raydl.transforms.views import Views
 
 __all__ = [
     "Albumentations",
+    "ByEpoch",
     "Cast",
     "CenterCrop",
     "ColorJitter",

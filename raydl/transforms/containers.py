@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from raydl.core import arguments
 from raydl.core.columns import Row
@@ -69,14 +69,17 @@ class _Chooser(Container):
         results = [branch.check_all(fields) for branch in self._branches]
         return results[0] if all(each == results[0] for each in results) else None
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+    def _choose(self, samples: list[Row], turn: Turn) -> list[int]:
+        """Returns the number of each sample's branch."""
         keys, size = list(turn.keys), max(branch.group for branch in self._branches)
         for rows in turn.groups(size, samples) if size > 1 else ():
             for row in rows:
                 keys[row] = turn.keys[rows[0]]
         *limits, total = itertools.accumulate(self._shares)
-        chosen = [bisect.bisect(limits, Draws(own, turn.number).uniform(0, total)) for own in keys]
+        return [bisect.bisect(limits, Draws(own, turn.number).uniform(0, total)) for own in keys]
 
+    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+        chosen = self._choose(samples, turn)
         samples = list(samples)
         for number in range(len(self._branches)):
             rows = [row for row, choice in enumerate(chosen) if choice == number]
@@ -118,3 +121,32 @@ class RandomChoice(_Chooser):
         if len(self.p) != len(transforms) or not sum(self.p):
             raise ArgumentError(f"p needs a weight for each transform, and one above 0, not {p}.")
         self._branches, self._shares = self.transforms, self.p
+
+
+class ByEpoch(_Chooser):
+    """Run other steps from certain epochs on. `schedule` maps each first epoch to its steps.
+
+    It begins with epoch 0. Outside a loader, the steps of that epoch run.
+
+    Example:
+        T.ByEpoch({0: T.RandomResizedCrop(160), 90: [T.Resize(256), T.CenterCrop(224)]})
+    """
+
+    def __init__(self, schedule: Mapping[int, Transforms | None]) -> None:
+        if not isinstance(schedule, Mapping) or 0 not in schedule:
+            raise ArgumentError(
+                f"ByEpoch takes a dict from epoch to steps, starting at 0, not {schedule!r}. "
+                "For no steps at first, add 0: []."
+            )
+        epochs = sorted(arguments.integer("An epoch of ByEpoch", epoch) for epoch in schedule)
+        self.schedule = {epoch: Steps(schedule[epoch], f"schedule[{epoch}]") for epoch in epochs}
+        self._branches = list(self.schedule.values())
+
+    def _step(self) -> Step:
+        return super()._step()._replace(needs_places=True)
+
+    def _choose(self, samples: list[Row], turn: Turn) -> list[int]:
+        if not turn.places:
+            return [0] * len(samples)
+        starts = list(self.schedule)
+        return [bisect.bisect(starts, place.epoch) - 1 for place in turn.places]

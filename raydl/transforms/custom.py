@@ -17,7 +17,7 @@ from raydl.core.randomness import Draws
 from raydl.core.randomness import key as hashed
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
-from raydl.core.user_code import borrowed_globals, seed_globals
+from raydl.core.user_code import seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging import loose, ops
 from raydl.imaging.followers import Follower
@@ -101,7 +101,7 @@ class Map(BuiltInTransform):
         settled = settle(samples, turn.render, self.field, _Settled)
         if self._batched:
             return self._run_batched(settled)
-        with borrowed_globals():
+        with self._generators.borrowed():
             return super()._run(settled, turn)
 
     def _apply(self, sample: Tree, key: int, number: int) -> Sample:

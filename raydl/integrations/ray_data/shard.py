@@ -45,6 +45,11 @@ class Shard(DataIterator):
             fresh_start.expect_resume(self._consumer)
 
     @property
+    def dataset(self) -> Any:
+        """This process's copy of `Loader.dataset`, which is the one to change between passes."""
+        return self._consumer.dataset
+
+    @property
     def epoch(self) -> int:
         """The epoch of the next undelivered batch."""
         return self._consumer.tracker.position.epoch
@@ -274,6 +279,11 @@ class Passes:
     def __len__(self) -> int:
         trainers.adapt()
         return self._consumer.num_steps(self._drop_last)
+
+    @property
+    def dataset(self) -> Any:
+        """See `Shard.dataset`."""
+        return self._consumer.dataset
 
     batch_sampler = None  # Lightning expects it wherever there is a `sampler`.
 

@@ -12,8 +12,9 @@ import pyarrow as pa
 from raydl.core import tree
 from raydl.core.columns import Columns, PerSample, Row, SparseRow
 from raydl.core.failure import Failure, attempt
+from raydl.core.own_generators import OwnGenerators
 from raydl.core.randomness import key
-from raydl.core.user_code import borrowed_globals, seed_globals
+from raydl.core.user_code import seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError, DataError, SampleError
 from raydl.formats import arrow
 from raydl.formats.blocks import Format
@@ -56,6 +57,11 @@ def check_functions(preprocess: object) -> tuple[Function, ...]:
     return functions
 
 
+def unwrapped(functions: Sequence[Function]) -> list[object]:
+    """Returns the user's own functions."""
+    return [each.fn if isinstance(each, batched) else each for each in functions]
+
+
 class Preprocess:
     def __init__(
         self,
@@ -69,6 +75,7 @@ class Preprocess:
         names: Sequence[str] = (),
     ) -> None:
         self._null_row = dict.fromkeys(names)
+        self._generators = OwnGenerators(unwrapped(functions))
         self._files, self._format, self._functions = files, format, functions
         self._context, self._on_scan, self._narrow = context, on_scan, narrow
         self._patience = _EMPTY_PASSES_A_SHARER * sharers if sharers > 1 else _EMPTY_PASSES_ALLOWED
@@ -106,9 +113,11 @@ class Preprocess:
         batches = RecordBatches()
         if isinstance(rows, list):
             rows, ids = self._each(None, rows, ids, bad)
-        with borrowed_globals() if self._functions else contextlib.nullcontext():
+        with self._generators.borrowed() if self._functions else contextlib.nullcontext():
             if self._functions:
-                seed_globals(key("preprocess", block.run, block.file, block.cursor.block))
+                own = key("preprocess", block.run, block.file, block.cursor.block)
+                seed_globals(own)
+                self._generators.seed(own)
             for function in self._functions:
                 if not len(ids):
                     break

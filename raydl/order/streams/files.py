@@ -21,7 +21,7 @@ from raydl.order.lanes import default_lanes
 from raydl.order.stages.base import Chunk, RowCursor, Rows, Windows
 from raydl.order.stages.files import ROW_BITS, Files, row_error
 from raydl.order.stages.pieces import Head, Pieces
-from raydl.order.stages.preprocess import Function, OnScan, Preprocess, batched
+from raydl.order.stages.preprocess import Function, OnScan, Preprocess, batched, unwrapped
 from raydl.order.stages.shuffle import Shuffle
 from raydl.order.streams.base import Cursor, LaneSpec, StreamData, check_counts, divisors
 from raydl.order.streams.surveyed import Surveyed
@@ -155,6 +155,9 @@ class FileStream(StreamData):
 
     def content(self) -> str:
         return f"{type(self.format).__name__}({self.format.options.describe()})"
+
+    def user_objects(self) -> list[object]:
+        return unwrapped(self.functions)
 
     def probed_rows(self, context: ReadContext) -> list[object] | None:
         if not (self.functions or self.format.runs_user_code):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from raydl.core import epoch_calls
 from raydl.core.failure import Failure
 from raydl.core.permutation import permute
 from raydl.core.randomness import derive, key
@@ -50,11 +51,17 @@ class IndexedStream(ChunkStream):
     def local_paths(self) -> list[str]:
         return self._data.local_paths()
 
+    def user_objects(self) -> list[object]:
+        return self._data.user_objects()
+
+    def refresh(self) -> None:
+        self._data.refresh()
+
     def listings(self) -> list[Listing]:
         return self._data.listings()
 
     def probed_rows(self, context: ReadContext) -> list[object] | None:
-        if self.listings():
+        if self.listings() or epoch_calls.receivers(self.user_objects()):  # Its rows may vary.
             return None
         indices = np.arange(min(len(self._data), _PROBED_ROWS))
         return list(self._data.read(indices, derive(0, indices), context).rows())

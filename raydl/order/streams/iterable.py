@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from raydl.core import fingerprint
+from raydl.core.changes import Snapshot
 from raydl.core.columns import Columns
 from raydl.errors import ArgumentError, ArgumentTypeError, describe
 from raydl.formats import hugging_face
@@ -30,15 +31,15 @@ class IterableData(ChunkStream):
     """Its cursor is a block's number and, where that can be trusted, the dataset's state there."""
 
     unit = "row"
+    can_be_as_returned = True
 
     def __init__(self, dataset: Any, lanes: int | None) -> None:
         _refuse_split_by_rank(dataset)
-        try:
-            self._pickled = pickling.dumps(dataset)  # Each lane changes a copy of its own.
-        except Exception as error:
-            raise ArgumentTypeError(
-                f"The dataset must be picklable to reach the readers: {describe(error)}"
-            ) from error
+        self._dataset = dataset
+        self._pickled = _pickle_of(dataset)  # Each lane changes a copy of its own.
+        self._latest = self._pickled  # Probes keep to the first, so that states stay valid.
+        self._known = Snapshot([dataset])
+        self._revision = 0
         self._name, self._fingerprint = type(dataset).__name__, fingerprint.of_object(dataset)
         self.stated_lanes = lanes
         self.how_to_add_lanes = "Iterable(lanes=...) avoids it"
@@ -54,6 +55,24 @@ class IterableData(ChunkStream):
 
     def __repr__(self) -> str:
         return f"Iterable({self._name})"
+
+    def __getstate__(self) -> dict[str, object]:
+        self.refresh()
+        return {**vars(self), "_known": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._known = Snapshot([self._dataset])
+
+    def refresh(self) -> None:
+        now = Snapshot([self._dataset])
+        if now.changes_since(self._known):
+            self._latest = _pickle_of(self._dataset)
+            self._known = now
+            self._revision += 1
+
+    def revision(self) -> int:
+        return self._revision
 
     def fingerprint(self) -> str:
         return f"Iterable({self._fingerprint}, workers={self._workers})"
@@ -74,14 +93,17 @@ class IterableData(ChunkStream):
 
     def _chunks(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Cursor]]:
         share = lane.share(divisors(len(lane.widths), self._workers)[0])
-        spec = WorkerSpec(share.group, share.groups, lane.seed, lane.epoch)
+        spec = WorkerSpec(
+            share.group, share.groups, lane.seed, lane.epoch, lane.context.as_returned
+        )
+        pickled = self._pickled if lane.context.is_a_trial else self._latest
         cursor: Cursor = at.first or (0,)
         worker: Worker | None = None
 
         def next_block() -> list[Any]:
             nonlocal worker
             # An iterator that has raised is dead, so a retry starts again from the cursor.
-            opened, worker = worker or Worker(self._pickled, spec, *cursor), None
+            opened, worker = worker or Worker(pickled, spec, *cursor), None
             block, worker = opened.next_block(), opened
             return block
 
@@ -91,6 +113,15 @@ class IterableData(ChunkStream):
             own = slice((share.part - int(numbers[0])) % share.parts, None, share.parts)
             yield Chunk(self._good(Rows(Columns.of_rows(block[own]), numbers[own]), lane), cursor)
             cursor = (cursor[0] + 1, *(worker.state() if self._has_state else ()))
+
+
+def _pickle_of(dataset: object) -> bytes:
+    try:
+        return pickling.dumps(dataset)
+    except Exception as error:
+        raise ArgumentTypeError(
+            f"The dataset must be picklable to reach the readers: {describe(error)}"
+        ) from error
 
 
 def _refuse_split_by_rank(dataset: object) -> None:
