@@ -275,6 +275,15 @@ def test_changes_in_place_are_noticed(value, change):
     assert changes.Snapshot(held).changes_since(before)
 
 
+def test_an_attribute_is_not_taken_for_a_global_of_its_name():
+    script = {"size": 1}
+    exec("def by_attribute(row): return row.size\ndef by_global(row): return size", script)
+    functions = [script["by_attribute"], script["by_global"]]
+    before = changes.Snapshot(functions)
+    script["size"] = 2
+    assert [number for number, _ in changes.Snapshot(functions).changes_since(before)] == [1]
+
+
 def test_changes_reach_readers_in_other_processes(cluster, monkeypatch):
     from raydl.runtime import prefetcher
 

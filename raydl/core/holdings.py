@@ -1,19 +1,23 @@
 """Finds what a user's dataset or function holds, without running its code or reading its data."""
 
+import dis
 import functools
 import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 _DEPTH = 12  # Enough for a step's option in a dataset in a `Subset` of a `ConcatDataset`.
 _MOST_VALUES = 100_000
 _LONGEST_CONTAINER = 256  # A longer one holds data, unless it is a list of datasets.
+_MOST_DATASETS = 10_000
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 # Their objects change by themselves, and lead to everything else in the process.
-_CLOSED_PACKAGES = frozenset({"raydl", "ray", "logging", "threading", "pandas", "h5py", "fsspec"})
+_CLOSED_PACKAGES = frozenset(
+    {"raydl", "ray", "logging", "threading", "pandas", "h5py", "fsspec", "pathlib"}
+)
 _ENTRY_POINTS = ("__getitem__", "__iter__", "__call__")
 _LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
@@ -64,10 +68,12 @@ def holds_data(value: object) -> bool:
     """Tells whether the value is a container that is too long to look into."""
     if not isinstance(value, dict | list | tuple) or len(value) <= _LONGEST_CONTAINER:
         return False
-    if isinstance(value, dict):
-        return True
-    is_dataset = hasattr(type(value[0]), "__getitem__") and not _is_from_a_library(type(value[0]))
-    return not is_dataset
+    return isinstance(value, dict) or len(value) > _MOST_DATASETS or not _is_dataset(type(value[0]))
+
+
+def _is_dataset(kind: type) -> bool:
+    is_a_value = issubclass(kind, str | bytes | list | tuple | Mapping) or hasattr(kind, "shape")
+    return hasattr(kind, "__getitem__") and not is_a_value
 
 
 def package_of(value: object) -> str:
@@ -140,7 +146,7 @@ def _is_from_a_library(kind: type) -> bool:
 
 def _of_function(function: types.FunctionType) -> dict[str, Any]:
     known = function.__globals__
-    used = {name: known[name] for name in _names_in(function.__code__) if name in known}
+    used = {name: known[name] for name in _globals_in(function.__code__) if name in known}
     used["__defaults__"] = function.__defaults__
     used["__kwdefaults__"] = function.__kwdefaults__
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -151,8 +157,11 @@ def _of_function(function: types.FunctionType) -> dict[str, Any]:
     return used
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+@functools.lru_cache(1024)
+def _globals_in(code: types.CodeType) -> list[str]:
+    """`co_names` would also have attributes, which a script's own variables may be named like."""
+    names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):  # A comprehension, or an inner function.
-            yield from _names_in(constant)
+            names += _globals_in(constant)
+    return names

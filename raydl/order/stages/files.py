@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from raydl.core.failure import Failure, is_transient
+from raydl.core.own_generators import OwnGenerators
 from raydl.core.randomness import key
-from raydl.core.user_code import borrowed_globals, seed_globals
+from raydl.core.user_code import seed_globals
 from raydl.errors import RaydlError, SampleError, describe
 from raydl.formats.blocks import Block, Format, Parsed
 from raydl.order.stages.base import FileCursor
@@ -35,6 +36,7 @@ class Files:
         context: ReadContext,
     ) -> None:
         self._format, self._pass_of, self._repeat, self._context = format, pass_of, repeat, context
+        self._generators = OwnGenerators(getattr(format, "parse", None))
 
     def open(self, cursor: FileCursor) -> Iterator[FileBlock]:
         while True:
@@ -54,7 +56,8 @@ class Files:
             nonlocal blocks
             # An iterator that has raised is dead, so a retry opens the file again.
             opened, blocks = blocks or self._blocks(file, run, cursor.block), None
-            with borrowed_globals() if self._format.runs_user_code else contextlib.nullcontext():
+            is_seeded = self._format.runs_user_code
+            with self._generators.borrowed() if is_seeded else contextlib.nullcontext():
                 block = next(opened, None)
             parsed, blocks = block and block(), opened
             return parsed
@@ -69,7 +72,9 @@ class Files:
             return
         blocks = self._format.blocks(file, self._context.fetcher)
         for number in itertools.count():
-            seed_globals(key("format", run, file, number))
+            own = key("format", run, file, number)
+            seed_globals(own)
+            self._generators.seed(own)
             if (block := next(blocks, None)) is None:
                 return
             if number >= start:
