@@ -1,5 +1,8 @@
 """Lightning, Transformers and Accelerate: alone, on two processes, and inside Ray Train."""
 
+import math
+import warnings
+
 import pytest
 import ray.train
 import ray.train.torch
@@ -117,12 +120,12 @@ def test_a_trainer_that_lacks_a_wrapped_method_is_refused(monkeypatch, tmp_path)
     trainers.adapt()
     original = transformers.Trainer._get_dataloader.__wrapped__
     monkeypatch.setattr(transformers.Trainer, "_get_dataloader", original)
-    monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
+    monkeypatch.delattr(transformers.Trainer, "_save_rng_state")
     monkeypatch.setattr(trainers, "_adapted", trainers._adapted - {"transformers.trainer"})
     monkeypatch.setattr(trainers, "_unsupported", {})
     made = runs.make_loaders(tmp_path)
     assert len(list(made["table"])) == 5
-    with pytest.raises(raydl.RaydlError, match=r"get_resumed_dataloader.*Install transformers"):
+    with pytest.raises(raydl.RaydlError, match=r"_save_rng_state.*Install transformers"):
         make_trainer(made["table"], made["eval"], str(tmp_path)).train()
 
 
@@ -130,6 +133,64 @@ def test_a_trainer_that_lacks_a_wrapped_method_is_refused(monkeypatch, tmp_path)
 @pytest.mark.parametrize(("checks", "world"), [("data_parallel", 2), ("meshes", 4)])
 def test_ranks_over_gloo(tmp_path, checks, world):
     run_script(None, "-m", "tests.integrations.rank_runs", checks, world, tmp_path)
+
+
+@pytest.mark.parametrize(("settings", "count"), [({"max_steps": 3}, 150), ({}, 3 * 120)])
+def test_transformers_counts_the_loaders_samples(tmp_path, settings, count):
+    from examples.transformers_trainer import make_trainer
+
+    batches = loader([{"input_ids": [1], "labels": 0}] * 120, 50)
+    settings |= {"eval_strategy": "no", "save_strategy": "no", "gradient_accumulation_steps": 1}
+    metrics = make_trainer(batches, None, str(tmp_path), **settings).train().metrics
+    counted = metrics["train_samples_per_second"] * metrics["train_runtime"]
+    assert counted == pytest.approx(count, rel=0.02)
+
+
+def test_deepspeed_learns_the_micro_batch_size(monkeypatch):
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    accelerator = Accelerator(cpu=True)
+    plugin = DeepSpeedPlugin(zero_stage=0)
+    monkeypatch.setattr(type(accelerator.state), "deepspeed_plugin", plugin)
+    assert plugin.is_auto("train_micro_batch_size_per_gpu")
+    accelerator.prepare_data_loader(loader(range(20), 5))
+    assert plugin.deepspeed_config["train_micro_batch_size_per_gpu"] == 5
+
+
+def test_trl_trains_as_on_its_own_dataset_and_resumes(tmp_path):
+    trl = pytest.importorskip("trl")
+    import datasets
+    import tokenizers
+    import transformers
+
+    from tests.integrations.rank_runs import language_model
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(16)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1")
+    rows = [{"input_ids": ids, "labels": ids} for ids in (list(range(2, 4 + n)) for n in range(8))]
+
+    def fit(data, checkpoint=None, **settings):
+        settings |= {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
+        config = trl.SFTConfig(str(tmp_path), learning_rate=0.01, save_steps=1, **settings)
+        trainer = trl.SFTTrainer(
+            language_model(), config, train_dataset=data, processing_class=tokenizer
+        )
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return trainer
+
+    def batches():
+        padding = {**runs.PADDING, "labels": collate.Padded(value=-100, mask=False)}
+        return loader(rows, 8, collate=padding)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        expected = fit(datasets.Dataset.from_list(rows)).model.state_dict()
+        for checkpoint in (None, str(tmp_path / "checkpoint-1")):
+            trainer = fit(batches(), checkpoint)
+            torch.testing.assert_close(trainer.model.state_dict(), expected, atol=1e-4, rtol=0)
+        assert trainer.evaluate(batches())["eval_loss"] < math.log(16)
+        with pytest.raises(raydl.errors.ArgumentError, match="would ignore packing="):
+            fit(batches(), packing=True)
 
 
 def test_a_named_mask():

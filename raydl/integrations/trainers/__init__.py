@@ -13,6 +13,7 @@ from raydl.errors import RaydlError
 
 # The module that shows a trainer to be in use, and ours for it.
 _GLUE = {
+    "trl": "trl",  # It loads its trainers lazily, and so comes first.
     "accelerate.accelerator": "accelerate",
     "lightning.pytorch.trainer.trainer": "lightning",
     "pytorch_lightning.trainer.trainer": "lightning",
@@ -23,7 +24,7 @@ _unsupported: dict[str, str] = {}  # By package: what the installed version lack
 
 
 def adapt() -> None:
-    """Called wherever a trainer may first meet a loader. It imports no trainer."""
+    """Called wherever a trainer may first meet a loader. It imports no other package."""
     for theirs, ours in _GLUE.items():
         if theirs in sys.modules and theirs not in _adapted:
             _adapted.add(theirs)

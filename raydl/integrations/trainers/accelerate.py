@@ -10,6 +10,7 @@ from raydl.integrations.trainers.ranks import Layout, for_rank, on_device
 from raydl.integrations.trainers.wrapping import Wrapper, consumer_of, wrap
 
 TESTED = "accelerate>=1.16"
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
 
 
 class PreparedBatches:
@@ -70,9 +71,11 @@ def install(module: str) -> None:
 
 def layout_of(accelerator: Any) -> Layout:
     """Tensor and context parallelism are the innermost axes of Accelerate's mesh."""
-    mesh = getattr(accelerator.state, "ds_device_mesh", None) or accelerator.torch_device_mesh
+    mesh = accelerator.torch_device_mesh
     axes = {"tp", "cp"} & set(mesh.mesh_dim_names if mesh else ())
     replicas = math.prod(mesh[axis].size() for axis in axes)
+    if plugin := accelerator.state.deepspeed_plugin:  # Its mesh is made only after the loaders.
+        replicas = plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size") or replicas
     return Layout(accelerator.process_index, accelerator.num_processes, replicas)
 
 
@@ -92,7 +95,11 @@ def _prepare_data_loader(
 def _prepared(given: Any, accelerator: Any) -> Any:
     if consumer_of(given) is None or isinstance(given, PreparedBatches):
         return given
-    return PreparedBatches(given, accelerator)
+    batches = PreparedBatches(given, accelerator)
+    plugin = accelerator.state.deepspeed_plugin
+    if plugin and plugin.is_auto(_MICRO_BATCH):  # Accelerate would ask only a DataLoader for it.
+        plugin.deepspeed_config[_MICRO_BATCH] = batches.consumer.spec.rank.part.size
+    return batches
 
 
 def _gather_for_metrics(

@@ -7,7 +7,7 @@ import itertools
 import json
 import sys
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from raydl.errors import StateMismatchError
 from raydl.integrations.trainers import gathering, ranks, real_rows
 from raydl.integrations.trainers.ranks import Layout
 from raydl.integrations.trainers.wrapping import Wrapper, consumer_of, wrap
+from raydl.order.plan import Plan
 from raydl.runtime.consumer import Consumer
 
-TESTED = "transformers>=5.27"
+TESTED = "transformers>=4.57"
 STATE_FILE = "raydl_state.json"  # In a checkpoint's folder. It holds `state_dict()`.
 
 
@@ -42,6 +43,17 @@ class _TrainingBatches(_Batches):
     def __init__(self, passes: Any, consumer: Consumer, trainer: Any) -> None:
         super().__init__(passes, consumer, trainer)
         self._all_epochs = itertools.chain.from_iterable(itertools.repeat(passes))
+        self.done_before_resuming = 0  # Batches of Trainer's epoch.
+
+    @cached_property
+    def dataset(self) -> range:
+        """Trainer takes its length for the samples of an epoch."""
+        steps = len(self)
+        order = self._consumer.spec.order
+        plan = Plan(order.sampling(), 0, drop=False)
+        if order.sampling().schedule.is_quick:  # Then only the last batch may be short.
+            return range((steps - 1) * order.batch_size + len(plan[steps - 1]))
+        return range(sum(map(len, itertools.islice(plan, steps))))
 
     def __iter__(self) -> Iterator[Any]:
         """Trainer takes as many batches in each epoch as the first had, but ours may differ.
@@ -50,7 +62,8 @@ class _TrainingBatches(_Batches):
         """
         batches = self.passes
         if self._length is not None:
-            batches = itertools.islice(self._all_epochs, self._length)
+            batches = itertools.islice(self._all_epochs, self._length - self.done_before_resuming)
+            self.done_before_resuming = 0
         for batch in batches:
             yield real_rows.of_latest(batch, self._consumer, self._trainer.accelerator)
 
@@ -77,8 +90,8 @@ def install(module: str) -> None:
         [
             Wrapper(trainer, "_get_dataloader", _get_dataloader),
             Wrapper(trainer, "_save_rng_state", _save),
-            Wrapper(trainer, "_prepare_for_training", _restore),
-            Wrapper(trainer, "get_resumed_dataloader", _skip_nothing),
+            Wrapper(trainer, "_load_optimizer_and_scheduler", _restore),
+            Wrapper(sys.modules[module], "skip_first_batches", _skip_nothing),
             Wrapper(trainer, "_get_num_items_in_batch", real_rows.count_items),
             Wrapper(trainer, "training_step", real_rows.training_step),
         ]
@@ -86,11 +99,16 @@ def install(module: str) -> None:
 
 
 def _layout_of(trainer: Any) -> Layout:
-    replicas = trainer.get_tp_size() * trainer.get_cp_size()
+    replicas = trainer.get_tp_size()
+    if config := getattr(trainer.accelerator, "parallelism_config", None):
+        replicas = max(replicas, config.tp_size) * config.cp_size
     return Layout(trainer.args.process_index, trainer.args.world_size, replicas)
 
 
 def _get_dataloader(original: Any, trainer: Any, dataset: Any, *more: Any, **options: Any) -> Any:
+    is_training = options.get("is_training")
+    if is_training:
+        trainer._raydl_batches = None
     if consumer_of(dataset) is None:
         return original(trainer, dataset, *more, **options)
     passes = ranks.for_rank(dataset, _layout_of(trainer), trainer.args.device.type)
@@ -98,8 +116,10 @@ def _get_dataloader(original: Any, trainer: Any, dataset: Any, *more: Any, **opt
     consumer = consumer_of(passes)
     assert consumer
     consumer.masks_fillers = True
-    if options.get("is_training"):
-        return _TrainingBatches(passes, consumer, trainer)
+    if is_training:
+        trainer._train_batch_size = consumer.spec.rank.part.size  # It counts samples by this.
+        trainer._raydl_batches = _TrainingBatches(passes, consumer, trainer)
+        return trainer._raydl_batches
     if options.get("description") == "test":
         ranks.require_the_order_of_the_data(consumer)
     return _EvaluationBatches(passes, consumer, trainer)
@@ -108,27 +128,31 @@ def _get_dataloader(original: Any, trainer: Any, dataset: Any, *more: Any, **opt
 def _save(original: Any, trainer: Any, folder: str) -> None:
     original(trainer, folder)
     batches = trainer.callback_handler.train_dataloader
-    if isinstance(batches, _Batches) and trainer.args.should_save:
+    if isinstance(batches, _TrainingBatches) and trainer.args.should_save:
         Path(folder, STATE_FILE).write_text(json.dumps(batches.passes.state_dict()))
 
 
-def _restore(original: Any, trainer: Any, steps: int, batches: Any, folder: str | None) -> Any:
-    if isinstance(batches, _Batches) and folder is not None:
-        path = Path(folder, STATE_FILE)
-        saved = json.loads(path.read_bytes()) if path.exists() else None
-        if trainer.args.ignore_data_skip:
-            batches.set_loader_epoch(saved["epoch"] if saved else int(trainer.state.epoch or 0))
-        elif saved:
-            batches.passes.load_state_dict(saved)
-        else:
-            raise StateMismatchError(
-                f"{folder} has no {STATE_FILE}, so nothing tells which rows the model has seen. "
-                "Set ignore_data_skip=True to start the checkpoint's epoch again."
-            )
-    return original(trainer, steps, batches, folder)
+def _restore(original: Any, trainer: Any, folder: str | None) -> None:
+    """By now Trainer has asked for the length of the first epoch, and has read no batch."""
+    original(trainer, folder)
+    batches = getattr(trainer, "_raydl_batches", None)
+    if batches is None or folder is None:
+        return
+    path = Path(folder, STATE_FILE)
+    if trainer.args.ignore_data_skip:
+        with_epoch = path if path.exists() else Path(folder, "trainer_state.json")
+        batches.set_loader_epoch(int(json.loads(with_epoch.read_bytes())["epoch"]))
+    elif path.exists():
+        batches.passes.load_state_dict(json.loads(path.read_bytes()))
+    else:
+        raise StateMismatchError(
+            f"{folder} has no {STATE_FILE}, so nothing tells which rows the model has seen. "
+            "Set ignore_data_skip=True to start the checkpoint's epoch again."
+        )
 
 
-def _skip_nothing(original: Any, trainer: Any, batches: Any, *more: Any, **options: Any) -> Any:
-    return (
-        batches if isinstance(batches, _Batches) else original(trainer, batches, *more, **options)
-    )
+def _skip_nothing(original: Any, batches: Any, num_batches: int = 0) -> Any:
+    if not isinstance(batches, _TrainingBatches):
+        return original(batches, num_batches)
+    batches.done_before_resuming = num_batches
+    return batches

@@ -8,7 +8,7 @@ from raydl.runtime.consumer import Consumer
 
 
 class Wrapper(NamedTuple):
-    owner: type
+    owner: object  # A class or a module.
     name: str
     function: Callable[..., Any]  # It gets the original method first.
 
