@@ -12,34 +12,52 @@ _HIDDEN = "***"
 _SCHEME = r"(?:\w:/{1,2}|[a-z]//)"
 _USER = r"[^\s/:@'\"\[]*"
 _PORT = r"\d{1,5}(?![^\s/?#'\"),.:])"
+_AT_HOST = r"@[\w-]+(?:\.[\w-]+)*(?::\d+)?/"
 # A secret runs to a space or a quote, but the punctuation of the sentence is no part of it.
 _TO_THE_END = r"[^\s'\"]*[^\s'\".,:;)\]]"
 _SECRET_NAME = r"x-(?:amz|goog)-[\w-]+|[\w-]*(?:sig|signature|token|key|secret|password|credential)"
 
-# Each keeps its first group and hides the rest of its match.
+
+def _password(before: str, password: str, after: str = "@") -> str:
+    return rf"{before}(?:(?P<secret>{password})(?={after})|{password})"
+
+
+def _query(url: str, start: str = "") -> str:
+    return rf"{url}[^\s?'\"]*(?:\?{start}(?P<secret>{_TO_THE_END}))?"
+
+
+# A match ends with its secret, if it has one. Passwords and queries also match the text that they
+# have searched in vain. Searching a long word again from each colon would take quadratic time.
 _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         # A password may hold any character, even "/" or "@". After a bucket, none is a port.
-        rf"(\b(?:s3a?|gc?s):/{{1,2}}){_USER}:\S*(?=@)",
-        rf"({_SCHEME}){_USER}:(?!/|{_PORT})\S*(?=@)",
+        _password(r"\b(?:s3a?|gc?s):/{1,2}", rf"{_USER}:\S*"),
+        _password(_SCHEME, rf"{_USER}:(?!/|{_PORT})\S*"),
         # A token in the place of a user's name. Azure puts the container there.
-        r"((?:http|ftp)s?:/{1,2})[^\s/@'\"]+(?=@)",
+        r"(?:http|ftp)s?:/{1,2}(?P<secret>[^\s/@'\"]+)(?=@)",
         # A password whose "@" was cut off, and one without a scheme.
-        rf"(\w://){_USER}:(?![/:]|{_PORT}){_TO_THE_END}",
-        r"((?<![\w.%-]))[\w.%-]+:(?![/\d])\S+(?=@[\w-]+(?:\.[\w-]+)*(?::\d+)?/)",
+        rf"\w://(?P<secret>{_USER}:(?![/:]|{_PORT}){_TO_THE_END})",
+        _password(r"(?<![\w.%-])", r"[\w.%-]+:(?![/\d])\S+", after=_AT_HOST),
         # The whole query of a URL. Elsewhere "?" is a wildcard, or a part of a file's name.
-        rf"((?:\bhttps?://|\burl: )[^\s?'\"]*\?){_TO_THE_END}",
-        rf"({_SCHEME}[^\s?'\"]*\?)(?=[\w.-]+=){_TO_THE_END}",
-        rf"([?&](?:{_SECRET_NAME})=){_TO_THE_END}",
+        _query(r"\bhttps?://"),
+        rf"\burl: [^\s?'\"]*\?(?P<secret>{_TO_THE_END})",
+        _query(_SCHEME, start=r"(?=[\w.-]+=)"),
+        rf"[?&](?:{_SECRET_NAME})=(?P<secret>{_TO_THE_END})",
     )
 ]
 
 
 def redact(text: str) -> str:
     for pattern in _SECRETS:
-        text = pattern.sub(rf"\g<1>{_HIDDEN}", text)
+        text = pattern.sub(_without_secret, text)
     return text
+
+
+def _without_secret(match: re.Match[str]) -> str:
+    if match["secret"] is None:
+        return match[0]
+    return match[0].removesuffix(match["secret"]) + _HIDDEN
 
 
 def redact_causes(error: BaseException | None) -> None:

@@ -1,6 +1,7 @@
 """No password or signature appears in anything that raydl prints."""
 
 import json
+import time
 import traceback
 from pathlib import Path
 
@@ -117,6 +118,14 @@ def test_the_rest_of_the_message_stays(text, shown):
 )
 def test_ordinary_text_is_left_alone(text):
     assert redact(text) == text
+
+
+@pytest.mark.parametrize("piece", ["a:", "a:b@", "s3://a:", "a://b:c", "http://", "a//", "?a"])
+def test_a_long_word_takes_linear_time(piece):
+    start = time.process_time()
+    shown = redact(f"{piece * 30_000} sftp://me:HUSH@host/x")
+    assert time.process_time() - start < 1
+    assert shown.endswith(" sftp://***@host/x")
 
 
 @pytest.mark.parametrize("written", ["SE/CR+ET", "SE%2FCR%2BET"])
