@@ -104,11 +104,11 @@ def dangling(path: str) -> PathError:
     return PathError(f"{path} is a link to something that does not exist. Mend it or remove it.")
 
 
-def first_bytes(store: Store, file: Entry) -> bytes:
-    """Returns enough of a file to tell its format."""
+def first_bytes(store: Store, file: Entry, count: int = _BYTES_TO_TELL_A_FORMAT) -> bytes:
+    """Returns the start of a file: by default, enough to tell its format."""
     if not file.size:
         return b""
-    read = partial(store.read, file, 0, min(file.size, _BYTES_TO_TELL_A_FORMAT))
+    read = partial(store.read, file, 0, min(file.size, count))
     return with_short_retry(read, store.scheme + file.path)
 
 
@@ -121,7 +121,10 @@ def _why_no_data(path: str, neighbours: Collection[str]) -> _Reason | None:
         return _Reason("an unfinished download", is_doubtful=original not in neighbours)
     is_more_data = re.fullmatch(rf"(?i){COMPRESSED}|.*\d", suffix)  # As rotated logs are.
     describes_neighbour = original in neighbours and format_of(original) and not is_more_data
-    if _COMPANION.search(name) or describes_neighbour:
+    # Hugging Face's save_to_disk writes these two.
+    info = posixpath.join(posixpath.dirname(path), "dataset_info.json")
+    is_saved_state = name == "state.json" and info in neighbours
+    if _COMPANION.search(name) or describes_neighbour or is_saved_state:
         return _Reason("a description or index")
     if document := _DOCUMENT.fullmatch(name):
         is_doubtful = bool(document["more"]) and name.islower()  # As `license_plates.txt` is.

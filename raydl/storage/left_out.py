@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
+import pyarrow as pa
+
 from raydl.core import arguments
 from raydl.errors import ArgumentError
 from raydl.storage.data_files import COMPRESSED, UNFINISHED, first_bytes
@@ -28,6 +30,9 @@ _BOM = b"\xef\xbb\xbf"
 _FIRST_KEY = re.compile(rb'\s*(?:\[\s*\{\s*|\{ *)("[^"]*")')
 _JSON_LINES = re.compile(rb"\s*\{.*\}[ \r]*\n\s*\{")
 _TEXT_FORMATS = ("jsonl", "csv", "text")
+_CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_COMPRESSED_BYTES = 1 << 20  # These hold a whole block of each codec.
+_BYTES_OF_ROWS = 4096
 _MOST_OPENED = 8  # Of each extension.
 _MOST_EXTENSIONS = 32
 
@@ -115,7 +120,7 @@ class _ChosenData:
             return False
         start = self._start_of(file)
         key = _first_key(start)
-        return bool(key and key == _first_key(self._start) and _JSON_LINES.match(start))
+        return bool(key and key == _first_key(self._first_rows) and _JSON_LINES.match(start))
 
     def _holds_json_rows(self, start: bytes) -> bool:
         """A lone object or an array holds rows if it begins with a key that the data has."""
@@ -124,8 +129,8 @@ class _ChosenData:
         key = _first_key(start)
         if key is None:
             return False
-        is_data_compressed = _first_key(self._start) is None
-        return is_data_compressed or key + b":" in self._start
+        are_keys_unknown = _first_key(self._first_rows) is None
+        return are_keys_unknown or key + b":" in self._first_rows
 
     def _start_of(self, file: Entry) -> bytes:
         return first_bytes(self._store, file).removeprefix(_BOM)
@@ -133,6 +138,19 @@ class _ChosenData:
     @cached_property
     def _start(self) -> bytes:
         return self._start_of(max(self._files, key=_size))
+
+    @cached_property
+    def _first_rows(self) -> bytes:
+        """The start of the data as text, if it can be decompressed here."""
+        file = max(self._files, key=_size)
+        codec = _CODECS.get(extension_of(file.path))
+        if codec is None:
+            return self._start
+        compressed = pa.py_buffer(first_bytes(self._store, file, _COMPRESSED_BYTES))
+        try:
+            return pa.input_stream(compressed, codec).read(_BYTES_OF_ROWS).removeprefix(_BOM)
+        except OSError:  # The reader of the format will say what is wrong with it.
+            return b""
 
     @cached_property
     def _format_of_content(self) -> str | None:

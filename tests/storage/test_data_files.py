@@ -8,6 +8,7 @@ import tarfile
 from pathlib import Path
 
 import fsspec
+import pyarrow
 import pyarrow.fs
 import pytest
 
@@ -129,6 +130,28 @@ def test_sidecars_are_no_error_for_any_format(tmp_path):
             (folder / sidecar).write_text(text)
         assert len(list(stream(folder).iterator().iter_rows())) == 1
         assert build is None or len(build(folder)) == 1
+
+
+@pytest.mark.parametrize("extension", ["gz", "zst"])
+def test_sidecars_are_told_from_rows_beside_compressed_data(tmp_path, extension):
+    with pyarrow.output_stream(tmp_path / f"a.jsonl.{extension}") as file:
+        for _ in range(3):  # The file is too long to be read whole for this.
+            file.write(b'{"n": 1, "text": "%s"}\n' % os.urandom(500_000).hex().encode())
+    for sidecar, text in SIDECARS.items():
+        (tmp_path / sidecar).write_text(text)
+    assert numbers(stream(tmp_path)) == [1, 1, 1]
+    (tmp_path / "b.json").write_text('{"n": 2}')
+    with pytest.raises(ArgumentError, match="b.json"):
+        stream(tmp_path)
+
+
+def test_the_state_of_a_saved_hugging_face_dataset_is_no_row(tmp_path):
+    (tmp_path / "state.json").write_text('{"n": 1}')
+    assert numbers(stream(tmp_path)) == [1]
+    (tmp_path / "dataset_info.json").write_text("{}")
+    (tmp_path / "data-00000-of-00001.arrow").write_bytes(b"\xff" * 8)
+    with pytest.raises(ArgumentError, match="arrow tells no format"):
+        stream(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.json"])
