@@ -86,7 +86,9 @@ class ClassFolders:
         filled = tree.filled_subfolders()  # A class keeps its number in a split that lacks it.
         tree = self._with_splits_inside_classes(tree)
         groups = self._by_class(tree)
-        classes = self._choose_classes(tree, filled, self._training_classes(root))
+        trained = self._training_classes(root)
+        self._refuse_false_class(tree, filled, trained)
+        classes = self._choose_classes(tree, filled, trained)
         self._check_left_out(tree, classes)
         files = [file for name in classes or [_NO_CLASS] for file in groups.get(name, [])]
         if not files:
@@ -139,7 +141,8 @@ class ClassFolders:
         """Tells splits from classes, among which `train` and even `test` may well be."""
         marked = {name for name in names if splits.split_of(name)}
         if splits.splits_among(names):
-            if 2 * len(marked) > len(names) and splits.belong_together(marked):
+            are_many = 2 * len(marked) >= len(names)
+            if (are_many or self.split.names) and splits.belong_together(marked):
                 return True
             if 0 < len(nested) <= 2 * len(marked & nested):  # Splits hold folders of classes.
                 return True
@@ -179,6 +182,8 @@ class ClassFolders:
         )
         groups = self._by_class(merged)
         filled = groups.keys() - {_NO_CLASS}
+        for part in parts:
+            self._refuse_false_class(part, part.filled_subfolders(), trained)
         classes = self._classes_of_splits(merged, filled, trained)
         for part in parts:
             self._check_left_out(part, classes)
@@ -267,11 +272,14 @@ class ClassFolders:
         for number, name in enumerate(classes):
             if trained_numbers.get(name, number) != number:
                 differing = sorted(set(classes).symmetric_difference(trained))
+                advised = "train.classes"
+                if new := sorted(filled.difference(trained)):  # Or their samples would be lost.
+                    advised = f"[*train.classes, {arguments.listed(new, 5)}]"
                 raise ArgumentError(
                     f"{self._place(tree)} and the training split beside it differ in the classes "
                     f"{arguments.listed(differing, 5)}, so {name!r} would have the label {number} "
                     f"here and {trained_numbers[name]} there. Give both the same classes=, as in "
-                    "classes=train.classes."
+                    f"classes={advised}."
                 )
         if empty := [
             name for name in classes if name not in filled and name not in trained_numbers
@@ -283,6 +291,26 @@ class ClassFolders:
                 "name the classes in classes=, with or without them."
             )
         return classes
+
+    def _refuse_false_class(self, tree: _Tree, filled: set[str], trained: Collection[str]) -> None:
+        """Refuses a lone folder that would give one label to samples of many classes."""
+        if self.classes is not None or len(filled) != 1:
+            return
+        (name,) = filled
+        if name in trained and len(trained) > 1:
+            return
+        inner = {_top_folder(file) for file in tree.below(name).samples}
+        if len(inner - {_NO_CLASS}) > 1:
+            doubt = "its subfolders may be the classes"
+        elif len(trained) > 1:
+            doubt = "the training split has no such class"
+        else:
+            return
+        place = self._place(tree)
+        raise ArgumentError(
+            f"The only class in {place} would be {name!r}, but {doubt}. Give the folder "
+            f"{place}/{name} itself, or pass classes={[name]} for one label throughout."
+        )
 
     def _stated_classes(self, tree: _Tree, classes: list[str], filled: set[str]) -> list[str]:
         folders = tree.subfolders()

@@ -183,14 +183,20 @@ def _in_splits(store: Store, matches: list[_Match], choice: SplitChoice) -> list
     """Narrows the matches to the files of the chosen splits."""
     narrowed = []
     all_names = []
+    undivided = []
     for match in matches:
         # A folder that the user has named may itself be a split, as may that of a named file.
         folder = match.base
-        if match.files[0].path == match.base:
+        is_named_file = match.files[0].path == match.base
+        if is_named_file:
             folder = os.path.dirname(folder)
         start = folder.rfind("/") + 1
         names = splits.telling_parts([file.path[start:] for file in match.files])
         all_names += names
+        if any(map(splits.split_of, names)):
+            undivided += splits.apart_from_training(names)
+        elif not is_named_file:
+            undivided += names
         taken = []
         others = []
         for file, name in zip(match.files, names, strict=True):
@@ -212,6 +218,7 @@ def _in_splits(store: Store, matches: list[_Match], choice: SplitChoice) -> list
     if len(matches) == 1:
         place = store.scheme + matches[0].pattern
     choice.require_each(place, all_names)
+    choice.refuse_lost_training_data(place, undivided)
     return narrowed
 
 

@@ -86,6 +86,16 @@ class SplitChoice:
                     advice = f"Its splits are {arguments.listed(found)}. A glob chooses any files."
                 raise ArgumentError(f"{place} has no split {name!r}. {advice}")
 
+    def refuse_lost_training_data(self, place: str, undivided: Collection[str]) -> None:
+        """Raises an error if the training split would lack paths that may be meant for it."""
+        lost = [path for path in undivided if not self.takes(path)]
+        if lost and self.takes("train"):
+            raise ArgumentError(
+                f"{place} also has folders that are not divided into splits, so it is unclear "
+                f"whether these files are for training: {arguments.listed(lost, 3)}. Give a list "
+                "of globs for the files that you want, in place of split=."
+            )
+
 
 def split_of(path: str) -> str | None:
     """Returns the split that a relative path names.
@@ -156,6 +166,24 @@ def with_training_named(paths: Sequence[str]) -> list[str]:
     return [path if path in marked else f"train/{path}" for path in paths]
 
 
+def apart_from_training(paths: Sequence[str]) -> list[str]:
+    """Returns the paths of no split in folders that have nothing to do with the training split.
+
+    `books/0.jsonl` is such a path beside `c4/train.jsonl`, and may well be meant for training.
+    `extra/0.jsonl` beside `train.jsonl` is not: it is one more part of the same dataset.
+    """
+    homes = {_folder_of_split(path) for path in paths if split_of(path) == "train"}
+    if not homes:
+        return []
+    unmarked = [path for path in paths if not split_of(path)]
+    apart = {
+        folder
+        for folder in set(map(_folder_of, unmarked))
+        if not any(folder.startswith(home) or home.startswith(folder) for home in homes)
+    }
+    return [path for path in unmarked if _folder_of(path) in apart]
+
+
 def below_shared_folders(paths: Sequence[str]) -> list[str]:
     shared = posixpath.commonpath(list(set(map(posixpath.dirname, paths))))
     return [path[len(shared) :].lstrip("/") for path in paths]
@@ -193,6 +221,19 @@ def sibling_name(folder: str, names: Collection[str], split: str) -> str | None:
     return next((name for name in sorted(names) if _parse(name) == wanted), None)
 
 
+def _folder_of(path: str) -> str:
+    """Returns the path up to and including its last slash."""
+    return path[: path.rfind("/") + 1]
+
+
+def _folder_of_split(path: str) -> str:
+    """Returns the folder that holds the outermost part with the path's split in its name."""
+    split = split_of(path)
+    parts = path.split("/")
+    depth = next(number for number, part in enumerate(parts) if split_of(part) == split)
+    return "".join(f"{part}/" for part in parts[:depth])
+
+
 def _splits_by_subject(paths: Collection[str]) -> dict[tuple[str, ...], set[str | None]]:
     found = defaultdict(set)
     for path in paths:
@@ -212,8 +253,11 @@ def _parse(part: str) -> _Name:
     value = part.rpartition("=")[2]  # Of a Hive partition: `is_test=0` is no test set.
     stem = _HASH.sub("", _EXTENSIONS.sub("", value))
     words = [word for word in _words(stem) if not word.isdigit() and word not in _FILLERS]
-    splits = dict.fromkeys(_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD)
-    subject = tuple(word for word in words if word not in _SPLIT_OF_WORD)
+    marks = [word for word in words if word in _SPLIT_OF_WORD]
+    if len(marks) > 1 and marks[0] == "eval" and words[0] != "eval":
+        marks.remove("eval")  # It ends the name of a benchmark, as in `SemEval-train`.
+    splits = dict.fromkeys(_SPLIT_OF_WORD[word] for word in marks)
+    subject = tuple(word for word in words if word not in marks)
     return _Name("_".join(splits) or None, subject)
 
 

@@ -62,6 +62,8 @@ def labelled(source, root):
         ("x-train.tfrecord-00000-of-00001", "x-test.tfrecord-00000-of-00001", "test"),
         ("split=train/0.jsonl", "split=holdout/0.jsonl", "holdout"),
         ("train/test_tube.jsonl", "test/train.jsonl", "test"),
+        ("SemEval2017-train.jsonl", "SemEval2017-test.jsonl", "test"),
+        ("tweet_eval-train.jsonl", "tweet_eval-validation.jsonl", "val"),
         ("00.jsonl", "val.jsonl", "val"),
         ("wiki.jsonl", "wiki_test.jsonl", "test"),
     ],
@@ -110,6 +112,17 @@ def test_names_that_are_no_splits(root, names):
 def test_other_files_do_not_hide_the_splits(root, names):
     with pytest.raises(ArgumentError, match="holds the splits 'test'"):
         read(write_rows(root, names.split()))
+
+
+def test_choosing_the_training_split_loses_no_undivided_corpus(root):
+    write_rows(root, ["c4/train.jsonl", "c4/val.jsonl", "c4/extra/0.jsonl", "submission.jsonl"])
+    assert read(root, split="train") == [0]
+    write_rows(root, ["books/0.jsonl"])
+    for paths in (root, [root / "c4", root / "books"]):
+        with pytest.raises(ArgumentError, match="for training: 'books/0.jsonl'. Give a list"):
+            read(paths, split="train")
+    assert read(root, split="val") == [1]
+    assert read(root, split=["train", "books"]) == read([root / "c4/train*", root / "books"])
 
 
 def test_a_path_that_has_chosen_already(root):
@@ -222,6 +235,37 @@ def test_a_held_out_folder_never_gets_other_labels_than_training(root):
     assert sources.ImageFolder(root / "test").labels.tolist() == [0]
 
 
+def test_the_advice_for_a_split_with_further_classes_keeps_them(root):
+    write_images(root, "train/good/1.jpg test/broken/2.jpg test/good/3.jpg")
+    with pytest.raises(ArgumentError, match=r"classes=\[\*train.classes, 'broken'\]"):
+        sources.ImageFolder(root / "test")
+
+
+def test_a_held_out_folder_of_unsorted_images_is_no_class(root):
+    write_images(root, "train/ant/images/1.jpg train/bee/images/2.jpg val/images/3.jpg")
+    for folder, split in [(root / "val", None), (root, "val"), (root, "all")]:
+        with pytest.raises(ArgumentError, match="no such class. Give the folder .*val/images "):
+            sources.ImageFolder(folder, split=split)
+    assert sources.ImageFolder(root, split="train").classes == ["ant", "bee"]
+    assert sources.ImageFolder(root / "val/images").labels is None
+    assert sources.ImageFolder(root / "val", ["images"]).labels.tolist() == [0]
+
+
+def test_a_folder_around_the_classes_is_no_class(root):
+    write_images(root, "images/ant/1.jpg images/bee/2.jpg")
+    with pytest.raises(ArgumentError, match="may be the classes. Give the folder .*/images "):
+        sources.ImageFolder(root)
+    assert sources.ImageFolder(root, ["images"]).labels.tolist() == [0, 0]
+
+
+def test_splits_beside_as_many_other_folders(root):
+    write_images(root, "box_train/1.jpg box_train/2.jpg box_test/3.jpg query/4.jpg truth/5.jpg")
+    with pytest.raises(ArgumentError, match="holds the splits"):
+        sources.ImageFolder(root)
+    write_images(root, "more/6.jpg")
+    assert len(sources.ImageFolder(root, split="train")) == 2
+
+
 def test_splits_without_classes(root):
     write_images(root, "train2017/1.jpg train2017/2.jpg val2017/3.jpg")
     (root / "annotations").mkdir()
@@ -249,6 +293,7 @@ def test_splits_inside_classes(root, between):
     [
         "bus/1.jpg train/1.jpg",
         "train/1.jpg",
+        "faces/1.jpg faces/2.jpg",
         "bullet_train/1.jpg test_tube/1.jpg",
         "bus/red/1.jpg train/red/1.jpg",
         "bullet_train/1.jpg test_tube/1.jpg valley/1.jpg train_station/1.jpg cat/1.jpg",
