@@ -14,8 +14,10 @@ from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Jagged, PerSample, WithNulls
 from raydl.errors import ArgumentError
 from raydl.imaging import native
+from raydl.imaging.followers import PALETTE_PHOTOS
 from raydl.imaging.fusion import Frame
-from raydl.imaging.picture import DevicePixels, Picture, Pixels
+from raydl.imaging.loose import ClassNumbers
+from raydl.imaging.picture import MASK, DevicePixels, Picture, Pixels
 
 _UNEVEN = "Collate this field with collate.Padded(), collate.Ragged() or collate.List()."
 _ROUNDED = (
@@ -69,6 +71,8 @@ def _stack_values(values: Sequence[Any], pool: BufferPool) -> Any:
             raise Mismatch(item, f"is beside floats or nulls, and {error}. {_ROUNDED}") from None
     if all(_is_photo(value) for value in values):
         return stack_images([as_pixels(value) for value in values], "NCHW", pool)
+    if _is_photo(values[0]) or _is_mask(values[0]):
+        _refuse_photos_among_masks(values)
     if all(map(is_empty_list, values)):
         return PerSample([[] for _ in values])
     arrays = _each_numeric(values)
@@ -86,6 +90,16 @@ def _stack_values(values: Sequence[Any], pool: BufferPool) -> Any:
 
 def _is_photo(value: object) -> bool:
     return value.is_photo if isinstance(value, Pixels) else schema.is_pillow_image(value)
+
+
+def _is_mask(value: object) -> bool:
+    return value.mode == MASK if isinstance(value, Pixels) else isinstance(value, ClassNumbers)
+
+
+def _refuse_photos_among_masks(values: Sequence[object]) -> None:
+    if any(map(_is_photo, values)) and any(map(_is_mask, values)):
+        item = list(map(_is_mask, values)).index(True)
+        raise Mismatch(item, f"is a mask, but others are photos. {PALETTE_PHOTOS}")
 
 
 def _says_numbers(value: object, array: object) -> bool:

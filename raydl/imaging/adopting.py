@@ -11,6 +11,7 @@ from raydl.errors import ArgumentError
 from raydl.imaging import loose
 from raydl.imaging.binding import Leader, bound_to
 from raydl.imaging.followers import (
+    PALETTE_PHOTOS,
     Boxes,
     Follower,
     Keypoints,
@@ -18,6 +19,7 @@ from raydl.imaging.followers import (
     Masks,
     as_picture,
     is_label,
+    named_as_an_image,
     prefixed,
 )
 from raydl.imaging.ops import Size
@@ -39,10 +41,7 @@ def adopt(sample: Tree, fields: Fields | None) -> Tree:
         named = []
         fields.replace(sample, lambda at, part: named.extend(dict(tree.leaves(part, at))))
         if named and all(path in labels for path in named):
-            raise LostBinding(
-                f"{tree.dotted(named[0])!r} is a label, which follows its image. Name only the "
-                "image."
-            )
+            raise prefixed(f"field {tree.dotted(named[0])!r}", named_as_an_image())
     pictures = {
         path: as_picture(leaves[path])
         for path in named
@@ -80,7 +79,8 @@ def adopt_by(sample: Tree, leaders: Mapping[Path, Leader]) -> Tree:
         try:
             changed[path] = bound_to(first, kind(None, None, (0, 0)), label, others)
         except ArgumentError as error:
-            raise prefixed(f"field {tree.dotted(path)!r}", error) from None
+            problem = _with_the_ways_on(error, label) if kind is Masks else error
+            raise prefixed(f"field {tree.dotted(path)!r}", problem) from None
         changed |= {at: replace(leaves[at], leader=leaders[at].name) for at in owners}
     sample = tree.map_leaves(sample, lambda path, leaf: changed.get(path, leaf))
     return with_per_box_fields(sample, lambda boxes: boxes.model is not None)
@@ -92,6 +92,14 @@ def with_per_box_fields(sample: Tree, applies: Callable[[Boxes], bool] = lambda 
         if isinstance(boxes, Boxes) and boxes.value.ndim == 2 and applies(boxes):
             sample = tree.update(sample, path[:-1], partial(_marked_beside, boxes))
     return sample
+
+
+def _with_the_ways_on(error: ArgumentError, mask: Any) -> ArgumentError:
+    """For a mask of another size than its image, which the user has never asked to bind."""
+    message = f"{error} Give it the image's size, or make it a plain array, which no step moves."
+    if schema.is_pillow_image(mask) and mask.mode == "P":
+        message += f" {PALETTE_PHOTOS}"
+    return ArgumentError(message)
 
 
 def _marked_beside(boxes: Boxes, parent: Tree) -> Tree:

@@ -16,6 +16,9 @@ from raydl.imaging import coordinates, ops
 from raydl.imaging.encoded import mask_pixels, unwrapped
 from raydl.imaging.picture import MASK, MASKS, Picture, Pixels
 
+PALETTE_PHOTOS = (
+    "A palette image beside a photo counts as a mask, unless Decode(field=[...]) names it first."
+)
 _UNKNOWN = "unknown"  # As a leader.
 Moves = dict[Hashable, list[ops.Geometric]]  # By the `leader` of the picture that made them.
 
@@ -26,6 +29,13 @@ class LostBinding(ArgumentError):
 
 def prefixed(where: str, error: ArgumentError) -> ArgumentError:
     return (LostBinding if isinstance(error, LostBinding) else ArgumentError)(f"{where}: {error}")
+
+
+def named_as_an_image() -> LostBinding:
+    """The error for an image step whose `field` names a label."""
+    return LostBinding(
+        f"it is bound to an image and follows that. Name only the image. {PALETTE_PHOTOS}"
+    )
 
 
 @dataclass(frozen=True)
@@ -153,19 +163,21 @@ class Boxes(_Coordinates):
                 return plain.starting_with(_floats(value))
             self._require_its_canvas(value)
         bound = super().starting_with(value)
-        self._require_format("boxes", _floats(value), bound.box_format, "box_format")
+        # The dataset's own crop may have left a sliver. Its type or its emptiness shows that.
+        has_area = (bound.value[..., 2:] > bound.value[..., :2]).all(axis=-1).any()
+        may_be_slivers = bound.model is not None or not has_area
+        if not (may_be_slivers and _start_at_the_corner(bound.value)):
+            self._require_format("boxes", _floats(value), bound.box_format, "box_format")
         return bound
 
     def returned_as(self, value: object) -> Follower:
         bound = super().returned_as(value)
         if tv_tensors.kind_of(value):
             return bound
-        # A crop can leave less than a pixel of a box, but then the box starts at the corner.
         numbers = _floats(value)
-        is_off_the_corner = (bound.value[..., :2] > 1e-3).any()
         has_other_units = coordinates.contradiction("boxes", numbers, self.box_format, "")
         doubt = None
-        if has_other_units and is_off_the_corner:
+        if has_other_units and not _start_at_the_corner(bound.value):
             doubt = (
                 f"a Map has changed the units of boxes that are bound as {self.box_format!r}. Put "
                 "it after the geometric steps, or before Decode."
@@ -376,7 +388,7 @@ def as_picture(value: object) -> Picture:
         is_known = value.leader and picture.size == value.size
         return replace(picture, leader=value.leader if is_known else _UNKNOWN)
     if isinstance(value, Follower):
-        raise LostBinding("it is bound to an image and follows that. Name only the image.")
+        raise named_as_an_image()
     return Picture.of(value)
 
 
@@ -429,6 +441,11 @@ def _floats(value: Any) -> np.ndarray:
         return array.astype(np.float64 if is_double else np.float32)
     except (TypeError, ValueError):
         raise ArgumentError(f"expected an array of numbers, not {value!r:.60}.") from None
+
+
+def _start_at_the_corner(corners: np.ndarray) -> bool:
+    """A crop can leave less than a pixel of a box, but then the box starts at the corner."""
+    return not (corners[..., :2] > 1e-3).any()
 
 
 def _numpy_dtype(tensor: Any) -> np.dtype:

@@ -20,6 +20,9 @@ MAIN_IMAGE = Fields("image")
 MASK_SCHEMA = schema.Array("uint8", (None, None))  # Of a mask that is an image or an image file.
 _MASK_WORDS = {"mask", "label", "seg", "segment", "segmentation", "annotation", "trimap", "depth"}
 _IMAGE_WORDS = {"image", "img", "photo", "picture", "pixel", "frame", "jpg", "gif"}
+# Only as whole names, since "disparity_left" is no picture.
+_IMAGE_NAMES = {"x", "input", "lr", "hr", "left", "right", "anchor", "positive", "negative"}
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Converting these to RGB would lose their values: palette indices, bits and wide integers.
 _LABEL_MODES = {"P", "1", "I", "I;16", "I;16L", "I;16B"}
 _SCALARS = {int, float, bool, str}
@@ -143,7 +146,7 @@ def _is_pillow_mask(path: Path, leaves: Mapping[Path, Any]) -> bool:
         return False
     if _is_called(path, _MASK_WORDS):
         return True
-    if _is_called(path, _IMAGE_WORDS) or image.format == "GIF":
+    if _has_an_image_name(path) or image.format == "GIF":
         return False
     return any(_is_photo_for(path, other, leaves) for other in leaves if other != path)
 
@@ -156,10 +159,14 @@ def _is_photo_for(mask: Path, other: Path, leaves: Mapping[Path, Any]) -> bool:
         return False
     if not _has_label_mode(leaves[other]):
         return True
-    is_named_photo = bool(MAIN_IMAGE.matching(other)) or _is_called(other, _IMAGE_WORDS)
+    is_named_photo = bool(MAIN_IMAGE.matching(other)) or _has_an_image_name(other)
     return is_named_photo and leaves[mask].mode == "P"
 
 
+def _has_an_image_name(path: Path) -> bool:
+    return name_of(path).lower() in _IMAGE_NAMES or _is_called(path, _IMAGE_WORDS)
+
+
 def _is_called(path: Path, words: Iterable[str]) -> bool:
-    own = {word.removesuffix("s") for word in re.split("[^a-z]+", name_of(path).lower())}
+    own = {word.lower().removesuffix("s") for word in _WORD.findall(name_of(path))}
     return not own.isdisjoint(words)

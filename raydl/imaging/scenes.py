@@ -7,7 +7,8 @@ from raydl.core import tree
 from raydl.core.columns import Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.tree import Fields, Path, Tree
-from raydl.imaging.followers import Follower, as_picture
+from raydl.errors import ArgumentError
+from raydl.imaging.followers import Follower, as_picture, prefixed
 from raydl.imaging.picture import is_no_images
 
 IMAGE = "image"
@@ -31,7 +32,10 @@ def scenes_of(sample: Tree, fields: Fields) -> list[Scene]:
     for image_path, value in found:
         if is_no_images(value):
             continue
-        picture = as_picture(value)
+        try:
+            picture = as_picture(value)
+        except ArgumentError as error:
+            raise prefixed(f"field {tree.dotted(image_path)!r}", error) from None
         scene = Scene({IMAGE: picture}, {IMAGE: image_path})
         for path, leaf in bound:
             if picture.leader and leaf.leader == picture.leader and path != image_path:

@@ -81,7 +81,9 @@ def _channels_first(values: np.ndarray) -> np.ndarray:
     """soundfile and SciPy put the channels last; Hugging Face, librosa and torch put them first."""
     if values.ndim == 1:
         return values[None]
-    if values.ndim == 2 and values.size:
+    if values.ndim == 2:
+        if not values.size:
+            return values.reshape(max(*values.shape, 1), 0)
         channels, length = sorted(values.shape)
         if channels == 1 or channels <= _MOST_CHANNELS < length:
             return values if len(values) == channels else values.T

@@ -143,7 +143,6 @@ class ImageTransform(BuiltInTransform):
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         moves: followers.Moves = {}
-
         labels: dict[Path, followers.Follower] = {}
 
         def record(path: Path, value: Any) -> Any:
@@ -161,10 +160,7 @@ class ImageTransform(BuiltInTransform):
         sample = for_each_image(self._fields, sample, record)
         for path, label in labels.items():
             if label.leader not in moves:
-                raise followers.LostBinding(
-                    f"field {tree.dotted(path)!r}: it is bound to an image and follows that. Name "
-                    "only the image."
-                )
+                raise prefixed(f"field {tree.dotted(path)!r}", followers.named_as_an_image())
         return followers.move(sample, moves) if any(moves.values()) else sample
 
     def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns | None:

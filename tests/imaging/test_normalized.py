@@ -75,6 +75,7 @@ TYPED = tv.BoundingBoxes(SHARES, format="XYXY", canvas_size=(HEIGHT, WIDTH))
             {"boxes": "x", "box_format": "cxcywh"},
             "box_format='normalized_cxcywh'",
         ),
+        ([[0, 0, 0.5, 0.5]], {"boxes": "x"}, "box_format='normalized_xyxy'"),
         (TYPED, {}, "box_format='normalized_xyxy'"),
         (BOXES, {"boxes": "x", "box_format": "normalized_xywh"}, "reach 88.*box_format='xywh'"),
         ([[0.2, 0.4, 2]], {"keypoints": "x"}, "keypoint_format='normalized_xy'"),
@@ -101,6 +102,8 @@ def test_box_format_can_say_that_typed_boxes_are_normalized():
         (np.full((5, 4), -1.0), {"boxes": "x"}),
         (np.full((5, 4), np.nan), {"boxes": "x"}),
         ([[0.0, 0, 1, 1]], {"boxes": "x"}),
+        ([[0, 0, 0.6, 0]], {"boxes": "x"}),  # What the dataset's own crop has left.
+        (tv.wrap(torch.tensor([[0, 0, 0.6, 0.3]]), like=TYPED), {}),
         ([[0.2, 0.2, 0.9, 0.9], [5, 5, 20, 20]], {"boxes": "x"}),
         ([[-0.2, 0, 2.5, 1], [0.1, 0, 1, 1]], {"boxes": "x", "box_format": "normalized_xyxy"}),
         (np.zeros((5, 4)), {"boxes": "x", "box_format": "normalized_xyxy"}),

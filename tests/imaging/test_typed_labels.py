@@ -202,6 +202,7 @@ CAM = {"image": PHOTO, "boxes": boxes("xywh")}
         ({**CAM, "boxes": boxes(size=(9, 9))}, [FLIP], r"canvas_size is \(9, 9\).*60x90"),
         (CAM, [T.Decode(boxes="boxes", box_format="cxcywh")], "say that they are 'xywh'"),
         ({"a": PHOTO, "b": PHOTO, "boxes": boxes()}, [T.Resize(9, field="a")], "any of 'a', 'b'"),
+        ({**CAM, "depth": Image.new("I;16", (9, 9))}, [FLIP], "do not fit.*make it a plain array"),
         ({**CAM, "label": 1}, [T.MixUp(num_classes=2)], "cannot be mixed"),
         ({**CAM, "mask": palette()}, [T.Resize(9, field="mask")], "Name only the image"),
         ({**CAM, "mask": palette()}, [FLIP, T.Resize(9, field="mask")], "Name only the image"),
@@ -255,6 +256,8 @@ def test_a_second_image_is_not_left_behind_unasked(twin):
         ((F.to_dtype(F.pil_to_tensor(PHOTO), scale=True), palette()), 1),
         ((PHOTO.convert("P"), palette()), 1),
         ({"image": PHOTO, "gt": palette()}, "gt"),
+        ({"image": PHOTO, "gt_left": palette()}, "gt_left"),
+        ({"image": PHOTO, "segMap": palette(format="GIF")}, "segMap"),
         ({"image": PHOTO, "mask": palette(format="GIF")}, "mask"),
         ({"image": PHOTO, "label_image": Image.fromarray(CLASSES.astype(np.int32))}, "label_image"),
     ],
@@ -294,6 +297,10 @@ def test_a_palette_mask_in_each_collator():
         ({"sprite": palette(), "label": 3}, "sprite"),
         ({"anchor": PHOTO, "positive": palette(format="GIF")}, "positive"),
         ({"left_image": PHOTO, "right_image": palette()}, "right_image"),
+        ({"imageA": PHOTO, "imageB": palette()}, "imageB"),
+        ({"anchor": PHOTO, "positive": palette()}, "positive"),
+        ({"LR": photo(30, 45), "HR": palette()}, "HR"),
+        ({"x": palette(), "y": np.zeros((4, 8, 8), np.float32)}, "x"),
     ],
 )
 def test_a_palette_photo_stays_a_picture(sample, path):
@@ -301,6 +308,24 @@ def test_a_palette_photo_stays_a_picture(sample, path):
     assert torch.equal(batch_of(sample)[path][0], expected)
     flip = T.RandomHorizontalFlip(1, field=path)
     assert torch.equal(batch_of(sample, flip)[path][0], F.hflip(expected))
+
+
+@pytest.mark.parametrize(
+    ("first", "steps"),
+    [
+        (PHOTO, []),
+        (PHOTO, [T.Resize(9, field=[0, 1])]),
+        (PHOTO, [T.Resize(9, field=[0, 1]), T.ToFloat(field=[0, 1])]),
+        (PHOTO, [T.Map(v2.Resize(9), 0), T.Map(v2.Resize(9), 1)]),
+        (photo(30, 45), [T.Resize(9, field=[0, 1])]),
+    ],
+)
+def test_a_palette_photo_that_passes_for_a_mask_is_an_error_that_names_the_way_on(first, steps):
+    pairs = [(first, PHOTO), (first, palette())]
+    with pytest.raises(Exception, match=r"field '1'.*unless Decode\(field="):
+        list(loader(pairs, 2, transform=steps))
+    (batch,) = loader(pairs, 2, transform=[T.Decode([0, 1]), *steps])
+    assert batch[1].shape[:2] == (2, 3)
 
 
 def test_frames_and_decoded_fields_are_pictures():

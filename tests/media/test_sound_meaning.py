@@ -95,6 +95,11 @@ def test_an_array_may_have_its_channels_on_either_axis(channels, kind):
         np.testing.assert_allclose(array(kind(values)), planes.mean(axis=0), atol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(0,), (1, 0), (0, 2)])
+def test_an_empty_array_is_padded_with_silence(shape):
+    assert np.array_equal(array(np.zeros(shape), seconds=1), np.zeros(16_000))
+
+
 @pytest.mark.parametrize("shape", [(2, 2), (6, 2), (80, 3000), (1, 2, 500), ()])
 def test_an_array_whose_axes_are_unclear_is_refused(shape):
     with pytest.raises(raydl.SampleError, match="its array has shape"):
