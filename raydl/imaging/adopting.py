@@ -94,6 +94,21 @@ def with_per_box_fields(sample: Tree, applies: Callable[[Boxes], bool] = lambda 
     return sample
 
 
+def require_per_box_fields(sample: Tree, boxes: Boxes) -> None:
+    """Before the number of boxes changes, refuses what look like their classes but would stay."""
+    leaves = dict(tree.leaves(sample))
+    bound = (leaf for leaf in leaves.values() if is_label(leaf) and leaf.leader == boxes.leader)
+    count = len(boxes.value)
+    if not count or any(each.per_box and each.model is None for each in bound):
+        return
+    for path, leaf in leaves.items():
+        if _length(leaf) == count and _length(leaf[0]) is None:
+            raise LostBinding(
+                f"{tree.dotted(path)!r} seems to have an entry for each box, and would no longer "
+                "fit them. Name it in Decode(boxes=..., per_box=...)."
+            )
+
+
 def _with_the_ways_on(error: ArgumentError, mask: Any) -> ArgumentError:
     """For a mask of another size than its image, which the user has never asked to bind."""
     message = f"{error} Give it the image's size, or make it a plain array, which no step moves."

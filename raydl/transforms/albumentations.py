@@ -7,11 +7,11 @@ import numpy as np
 from raydl.core.columns import Row
 from raydl.core.randomness import key as hashed
 from raydl.core.schema import Schema
-from raydl.core.tree import Fields
+from raydl.core.tree import Fields, Tree
 from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging import clips
-from raydl.imaging.adopting import with_per_box_fields
+from raydl.imaging.adopting import require_per_box_fields, with_per_box_fields
 from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
 from raydl.imaging.ops import Size
 from raydl.imaging.picture import MASK, Pixels
@@ -64,7 +64,7 @@ class Albumentations(BuiltInTransform):
                 ]
 
         samples = [turn.attempt(with_per_box_fields, sample) for sample in samples]
-        return on_scenes(samples, self.field, run)
+        return on_scenes(samples, self.field, run, _put_back)
 
     def _augment(self, pair: tuple[dict[str, Any], dict[str, Any]], key: int) -> dict[str, Any]:
         before, rendered = pair
@@ -126,6 +126,14 @@ class Albumentations(BuiltInTransform):
                 p=own.p if is_compose else 1,
             )
         return self._composed[has_boxes, has_points]
+
+
+def _put_back(scene: Scene, sample: Tree, result: dict[str, Any]) -> Tree:
+    for name, boxes in scene.values.items():
+        is_typed = isinstance(boxes, Boxes) and boxes.model is not None
+        if is_typed and len(result[name].value) < len(boxes.value):
+            require_per_box_fields(sample, boxes)
+    return scene.put_back(sample, result)
 
 
 def _hwc(pixels: Pixels) -> np.ndarray:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.core import tree
 from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import Draws
@@ -13,6 +12,7 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import clips, ops, options
+from raydl.imaging.adopting import require_per_box_fields
 from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
 from raydl.imaging.picture import Picture, Pixels, Render
 from raydl.imaging.scenes import IMAGE, Scene, scenes_of
@@ -80,14 +80,8 @@ class Mosaic(BuiltInTransform):
         bound = scenes[0].values.values()
         if any(isinstance(each, Intrinsics) for each in bound):
             raise LostBinding("four images have no one camera matrix.")
-        boxes = next((len(each.value) for each in bound if isinstance(each, Boxes)), None)
-        if boxes and not any(getattr(each, "per_box", False) for each in bound):
-            for path, leaf in tree.leaves(sample):
-                if isinstance(leaf, list | np.ndarray) and np.shape(leaf) == (boxes,):
-                    raise LostBinding(
-                        f"{tree.dotted(path)!r} seems to have an entry for each box, and would no "
-                        "longer fit them. Name it in Decode(per_box=...)."
-                    )
+        if boxes := next((each for each in bound if isinstance(each, Boxes)), None):
+            require_per_box_fields(sample, boxes)
         return scenes[0].put_back(sample, scenes[0].values)
 
     def _lay_out(self, scenes: list[Scene], draws: Draws) -> list[_Tile]:

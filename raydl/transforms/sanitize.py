@@ -9,7 +9,7 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Path, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import loose
-from raydl.imaging.adopting import adopt, with_per_box_fields
+from raydl.imaging.adopting import adopt, require_per_box_fields, with_per_box_fields
 from raydl.imaging.followers import Boxes, Follower, LostBinding
 from raydl.imaging.picture import is_no_images
 from raydl.transforms.base import BuiltInTransform
@@ -49,6 +49,9 @@ class SanitizeBoundingBoxes(BuiltInTransform):
         if len({each.leader for each in boxes}) < len(boxes) and boxes[0].is_entry:
             raise LostBinding("the per_frame boxes of a clip must keep their number. Use a Map.")
         kept: dict[Hashable, np.ndarray] = {each.leader: self._kept(each) for each in boxes}
+        for each in boxes:
+            if each.model is not None and not kept[each.leader].all():
+                require_per_box_fields(sample, each)  # Typed boxes need no Decode that names them.
 
         def drop(_: Path, leaf: object) -> Any:
             if isinstance(leaf, Follower) and (leaf.per_box or isinstance(leaf, Boxes)):

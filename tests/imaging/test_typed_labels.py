@@ -142,6 +142,25 @@ def test_sanitizing_drops_what_belongs_to_a_box():
     assert list(ours["labels"]) == [4]
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [T.Crop(5, 0, 50, 45), T.SanitizeBoundingBoxes()],
+        [T.Albumentations(A.Crop(0, 5, 45, 55))],
+        [T.Mosaic(64)],
+    ],
+)
+def test_classes_under_another_name_are_not_parted_from_their_boxes(steps):
+    classes = torch.tensor([4, 5, 6])
+    sample = {"image": PHOTO, "boxes": boxes(), "masks": tv.Mask(MASKS), "classes": classes}
+    for given, name in ((sample, "classes"), ((PHOTO, boxes(), classes), "2")):
+        with pytest.raises(ValueError, match=f"'{name}' seems to have an entry for each box"):
+            loader([given] * 4, 4, transform=steps)
+    bind = T.Decode(boxes="boxes", per_box="classes")
+    ((ours, *_),) = loader([sample] * 4, 4, transform=[bind, *steps], collate=list)
+    assert len(ours["classes"]) == len(ours["boxes"]) != 3
+
+
 def test_mosaic_iou_crop_and_views_take_them_as_bound_ones():
     sample = {"image": PHOTO, "boxes": boxes(), "labels": torch.tensor([4, 5, 6])}
     bind = T.Decode(boxes="boxes", per_box="labels")
