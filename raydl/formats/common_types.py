@@ -22,6 +22,7 @@ from raydl.formats.time_units import EVERY_ITEM, TimeUnit
 
 T = TypeVar("T")
 Change = Callable[[Any], Any]
+_PYTHON_DTYPES = ("int64", "float64")  # What Python's numbers are collated as.
 
 
 class CommonTypes:
@@ -59,15 +60,16 @@ class CommonTypes:
         dtypes = {kind.dtype for kind in kinds.values()}
         if len(dtypes) == 1:
             return
+        dtype = exact.common_dtype([np.empty(0, each) for each in dtypes]).name
         has_pixels = any(kind.dtype == "uint8" and len(kind.shape) > 1 for kind in kinds.values())
-        if has_pixels and any(dtype.startswith("float") for dtype in dtypes):
+        if has_pixels and dtype.startswith(("float", "uint16")):
+            others = "uint16" if dtype == "uint16" else "floats"
             self.conflict = (
-                f"The field {tree.dotted(path)!r} has uint8 pixels in one source and floats in "
+                f"The field {tree.dotted(path)!r} has uint8 pixels in one source and {others} in "
                 "another, which are likely on another scale. Convert them in the source, or in a "
                 "transform."
             )
             return
-        dtype = exact.common_dtype([np.empty(0, each) for each in dtypes]).name
         self._dtypes[path] = dtype
         for changes in self._changes.values():
             changes[path] = partial(_cast, tree.dotted(path), dtype)
@@ -78,7 +80,8 @@ class CommonTypes:
         if plain:
             raise DataError(
                 f"The field {name!r} is a time in source {min(times)}, but a number of unknown "
-                f"unit in source {min(plain)}. Give both a time type with columns={{name: type}}."
+                f"unit in source {min(plain)}. Leave it out with columns=, or give both a time "
+                "type with columns={name: type}."
             )
         finest = self.time_units[path] = time_units.finest(name, times)
         for number, unit in times.items():
@@ -136,12 +139,21 @@ def _changed(node: Tree, path: Path, change: Change) -> Tree:
 
 
 def _cast(name: str, dtype: str, value: Any) -> Any:
+    """A list, a Python number or a tensor stays one, since the user's transforms expect that."""
+    kind = schema.kind_of(value)
+    if not isinstance(kind, schema.Array):
+        return value
+    if kind.dtype == dtype or ("float" in kind.dtype and "int" in dtype):
+        return value  # A source whose first values are whole may have fractions later.
     try:
         array = schema.cast(value, dtype, is_exact=True)
     except ValueError as error:
         raise DataError(f"The sources' field {name!r} has no common type: {error}.") from None
-    if schema.is_tensor(value):  # The user's transforms expect it to stay one.
+    if schema.is_tensor(value):
         return value.to(getattr(sys.modules["torch"], dtype))
+    is_python = type(value) in (bool, int, float, list)
+    if is_python and dtype in _PYTHON_DTYPES:
+        return array.tolist()
     return array
 
 

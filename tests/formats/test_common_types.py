@@ -132,3 +132,34 @@ def test_pixels_on_two_scales_are_left_to_a_transform(join):
 
     (batch,) = loader(join(parts), 2, transform=T.Map(scaled))
     assert batch["image"].unique().tolist() == [1]
+
+
+@JOINS
+def test_16_bit_pixels_do_not_darken_8_bit_ones(join):
+    white = [[{"image": np.full((4, 4, 3), np.iinfo(kind).max, kind)}] for kind in ("u1", "u2")]
+    (batch,) = loader(join(white), 2, transform=T.ToFloat())
+    assert batch["image"].unique().tolist() == [1]
+    with pytest.raises(DataError, match="uint8 pixels in one source and uint16 in another"):
+        loader(join(white), 2)
+
+
+@JOINS
+@pytest.mark.parametrize(("other", "number"), [("int32", int), ("float32", float)])
+def test_transforms_still_get_python_values(join, other, number):
+    def ended(row):
+        if row["domain"]:
+            return {"ids": [*row["ids"], 9]}
+        assert type(row["label"]) is number
+        return {"ids": row["ids"] + [9]}
+
+    arrays = {"ids": np.array([1, 2], other), "label": np.ones((), other)[()]}
+    (batch,) = loader(join([[{"ids": [1, 2], "label": 1}], [arrays]]), 2, transform=T.Map(ended))
+    assert batch["ids"].tolist() == [[1, 2, 9]] * 2
+
+
+@JOINS
+@pytest.mark.parametrize("later", [0.5, "x", [[1], [2, 3]]])
+def test_a_later_value_of_another_kind_is_left_alone(join, later):
+    both = join([[{"x": 0}, {"x": later}], [{"x": np.int32(1)}] * 2])
+    (batch,) = loader(both, 4, collate=lambda rows: {"x": [repr(row["x"]) for row in rows]})
+    assert repr(later) in batch["x"]
