@@ -11,7 +11,7 @@ from raydl.batching.results import ImageBatch, PaddedBatch, Untouched
 from raydl.batching.stacking import Mismatch, integers_as_floats, nulls_as_nan, require_alike, stack
 from raydl.core import returned, tree
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Column, Columns, Jagged, PerSample, rows_of
+from raydl.core.columns import Column, Columns, Jagged, PerSample, completed, field_names, rows_of
 from raydl.core.own_generators import OwnGenerators
 from raydl.core.schema import Array, Image, Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
@@ -58,6 +58,8 @@ class Collation:
         self.as_returned = False  # Whether nothing stands between a dataset and the function.
         self.is_of_text = False  # If so, a null among numbers is NaN.
         self.variety = Variety()  # Of text.
+        self.is_sparse = False  # If so, a field that a sample lacks is a null.
+        self.surveyed_fields: Sequence[str] = ()  # Of sparse samples, if they are known.
         self._kinds: dict[Path, Leaf] = {}
 
     def only_stacks(self, images: Fields) -> bool:
@@ -99,8 +101,16 @@ class Collation:
             return False
         return not any(isinstance(leaf, PerSample) for _, leaf in tree.leaves(joined.fields))
 
+    def with_same_fields(self, pieces: list[Columns]) -> list[Columns]:
+        """Gives sparse samples a null for each field that the survey or their batch has shown."""
+        if not self.is_sparse or self.function:
+            return pieces
+        names = [*self.surveyed_fields, *(name for own in pieces for name in field_names(own))]
+        return [completed(piece, names) for piece in pieces]
+
     def __call__(self, samples: Columns, pool: BufferPool, phase: Phase = "whole") -> Columns:
         if self.function is None:
+            (samples,) = self.with_same_fields([samples])
             lists = (own for _, own in tree.leaves(samples.fields) if isinstance(own, PerSample))
             if phase != "joined" and any(loose.may_hold_labels(own.values) for own in lists):
                 samples = Columns.of_rows(list(map(loose.with_class_numbers, samples.rows())))
@@ -148,7 +158,12 @@ class Collation:
         return integers_as_floats(column) if has_floats else column
 
     def _stays_whole(self, path: Path) -> bool:
-        """Uneven records cannot be split into columns, unless a collator names one of those."""
+        """Uneven records cannot be split into columns, unless a collator names one of those.
+
+        Nor can a field that the survey has missed, since nothing tells its form in other batches.
+        """
+        if len(path) == 1 and self.surveyed_fields and path[0] not in self.surveyed_fields:
+            return True
         if path not in self.variety.uneven:
             return False
         inner = [own for own in self._kinds if own[: len(path)] == path and own != path]

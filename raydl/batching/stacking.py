@@ -83,7 +83,7 @@ def _stack_values(values: Sequence[Any], pool: BufferPool) -> Any:
             raise Mismatch(
                 item,
                 f"is {values[item]!r:.60}, but others are numbers. Give it a number, as fill_null= "
-                "does, or keep the values in a list with collate.List().",
+                "does, or keep the values in a list with collate={name: collate.List()}.",
             )
     return _stack_arrays(arrays, values, pool)
 

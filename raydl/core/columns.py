@@ -160,6 +160,29 @@ class Columns:
         return Columns(_pick(self.fields, rows), length)
 
 
+def field_names(samples: Columns) -> list[str]:
+    """Returns the top-level fields that any of the samples has."""
+    if isinstance(samples.fields, PerSample):
+        return names_in(row for row in samples.fields.values if isinstance(row, dict))
+    return list(samples.fields) if isinstance(samples.fields, dict) else []
+
+
+def completed(samples: Columns, names: Iterable[str]) -> Columns:
+    """Gives each dict sample a null for those of the `names` that it lacks."""
+    nulls = dict.fromkeys(names)
+    if isinstance(samples.fields, dict):
+        null_columns = dict.fromkeys(nulls, PerSample([None] * len(samples)))
+        return Columns(null_columns | samples.fields, len(samples))
+    if not isinstance(samples.fields, PerSample):
+        return samples
+    wanted = nulls.keys()
+    rows = list(samples.fields.values)
+    for place, row in enumerate(rows):
+        if type(row) is SparseRow or (type(row) is dict and not row.keys() >= wanted):
+            rows[place] = nulls | row
+    return Columns.of_rows(rows)
+
+
 def rows_of(column: Tree, length: int) -> list[Any]:
     if isinstance(column, PerSample):
         return column.values

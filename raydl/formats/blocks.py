@@ -55,7 +55,7 @@ class Format(ABC):
     """Some files of one format, and how to read each from start to end."""
 
     runs_user_code = False
-    is_text = rows_may_differ = False  # See `Data`.
+    is_text = is_sparse = rows_may_differ = False  # See `Data`.
     stored_names: Collection[str] = ()  # The keys that a survey has seen, if rows may lack some.
     unit = "row"  # What the rows' numbers count.
     nulls = arrow.Nulls(as_gaps=True)  # For the blocks that are tables.

@@ -33,6 +33,7 @@ class CommonTypes:
         self._dtypes: dict[Path, str] = {}
         self.time_units: dict[Path, TimeUnit] = {}
         self._changes: dict[int, dict[Path, Change]] = {number: {} for number in sources}
+        self._of_json = {number for number, data in sources.items() if data.is_sparse}
         schemas = {number: data.schema() for number, data in sources.items()}
         arrays = _by_path({number: _arrays(fields) for number, fields in schemas.items()})
         times = _by_path({n: _times(data, schemas[n]) for n, data in sources.items()})
@@ -71,8 +72,10 @@ class CommonTypes:
             )
             return
         self._dtypes[path] = dtype
-        for changes in self._changes.values():
-            changes[path] = partial(_cast, tree.dotted(path), dtype)
+        for number, changes in self._changes.items():
+            # Nested JSON stays as it was written, until collation makes a column of it.
+            if len(path) == 1 or number not in self._of_json:
+                changes[path] = partial(_cast, tree.dotted(path), dtype)
 
     def _settle_unit(self, path: Path, times: Mapping[int, TimeUnit], plain: Set[int]) -> None:
         """`plain` has the sources in which the field is a mere number."""

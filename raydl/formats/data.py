@@ -34,6 +34,7 @@ class Data(ABC):
     unit = "sample"  # What an error's index counts.
     is_text = False  # Whether each value has a type of its own, as in JSON.
     rows_may_differ = False  # Whether nothing makes its samples have the same fields.
+    is_sparse = False  # Whether a field that a row lacks is a null, as in JSON Lines.
     varied_rows: Sequence[Row] = ()  # Of text: rows that show how its rows are known to differ.
     has_domains = False
     can_be_as_returned = False  # Whether it heeds `ReadContext.as_returned`.

@@ -19,7 +19,7 @@ from raydl.storage.listing import File, Listing
 class JsonLinesFormat(TextFormat):
     """A blank line is no row, and a key that only other rows have is a null."""
 
-    is_text = rows_may_differ = True
+    is_text = is_sparse = rows_may_differ = True
     stored_names: dict[str, None]
 
     def __init__(self, files: Listing, options: Options) -> None:

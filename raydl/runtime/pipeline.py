@@ -11,21 +11,23 @@ import numpy as np
 from raydl.batch import Attributes
 from raydl.batching.collation import Collation, Phase
 from raydl.batching.stacking import Mismatch
-from raydl.core import arguments
+from raydl.core import arguments, schema
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Columns, PerSample
+from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import key
 from raydl.core.tree import Tree
 from raydl.core.user_code import seed_globals
+from raydl.core.variety import Variety
 from raydl.errors import ArgumentError, DataError
+from raydl.formats.data import typical
 from raydl.imaging.picture import Render
 from raydl.imaging.stacks import Stacks
 from raydl.order.base import Order
 from raydl.order.step_rows import StepRows
 from raydl.runtime import sample_rates
 from raydl.runtime.chain import Chain
-from raydl.runtime.widening import variety_of
+from raydl.runtime.widening import transformed_examples
 from raydl.storage.pickling import MapsByPath
 from raydl.transforms.turn import Place
 
@@ -75,6 +77,7 @@ class Pipeline(MapsByPath):
         self.collation.is_of_text = data.is_text
         is_direct = data.can_be_as_returned and not (self.chain.transforms or self.meta)
         self.collation.as_returned = is_direct and self.collation.function is not None
+        self.collation.is_sparse = data.is_sparse
         has_steps = self.chain.transforms or self.meta or self.collation.collators
         if not (has_steps or data.rows_may_differ or data.varied_rows):
             return
@@ -83,13 +86,19 @@ class Pipeline(MapsByPath):
             self.lazy_fields = self.chain.lazy_fields(fields)
             fields = self.chain.check(fields, data.example)
         sample_rates.learn(self.chain, data)
+        examples = []
         if data.is_text and not self.collation.function:
-            self.collation.variety = variety_of(data, stored, self.chain)
+            examples = transformed_examples(data, stored, self.chain)
+            self.collation.variety = Variety.of(examples)
         if fields is None:
             return
+        if isinstance(fields, dict) and not self.collation.function:
+            if data.is_sparse:
+                fields = _with_fields_of(examples, fields)
+                self.collation.surveyed_fields = [*fields, *self.meta]
+            elif data.rows_may_differ:
+                self.usual_fields = frozenset(fields)
         self.collation.check(fields)
-        if data.rows_may_differ and isinstance(fields, dict) and not self.collation.function:
-            self.usual_fields = frozenset(fields)
         if isinstance(fields, dict) and (taken := [name for name in self.meta if name in fields]):
             raise ArgumentError(f"meta would overwrite the samples' own field {taken[0]!r}.")
 
@@ -108,25 +117,14 @@ class Pipeline(MapsByPath):
         if not usual or (isinstance(samples.fields, dict) and samples.fields.keys() == usual):
             return samples
         rows = samples.rows()
-        unusual = {
-            n: Failure(DataError(problem))
+        lacking = {
+            n: Failure(DataError(f"it lacks {arguments.listed(sorted(usual - row.keys()))}"))
             for n, row in enumerate(rows)
-            if isinstance(row, dict) and row.keys() != usual and (problem := self._unusual(row))
+            if isinstance(row, dict) and row.keys() < usual
         }
-        if not unusual:
+        if not lacking:
             return samples
-        return Columns.of_rows([unusual.get(n, row) for n, row in enumerate(rows)])
-
-    def _unusual(self, row: dict[str, object]) -> str | None:
-        if row.keys() < self.usual_fields:
-            return f"it lacks {arguments.listed(sorted(self.usual_fields - row.keys()))}"
-        if self.order.data.unit != "line":
-            return None
-        name = next(name for name in row if name not in self.usual_fields)
-        return (
-            f"it has {name!r}, which the first rows of the files lack. Leave it out with "
-            f"columns=, or give it to all rows with preprocess=lambda row: {{{name!r}: None}} | row"
-        )
+        return Columns.of_rows([lacking.get(n, row) for n, row in enumerate(rows)])
 
     def attributes(self, step: StepRows) -> Attributes:
         at = step.at(0)
@@ -178,6 +176,14 @@ class Pipeline(MapsByPath):
             raise ArgumentError(
                 f"Cannot make a batch: sample {sample.index}{where} {error.problem}"
             ) from None
+
+
+def _with_fields_of(examples: list[Row], fields: dict[str, Tree]) -> dict[str, Tree]:
+    """Adds to a schema the fields that only other rows have, such as those of another source."""
+    example = typical(examples)
+    if not isinstance(example, dict):
+        return fields
+    return fields | {name: schema.infer(example[name]) for name in example if name not in fields}
 
 
 def _with_fields(sample: Tree, fields: dict[str, Tree]) -> Tree:

@@ -45,7 +45,10 @@ class RawBatch:
         started, readers = time.perf_counter(), sorted(self._pieces)
         try:
             rows = StepRows.merge([self.rows[reader] for reader in readers])
-            columns = join([self._pieces[reader] for reader in readers], pool)
+            pieces = [self._pieces[reader] for reader in readers]
+            if self._in_pieces:
+                pieces = pipeline.collation.with_same_fields(pieces)
+            columns = join(pieces, pool)
             if self._in_pieces and not pipeline.collation.is_finished(columns):
                 columns = pipeline.collate(columns, rows, pool, "joined")
             self._joined = columns, rows

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from raydl.core import tree
-from raydl.core.columns import Columns, Jagged
+from raydl.core.columns import Columns, Jagged, Row, completed, field_names
 from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Path, Tree
@@ -22,8 +22,8 @@ from raydl.runtime.chain import Chain
 from raydl.transforms.custom import Dali
 
 
-def variety_of(data: Data, fields: Schema | None, chain: Chain) -> Variety:
-    """Finds out how the rows differ once they are transformed."""
+def transformed_examples(data: Data, fields: Schema | None, chain: Chain) -> list[Row]:
+    """Returns samples that show how the rows differ once they are transformed."""
     rows = copy.deepcopy(list(data.varied_rows))  # A transform may change them in place.
     has_records = any(len(path) > 1 for path, _ in tree.leaves(fields or {}))
     if not rows and has_records and data.unit != "line":  # The JSON members of a tar.
@@ -31,13 +31,15 @@ def variety_of(data: Data, fields: Schema | None, chain: Chain) -> Variety:
         if not Variety.of(first_rows).is_uniform:
             rows = list(filter(Picker(1).accepts, first_rows))
     if not rows or any(isinstance(step, Dali) for step in chain.everything):
-        return Variety()
+        return []
     keys = np.zeros(len(rows), np.uint64)
     render = cpu_backend(use_dali=False).render
     transformed = attempt(chain.run, Columns.of_rows(rows), keys, render)
     if isinstance(transformed, Failure):
-        return Variety()
-    return Variety.of(row for row in transformed.rows() if not isinstance(row, Failure))
+        return []
+    if data.is_sparse:
+        transformed = completed(transformed, field_names(transformed))
+    return [row for row in transformed.rows() if not isinstance(row, Failure)]
 
 
 class Widening:

@@ -11,6 +11,9 @@ import torch
 import raydl
 from raydl import collate, samplers, sources
 from raydl import transforms as T
+from raydl.batching.collation import Collation
+from raydl.core.buffers import BufferPool
+from raydl.core.columns import Columns, join
 from raydl.formats import survey
 from testbed.writers import write_tar
 from tests.helpers.streams import stream
@@ -114,16 +117,75 @@ def test_a_missing_list_is_padded_like_an_empty_one(tmp_path):
     assert {batch["ids"].dtype for batch in batches} == {torch.int64}
 
 
-def test_a_key_that_comes_after_the_survey_is_refused_with_a_way_out(tmp_path, monkeypatch):
+def test_a_key_that_comes_after_the_survey_is_a_null_in_its_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "_ROWS", 1024)
     path = write_rows(
-        tmp_path / "a.jsonl", [{"n": 0}] * 1024 + [{"n": 1, "tag": "x"}, {"tag": "y"}]
+        tmp_path / "a.jsonl", [{"n": 0}] * 1024 + [{"n": 1, "tag": "x"}, {"n": 2, "tag": "y"}]
     )
-    with pytest.raises(raydl.SampleError, match="1025.*it has 'tag'.*columns=.*preprocess="):
-        list(stream(path, 512))
+    first, last = stream(path, 1023)
+    assert list(first) == ["n"]
+    assert last["tag"] == [None, "x", "y"]
     assert values(stream(path, 512, columns={"tag": pa.string()}), "tag")[-3:] == [None, "x", "y"]
     given = stream(path, 1025, preprocess=lambda row: {"tag": None} | row)
     assert values(given, "tag")[-3:] == [None, "x", "y"]
+
+
+@pytest.mark.parametrize("collator", [None, collate.List(), collate.Padded()])
+def test_late_keys_of_any_kind_arrive_as_written(tmp_path, monkeypatch, collator):
+    monkeypatch.setattr(survey, "_ROWS", 1024)
+    path = write_rows(tmp_path / "a.jsonl", sparse_rows(1026, [1025]))
+    *_, last = stream(path, 512, {"collate": collator, "meta": ["step"]})
+    assert last["step"].tolist() == [2, 2]
+    assert {name: last[name] for name in OPTIONAL} == {k: [None, v] for k, v in OPTIONAL.items()}
+
+
+def test_a_late_key_in_the_piece_of_only_one_reader():
+    collation = Collation()
+    collation.is_sparse = True
+    collation.surveyed_fields = ["n"]
+    pool = BufferPool(0)
+    rows = [{"n": 0}, {"n": 1, "score": 3}]
+    pieces = [collation(Columns.of_rows([row]), pool, "piece") for row in rows]
+    batch = collation(join(collation.with_same_fields(pieces)), pool, "joined").fields
+    assert batch["n"].tolist() == [0, 1]
+    assert batch["score"].values == [None, 3]
+
+
+def mix_of(tmp_path, *sources_rows, **options):
+    paths = [write_rows(tmp_path / f"{n}.jsonl", rows) for n, rows in enumerate(sources_rows)]
+    return sources.Mix([sources.Stream(path, shuffle_buffer=0, **options) for path in paths])
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("options", [{}, STEPS["batched"], STEPS["row function"]])
+def test_a_key_that_only_one_source_of_a_mix_has(tmp_path, options, batch_size):
+    mix = mix_of(tmp_path, sparse_rows(4, ()), sparse_rows(4, range(4)), **options)
+    batches = list(loader(mix, batch_size))
+    for name, value in OPTIONAL.items():
+        assert values(batches, name) == [value if n else None for n in values(batches, "domain")]
+    dtypes = {(batch["n"].dtype, batch["score"].dtype) for batch in batches}
+    assert dtypes == {(torch.int64, torch.float64)}
+
+
+def test_transforms_tell_the_sources_of_a_mix_by_their_keys(tmp_path):
+    mix = mix_of(tmp_path, [{"text": "a"}] * 2, [{"turns": ["b", "c"]}] * 2)
+    render = T.Map(lambda row: {"text": row["text"] if "text" in row else "".join(row["turns"])})
+    assert sorted(values(loader(mix, 2, transform=render), "text")) == ["a", "a", "bc", "bc"]
+
+
+def test_a_list_that_only_one_source_has_is_padded_in_every_batch(tmp_path):
+    mix = mix_of(tmp_path, [{"n": 0}] * 2, [{"n": 1, "ids": [4, 5]}] * 2)
+    for collator in (collate.Padded(), {"ids": collate.Padded()}):
+        masks = values(loader(mix, 1, collate=collator), "ids_mask")
+        assert sorted(masks) == [[], [], [True, True], [True, True]]
+
+
+def test_records_that_differ_among_sources_arrive_as_written(tmp_path):
+    written = [{"x": 1}, {"x": 2.5, "city": "P"}]
+    mix = mix_of(tmp_path, *([{"meta": meta}] * 2 for meta in written))
+    batches = list(loader(mix, 2))
+    expected = [written[domain] for domain in values(batches, "domain")]
+    assert json.dumps(values(batches, "meta")) == json.dumps(expected)
 
 
 def test_a_key_that_goes_missing_after_the_survey_is_a_null(tmp_path, monkeypatch):

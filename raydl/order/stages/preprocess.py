@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydl.core import tree
-from raydl.core.columns import Columns, PerSample, Row, SparseRow
+from raydl.core.columns import Row, completed
 from raydl.core.failure import Failure, attempt
 from raydl.core.own_generators import OwnGenerators
 from raydl.core.randomness import key
@@ -74,8 +74,8 @@ class Preprocess:
         sharers: int = 1,
         names: Sequence[str] = (),
     ) -> None:
-        self._null_row = dict.fromkeys(names)
         self._generators = OwnGenerators(unwrapped(functions))
+        self._names = names
         self._files, self._format, self._functions = files, format, functions
         self._context, self._on_scan, self._narrow = context, on_scan, narrow
         self._patience = _EMPTY_PASSES_A_SHARER * sharers if sharers > 1 else _EMPTY_PASSES_ALLOWED
@@ -129,25 +129,14 @@ class Preprocess:
                     each = batches.to_columns(rows, nulls._replace(as_gaps=True)).rows()
                     rows, ids = self._each(function, each, ids, bad)
         self._mark(None)
-        kept = Rows(self._completed(batches.to_columns(rows, nulls)), ids)
+        columns = batches.to_columns(rows, nulls)
+        if self._names or self._format.stored_names:
+            columns = completed(columns, self._names)
+        kept = Rows(columns, ids)
         if not self._narrow:
             return kept, bad
         good, unfit = kept.sifted(self._narrow)
         return good, bad + [row_error(self._format, *each) for each in unfit]
-
-    def _completed(self, columns: Columns) -> Columns:
-        """Gives each row a null for the fields that it lacks."""
-        if not (self._null_row or self._format.stored_names):
-            return columns
-        if isinstance(columns.fields, dict):
-            nulls = dict.fromkeys(self._null_row, PerSample([None] * len(columns)))
-            return Columns(nulls | columns.fields, len(columns))
-        names = self._null_row.keys()
-        rows = columns.rows()
-        for place, row in enumerate(rows):
-            if type(row) is SparseRow or (type(row) is dict and not row.keys() >= names):
-                rows[place] = self._null_row | row
-        return Columns.of_rows(rows)
 
     def _each(
         self, function: Function | None, rows: list[Row], ids: np.ndarray, bad: list[SampleError]

@@ -47,6 +47,7 @@ class FileStream(StreamData):
         self.how_to_add_lanes = "More files, or Stream(lanes=...), avoid it"
         self.conflict = None if self.functions else self.format.conflict
         self.is_text, self.unit = self.format.is_text, self.format.unit
+        self.is_sparse = self.format.is_sparse
         # To look at what functions make of the rows, the driver would have to run them.
         self.rows_may_differ = self.format.rows_may_differ and not self.functions
         self._surveyed = Surveyed.of(self.format, self.functions)

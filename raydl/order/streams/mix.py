@@ -7,9 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from raydl.core import arguments, fingerprint
+from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import key
 from raydl.core.tree import Path
+from raydl.core.variety import Picker, Variety
 from raydl.errors import DataError, SampleError
 from raydl.formats.common_types import CommonTypes
 from raydl.formats.domains import with_domain
@@ -36,6 +38,7 @@ class MixData(ChunkStream):
         self.file_count = self._first_files[-1]
         self.repeat = all(source.repeat for source in used)
         self.is_text = any(source.is_text for source in used)
+        self.is_sparse = any(source.is_sparse for source in used)
         self.varied_rows = [row for source in used for row in source.varied_rows]
         self.stated_lanes = max(source.stated_lanes or 0 for source in used) or None
         self.how_to_add_lanes = next(filter(None, (s.how_to_add_lanes for s in used)), None)
@@ -83,6 +86,9 @@ class MixData(ChunkStream):
         self._types = CommonTypes(dict(zip(self._domains, self._sources, strict=True)))
         conflicts = [self._types.conflict, *(source.conflict for source in self._sources)]
         self.conflict = next(filter(None, conflicts), None)
+        if self.is_sparse:
+            rows = [row for number in range(len(self._sources)) for row in self._examples(number)]
+            self.varied_rows = [] if Variety.of(rows).is_uniform else rows
 
     def check_cursor(self, cursor: Cursor) -> None:
         for source, (pass_number, row, *saved) in zip(self._sources, cursor, strict=True):
@@ -134,13 +140,21 @@ class MixData(ChunkStream):
             parts += each.take_again(int(np.searchsorted(own, end)) - _length(parts))
         return taken, end
 
+    def _examples(self, number: int) -> list[Row]:
+        """Returns a few rows of one source that show how its rows differ."""
+        source = self._sources[number]
+        rows = source.varied_rows or filter(Picker(1).accepts, source.example_rows())
+        return self._as_mixed(Columns.of_rows(list(rows)), number).rows()
+
+    def _as_mixed(self, columns: Columns, number: int) -> Columns:
+        domain = self._domains[number]
+        columns = self._types.apply(columns, domain)
+        return with_domain(columns, domain, self._sources[number].has_domains, "Mix")
+
     def _marked(self, rows: Rows, number: int, lane: LaneSpec) -> Rows:
         """Rows of one source, as rows of the mix."""
         assert rows.drawn is not None
-        source, columns = self._sources[number], rows.columns
-        if not lane.narrow:
-            columns = self._types.apply(columns, self._domains[number])
-            columns = with_domain(columns, self._domains[number], source.has_domains, "Mix")
+        columns = rows.columns if lane.narrow else self._as_mixed(rows.columns, number)
         drawn = np.zeros((len(rows.ids), len(self.mixed), 2), np.int32)
         first = sum(len(earlier.mixed) or 1 for earlier in self._sources[:number])
         drawn[:, first : first + rows.drawn.shape[1]] = rows.drawn
