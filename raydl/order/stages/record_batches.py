@@ -32,7 +32,8 @@ class RecordBatches:
                 f"{function!r} failed with {describe(error)[:300]}. The values of "
                 f"{arguments.listed(ragged)} differ in their keys or types from row to row, so "
                 "Arrow cannot compute on them. Read them with to_pylist(), select rows with "
-                "filter=, or use a function of one row, without sources.batched."
+                "filter=, state a type in columns=, or use a function of one row, without "
+                "sources.batched."
             ) from error
         if result is None:
             return []
