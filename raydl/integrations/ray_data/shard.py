@@ -50,6 +50,11 @@ class Shard(DataIterator):
         return self._consumer.dataset
 
     @property
+    def sampler(self) -> SimpleNamespace:
+        """Only for loops that call `loader.sampler.set_epoch(epoch)`."""
+        return self._consumer.epoch_setter()
+
+    @property
     def epoch(self) -> int:
         """The epoch of the next undelivered batch."""
         return self._consumer.tracker.position.epoch

@@ -47,7 +47,7 @@ def _prepare(original: Any, connector: Any, given: Any, *more: Any, **options: A
         given = ranks.for_rank(given, _layout_of(trainer))
     if trainer.world_size > 1:  # Lightning's own launcher sets no variable that says this.
         ranks.share_the_node(given, trainer.num_devices)
-    if hasattr(given, "iter_torch_batches"):  # A shard itself has no `sampler.set_epoch`.
+    if hasattr(given, "iter_torch_batches"):
         given = given.iter_torch_batches()
     if trainer.ckpt_path and (consumer := consumer_of(given)):
         consumer.on_fresh_start = None  # Its state follows.
