@@ -28,7 +28,12 @@ def races(settings: Settings) -> list[Comparison]:
         raydl.Loader, photos, global_batch_size=images.BATCH_SIZE, transform=images.augmentation()
     )
     of_rows = partial(raydl.Loader, sources.Table({"x": features}), global_batch_size=SMALL_BATCH)
-    slow = partial(raydl.Loader, sources.Function(_slow_read, 10_000), global_batch_size=1)
+
+    def slow_read(index: int) -> int:  # Nested, so that readers need not import the benchmarks.
+        time.sleep(SLOW_SECONDS)
+        return index
+
+    slow = partial(raydl.Loader, sources.Function(slow_read, 10_000), global_batch_size=1)
     return [
         _race("Photos", of_photos, lambda b: images.touch(b["image"]), 2 * CORES, settings),
         _race("A table, batch 32", of_rows, lambda batch: len(batch["x"]), 1000, settings),
@@ -48,11 +53,6 @@ def _race(
         contenders = {name: partial(rate, name, loader.shard(0, 1)) for name in (ACTORS, CHILDREN)}
         title = f"{title}, without Ray"
         return compare(title, contenders, ACTORS, settings.rounds, "samples a second")
-
-
-def _slow_read(index: int) -> int:
-    time.sleep(SLOW_SECONDS)
-    return index
 
 
 def _slow_step(batch: Any) -> int:

@@ -21,7 +21,7 @@ from raydl.runtime import devices
 from raydl.runtime.transport import messages
 from tests.helpers.stand_ins import StandInGpu
 from tests.helpers.streams import write_numbers
-from tests.helpers.support import AUGMENT, eventually, loader, rows
+from tests.helpers.support import AUGMENT, eventually, loader, rows, run_script
 
 
 @pytest.fixture(autouse=True)
@@ -189,6 +189,32 @@ def test_a_script_runs_once_and_its_readers_end_when_it_is_killed(tmp_path, laun
             assert job.communicate(timeout=30)[0] == ""  # The reader has held this pipe open too.
         finally:
             job.kill()
+
+
+INTERRUPTED = """
+import os, signal, threading, time
+import raydl
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+source = raydl.sources.Function(lambda index: time.sleep(0.1) or index, 8)
+options = {"sampler": raydl.samplers.Sequential(), "readers": raydl.Readers(per_shard=1)}
+shard = raydl.Loader(source, global_batch_size=2, **options).shard(0, 1)
+items = lambda: [int(n) for batch in shard.iter_batches() for n in batch["item"]]
+assert items() == list(range(8))
+threading.Timer(0.05, os.killpg, [0, signal.SIGINT]).start()  # As a terminal does.
+try:
+    while True:
+        items()
+except KeyboardInterrupt:
+    pass
+if not os.fork():
+    os._exit(items() != list(range(8)))
+print(os.wait()[1], items() == list(range(8)), shard.metrics()["restarts"])
+"""
+
+
+def test_neither_ctrl_c_nor_a_fork_of_the_trainer_harms_its_readers():
+    assert run_script(INTERRUPTED, start_new_session=True).split() == ["0", "True", "0"]
 
 
 def test_readers_share_the_arrays_of_a_source():
