@@ -97,6 +97,27 @@ def test_gpu_readers_are_children_too(photos, monkeypatch):
         assert (shard.metrics()["transport"], shard.metrics()["readers"]) == ("CUDA IPC", 1)
 
 
+def test_changes_to_a_dataset_arrive_and_what_cannot_travel_is_named():
+    class Scaled:
+        factor = 1
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return index * self.factor
+
+    dataset = Scaled()
+    with in_order(dataset) as made:
+        shard = made.shard(0, 1)
+        assert [batch["item"].tolist() for batch in shard] == [[0, 1, 2, 3]]
+        dataset.factor = 10
+        assert [batch["item"].tolist() for batch in shard] == [[0, 10, 20, 30]]
+    dataset.rows = (row for row in range(4))
+    with pytest.raises(raydl.RaydlError, match="rows"), in_order(dataset) as made:
+        list(made.shard(0, 1))
+
+
 def test_a_sample_that_raises_or_crashes_is_named():
     def a_user_s_function(index):
         if index == 1:
