@@ -22,15 +22,12 @@ def require_the_same_loader(spec: ShardSpec) -> None:
     is_one_loader = spec.may_start_ray  # It was split in one process.
     if spec.rank.world_size == 1 or (is_one_loader and spec.order.has_indices):
         return
-    store = group_store(spec.rank)
-    if store is None:
+    if group_store(spec.rank) is None:
         return
     order = spec.order
     run = order.describe_run(order.batch_size)
-    own = {"rank": spec.rank.number, "run": run, "digests": order.probes.digests}
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
-    key = f"raydl/loader/{attempt}/{next(_numbers)}"
-    first = json.loads(store.compare_set(key, "", json.dumps(own)))
+    own = {"run": run, "digests": order.probes.digests}
+    rank, first = first_answer(spec, f"loader {next(_numbers)}", own)
     differences = [
         f"{name} is {first['run'].get(name)} there and {value} here"
         for name, value in state.as_json(run).items()
@@ -39,7 +36,7 @@ def require_the_same_loader(spec: ShardSpec) -> None:
     differences = differences or order.probes.differences(first["digests"])
     if differences:
         raise ArgumentError(
-            f"Rank {first['rank']} has another loader than this rank, {spec.rank.number}: "
+            f"Rank {rank} has another loader than this rank, {spec.rank.number}: "
             f"{'; '.join(differences)}. Give every rank the same seed and the whole dataset, which "
             "must not shard itself by rank. raydl divides the rows."
         )
@@ -50,7 +47,7 @@ def first_answer(spec: ShardSpec, question: str, own: Any) -> tuple[int, Any]:
     store = group_store(spec.rank) if spec.rank.world_size > 1 else None
     if store is None:
         return spec.rank.number, own
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
     key = f"raydl/answer/{attempt}/{question}"
     try:
         rank, answer = json.loads(store.compare_set(key, "", json.dumps([spec.rank.number, own])))

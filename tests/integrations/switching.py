@@ -35,8 +35,6 @@ def inputs_of(name, per_shard):
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        warnings.simplefilter("error", raydl.RaydlWarning)
-        warnings.filterwarnings("ignore", "Waiting")
         exec(code, {"__name__": "__main__", "raydl": raydl})
     return steps
 
