@@ -4,11 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-import ray.util.client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydl.core import waiting
-from raydl.errors import RaydlError
 from raydl.readers import Readers, is_spread, reserved
 from raydl.runtime import cores
 
@@ -18,12 +16,6 @@ Actor = Any  # A handle, whose methods Ray makes at run time.
 def connect() -> None:
     if not ray.is_initialized():
         ray.init()
-    if ray.util.client.ray.is_connected():
-        raise RaydlError(
-            "Over ray://, this process is on no node of the cluster, so it has no readers beside "
-            "it. Give the loader to a TorchTrainer or to a remote function, or submit the script "
-            "with `ray job submit`. To iterate here, use Readers(per_shard=0)."
-        )
 
 
 def resources_here() -> dict[str, float]:

@@ -7,7 +7,7 @@ from raydl.order.base import Order, Rank
 from raydl.readers import Readers
 from raydl.runtime.gpu import Gpu
 from raydl.runtime.pipeline import Pipeline
-from raydl.runtime.session import ray_session
+from raydl.runtime.session import is_client, ray_session
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class ShardSpec:
 
     def uses_ray(self) -> bool:
         """Returns whether reader processes would be actors, and not children of this process."""
+        if is_client():  # Local readers belong on this machine, which is no node of the cluster.
+            return self.readers.placement != "local"
         return self.may_start_ray or ray_session() is not None
 
     def as_it_can_run(self) -> "ShardSpec":

@@ -142,9 +142,18 @@ def _cannot_follow(old: Marked) -> bool:
     )
 
 
+def _key_points_class() -> Any:
+    found = getattr(sys.modules["torchvision.tv_tensors"], "KeyPoints", None)
+    if found is None:
+        raise LostBinding(
+            "this torchvision cannot move keypoints. Upgrade it to 0.23, or use raydl's transforms."
+        )
+    return found
+
+
 def _typed(old: Marked | None, value: Any) -> Any:
     import torch
-    from torchvision.tv_tensors import BoundingBoxes, Image, KeyPoints, Mask, Video
+    from torchvision.tv_tensors import BoundingBoxes, Image, Mask, Video
 
     if tv_tensors.kind_of(value):
         return value
@@ -163,7 +172,7 @@ def _typed(old: Marked | None, value: Any) -> Any:
         points = value[..., :2]
         if coordinates.is_normalized(old.keypoint_format):
             points = (points * old.size[::-1]).astype(value.dtype)
-        return KeyPoints(points - tv_tensors.HALF_A_PIXEL, canvas_size=old.size)
+        return _key_points_class()(points - tv_tensors.HALF_A_PIXEL, canvas_size=old.size)
     if type(old) is Follower and np.asarray(value).dtype.kind in "biuf":
         return torch.as_tensor(
             value, dtype=torch.int64 if np.size(value) == 0 and isinstance(value, list) else None

@@ -145,7 +145,7 @@ def test_the_quickstart_runs_and_a_cell_run_again_leaks_no_actor(cluster, monkey
 
 
 @pytest.mark.slow
-def test_over_ray_s_client_the_error_names_ways_that_work(cluster):
+def test_over_ray_s_client_readers_run_here_or_on_the_cluster(cluster):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     serve = [sys.executable, "-m", "ray.util.client.server", "--mode=legacy", "--host=127.0.0.1"]
@@ -157,24 +157,36 @@ def test_over_ray_s_client_the_error_names_ways_that_work(cluster):
     with subprocess.Popen([*serve, f"--port={port}", f"--address={cluster.address}"]) as server:
         try:
             eventually(listens, 60)
-            output = run_script(
+            run_script(
                 """
-import sys, ray, raydl
+import os, sys, ray, raydl
+class Parents:
+    def __len__(self):
+        return 8
+    def __getitem__(self, index):
+        return {"index": index, "parent": os.getppid()}
+def build(**options):
+    return raydl.Loader(Parents(), global_batch_size=4, readers=raydl.Readers(**options))
+def read(loader):
+    loader.set_epoch(0)
+    batches = list(loader)
+    return [batch["index"].tolist() for batch in batches], int(batches[0]["parent"][0])
+expected, _ = read(build(per_shard=0))
+here, there = build(per_shard=1), build(per_shard=1, placement="spread")
 ray.init(sys.argv[1])
-def build(per_shard):
-    return raydl.Loader(range(8), global_batch_size=4, readers=raydl.Readers(per_shard=per_shard))
-try:
-    list(build(1))
-except raydl.RaydlError as error:
-    print(error)
+assert read(here) == (expected, os.getpid())
+order, parent = read(there)
+assert order == expected and parent not in (os.getpid(), os.getppid())
 count = ray.remote(lambda loader: len(list(loader.iterator().iter_batches())))
-print(len(list(build(0))), ray.get(count.remote(build(1))))
+assert ray.get(count.remote(here)) == 2
+ray.shutdown()
+ray.init(sys.argv[1])
+assert read(there)[0] == expected
 """,
                 f"ray://127.0.0.1:{port}",
             )
         finally:
             server.kill()
-    assert "Over ray://" in output and "ray job submit" in output and "2 2" in output
 
 
 @pytest.mark.parametrize("last_batch", ["partial", "pad"])

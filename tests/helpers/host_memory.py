@@ -6,6 +6,8 @@ import weakref
 
 import torch
 
+from raydl.runtime.transport import memory_file
+
 
 class Happened:
     def query(self):
@@ -25,7 +27,7 @@ class HostMemory:
         return Happened()
 
     def allocate(self, size):
-        descriptor = os.memfd_create("raydl-stand-in")
+        descriptor = memory_file.create("raydl-stand-in")
         os.ftruncate(descriptor, size)
         address = (f"/proc/{os.getpid()}/fd/{descriptor}", size)
         buffer = open_buffer(*address)

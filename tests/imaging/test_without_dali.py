@@ -42,7 +42,7 @@ def decoded(files, decode, **options):
     rows = [{"image": file} for file in files]
     steps = [decode, T.RandomResizedCrop(24)]
     (batch,) = loader(rows, len(rows), transform=steps, **options)
-    return batch["image"][batch.indices.argsort()].numpy()
+    return batch["image"].numpy()
 
 
 def differing(names, decode):

@@ -7,6 +7,8 @@ import shutil
 
 import pytest
 
+from raydl.imaging.renderer import cpu_backend
+from testbed import oldest
 from tests.helpers.support import REPOSITORY, run_script
 
 LAYERS = [
@@ -59,6 +61,38 @@ print(raydl.__file__, len(list(loader)), loader.metrics()["backend"])
         env={**os.environ, "PYTHONPATH": str(tmp_path / "site")},
     )
     assert output.split() == [str(tmp_path / "site/raydl/__init__.py"), "4", backend]
+
+
+@pytest.mark.slow
+def test_a_job_can_send_raydl_through_its_runtime_env(cluster, folder, tmp_path):
+    output = run_script(
+        """
+import sys, ray, raydl
+from raydl import transforms as T
+ray.init(sys.argv[1], runtime_env={"py_modules": [raydl]})
+def is_sent(sample):
+    return {**sample, "sent": "runtime_resources" in raydl.__file__}
+def build(per_shard):
+    return raydl.Loader(raydl.sources.ImageFolder(sys.argv[2]), global_batch_size=8,
+        transform=[T.Decode(), T.RandomResizedCrop(8), T.Map(is_sent)],
+        readers=raydl.Readers(per_shard=per_shard))
+here, there = build(0), build(1)
+for own, sent in zip(here, there, strict=True):
+    assert own["image"].equal(sent["image"]) and sent["sent"].all() and not own["sent"].any()
+print("backend", there.metrics()["backend"])
+""",
+        cluster.address,
+        folder,
+        cwd=tmp_path,
+    )
+    assert f"backend {cpu_backend().name}" in output
+
+
+def test_the_oldest_environment_pins_every_dependency():
+    required = (REPOSITORY / "pyproject.toml").read_text().split("dependencies = [")[1]
+    names = re.findall(r'^    "([\w-]+)', required.split("\n]")[0], re.MULTILINE)
+    pins = dict(pin.split("==") for pin in oldest.constraints())
+    assert {"ray", "torch"} <= set(names) <= set(pins)
 
 
 def imports(file):

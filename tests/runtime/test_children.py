@@ -18,7 +18,7 @@ import raydl
 import tests
 from raydl import samplers, sources
 from raydl.runtime import devices
-from raydl.runtime.transport import messages
+from raydl.runtime.transport import memory_file, messages
 from tests.helpers.stand_ins import StandInGpu
 from tests.helpers.streams import write_numbers
 from tests.helpers.support import AUGMENT, eventually, loader, rows, run_script
@@ -240,7 +240,7 @@ def test_neither_ctrl_c_nor_a_fork_of_the_trainer_harms_its_readers():
 
 def test_readers_share_the_arrays_of_a_source():
     value = {"large": np.arange(100_000), "odd": np.ones(5001, np.uint8), "small": np.arange(3)}
-    with open(os.memfd_create("test"), "wb") as file:
+    with open(memory_file.create("test"), "wb") as file:
         messages.store(value, file)
         loaded = messages.load(file.fileno())
         np.testing.assert_equal(loaded, value)

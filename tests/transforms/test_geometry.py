@@ -19,6 +19,17 @@ FILES = [encode(photo(*size, seed=1)) for size in [(97, 131), (150, 61), (64, 64
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
+@pytest.fixture(autouse=True)
+def torchvision_resizes_bytes(monkeypatch):
+    """Old releases go through floats unless the processor has exactly AVX2, and round otherwise."""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+
+
+def as_torchvision_s(argument):
+    """Old releases take no filter by its name."""
+    return F.InterpolationMode(argument) if isinstance(argument, str) else argument
+
+
 @on_both_paths
 @pytest.mark.parametrize(
     "steps",
@@ -42,7 +53,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 )
 def test_fixed_steps(steps, path):
     ours = images([T.Decode(), *(getattr(T, name)(*args) for name, *args in steps)], FILES, path)
-    theirs = v2.Compose([getattr(v2, name)(*args) for name, *args in steps])
+    theirs = v2.Compose([getattr(v2, name)(*map(as_torchvision_s, args)) for name, *args in steps])
     for image, file in zip(ours, FILES, strict=True):
         assert_close(image, theirs(as_pillow_shows(file)), mean=0.01 if path == "cpu" else 1)
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from raydl.runtime.metrics.counters import COUNTS, SECONDS
-from raydl.runtime.session import Session, ray_session
+from raydl.runtime.session import Session, is_client, ray_session
 
 _SECONDS_BETWEEN = 1.0
 
@@ -20,7 +20,7 @@ class Export:
         if not now and time.monotonic() - self._sent_at < _SECONDS_BETWEEN:
             return
         self._sent_at = time.monotonic()
-        if session := ray_session():
+        if not is_client() and (session := ray_session()):
             for name, counter in _counters(session).items():
                 if (added := counts[name] - self._sent.get(name, 0)) > 0:
                     counter.inc(added, {"loader": loader, "rank": str(rank)})

@@ -26,7 +26,7 @@ from raydl.runtime.crash_search import Marker, Report
 from raydl.runtime.pools import child_main
 from raydl.runtime.pools.launcher import Launcher, Process, ProcessDied
 from raydl.runtime.spec import ReaderConfig, ShardSpec
-from raydl.runtime.transport import messages
+from raydl.runtime.transport import memory_file, messages
 
 # The kernel kills the child when the thread that started it ends, whatever the child is doing.
 # That is asked for first, since the imports take a while.
@@ -179,7 +179,7 @@ class ChildLauncher(Launcher):
             cloudpickle.register_pickle_by_value(script)
         # Through this file in memory, the readers share the source's arrays.
         with contextlib.ExitStack() as undo:
-            self._pipeline = undo.enter_context(open(os.memfd_create("raydl-pipeline"), "wb"))
+            self._pipeline = undo.enter_context(open(memory_file.create("raydl-pipeline"), "wb"))
             messages.store(spec.pipeline, self._pipeline)
             undo.pop_all()
 
@@ -202,7 +202,7 @@ class ChildLauncher(Launcher):
 def _spawn(pipeline_file: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
     ours, theirs = socket.socketpair()
     ours.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-    with theirs, open(os.memfd_create("raydl-settings"), "w+") as settings:
+    with theirs, open(memory_file.create("raydl-settings"), "w+") as settings:
         json.dump([sys.path, sys.argv], settings, default=str)
         settings.seek(0)
         inherited = [theirs.fileno(), pipeline_file]

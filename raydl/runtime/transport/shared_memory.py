@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from raydl.core.buffers import IDLE_BUFFERS, SMALLEST_POOLED, BufferPool
+from raydl.runtime.transport import memory_file
 from raydl.runtime.transport.channel import Channel, Handle, Sender
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ class SharedBuffers(BufferPool):
         if len(self._files) >= _MOST_SHARED:
             return super()._allocate(size)
         name = f"raydl-batch-{uuid.uuid4().hex}"
-        descriptor = os.memfd_create(name)
+        descriptor = memory_file.create(name)
         os.ftruncate(descriptor, size)
         memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
         self._files[memory.ctypes.data] = name, descriptor
