@@ -20,6 +20,8 @@ from tests.helpers.pixels import apply, assert_close
 from tests.helpers.support import encode, loader, photo
 from tests.imaging.test_followers import BOXES, HEIGHT, MASKS, PAIRS, WIDTH
 
+pytest.importorskip("torchvision", "0.23")  # For keypoints and turned boxes.
+
 SIZE = (HEIGHT, WIDTH)
 PHOTO = photo(*SIZE)
 CLASSES = MASKS[0] * 7 + MASKS[1] * 200
