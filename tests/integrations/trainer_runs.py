@@ -125,6 +125,7 @@ def check_transformers(training, evaluation, folder, accumulate=1, prepare=lambd
     from examples.transformers_trainer import make_trainer
 
     steps = -(-5 // accumulate)
+    seen_by_step = {}  # Before version 5, accumulation runs on across the end of a stream.
 
     def fit(checkpoint=None):
         trainer = make_trainer(
@@ -140,6 +141,8 @@ def check_transformers(training, evaluation, folder, accumulate=1, prepare=lambd
 
         def note(model, _, inputs):
             seen.extend([ids(inputs["input_ids"])] * model.training)
+            if model.training and not checkpoint:
+                seen_by_step[trainer.state.global_step + 1] = len(seen)
 
         trainer.model.register_forward_pre_hook(note, with_kwargs=True)
         prepare(trainer).train(resume_from_checkpoint=checkpoint)
@@ -157,7 +160,7 @@ def check_transformers(training, evaluation, folder, accumulate=1, prepare=lambd
         assert abs(found.metrics["test_loss"] - loss) < 1e-5
         for step in range(1, 2 * steps):
             resumed, rest = fit(f"{folder}/checkpoint-{step}")
-            assert rest == seen[step // steps * 5 + step % steps * accumulate :], (step, rest, seen)
+            assert rest == seen[seen_by_step[step] :], (step, rest, seen)
             assert resumed.model.classifier.weight.equal(whole.model.classifier.weight), step
 
 
