@@ -149,7 +149,8 @@ def group_store(rank: Rank) -> Any:
         return None
     if (dist.get_rank(), dist.get_world_size()) != (rank.number, rank.world_size):
         return None
-    return dist.distributed_c10d._get_default_store()  # Older torch has no public way to it.
+    # Older torch has no public way to it.
+    return dist.distributed_c10d._get_default_store()  # noqa: SLF001
 
 
 def _windows(values: list[Any]) -> Windows:

@@ -52,12 +52,13 @@ class Regression(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.zeros(4))
 
     def forward(self, input_ids, labels):
-        return {"loss": ((input_ids / 16 * self.weight).sum(1) - labels[:, 0] / 16).square().mean()}
+        return {"loss": ((input_ids / 16 * self.weight).sum(1) - labels[:, 1] / 16).square().mean()}
 
 
 def check_gradients_of_real_rows(folder):
     tokens = torch.arange(20).reshape(5, 4) % 16
-    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    labels = tokens.index_fill(1, torch.tensor(0), -100)  # Or version 4 would count the first.
+    rows = [{"input_ids": a, "labels": b} for a, b in zip(tokens, labels, strict=True)]
     collate = {"collate": transformers.default_data_collator}
     for build in (language_model, Regression):
         for count, size, options in [
