@@ -158,7 +158,7 @@ def test_deepspeed_learns_the_micro_batch_size(monkeypatch):
 
 
 def test_trl_trains_as_on_its_own_dataset_and_resumes(tmp_path):
-    trl = pytest.importorskip("trl")
+    trl = pytest.importorskip("trl", minversion="1.20")
     import datasets
     import tokenizers
     import transformers
