@@ -49,7 +49,10 @@ class Touch:
 
 
 def pickled_objects(marker, nesting):
-    from ray.data._internal.object_extensions.arrow import ArrowPythonObjectType
+    try:
+        from ray.data._internal.object_extensions.arrow import ArrowPythonObjectType
+    except ImportError:  # Older Ray
+        from ray.air.util.object_extensions.arrow import ArrowPythonObjectType
 
     stored = pa.array([pickle.dumps(Touch(marker))], pa.large_binary())
     array = pa.ExtensionArray.from_storage(ArrowPythonObjectType(), stored)
@@ -66,8 +69,12 @@ def pickled_objects(marker, nesting):
 def test_nothing_is_unpickled_at_any_depth(tmp_path, nesting):
     table = pickled_objects(tmp_path / "ran", nesting.split())
     pq.write_table(table, path := tmp_path / "a.parquet")
+    from_file = [lambda make=make: make(path) for make in PARQUET.values()]
+    if "map" in nesting and "pickled_object" not in str(pq.read_schema(path).field("trap").type):
+        while from_file:  # Old pyarrow reads a map's values as plain bytes.
+            batch_of(from_file.pop()())
     for build in (
-        *(lambda make=make: make(path) for make in PARQUET.values()),
+        *from_file,
         lambda: sources.Table(table),
         lambda: sources.Stream(path, shuffle_buffer=0, format=lambda _: iter([table])),
     ):

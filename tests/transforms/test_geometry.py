@@ -19,12 +19,6 @@ FILES = [encode(photo(*size, seed=1)) for size in [(97, 131), (150, 61), (64, 64
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-@pytest.fixture(autouse=True)
-def torchvision_resizes_bytes(monkeypatch):
-    """Old releases go through floats unless the processor has exactly AVX2, and round otherwise."""
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-
-
 def as_torchvision_s(argument):
     """Old releases take no filter by its name."""
     return F.InterpolationMode(argument) if isinstance(argument, str) else argument
