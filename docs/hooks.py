@@ -43,6 +43,7 @@ def _content(path: str) -> str:
     if file.suffix == ".ipynb":
         return text
     if file.suffix == ".md":
+        text = re.sub(r"\]\((\w+\.md)\)", r"](\1.md)", text)  # Its neighbours have pages too.
         return text.replace("](docs/", "](../")
     return f"# {path}\n\n````{_LANGUAGES.get(file.suffix, 'text')}\n{text}````\n"
 
