@@ -63,6 +63,7 @@ def install(module: str) -> None:
     wrap(
         [
             Wrapper(accelerator, "prepare", _prepare),
+            Wrapper(accelerator, "_prepare_one", _prepare_one),
             Wrapper(accelerator, "prepare_data_loader", _prepare_data_loader),
             Wrapper(accelerator, "gather_for_metrics", _gather_for_metrics),
         ]
@@ -80,8 +81,13 @@ def layout_of(accelerator: Any) -> Layout:
 
 
 def _prepare(original: Any, accelerator: Any, *given: Any, **options: Any) -> Any:
-    """The original returns as it is whatever it does not know."""
+    """Under DeepSpeed, the original returns as it is whatever it does not know."""
     return original(accelerator, *(_prepared(each, accelerator) for each in given), **options)
+
+
+def _prepare_one(original: Any, accelerator: Any, given: Any, *more: Any, **options: Any) -> Any:
+    """In `accelerator.prepare(Loader(...))`, Python looks `prepare` up before it is wrapped."""
+    return original(accelerator, _prepared(given, accelerator), *more, **options)
 
 
 def _prepare_data_loader(
