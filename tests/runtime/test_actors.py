@@ -144,9 +144,10 @@ print("loaded DALI:", "nvidia.dali" in sys.modules)
     assert "loaded DALI: False" in output
 
 
-@pytest.mark.parametrize("progressive", [False, True])
-def test_readers_import_dali_only_for_a_file_that_needs_it_and_never_torch(cluster, progressive):
-    table = sources.Table({"image": [encode(photo(), progressive=progressive)] * 4})
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+def test_readers_import_dali_only_for_a_file_that_needs_it_and_never_torch(cluster, mode):
+    image = photo().convert(mode)
+    table = sources.Table({"image": [encode(image), encode(image, progressive=True)] * 2})
     steps = [
         *AUGMENT,
         T.ColorJitter(0.4, 0.4, 0.4, 0.1),
@@ -159,4 +160,4 @@ def test_readers_import_dali_only_for_a_file_that_needs_it_and_never_torch(clust
         list(made)
         (pid,) = live_actors()["ReaderShell"]
         mapped = Path(f"/proc/{pid}/maps").read_text()
-    assert "libtorch" not in mapped and ("libdali" in mapped) == progressive
+    assert "libtorch" not in mapped and ("libdali" in mapped) == (mode == "CMYK")
