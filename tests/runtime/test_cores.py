@@ -66,6 +66,9 @@ def test_a_shard_takes_its_share_of_the_cores(monkeypatch, name):
 
 def test_lightning_says_how_many_ranks_share_a_node(monkeypatch):
     lightning = pytest.importorskip("lightning")
+    # An earlier test's IPython shell would make Lightning refuse "ddp".
+    connector = "lightning.pytorch.trainer.connectors.accelerator_connector"
+    monkeypatch.setattr(f"{connector}._IS_INTERACTIVE", False)
     trainer = lightning.Trainer(
         accelerator="cpu", devices=8, num_nodes=4, strategy="ddp", logger=False
     )
