@@ -1,7 +1,8 @@
 """Looks at the data itself, so that a state is refused where names and settings stayed the same.
 
 A state in the middle of an epoch holds the digest of each probe. Probing reads files and runs the
-user's code, so it happens only when such a state is first saved or loaded.
+user's code, so it happens once, when such a state is first saved or loaded or when ranks compare
+their loaders.
 """
 
 import hashlib

@@ -163,8 +163,7 @@ class FileStream(StreamData):
     def probed_rows(self, context: ReadContext) -> list[object] | None:
         if not (self.functions or self.format.runs_user_code):
             return None
-        files = Files(self.format, lambda _: (range(len(self.files)), 0), False, context)
-        head = Head(files, _PROBED_ROWS)
+        head = Head(self._in_order(context), _PROBED_ROWS)
         kept = Preprocess(head, self.format, self.functions, context, on_scan=lambda *_: None)
         # `fingerprint()`, whose text states hold, has only those of row functions.
         found: list[object] = [
@@ -202,11 +201,15 @@ class FileStream(StreamData):
         files: Sequence[int] | None = None,
     ) -> Iterator[Rows]:
         """In the order of the files."""
-        chosen = range(len(self.files)) if files is None else files
-        blocks = Files(self.format, lambda _: (chosen, 0), False, context)
+        blocks = self._in_order(context, files)
         names = self._surveyed.names
         kept = Preprocess(blocks, self.format, self.functions, context, on_scan, names=names)
         return (chunk.rows for chunk in kept.open(RowCursor()))
+
+    def _in_order(self, context: ReadContext, files: Sequence[int] | None = None) -> Files:
+        """One pass over the given files, or over all of them."""
+        chosen = range(len(self.files)) if files is None else files
+        return Files(self.format, lambda _: (chosen, 0), False, context)
 
 
 def _with_pass(chunk: Chunk[Windows]) -> Chunk[Windows]:
