@@ -12,7 +12,7 @@ namespace raydl {
 namespace {
 
 constexpr unsigned kLast = 63;
-constexpr int kSuspectZeros = 256;  // Fewer than a hole has in raydl/imaging/jpeg_scans.py.
+constexpr int kSuspectZeros = 256;  // Fewer than a hole has in raydl/imaging/jpeg/scans.py.
 
 // Where a coefficient lies in its pair. Past the last, it is the last again: the end of a block
 // can then write its zero like any other value.

@@ -1,4 +1,4 @@
-// Replays the choices of `samplers.Sequences`. Its twin is `Player` in raydl/order/playing.py.
+// Replays the choices of `samplers.Sequences`. Its twin is `Player` in samplers/sequence_schedule.py.
 #pragma once
 
 #include <cstdint>

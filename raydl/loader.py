@@ -35,7 +35,7 @@ from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.spec import ShardSpec
 from raydl.sources.adapting import adapted
 from raydl.sources.base import StreamSource, stream_summary, summary
-from raydl.sources.iterable import Iterable
+from raydl.sources.iterable.source import Iterable
 from raydl.sources.map_style import MapStyle
 from raydl.storage.pickling import MapsByPath
 from raydl.transforms.base import Transform

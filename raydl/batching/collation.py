@@ -17,7 +17,7 @@ from raydl.core.schema import Array, Image, Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
 from raydl.core.variety import Variety, without_positions
 from raydl.errors import ArgumentError
-from raydl.imaging import loose
+from raydl.imaging.labels import loose
 from raydl.imaging.picture import for_user
 
 # A batch is collated whole, or in pieces by its readers and then once more when they are joined.

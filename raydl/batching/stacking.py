@@ -14,9 +14,9 @@ from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Jagged, PerSample, WithNulls
 from raydl.errors import ArgumentError
 from raydl.imaging import native
-from raydl.imaging.followers import PALETTE_PHOTOS
 from raydl.imaging.fusion import Frame
-from raydl.imaging.loose import ClassNumbers
+from raydl.imaging.labels.followers import PALETTE_PHOTOS
+from raydl.imaging.labels.loose import ClassNumbers
 from raydl.imaging.picture import MASK, DevicePixels, Picture, Pixels
 
 _UNEVEN = "Collate this field with collate.Padded(), collate.Ragged() or collate.List()."

@@ -19,12 +19,12 @@ from raydl.core import arguments
 from raydl.core.bad_samples import BadSample
 from raydl.core.columns import Columns
 from raydl.core.failure import Failure, attempt
+from raydl.data.base import IndexedData
 from raydl.errors import BadImage, DataError, RaydlError, SampleError, StorageError
-from raydl.formats.data import IndexedData
 from raydl.imaging import encoded, ops
 from raydl.media import Limits
-from raydl.order.streams.files import FileStream
 from raydl.runtime.cores import share_here
+from raydl.sources.stream.files import FileStream
 from raydl.storage.context import ReadContext
 from raydl.transforms.media import content_of
 

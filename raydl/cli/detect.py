@@ -14,15 +14,15 @@ from raydl import transforms as T
 from raydl.cli.target import Target
 from raydl.core import arguments, schema, tree
 from raydl.core.failure import Failure, attempt
+from raydl.data.base import IndexedData
 from raydl.errors import ArgumentError
 from raydl.formats import registry
-from raydl.formats.class_files import ClassFileData
 from raydl.formats.compression import compression_of
-from raydl.formats.data import IndexedData
 from raydl.imaging.encoded import read_header
 from raydl.media.framing import is_video
-from raydl.order.streams.files import FileStream
 from raydl.sources.base import BuiltInSource, data_of, stream_data
+from raydl.sources.folders import ClassFileData
+from raydl.sources.stream.files import FileStream
 from raydl.storage.context import ReadContext
 from raydl.storage.data_files import first_bytes
 from raydl.storage.listing import File, Listing, list_files, survey

@@ -15,7 +15,7 @@ from raydl.errors import ArgumentError
 from raydl.imaging.encoded import read_header
 from raydl.media import Limits
 from raydl.sources.base import BuiltInSource, stream_summary, summary
-from raydl.sources.stream import Stream
+from raydl.sources.stream.source import Stream
 from raydl.storage.threads import in_parallel
 
 _LABEL_COLUMNS = ("label", "cls", "class", "target")

@@ -13,7 +13,7 @@ from raydl.core import arguments, schema, silence, tv_tensors
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Jagged, rows_of, vectors_in
 from raydl.errors import ArgumentError
-from raydl.imaging.loose import ClassNumbers
+from raydl.imaging.labels.loose import ClassNumbers
 from raydl.imaging.picture import Pixels, channels_first
 
 _LONG_ROW = 2048  # From this many values on, copying row by row is quicker.

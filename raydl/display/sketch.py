@@ -9,8 +9,9 @@ from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
-from raydl.imaging import clips, followers, loose, ops
-from raydl.imaging.adopting import adopt
+from raydl.imaging import clips, ops
+from raydl.imaging.labels import followers, loose
+from raydl.imaging.labels.adopting import adopt
 from raydl.imaging.picture import Picture, image_kind
 from raydl.media.framing import is_video
 from raydl.runtime.chain import Chain

@@ -1,1 +1,1 @@
-"""Bytes to columns. A format's module serves both random and sequential reading."""
+"""File formats turn bytes into columns. Each has a folder, and `base.py` is their interface."""

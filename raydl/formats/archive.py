@@ -7,9 +7,9 @@ import numpy as np
 
 from raydl.core import arguments
 from raydl.core.failure import Failure
+from raydl.data.base import IndexedData
+from raydl.data.chunks import Chunks
 from raydl.errors import DataError
-from raydl.formats.chunks import Chunks
-from raydl.formats.data import IndexedData
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span, parts_of
 from raydl.storage.listing import Listing

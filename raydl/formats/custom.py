@@ -8,7 +8,7 @@ from functools import partial
 import pyarrow as pa
 
 from raydl.core import tree
-from raydl.formats.blocks import Block, Format, Parsed
+from raydl.formats.base import Block, Format, Parsed
 from raydl.formats.opening import open_plain
 from raydl.formats.options import Options
 from raydl.storage.fetcher import Fetcher

@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 
 from raydl.errors import DataError, RaydlError
-from raydl.formats import framing
 from raydl.formats.compression import compression_of
+from raydl.formats.tfrecord import framing
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import File
 from raydl.storage.range_file import RangeFile

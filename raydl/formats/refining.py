@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from raydl.core import arguments
 from raydl.core.columns import Row
+from raydl.data import arrow, python_tables
 from raydl.errors import ArgumentError, DataError, describe
-from raydl.formats import arrow, python_tables
 from raydl.formats.options import ColumnTypes, Options
 
 _ROW = "raydl row number"

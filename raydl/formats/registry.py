@@ -2,15 +2,15 @@
 
 from raydl.core import arguments
 from raydl.errors import ArgumentError
-from raydl.formats.blocks import Format
-from raydl.formats.csv import CsvFormat
+from raydl.formats.base import Format
+from raydl.formats.csv.format import CsvFormat
 from raydl.formats.custom import CustomFormat, Parse
-from raydl.formats.json_lines import JsonLinesFormat
 from raydl.formats.options import Options
-from raydl.formats.parquet import ParquetFormat
-from raydl.formats.tar import TarFormat
-from raydl.formats.text import TextFormat
-from raydl.formats.tfrecord import TFRecordFormat
+from raydl.formats.parquet.format import ParquetFormat
+from raydl.formats.tar.format import TarFormat
+from raydl.formats.text.json_lines import JsonLinesFormat
+from raydl.formats.text.lines import TextFormat
+from raydl.formats.tfrecord.format import TFRecordFormat
 from raydl.storage.listing import Listing, Paths, list_files
 from raydl.storage.names import format_of
 from raydl.storage.splits import SplitArgument

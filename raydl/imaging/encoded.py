@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from raydl.errors import BadImage, describe
-from raydl.imaging import jpeg_damage
+from raydl.imaging.jpeg import damage
 from raydl.imaging.ops import Crop, Size
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def mask_pixels(mask: bytes | Image.Image) -> np.ndarray:
     image = open_image(mask) if isinstance(mask, bytes) else mask
     check_pixel_count((image.height, image.width), MAX_PIXELS)
     if isinstance(mask, bytes):
-        jpeg_damage.require_sound(mask)
+        damage.require_sound(mask)
     labels = np.asarray(_as_stored(image))
     if labels.dtype == bool:  # Pillow stores True as 255, which torch would count as such.
         labels = labels.view(np.uint8) > 0
@@ -143,11 +143,11 @@ def is_decoded_whole(file: Encoded, mode: str) -> bool:
 
 def decode_with_pillow(file: Encoded, mode: str, window: Crop) -> np.ndarray:
     if is_decoded_whole(file, mode):
-        scale = min(file.shrink, jpeg_damage.MOST_SHRINK)
-        pixels = jpeg_damage.decode_if_flawless(file.data, mode, scale)
+        scale = min(file.shrink, damage.MOST_SHRINK)
+        pixels = damage.decode_if_flawless(file.data, mode, scale)
         if pixels is not None:
             return window.cut(shrunk(pixels, file.shrink // scale))
-    jpeg_damage.require_sound(file.data)
+    damage.require_sound(file.data)
     image = open_image(_without_rows_below(file, window))
     try:
         left_to_do = file.shrink

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from raydl.core.failure import Failure
-from raydl.imaging import caching, native
+from raydl.imaging import native
 from raydl.imaging.backends.base import Backend
 from raydl.imaging.backends.native import NativeBackend
 from raydl.imaging.backends.reference import ReferenceBackend
-from raydl.imaging.cache import Cache
+from raydl.imaging.cache import caching
+from raydl.imaging.cache.store import Cache
 from raydl.imaging.picture import Picture, Pixels
 
 _FEWEST_A_THREAD = 4

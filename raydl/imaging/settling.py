@@ -8,7 +8,7 @@ from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging.followers import Follower, Masks, are_entries, restacked
+from raydl.imaging.labels.followers import Follower, Masks, are_entries, restacked
 from raydl.imaging.picture import Picture, Render
 from raydl.imaging.stacks import Stacks
 

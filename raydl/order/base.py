@@ -15,17 +15,17 @@ import numpy as np
 
 from raydl.core.bad_samples import ErrorBudget
 from raydl.core.columns import Columns
+from raydl.data.base import Data
 from raydl.errors import warn
-from raydl.formats.data import Data
 from raydl.order import state
 from raydl.order.plan import Sampling
 from raydl.order.position import Position
 from raydl.order.probes import Probes
-from raydl.order.progress import Progress
 from raydl.order.slicing import Rebatched, Slice
 from raydl.order.state import Run, State
 from raydl.order.step_rows import StepRows
 from raydl.storage.context import ReadContext
+from raydl.streams.sync.progress import Progress
 
 Request = Any  # Each order has its own kind, which only its two halves look into.
 Message = tuple[Any, ...]  # The name of a method of the coordinator's state, and its arguments.

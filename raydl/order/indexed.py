@@ -12,7 +12,7 @@ import numpy as np
 from raydl.core import arguments
 from raydl.core.bad_samples import ErrorBudget
 from raydl.core.columns import Columns
-from raydl.formats.data import IndexedData
+from raydl.data.base import IndexedData
 from raydl.order import probes, state
 from raydl.order.base import (
     Answer,

@@ -15,13 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from raydl.core import schema, tree
+from raydl.data.base import Data, IndexedData
 from raydl.errors import RaydlError
-from raydl.formats.data import Data, IndexedData
 from raydl.order.schedule import Epoch, Schedule
-from raydl.order.streams.base import StreamData
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.sampled_bytes import digest_of_files
+from raydl.streams.base import StreamData
 
 _SECONDS_OF_RETRIES = 3
 _INDICES_OF_A_SAMPLER = 64

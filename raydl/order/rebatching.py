@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from raydl.order.lanes import lane_bounds, lane_widths
+from raydl.order.lane_layout import lane_bounds, lane_widths
 from raydl.order.plan import Sampling
 from raydl.order.schedule import Epoch, GlobalBatch
 from raydl.order.slicing import Rebatched

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydl.order.lanes import lane_widths
+from raydl.order.lane_layout import lane_widths
 
 SLICINGS = ("contiguous", "strided")
 LAST_BATCH_POLICIES = ("partial", "pad", "drop")

@@ -7,8 +7,8 @@ from typing import Any
 from typing_extensions import NotRequired, TypedDict
 
 from raydl.core import fingerprint
+from raydl.data.base import Data
 from raydl.errors import StateMismatchError, warn
-from raydl.formats.data import Data
 from raydl.order.position import Position
 from raydl.order.probes import Probes
 from raydl.order.slicing import Rebatched

@@ -11,8 +11,8 @@ from typing import Any
 
 from raydl.errors import ArgumentError
 from raydl.order import state
-from raydl.order.peers import group_store
 from raydl.runtime.spec import ShardSpec
+from raydl.streams.sync.peers import group_store
 
 _numbers = itertools.count()  # Ranks begin to read their shards in the same order.
 

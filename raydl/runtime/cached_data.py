@@ -17,9 +17,9 @@ import xxhash
 from raydl.core import tree
 from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure, is_transient
-from raydl.formats.data import IndexedData
-from raydl.imaging import caching
-from raydl.imaging.cache import Cache
+from raydl.data.base import IndexedData
+from raydl.imaging.cache import caching
+from raydl.imaging.cache.store import Cache
 from raydl.imaging.encoded import Encoded
 from raydl.imaging.settling import pictures_in
 from raydl.runtime.chain import Chain

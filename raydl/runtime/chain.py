@@ -11,9 +11,9 @@ from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
-from raydl.imaging import loose
 from raydl.imaging.backends.base import Job
-from raydl.imaging.followers import Follower, LostBinding
+from raydl.imaging.labels import loose
+from raydl.imaging.labels.followers import Follower, LostBinding
 from raydl.imaging.picture import Picture, Pixels, Render, is_no_images
 from raydl.imaging.renderer import cpu_backend
 from raydl.imaging.settling import settle, settle_columns

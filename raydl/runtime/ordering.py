@@ -3,11 +3,11 @@
 from raydl.errors import ArgumentError, warn
 from raydl.order.base import Order
 from raydl.order.indexed import IndexedOrder
-from raydl.order.stream import StreamOrder
 from raydl.samplers import Blocks, Sequential, Shuffled
 from raydl.samplers.base import schedule_of
 from raydl.sources.base import Source, StreamSource, data_of, stream_data
 from raydl.storage.context import CHUNK_BYTES_KEPT
+from raydl.streams.order import StreamOrder
 
 
 def order_of(source: Source | StreamSource, sampler: object, batch_size: int, seed: int) -> Order:

@@ -19,8 +19,8 @@ from raydl.core.randomness import key
 from raydl.core.tree import Tree
 from raydl.core.user_code import seed_globals
 from raydl.core.variety import Variety
+from raydl.data.base import typical
 from raydl.errors import ArgumentError, DataError
-from raydl.formats.data import typical
 from raydl.imaging.picture import Render
 from raydl.imaging.stacks import Stacks
 from raydl.order.base import Order

@@ -20,13 +20,12 @@ from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure, is_transient
 from raydl.core.randomness import key as hashed
 from raydl.core.timing import timed
+from raydl.data.base import Data, IndexedData
 from raydl.errors import PathError, TooManyBadSamples
-from raydl.formats.data import Data, IndexedData
-from raydl.imaging.cache import Cache
+from raydl.imaging.cache.store import Cache
 from raydl.imaging.renderer import Renderer, cpu_backend
 from raydl.imaging.stacks import Stacks
 from raydl.order.base import Request
-from raydl.order.progress import Progress
 from raydl.order.step_rows import StepRows
 from raydl.readers import cache_bytes, is_spread
 from raydl.runtime import sample_rates
@@ -37,6 +36,7 @@ from raydl.runtime.spec import ReaderConfig
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.versions import Versions
+from raydl.streams.sync.progress import Progress
 from raydl.transforms.turn import Place
 
 

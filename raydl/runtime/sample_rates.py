@@ -11,13 +11,13 @@ import numpy as np
 
 from raydl.core.columns import Columns
 from raydl.core.randomness import derive
+from raydl.data.base import Data, IndexedData
 from raydl.errors import RaydlError
-from raydl.formats.data import Data, IndexedData
 from raydl.imaging.renderer import cpu_backend
-from raydl.order.streams.base import StreamData
 from raydl.runtime.chain import Chain
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
+from raydl.streams.base import StreamData
 from raydl.transforms.base import BuiltInTransform, step_of
 from raydl.transforms.decode_audio import DecodeAudio
 

@@ -15,8 +15,8 @@ from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Path, Tree
 from raydl.core.variety import Picker, Variety
+from raydl.data.base import Data
 from raydl.errors import DataError
-from raydl.formats.data import Data
 from raydl.imaging.renderer import cpu_backend
 from raydl.runtime.chain import Chain
 from raydl.transforms.custom import Dali

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from raydl.core import arguments, fingerprint, notebook
 from raydl.core.randomness import key
 from raydl.core.user_code import borrowed_globals, seed_globals
+from raydl.data.base import IndexedData
 from raydl.errors import ArgumentError, OutOfRangeError
-from raydl.formats.data import IndexedData
-from raydl.order.foreign import foreign_schedule
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
+from raydl.samplers.foreign import foreign_schedule
 
 
 class Sampler(ABC):

@@ -9,10 +9,10 @@ from typing_extensions import Self
 from raydl.core import arguments
 from raydl.core.permutation import permute
 from raydl.core.randomness import derive, key
+from raydl.data.base import IndexedData
+from raydl.data.chunks import Chunks, chunk_of
 from raydl.errors import ArgumentError, warn
-from raydl.formats.chunks import Chunks, chunk_of
-from raydl.formats.data import IndexedData
-from raydl.order.lanes import default_lanes, lane_bounds
+from raydl.order.lane_layout import default_lanes, lane_bounds
 from raydl.order.schedule import Epoch, Schedule
 from raydl.samplers.base import FlatSampler
 

@@ -6,8 +6,8 @@ from numpy.typing import ArrayLike
 from raydl.core import arguments
 from raydl.core.permutation import permute
 from raydl.core.randomness import key, uniforms
+from raydl.data.base import IndexedData
 from raydl.errors import ArgumentError, ArgumentTypeError, warn
-from raydl.formats.data import IndexedData
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
 from raydl.samplers.base import BuiltInSampler, check_covers
 

@@ -1,11 +1,11 @@
 from numpy.typing import ArrayLike
 
 from raydl.core import arguments
+from raydl.data.base import IndexedData
 from raydl.errors import ArgumentError
-from raydl.formats.data import IndexedData
-from raydl.order.playing import OnePass, Player
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
 from raydl.samplers.base import BuiltInSampler, check_covers, positive_sizes
+from raydl.samplers.sequence_schedule import OnePass, Player
 
 
 class Sequences(BuiltInSampler):

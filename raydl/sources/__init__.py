@@ -1,23 +1,23 @@
 """Sources give raw samples, by index or as a stream."""
 
 from raydl.core.schema import Array
-from raydl.order.stages.preprocess import batched
 from raydl.sources.base import Selection, Source
 from raydl.sources.coco import Coco
 from raydl.sources.concat import Concat
 from raydl.sources.folders import ImageFolder, VideoFolder
 from raydl.sources.frames import Frames
 from raydl.sources.function import Function
-from raydl.sources.iterable import Iterable
-from raydl.sources.mix import Mix
-from raydl.sources.pack import Pack
+from raydl.sources.iterable.source import Iterable
+from raydl.sources.mix.source import Mix
+from raydl.sources.pack.source import Pack
 from raydl.sources.parquet import Parquet
-from raydl.sources.ray_dataset import RayDataset
-from raydl.sources.stream import Stream
+from raydl.sources.ray_dataset.source import RayDataset
+from raydl.sources.stream.source import Stream
 from raydl.sources.table import Table
 from raydl.sources.tfrecord import TFRecord
 from raydl.sources.tokens import Tokens
 from raydl.sources.webdataset import WebDataset
+from raydl.streams.stages.preprocess import batched
 
 __all__ = [
     "Array",

@@ -2,13 +2,13 @@
 
 import sys
 
+from raydl.data import hugging_face
 from raydl.errors import ArgumentError
-from raydl.formats import hugging_face
-from raydl.order.streams.base import StreamData
-from raydl.order.streams.indexed import IndexedStream
 from raydl.sources.base import Source, StreamSource, data_of, stream_data
-from raydl.sources.iterable import Iterable
+from raydl.sources.iterable.source import Iterable
 from raydl.sources.map_style import as_source
+from raydl.streams.base import StreamData
+from raydl.streams.indexed import IndexedStream
 
 
 def adapted(source: object) -> Source | StreamSource:

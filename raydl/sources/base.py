@@ -16,15 +16,14 @@ from raydl.core import arguments, notebook, schema
 from raydl.core.failure import Failure, attempt
 from raydl.core.splitting import split_indices
 from raydl.core.strings import Strings
+from raydl.data.base import IndexedData
+from raydl.data.subset import SubsetData
+from raydl.data.user_data import DatasetData
 from raydl.errors import ArgumentError, OutOfRangeError
-from raydl.formats.data import IndexedData
-from raydl.formats.subset import SubsetData
-from raydl.formats.user_data import DatasetData
-from raydl.order.streams.base import StreamData
-from raydl.order.streams.files import FileStream
 from raydl.redaction import redact
 from raydl.storage.context import ReadContext
 from raydl.storage.pickling import MapsByPath
+from raydl.streams.base import StreamData
 
 
 class Source(ABC):
@@ -167,9 +166,11 @@ def stream_data(stream: StreamSource) -> StreamData:
 
 
 def stream_summary(stream: StreamSource) -> dict[str, object]:
-    data, sizes = stream_data(stream), {}
-    if isinstance(data, FileStream):
-        sizes = {"files": len(data.files), "bytes": int(data.files.sizes.sum())}
+    data = stream_data(stream)
+    sizes = {}
+    if listings := data.listings():
+        sizes["files"] = sum(map(len, listings))
+        sizes["bytes"] = sum(int(listing.sizes.sum()) for listing in listings)
     return {**sizes, "schema": schema.listed(data.schema())}
 
 

@@ -1,13 +1,24 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from raydl.core import arguments, columns, exact, schema
+from raydl.core.columns import Columns
+from raydl.core.schema import Schema
 from raydl.core.strings import Strings
+from raydl.core.tree import Path
+from raydl.data.base import IndexedData
+from raydl.data.chunks import Chunks
+from raydl.data.common_types import CommonTypes
+from raydl.data.domains import add_domain, with_domain
+from raydl.data.time_units import TimeUnit
 from raydl.errors import ArgumentTypeError
-from raydl.formats.concat import ConcatData
 from raydl.sources.base import BuiltInSource, common_classes, data_of
 from raydl.sources.map_style import as_source
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Span
+from raydl.storage.listing import Listing
 
 
 class Concat(BuiltInSource):
@@ -37,3 +48,105 @@ class Concat(BuiltInSource):
     def paths(self) -> Sequence[str]:
         """Those of all the sources, if each has them."""
         return Strings.of(path for part in self._parts for path in part.paths)
+
+
+class ConcatData(IndexedData):
+    has_domains = True
+
+    def __init__(self, parts: list[IndexedData]) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self.is_chunked = any(part.is_chunked for part in parts)
+        self.is_played = any(part.is_played for part in parts)
+        self.is_text = any(part.is_text for part in parts)
+        self.rows_may_differ = all(part.rows_may_differ for part in parts)
+        self.is_stored = all(part.is_stored for part in parts)
+        self.decoded_bytes = sum(part.decoded_bytes for part in parts)
+        self._types = CommonTypes({number: part for number, part in enumerate(parts) if len(part)})
+        conflicts = [self._types.conflict, *(part.conflict for part in parts)]
+        self.conflict = next(filter(None, conflicts), None)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __repr__(self) -> str:
+        return f"Concat([{arguments.listed(self._parts, 4)}])"
+
+    def stored_column(self, name: str) -> np.ndarray:
+        if name == "domain":
+            return np.repeat(np.arange(len(self._parts)), np.diff(self._starts))
+        parts = [
+            self._types.apply_to_column(part.column(name), name, number)
+            for number, part in enumerate(self._parts)
+            if len(part)
+        ]
+        try:
+            dtype = exact.common_dtype(parts)
+            return np.concatenate([exact.astype(part, dtype) for part in parts])
+        except exact.Rounded:
+            return np.concatenate([part.astype(object) for part in parts])
+
+    def fingerprint(self) -> str:
+        parts = ", ".join(f"{len(part)} of {part.fingerprint()}" for part in self._parts)
+        return f"Concat({parts})"
+
+    def content(self) -> str | None:
+        contents = [part.content() for part in self._parts]
+        return ", ".join(map(str, contents)) if any(contents) else None
+
+    def time_units(self) -> dict[Path, TimeUnit]:
+        return self._types.time_units
+
+    def local_paths(self) -> list[str]:
+        return [path for part in self._parts for path in part.local_paths()]
+
+    def user_objects(self) -> list[object]:
+        return [each for part in self._parts for each in part.user_objects()]
+
+    def refresh(self) -> None:
+        for part in self._parts:
+            part.refresh()
+
+    def listings(self) -> list[Listing]:
+        return [listing for part in self._parts for listing in part.listings()]
+
+    def file_of(self, index: int) -> str | None:
+        ((domain, _, inside),) = self._by_domain(np.array([index]))
+        return self._parts[domain].file_of(int(inside[0]))
+
+    def schema(self) -> Schema | None:
+        number, part = next((n, part) for n, part in enumerate(self._parts) if len(part))
+        if not (fields := part.schema()):
+            return fields
+        fields = self._types.apply_to_schema(fields)
+        return add_domain(fields, schema.Array("int64"), number, part.has_domains, "Concat")
+
+    def chunks(self) -> Chunks:
+        return Chunks.joined([part.chunks() for part in self._parts])
+
+    def files_of(self, indices: np.ndarray) -> list[list[Span]]:
+        files: dict[int, list[Span]] = {}
+        for domain, rows, inside in self._by_domain(indices):
+            files.update(zip(rows.tolist(), self._parts[domain].files_of(inside), strict=True))
+        return [files[row] for row in range(len(indices))]
+
+    def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
+        for domain, _, inside in self._by_domain(indices):
+            self._parts[domain].prefetch(inside, context)
+
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        parts: list[Columns] = []
+        places = []
+        for domain, rows, inside in self._by_domain(indices):
+            part = self._parts[domain].read(inside, keys[rows], context)
+            part = self._types.apply(part, domain)
+            parts.append(with_domain(part, domain, self._parts[domain].has_domains, "Concat"))
+            places.append(rows)
+        return columns.join(parts)[np.argsort(np.concatenate(places))]
+
+    def _by_domain(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each domain that occurs, with its rows and their indices within its source."""
+        domains = np.searchsorted(self._starts, indices, side="right") - 1
+        for domain in np.unique(domains).tolist():
+            rows = np.flatnonzero(domains == domain)
+            yield domain, rows, indices[rows] - self._starts[domain]

@@ -1,11 +1,29 @@
+"""Every frame of some videos, read by decoders that stay open from one step to the next."""
+
+import contextlib
+import uuid
+from functools import partial
+
 import numpy as np
 
 from raydl import media
-from raydl.core import arguments
+from raydl.core import arguments, fingerprint, schema
+from raydl.core.columns import Columns, Row
+from raydl.core.failure import Failure, attempt
+from raydl.core.schema import Leaf
+from raydl.data.base import IndexedData, no_such_column
+from raydl.data.chunks import Chunks
+from raydl.errors import DataError, describe
+from raydl.media import Limits
+from raydl.media.video import Decoder, Video
 from raydl.sources.base import BuiltInSource
-from raydl.storage.listing import Paths, list_files
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Fetcher, Span
+from raydl.storage.lazy_file import LazyFile
+from raydl.storage.listing import Listing, Paths, list_files
 from raydl.storage.media_files import VIDEOS
 from raydl.storage.splits import SplitArgument
+from raydl.storage.threads import in_parallel
 
 
 class Frames(BuiltInSource):
@@ -33,7 +51,7 @@ class Frames(BuiltInSource):
         filesystem: object = None,
     ) -> None:
         media.require_pyav("Frames")
-        from raydl.formats.frames import FramesData
+        from raydl.sources.frames import FramesData
 
         max_bad_videos = arguments.integer("max_bad_videos", max_bad_videos)
         limits = media.Limits(
@@ -54,3 +72,116 @@ class Frames(BuiltInSource):
         """Each video's path or URI."""
         files = self._frames.files
         return [str(files[number]) for number in range(len(files))]
+
+
+class FramesData(IndexedData):
+    is_played = True
+
+    def __init__(self, files: Listing, limits: Limits, max_bad_videos: int) -> None:
+        files.require_ranges()
+        self.files, self._limits, self._token = files, limits, uuid.uuid4().hex
+        with contextlib.closing(Fetcher()) as fetcher:
+            count = partial(attempt, lambda number: len(self._video(number, fetcher).index))
+            counts = in_parallel(count, range(len(files)), "Indexing videos")
+        if bad := [number for number, own in enumerate(counts) if isinstance(own, Failure)]:
+            first = f"{files[bad[0]]}: {describe(counts[bad[0]].error)}"
+            if len(bad) == len(files):
+                raise DataError(f"No video can be read. {first}.")
+            if len(bad) > max_bad_videos:
+                # A loader's max_error_rate would take all frames of a video for one sample.
+                raise DataError(
+                    f"{len(bad):,} of {len(files):,} videos cannot be read. {first}. `raydl check` "
+                    f"lists them. To go on without their frames, pass max_bad_videos={len(bad)}, "
+                    'and give the loader on_error="replace".'
+                )
+        self.lengths = np.array([1 if isinstance(own, Failure) else own for own in counts])
+        self._starts = np.cumsum([0, *self.lengths])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __repr__(self) -> str:
+        return f"Frames({self.files}, {len(self):,} frames)"
+
+    def fingerprint(self) -> str:
+        return f"Frames({self.files.fingerprint()}, lengths #{fingerprint.digest(self.lengths)})"
+
+    def schema(self) -> dict[str, Leaf]:
+        number = schema.Array("int64")
+        return {"image": schema.Array("uint8", (3, None, None)), "video": number, "frame": number}
+
+    def stored_column(self, name: str) -> np.ndarray | None:
+        if name not in self.schema():
+            raise no_such_column(name, list(self.schema()))
+        videos, frames = self._places(np.arange(len(self)))
+        return {"video": videos, "frame": frames}.get(name)
+
+    def chunks(self) -> Chunks:
+        return Chunks(self.lengths)
+
+    def listings(self) -> list[Listing]:
+        return [self.files]
+
+    def file_of(self, index: int) -> str:
+        return str(self.files[int(self._places(np.array([index]))[0][0])])
+
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        pool = context.remembered(self._token, _Decoders)
+        rows: dict[int, Row] = {}
+        unique = np.unique(indices)
+        places = zip(unique.tolist(), *(own.tolist() for own in self._places(unique)), strict=True)
+        for index, video, frame in places:
+            rows[index] = attempt(self._sample, pool, video, frame, context.fetcher)
+        pool.end_call()
+        return Columns.of_rows([rows[index] for index in indices.tolist()])
+
+    def _sample(self, pool: "_Decoders", video: int, frame: int, fetcher: Fetcher) -> Row:
+        decoder = pool.nearest(video, frame)
+        if decoder is None:
+            decoder = pool.add(video, Decoder(self._video(video, fetcher)))
+        pixels = decoder.video.upright(decoder.frame(frame))
+        return {"image": pixels.transpose(2, 0, 1), "video": video, "frame": frame}
+
+    def _video(self, number: int, fetcher: Fetcher) -> Video:
+        return Video.of(LazyFile(Span(self.files[number]), fetcher), self._limits)
+
+    def _places(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        videos = np.searchsorted(self._starts, indices, "right") - 1
+        return videos, indices - self._starts[videos]
+
+
+class _Decoders:
+    """As many stay open as any one call has used. Several may play parts of one video."""
+
+    def __init__(self) -> None:
+        self._by_video: dict[int, list[Decoder]] = {}
+        self._by_age: dict[Decoder, int] = {}  # Their videos. The latest comes last.
+        self._used: set[Decoder] = set()
+        self._most = 1
+
+    def nearest(self, video: int, frame: int) -> Decoder | None:
+        """The closest before the frame. One that this call has used only goes straight on."""
+        own = self._by_video.get(video, ())
+        behind = [each for each in own if each.position <= frame]
+        decoder = max(behind, key=lambda each: each.position, default=None)
+        if decoder is None or (decoder in self._used and frame - decoder.position > 1):
+            return None
+        self._used.add(decoder)
+        self._by_age[decoder] = self._by_age.pop(decoder)
+        return decoder
+
+    def add(self, video: int, decoder: Decoder) -> Decoder:
+        self._by_video.setdefault(video, []).append(decoder)
+        self._by_age[decoder] = video
+        self._used.add(decoder)
+        return decoder
+
+    def end_call(self) -> None:
+        self._most = max(self._most, len(self._used))
+        self._used.clear()
+        for decoder in list(self._by_age)[: -self._most]:
+            own = self._by_video[video := self._by_age.pop(decoder)]
+            own.remove(decoder)
+            if not own:
+                del self._by_video[video]
+            decoder.close()

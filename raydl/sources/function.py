@@ -1,8 +1,8 @@
 from collections.abc import Callable
 
 from raydl.core import arguments
+from raydl.data.user_data import FunctionData
 from raydl.errors import ArgumentTypeError
-from raydl.formats.user_data import FunctionData
 from raydl.sources.base import BuiltInSource
 
 

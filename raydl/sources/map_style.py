@@ -4,9 +4,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from raydl.data import hugging_face
+from raydl.data.user_data import DatasetData
 from raydl.errors import ArgumentTypeError
-from raydl.formats import hugging_face
-from raydl.formats.user_data import DatasetData
 from raydl.sources.base import BuiltInSource, Source, StreamSource, class_numbers
 from raydl.sources.table import Table
 

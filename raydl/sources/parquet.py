@@ -1,7 +1,7 @@
 import pyarrow.compute as pc
 
 from raydl.formats.options import MAX_ROW_GROUP_BYTES, ColumnsArgument, Fills, Options, column_types
-from raydl.formats.parquet import ParquetData
+from raydl.formats.parquet.format import ParquetData
 from raydl.sources.base import BuiltInSource
 from raydl.storage.listing import File, Paths, list_files
 from raydl.storage.names import format_of

@@ -1,7 +1,7 @@
 import re
 
 from raydl.formats.options import MAX_RECORD_BYTES, ColumnsArgument, Options, column_types
-from raydl.formats.tfrecord import TFRecordData, TFRecordFormat
+from raydl.formats.tfrecord.format import TFRecordData, TFRecordFormat
 from raydl.sources.base import BuiltInSource
 from raydl.storage.listing import File, Paths, list_files
 from raydl.storage.names import format_of

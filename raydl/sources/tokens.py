@@ -1,13 +1,29 @@
+"""Files of token IDs, as consecutive windows."""
+
+import contextlib
+import mmap
+import uuid
+from functools import partial
+
 import numpy as np
 from numpy.typing import DTypeLike
 
 from raydl.core import arguments, schema
-from raydl.errors import ArgumentError
-from raydl.formats.token_layout import holds_tokens
-from raydl.formats.tokens import TokensData
+from raydl.core.columns import Columns
+from raydl.core.schema import Schema
+from raydl.data.base import IndexedData
+from raydl.data.chunks import chunk_of
+from raydl.errors import ArgumentError, DataError
+from raydl.formats.tokens.layout import holds_tokens, layout_of
 from raydl.sources.base import BuiltInSource
-from raydl.storage.listing import File, Paths, list_files
+from raydl.storage.context import ReadContext
+from raydl.storage.fetcher import Fetcher, Span
+from raydl.storage.listing import File, Listing, Paths, list_files
+from raydl.storage.mapped import map_file
 from raydl.storage.splits import SplitArgument
+from raydl.storage.threads import in_parallel
+
+_MOST_UNUSED = 0.25  # Of all tokens.
 
 
 class Tokens(BuiltInSource):
@@ -46,3 +62,100 @@ class Tokens(BuiltInSource):
 
 def _is_token_file(file: File) -> bool:
     return file.path.endswith((".npy", ".bin"))
+
+
+class TokensData(IndexedData):
+    def __init__(self, files: Listing, length: int, dtype: np.dtype | None) -> None:
+        self.files, self._length = files, length
+        files.require_ranges()
+        with contextlib.closing(Fetcher()) as fetcher:
+            listed = [files[number] for number in range(len(files))]
+            self._layouts = in_parallel(partial(layout_of, fetcher, dtype), listed)
+        self._starts = np.cumsum([0, *(each.tokens // length for each in self._layouts)])
+        self._token = uuid.uuid4().hex
+        self._refuse_short_files()
+
+    def _refuse_short_files(self) -> None:
+        """No window reaches into the next file, so files of a few windows lose many tokens."""
+        counts = [each.tokens for each in self._layouts if each.tokens]
+        total = sum(counts)
+        unused = total - len(self) * self._length
+        short = sum(count < self._length for count in counts)
+        if not len(self):
+            problem = f"no file of {self.files} has more than {max(counts, default=0):,} tokens"
+        elif unused < self._length:  # Joining the files would gain no window.
+            return
+        elif unused > _MOST_UNUSED * total:
+            problem = f"{unused / total:.0%} of the tokens in {self.files} fill no whole window"
+        elif 2 * short > len(counts):
+            problem = f"{short:,} of the {self.files} are shorter, and would never be read"
+        else:
+            return
+        raise DataError(
+            f"length is {self._length:,}, but {problem}. Join the files, or let sources.Pack join "
+            'their tokens: Pack(Function(lambda i: {"input_ids": numpy.load(paths[i])}, '
+            f"len(paths)), {self._length}). Raw files take numpy.fromfile in place of numpy.load."
+        )
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __repr__(self) -> str:
+        return f"Tokens({self.files}, {len(self):,} rows of {self._length:,})"
+
+    def fingerprint(self) -> str:
+        return f"Tokens(length={self._length}) of {self.files.fingerprint()}"
+
+    def content(self) -> str:
+        return " ".join(sorted({each.dtype.name for each in self._layouts if each.tokens}))
+
+    def schema(self) -> Schema:
+        return {"input_ids": schema.Array("int64", (self._length,))}
+
+    def listings(self) -> list[Listing]:
+        return [self.files]
+
+    def file_of(self, index: int) -> str:
+        return str(self.files[int(chunk_of(self._starts[1:], np.array([index]))[0])])
+
+    def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
+        if self.files.store.is_remote:
+            context.fetcher.start(self._spans(indices))
+
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        rows = np.empty((len(indices), self._length), np.int64)
+        files = chunk_of(self._starts[1:], indices)
+        if self.files.store.is_remote:
+            stored = context.fetcher.read(self._spans(indices))
+            for row, (file, data) in enumerate(zip(files.tolist(), stored, strict=True)):
+                rows[row] = np.frombuffer(data, self._layouts[file].dtype)
+        else:
+            for file in np.unique(files).tolist():
+                own = np.flatnonzero(files == file)
+                rows[own] = windows = self._windows(file, context)[
+                    indices[own] - self._starts[file]
+                ]
+                context.fetcher.count_bytes(windows.nbytes)
+        return Columns({"input_ids": rows}, len(indices))
+
+    def _windows(self, number: int, context: ReadContext) -> np.ndarray:
+        file, (offset, dtype, tokens) = self.files[number], self._layouts[number]
+        # Each time, since reading a map whose file has shrunk would end the process.
+        context.fetcher.read_one(Span(file, 0, 0))
+        mapped = context.remembered((self._token, number), partial(_map, file))
+        return np.ndarray((tokens // self._length, self._length), dtype, mapped, offset)
+
+    def _spans(self, indices: np.ndarray) -> list[Span]:
+        spans = []
+        for index, file in zip(indices, chunk_of(self._starts[1:], indices), strict=True):
+            offset, dtype, _ = self._layouts[file]
+            size = self._length * dtype.itemsize
+            spans.append(
+                Span(self.files[file], offset + int(index - self._starts[file]) * size, size)
+            )
+        return spans
+
+
+def _map(file: File) -> mmap.mmap:
+    assert file.size
+    return map_file(file.path, file.size)

@@ -1,5 +1,5 @@
 from raydl.formats.options import MAX_RECORD_BYTES
-from raydl.formats.tar import TarData
+from raydl.formats.tar.format import TarData
 from raydl.sources.base import BuiltInSource
 from raydl.storage.listing import Paths, list_files
 from raydl.storage.names import format_of

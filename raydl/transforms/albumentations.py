@@ -11,12 +11,19 @@ from raydl.core.tree import Fields, Tree
 from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging import clips
-from raydl.imaging.adopting import require_per_box_fields, with_per_box_fields
-from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
+from raydl.imaging.labels.adopting import require_per_box_fields, with_per_box_fields
+from raydl.imaging.labels.followers import (
+    Boxes,
+    Follower,
+    Intrinsics,
+    Keypoints,
+    LostBinding,
+    Masks,
+)
+from raydl.imaging.labels.rebinding import continued_as
+from raydl.imaging.labels.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.ops import Size
 from raydl.imaging.picture import MASK, Pixels
-from raydl.imaging.rebinding import continued_as
-from raydl.imaging.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.settling import settle
 from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
 from raydl.transforms.turn import Turn

@@ -14,9 +14,10 @@ from raydl.core.randomness import Draws
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging import followers, loose, ops
-from raydl.imaging.adopting import adopt
-from raydl.imaging.followers import prefixed
+from raydl.imaging import ops
+from raydl.imaging.labels import followers, loose
+from raydl.imaging.labels.adopting import adopt
+from raydl.imaging.labels.followers import prefixed
 from raydl.imaging.picture import Picture, for_user, image_kind, is_no_images
 from raydl.imaging.renderer import cpu_backend
 from raydl.imaging.settling import settle

@@ -6,8 +6,9 @@ from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError
-from raydl.imaging import loose, ops
-from raydl.imaging.followers import Follower, is_label
+from raydl.imaging import ops
+from raydl.imaging.labels import loose
+from raydl.imaging.labels.followers import Follower, is_label
 from raydl.imaging.picture import Picture
 from raydl.transforms.base import BuiltInTransform, Field, for_each_leaf
 from raydl.transforms.mask_values import with_mask_values

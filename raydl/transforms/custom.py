@@ -19,11 +19,12 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.core.user_code import seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging import loose, ops
-from raydl.imaging.followers import Follower
+from raydl.imaging import ops
+from raydl.imaging.labels import loose
+from raydl.imaging.labels.followers import Follower
+from raydl.imaging.labels.rebinding import continued_as, rebind
+from raydl.imaging.labels.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.picture import Picture, for_user
-from raydl.imaging.rebinding import continued_as, rebind
-from raydl.imaging.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.settling import settle
 from raydl.transforms.base import (
     BuiltInTransform,

@@ -8,9 +8,10 @@ from raydl.core.columns import Columns, PerSample, rows_of
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadImage
-from raydl.imaging import encoded, followers, loose, ops
-from raydl.imaging.adopting import adopt_by
-from raydl.imaging.binding import Binding, Leader, Names
+from raydl.imaging import encoded, ops
+from raydl.imaging.labels import followers, loose
+from raydl.imaging.labels.adopting import adopt_by
+from raydl.imaging.labels.binding import Binding, Leader, Names
 from raydl.imaging.picture import Picture, image_kind, is_no_images
 from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
 from raydl.transforms.turn import Turn

@@ -12,7 +12,7 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded, ops
-from raydl.imaging.binding import Binding, Leader, Names
+from raydl.imaging.labels.binding import Binding, Leader, Names
 from raydl.imaging.picture import Picture, is_no_images
 from raydl.storage.lazy_file import LazyFile
 from raydl.storage.threads import in_parallel

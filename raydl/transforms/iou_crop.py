@@ -9,8 +9,8 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.followers import Boxes, LostBinding
-from raydl.imaging.scenes import IMAGE, scenes_of
+from raydl.imaging.labels.followers import Boxes, LostBinding
+from raydl.imaging.labels.scenes import IMAGE, scenes_of
 from raydl.transforms.base import BuiltInTransform, Field, Step, as_images
 
 _MOST_OPTIONS_TRIED = 50

@@ -5,8 +5,8 @@ from typing import Any
 
 from raydl.core import schema, tree, tv_tensors
 from raydl.core.tree import Path, Sample
-from raydl.imaging.followers import LostBinding
-from raydl.imaging.loose import MAIN_IMAGE, labels_in
+from raydl.imaging.labels.followers import LostBinding
+from raydl.imaging.labels.loose import MAIN_IMAGE, labels_in
 from raydl.transforms.base import Step
 
 

@@ -9,8 +9,8 @@ from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging import loose
-from raydl.imaging.followers import Follower
+from raydl.imaging.labels import loose
+from raydl.imaging.labels.followers import Follower
 from raydl.transforms.base import BuiltInTransform, Field
 from raydl.transforms.mask_values import with_mask_values
 from raydl.transforms.turn import Turn

@@ -7,8 +7,8 @@ from raydl.core import tree
 from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.core.tree import Fields, Path, Sample
-from raydl.imaging import loose
-from raydl.imaging.followers import Masks
+from raydl.imaging.labels import loose
+from raydl.imaging.labels.followers import Masks
 from raydl.transforms.turn import Turn
 
 

@@ -13,9 +13,9 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.followers import LostBinding, as_picture
+from raydl.imaging.labels.followers import LostBinding, as_picture
+from raydl.imaging.labels.scenes import scenes_of
 from raydl.imaging.picture import Picture
-from raydl.imaging.scenes import scenes_of
 from raydl.imaging.settling import realize
 from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_each_leaf
 from raydl.transforms.turn import Turn

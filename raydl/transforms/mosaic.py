@@ -12,10 +12,17 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import clips, ops, options
-from raydl.imaging.adopting import require_per_box_fields
-from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
+from raydl.imaging.labels.adopting import require_per_box_fields
+from raydl.imaging.labels.followers import (
+    Boxes,
+    Follower,
+    Intrinsics,
+    Keypoints,
+    LostBinding,
+    Masks,
+)
+from raydl.imaging.labels.scenes import IMAGE, Scene, scenes_of
 from raydl.imaging.picture import Picture, Pixels, Render
-from raydl.imaging.scenes import IMAGE, Scene, scenes_of
 from raydl.imaging.settling import realize
 from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_each_leaf
 from raydl.transforms.pad import fill_for

@@ -8,9 +8,9 @@ from raydl.core.columns import Row
 from raydl.core.schema import Schema
 from raydl.core.tree import Path, Sample
 from raydl.errors import ArgumentError
-from raydl.imaging import loose
-from raydl.imaging.adopting import adopt, require_per_box_fields, with_per_box_fields
-from raydl.imaging.followers import Boxes, Follower, LostBinding
+from raydl.imaging.labels import loose
+from raydl.imaging.labels.adopting import adopt, require_per_box_fields, with_per_box_fields
+from raydl.imaging.labels.followers import Boxes, Follower, LostBinding
 from raydl.imaging.picture import is_no_images
 from raydl.transforms.base import BuiltInTransform
 from raydl.transforms.turn import Turn

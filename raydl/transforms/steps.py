@@ -7,7 +7,7 @@ from raydl.core import silence
 from raydl.core.columns import Row
 from raydl.core.schema import Schema
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.followers import prefixed
+from raydl.imaging.labels.followers import prefixed
 from raydl.transforms.base import BuiltInTransform, Step, Transform, step_of
 from raydl.transforms.custom import UserTransform
 from raydl.transforms.turn import Turn

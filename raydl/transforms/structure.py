@@ -12,7 +12,7 @@ from raydl.core.columns import Columns, Jagged
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.followers import Follower
+from raydl.imaging.labels.followers import Follower
 from raydl.imaging.picture import Picture
 from raydl.transforms.base import BuiltInTransform
 from raydl.transforms.turn import Turn

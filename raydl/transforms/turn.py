@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from raydl.core.columns import Row
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
-from raydl.imaging.followers import prefixed
+from raydl.imaging.labels.followers import prefixed
 from raydl.imaging.picture import Render
 
 

@@ -14,10 +14,17 @@ import numpy as np
 
 from raydl.core import tree, tv_tensors
 from raydl.core.tree import Tree
-from raydl.imaging import coordinates
-from raydl.imaging.followers import Boxes, Follower, Intrinsics, Keypoints, LostBinding, Masks
+from raydl.imaging.labels import coordinates
+from raydl.imaging.labels.followers import (
+    Boxes,
+    Follower,
+    Intrinsics,
+    Keypoints,
+    LostBinding,
+    Masks,
+)
+from raydl.imaging.labels.rebinding import Marked, marked_parts
 from raydl.imaging.picture import Picture
-from raydl.imaging.rebinding import Marked, marked_parts
 
 _V1 = "torchvision.transforms.transforms"
 _V2 = "torchvision.transforms.v2"

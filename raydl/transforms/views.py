@@ -8,9 +8,9 @@ from raydl.core.failure import Failure
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.followers import Follower
+from raydl.imaging.labels.followers import Follower
+from raydl.imaging.labels.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.picture import Picture
-from raydl.imaging.scenes import IMAGE, Scene, on_scenes
 from raydl.imaging.settling import realize
 from raydl.transforms.base import Field, Step, for_each_image
 from raydl.transforms.containers import Container, Transforms

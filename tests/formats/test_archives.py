@@ -17,7 +17,8 @@ import pytest
 
 import raydl
 from raydl import sources
-from raydl.formats import framing, tfrecord
+from raydl.formats.tfrecord import format as tfrecord
+from raydl.formats.tfrecord import framing
 from raydl.imaging.encoded import read_header
 from raydl.storage import index_cache
 from testbed.writers import write_parquet, write_tar, write_tfrecord

@@ -6,8 +6,8 @@ import pytest
 
 import raydl
 from raydl import samplers, sources
-from raydl.formats import arrow
-from raydl.formats.chunks import chunk_of
+from raydl.data import arrow
+from raydl.data.chunks import chunk_of
 from raydl.runtime.pools.base import LocalPool
 from testbed.writers import write_parquet
 from tests.helpers.support import loader

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import raydl
-from raydl.formats import csv_sheet
+from raydl.formats.csv import sheet
 from tests.helpers.streams import read
 
 SQL = "a;\nb;\nc;\nd"
@@ -58,7 +58,7 @@ def test_two_readings_need_a_delimiter(tmp_path):
 
 @pytest.mark.parametrize("skip_spaces", [False, True])
 def test_a_long_line_is_split_as_python_splits_it(monkeypatch, skip_spaces):
-    monkeypatch.setattr(csv_sheet, "_LONG_LINE", 0)
+    monkeypatch.setattr(sheet, "_LONG_LINE", 0)
     chance, split = random.Random(0), 0
     for _ in range(3000):
         line = "".join(chance.choices('a ,"', k=chance.randint(1, 9))) + chance.choice(["", "\r\n"])
@@ -66,7 +66,7 @@ def test_a_long_line_is_split_as_python_splits_it(monkeypatch, skip_spaces):
             (expected,) = csv.reader([line], strict=True, skipinitialspace=skip_spaces)
         except csv.Error:
             expected = None
-        assert csv_sheet._split_if_long(line, ",", skip_spaces) == expected, line
+        assert sheet._split_if_long(line, ",", skip_spaces) == expected, line
         split += expected is not None
     assert split > 1500
 

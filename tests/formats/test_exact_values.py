@@ -12,7 +12,7 @@ import pytest
 import raydl
 from raydl import collate, sources
 from raydl import transforms as T
-from raydl.formats import survey
+from raydl.formats.text import survey
 from testbed.writers import write_parquet, write_tfrecord
 from tests.helpers.streams import read, stream
 from tests.helpers.support import loader

@@ -14,7 +14,7 @@ from raydl import transforms as T
 from raydl.batching.collation import Collation
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns, join
-from raydl.formats import survey
+from raydl.formats.text import survey
 from testbed.writers import write_tar
 from tests.helpers.streams import stream
 from tests.helpers.support import loader

@@ -12,10 +12,10 @@ import torch
 import raydl
 from raydl import collate, samplers, sources
 from raydl import transforms as T
-from raydl.formats import parquet_file
-from raydl.order.stages import base as stages
+from raydl.formats.parquet import file
 from raydl.runtime.prefetcher import Prefetcher
 from raydl.storage import index_cache
+from raydl.streams.stages import base as stages
 from testbed.writers import write_parquet, write_tar, write_tfrecord
 from tests.helpers.streams import stream
 from tests.helpers.support import REPOSITORY, loader
@@ -168,13 +168,13 @@ def test_files_that_disagree_need_a_step_that_reconciles_them(tmp_path):
 
 def test_footers_are_cached_and_typed_columns_spare_them(tmp_path, monkeypatch):
     write_parquet(tmp_path / "0.parquet", {"n": [1, None]})
-    monkeypatch.setattr(parquet_file.ParquetFile, "footer", None)
+    monkeypatch.setattr(file.ParquetFile, "footer", None)
     assert values(stream(tmp_path, columns={"n": pa.float32()}), "n")[0] == 1
     with pytest.raises(TypeError):
         stream(tmp_path)
     monkeypatch.undo()
     stream(tmp_path)
-    monkeypatch.setattr(parquet_file.ParquetFile, "footer", None)
+    monkeypatch.setattr(file.ParquetFile, "footer", None)
     assert len(sources.Parquet(tmp_path)) == 2
     assert next(iter(stream(tmp_path)))["n"].dtype == torch.float64
 
@@ -185,7 +185,7 @@ def test_a_cached_footer_of_version_1_opens(tmp_path, monkeypatch):
     shutil.copy(fixtures / "index_v1.parquet.npz", stored)
     os.utime(path, ns=(1, 1))
     monkeypatch.setattr(index_cache, "cache_path", lambda *_: stored)
-    monkeypatch.setattr(parquet_file.ParquetFile, "footer", None)
+    monkeypatch.setattr(file.ParquetFile, "footer", None)
     np.testing.assert_equal(sources.Parquet(path).column("n"), [1, np.nan, 3])
 
 

@@ -8,11 +8,12 @@ from contextlib import closing
 import pytest
 
 from raydl.errors import DataError
-from raydl.formats import blocks, skipping
-from raydl.formats.csv import CsvFormat
-from raydl.formats.csv_sheet import Sheet
+from raydl.formats import base
+from raydl.formats.csv.format import CsvFormat
+from raydl.formats.csv.sheet import Sheet
 from raydl.formats.options import Options
 from raydl.formats.registry import open_format
+from raydl.formats.text import skipping
 from raydl.storage.fetcher import Fetcher
 
 LINES = [
@@ -35,7 +36,7 @@ ODD = ['5" disk', '""', '" "', '""""', '  "a\nb"', ' "a"', 'a""']
 @pytest.fixture
 def tiny(monkeypatch):
     """Small blocks and pieces, so that every kind of line meets every kind of edge."""
-    for module in (blocks, skipping):
+    for module in (base, skipping):
         monkeypatch.setattr(module, "ROWS_A_BLOCK", 4)
         monkeypatch.setattr(module, "BYTES_A_BLOCK", 150)
     monkeypatch.setattr(skipping, "_PAGE", 7)
@@ -44,7 +45,7 @@ def tiny(monkeypatch):
 
 
 def as_parsed(records):
-    return blocks.Parsed([{"raw": r.raw} for r in records], [r.number for r in records])
+    return base.Parsed([{"raw": r.raw} for r in records], [r.number for r in records])
 
 
 def write(path, chance, head, lines):
@@ -101,7 +102,7 @@ def test_csv(tmp_path, tiny, delimiter, seed):
     ]
     path = write(tmp_path / "rows.csv", chance, [""] * (seed % 2) + head, lines)
     format = CsvFormat.__new__(CsvFormat)  # Its types would be inferred from rows that are bad.
-    blocks.Format.__init__(
+    base.Format.__init__(
         format, open_format(path, None, "text", Options()).files, Options(delimiter=delimiter)
     )
     format._columns = {"a": None}
@@ -117,7 +118,7 @@ def test_plainly_quoted_rows_are_not_parsed(tmp_path, monkeypatch):
     with closing(Fetcher()) as fetcher:
         rows, numbers = next(format.blocks(0, fetcher, 5))()
     assert rows["n"].to_pylist() == list(range(5120, 6000)) and numbers[0] == 2 + 3 * 5120
-    assert len(parsed) < 2 * blocks.ROWS_A_BLOCK
+    assert len(parsed) < 2 * base.ROWS_A_BLOCK
 
 
 @pytest.mark.parametrize("fault", ["cut off", "long line"])

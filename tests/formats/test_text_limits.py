@@ -9,8 +9,9 @@ import pytest
 
 import raydl
 from raydl import sources
-from raydl.formats import csv_sheet, text
+from raydl.formats.csv import sheet
 from raydl.formats.options import Options
+from raydl.formats.text import lines as text
 from testbed.writers import write_tar
 from tests.helpers.streams import read, stream
 
@@ -51,7 +52,7 @@ def test_marks_inside_strings_do_not_count(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MAX_JSON_CONTAINERS", 10)
     monkeypatch.setattr(text, "MAX_JSON_VALUES", 10)
     monkeypatch.setattr(text, "_CHARACTERS_AT_ONCE", 7)
-    monkeypatch.setattr(csv_sheet, "MAX_CELLS", 10)
+    monkeypatch.setattr(sheet, "MAX_CELLS", 10)
     row = {"path": "C:\\", "code": 'f("[], {},") \\" [],' * 20}
     assert read(tmp_path, "a.jsonl", json.dumps(row)) == [row]
     cell = row["code"].replace('"', '""')

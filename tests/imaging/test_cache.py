@@ -15,8 +15,8 @@ import pytest
 import raydl
 from raydl import sources
 from raydl import transforms as T
-from raydl.imaging import cache as cache_module
-from raydl.imaging.cache import Cache
+from raydl.imaging.cache import store as cache_module
+from raydl.imaging.cache.store import Cache
 from raydl.readers import cache_bytes
 from tests.helpers.support import (
     AUGMENT,

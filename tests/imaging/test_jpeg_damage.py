@@ -12,10 +12,11 @@ from raydl import _native, sources
 from raydl import transforms as T
 from raydl.core.failure import Failure, attempt
 from raydl.errors import BadImage
-from raydl.imaging import encoded, jpeg_damage, native, ops
+from raydl.imaging import encoded, native, ops
 from raydl.imaging.backends.gpu import GpuBackend
 from raydl.imaging.backends.native import NativeBackend
 from raydl.imaging.backends.reference import ReferenceBackend
+from raydl.imaging.jpeg import damage
 from tests.helpers.jpegs import between, picture, random_jpeg
 from tests.helpers.support import encode, loader, photo, real_data
 
@@ -91,7 +92,7 @@ def backend(request, backends, monkeypatch):
 
 
 def is_bad(data):
-    return isinstance(attempt(jpeg_damage.require_sound, data), Failure)
+    return isinstance(attempt(damage.require_sound, data), Failure)
 
 
 def test_a_cut_is_found_under_every_crop_and_spares_its_neighbours(backend):

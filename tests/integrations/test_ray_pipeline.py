@@ -13,7 +13,7 @@ import ray
 
 import raydl
 from raydl import sources
-from raydl.order.streams.ray_pipeline import PipelineRunner
+from raydl.sources.ray_dataset.pipeline import PipelineRunner
 from testbed.kills import actor_pids
 from tests.helpers.streams import numbers, stream, write_numbers
 from tests.helpers.support import loader, shards

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 import raydl
 from raydl import collate, samplers, sources
 from raydl import transforms as T
-from raydl.formats.chunks import Chunks
-from raydl.formats.user_data import FunctionData
-from raydl.order import lanes
+from raydl.data.chunks import Chunks
+from raydl.data.user_data import FunctionData
+from raydl.order import lane_layout
 from raydl.samplers.base import schedule_of
 from testbed.writers import write_parquet
 from tests.helpers.support import global_batches, loader, rows, shards
@@ -56,7 +56,7 @@ def test_every_sample_once_and_only_the_last_step_short(sizes, batch_size, count
 
 def test_default_lanes():
     cases = [(4096, 3), (4096, 8), (4096, 63), (4096, 64), (4096, 9999), (12, 9999), (1, 9999)]
-    assert [lanes.default_lanes(*case) for case in cases] == [1, 2, 8, 16, 64, 8, 1]
+    assert [lane_layout.default_lanes(*case) for case in cases] == [1, 2, 8, 16, 64, 8, 1]
 
 
 def test_a_lane_shuffles_windows_of_its_own_rows():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from raydl import samplers
 from raydl.imaging import native
-from raydl.order.playing import Player
+from raydl.samplers.sequence_schedule import Player
 from tests.helpers.support import check_resumes_anywhere, loader
 
 LENGTHS = st.lists(st.integers(1, 9), min_size=1, max_size=20)

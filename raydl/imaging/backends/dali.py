@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from nvidia.dali import Pipeline, fn, types
 
-from raydl.imaging import jpeg_damage
 from raydl.imaging.backends.base import MOST_A_RUN
 from raydl.imaging.encoded import Encoded, decode_with_pillow
+from raydl.imaging.jpeg import damage
 from raydl.imaging.ops import Crop, Custom
 from raydl.imaging.picture import Pixels
 
@@ -95,7 +95,7 @@ def decode_16_bits(file: Encoded, mode: str) -> np.ndarray:
     def define() -> Any:
         return fn.decoders.image(_jpegs(), dtype=types.UINT16, **_decoding(mode))
 
-    jpeg_damage.require_sound(file.data)
+    damage.require_sound(file.data)
     try:
         return np.array(FedPipeline(define).run({"jpeg": [np.frombuffer(file.data, np.uint8)]})[0])
     except RuntimeError:  # Pillow has the last word on whether a file is bad.

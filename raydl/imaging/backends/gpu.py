@@ -13,12 +13,13 @@ from raydl.core.cuda import on_loading_stream, to_device, wait_for_loading
 from raydl.core.failure import Failure, attempt
 from raydl.core.timing import timed
 from raydl.errors import GpuError, describe
-from raydl.imaging import jpeg_damage, ops
+from raydl.imaging import ops
 from raydl.imaging.backends import dali, gpu_decoder, torch_passes
 from raydl.imaging.backends.base import Backend, Job
 from raydl.imaging.backends.reference import ReferenceBackend
 from raydl.imaging.encoded import Encoded, read_header
 from raydl.imaging.fusion import Frame
+from raydl.imaging.jpeg import damage
 from raydl.imaging.picture import MASK, MASKS, DevicePixels, Picture, Pixels, on_host
 from raydl.imaging.renderer import cpu_backend
 
@@ -102,7 +103,7 @@ class GpuBackend(Backend):
         inputs = gpu_decoder.inputs(jpegs, list(frames))
         with timed(self.counts, "decode"):
             for jpeg in jpegs:  # A GPU's decoder does not tell.
-                jpeg_damage.require_sound(jpeg)
+                damage.require_sound(jpeg)
             output = self._decoder.run(inputs)
             batches = [self._own_copy(each, jobs[0].mode) for each in _tensors(output)]
             wait_for_loading(self._device)  # DALI may then use its memory again.

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raydl.core.timing import timed
-from raydl.imaging import jpeg_damage, ops, without_dali
+from raydl.imaging import ops, without_dali
 from raydl.imaging.backends import kernels
 from raydl.imaging.backends.base import Backend, Job
 from raydl.imaging.encoded import Encoded
 from raydl.imaging.fusion import Frame
+from raydl.imaging.jpeg import damage as jpeg_damage
 from raydl.imaging.picture import Pixels
 
 if TYPE_CHECKING:

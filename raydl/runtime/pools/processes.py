@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raydl.errors import RaydlError, StalledError
-from raydl.order import lanes
+from raydl.order import lane_layout
 from raydl.order.base import Request
 from raydl.readers import is_spread, reader_count, thread_count
 from raydl.runtime import cgroups
@@ -54,7 +54,7 @@ class ProcessPool(Pool):
         self.count = reader_count(readers, room, bool(spec.gpu), memory)
         if part.lanes:
             positions = part.positions(part.batch_size)
-            cuts = lanes.divide(positions, part.batch_size, part.lanes, self.count)
+            cuts = lane_layout.divide(positions, part.batch_size, part.lanes, self.count)
             self.count = len(cuts) - 1
             self.cuts = cuts if self.count > 1 else []
         threads = thread_count(readers, room, self.count)

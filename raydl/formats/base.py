@@ -1,0 +1,140 @@
+"""A stream reads a file as blocks of rows, whose bounds depend on nothing but the file.
+
+Saved cursors count these blocks, so their sizes never change. A lane that resumes counts up to its
+cursor without parsing them.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from raydl.core.columns import Row
+from raydl.core.failure import Failure
+from raydl.data import arrow
+from raydl.errors import DataError, describe
+from raydl.formats import refining
+from raydl.formats.options import Options
+from raydl.storage.fetcher import Fetcher
+from raydl.storage.listing import Listing
+
+ROWS_A_BLOCK = 1024
+BYTES_A_BLOCK = 4 << 20
+
+
+class Parsed(NamedTuple):
+    rows: pa.Table | list[Row]
+    numbers: Sequence[int]  # Of each row in its file; lines, in a text file.
+
+    def take(self, places: list[int]) -> "Parsed":
+        numbers = [self.numbers[place] for place in places]
+        if isinstance(self.rows, list):
+            return Parsed([self.rows[place] for place in places], numbers)
+        return Parsed(self.rows.take(pa.array(places, pa.int64())), numbers)
+
+
+class Found(NamedTuple):
+    """Rows that a survey has found in one file."""
+
+    file: int
+    parsed: Parsed
+
+
+Block = Callable[[], Parsed]
+
+
+class Record(NamedTuple):
+    number: int
+    size: int
+    raw: Any
+
+
+class Format(ABC):
+    """Some files of one format, and how to read each from start to end."""
+
+    runs_user_code = False
+    is_text = is_sparse = rows_may_differ = False  # See `Data`.
+    stored_names: Collection[str] = ()  # The keys that a survey has seen, if rows may lack some.
+    unit = "row"  # What the rows' numbers count.
+    nulls = arrow.Nulls(as_gaps=True)  # For the blocks that are tables.
+    conflict: str | None = None  # How the files' schemas disagree.
+
+    def __init__(self, files: Listing, options: Options) -> None:
+        self.files = files
+        self.options = options
+
+    def arrow_types(self) -> dict[str, pa.DataType]:
+        """Returns the Arrow type of each top-level column whose type is known, after `columns=`."""
+        stated = self.options.columns or {}
+        return {name: kind for name, kind in stated.items() if kind is not None}
+
+    def survey(self) -> list[Found]:
+        """Learns what a schema would state, and returns rows that show how the rows differ."""
+        return []
+
+    def blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[Block]:
+        """Those of one file from `start` on, filtered, filled and typed as the options say."""
+        return (partial(self._refined, each) for each in self._blocks_from(start, number, fetcher))
+
+    @abstractmethod
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]: ...
+
+    def _blocks_from(self, start: int, number: int, fetcher: Fetcher) -> Iterator[Block]:
+        return itertools.islice(self._stored_blocks(number, fetcher), start, None)
+
+    def _refined(self, block: Block) -> Parsed:
+        return self.typed(self.filtered(block()))
+
+    def filtered(self, parsed: Parsed) -> Parsed:
+        if self.options.filter is None or not len(parsed.numbers):
+            return parsed
+        return parsed.take(refining.matching(parsed.rows, self.options))
+
+    def typed(self, parsed: Parsed) -> Parsed:
+        """Applies `fill_null` and `columns`."""
+        rows, numbers = parsed
+        if not isinstance(rows, list):
+            return Parsed(refining.refine_table(rows, self.options), numbers)
+        if self.options.columns is not None or self.options.fill_null:
+            rows = list(map(partial(_attempt, self._refine_row, self.unit), rows, numbers))
+        return Parsed(rows, numbers)
+
+    def _refine_row(self, row: Row) -> Row:
+        return refining.refine_row(row, self.options)
+
+
+def in_blocks(
+    records: Iterable[Record], parse: Callable[[list[Record]], Parsed]
+) -> Iterator[Block]:
+    return (partial(parse, block) for block in grouped(records))
+
+
+def grouped(records: Iterable[Record]) -> Iterator[list[Record]]:
+    block: list[Record] = []
+    size = 0
+    for record in records:
+        block.append(record)
+        size += record.size
+        if len(block) == ROWS_A_BLOCK or size >= BYTES_A_BLOCK:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
+def one_by_one(parse: Callable[[Any], Row], unit: str) -> Callable[[list[Record]], Parsed]:
+    def parse_all(records: list[Record]) -> Parsed:
+        rows = [_attempt(parse, unit, record.raw, record.number) for record in records]
+        return Parsed(rows, [record.number for record in records])
+
+    return parse_all
+
+
+def _attempt(parse: Callable[[Any], Row], unit: str, raw: object, number: int) -> Row:
+    try:
+        return raw if isinstance(raw, Failure) else parse(raw)
+    except Exception as error:
+        return Failure(DataError(f"{unit} {number}: {describe(error)}"))

@@ -1,0 +1,1 @@
+"""Tar archives in WebDataset's convention."""

@@ -1,0 +1,1 @@
+"""Formats with a record on each line: plain text and JSON Lines."""

@@ -1,0 +1,1 @@
+"""These checks find damage in JPEG files, alike for every back end."""

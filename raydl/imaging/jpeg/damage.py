@@ -1,0 +1,97 @@
+"""Decides whether a JPEG is damaged, alike for every back end and every crop.
+
+libjpeg makes up the pixels that a file lacks and only warns, and DALI and Pillow drop its warnings.
+simplejpeg raises the first one. The native kernels are a short cut: they vouch for most files, and
+never condemn one.
+"""
+
+import io
+import re
+
+import numpy as np
+import simplejpeg
+
+from raydl.errors import BadImage
+from raydl.imaging import native
+from raydl.imaging.jpeg.scans import END, START, Scans
+
+_STRAY_BYTES = re.compile(r"(\d+) extraneous bytes")
+_FEW_STRAY_BYTES = 64
+_WRONG_PIXELS = ("Corrupt JPEG data", "Inconsistent progression")
+_READ_AHEAD = bytes(16)  # libjpeg fetches a few bytes more than it uses.
+MOST_SHRINK = 8  # That libjpeg does itself.
+
+
+def require_sound(data: bytes) -> None:
+    """Raises `BadImage` if the file is a JPEG whose coded data is incomplete or unreadable."""
+    if not data.startswith(START):
+        return
+    if native.IS_BUILT and native.kernels().is_sound_jpeg(data):
+        return
+    if _first_complaint(data) and (damage := _damage(Scans(data))):
+        raise BadImage(f"the JPEG image is damaged ({damage})")
+
+
+def decode_if_flawless(data: bytes, mode: str, shrink: int) -> np.ndarray | None:
+    """Decodes and checks a whole JPEG in one pass. Returns `None` if libjpeg has any complaint."""
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        # The scale is chosen by the size that it gives, which is ambiguous for a tiny image.
+        if colours not in ("YCbCr", "Gray") or min(height, width) < MOST_SHRINK:
+            return None
+        return simplejpeg.decode_jpeg(
+            data, mode, min_height=-(-height // shrink), min_width=-(-width // shrink)
+        )
+    except (ValueError, KeyError):  # It has no name for some kinds of subsampling.
+        return None
+
+
+def _first_complaint(data: bytes) -> str | None:
+    """Even the smallest grey image takes all of the coded data."""
+    try:
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _damage(scans: Scans) -> str | None:
+    """Looks behind a complaint, since a harmless one hides those that would follow."""
+    if scans.end_in_a_hole:
+        return "zeros have replaced its end"
+    tidied = scans.to_bytes()
+    complaint = _first_complaint(tidied)
+    if complaint is None:
+        return None
+    if stray := _STRAY_BYTES.search(complaint):
+        # Neither sign is enough by itself: a plain background may be coded as zeros.
+        if int(stray[1]) > _FEW_STRAY_BYTES and scans.have_a_hole():
+            return "zeros have replaced some of its data"
+    elif complaint.startswith(_WRONG_PIXELS):
+        return complaint
+    elif refusal := _pillows_refusal(tidied, scans.is_one_scan):
+        return refusal
+    # The stray bytes may be the end of a part whose beginning is lost.
+    try:
+        if scans.lack_a_scan():
+            return "one of its scans is missing"
+        if scans.lack_a_restart():
+            return "some of its restart markers are missing"
+    except (ValueError, LookupError, ZeroDivisionError):
+        return "the header of one of its scans is malformed"
+    return None
+
+
+def _pillows_refusal(data: bytes, is_one_scan: bool) -> str | None:
+    """Judges what simplejpeg cannot decode, such as a file with rare subsampling."""
+    from PIL import Image, JpegImagePlugin
+
+    if is_one_scan:  # Without an end marker, libjpeg asks for more data and makes none up.
+        data = data.removesuffix(END) + _READ_AHEAD
+    try:
+        header = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+        # Unlike `load`, this does not heed `ImageFile.LOAD_TRUNCATED_IMAGES`.
+        Image.frombytes(header.mode, header.size, data, "jpeg", header.mode, "")
+    except (ValueError, OSError, SyntaxError) as error:
+        return str(error)
+    return None

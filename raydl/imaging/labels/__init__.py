@@ -1,0 +1,1 @@
+"""Boxes, masks, keypoints and cameras are bound to an image, and move when it does."""

@@ -1,0 +1,1 @@
+"""`Iterable` makes a stream of a torch or Hugging Face iterable dataset."""

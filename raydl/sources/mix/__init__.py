@@ -1,0 +1,1 @@
+"""`Mix` draws rows from several sources in fixed shares."""

@@ -1,0 +1,1 @@
+"""`Pack` joins documents into rows of one length."""

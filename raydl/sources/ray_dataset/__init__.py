@@ -1,0 +1,1 @@
+"""`RayDataset` reads a Ray dataset, either materialized or as a stream."""

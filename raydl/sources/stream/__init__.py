@@ -1,0 +1,1 @@
+"""`Stream` reads files from start to end."""
