@@ -15,12 +15,12 @@ from raydl.data.base import ROWS_FOR_AN_EXAMPLE, Data, typical
 from raydl.errors import RaydlError, SampleError
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
-from raydl.streams.stages.base import Chunk, Narrow, Rows, Windows
+from raydl.streams.stages.base import Chunk, LaneCursor, Narrow, Rows
 from raydl.streams.stages.preprocess import OnScan
 
 _BLOCKS_FOR_AN_EXAMPLE = 4
 
-Cursor = tuple[Any, ...]  # See `Windows.first`.
+Cursor = tuple[Any, ...]  # See `LaneCursor.first`.
 
 
 class Share(NamedTuple):
@@ -67,7 +67,7 @@ class StreamData(Data):
     def default_lanes(self, batch_size: int) -> int: ...
 
     @abstractmethod
-    def open(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Windows]]:
+    def open(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
         """A lane's rows from a window on, and then its end."""
 
     @abstractmethod
@@ -110,7 +110,7 @@ class StreamData(Data):
     def scan(self, context: ReadContext, on_scan: OnScan = lambda *_: None) -> Iterator[Rows]:
         """The good rows, outside any run."""
         lane = LaneSpec(0, (1,), 0, 0, context, on_scan, shuffles=False)
-        return (chunk.rows for chunk in self.open(lane, Windows()))
+        return (chunk.rows for chunk in self.open(lane, LaneCursor()))
 
     def example(self) -> Sample | None:
         return typical(self.example_rows())
@@ -138,15 +138,15 @@ class ChunkStream(StreamData):
     """One that can resume at the start of each chunk."""
 
     @abstractmethod
-    def _chunks(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Cursor]]: ...
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]: ...
 
-    def open(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Windows]]:
+    def open(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
         start = at.start
         for rows, cursor in () if at.first is None else self._chunks(lane, at):
             if count := len(rows.ids):
-                yield Chunk(rows, Windows.one(start, count, cursor))
+                yield Chunk(rows, LaneCursor.one(start, count, cursor))
                 start += count
-        yield Chunk(Rows.join([]), Windows.end(start))
+        yield Chunk(Rows.join([]), LaneCursor.end(start))
 
     def _good(self, rows: Rows, lane: LaneSpec) -> Rows:
         good, bad = rows.sifted(lane.narrow)

@@ -17,7 +17,7 @@ from raydl.order.lane_layout import default_lanes
 from raydl.storage.context import ReadContext
 from raydl.storage.listing import Listing
 from raydl.streams.base import ChunkStream, Cursor, LaneSpec, check_counts
-from raydl.streams.stages.base import Chunk, Rows, Windows
+from raydl.streams.stages.base import Chunk, LaneCursor, Rows
 
 _SAMPLES_A_CHUNK = 256  # So that a small source has few lanes, and so few short rows at their ends.
 _PROBED_ROWS = 16
@@ -76,7 +76,7 @@ class IndexedStream(ChunkStream):
     def check_cursor(self, cursor: Cursor) -> None:
         check_counts(cursor, 1)
 
-    def _chunks(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Cursor]]:
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
         data, context, run = self._data, lane.context, key("indexed", lane.seed, lane.epoch)
         before, width = sum(lane.widths[: lane.number]), lane.widths[lane.number]
         start, stop = (len(data) * bound // sum(lane.widths) for bound in (before, before + width))

@@ -1,16 +1,16 @@
 from collections.abc import Iterator
 
-from raydl.streams.stages.base import Chunk, Rows, Windows
+from raydl.streams.stages.base import Chunk, LaneCursor, Rows
 
 
-class Lane:
+class LaneReader:
     """Hands out the rows of a lane's chunks by their number. They begin at `cursor`."""
 
-    def __init__(self, chunks: Iterator[Chunk[Windows]], cursor: Windows) -> None:
+    def __init__(self, chunks: Iterator[Chunk[LaneCursor]], cursor: LaneCursor) -> None:
         self._chunks = chunks
         self._rows = Rows.join([])
         self.windows = cursor._replace(length=0)  # Those that were reached last.
-        self._unreported: list[Windows] = []
+        self._unreported: list[LaneCursor] = []
 
     def take(self, start: int, stop: int) -> list[Rows]:
         """The rows in a range, or as many as there are. Ranges must not go backwards."""
@@ -23,7 +23,7 @@ class Lane:
             start = end
         return parts
 
-    def take_progress(self) -> list[Windows]:
+    def take_progress(self) -> list[LaneCursor]:
         """The windows that were reached since the last time."""
         reached, self._unreported = self._unreported, []
         return reached

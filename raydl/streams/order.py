@@ -22,7 +22,7 @@ from raydl.order.step_rows import StepRows
 from raydl.storage.context import ReadContext
 from raydl.streams.base import StreamData
 from raydl.streams.row_reader import StreamRequest, StreamRowReader
-from raydl.streams.stages.base import Windows
+from raydl.streams.stages.base import LaneCursor
 from raydl.streams.sync.peers import CoordinatedPeers, Peers, SeparatePeers
 from raydl.streams.sync.progress import Lanes, Progress, StreamProgress
 from raydl.streams.sync.progress_sync import ProgressSync
@@ -192,7 +192,7 @@ class StreamDispatcher(Dispatcher):
         except (KeyError, TypeError, ValueError):
             lacks = f"The state lacks the cursors of {lanes.number} lanes."
             raise StateMismatchError(lacks) from None
-        self._sync.add(lanes, {n: [Windows.restored(*each)] for n, each in enumerate(cursors)})
+        self._sync.add(lanes, {n: [LaneCursor.restored(*each)] for n, each in enumerate(cursors)})
         self._restored = at
 
     @cached_property

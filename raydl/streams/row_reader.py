@@ -15,8 +15,8 @@ from raydl.order.position import Position
 from raydl.order.step_rows import StepRows
 from raydl.storage.context import ReadContext
 from raydl.streams.base import LaneSpec, StreamData
-from raydl.streams.lane_reader import Lane
-from raydl.streams.stages.base import Rows, Windows
+from raydl.streams.lane_reader import LaneReader
+from raydl.streams.stages.base import LaneCursor, Rows
 from raydl.streams.sync.progress import Lanes
 
 
@@ -27,7 +27,7 @@ class StreamRequest(NamedTuple):
     pads: bool  # Whether a step that has any row gets fillers at its other positions.
     lanes: Lanes
     rows: list[int]  # The first of each lane.
-    cursors: dict[int, Windows] | None  # Where each lane starts, unless it goes on from before.
+    cursors: dict[int, LaneCursor] | None  # Where each lane starts, unless it goes on from before.
     only_fillers: bool = False  # The reader has no row, but the step exists.
     own: np.ndarray | None = None  # If the other positions are only for mixing with these.
 
@@ -44,7 +44,7 @@ class StreamRowReader(RowReader):
     ) -> None:
         self._data, self._batch_size, self._seed = data, batch_size, seed
         self._context, self._errors, self._is_good = context, errors, is_good
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: dict[int, LaneReader] = {}
 
     def read(self, request: StreamRequest) -> RawRows:
         if request.cursors is not None:
@@ -86,10 +86,10 @@ class StreamRowReader(RowReader):
     def substitutes(self, index: int, key: np.ndarray) -> Iterator[tuple[int, Columns]]:
         yield int(self._filler.ids[0]), self._filler.columns
 
-    def _open_lanes(self, lanes: Lanes, cursors: dict[int, Windows]) -> None:
+    def _open_lanes(self, lanes: Lanes, cursors: dict[int, LaneCursor]) -> None:
         common = (lanes.widths, self._seed, lanes.epoch, self._context, self._errors.scanned)
         self._lanes = {
-            number: Lane(self._data.open(LaneSpec(number, *common), at), at)
+            number: LaneReader(self._data.open(LaneSpec(number, *common), at), at)
             for number, at in cursors.items()
         }
 

@@ -28,7 +28,7 @@ from raydl.streams.base import (
     check_counts,
     divisors,
 )
-from raydl.streams.stages.base import Chunk, Rows, Windows
+from raydl.streams.stages.base import Chunk, LaneCursor, Rows
 from raydl.streams.stages.files import with_retries
 
 _PROBED_ROWS = 16
@@ -125,7 +125,7 @@ class IterableData(ChunkStream):
     def check_cursor(self, cursor: Cursor) -> None:
         check_counts(cursor[:1], 1)
 
-    def _chunks(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Cursor]]:
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
         share = lane.share(divisors(len(lane.widths), self._workers)[0])
         spec = WorkerSpec(
             share.group, share.groups, lane.seed, lane.epoch, lane.context.as_returned

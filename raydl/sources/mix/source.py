@@ -21,8 +21,8 @@ from raydl.sources.base import StreamSource, common_classes
 from raydl.sources.mix.shares import Shares
 from raydl.storage.context import ReadContext
 from raydl.streams.base import ChunkStream, Cursor, LaneSpec, StreamData, check_counts
-from raydl.streams.lane_reader import Lane
-from raydl.streams.stages.base import Chunk, Rows, Windows
+from raydl.streams.lane_reader import LaneReader
+from raydl.streams.stages.base import Chunk, LaneCursor, Rows
 from raydl.streams.stages.files import ROW_BITS
 
 _EMPTY_PASSES_A_LANE = 20
@@ -135,7 +135,7 @@ class MixData(ChunkStream):
             check_counts([pass_number, row], 2)
             source.check_saved(saved)
 
-    def _chunks(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Cursor]]:
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
         weights = [self._weights[domain] for domain in self._domains]
         shares, count = Shares(weights, lane.number, len(lane.widths)), lane.rows_at_once
         inner = replace(lane, is_nested=True, is_mixed=True)
@@ -207,7 +207,7 @@ class _Input:
     def __init__(self, source: StreamData, spec: LaneSpec, saved: Sequence[int] | None) -> None:
         self.source, self._spec = source, spec
         self.pass_number, self._row, *window = saved or (0, 0)
-        self._open(Windows.restored(window, self._row) if saved else Windows())
+        self._open(LaneCursor.restored(window, self._row) if saved else LaneCursor())
 
     @property
     def has_finished(self) -> bool:
@@ -233,19 +233,19 @@ class _Input:
         empty = 0
         while count > 0:
             self.pass_number, self._row = self.pass_number + 1, 0
-            self._open(Windows())
+            self._open(LaneCursor())
             more = self.take(count)
             parts, count, empty = parts + more, count - _length(more), 0 if more else empty + 1
             if empty == _EMPTY_PASSES_A_LANE * len(self._spec.widths):
                 raise DataError(f"{self.source!r} has no rows, so it cannot get its share.")
         return parts
 
-    def _open(self, at: Windows) -> None:
+    def _open(self, at: LaneCursor) -> None:
         spec = self._spec
         if self.pass_number:  # In another lane's place, since this one's may be empty.
             number = (spec.number + self.pass_number) % len(spec.widths)
             spec = replace(spec, number=number, epoch=key(spec.epoch, self.pass_number) >> 33)
-        self._lane = Lane(self.source.open(spec, at), at)
+        self._lane = LaneReader(self.source.open(spec, at), at)
 
     def _with_pass(self, rows: Rows) -> Rows:
         drawn = np.ones((len(rows.ids), 1, 2), np.int32) if rows.drawn is None else rows.drawn

@@ -10,7 +10,7 @@ from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError, DataError
 from raydl.streams.base import Cursor, LaneSpec, StreamData
-from raydl.streams.stages.base import Chunk, Rows, Windows
+from raydl.streams.stages.base import Chunk, LaneCursor, Rows
 
 _MOST_EMPTY_CHUNKS = 1000
 _INT32 = np.iinfo(np.int32)
@@ -40,9 +40,9 @@ class Documents:
         self, source: StreamData, lane: LaneSpec, eos: int | None, cursor: Cursor | None
     ) -> None:
         document, token, *saved = cursor or (0, 0)
-        at = Windows.restored(saved, document) if saved else Windows()
+        at = LaneCursor.restored(saved, document) if saved else LaneCursor()
         self._source, self._eos = source, eos
-        self._chunks: Iterator[Chunk[Windows]] = source.open(lane, at)
+        self._chunks: Iterator[Chunk[LaneCursor]] = source.open(lane, at)
         self._load()
         while self._windows.first is not None and not self._windows.holding(document):
             self._load()

@@ -17,7 +17,7 @@ from raydl.sources.base import StreamSource
 from raydl.sources.pack.documents import Documents, Run, as_documents
 from raydl.sources.pack.fitting import fit
 from raydl.streams.base import ChunkStream, Cursor, LaneSpec, StreamData, check_counts
-from raydl.streams.stages.base import Chunk, Rows, Windows
+from raydl.streams.stages.base import Chunk, LaneCursor, Rows
 
 _LONGEST = 1 << 24
 
@@ -106,7 +106,7 @@ class PackData(ChunkStream):
         check_counts(cursor[:2], 2)
         self._source.check_saved(cursor[2:])
 
-    def _chunks(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Cursor]]:
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
         inner = replace(lane, is_nested=True, narrow=partial(as_documents, self._field))
         documents = Documents(self._source, inner, self._eos, at.first)
         length, (least, most) = self._length, _WINDOW_ROWS

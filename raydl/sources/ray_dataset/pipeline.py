@@ -14,7 +14,7 @@ from raydl.data import arrow
 from raydl.errors import DataError, RaydlError
 from raydl.storage.context import ReadContext
 from raydl.streams.base import ChunkStream, Cursor, LaneSpec, check_counts
-from raydl.streams.stages.base import Chunk, Rows, Windows
+from raydl.streams.stages.base import Chunk, LaneCursor, Rows
 from raydl.streams.stages.preprocess import OnScan
 
 _RUNS_KEPT = 3
@@ -59,7 +59,7 @@ class RayPipelineData(ChunkStream):
             yield Rows(arrow.to_columns(table, _NULLS), start + np.arange(table.num_rows))
             start += table.num_rows
 
-    def _chunks(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Cursor]]:
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
         lanes = len(lane.widths)
         row, *known_mark = at.first or (0,)
         for table, mark in self._tables(lane, row):

@@ -22,7 +22,7 @@ from raydl.sources.stream.surveyed import Surveyed
 from raydl.storage.context import ReadContext
 from raydl.storage.listing import Listing
 from raydl.streams.base import Cursor, LaneSpec, StreamData, check_counts, divisors
-from raydl.streams.stages.base import Chunk, RowCursor, Rows, Windows
+from raydl.streams.stages.base import Chunk, LaneCursor, RowCursor, Rows
 from raydl.streams.stages.files import ROW_BITS, Files, row_error
 from raydl.streams.stages.pieces import Head, Pieces
 from raydl.streams.stages.preprocess import Function, OnScan, Preprocess, batched, unwrapped
@@ -77,7 +77,7 @@ class FileStream(StreamData):
     def check_cursor(self, cursor: Cursor) -> None:
         check_counts(cursor, len(RowCursor()))
 
-    def open(self, lane: LaneSpec, at: Windows) -> Iterator[Chunk[Windows]]:
+    def open(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
         seed, epoch, context, count = lane.seed, lane.epoch, lane.context, len(lane.widths)
         remembered = partial(self._remembered, context)
         share = lane.share(remembered(self._groups, count) if lane.is_nested else count)
@@ -212,7 +212,7 @@ class FileStream(StreamData):
         return Files(self.format, lambda _: (chosen, 0), False, context)
 
 
-def _with_pass(chunk: Chunk[Windows]) -> Chunk[Windows]:
+def _with_pass(chunk: Chunk[LaneCursor]) -> Chunk[LaneCursor]:
     rows, windows = chunk
     drawn = np.ones((len(rows.ids), 1, 2), np.int32)
     drawn[:, 0, 1] += RowCursor(*windows.first or ()).pass_number

@@ -41,7 +41,7 @@ class RowCursor(NamedTuple):
         return FileCursor(self.pass_number, self.file, self.block)
 
 
-class Windows(NamedTuple):
+class LaneCursor(NamedTuple):
     """`length` rows of a lane from `start` on. The lane can resume after every `size` of them.
 
     `first` is the cursor of the first row, as JSON values. If there are several windows, its last
@@ -55,15 +55,15 @@ class Windows(NamedTuple):
     are_last: bool = False
 
     @classmethod
-    def one(cls, start: int, length: int, first: tuple[Any, ...]) -> Windows:
+    def one(cls, start: int, length: int, first: tuple[Any, ...]) -> LaneCursor:
         return cls(start, length, length, first)
 
     @classmethod
-    def end(cls, start: int) -> Windows:
+    def end(cls, start: int) -> LaneCursor:
         return cls(start, 0, 0, None, are_last=True)
 
     @classmethod
-    def restored(cls, saved: Sequence[Any], row: int) -> Windows:
+    def restored(cls, saved: Sequence[Any], row: int) -> LaneCursor:
         """The window that was saved because it holds `row`, and so is at least that long."""
         start, *first = saved
         return cls.one(start, row - start + 1, tuple(first)) if first else cls.end(start)
@@ -71,7 +71,7 @@ class Windows(NamedTuple):
     def saved(self) -> list[Any]:
         return [self.start, *(self.first or ())]
 
-    def holding(self, row: int) -> Windows | None:
+    def holding(self, row: int) -> LaneCursor | None:
         """The one window that holds a row, or the lane's end if the row lies beyond it."""
         if self.first is None:
             return self if row >= self.start else None
@@ -79,7 +79,9 @@ class Windows(NamedTuple):
             return None
         before = (row - self.start) // self.size * self.size
         first = (*self.first[:-1], self.first[-1] + before) if before else self.first
-        return Windows(self.start + before, min(self.size, self.length - before), self.size, first)
+        return LaneCursor(
+            self.start + before, min(self.size, self.length - before), self.size, first
+        )
 
 
 class Rows(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from raydl.core.randomness import derive, key
-from raydl.streams.stages.base import Chunk, RowCursor, Rows, Stage, Windows
+from raydl.streams.stages.base import Chunk, LaneCursor, RowCursor, Rows, Stage
 
 
 class Shuffle:
@@ -16,7 +16,7 @@ class Shuffle:
     ) -> None:
         self._rows, self._size, self._run = rows, size, run
 
-    def open(self, cursor: Windows) -> Iterator[Chunk[Windows]]:
+    def open(self, cursor: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
         """All the windows that a block holds come at once, so small ones cost no more a row."""
         start, ahead = cursor.start, None
         chunks = iter(()) if cursor.first is None else self._rows.open(RowCursor(*cursor.first))
@@ -29,10 +29,10 @@ class Shuffle:
                 parts.append(part)
                 count += len(part.ids)
                 ahead = next(chunks, None) if count < wanted else ahead
-            windows = Windows(start, count, self._size, first, count < wanted and not ahead)
+            windows = LaneCursor(start, count, self._size, first, count < wanted and not ahead)
             yield Chunk(self._shuffled(parts, start), windows)
             start += count
-        yield Chunk(Rows.join([]), Windows.end(start))
+        yield Chunk(Rows.join([]), LaneCursor.end(start))
 
     def _shuffled(self, parts: list[Rows], start: int) -> Rows:
         rows = Rows.join(parts, self._order(start, sum(len(part.ids) for part in parts)))

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from raydl.order.base import Link, Rank
 from raydl.storage.context import ReadContext
 from raydl.streams.base import LaneSpec, StreamData
-from raydl.streams.lane_reader import Lane
-from raydl.streams.stages.base import Windows
+from raydl.streams.lane_reader import LaneReader
+from raydl.streams.stages.base import LaneCursor
 from raydl.streams.sync.progress import Lanes, Progress, StreamProgress, Totals
 
 _REPORTS_KEPT = 512  # Of each rank, in torch's store. A report covers a call, of up to 128 steps.
@@ -26,7 +26,7 @@ class Peers(Protocol):
 
     def totals(self, lanes: Lanes, rows: dict[int, int]) -> Totals: ...
 
-    def windows(self, lanes: Lanes, rows: dict[int, int]) -> dict[int, Windows]: ...
+    def windows(self, lanes: Lanes, rows: dict[int, int]) -> dict[int, LaneCursor]: ...
 
 
 class CoordinatedPeers:
@@ -42,7 +42,7 @@ class CoordinatedPeers:
     def totals(self, lanes: Lanes, rows: dict[int, int]) -> Totals:
         return self._link.ask("totals", lanes).get()
 
-    def windows(self, lanes: Lanes, rows: dict[int, int]) -> dict[int, Windows]:
+    def windows(self, lanes: Lanes, rows: dict[int, int]) -> dict[int, LaneCursor]:
         return self._link.ask("windows", lanes, rows).get()
 
 
@@ -60,7 +60,7 @@ class SeparatePeers:
         self._data, self._seed, self._rank, self._own, self._run = data, seed, rank, own, run
         self._board: _Board | None = None
         self._has_looked = False
-        self._reading: dict[tuple[Lanes, int], Lane] = {}
+        self._reading: dict[tuple[Lanes, int], LaneReader] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_board": None, "_has_looked": False, "_reading": {}}
@@ -72,7 +72,7 @@ class SeparatePeers:
         self._learn(lanes, rows)
         return self._own.totals(lanes)
 
-    def windows(self, lanes: Lanes, rows: dict[int, int]) -> dict[int, Windows]:
+    def windows(self, lanes: Lanes, rows: dict[int, int]) -> dict[int, LaneCursor]:
         self._learn(lanes, rows)
         return self._own.windows(lanes, rows)
 
@@ -101,7 +101,7 @@ class SeparatePeers:
             spec = LaneSpec(
                 number, lanes.widths, self._seed, lanes.epoch, ReadContext(), lambda *_: None
             )
-            lane = Lane(self._data.open(spec, at), at)
+            lane = LaneReader(self._data.open(spec, at), at)
         lane.reach(row)
         self._own.add(lanes, {number: lane.take_progress()})
         self._reading[lanes, number] = lane
@@ -153,6 +153,6 @@ def group_store(rank: Rank) -> Any:
     return dist.distributed_c10d._get_default_store()  # noqa: SLF001
 
 
-def _windows(values: list[Any]) -> Windows:
+def _windows(values: list[Any]) -> LaneCursor:
     start, length, size, first, are_last = values
-    return Windows(start, length, size, None if first is None else tuple(first), are_last)
+    return LaneCursor(start, length, size, None if first is None else tuple(first), are_last)

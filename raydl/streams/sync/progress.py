@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from raydl.errors import RaydlError
 from raydl.order.lane_layout import lane_widths
-from raydl.streams.stages.base import Windows
+from raydl.streams.stages.base import LaneCursor
 
 _EPOCHS_KEPT = 4  # No rank can finish an epoch of a stream much before the others.
 _WINDOWS_KEPT = 4096  # Of each lane: how far one rank may run ahead of another's checkpoint.
 
-Progress = dict[int, list[Windows]]  # By lane.
+Progress = dict[int, list[LaneCursor]]  # By lane.
 Totals = dict[int, tuple[int, bool]]  # By lane: the rows that it is known to have, and no more.
 
 
@@ -30,7 +30,7 @@ class LaneProgress:
     """Of one epoch."""
 
     def __init__(self) -> None:
-        self._windows: dict[int, dict[int, Windows]] = defaultdict(dict)
+        self._windows: dict[int, dict[int, LaneCursor]] = defaultdict(dict)
         self.totals: Totals = {}
 
     def add(self, progress: Progress) -> None:
@@ -66,22 +66,22 @@ class LaneProgress:
         known = (self.totals.get(lane, (0,))[0] for lane in range(len(starts)))
         return sum(max(min(n, b) - a, 0) for n, a, b in zip(known, starts, stops, strict=True))
 
-    def window_at(self, lane: int, row: int) -> Windows | None:
+    def window_at(self, lane: int, row: int) -> LaneCursor | None:
         """The window that holds a row of a lane, if that is known."""
         own = self._windows[lane]
         for windows in reversed(own.values()):
             if window := windows.holding(row):
                 return window
         if not row:
-            return Windows()
+            return LaneCursor()
         if len(own) == _WINDOWS_KEPT and row < min(own):
             raise RaydlError(f"Row {row} lies too far behind in lane {lane} to be saved any more.")
         return None
 
-    def window_before(self, lane: int, row: int) -> Windows:
+    def window_before(self, lane: int, row: int) -> LaneCursor:
         """The last that is known to begin at or before a row."""
         own = self._windows[lane]
-        return own.get(max((start for start in own if start <= row), default=-1), Windows())
+        return own.get(max((start for start in own if start <= row), default=-1), LaneCursor())
 
 
 class StreamProgress:
@@ -108,6 +108,6 @@ class StreamProgress:
     def totals(self, lanes: Lanes) -> Totals:
         return self.of(lanes).totals
 
-    def windows(self, lanes: Lanes, rows: dict[int, int]) -> dict[int, Windows]:
+    def windows(self, lanes: Lanes, rows: dict[int, int]) -> dict[int, LaneCursor]:
         found = {lane: self.of(lanes).window_at(lane, row) for lane, row in rows.items()}
         return {lane: window for lane, window in found.items() if window}

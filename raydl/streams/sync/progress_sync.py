@@ -7,7 +7,7 @@ from dataclasses import replace
 from raydl.core import arguments, waiting
 from raydl.order.base import Rank
 from raydl.order.lane_layout import lanes_of
-from raydl.streams.stages.base import Windows
+from raydl.streams.stages.base import LaneCursor
 from raydl.streams.sync.peers import Peers
 from raydl.streams.sync.progress import Lanes, Progress, StreamProgress
 
@@ -36,7 +36,7 @@ class ProgressSync:
         self._wait(awaited, ask, lanes, f"whether step {step} exists")
         return bool(progress.has_rows(rows, every))
 
-    def windows(self, lanes: Lanes, rows: dict[int, int], step: int) -> dict[int, Windows]:
+    def windows(self, lanes: Lanes, rows: dict[int, int], step: int) -> dict[int, LaneCursor]:
         found = self.own.windows(lanes, rows)
         self._wait(
             lambda: [lane for lane in rows if lane not in found],
