@@ -185,7 +185,7 @@ class CocoData(IndexedData):
         return fields
 
     def _find_separator(self) -> str:
-        """Tools on LaneCursor write backslashes, which some unzip programs keep in a file's name."""
+        """Tools on Windows write backslashes, which some unzip programs keep in a file's name."""
         names = self._annotations.names
         if ord("\\") not in names.data:
             return "/"
