@@ -159,6 +159,8 @@ def is_fsspec(value: object) -> bool:
 
 
 def protocols(filesystem: Any) -> set[str]:
+    if any(kind.__name__ == "HTTPFileSystem" for kind in type(filesystem).__mro__):
+        return {"http", "https"}  # Older releases of fsspec give this class no protocol.
     named = filesystem.protocol
     return {named} if isinstance(named, str) else set(named)
 
