@@ -98,7 +98,8 @@ def _save(path: Path, index: Index) -> None:
     descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
     try:
         with open(descriptor, "wb") as file:
-            np.savez(file, allow_pickle=False, **index)
+            # Before NumPy 2.2, `allow_pickle=` would be stored as one more array.
+            np.savez(file, **index)  # type: ignore[arg-type]
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
