@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from raydl.errors import MissingExtraError
 from raydl.imaging import ops
 from raydl.imaging.backends import colour_math
 from raydl.imaging.fusion import Frame
@@ -63,8 +64,26 @@ def _resize(op: ops.Resize, pixels: np.ndarray, trim: ops.Crop) -> np.ndarray:
         pixels = pixels.copy()
     image = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
     size = (op.height, op.width)
-    image = torch.nn.functional.interpolate(image, size, mode=op.filter, antialias=op.antialias)
+    try:
+        image = torch.nn.functional.interpolate(image, size, mode=op.filter, antialias=op.antialias)
+    except ValueError:
+        if op.filter != "lanczos" or torch_has_lanczos():
+            raise
+        raise MissingExtraError(
+            f"This resize needs torch's Lanczos filter, which torch {torch.__version__} lacks. "
+            'Upgrade torch, or pass interpolation="bicubic".'
+        ) from None
     return trim.cut(image.numpy()[0].transpose(1, 2, 0))
+
+
+def torch_has_lanczos() -> bool:
+    import torch
+
+    try:
+        torch.nn.functional.interpolate(torch.zeros(1, 1, 2, 2), 1, mode="lanczos", antialias=True)
+    except ValueError:
+        return False
+    return True
 
 
 def nearest_sources(before: int, after: int, filter: str) -> np.ndarray:
