@@ -10,12 +10,14 @@ from PIL import Image, ImageOps
 from raydl.core.columns import Columns
 from raydl.core.failure import Failure
 from raydl.imaging.backends.gpu import GpuBackend
+from raydl.imaging.backends.kernels import torch_has_lanczos
 from raydl.imaging.picture import for_user
 from raydl.imaging.renderer import cpu_backend
 from raydl.runtime.chain import Chain
 from tests.helpers.support import GPU
 
 on_both_paths = pytest.mark.parametrize("path", ["cpu", "graph", pytest.param("gpu", marks=GPU)])
+NEEDS_LANCZOS = pytest.mark.skipif(not torch_has_lanczos(), reason="torch has no Lanczos filter.")
 
 
 def apply(steps, samples, path="cpu"):

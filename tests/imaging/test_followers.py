@@ -31,14 +31,17 @@ DECODE = T.Decode(boxes="boxes", masks="masks", per_box=["labels", "masks"])
 def affine(angle, scale, shear, interpolation, **options):
     fixed = {"scale": (scale, scale), "shear": (shear[0], shear[0], shear[1], shear[1])}
     return [
-        cls((angle, angle), interpolation=interpolation, **fixed, **options)
+        cls((angle, angle), interpolation=v2.InterpolationMode(interpolation), **fixed, **options)
         for cls in (T.RandomAffine, v2.RandomAffine)
     ]
 
 
 PAIRS = {
     "resize": (T.Resize(41), v2.Resize(41)),
-    "nearest-exact": (T.Resize(41, "nearest-exact"), v2.Resize(41, "nearest-exact")),
+    "nearest-exact": (
+        T.Resize(41, "nearest-exact"),
+        v2.Resize(41, v2.InterpolationMode.NEAREST_EXACT),
+    ),
     "shortest": (T.RandomShortestSize([70], 100), v2.RandomShortestSize([70], 100)),
     "crop": (T.Crop(10, 20, 30, 40), lambda x: F.crop(x, 10, 20, 30, 40)),
     "crop outside": (T.Crop(-5, 60, 40, 50), lambda x: F.crop(x, -5, 60, 40, 50)),
@@ -198,7 +201,10 @@ def test_bindings_outlast_a_map():
     steps = [DECODE, T.Map(shift), T.Map(F.invert, "image"), T.Resize(30)]
     (result,) = apply(steps, [SAMPLE])
     assert result["boxes"][1].tolist() == [26, 6, 45, 30] and result["masks"].shape == (3, 30, 45)
-    assert_close(result["image"], F.resize(as_pillow_shows(FILE), 30))
+    # Not by F.resize, since older releases round in another way on processors with AVX-512.
+    pixels = as_pillow_shows(FILE)[None]
+    resized = torch.nn.functional.interpolate(pixels, (30, 45), mode="bilinear", antialias=True)
+    assert_close(result["image"], resized[0])
     with pytest.raises(ValueError, match="cannot follow"):
         apply([DECODE, T.Map(lambda image: F.resize(image, 9), "image")], [SAMPLE])
 

@@ -11,6 +11,7 @@ from raydl import collate, samplers, sources
 from raydl import transforms as T
 from tests.helpers.pixels import apply
 from tests.helpers.support import encode, loader, photo
+from tests.helpers.torchvision_features import HAS_KEYPOINTS
 
 SIDE = 14  # Of a marker.
 DECODE = T.Decode(
@@ -86,6 +87,7 @@ def assert_found(sample, slack=3):
     return checked
 
 
+TORCHVISION_FLIPS = [T.Map(v2.RandomHorizontalFlip()), T.Map(v2.RandomVerticalFlip(), "image")]
 GEOMETRIC = [
     T.RandomHorizontalFlip(),
     T.RandomVerticalFlip(),
@@ -105,8 +107,7 @@ GEOMETRIC = [
     T.RandomApply([T.RandomRotation(30, "bilinear")]),
     T.RandomChoice([T.Rotate90(2), T.RandomAffine(0, shear=10)]),
     T.Mosaic(200),
-    T.Map(v2.RandomHorizontalFlip()),
-    T.Map(v2.RandomVerticalFlip(), "image"),
+    *(TORCHVISION_FLIPS if HAS_KEYPOINTS else []),
     T.Albumentations(A.Compose([A.HorizontalFlip(), A.Transpose()])),
     T.Albumentations(A.Compose([A.PadIfNeeded(140, 140), A.Rotate(20, p=1)])),
 ]
@@ -245,8 +246,12 @@ FLIP = v2.RandomHorizontalFlip(1)
 def test_other_libraries_flip_as_raydl_does(step, box_format):
     sample = {**marked(), "centres": POINTS[0, :2], "boxes": [[20, 30, 26, 38], [40, 20, 50, 30]]}
     del sample["segments"]
+    keypoints = "centres"
+    if isinstance(step, T.Map) and not HAS_KEYPOINTS:
+        del sample["centres"]
+        keypoints = None
     decode = T.Decode(
-        boxes="boxes", box_format=box_format, per_box="labels", masks="masks", keypoints="centres"
+        boxes="boxes", box_format=box_format, per_box="labels", masks="masks", keypoints=keypoints
     )
     (ours,), (theirs,) = (
         apply([decode, each, T.Pad(1)], [sample]) for each in (T.RandomHorizontalFlip(1), step)

@@ -19,6 +19,7 @@ from raydl.imaging.backends.native import NativeBackend
 from raydl.imaging.backends.reference import ReferenceBackend
 from raydl.imaging.fusion import Frame
 from tests.helpers.jpegs import between, picture, random_jpeg, random_steps, random_window
+from tests.helpers.pixels import NEEDS_LANCZOS
 from tests.helpers.support import AUGMENT, encode, loader, photo, real_data, rows
 
 LEVELS = ops.Levels((0.017, -0.3, 1 / 255), (-2.1, 0.0, 0.4))
@@ -101,7 +102,7 @@ def test_pixels_of_any_layout(kernels):
         ("bilinear", False),
         ("bicubic", True),
         ("bicubic", False),
-        ("lanczos", True),
+        pytest.param("lanczos", True, marks=NEEDS_LANCZOS),
     ],
 )
 def test_the_weights_of_every_scale(filter, antialias):

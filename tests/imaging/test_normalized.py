@@ -11,6 +11,7 @@ from torchvision.transforms import v2
 from raydl import transforms as T
 from tests.helpers.pixels import apply
 from tests.helpers.support import loader
+from tests.helpers.torchvision_features import NEEDS_KEYPOINTS
 from tests.imaging.test_followers import BOXES, FILE, HEIGHT, PAIRS, WIDTH
 
 FLIP = T.RandomHorizontalFlip(1)
@@ -54,7 +55,12 @@ def test_sanitizing_counts_in_pixels():
 
 
 @pytest.mark.parametrize(
-    "step", [FLIP, T.Map(v2.RandomHorizontalFlip(1)), T.Albumentations(A.HorizontalFlip(1))]
+    "step",
+    [
+        FLIP,
+        pytest.param(T.Map(v2.RandomHorizontalFlip(1)), marks=NEEDS_KEYPOINTS),
+        T.Albumentations(A.HorizontalFlip(1)),
+    ],
 )
 def test_keypoints(step):
     decode = T.Decode(keypoints="points", keypoint_format="normalized_xy")

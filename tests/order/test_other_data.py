@@ -1,6 +1,7 @@
 """A state notices data that only looks like its own."""
 
 import json
+import shutil
 from pathlib import Path
 
 import datasets
@@ -10,7 +11,6 @@ import torch
 
 import raydl
 from raydl import sources
-from testbed.writers import write_parquet
 from tests.helpers.release_cases import steps_of
 from tests.helpers.support import loader
 
@@ -20,7 +20,8 @@ FORMAT_2 = Path(__file__).parents[1] / "fixtures" / "states_format_2.json"
 
 def pairs(root):
     """Each builds one of two sources, which are equally long."""
-    path = write_parquet(root / "a.parquet", {"a": range(40), "b": range(40, 80)})
+    # The stored state knows the file's size, which depends on the pyarrow that wrote it.
+    path = shutil.copy(FORMAT_2.with_suffix(".parquet"), root / "a.parquet")
     (root / "b.csv").write_text("a,b\n" + "".join(f"{n},{n + 40}\n" for n in range(40)))
     table, tensors = datasets.Dataset.from_dict({"s": WORDS}), torch.arange(40)
     return {

@@ -95,7 +95,10 @@ def test_a_dataset_s_own_state_is_used_where_it_is_exact(dataset, replays, monke
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_a_streaming_hugging_face_dataset(tmp_path, monkeypatch, shuffles):
     pauses = []
-    monkeypatch.setattr(datasets.iterable_dataset, "time", SimpleNamespace(sleep=pauses.append))
+    setting = "SLEEP_TIME_ON_THREADS_SHUTDOWN"
+    monkeypatch.setattr(datasets.config, setting, 5, raising=False)  # Older releases never pause.
+    clock = SimpleNamespace(sleep=pauses.append)
+    monkeypatch.setattr(datasets.iterable_dataset, "time", clock, raising=False)
     for file in range(8):
         write_parquet(tmp_path / f"{file}.parquet", {"n": range(100 * file, 100 * file + 100)})
     dataset = datasets.IterableDataset.from_parquet(str(tmp_path / "*.parquet"))
@@ -117,7 +120,7 @@ def test_a_streaming_hugging_face_dataset(tmp_path, monkeypatch, shuffles):
     assert len(state["lanes"][0]) == (2 if shuffles else 3)
     assert sorted(numbers(loader(dataset, 64))) == list(range(800))
     gc.collect()
-    assert not any(pauses) and datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN
+    assert not any(pauses) and getattr(datasets.config, setting) == 5
 
 
 def test_in_a_mix_and_a_pack_and_in_reader_actors(cluster):

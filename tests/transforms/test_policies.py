@@ -14,9 +14,11 @@ from torchvision.transforms.v2 import functional as F
 
 from raydl import transforms as T
 from raydl.core.randomness import Draws
+from raydl.errors import MissingExtraError
 from raydl.imaging import ops
 from raydl.transforms import auto_augment
 from tests.helpers.pixels import (
+    NEEDS_LANCZOS,
     apply,
     as_pillow_shows,
     assert_close,
@@ -24,7 +26,7 @@ from tests.helpers.pixels import (
     on_both_paths,
     recorded,
 )
-from tests.helpers.support import encode, photo
+from tests.helpers.support import encode, loader, photo
 
 FILE = encode(photo(60, 90).point(lambda level: 30 + level * 2 // 3), quality=95)
 PIXELS = as_pillow_shows(FILE)
@@ -167,12 +169,33 @@ def test_compose_is_the_same_as_a_list():
 
 
 @pytest.mark.parametrize(
-    "options", [{"interpolation": v2.InterpolationMode.LANCZOS}, {"antialias": None}]
+    "options",
+    [
+        pytest.param({"interpolation": v2.InterpolationMode.LANCZOS}, marks=NEEDS_LANCZOS),
+        {"antialias": None},
+    ],
 )
 @pytest.mark.parametrize("size", [23, 100])
 def test_lanczos_and_no_antialiasing(options, size):
     steps = [T.Decode(), T.Resize(size, **options), T.CenterCrop(20)]
     assert_close(images(steps, [FILE])[0], F.center_crop(F.resize(PIXELS, size, **options), 20))
+
+
+@pytest.mark.parametrize("size", [(23, 31), (100, 140)])
+def test_lanczos_of_bytes_agrees_with_pillow_on_any_torch(size):
+    (ours,) = images([T.Decode(), T.Resize(size, "lanczos")], [FILE])
+    theirs = F.to_pil_image(PIXELS).resize(size[::-1], Image.Resampling.LANCZOS)
+    assert_close(ours, F.pil_to_tensor(theirs), mean=0.05, most=2)
+
+
+def test_a_torch_without_lanczos_is_named_and_no_sample_is_blamed(monkeypatch):
+    def interpolate(*arguments, mode, antialias):
+        raise ValueError("Anti-alias option is restricted to bilinear and bicubic modes")
+
+    monkeypatch.setattr(torch.nn.functional, "interpolate", interpolate)
+    steps = [T.Decode(), T.ToFloat(), T.Map(torch.clone, "image"), T.Resize(23, "lanczos")]
+    with pytest.raises(MissingExtraError, match="Lanczos.*Upgrade torch"):
+        list(loader([{"image": FILE}] * 4, 2, transform=steps, on_error="replace"))
 
 
 DEEP = np.random.default_rng(0).integers(0, 65536, (30, 40, 3)).astype(np.uint16)

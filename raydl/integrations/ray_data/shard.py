@@ -202,6 +202,7 @@ class Shard(DataIterator):
         self._consumer.close()
 
     def get_context(self) -> DataContext:
+        """Return the Ray Data settings of this process."""
         return DataContext.get_current()
 
     def _iter_batches(
