@@ -23,8 +23,8 @@ from benchmarks.settings import Settings
 
 if TYPE_CHECKING:
     from raydl.imaging.backends.base import Backend
+    from raydl.imaging.lazy_image import LazyImage
     from raydl.imaging.ops import Crop, Size
-    from raydl.imaging.picture import Picture
 
 BATCH_SIZE, PICTURES = 64, 512
 
@@ -39,30 +39,32 @@ def races(settings: Settings) -> list[Comparison]:
     ]
 
 
-def cropped_files(paths: list[str], batch_size: int, centred: bool = False) -> list[list[Picture]]:
+def cropped_files(
+    paths: list[str], batch_size: int, centred: bool = False
+) -> list[list[LazyImage]]:
     """Batches of pictures that record nothing but a crop."""
     from raydl.core import schema
     from raydl.imaging.encoded import read_header
-    from raydl.imaging.picture import Picture
+    from raydl.imaging.lazy_image import LazyImage
 
     torch.manual_seed(0)
     headers = {path: read_header(Path(path).read_bytes()) for path in set(paths)}
     window, kind = _centre if centred else _random_window, schema.Image(3, "uint8")
     files = [headers[path] for path in paths]
-    pictures = [Picture(file, "RGB", file.size, kind).then(window(file.size)) for file in files]
+    pictures = [LazyImage(file, "RGB", file.size, kind).then(window(file.size)) for file in files]
     return _in_batches(pictures, batch_size)
 
 
-def rendered(backend: Backend, pictures: list[Picture]) -> int:
+def rendered(backend: Backend, pictures: list[LazyImage]) -> int:
     """Asking for each array finishes any work that was put off, and trips over a failure."""
     return len([pixels.array for pixels in backend.render(pictures)])
 
 
-def _resized_pixels(paths: list[str]) -> list[list[Picture]]:
+def _resized_pixels(paths: list[str]) -> list[list[LazyImage]]:
     from raydl.imaging import ops
-    from raydl.imaging.picture import Picture
+    from raydl.imaging.lazy_image import LazyImage
 
-    decoded = {path: Picture.of(np.array(Image.open(path).convert("RGB"))) for path in set(paths)}
+    decoded = {path: LazyImage.of(np.array(Image.open(path).convert("RGB"))) for path in set(paths)}
     resize = ops.Resize(SIDE, SIDE, "bilinear", antialias=True)
     pictures = [
         decoded[path].then(_random_window(decoded[path].size)).then(resize).then(flip)
@@ -71,7 +73,7 @@ def _resized_pixels(paths: list[str]) -> list[list[Picture]]:
     return _in_batches(pictures, BATCH_SIZE)
 
 
-def _race(title: str, peer: str, batches: list[list[Picture]], settings: Settings) -> Comparison:
+def _race(title: str, peer: str, batches: list[list[LazyImage]], settings: Settings) -> Comparison:
     from raydl.imaging.backends.native import NativeBackend
     from raydl.imaging.backends.reference import ReferenceBackend
 
@@ -103,5 +105,5 @@ def _centre(size: Size) -> Crop:
     return Crop((size[0] - side) // 2, (size[1] - side) // 2, side, side)
 
 
-def _in_batches(pictures: list[Picture], size: int) -> list[list[Picture]]:
+def _in_batches(pictures: list[LazyImage], size: int) -> list[list[LazyImage]]:
     return [pictures[start : start + size] for start in range(0, len(pictures), size)]

@@ -17,8 +17,8 @@ from raydl.core.schema import Array, Image, Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
 from raydl.core.variety import Variety, without_positions
 from raydl.errors import ArgumentError
-from raydl.imaging.labels import loose
-from raydl.imaging.picture import for_user
+from raydl.imaging.labels import unbound
+from raydl.imaging.lazy_image import for_user
 
 # A batch is collated whole, or in pieces by its readers and then once more when they are joined.
 Phase = Literal["whole", "piece", "joined"]
@@ -112,8 +112,8 @@ class Collation:
         if self.function is None:
             (samples,) = self.with_same_fields([samples])
             lists = (own for _, own in tree.leaves(samples.fields) if isinstance(own, PerSample))
-            if phase != "joined" and any(loose.may_hold_labels(own.values) for own in lists):
-                samples = Columns.of_rows(list(map(loose.with_class_numbers, samples.rows())))
+            if phase != "joined" and any(unbound.may_hold_labels(own.values) for own in lists):
+                samples = Columns.of_rows(list(map(unbound.with_class_numbers, samples.rows())))
             fields = self._gather(samples.fields, (), _Work(len(samples), pool, phase))
         elif phase == "piece":
             fields = PerSample(samples.rows())

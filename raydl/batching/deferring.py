@@ -13,28 +13,28 @@ import numpy as np
 
 from raydl.core.failure import Failure
 from raydl.imaging import ops
-from raydl.imaging.picture import Picture, Pixels, Render
+from raydl.imaging.lazy_image import LazyImage, Pixels, Render
 
 
 def deferring(render: Render) -> Render:
-    def render_the_rest(pictures: list[Picture]) -> list[Pixels | Failure]:
-        counts = list(map(_count_before_deferred, pictures))
-        pairs = list(zip(pictures, counts, strict=True))
+    def render_the_rest(images: list[LazyImage]) -> list[Pixels | Failure]:
+        counts = list(map(_count_before_deferred, images))
+        pairs = list(zip(images, counts, strict=True))
         results = render([replace(each, recorded=each.recorded[:n]) for each, n in pairs])
-        for (picture, count), result in zip(pairs, results, strict=True):
+        for (image, count), result in zip(pairs, results, strict=True):
             if isinstance(result, Pixels):
-                result.deferred = picture.recorded[count:]
+                result.deferred = image.recorded[count:]
         return results
 
     return render_the_rest
 
 
-def _count_before_deferred(picture: Picture) -> int:
-    recorded, count = picture.recorded, len(picture.recorded)
+def _count_before_deferred(image: LazyImage) -> int:
+    recorded, count = image.recorded, len(image.recorded)
     while count and isinstance(recorded[count - 1], ops.Cover | ops.Mix):
         count -= 1
     follows_levels = count and isinstance(recorded[count - 1], ops.Levels)
-    return count if follows_levels and not picture.is_clip else len(recorded)
+    return count if follows_levels and not image.is_clip else len(recorded)
 
 
 class BatchMix(NamedTuple):

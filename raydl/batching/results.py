@@ -13,9 +13,9 @@ from raydl.core import columns, schema
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns
 from raydl.imaging.backends.kernels import run_all
+from raydl.imaging.lazy_image import on_host
 from raydl.imaging.levels import apply_levels
 from raydl.imaging.ops import Levels, Op
-from raydl.imaging.picture import on_host
 
 if TYPE_CHECKING:
     import torch

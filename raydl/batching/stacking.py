@@ -15,9 +15,9 @@ from raydl.core.columns import Column, Jagged, PerSample, WithNulls
 from raydl.errors import ArgumentError
 from raydl.imaging import native
 from raydl.imaging.fusion import Frame
-from raydl.imaging.labels.followers import PALETTE_PHOTOS
-from raydl.imaging.labels.loose import ClassNumbers
-from raydl.imaging.picture import MASK, DevicePixels, Picture, Pixels
+from raydl.imaging.labels.bound_field import PALETTE_PHOTOS
+from raydl.imaging.labels.unbound import ClassNumbers
+from raydl.imaging.lazy_image import MASK, DevicePixels, LazyImage, Pixels
 
 _UNEVEN = "Collate this field with collate.Padded(), collate.Ragged() or collate.List()."
 _ROUNDED = (
@@ -215,7 +215,7 @@ def _copy_image(view: np.ndarray, out: np.ndarray) -> None:
 def as_pixels(value: object) -> Pixels:
     if isinstance(value, Pixels):
         return value
-    origin = Picture.of(value).origin
+    origin = LazyImage.of(value).origin
     assert isinstance(origin, np.ndarray)
     return Pixels(origin)
 

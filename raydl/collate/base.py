@@ -16,7 +16,7 @@ from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Columns, PerSample, rows_of
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.picture import Pixels, for_user
+from raydl.imaging.lazy_image import Pixels, for_user
 
 
 class Collator(ABC):

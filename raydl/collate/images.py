@@ -11,7 +11,7 @@ from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, rows_of
 from raydl.core.tree import Fields, Path, is_branch
 from raydl.errors import ArgumentError
-from raydl.imaging.picture import Pixels, channels_first
+from raydl.imaging.lazy_image import Pixels, channels_first
 
 _IMAGE = Fields("image")
 

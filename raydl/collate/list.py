@@ -8,7 +8,7 @@ from raydl.collate.base import BuiltInCollator
 from raydl.core import exact, schema, tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, PerSample, StoredList, rows_of
-from raydl.imaging.picture import Pixels
+from raydl.imaging.lazy_image import Pixels
 
 
 class List(BuiltInCollator):

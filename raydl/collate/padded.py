@@ -13,8 +13,8 @@ from raydl.core import arguments, schema, silence, tv_tensors
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Jagged, rows_of, vectors_in
 from raydl.errors import ArgumentError
-from raydl.imaging.labels.loose import ClassNumbers
-from raydl.imaging.picture import Pixels, channels_first
+from raydl.imaging.labels.unbound import ClassNumbers
+from raydl.imaging.lazy_image import Pixels, channels_first
 
 _LONG_ROW = 2048  # From this many values on, copying row by row is quicker.
 _IMAGE_NAMES = {"image", "images", "img", "pixel", "pixels", "photo", "jpg", "png"}

@@ -10,9 +10,9 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import clips, ops
-from raydl.imaging.labels import followers, loose
-from raydl.imaging.labels.adopting import adopt
-from raydl.imaging.picture import Picture, image_kind
+from raydl.imaging.labels import bound_field, unbound
+from raydl.imaging.labels.auto_binding import adopt
+from raydl.imaging.lazy_image import LazyImage, image_kind
 from raydl.media.framing import is_video
 from raydl.runtime.chain import Chain
 from raydl.transforms.base import BuiltInTransform
@@ -25,7 +25,7 @@ _SMALLEST_SIDE = 8  # An array with a shorter side is hardly an image.
 
 
 class Panel(NamedTuple):
-    """A tuple, so that the pictures within it are rendered like those of any sample."""
+    """A tuple, so that the images within it are rendered like those of any sample."""
 
     image: Any  # CHW, once rendered.
     view: str
@@ -43,60 +43,64 @@ class Sketch(BuiltInTransform):
         return fields
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        sample = loose.with_class_numbers(sample)
-        if not any(isinstance(leaf, Picture) for _, leaf in tree.leaves(sample)):
-            sample = tree.map_leaves(sample, lambda _, leaf: _as_picture(leaf) or leaf)
+        sample = unbound.with_class_numbers(sample)
+        if not any(isinstance(leaf, LazyImage) for _, leaf in tree.leaves(sample)):
+            sample = tree.map_leaves(sample, lambda _, leaf: _as_lazy_image(leaf) or leaf)
         adopted = attempt(adopt, sample, None)
         if not isinstance(adopted, Failure):  # Otherwise the image is shown without such labels.
             sample = adopted
         leaves = {tree.dotted(path): leaf for path, leaf in tree.leaves(sample)}
-        pictures = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Picture)}
-        if not pictures:
+        images = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, LazyImage)}
+        if not images:
             raise ArgumentError(f"show() finds no image among {arguments.listed(leaves, 40)}.")
-        label = _label({name: leaf for name, leaf in leaves.items() if name not in pictures})
-        bound = [leaf for leaf in leaves.values() if isinstance(leaf, followers.Follower)]
+        label = _label({name: leaf for name, leaf in leaves.items() if name not in images})
+        bound = [leaf for leaf in leaves.values() if isinstance(leaf, bound_field.BoundField)]
         panels = []
-        for name, picture in pictures.items():
-            view = name if len(pictures) > 1 else ""
-            if not picture.is_clip:
-                panels.append(_panel(picture, view, label, bound))
+        for name, image in images.items():
+            view = name if len(images) > 1 else ""
+            if not image.is_clip:
+                panels.append(_panel(image, view, label, bound))
                 continue
-            last = len(picture.origin) - 1
+            last = len(image.origin) - 1
             for frame in (
                 np.unique(np.linspace(0, last, _FRAMES_SHOWN).round()).astype(int).tolist()
             ):
                 own = _of_frame(leaves, frame)
                 panels.append(
-                    _panel(clips.still(picture, frame), f"{view} t={frame}".strip(), label, own)
+                    _panel(clips.still(image, frame), f"{view} t={frame}".strip(), label, own)
                 )
         return tuple(panels)
 
 
-def _of_frame(leaves: dict[str, Any], frame: int) -> list[followers.Follower]:
-    bound = ((name, leaf) for name, leaf in leaves.items() if isinstance(leaf, followers.Follower))
+def _of_frame(leaves: dict[str, Any], frame: int) -> list[bound_field.BoundField]:
+    bound = (
+        (name, leaf) for name, leaf in leaves.items() if isinstance(leaf, bound_field.BoundField)
+    )
     return [leaf for name, leaf in bound if not leaf.is_entry or name.endswith(f".{frame}")]
 
 
-def _panel(picture: Picture, view: str, label: object, bound: list[followers.Follower]) -> Panel:
+def _panel(
+    image: LazyImage, view: str, label: object, bound: list[bound_field.BoundField]
+) -> Panel:
     def values(kind: type) -> list[Any]:
-        return [f.value for f in bound if type(f) is kind and f.leader == picture.leader]
+        return [f.value for f in bound if type(f) is kind and f.image_id == image.image_id]
 
-    levels = ops.Levels((1.0,) * picture.kind.channels, (0.0,) * picture.kind.channels)
-    for op in picture.recorded:
+    levels = ops.Levels((1.0,) * image.kind.channels, (0.0,) * image.kind.channels)
+    for op in image.recorded:
         if isinstance(op, ops.Levels):
             levels = levels.then(op)
-    per_box = (np.asarray(value, object) for value in values(followers.Follower))
-    points = list(map(_labelled, values(followers.Keypoints)))
+    per_box = (np.asarray(value, object) for value in values(bound_field.BoundField))
+    points = list(map(_labelled, values(bound_field.Keypoints)))
     return Panel(
-        picture,
+        image,
         view,
         label,
-        picture.origin_mode == "BGR",
+        image.origin_mode == "BGR",
         np.array([levels.gain, levels.bias]),
-        np.reshape(values(followers.Boxes), (-1, 4)),
+        np.reshape(values(bound_field.Boxes), (-1, 4)),
         next((each for each in per_box if each.ndim == 1), np.empty(0)),
         np.concatenate(points or [np.empty((0, 2))]),
-        tuple(values(followers.Masks)),
+        tuple(values(bound_field.Masks)),
     )
 
 
@@ -107,20 +111,20 @@ def _labelled(points: np.ndarray) -> np.ndarray:
     return points[points[:, 2] > 0, :2] if has_visibility else points[:, :2]
 
 
-def _as_picture(leaf: Any) -> Picture | None:
+def _as_lazy_image(leaf: Any) -> LazyImage | None:
     """Of a sample that no transform has decoded."""
     if isinstance(leaf, bytes):
         step = DecodeVideo("image", start="center") if is_video(leaf) else Decode(max_side=1024)
         (decoded,) = Chain(step).record([{"image": leaf}], [0], lambda _: [])
         return None if isinstance(decoded, Failure) else Fields("image").first(decoded)
-    if tv_tensors.kind_of(leaf) in tv_tensors.LABELS or isinstance(leaf, loose.ClassNumbers):
+    if tv_tensors.kind_of(leaf) in tv_tensors.LABELS or isinstance(leaf, unbound.ClassNumbers):
         return None
     if schema.is_tensor(leaf) and leaf.is_floating_point():
         leaf = leaf.float()  # NumPy has no bfloat16.
     if isinstance(attempt(image_kind, schema.kind_of(leaf)), Failure):
         return None
-    picture = Picture.of(leaf)
-    return picture if min(picture.size) >= _SMALLEST_SIDE and picture.origin_mode else None
+    image = LazyImage.of(leaf)
+    return image if min(image.size) >= _SMALLEST_SIDE and image.origin_mode else None
 
 
 def _label(leaves: dict[str, Any]) -> Any:

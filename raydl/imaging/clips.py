@@ -1,4 +1,4 @@
-"""A clip is one picture, whose operations are recorded once and run on each of its frames."""
+"""A clip is one image, whose operations are recorded once and run on each of its frames."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 from raydl.core.failure import Failure
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.picture import Picture, Pixels
+from raydl.imaging.lazy_image import LazyImage, Pixels
 
 
 def render(frames: Any, render_frame: Callable[[np.ndarray, int], Pixels | Failure]) -> Pixels:
@@ -33,7 +33,7 @@ def for_frame(operations: Iterable[ops.Op], number: int) -> list[ops.Op]:
     ]
 
 
-def still(clip: Picture, number: int) -> Picture:
+def still(clip: LazyImage, number: int) -> LazyImage:
     frames: Any = clip.origin
     return replace(clip, origin=frames[number], recorded=tuple(for_frame(clip.recorded, number)))
 

@@ -1,4 +1,4 @@
-"""Folds a picture's operations into as few passes over its pixels as give the same result."""
+"""Folds an image's operations into as few passes over its pixels as give the same result."""
 
 from dataclasses import dataclass
 

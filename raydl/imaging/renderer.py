@@ -1,4 +1,4 @@
-"""Spreads a batch's pictures over a reader's threads, each with a back end of its own."""
+"""Spreads a batch's images over a reader's threads, each with a back end of its own."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from raydl.imaging import native
 from raydl.imaging.backends.base import Backend
 from raydl.imaging.backends.native import NativeBackend
 from raydl.imaging.backends.reference import ReferenceBackend
-from raydl.imaging.cache import caching
+from raydl.imaging.cache import decoded_images
 from raydl.imaging.cache.store import Cache
-from raydl.imaging.picture import Picture, Pixels
+from raydl.imaging.lazy_image import LazyImage, Pixels
 
 _FEWEST_A_THREAD = 4
 
@@ -21,7 +21,7 @@ def cpu_backend(use_dali: bool = True) -> Backend:
 
 
 class Renderer:
-    """It makes no back end until there are pictures, since one on a GPU takes memory."""
+    """It makes no back end until there are images, since one on a GPU takes memory."""
 
     def __init__(self, make: Callable[[], Backend], threads: int, cache: Cache | None) -> None:
         self.counts: Counter[str] = Counter()
@@ -33,19 +33,19 @@ class Renderer:
     def backend_name(self) -> str | None:
         return self._backends[0].name if self._backends else None
 
-    def __call__(self, pictures: list[Picture]) -> list[Pixels | Failure]:
-        fewest = 1 if pictures and pictures[0].is_clip else _FEWEST_A_THREAD
-        count = max(min(self._threads, len(pictures) // fewest), 1)
+    def __call__(self, images: list[LazyImage]) -> list[Pixels | Failure]:
+        fewest = 1 if images and images[0].is_clip else _FEWEST_A_THREAD
+        count = max(min(self._threads, len(images) // fewest), 1)
         # After Ctrl-C, threads may still be using these. The next call then makes new ones.
         backends, self._backends = self._at_least(count), []
         spread = map if count == 1 else self._pool.map
-        shares = list(spread(self._render, backends, [pictures[n::count] for n in range(count)]))
+        shares = list(spread(self._render, backends, [images[n::count] for n in range(count)]))
         for backend in backends[:count]:
             backend.counts["decode_seconds"] /= count  # type: ignore[assignment]
             self.counts.update(backend.counts)
             backend.counts.clear()
         self._backends = backends
-        return [shares[n % count][n // count] for n in range(len(pictures))]
+        return [shares[n % count][n // count] for n in range(len(images))]
 
     def check(self) -> None:
         self._at_least(1)[0].check()
@@ -54,10 +54,10 @@ class Renderer:
         self._pool.shutdown(cancel_futures=True)
         self._backends, self._cache = [], None
 
-    def _render(self, backend: Backend, pictures: list[Picture]) -> list[Pixels | Failure]:
+    def _render(self, backend: Backend, images: list[LazyImage]) -> list[Pixels | Failure]:
         if self._cache:
-            pictures = caching.through(self._cache, pictures, backend.render, backend.counts)
-        return backend.render(pictures)
+            images = decoded_images.through(self._cache, images, backend.render, backend.counts)
+        return backend.render(images)
 
     def _at_least(self, count: int) -> list[Backend]:
         self._backends += [self._make() for _ in range(count - len(self._backends))]

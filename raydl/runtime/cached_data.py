@@ -18,10 +18,10 @@ from raydl.core import tree
 from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure, is_transient
 from raydl.data.base import IndexedData
-from raydl.imaging.cache import caching
+from raydl.imaging.cache import decoded_images
 from raydl.imaging.cache.store import Cache
 from raydl.imaging.encoded import Encoded
-from raydl.imaging.settling import pictures_in
+from raydl.imaging.materializing import lazy_images_in
 from raydl.runtime.chain import Chain
 from raydl.storage.context import ReadContext
 from raydl.storage.stores import Version
@@ -82,29 +82,31 @@ class CachedData(IndexedData):
     def _recall(self, key: bytes, versions: Sequence[Version]) -> Row | None:
         if (entry := self._cache.get(key)) is None:
             return None
-        stored_versions, sample, pictures = pickle.loads(entry.data)
+        stored_versions, sample, images = pickle.loads(entry.data)
         if stored_versions != versions:
             return None
-        for picture in pictures:
-            picture.origin = self._cache.get(picture.origin)
-            if picture.origin is None:
+        for image in images:
+            image.origin = self._cache.get(image.origin)
+            if image.origin is None:
                 return None
-        self._counts["cache_hits"] += len(pictures)
+        self._counts["cache_hits"] += len(images)
         return sample
 
     def _remember(self, key: bytes, versions: Sequence[Version], sample: Row) -> None:
         """The pixels follow when the sample is rendered."""
-        found = [] if isinstance(sample, Failure) else pictures_in(sample)
-        pictures = [each for _, each in found if isinstance(each.origin, Encoded)]
-        size = sum(map(caching.decoded_bytes, pictures))
-        if not (size and all(map(caching.is_cacheable, pictures)) and self._cache.has_room(size)):
+        found = [] if isinstance(sample, Failure) else lazy_images_in(sample)
+        images = [each for _, each in found if isinstance(each.origin, Encoded)]
+        size = sum(map(decoded_images.decoded_bytes, images))
+        if not (
+            size and all(map(decoded_images.is_cacheable, images)) and self._cache.has_room(size)
+        ):
             return
-        files = [picture.origin for picture in pictures]
-        for picture in pictures:  # Its key stands in for its file.
-            picture.origin = caching.key_of(picture)  # type: ignore[assignment]
-        entry = pickle.dumps((versions, sample, pictures), pickle.HIGHEST_PROTOCOL)
-        for picture, file in zip(pictures, files, strict=True):
-            picture.origin = file
+        files = [image.origin for image in images]
+        for image in images:  # Its key stands in for its file.
+            image.origin = decoded_images.key_of(image)  # type: ignore[assignment]
+        entry = pickle.dumps((versions, sample, images), pickle.HIGHEST_PROTOCOL)
+        for image, file in zip(images, files, strict=True):
+            image.origin = file
         before = self._cache.get(key)
         is_new = before is None or before.tobytes() != entry
         # Larger fields, such as a mask for each object, would crowd the images out.

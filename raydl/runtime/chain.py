@@ -12,23 +12,23 @@ from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.imaging.backends.base import Job
-from raydl.imaging.labels import loose
-from raydl.imaging.labels.followers import Follower, LostBinding
-from raydl.imaging.picture import Picture, Pixels, Render, is_no_images
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.bound_field import BoundField, LostBinding
+from raydl.imaging.lazy_image import LazyImage, Pixels, Render, is_no_images
+from raydl.imaging.materializing import materialize, materialize_columns
 from raydl.imaging.renderer import cpu_backend
-from raydl.imaging.settling import settle, settle_columns
 from raydl.imaging.stacks import Stacks
 from raydl.storage import handles
 from raydl.transforms.base import Step, step_of
-from raydl.transforms.copies import refuse_equal_copies
 from raydl.transforms.custom import Dali, Map
 from raydl.transforms.decode import Decode
 from raydl.transforms.decode_audio import DecodeAudio, require_clips_before_their_sounds
 from raydl.transforms.decode_video import DecodeVideo
-from raydl.transforms.left_behind import refuse_untouched, twins_in
-from raydl.transforms.steps import Steps
+from raydl.transforms.internal.context import SamplePlace, TransformContext
+from raydl.transforms.internal.equal_copies import refuse_equal_copies
+from raydl.transforms.internal.left_behind import refuse_untouched, twins_in
+from raydl.transforms.internal.steps import Steps
 from raydl.transforms.structure import Rename, Select
-from raydl.transforms.turn import Place, Turn
 
 _FIXED = (Decode, Rename, Select)
 
@@ -73,9 +73,9 @@ class Chain(Steps):
         """Whether the steps open a file of the sample that DALI can decode."""
         jobs: list[Job] = []
 
-        def note(pictures: list[Picture]) -> list[Pixels | Failure]:
-            jobs.extend(map(Job.of, pictures))
-            return cpu_backend(use_dali=False).render(pictures)
+        def note(images: list[LazyImage]) -> list[Pixels | Failure]:
+            jobs.extend(map(Job.of, images))
+            return cpu_backend(use_dali=False).render(images)
 
         if sample is not None:
             with handles.left_unopened(self.user_objects):
@@ -90,8 +90,8 @@ class Chain(Steps):
         steps = list(map(step_of, self.everything))
         has_loose_labels = False
         if _may_have_loose_labels(fields, steps) and (sample := example()):
-            has_loose_labels = loose.may_hold_labels([sample])
-            fields = loose.schema_of(sample, fields)
+            has_loose_labels = unbound.may_hold_labels([sample])
+            fields = unbound.schema_of(sample, fields)
             if (twins := twins_in(sample, steps)) and (result := self._trial(lambda: sample)):
                 refuse_untouched(twins, result)
         for place in range(len(self.steps)):
@@ -139,38 +139,40 @@ class Chain(Steps):
         render: Render,
         stacks: Stacks | None = None,
         start: int = 0,
-        places: Sequence[Place] = (),
+        places: Sequence[SamplePlace] = (),
     ) -> Columns:
         """From step number `start` on. Rows are made only for the steps that need them."""
-        has_pictures = start > 0
+        has_lazy_images = start > 0
         for step in self.steps[start:]:
             changed = step.run_on_columns(samples) if samples.is_flat else None
             if changed is None:
                 break
             samples, start = changed, start + 1
-        if start == len(self.steps) and not has_pictures:
+        if start == len(self.steps) and not has_lazy_images:
             return samples
-        turn = Turn(keys.tolist(), 0, "", render, places, self.sample_rates)
-        if not any(step.makes_pictures for step in self.steps):
-            return Columns.of_rows(self.apply(samples.rows(), turn, start))
+        context = TransformContext(keys.tolist(), 0, "", render, places, self.sample_rates)
+        if not any(step.makes_images for step in self.steps):
+            return Columns.of_rows(self.apply(samples.rows(), context, start))
         # Where that fails, going row by row finds the bad sample.
-        recorded = attempt(self._record_on_columns, samples, turn, start)
+        recorded = attempt(self._record_on_columns, samples, context, start)
         if isinstance(recorded, Columns):
-            return settle_columns(recorded, render, stacks)
-        rows = self.apply(samples.rows(), turn, start)
-        return Columns.of_rows(settle(rows, render, stacks=stacks))
+            return materialize_columns(recorded, render, stacks)
+        rows = self.apply(samples.rows(), context, start)
+        return Columns.of_rows(materialize(rows, render, stacks=stacks))
 
     def record(self, rows: list[Row], keys: list[int], render: Render) -> list[Row]:
-        """Run the steps, but leave the last pictures unrendered."""
-        return self.apply(rows, Turn(keys, 0, "", render))
+        """Run the steps, but leave the last images unrendered."""
+        return self.apply(rows, TransformContext(keys, 0, "", render))
 
-    def _record_on_columns(self, samples: Columns, outer: Turn, start: int) -> Columns | None:
+    def _record_on_columns(
+        self, samples: Columns, outer: TransformContext, start: int
+    ) -> Columns | None:
         if not all(step.record_on_columns for step in self.steps[start:]):
             return None
         columns = _one_value_a_field(samples)
-        for step, turn in self.turns(outer, start):
+        for step, context in self.contexts(outer, start):
             assert step.record_on_columns
-            columns = columns and step.record_on_columns(columns, turn)
+            columns = columns and step.record_on_columns(columns, context)
         return columns
 
     def _try_out(self, count: int, example: Callable[[], Sample | None]) -> Schema | None:
@@ -178,7 +180,7 @@ class Chain(Steps):
         result = Chain(self.transforms[:count])._trial(example)  # noqa: SLF001
         if result is None:
             return None
-        return loose.schema_of(result, tree.map_leaves(result, _kind_of))
+        return unbound.schema_of(result, tree.map_leaves(result, _kind_of))
 
     def _trial(self, example: Callable[[], Sample | None]) -> Sample | None:
         """Runs the steps on one sample. DALI is not loaded for it."""
@@ -230,7 +232,7 @@ def _one_value_a_field(samples: Columns) -> Columns | None:
         fields = {name: PerSample([row[name] for row in rows]) for name in rows[0]}
     lists = [leaf.values for _, leaf in tree.leaves(fields) if isinstance(leaf, PerSample)]
     kinds = {kind for values in lists for kind in map(type, values)}
-    is_nested = any(issubclass(kind, dict | tuple | list | Follower) for kind in kinds)
-    if is_nested or any(map(loose.may_hold_labels, lists)):
+    is_nested = any(issubclass(kind, dict | tuple | list | BoundField) for kind in kinds)
+    if is_nested or any(map(unbound.may_hold_labels, lists)):
         return None
     return Columns(fields, len(samples))

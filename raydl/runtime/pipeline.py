@@ -21,7 +21,7 @@ from raydl.core.user_code import seed_globals
 from raydl.core.variety import Variety
 from raydl.data.base import typical
 from raydl.errors import ArgumentError, DataError
-from raydl.imaging.picture import Render
+from raydl.imaging.lazy_image import Render
 from raydl.imaging.stacks import Stacks
 from raydl.order.base import Order
 from raydl.order.step_rows import StepRows
@@ -29,7 +29,7 @@ from raydl.runtime import sample_rates
 from raydl.runtime.chain import Chain
 from raydl.runtime.widening import transformed_examples
 from raydl.storage.pickling import MapsByPath
-from raydl.transforms.turn import Place
+from raydl.transforms.internal.context import SamplePlace
 
 
 def _working_folder() -> str | None:
@@ -109,7 +109,7 @@ class Pipeline(MapsByPath):
         render: Render,
         stacks: Stacks | None = None,
         start: int = 0,
-        places: Sequence[Place] = (),
+        places: Sequence[SamplePlace] = (),
     ) -> Columns:
         """From step number `start` on."""
         samples = self.chain.run(samples, keys, render, stacks, start, places)

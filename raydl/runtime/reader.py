@@ -37,7 +37,7 @@ from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.versions import Versions
 from raydl.streams.sync.progress import Progress
-from raydl.transforms.turn import Place
+from raydl.transforms.internal.context import SamplePlace
 
 
 @dataclass
@@ -156,7 +156,7 @@ class Reader:
         keys: np.ndarray,
         indices: np.ndarray,
         bounds: Sequence[int] = (),
-        places: Sequence[Place] = (),
+        places: Sequence[SamplePlace] = (),
     ) -> Columns:
         """With the `bounds` of the batches, images may be rendered straight into those."""
 
@@ -186,7 +186,9 @@ class Reader:
             rows.indices[row], replaced[row] = self._substitute(index, keys[own], places)
         return Columns.of_rows(replaced)
 
-    def _substitute(self, index: int, key: np.ndarray, places: Sequence[Place]) -> tuple[int, Row]:
+    def _substitute(
+        self, index: int, key: np.ndarray, places: Sequence[SamplePlace]
+    ) -> tuple[int, Row]:
         """A good, transformed sample to stand in for a bad one."""
         tried = 0
         for other, raw in self._rows.substitutes(index, key):
@@ -213,9 +215,9 @@ class Reader:
         return counts
 
 
-def _places(rows: StepRows) -> list[Place]:
+def _places(rows: StepRows) -> list[SamplePlace]:
     epochs, steps = (np.repeat(each, rows.counts).tolist() for each in (rows.epochs, rows.steps))
-    return list(map(Place, epochs, steps, rows.positions.tolist(), rows.valid.tolist()))
+    return list(map(SamplePlace, epochs, steps, rows.positions.tolist(), rows.valid.tolist()))
 
 
 def _open_cache(data: Data, size: int) -> Cache | None:

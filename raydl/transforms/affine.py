@@ -7,7 +7,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, GeometricTransform
 from raydl.transforms.pad import fill_for
 
@@ -52,8 +52,8 @@ class RandomAffine(GeometricTransform):
         fill_for(before, self.fill)
         return before
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        sides = picture.size[::-1]
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        sides = image.size[::-1]
         angle = math.radians(draws.uniform(*self.degrees))
         shift = [
             round(draws.uniform(-n * t, n * t)) for n, t in zip(sides, self.translate, strict=True)
@@ -66,7 +66,7 @@ class RandomAffine(GeometricTransform):
         center = np.array(self.center or [side / 2 for side in sides])
         matrix = np.eye(3)
         matrix[:2, :2], matrix[:2, 2] = linear, center + shift - linear @ center
-        yield ops.Affine(matrix, self.interpolation, fill_for(picture.kind, self.fill))
+        yield ops.Affine(matrix, self.interpolation, fill_for(image.kind, self.fill))
 
 
 class RandomRotation(GeometricTransform):
@@ -102,8 +102,8 @@ class RandomRotation(GeometricTransform):
         fill_for(before, self.fill)
         return before
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        sides, size = np.array(picture.size[::-1]), None
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        sides, size = np.array(image.size[::-1]), None
         center = sides / 2 if self.center is None or self.expand else self.center
         matrix = rotation(draws.uniform(*self.degrees), center)
         if self.expand:  # To whole pixels on either side, but not for a rounding error.
@@ -115,7 +115,7 @@ class RandomRotation(GeometricTransform):
             grown = sides[::-1] if is_quarter_turn else grown
             matrix[:2, 2] += (grown - sides) / 2
             size = int(grown[1]), int(grown[0])
-        yield ops.Affine(matrix, self.interpolation, fill_for(picture.kind, self.fill), size)
+        yield ops.Affine(matrix, self.interpolation, fill_for(image.kind, self.fill), size)
 
 
 def rotation(degrees: float, center: Sequence[float] | np.ndarray) -> np.ndarray:

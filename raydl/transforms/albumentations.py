@@ -11,22 +11,22 @@ from raydl.core.tree import Fields, Tree
 from raydl.core.user_code import borrowed_globals, seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging import clips
-from raydl.imaging.labels.adopting import require_per_box_fields, with_per_box_fields
-from raydl.imaging.labels.followers import (
+from raydl.imaging.labels.auto_binding import require_per_box_fields, with_per_box_fields
+from raydl.imaging.labels.bound_field import (
+    BoundField,
     Boxes,
-    Follower,
     Intrinsics,
     Keypoints,
     LostBinding,
     Masks,
 )
+from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labelled_images
 from raydl.imaging.labels.rebinding import continued_as
-from raydl.imaging.labels.scenes import IMAGE, Scene, on_scenes
+from raydl.imaging.lazy_image import MASK, Pixels
+from raydl.imaging.materializing import materialize
 from raydl.imaging.ops import Size
-from raydl.imaging.picture import MASK, Pixels
-from raydl.imaging.settling import settle
 from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
 
 _HALF_A_PIXEL = 0.5  # Albumentations counts a keypoint from the middle of the first pixel.
 _PROBES = np.array([[0.4, 0.4], [0.6, 0.4], [0.4, 0.6]])  # Their fate shows a move or a mirror.
@@ -61,17 +61,17 @@ class Albumentations(BuiltInTransform):
     def _check(self, fields: Schema) -> None:
         for_each_leaf(self.field, fields, lambda _, leaf: clips.refuse(leaf))
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        def run(scenes: list[Scene], rows: list[int]) -> list[Any]:
-            pairs = settle([s.values for s in scenes], turn.render, then=lambda *both: both)
-            keys = [hashed(str(self._random), turn.keys[row], turn.number) for row in rows]
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        def run(scenes: list[LabelledImage], rows: list[int]) -> list[Any]:
+            pairs = materialize([s.values for s in scenes], context.render, then=lambda *both: both)
+            keys = [hashed(str(self._random), context.keys[row], context.number) for row in rows]
             with borrowed_globals():
                 return [
-                    turn.attempt(self._augment, *each) for each in zip(pairs, keys, strict=True)
+                    context.attempt(self._augment, *each) for each in zip(pairs, keys, strict=True)
                 ]
 
-        samples = [turn.attempt(with_per_box_fields, sample) for sample in samples]
-        return on_scenes(samples, self.field, run, _put_back)
+        samples = [context.attempt(with_per_box_fields, sample) for sample in samples]
+        return map_labelled_images(samples, self.field, run, _put_back)
 
     def _augment(self, pair: tuple[dict[str, Any], dict[str, Any]], key: int) -> dict[str, Any]:
         before, rendered = pair
@@ -105,8 +105,8 @@ class Albumentations(BuiltInTransform):
         pixels = (
             image.numpy().transpose(1, 2, 0) if hasattr(image, "numpy") else np.atleast_3d(image)
         )
-        picture = continued_as(before[IMAGE], pixels, may_resize=True)
-        after = {name: replace(each, size=picture.size) for name, each in bound.items()}
+        lazy_image = continued_as(before[IMAGE], pixels, may_resize=True)
+        after = {name: replace(each, size=lazy_image.size) for name, each in bound.items()}
         if masks:
             after |= _moved_masks(after, masks, np.asarray(result["masks"]))
         if has_points:
@@ -115,7 +115,7 @@ class Albumentations(BuiltInTransform):
             after |= _moved_boxes(
                 after, np.asarray(result["bboxes"]).reshape(-1, 5), len(boxes.value)
             )
-        return {IMAGE: picture, **after}
+        return {IMAGE: lazy_image, **after}
 
     def _for_targets(self, has_boxes: bool, has_points: bool) -> Any:
         """The user's steps, told the formats that are used here."""
@@ -135,7 +135,7 @@ class Albumentations(BuiltInTransform):
         return self._composed[has_boxes, has_points]
 
 
-def _put_back(scene: Scene, sample: Tree, result: dict[str, Any]) -> Tree:
+def _put_back(scene: LabelledImage, sample: Tree, result: dict[str, Any]) -> Tree:
     for name, boxes in scene.values.items():
         is_typed = isinstance(boxes, Boxes) and boxes.model is not None
         if is_typed and len(result[name].value) < len(boxes.value):
@@ -164,8 +164,8 @@ def _planes(masks: list[np.ndarray], size: Size) -> np.ndarray:
 
 
 def _moved_masks(
-    bound: dict[str, Follower], given: dict[str, np.ndarray], moved: np.ndarray
-) -> dict[str, Follower]:
+    bound: dict[str, BoundField], given: dict[str, np.ndarray], moved: np.ndarray
+) -> dict[str, BoundField]:
     is_added, rest, changed = moved[0] != 1, moved[1:], {}
     for name, before in given.items():
         each, (planes, rest) = bound[name], np.split(rest, [before.shape[2]])
@@ -177,12 +177,12 @@ def _moved_masks(
 
 
 def _moved_points(
-    bound: dict[str, Follower], given: np.ndarray, moved: np.ndarray
-) -> dict[str, Follower]:
+    bound: dict[str, BoundField], given: np.ndarray, moved: np.ndarray
+) -> dict[str, BoundField]:
     if moved.shape[0] != len(given):
         raise LostBinding("it dropped keypoints or added some, as a mirrored border does.")
     probes, rest = np.split(moved[:, :2] + _HALF_A_PIXEL, [len(_PROBES)])
-    changed: dict[str, Follower] = {}
+    changed: dict[str, BoundField] = {}
     has_moved = not np.allclose(probes, given[: len(_PROBES)] + _HALF_A_PIXEL, atol=1e-2)
     for name, each in bound.items():
         if isinstance(each, Intrinsics) and has_moved:
@@ -196,10 +196,12 @@ def _moved_points(
     return changed
 
 
-def _moved_boxes(bound: dict[str, Follower], moved: np.ndarray, count: int) -> dict[str, Follower]:
+def _moved_boxes(
+    bound: dict[str, BoundField], moved: np.ndarray, count: int
+) -> dict[str, BoundField]:
     """The fifth column says which box each was."""
     numbers = moved[:, 4].round().astype(int)
-    changed: dict[str, Follower] = {}
+    changed: dict[str, BoundField] = {}
     if len(set(numbers.tolist())) < len(numbers):
         raise LostBinding("it added boxes, as a mirrored border does. Use a constant border.")
     kept = np.isin(np.arange(count), numbers)

@@ -10,7 +10,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.affine import rotation
 from raydl.transforms.base import Field, GeometricTransform
 from raydl.transforms.colour import luma_of, require_grey_or_colour
@@ -48,16 +48,16 @@ class _Policy(GeometricTransform):
         return before
 
     def _pick(
-        self, picture: Picture, draws: Draws, magnitude: int, limits: _Limits
+        self, image: LazyImage, draws: Draws, magnitude: int, limits: _Limits
     ) -> Iterator[ops.Op]:
         name, strength = _NAMES[draws.below(len(_NAMES))], magnitude / (self.num_magnitude_bins - 1)
         signed = -strength if draws.chance(0.5) else strength
-        factor, kind = 1 + signed * limits.factor, picture.kind
+        factor, kind = 1 + signed * limits.factor, image.kind
         if name in _WARPS:
-            matrix = _warp(name, signed, limits, picture.size)
+            matrix = _warp(name, signed, limits, image.size)
             yield ops.Affine(matrix, self.interpolation, fill_for(kind, self.fill))
         elif name in _BLENDS and (kind.channels == 3 or name != "saturation"):
-            yield ops.Blend(_BLENDS[name], factor, luma_of(picture), kind.dtype == "uint8")
+            yield ops.Blend(_BLENDS[name], factor, luma_of(image), kind.dtype == "uint8")
         elif name == "sharpness":
             yield ops.Sharpen(factor)
         elif name == "posterize":
@@ -92,11 +92,11 @@ class RandAugment(_Policy):
         if self.magnitude >= self.num_magnitude_bins:
             raise ArgumentError(f"magnitude must be below {num_magnitude_bins}, not {magnitude}.")
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        height, width = picture.size
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        height, width = image.size
         limits = _Limits(0.3, (width * 150 / 331, height * 150 / 331), 30, 0.9, 4)
         for _ in range(self.num_ops):
-            yield from self._pick(picture, draws, self.magnitude, limits)
+            yield from self._pick(image, draws, self.magnitude, limits)
 
 
 class TrivialAugmentWide(_Policy):
@@ -117,9 +117,9 @@ class TrivialAugmentWide(_Policy):
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill, field, shared)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         magnitude = draws.below(self.num_magnitude_bins)
-        return self._pick(picture, draws, magnitude, _Limits(0.99, (32, 32), 135, 0.99, 6))
+        return self._pick(image, draws, magnitude, _Limits(0.99, (32, 32), 135, 0.99, 6))
 
 
 def _warp(name: str, signed: float, limits: _Limits, size: ops.Size) -> np.ndarray:

@@ -15,13 +15,13 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.labels import followers, loose
-from raydl.imaging.labels.adopting import adopt
-from raydl.imaging.labels.followers import prefixed
-from raydl.imaging.picture import Picture, for_user, image_kind, is_no_images
+from raydl.imaging.labels import bound_field, unbound
+from raydl.imaging.labels.auto_binding import adopt
+from raydl.imaging.labels.bound_field import prefixed
+from raydl.imaging.lazy_image import LazyImage, for_user, image_kind, is_no_images
+from raydl.imaging.materializing import materialize
 from raydl.imaging.renderer import cpu_backend
-from raydl.imaging.settling import settle
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
 
 Field = str | int | list[str | int] | list[str]
 
@@ -31,11 +31,11 @@ class Step(NamedTuple):
 
     name: str
     random: str | None
-    makes_pictures: bool
+    makes_images: bool
     check: Callable[[Schema], Schema | None]
-    run: Callable[[list[Row], Turn], list[Row]]
+    run: Callable[[list[Row], TransformContext], list[Row]]
     run_on_columns: Callable[[Columns], Columns | None]
-    record_on_columns: Callable[[Columns, Turn], Columns | None] | None
+    record_on_columns: Callable[[Columns, TransformContext], Columns | None] | None
     needs_the_cpu: bool  # Whether a GPU reader would have to copy the pixels to the host for it.
     fields: Fields | None = None  # The images that it works on.
     is_shared: bool = True  # Whether those all get the same draws.
@@ -49,10 +49,10 @@ class Step(NamedTuple):
     pass_over: Callable[[Sample], Sample] | None = None
     moves: Fields | None = None  # The images whose labels must be bound before it runs.
 
-    def apply(self, samples: list[Row], turn: Turn) -> list[Row]:
-        if self.moves and loose.may_hold_labels(samples):
-            samples = [turn.attempt(adopt, sample, self.moves) for sample in samples]
-        return self.run(samples, turn)
+    def apply(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        if self.moves and unbound.may_hold_labels(samples):
+            samples = [context.attempt(adopt, sample, self.moves) for sample in samples]
+        return self.run(samples, context)
 
 
 class Transform(ABC):
@@ -80,15 +80,15 @@ class BuiltInTransform(Transform):
     """In a loader it only records what to do to an image, so that several steps can be fused."""
 
     _random: ClassVar[str | None] = None  # Steps that are random in one way are numbered together.
-    _makes_pictures: ClassVar[bool] = True  # Without any such step, there is nothing to render.
+    _makes_images: ClassVar[bool] = True  # Without any such step, there is nothing to render.
     _needs_the_cpu: ClassVar[bool] = False
-    # As `_apply_to_columns`, where columns may hold pictures but nothing that is bound to them.
+    # As `_apply_to_columns`, where columns may hold images but nothing that is bound to them.
     _record_on_columns: Any = None
 
     def __call__(self, sample: Any, rng: np.random.Generator) -> Any:
         render = cpu_backend(use_dali=False).render
-        turn = Turn([int(rng.integers(1 << 63))], 0, type(self).__name__, render)
-        (result,) = settle(self._step().apply([tree.as_sample(sample)], turn), render)
+        context = TransformContext([int(rng.integers(1 << 63))], 0, type(self).__name__, render)
+        (result,) = materialize(self._step().apply([tree.as_sample(sample)], context), render)
         if isinstance(result, Failure):
             raise result.error
         return for_user(result)
@@ -96,7 +96,7 @@ class BuiltInTransform(Transform):
     def _step(self) -> Step:
         hooks = (self._check, self._run, self._apply_to_columns, self._record_on_columns)
         return Step(
-            type(self).__name__, self._random, self._makes_pictures, *hooks, self._needs_the_cpu
+            type(self).__name__, self._random, self._makes_images, *hooks, self._needs_the_cpu
         )
 
     @abstractmethod
@@ -114,9 +114,9 @@ class BuiltInTransform(Transform):
         """The whole batch at once, if this step can do that."""
         return None
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        pairs = zip(samples, turn.keys, strict=True)
-        return [turn.attempt(self._apply, sample, key, turn.number) for sample, key in pairs]
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        pairs = zip(samples, context.keys, strict=True)
+        return [context.attempt(self._apply, sample, key, context.number) for sample, key in pairs]
 
 
 class ImageTransform(BuiltInTransform):
@@ -129,7 +129,7 @@ class ImageTransform(BuiltInTransform):
         self._shared = arguments.flag("shared", shared)
 
     @abstractmethod
-    def _ops(self, picture: Picture, draws: Draws) -> Iterable[ops.Op]: ...
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterable[ops.Op]: ...
 
     def _step(self) -> Step:
         moves = self._fields if self._is_geometric else None
@@ -143,40 +143,40 @@ class ImageTransform(BuiltInTransform):
         return as_images(self._fields, fields, self._kind)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        moves: followers.Moves = {}
-        labels: dict[Path, followers.Follower] = {}
+        moves: bound_field.Moves = {}
+        labels: dict[Path, bound_field.BoundField] = {}
 
         def record(path: Path, value: Any) -> Any:
-            if self._is_geometric and followers.is_label(value):
+            if self._is_geometric and bound_field.is_label(value):
                 labels[path] = value  # Naming it beside its image does no harm.
                 return value
-            before = followers.as_picture(value)
+            before = bound_field.as_lazy_image(value)
             after = self._record(before, Draws(key, number, self._view(path)))
-            if before.leader:
+            if before.image_id:
                 added = after.recorded[len(before.recorded) :]
-                own = moves.setdefault(before.leader, [])
+                own = moves.setdefault(before.image_id, [])
                 own += [op for op in added if isinstance(op, ops.Geometric)]
             return after
 
         sample = for_each_image(self._fields, sample, record)
         for path, label in labels.items():
-            if label.leader not in moves:
-                raise prefixed(f"field {tree.dotted(path)!r}", followers.named_as_an_image())
-        return followers.move(sample, moves) if any(moves.values()) else sample
+            if label.image_id not in moves:
+                raise prefixed(f"field {tree.dotted(path)!r}", bound_field.named_as_an_image())
+        return bound_field.move(sample, moves) if any(moves.values()) else sample
 
-    def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns | None:
+    def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns | None:
         def record(path: Path, column: Tree) -> PerSample:
             view, values = self._view(path), rows_of(column, len(columns))
-            draws = [Draws(key, turn.number, view) for key in turn.keys]
-            return PerSample(list(map(self._record, map(Picture.of, values), draws)))
+            draws = [Draws(key, context.number, view) for key in context.keys]
+            return PerSample(list(map(self._record, map(LazyImage.of, values), draws)))
 
         return Columns(for_each_leaf(self._fields, columns.fields, record), len(columns))
 
-    def _record(self, picture: Picture, draws: Draws) -> Picture:
-        kind = self._kind(picture.kind)
-        for op in self._ops(picture, draws):
-            picture = picture.then(op, kind)
-        return picture
+    def _record(self, image: LazyImage, draws: Draws) -> LazyImage:
+        kind = self._kind(image.kind)
+        for op in self._ops(image, draws):
+            image = image.then(op, kind)
+        return image
 
     def _view(self, path: Path) -> str:
         return "" if self._shared else tree.dotted(path)

@@ -4,7 +4,7 @@ from raydl.core import arguments
 from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, ImageTransform
 
 
@@ -32,5 +32,5 @@ class GaussianBlur(ImageTransform):
         limits = options.several(sigma)
         self.sigma = arguments.interval("sigma", limits * 2 if len(limits) == 1 else limits, 1e-6)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         yield ops.Blur(self.kernel_size[::-1], draws.uniform(*self.sigma))

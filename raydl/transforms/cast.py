@@ -7,12 +7,12 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.labels import loose
-from raydl.imaging.labels.followers import Follower, is_label
-from raydl.imaging.picture import Picture
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.bound_field import BoundField, is_label
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import BuiltInTransform, Field, for_each_leaf
-from raydl.transforms.mask_values import with_mask_values
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
+from raydl.transforms.internal.mask_values import with_mask_values
 
 
 class Cast(BuiltInTransform):
@@ -40,8 +40,8 @@ class Cast(BuiltInTransform):
 
         return for_each_leaf(self.field, fields, after)
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        return super()._run(with_mask_values(samples, self.field, turn), turn)
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        return super()._run(with_mask_values(samples, self.field, context), context)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         return for_each_leaf(self.field, sample, lambda _, value: self._cast(value))
@@ -64,16 +64,16 @@ class Cast(BuiltInTransform):
     def _cast(self, value: Any) -> Any:
         if is_label(value):
             return value.changed(self._cast)
-        if isinstance(value, Follower):
+        if isinstance(value, BoundField):
             return replace(value, value=self._cast(value.value))
-        if isinstance(value, Picture) or schema.is_pillow_image(value):
-            picture = Picture.of(value)
-            kind = self._image_kind(picture.kind)
+        if isinstance(value, LazyImage) or schema.is_pillow_image(value):
+            image = LazyImage.of(value)
+            kind = self._image_kind(image.kind)
             unscaled = ops.Levels((1.0,) * kind.channels, (0.0,) * kind.channels)
-            return picture if kind == picture.kind else picture.then(unscaled, kind)
+            return image if kind == image.kind else image.then(unscaled, kind)
         is_half = schema.is_tensor(value) and "bfloat16" in str(value.dtype)
         numbers = schema.cast(value.float() if is_half else value, self.dtype, is_exact=False)
-        return loose.labelled_like(value, numbers)
+        return unbound.labelled_like(value, numbers)
 
     def _image_kind(self, before: schema.Image) -> schema.Image:
         if self.dtype not in (before.dtype, "float32"):

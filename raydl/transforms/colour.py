@@ -4,7 +4,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, ImageTransform
 
 Range = float | Sequence[float] | None
@@ -42,16 +42,16 @@ class ColorJitter(ImageTransform):
         require_grey_or_colour(before)
         return before
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        luma, in_colour = luma_of(picture), picture.kind.channels == 3
-        is_uint8 = picture.kind.dtype == "uint8"
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        luma, in_colour = luma_of(image), image.kind.channels == 3
+        is_uint8 = image.kind.dtype == "uint8"
         blends = {"black": self.brightness, "mean": self.contrast, "grey": self.saturation}
         changes: list[ops.Op | None] = []
         for towards, limits in blends.items():
             blend = ops.Blend(towards, draws.uniform(*limits), luma, is_uint8)
             changes.append(blend if limits != (1, 1) and (in_colour or towards != "grey") else None)
         # Swapping red and blue mirrors the colour wheel.
-        shift = draws.uniform(*self.hue) * (-1 if picture.origin_mode == "BGR" else 1)
+        shift = draws.uniform(*self.hue) * (-1 if image.origin_mode == "BGR" else 1)
         changes.append(ops.Hue(shift, is_uint8) if self.hue != (0, 0) and in_colour else None)
         while changes:
             if change := changes.pop(draws.below(len(changes))):
@@ -75,14 +75,14 @@ class Grayscale(ImageTransform):
         require_grey_or_colour(before)
         return schema.Image(self.num_output_channels, before.dtype)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        yield ops.Grey(luma_of(picture), self.num_output_channels, picture.kind.dtype == "uint8")
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        yield ops.Grey(luma_of(image), self.num_output_channels, image.kind.dtype == "uint8")
 
 
-def luma_of(picture: Picture) -> tuple[float, ...]:
-    if picture.kind.channels == 1:
+def luma_of(image: LazyImage) -> tuple[float, ...]:
+    if image.kind.channels == 1:
         return (1.0,)
-    return _LUMA[::-1] if picture.origin_mode == "BGR" else _LUMA
+    return _LUMA[::-1] if image.origin_mode == "BGR" else _LUMA
 
 
 def require_grey_or_colour(kind: schema.Image) -> None:

@@ -10,8 +10,8 @@ from raydl.core.randomness import Draws, derive, key
 from raydl.core.schema import Schema
 from raydl.errors import ArgumentError
 from raydl.transforms.base import BuiltInTransform, Step, Transform, step_of
-from raydl.transforms.steps import Steps
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
+from raydl.transforms.internal.steps import Steps
 
 Transforms = Transform | Sequence[Transform]
 
@@ -26,9 +26,9 @@ class Container(BuiltInTransform):
         inner = tuple(each for branch in self._branches for each in branch.everything)
         return super()._step()._replace(inner=inner)
 
-    def _run_branch(self, number: int, samples: list[Row], turn: Turn) -> list[Row]:
-        keys = derive(turn.keys, key("branch", turn.number, number) >> 1).tolist()
-        return self._branches[number].apply(samples, turn._replace(keys=keys)) if samples else []
+    def _run_branch(self, number: int, samples: list[Row], context: TransformContext) -> list[Row]:
+        keys = derive(context.keys, key("branch", context.number, number) >> 1).tolist()
+        return self._branches[number].apply(samples, context._replace(keys=keys)) if samples else []
 
 
 class Compose(Container):
@@ -53,11 +53,11 @@ class Compose(Container):
     def _check(self, fields: Schema) -> Schema | None:
         return self.transforms.check_all(fields)
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        if self.per_frame and turn.places:
-            steps = [place.step for place in turn.places]
-            turn = turn._replace(keys=derive(turn.keys, steps).tolist())
-        return self._run_branch(0, samples, turn)
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        if self.per_frame and context.places:
+            steps = [place.step for place in context.places]
+            context = context._replace(keys=derive(context.keys, steps).tolist())
+        return self._run_branch(0, samples, context)
 
 
 class _Chooser(Container):
@@ -69,26 +69,26 @@ class _Chooser(Container):
         results = [branch.check_all(fields) for branch in self._branches]
         return results[0] if all(each == results[0] for each in results) else None
 
-    def _choose(self, samples: list[Row], turn: Turn) -> list[int]:
+    def _choose(self, samples: list[Row], context: TransformContext) -> list[int]:
         """Returns the number of each sample's branch."""
-        keys, size = list(turn.keys), max(branch.group for branch in self._branches)
-        for rows in turn.groups(size, samples) if size > 1 else ():
+        keys, size = list(context.keys), max(branch.group for branch in self._branches)
+        for rows in context.groups(size, samples) if size > 1 else ():
             for row in rows:
-                keys[row] = turn.keys[rows[0]]
+                keys[row] = context.keys[rows[0]]
         *limits, total = itertools.accumulate(self._shares)
-        return [bisect.bisect(limits, Draws(own, turn.number).uniform(0, total)) for own in keys]
+        return [bisect.bisect(limits, Draws(own, context.number).uniform(0, total)) for own in keys]
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        chosen = self._choose(samples, turn)
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        chosen = self._choose(samples, context)
         samples = list(samples)
         for number in range(len(self._branches)):
             rows = [row for row, choice in enumerate(chosen) if choice == number]
-            results = self._run_branch(number, [samples[row] for row in rows], turn.of(rows))
+            results = self._run_branch(number, [samples[row] for row in rows], context.of(rows))
             for row, result in zip(rows, results, strict=True):
                 samples[row] = result
         for inner in self._step().inner:
             if pass_over := step_of(inner).pass_over:
-                samples = [turn.attempt(pass_over, sample) for sample in samples]
+                samples = [context.attempt(pass_over, sample) for sample in samples]
         return samples
 
 
@@ -145,8 +145,8 @@ class ByEpoch(_Chooser):
     def _step(self) -> Step:
         return super()._step()._replace(needs_places=True)
 
-    def _choose(self, samples: list[Row], turn: Turn) -> list[int]:
-        if not turn.places:
+    def _choose(self, samples: list[Row], context: TransformContext) -> list[int]:
+        if not context.places:
             return [0] * len(samples)
         starts = list(self.schedule)
-        return [bisect.bisect(starts, place.epoch) - 1 for place in turn.places]
+        return [bisect.bisect(starts, place.epoch) - 1 for place in context.places]

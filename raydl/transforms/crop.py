@@ -5,7 +5,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, GeometricTransform
 from raydl.transforms.pad import fill_for, padded
 
@@ -21,12 +21,12 @@ class CenterCrop(GeometricTransform):
         super().__init__(field)
         self.size = options.size("size", size)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         top, left = (
             round((have - want) / 2) if have >= want else -((want - have) // 2)
-            for have, want in zip(picture.size, self.size, strict=True)
+            for have, want in zip(image.size, self.size, strict=True)
         )
-        return _window(picture, top, left, *self.size)
+        return _window(image, top, left, *self.size)
 
 
 class RandomCrop(GeometricTransform):
@@ -60,20 +60,20 @@ class RandomCrop(GeometricTransform):
         fill_for(before, self.fill)
         return before
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         left, top, right, bottom = self.padding
-        spare_rows = top + picture.size[0] + bottom - self.size[0]
-        spare_columns = left + picture.size[1] + right - self.size[1]
+        spare_rows = top + image.size[0] + bottom - self.size[0]
+        spare_columns = left + image.size[1] + right - self.size[1]
         if min(spare_rows, spare_columns) < 0 and not self.pad_if_needed:
             raise ValueError(
-                f"the image is {picture.size[0]}x{picture.size[1]}, too small for a crop of "
+                f"the image is {image.size[0]}x{image.size[1]}, too small for a crop of "
                 f"{self.size[0]}x{self.size[1]}. Resize it first, or set pad_if_needed=True"
             )
         # What is missing goes on both sides, which leaves that much room to choose from.
         rows, columns = max(-spare_rows, 0), max(-spare_columns, 0)
         sides = (left + columns, top + rows, right + columns, bottom + rows)
         if any(sides):
-            yield padded(picture, sides, self.padding_mode, self.fill)
+            yield padded(image, sides, self.padding_mode, self.fill)
         corner = draws.below(abs(spare_rows) + 1), draws.below(abs(spare_columns) + 1)
         yield ops.Crop(*corner, *self.size)
 
@@ -107,8 +107,8 @@ class RandomResizedCrop(GeometricTransform):
         self.interpolation = options.interpolation(interpolation)
         self.antialias = options.antialias(antialias, self.interpolation)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        yield self._choose(*picture.size, draws)
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        yield self._choose(*image.size, draws)
         yield ops.Resize(*self.size, self.interpolation, self.antialias)
 
     def _choose(self, height: int, width: int, draws: Draws) -> ops.Crop:
@@ -141,14 +141,14 @@ class Crop(GeometricTransform):
         self.height = arguments.integer("height", height, 1)
         self.width = arguments.integer("width", width, 1)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        return _window(picture, self.top, self.left, self.height, self.width)
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        return _window(image, self.top, self.left, self.height, self.width)
 
 
-def _window(picture: Picture, top: int, left: int, height: int, width: int) -> Iterator[ops.Op]:
-    """A crop that may reach outside the picture, where it finds zeros."""
-    beyond = (-left, -top, left + width - picture.size[1], top + height - picture.size[0])
+def _window(image: LazyImage, top: int, left: int, height: int, width: int) -> Iterator[ops.Op]:
+    """A crop that may reach outside the image, where it finds zeros."""
+    beyond = (-left, -top, left + width - image.size[1], top + height - image.size[0])
     if max(beyond) > 0:
         left_pad, top_pad, right_pad, bottom_pad = (max(side, 0) for side in beyond)
-        yield padded(picture, (left_pad, top_pad, right_pad, bottom_pad))
+        yield padded(image, (left_pad, top_pad, right_pad, bottom_pad))
     yield ops.Crop(max(top, 0), max(left, 0), height, width)

@@ -20,12 +20,12 @@ from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.core.user_code import seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging import ops
-from raydl.imaging.labels import loose
-from raydl.imaging.labels.followers import Follower
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.bound_field import BoundField
+from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labelled_images
 from raydl.imaging.labels.rebinding import continued_as, rebind
-from raydl.imaging.labels.scenes import IMAGE, Scene, on_scenes
-from raydl.imaging.picture import Picture, for_user
-from raydl.imaging.settling import settle
+from raydl.imaging.lazy_image import LazyImage, for_user
+from raydl.imaging.materializing import materialize
 from raydl.transforms.base import (
     BuiltInTransform,
     Field,
@@ -34,8 +34,8 @@ from raydl.transforms.base import (
     for_each_leaf,
     step_of,
 )
-from raydl.transforms.turn import Turn
-from raydl.transforms.typed_tensors import moves_pixels, refusing_moves, typed_on_entry
+from raydl.transforms.internal.context import TransformContext
+from raydl.transforms.internal.typed_tensors import moves_pixels, refusing_moves, typed_on_entry
 
 
 @dataclass(frozen=True)
@@ -96,14 +96,14 @@ class Map(BuiltInTransform):
         moves = self.field if moves_pixels(self.fn) else None
         return super()._step()._replace(fields=self.field, is_shared=self._shared, moves=moves)
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
         if self.field and moves_pixels(self.fn) and any(map(_has_bound_fields, samples)):
-            return on_scenes(samples, self.field, partial(self._run_on_scenes, turn))
-        settled = settle(samples, turn.render, self.field, _Settled)
+            return map_labelled_images(samples, self.field, partial(self._run_on_scenes, context))
+        settled = materialize(samples, context.render, self.field, _Settled)
         if self._batched:
             return self._run_batched(settled)
         with self._generators.borrowed():
-            return super()._run(settled, turn)
+            return super()._run(settled, context)
 
     def _apply(self, sample: Tree, key: int, number: int) -> Sample:
         def call(path: Path, part: _Settled) -> Any:
@@ -128,12 +128,14 @@ class Map(BuiltInTransform):
     def _call(self, value: Tree, key: int) -> Tree:
         return self.fn(value)
 
-    def _run_on_scenes(self, turn: Turn, scenes: list[Scene], rows: list[int]) -> list[Row]:
+    def _run_on_scenes(
+        self, context: TransformContext, scenes: list[LabelledImage], rows: list[int]
+    ) -> list[Row]:
         """So that torchvision moves the labels too."""
-        turn, views = turn.of(rows), [tree.dotted(scene.paths[IMAGE]) for scene in scenes]
+        context, views = context.of(rows), [tree.dotted(scene.paths[IMAGE]) for scene in scenes]
         if not self._shared:
-            turn = turn._replace(keys=list(map(hashed, turn.keys, views)))
-        return step_of(Map(self.fn)).run([scene.values for scene in scenes], turn)
+            context = context._replace(keys=list(map(hashed, context.keys, views)))
+        return step_of(Map(self.fn)).run([scene.values for scene in scenes], context)
 
     def _run_batched(self, settled: list[Any]) -> list[Row]:
         good = [part for part in settled if not isinstance(part, Failure)]
@@ -183,16 +185,18 @@ class Dali(ImageTransform):
     def _check(self, fields: Schema) -> Schema:
         return for_each_leaf(self._fields, super()._check(fields), lambda *_: schema.UNKNOWN)
 
-    def _ops(self, picture: Picture, draws: Draws) -> list[ops.Op]:
+    def _ops(self, image: LazyImage, draws: Draws) -> list[ops.Op]:
         return [ops.Custom(self._define)]
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        def as_pictures(before: Tree, after: Tree) -> Tree:
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        def as_lazy_images(before: Tree, after: Tree) -> Tree:
             return tree.combine(
                 [before, after], lambda _, pair: continued_as(pair[0], pair[1].array, False)
             )
 
-        return settle(super()._run(samples, turn), turn.render, self._fields, as_pictures)
+        return materialize(
+            super()._run(samples, context), context.render, self._fields, as_lazy_images
+        )
 
 
 def _without_random_operators(define: Callable[[Any], Any], image: Any) -> Any:
@@ -216,21 +220,21 @@ def _without_random_operators(define: Callable[[Any], Any], image: Any) -> Any:
 
 
 def _has_bound_fields(sample: Row) -> bool:
-    return any(isinstance(leaf, Follower) for _, leaf in tree.leaves(sample))
+    return any(isinstance(leaf, BoundField) for _, leaf in tree.leaves(sample))
 
 
 def _leaves_labels(sample: Tree, path: Path, part: _Settled) -> bool:
     """Whether an image in this part of the sample has labels outside of it."""
-    if not loose.may_hold_labels([sample], Follower):
+    if not unbound.may_hold_labels([sample], BoundField):
         return False
-    if loose.MAIN_IMAGE.matching(path):
+    if unbound.MAIN_IMAGE.matching(path):
         whole = tree.map_leaves(sample, lambda _, leaf: getattr(leaf, "before", leaf))
-        if any(at[: len(path)] != path for at in loose.labels_in(dict(tree.leaves(whole)))):
+        if any(at[: len(path)] != path for at in unbound.labels_in(dict(tree.leaves(whole)))):
             return True
-    pictures = (leaf for _, leaf in tree.leaves(part.before) if isinstance(leaf, Picture))
-    leaders = {picture.leader for picture in pictures if picture.leader}
+    images = (leaf for _, leaf in tree.leaves(part.before) if isinstance(leaf, LazyImage))
+    leaders = {image.image_id for image in images if image.image_id}
     return any(
-        isinstance(leaf, Follower) and leaf.leader in leaders for _, leaf in tree.leaves(sample)
+        isinstance(leaf, BoundField) and leaf.image_id in leaders for _, leaf in tree.leaves(sample)
     )
 
 
@@ -242,7 +246,7 @@ def _retyped(given: Tree, result: Tree) -> Tree:
         is_label = tv_tensors.kind_of(model) in tv_tensors.LABELS
         return tv_tensors.like(model, leaf) if is_label and isinstance(leaf, np.ndarray) else leaf
 
-    return tree.map_leaves(result, retyped) if loose.may_hold_labels([given]) else result
+    return tree.map_leaves(result, retyped) if unbound.may_hold_labels([given]) else result
 
 
 def _function(fn: object) -> Callable[..., Any]:

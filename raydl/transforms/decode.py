@@ -9,12 +9,12 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import encoded, ops
-from raydl.imaging.labels import followers, loose
-from raydl.imaging.labels.adopting import adopt_by
-from raydl.imaging.labels.binding import Binding, Leader, Names
-from raydl.imaging.picture import Picture, image_kind, is_no_images
+from raydl.imaging.labels import bound_field, unbound
+from raydl.imaging.labels.auto_binding import adopt_by
+from raydl.imaging.labels.binding import Binding, ImageRef, Names
+from raydl.imaging.lazy_image import LazyImage, image_kind, is_no_images
 from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
 
 _UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
     2: (ops.Flip(True, False),),
@@ -117,28 +117,28 @@ class Decode(BuiltInTransform):
         return self._binding.check(fields, self._paths(fields))
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        turns: followers.Moves = {}
-        leaders: dict[Path, Leader] = {}
+        moves_by_image: bound_field.Moves = {}
+        leaders: dict[Path, ImageRef] = {}
 
-        def decoded(path: Path, value: object) -> Picture:
-            picture, size, moves = self._decoded(value)
+        def decoded(path: Path, value: object) -> LazyImage:
+            image, size, moves = self._decoded(value)
             name = object()
             upright = tuple(op for op in moves if not isinstance(op, ops.Shrink))
-            leaders[path] = Leader(name, size, upright)
-            turns[name] = moves
+            leaders[path] = ImageRef(name, size, upright)
+            moves_by_image[name] = moves
             if self._binding:
-                picture.leader = name
-            return picture
+                image.image_id = name
+            return image
 
         sample = for_each_image(self.field, self._unwrapped(sample), decoded)
         sample = self._binding.bind(sample, self._paths(sample), leaders)
-        if not any(turns.values()):
+        if not any(moves_by_image.values()):
             return sample
-        if loose.may_hold_labels([sample]):
+        if unbound.may_hold_labels([sample]):
             sample = adopt_by(sample, leaders)
-        return followers.move(sample, turns)
+        return bound_field.move(sample, moves_by_image)
 
-    def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns | None:
+    def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns | None:
         def decoded(_: Path, column: Tree) -> PerSample:
             return PerSample([self._decoded(each)[0] for each in rows_of(column, len(columns))])
 
@@ -148,53 +148,53 @@ class Decode(BuiltInTransform):
             for_each_leaf(self.field, self._unwrapped(columns.fields), decoded), len(columns)
         )
 
-    def _decoded(self, value: object) -> tuple[Picture, ops.Size, list[ops.Geometric]]:
+    def _decoded(self, value: object) -> tuple[LazyImage, ops.Size, list[ops.Geometric]]:
         """With the size in which its labels are given, and the moves from there."""
-        picture, orientation = self._open(value)
-        size, upright = picture.size, _UPRIGHT.get(orientation, ()) if self.exif else ()
+        image, orientation = self._open(value)
+        size, upright = image.size, _UPRIGHT.get(orientation, ()) if self.exif else ()
         if shrink := self._shrink(size):
-            picture = picture.shrunk(shrink)
+            image = image.shrunk(shrink)
         for op in upright:
-            picture = picture.then(op)
+            image = image.then(op)
         moves: list[ops.Geometric] = [shrink, *upright] if shrink else list(upright)
         if not isinstance(value, encoded.LabelledUpright):
-            return picture, size, moves
+            return image, size, moves
         turn = _UPRIGHT.get(orientation, ())
         for op in turn:
             size = op.output_size(size)
         if self.exif and not shrink:
-            return picture, size, []
-        return picture, size, [*reversed(turn), *moves]  # Each of these steps undoes itself.
+            return image, size, []
+        return image, size, [*reversed(turn), *moves]  # Each of these steps undoes itself.
 
     def _shrink(self, size: ops.Size) -> ops.Shrink | None:
         if self.max_side is None or max(size) <= self.max_side:
             return None
         return ops.Shrink(size, 1 << ((max(size) - 1) // self.max_side).bit_length())
 
-    def _open(self, value: Any) -> tuple[Picture, int]:
+    def _open(self, value: Any) -> tuple[LazyImage, int]:
         if isinstance(value, bytes | bytearray | memoryview):
             file = encoded.read_header(bytes(value))
             if self._kind.dtype != file.dtype:
                 file = file._replace(dtype=self._kind.dtype)
             encoded.check_pixel_count(file.size, self._max_pixels)
-            return Picture(file, self.mode, file.size, self._kind), file.orientation
+            return LazyImage(file, self.mode, file.size, self._kind), file.orientation
         if value is None:
             raise BadImage("the image is missing (null)")
-        if isinstance(value, Picture):
+        if isinstance(value, LazyImage):
             raise ArgumentError("it is decoded already.")
         orientation = 1
         if schema.is_pillow_image(value):
             encoded.check_pixel_count((value.height, value.width), self._max_pixels)
             orientation = encoded.orientation_of(value)
         else:
-            picture = Picture.of(value)
-            if picture.origin_mode == self.mode:
-                return picture, orientation
-            if picture.kind.dtype != "uint8" or not picture.origin_mode:
-                raise ArgumentError(f"it holds {picture.kind}, which cannot become {self.mode}.")
-            value = encoded.as_pillow_image(np.asarray(picture.origin))
+            image = LazyImage.of(value)
+            if image.origin_mode == self.mode:
+                return image, orientation
+            if image.kind.dtype != "uint8" or not image.origin_mode:
+                raise ArgumentError(f"it holds {image.kind}, which cannot become {self.mode}.")
+            value = encoded.as_pillow_image(np.asarray(image.origin))
         pixels = encoded.pillow_pixels(value, self.mode, self._kind.dtype)
-        return Picture(
+        return LazyImage(
             pixels, self.mode, (pixels.shape[0], pixels.shape[1]), self._kind
         ), orientation
 

@@ -13,13 +13,13 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded
-from raydl.imaging.picture import Picture, is_no_images
+from raydl.imaging.lazy_image import LazyImage, is_no_images
 from raydl.transforms.base import BuiltInTransform, Field, Step
 from raydl.transforms.custom import Map
 from raydl.transforms.decode_video import DecodeVideo
+from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.media import Start, content_of, require_a_file
 from raydl.transforms.structure import Rename
-from raydl.transforms.turn import Turn
 
 
 class DecodeAudio(BuiltInTransform):
@@ -43,7 +43,7 @@ class DecodeAudio(BuiltInTransform):
     """
 
     _random = "sounds"
-    _makes_pictures = False
+    _makes_images = False
 
     def __init__(
         self,
@@ -83,17 +83,17 @@ class DecodeAudio(BuiltInTransform):
         self.start.check(fields)
         return self.field.replace(fields, decoded)
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        pairs = zip(samples, turn.keys, strict=True)
-        return [turn.attempt(self._decode_all, sample, key, turn) for sample, key in pairs]
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        pairs = zip(samples, context.keys, strict=True)
+        return [context.attempt(self._decode_all, sample, key, context) for sample, key in pairs]
 
-    def _decode_all(self, sample: Sample, key: int, turn: Turn) -> Sample:
+    def _decode_all(self, sample: Sample, key: int, context: TransformContext) -> Sample:
         def decoded(path: Path, part: Tree) -> Tree:
             if isinstance(part, list) and (tree.is_branch(part) or not part):
                 return [decoded(path, each) for each in part]
-            samples, rate = self._part_of(part, sample, Draws(key, turn.number, "sound"))
+            samples, rate = self._part_of(part, sample, Draws(key, context.number, "sound"))
             if self.sample_rate is None:
-                _require_one_rate(turn, path, rate)
+                _require_one_rate(context, path, rate)
             return self._converted(samples, rate)
 
         return self.field.replace(sample, decoded)
@@ -188,18 +188,18 @@ def _start_of_clip(value: Any, sample: Sample) -> float | None:
     from raydl.media.video import Clip
 
     for _, leaf in tree.leaves(sample):
-        if isinstance(leaf, Picture) and isinstance(leaf.origin, Clip) and not _is_decoded(value):
+        if isinstance(leaf, LazyImage) and isinstance(leaf.origin, Clip) and not _is_decoded(value):
             video = leaf.origin.video
             if video.content == encoded.unwrapped(value):
                 return leaf.origin.start_time - video.index.track.sound_delay
     return None
 
 
-def _require_one_rate(turn: Turn, path: Path, rate: int) -> None:
-    if turn.sample_rates is None:
+def _require_one_rate(context: TransformContext, path: Path, rate: int) -> None:
+    if context.sample_rates is None:
         return
     field = tree.dotted(tuple(part for part in path if isinstance(part, str)) or path[:1])
-    usual = turn.sample_rates.setdefault((turn.name, field), rate)
+    usual = context.sample_rates.setdefault((context.name, field), rate)
     if rate != usual:
         raise NeedsArgument(
             f"has a sound of {rate:,} Hz in field {field!r}, but the source's first has "

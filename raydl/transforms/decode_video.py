@@ -12,13 +12,13 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded, ops
-from raydl.imaging.labels.binding import Binding, Leader, Names
-from raydl.imaging.picture import Picture, is_no_images
+from raydl.imaging.labels.binding import Binding, ImageRef, Names
+from raydl.imaging.lazy_image import LazyImage, is_no_images
 from raydl.storage.lazy_file import LazyFile
 from raydl.storage.threads import in_parallel
 from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
+from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.media import Start, content_of, require_a_file
-from raydl.transforms.turn import Turn
 
 
 class DecodeVideo(BuiltInTransform):
@@ -104,9 +104,9 @@ class DecodeVideo(BuiltInTransform):
             fields = Fields(list(self._per_frame)).replace(fields, lambda *_: schema.UNKNOWN)
         return self._binding.check(fields, paths)
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
         def run(row: int) -> Row:
-            return turn.attempt(self._apply, samples[row], turn.keys[row], turn.number)
+            return context.attempt(self._apply, samples[row], context.keys[row], context.number)
 
         leaves = (leaf for sample in samples for _, leaf in tree.leaves(sample))
         if any(isinstance(leaf, LazyFile) and leaf.is_remote for leaf in leaves):
@@ -116,7 +116,7 @@ class DecodeVideo(BuiltInTransform):
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         from raydl.media.video import Clip, Video
 
-        leaders: dict[Path, Leader] = {}
+        leaders: dict[Path, ImageRef] = {}
         lengths: list[int] = []
 
         def opened(_: Path, value: object) -> Video:
@@ -124,18 +124,18 @@ class DecodeVideo(BuiltInTransform):
             lengths.append(len(video.index))
             return video
 
-        def cut(path: Path, video: Video) -> Picture:
+        def cut(path: Path, video: Video) -> LazyImage:
             clip, track = Clip(video, numbers), video.index.track
             clip.prefetch()
-            picture = Picture(clip, "RGB", (track.height, track.width), schema.Image(3))
+            image = LazyImage(clip, "RGB", (track.height, track.width), schema.Image(3))
             if track.transposed:
-                picture = picture.then(ops.Transpose())
+                image = image.then(ops.Transpose())
             if track.horizontal or track.vertical:
-                picture = picture.then(ops.Flip(track.horizontal, track.vertical))
+                image = image.then(ops.Flip(track.horizontal, track.vertical))
             if self._binding:
-                picture.leader = object()
-                leaders[path] = Leader(picture.leader, picture.size)
-            return picture
+                image.image_id = object()
+                leaders[path] = ImageRef(image.image_id, image.size)
+            return image
 
         sample = for_each_image(self.field, self._unwrapped(sample), opened)
         # Several videos of a sample, such as those of its cameras, stay in step.

@@ -6,7 +6,7 @@ import numpy as np
 from raydl.core import arguments, schema
 from raydl.core.randomness import Draws, uniforms
 from raydl.imaging import ops, options
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, ImageTransform
 from raydl.transforms.pad import fill_for
 
@@ -45,8 +45,8 @@ class RandomErasing(ImageTransform):
             fill_for(before, self.value)
         return before
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        height, width = picture.size
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        height, width = image.size
         for _ in range(10 if draws.chance(self.p) else 0):
             area, aspect = (
                 height * width * draws.uniform(*self.scale),
@@ -55,7 +55,7 @@ class RandomErasing(ImageTransform):
             rows, columns = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if 0 < rows < height and 0 < columns < width:
                 corner = draws.below(height - rows + 1), draws.below(width - columns + 1)
-                patch = self._patch((rows, columns, picture.kind.channels), picture.kind, draws)
+                patch = self._patch((rows, columns, image.kind.channels), image.kind, draws)
                 yield ops.Cover(ops.Crop(*corner, rows, columns), patch)
                 return
 

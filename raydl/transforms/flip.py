@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from raydl.core import arguments
 from raydl.core.randomness import Draws
 from raydl.imaging import ops
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, GeometricTransform
 
 
@@ -22,7 +22,7 @@ class RandomHorizontalFlip(_RandomFlip):
         transform = [T.Decode(), T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
     """
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         yield ops.Flip(horizontal=draws.chance(self.p), vertical=False)
 
 
@@ -33,7 +33,7 @@ class RandomVerticalFlip(_RandomFlip):
         transform = [T.Decode(), T.RandomHorizontalFlip(), T.RandomVerticalFlip()]
     """
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         yield ops.Flip(horizontal=False, vertical=draws.chance(self.p))
 
 
@@ -48,7 +48,7 @@ class Rotate90(GeometricTransform):
         super().__init__(field)
         self.k = arguments.integer("k", k, None) % 4
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         if self.k % 2:
             yield ops.Transpose()
         yield ops.Flip(horizontal=self.k in (2, 3), vertical=self.k in (1, 2))

@@ -9,8 +9,8 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.labels.followers import Boxes, LostBinding
-from raydl.imaging.labels.scenes import IMAGE, scenes_of
+from raydl.imaging.labels.bound_field import Boxes, LostBinding
+from raydl.imaging.labels.labelled_image import IMAGE, labelled_images_in
 from raydl.transforms.base import BuiltInTransform, Field, Step, as_images
 
 _MOST_OPTIONS_TRIED = 50
@@ -60,7 +60,7 @@ class RandomIoUCrop(BuiltInTransform):
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         """Images without boxes of their own get the window of the last one that has them."""
-        scenes, choice = scenes_of(sample, self._fields), None
+        scenes, choice = labelled_images_in(sample, self._fields), None
         boxes = [next((v for v in s.values.values() if isinstance(v, Boxes)), None) for s in scenes]
         if not boxes or boxes[0] is None:
             raise LostBinding("no boxes are bound to the image. Name them in Decode(boxes=...).")

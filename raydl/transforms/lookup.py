@@ -9,13 +9,13 @@ from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.labels import loose
-from raydl.imaging.labels.followers import Follower
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.bound_field import BoundField
 from raydl.transforms.base import BuiltInTransform, Field
-from raydl.transforms.mask_values import with_mask_values
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
+from raydl.transforms.internal.mask_values import with_mask_values
 
-_NESTED = (list, dict, tuple, np.ndarray, Follower)
+_NESTED = (list, dict, tuple, np.ndarray, BoundField)
 _MOST_IDS_COUNTED = 1 << 16
 _LARGE = 1024  # From this many values on, as in a mask, each ID is looked up only once.
 
@@ -30,7 +30,7 @@ class Lookup(BuiltInTransform):
         T.Lookup(["car", "bus", "bike"], field="category", default=-1)
     """
 
-    _makes_pictures = False
+    _makes_images = False
 
     def __init__(self, table: object, field: Field, default: float | None = None) -> None:
         if isinstance(table, set | frozenset):
@@ -65,8 +65,8 @@ class Lookup(BuiltInTransform):
 
         return self.field.replace(fields, lambda _, part: tree.map_leaves(part, after))
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        return super()._run(with_mask_values(samples, self.field, turn), turn)
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        return super()._run(with_mask_values(samples, self.field, context), context)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         return self.field.replace(sample, lambda _, part: self._look_up(part))
@@ -90,12 +90,12 @@ class Lookup(BuiltInTransform):
     def _look_up(self, part: Any) -> Any:
         if isinstance(part, list) and not (part and _is_nested(part[0])):
             return self._numbers(part)
-        if isinstance(part, Follower):
+        if isinstance(part, BoundField):
             return part.changed(self._look_up)
         if isinstance(part, list | dict | tuple):
             return tree.rebuild(part, [self._look_up(child) for _, child in tree.children(part)])
         if isinstance(part, np.ndarray) or schema.is_tensor(part):
-            return loose.labelled_like(part, self._array(np.asarray(part)))
+            return unbound.labelled_like(part, self._array(np.asarray(part)))
         return self._numbers([part])[0]
 
     def _array(self, ids: np.ndarray) -> np.ndarray:

@@ -13,12 +13,12 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.labels.followers import LostBinding, as_picture
-from raydl.imaging.labels.scenes import scenes_of
-from raydl.imaging.picture import Picture
-from raydl.imaging.settling import realize
+from raydl.imaging.labels.bound_field import LostBinding, as_lazy_image
+from raydl.imaging.labels.labelled_image import labelled_images_in
+from raydl.imaging.lazy_image import LazyImage
+from raydl.imaging.materializing import render_in_place
 from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_each_leaf
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
 
 
 class _PairMixing(BuiltInTransform):
@@ -38,7 +38,7 @@ class _PairMixing(BuiltInTransform):
         self._labels = Fields(label)
 
     @abstractmethod
-    def _op(self, partner: Picture, share: float, draws: Draws) -> tuple[ops.Op, float]:
+    def _op(self, partner: LazyImage, share: float, draws: Draws) -> tuple[ops.Op, float]:
         """What brings in about `1 - share` of the partner, and the share that is really left."""
 
     def _step(self) -> Step:
@@ -54,15 +54,15 @@ class _PairMixing(BuiltInTransform):
         fields = as_images(self._images, fields)
         return for_each_leaf(self._label_in(fields), fields, soft)
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        ready = realize(
-            [turn.attempt(self._prepared, s) for s in samples], turn.render, self._images
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        ready = render_in_place(
+            [context.attempt(self._prepared, s) for s in samples], context.render, self._images
         )
         mixed = list(ready)
-        for first, second in turn.groups(2, ready):
+        for first, second in context.groups(2, ready):
             for own, other in ((first, second), (second, first)):
-                draws = (turn.keys[first], turn.number)
-                mixed[own] = turn.attempt(self._mixed, ready[own], ready[other], draws)
+                draws = (context.keys[first], context.number)
+                mixed[own] = context.attempt(self._mixed, ready[own], ready[other], draws)
         return mixed
 
     def _label_in(self, sample: object) -> Fields:
@@ -70,9 +70,9 @@ class _PairMixing(BuiltInTransform):
         return Fields(1) if isinstance(sample, tuple) and self._names == "label" else self._labels
 
     def _prepared(self, sample: Sample) -> Sample:
-        if any(len(scene.paths) > 1 for scene in scenes_of(sample, self._images)):
+        if any(len(scene.paths) > 1 for scene in labelled_images_in(sample, self._images)):
             raise LostBinding("boxes, masks and keypoints cannot be mixed. Mosaic keeps them.")
-        return self._softened(for_each_leaf(self._images, sample, lambda _, v: as_picture(v)))
+        return self._softened(for_each_leaf(self._images, sample, lambda _, v: as_lazy_image(v)))
 
     def _softened(self, sample: Sample) -> Sample:
         def soft(_: Path, value: Any) -> np.ndarray:
@@ -89,13 +89,13 @@ class _PairMixing(BuiltInTransform):
         return for_each_leaf(self._label_in(sample), sample, soft)
 
     def _mixed(self, sample: Sample, partner: Sample, named: tuple[int, int]) -> Sample:
-        images: dict[Path, Picture] = {}
+        images: dict[Path, LazyImage] = {}
         labels: dict[Path, np.ndarray] = {}
         for_each_leaf(self._images, partner, images.__setitem__)
         for_each_leaf(self._label_in(partner), partner, labels.__setitem__)
         shares = []
 
-        def mix(path: Path, own: Picture) -> Picture:
+        def mix(path: Path, own: LazyImage) -> LazyImage:
             other, draws = images.get(path), Draws(*named)
             if other is None or (other.size, other.kind) != (own.size, own.kind):
                 raise ArgumentError("its neighbour's image differs in size or type. Resize first.")
@@ -121,7 +121,7 @@ class MixUp(_PairMixing):
         [T.Decode(), T.RandomResizedCrop(224), T.ToFloat(), T.MixUp(0.2, num_classes=1000)]
     """
 
-    def _op(self, partner: Picture, share: float, draws: Draws) -> tuple[ops.Op, float]:
+    def _op(self, partner: LazyImage, share: float, draws: Draws) -> tuple[ops.Op, float]:
         return partner.as_partner(share), share
 
 
@@ -134,7 +134,7 @@ class CutMix(_PairMixing):
         [T.Decode(), T.RandomResizedCrop(224), T.CutMix(1.0, num_classes=1000)]
     """
 
-    def _op(self, partner: Picture, share: float, draws: Draws) -> tuple[ops.Op, float]:
+    def _op(self, partner: LazyImage, share: float, draws: Draws) -> tuple[ops.Op, float]:
         spans = []
         for side in partner.size:
             centre, reach = draws.below(side), int(0.5 * math.sqrt(1 - share) * side)

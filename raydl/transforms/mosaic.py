@@ -12,25 +12,25 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import clips, ops, options
-from raydl.imaging.labels.adopting import require_per_box_fields
-from raydl.imaging.labels.followers import (
+from raydl.imaging.labels.auto_binding import require_per_box_fields
+from raydl.imaging.labels.bound_field import (
+    BoundField,
     Boxes,
-    Follower,
     Intrinsics,
     Keypoints,
     LostBinding,
     Masks,
 )
-from raydl.imaging.labels.scenes import IMAGE, Scene, scenes_of
-from raydl.imaging.picture import Picture, Pixels, Render
-from raydl.imaging.settling import realize
+from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, labelled_images_in
+from raydl.imaging.lazy_image import LazyImage, Pixels, Render
+from raydl.imaging.materializing import render_in_place
 from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_each_leaf
+from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.pad import fill_for
-from raydl.transforms.turn import Turn
 
 
 class _Tile(NamedTuple):
-    scene: Scene
+    scene: LabelledImage
     moves: tuple[ops.Resize] | tuple[ops.Resize, ops.Crop]  # To the part of it that shows.
     window: ops.Crop  # Where that lies in the mosaic.
 
@@ -66,22 +66,22 @@ class Mosaic(BuiltInTransform):
         for_each_leaf(self._fields, fields, lambda _, leaf: clips.refuse(leaf))
         return as_images(self._fields, fields)
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        ready = [turn.attempt(self._prepared, sample) for sample in samples]
-        ready = realize(ready, turn.render, self._fields)
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        ready = [context.attempt(self._prepared, sample) for sample in samples]
+        ready = render_in_place(ready, context.render, self._fields)
         good = {row: each for row, each in enumerate(ready) if not isinstance(each, Failure)}
-        scenes = {row: scenes_of(each, self._fields)[0] for row, each in good.items()}
-        groups = {row: group for group in turn.groups(4, ready) for row in group}
+        scenes = {row: labelled_images_in(each, self._fields)[0] for row, each in good.items()}
+        groups = {row: group for group in context.groups(4, ready) for row in group}
 
         def joined(sample: Sample, row: int) -> Sample:
             own = [scenes[each] for each in groups.get(row, [row])]
-            tiles = self._lay_out(own, Draws(turn.keys[row], turn.number))
-            return scenes[row].put_back(sample, self._join(scenes[row], tiles, turn.render))
+            tiles = self._lay_out(own, Draws(context.keys[row], context.number))
+            return scenes[row].put_back(sample, self._join(scenes[row], tiles, context.render))
 
-        return [turn.attempt(joined, sample, row) for row, sample in enumerate(ready)]
+        return [context.attempt(joined, sample, row) for row, sample in enumerate(ready)]
 
     def _prepared(self, sample: Sample) -> Sample:
-        scenes = scenes_of(sample, self._fields)
+        scenes = labelled_images_in(sample, self._fields)
         if len(scenes) != 1:
             raise ArgumentError(f"it takes one image a sample, but field= names {len(scenes)}.")
         bound = scenes[0].values.values()
@@ -91,7 +91,7 @@ class Mosaic(BuiltInTransform):
             require_per_box_fields(sample, boxes)
         return scenes[0].put_back(sample, scenes[0].values)
 
-    def _lay_out(self, scenes: list[Scene], draws: Draws) -> list[_Tile]:
+    def _lay_out(self, scenes: list[LabelledImage], draws: Draws) -> list[_Tile]:
         if len(scenes) == 1:
             resize = _fitted(scenes[0], self.size)
             return [_Tile(scenes[0], (resize,), ops.Crop(0, 0, resize.height, resize.width))]
@@ -106,25 +106,23 @@ class Mosaic(BuiltInTransform):
             tiles.append(_Tile(scene, moves, ops.Crop(y, x, height, width)))
         return tiles
 
-    def _join(self, own: Scene, tiles: list[_Tile], render: Render) -> dict[str, Any]:
-        picture: Picture = own.values[IMAGE]
-        if any(tile.scene.values[IMAGE].kind != picture.kind for tile in tiles):
+    def _join(self, own: LabelledImage, tiles: list[_Tile], render: Render) -> dict[str, Any]:
+        image: LazyImage = own.values[IMAGE]
+        if any(tile.scene.values[IMAGE].kind != image.kind for tile in tiles):
             raise ArgumentError("its neighbours' images differ in channels or dtype.")
-        pictures = [tile.scene.values[IMAGE] for tile in tiles]
+        images = [tile.scene.values[IMAGE] for tile in tiles]
         canvas = self._pasted(
-            pictures, [t.moves for t in tiles], tiles, fill_for(picture.kind, self.fill), render
+            images, [t.moves for t in tiles], tiles, fill_for(image.kind, self.fill), render
         )
-        joined: dict[str, Any] = {
-            IMAGE: replace(picture, origin=canvas, size=self.size, recorded=())
-        }
-        for name, follower in own.values.items():
+        joined: dict[str, Any] = {IMAGE: replace(image, origin=canvas, size=self.size, recorded=())}
+        for name, field in own.values.items():
             if name != IMAGE:
                 parts = [tile.scene.values[name] for tile in tiles]
                 value = self._join_bound(parts, tiles, render)
-                joined[name] = replace(follower, value=value, size=self.size)
+                joined[name] = replace(field, value=value, size=self.size)
         return joined
 
-    def _join_bound(self, parts: list[Follower], tiles: list[_Tile], render: Render) -> Any:
+    def _join_bound(self, parts: list[BoundField], tiles: list[_Tile], render: Render) -> Any:
         first = parts[0]
         if isinstance(first, Masks):
             moves = [
@@ -147,7 +145,9 @@ class Mosaic(BuiltInTransform):
             return replace(first.value, origin=canvas, size=self.size, recorded=())
 
         values = [
-            functools.reduce(Follower.after, [*tile.moves, self._placing(tile.window)], part).value
+            functools.reduce(
+                BoundField.after, [*tile.moves, self._placing(tile.window)], part
+            ).value
             for part, tile in zip(parts, tiles, strict=True)
         ]
         if all(isinstance(value, list | tuple) for value in values):
@@ -165,15 +165,15 @@ class Mosaic(BuiltInTransform):
 
     def _pasted(
         self,
-        pictures: list[Picture],
+        images: list[LazyImage],
         moves: Sequence[Sequence[ops.Geometric]],
         tiles: list[_Tile],
         fill: tuple[float, ...],
         render: Render,
     ) -> np.ndarray:
         moved = [
-            functools.reduce(Picture.then, own, each)
-            for each, own in zip(pictures, moves, strict=True)
+            functools.reduce(LazyImage.then, own, each)
+            for each, own in zip(images, moves, strict=True)
         ]
         canvas = None
         for pixels, tile in zip(render(moved), tiles, strict=True):
@@ -189,7 +189,7 @@ class Mosaic(BuiltInTransform):
         return canvas
 
 
-def _fitted(scene: Scene, room: tuple[float, float]) -> ops.Resize:
+def _fitted(scene: LabelledImage, room: tuple[float, float]) -> ops.Resize:
     size = scene.values[IMAGE].size
     scale = min(room[0] / size[0], room[1] / size[1])
     height, width = (max(round(side * scale), 1) for side in size)

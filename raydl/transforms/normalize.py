@@ -4,7 +4,7 @@ from raydl.core import schema
 from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, ImageTransform
 
 _LARGEST_STD = 10  # A larger one would leave nothing of values between 0 and 1.
@@ -24,9 +24,9 @@ class ToFloat(ImageTransform):
         is_scaled = before.is_scaled or before.dtype != "float32"
         return schema.Image(before.channels, "float32", is_scaled=is_scaled)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        if picture.kind.dtype != "float32":
-            channels, white = picture.kind.channels, ops.white(picture.kind.dtype)
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        if image.kind.dtype != "float32":
+            channels, white = image.kind.channels, ops.white(image.kind.dtype)
             yield ops.Levels((1 / white,) * channels, (0.0,) * channels)
 
 
@@ -63,9 +63,9 @@ class Normalize(ToFloat):
         options.for_channels("std", self.std, before.channels)
         return schema.Image(before.channels, "float32")
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        yield from super()._ops(picture, draws)
-        mean = options.for_channels("mean", self.mean, picture.kind.channels)
-        std = options.for_channels("std", self.std, picture.kind.channels)
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        yield from super()._ops(image, draws)
+        mean = options.for_channels("mean", self.mean, image.kind.channels)
+        std = options.for_channels("std", self.std, image.kind.channels)
         gain = tuple(1 / s for s in std)
         yield ops.Levels(gain, tuple(-m * g for m, g in zip(mean, gain, strict=True)))

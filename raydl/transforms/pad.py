@@ -4,7 +4,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, GeometricTransform
 
 
@@ -39,8 +39,8 @@ class Pad(_Padding):
         self.padding = options.padding(padding)
         super().__init__(fill, padding_mode, field)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        yield padded(picture, self.padding, self.padding_mode, self.fill)
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        yield padded(image, self.padding, self.padding_mode, self.fill)
 
 
 class PadToMultiple(_Padding):
@@ -61,11 +61,9 @@ class PadToMultiple(_Padding):
         self.multiple = options.size("multiple", multiple)
         super().__init__(fill, padding_mode, field)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        bottom, right = (
-            -side % step for side, step in zip(picture.size, self.multiple, strict=True)
-        )
-        yield padded(picture, (0, 0, right, bottom), self.padding_mode, self.fill)
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        bottom, right = (-side % step for side, step in zip(image.size, self.multiple, strict=True))
+        yield padded(image, (0, 0, right, bottom), self.padding_mode, self.fill)
 
 
 class RandomZoomOut(GeometricTransform):
@@ -95,28 +93,28 @@ class RandomZoomOut(GeometricTransform):
         fill_for(before, self.fill)
         return before
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         if draws.chance(self.p):
             zoom = draws.uniform(*self.side_range)
-            rows, columns = (int(side * zoom) - side for side in picture.size)
+            rows, columns = (int(side * zoom) - side for side in image.size)
             left, top = draws.below(columns), draws.below(rows)
-            yield padded(picture, (left, top, columns - left, rows - top), fill=self.fill)
+            yield padded(image, (left, top, columns - left, rows - top), fill=self.fill)
 
 
 def padded(
-    picture: Picture,
+    image: LazyImage,
     sides: tuple[int, int, int, int],
     mode: str = "constant",
     fill: tuple[float, ...] = (0,),
 ) -> ops.Pad:
-    """The operation that pads a picture on its left, top, right and bottom."""
+    """The operation that pads an image on its left, top, right and bottom."""
     left, top, right, bottom = sides
-    height, width = picture.size
+    height, width = image.size
     if mode in ("reflect", "symmetric"):
         skipped = mode == "reflect"
         if max(top, bottom) > height - skipped or max(left, right) > width - skipped:
             raise ValueError(f"a {height}x{width} image is too small for {mode} padding of {sides}")
-    return ops.Pad(*sides, mode, fill_for(picture.kind, fill))
+    return ops.Pad(*sides, mode, fill_for(image.kind, fill))
 
 
 def fill_for(kind: schema.Image, fill: tuple[float, ...]) -> tuple[float, ...]:

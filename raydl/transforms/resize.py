@@ -4,7 +4,7 @@ from raydl.core import arguments
 from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, GeometricTransform
 
 
@@ -41,8 +41,8 @@ class Resize(GeometricTransform):
                 f"max_size={max_size} needs a smaller, single number as size, not {size!r}."
             )
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        size = self._sides if self._sides and self._exact else self._keeping_aspect(*picture.size)
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        size = self._sides if self._sides and self._exact else self._keeping_aspect(*image.size)
         yield ops.Resize(*size, self.interpolation, self.antialias)
 
     def _keeping_aspect(self, height: int, width: int) -> ops.Size:
@@ -81,11 +81,11 @@ class RandomShortestSize(GeometricTransform):
         self.interpolation = options.interpolation(interpolation)
         self.antialias = options.antialias(antialias, self.interpolation)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        scale = self.min_size[draws.below(len(self.min_size))] / min(picture.size)
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        scale = self.min_size[draws.below(len(self.min_size))] / min(image.size)
         if self.max_size:
-            scale = min(scale, self.max_size / max(picture.size))
-        height, width = (max(int(side * scale), 1) for side in picture.size)
+            scale = min(scale, self.max_size / max(image.size))
+        height, width = (max(int(side * scale), 1) for side in image.size)
         yield ops.Resize(height, width, self.interpolation, self.antialias)
 
 
@@ -116,8 +116,8 @@ class ScaleJitter(GeometricTransform):
         self.interpolation = options.interpolation(interpolation)
         self.antialias = options.antialias(antialias, self.interpolation)
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
-        fit = min(self.target_size[1] / picture.size[0], self.target_size[0] / picture.size[1])
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        fit = min(self.target_size[1] / image.size[0], self.target_size[0] / image.size[1])
         scale = fit * draws.uniform(*self.scale_range)
-        height, width = (max(int(side * scale), 1) for side in picture.size)
+        height, width = (max(int(side * scale), 1) for side in image.size)
         yield ops.Resize(height, width, self.interpolation, self.antialias)

@@ -8,16 +8,16 @@ from raydl.core.columns import Row
 from raydl.core.schema import Schema
 from raydl.core.tree import Path, Sample
 from raydl.errors import ArgumentError
-from raydl.imaging.labels import loose
-from raydl.imaging.labels.adopting import adopt, require_per_box_fields, with_per_box_fields
-from raydl.imaging.labels.followers import Boxes, Follower, LostBinding
-from raydl.imaging.picture import is_no_images
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.auto_binding import adopt, require_per_box_fields, with_per_box_fields
+from raydl.imaging.labels.bound_field import BoundField, Boxes, LostBinding
+from raydl.imaging.lazy_image import is_no_images
 from raydl.transforms.base import BuiltInTransform
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
 
 
 class SanitizeBoundingBoxes(BuiltInTransform):
-    """Drops boxes that have left the picture, with their entries in the `per_box` fields.
+    """Drops boxes that have left the image, with their entries in the `per_box` fields.
 
     A box stays if both its sides reach `min_size` and its area reaches `min_area`. Fields called
     "labels", "area", "iscrowd" or "masks" count as `per_box` if they have an entry for each box.
@@ -33,29 +33,29 @@ class SanitizeBoundingBoxes(BuiltInTransform):
     def _check(self, fields: Schema) -> Schema:
         return fields
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        if loose.may_hold_labels(samples):
-            samples = [turn.attempt(adopt, sample, None) for sample in samples]
-        return super()._run(samples, turn)
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        if unbound.may_hold_labels(samples):
+            samples = [context.attempt(adopt, sample, None) for sample in samples]
+        return super()._run(samples, context)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         sample = with_per_box_fields(sample)
         leaves = [leaf for _, leaf in tree.leaves(sample)]
         boxes = [leaf for leaf in leaves if isinstance(leaf, Boxes)]
-        if not boxes and any(map(is_no_images, leaves)) and not any(map(loose.is_image, leaves)):
+        if not boxes and any(map(is_no_images, leaves)) and not any(map(unbound.is_image, leaves)):
             return sample
         if not boxes:
             raise ArgumentError("no boxes are bound to an image. Name them in Decode(boxes=...).")
-        if len({each.leader for each in boxes}) < len(boxes) and boxes[0].is_entry:
+        if len({each.image_id for each in boxes}) < len(boxes) and boxes[0].is_entry:
             raise LostBinding("the per_frame boxes of a clip must keep their number. Use a Map.")
-        kept: dict[Hashable, np.ndarray] = {each.leader: self._kept(each) for each in boxes}
+        kept: dict[Hashable, np.ndarray] = {each.image_id: self._kept(each) for each in boxes}
         for each in boxes:
-            if each.model is not None and not kept[each.leader].all():
+            if each.model is not None and not kept[each.image_id].all():
                 require_per_box_fields(sample, each)  # Typed boxes need no Decode that names them.
 
         def drop(_: Path, leaf: object) -> Any:
-            if isinstance(leaf, Follower) and (leaf.per_box or isinstance(leaf, Boxes)):
-                return leaf.keeping(kept[leaf.leader]) if leaf.leader in kept else leaf
+            if isinstance(leaf, BoundField) and (leaf.per_box or isinstance(leaf, Boxes)):
+                return leaf.keeping(kept[leaf.image_id]) if leaf.image_id in kept else leaf
             return leaf
 
         return tree.map_leaves(sample, drop)

@@ -12,10 +12,10 @@ from raydl.core.columns import Columns, Jagged
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.labels.followers import Follower
-from raydl.imaging.picture import Picture
+from raydl.imaging.labels.bound_field import BoundField
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import BuiltInTransform
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
 
 _NOTHING = object()
 
@@ -23,7 +23,7 @@ _NOTHING = object()
 class _Rearrangement(BuiltInTransform):
     """It looks at no value, so `_check` serves schemas, samples and columns alike."""
 
-    _makes_pictures = False
+    _makes_images = False
 
     @abstractmethod
     def _check(self, fields: Schema) -> Schema: ...
@@ -34,7 +34,7 @@ class _Rearrangement(BuiltInTransform):
     def _apply_to_columns(self, columns: Columns) -> Columns:
         return Columns(self._check(columns.fields), len(columns))
 
-    def _record_on_columns(self, columns: Columns, turn: Turn) -> Columns:
+    def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
         return self._apply_to_columns(columns)
 
 
@@ -114,10 +114,10 @@ class Rename(_Rearrangement):
 
 def _copy(part: Tree, number: int) -> Tree:
     def apart(_: Path, leaf: object) -> Any:
-        if isinstance(leaf, Follower):
+        if isinstance(leaf, BoundField):
             leaf = replace(leaf, others=tuple(((name, number), size) for name, size in leaf.others))
-        if isinstance(leaf, Picture | Follower):
-            return replace(leaf, leader=leaf.leader and (leaf.leader, number))
+        if isinstance(leaf, LazyImage | BoundField):
+            return replace(leaf, image_id=leaf.image_id and (leaf.image_id, number))
         if isinstance(leaf, Jagged):
             return Jagged(leaf.values.copy(), leaf.offsets.copy())
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

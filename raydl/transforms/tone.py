@@ -8,7 +8,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, ImageTransform
 from raydl.transforms.colour import luma_of, require_grey_or_colour
 
@@ -21,15 +21,15 @@ class _Sometimes(ImageTransform):
         self.p = arguments.number("p", p, 0, 1)
 
     @abstractmethod
-    def _op(self, picture: Picture) -> ops.Op: ...
+    def _op(self, image: LazyImage) -> ops.Op: ...
 
     def _kind(self, before: schema.Image) -> schema.Image:
         require_grey_or_colour(before)
         return before
 
-    def _ops(self, picture: Picture, draws: Draws) -> Iterator[ops.Op]:
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         if draws.chance(self.p):
-            yield self._op(picture)
+            yield self._op(image)
 
 
 class RandomGrayscale(_Sometimes):
@@ -42,8 +42,8 @@ class RandomGrayscale(_Sometimes):
     def __init__(self, p: float = 0.1, *, field: Field = "image", shared: bool = True) -> None:
         super().__init__(p, field=field, shared=shared)
 
-    def _op(self, picture: Picture) -> ops.Op:
-        return ops.Grey(luma_of(picture), picture.kind.channels, picture.kind.dtype == "uint8")
+    def _op(self, image: LazyImage) -> ops.Op:
+        return ops.Grey(luma_of(image), image.kind.channels, image.kind.dtype == "uint8")
 
 
 class RandomInvert(_Sometimes):
@@ -53,7 +53,7 @@ class RandomInvert(_Sometimes):
         T.RandomInvert(p=0.1)
     """
 
-    def _op(self, picture: Picture) -> ops.Op:
+    def _op(self, image: LazyImage) -> ops.Op:
         return ops.Curve("solarize", -math.inf)
 
 
@@ -75,7 +75,7 @@ class RandomSolarize(_Sometimes):
             raise ArgumentError(f"threshold={self.threshold} is above white in {before}.")
         return super()._kind(before)
 
-    def _op(self, picture: Picture) -> ops.Op:
+    def _op(self, image: LazyImage) -> ops.Op:
         return ops.Curve("solarize", self.threshold)
 
 
@@ -92,7 +92,7 @@ class RandomPosterize(_Sometimes):
         self.bits = arguments.choice("bits", arguments.integer("bits", bits), range(9))
         super().__init__(p, field=field, shared=shared)
 
-    def _op(self, picture: Picture) -> ops.Op:
+    def _op(self, image: LazyImage) -> ops.Op:
         return ops.Curve("posterize", self.bits)
 
 
@@ -103,7 +103,7 @@ class RandomEqualize(_Sometimes):
         T.RandomEqualize(p=0.1)
     """
 
-    def _op(self, picture: Picture) -> ops.Op:
+    def _op(self, image: LazyImage) -> ops.Op:
         return ops.Equalize()
 
 
@@ -114,7 +114,7 @@ class RandomAutocontrast(_Sometimes):
         T.RandomAutocontrast(p=0.1)
     """
 
-    def _op(self, picture: Picture) -> ops.Op:
+    def _op(self, image: LazyImage) -> ops.Op:
         return ops.Autocontrast()
 
 
@@ -136,5 +136,5 @@ class RandomAdjustSharpness(_Sometimes):
         self.sharpness_factor = arguments.number("sharpness_factor", sharpness_factor, 0)
         super().__init__(p, field=field, shared=shared)
 
-    def _op(self, picture: Picture) -> ops.Op:
+    def _op(self, image: LazyImage) -> ops.Op:
         return ops.Sharpen(self.sharpness_factor)

@@ -8,14 +8,14 @@ from raydl.core.failure import Failure
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.labels.followers import Follower
-from raydl.imaging.labels.scenes import IMAGE, Scene, on_scenes
-from raydl.imaging.picture import Picture
-from raydl.imaging.settling import realize
+from raydl.imaging.labels.bound_field import BoundField
+from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labelled_images
+from raydl.imaging.lazy_image import LazyImage
+from raydl.imaging.materializing import render_in_place
 from raydl.transforms.base import Field, Step, for_each_image
 from raydl.transforms.containers import Container, Transforms
-from raydl.transforms.steps import Steps
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
+from raydl.transforms.internal.steps import Steps
 
 _IMAGE = Fields(IMAGE)
 
@@ -57,18 +57,18 @@ class Views(Container):
 
         for_each_image(self.field, fields, check)
 
-    def _run(self, samples: list[Row], turn: Turn) -> list[Row]:
-        def run(scenes: list[Scene], rows: list[int]) -> list[Any]:
-            decoded = realize([scene.values for scene in scenes], turn.render, _IMAGE)
-            views = [self._run_branch(n, decoded, turn.of(rows)) for n in range(len(self.views))]
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        def run(scenes: list[LabelledImage], rows: list[int]) -> list[Any]:
+            decoded = render_in_place([scene.values for scene in scenes], context.render, _IMAGE)
+            views = [self._run_branch(n, decoded, context.of(rows)) for n in range(len(self.views))]
             return [
                 next((view for view in own if isinstance(view, Failure)), own)
                 for own in zip(*views, strict=True)
             ]
 
-        return on_scenes(samples, self.field, run, self._merge)
+        return map_labelled_images(samples, self.field, run, self._merge)
 
-    def _merge(self, scene: Scene, sample: Tree, views: tuple[dict[str, Any], ...]) -> Tree:
+    def _merge(self, scene: LabelledImage, sample: Tree, views: tuple[dict[str, Any], ...]) -> Tree:
         for field, path in scene.paths.items():
             made = {
                 name if field == IMAGE else f"{name}_{field}": _apart(view[field], name)
@@ -79,8 +79,8 @@ class Views(Container):
 
 
 def _apart(value: object, name: str) -> object:
-    is_bound = isinstance(value, Picture | Follower) and value.leader
-    return replace(value, leader=(value.leader, name)) if is_bound else value  # type: ignore[type-var, attr-defined]
+    is_bound = isinstance(value, LazyImage | BoundField) and value.image_id
+    return replace(value, image_id=(value.image_id, name)) if is_bound else value  # type: ignore[type-var, attr-defined]
 
 
 def _spliced(parent: Tree, old: str | int, new: dict[str, Any]) -> Tree:

@@ -15,7 +15,7 @@ from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns
 from raydl.imaging.renderer import cpu_backend
 from raydl.runtime.chain import Chain
-from raydl.transforms.turn import Place
+from raydl.transforms.internal.context import SamplePlace
 
 SIDE, COUNT = 96, 12
 START = [T.Decode(), T.RandomResizedCrop(SIDE), T.Normalize((0.4, 0.5, 0.6), (0.2, 0.3, 0.25))]
@@ -38,7 +38,10 @@ NEEDED_AT_ONCE = {
 
 def rendered(photos, steps, wrap=lambda render: render):
     samples = Columns.of_rows([photos[2 * n] for n in range(COUNT)])
-    keys, places = np.arange(COUNT, dtype=np.uint64), [Place(0, 0, n, True) for n in range(COUNT)]
+    keys, places = (
+        np.arange(COUNT, dtype=np.uint64),
+        [SamplePlace(0, 0, n, True) for n in range(COUNT)],
+    )
     render = wrap(cpu_backend(use_dali=False).render)
     done = Chain([*START, *steps]).run(samples, keys, render, places=places)
     return [sample["image"] for sample in done.rows()]

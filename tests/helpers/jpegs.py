@@ -6,7 +6,7 @@ from PIL import Image
 from raydl.core import schema
 from raydl.imaging import ops
 from raydl.imaging.encoded import CHANNELS, read_header
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 from tests.helpers.support import encode, photo
 
 
@@ -57,9 +57,9 @@ def random_steps(chance, size, filters=("bilinear", "bicubic")):
 def picture(origin, steps, mode="RGB"):
     if isinstance(origin, bytes):
         file = read_header(origin)
-        made = Picture(file, mode, file.size, schema.Image(CHANNELS[mode]))
+        made = LazyImage(file, mode, file.size, schema.Image(CHANNELS[mode]))
     else:
-        made = Picture(origin, "", origin.shape[:2], schema.Image(origin.shape[2]))
+        made = LazyImage(origin, "", origin.shape[:2], schema.Image(origin.shape[2]))
     for op in steps:
         made = made.then(op)
     return made

@@ -11,7 +11,7 @@ from raydl.core.columns import Columns
 from raydl.core.failure import Failure
 from raydl.imaging.backends.gpu import GpuBackend
 from raydl.imaging.backends.kernels import torch_has_lanczos
-from raydl.imaging.picture import for_user
+from raydl.imaging.lazy_image import for_user
 from raydl.imaging.renderer import cpu_backend
 from raydl.runtime.chain import Chain
 from tests.helpers.support import GPU

@@ -15,7 +15,7 @@ from raydl.batching.results import ImageBatch
 from raydl.core import columns
 from raydl.core.columns import Columns
 from raydl.imaging.backends.dali import FedPipeline
-from raydl.imaging.picture import DevicePixels
+from raydl.imaging.lazy_image import DevicePixels
 from raydl.runtime import devices
 from raydl.runtime.gpu import Gpu
 from testbed.kills import actor_pids

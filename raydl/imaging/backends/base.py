@@ -1,4 +1,4 @@
-"""The interface of a pixel back end, with the grouping of pictures and isolating of bad ones."""
+"""The interface of a pixel back end, with the grouping of images and isolating of bad ones."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from raydl.errors import MissingExtraError
 from raydl.imaging import clips, ops
 from raydl.imaging.encoded import Encoded, decode_with_pillow, is_decoded_whole
 from raydl.imaging.fusion import Frame, fuse
-from raydl.imaging.picture import Picture, Pixels, size_of
+from raydl.imaging.lazy_image import LazyImage, Pixels, size_of
 from raydl.imaging.stacks import Slot
 
 MOST_A_RUN = 64
@@ -28,10 +28,10 @@ class Job(NamedTuple):
     slot: Slot | None = None
 
     @classmethod
-    def of(cls, picture: Picture) -> "Job":
-        frame, passes = fuse(picture.origin_size, picture.recorded)
-        origin: Any = picture.origin  # A clip's is replaced by each frame.
-        return cls(origin, picture.origin_mode, frame, passes, picture.slot)
+    def of(cls, image: LazyImage) -> "Job":
+        frame, passes = fuse(image.origin_size, image.recorded)
+        origin: Any = image.origin  # A clip's is replaced by each frame.
+        return cls(origin, image.origin_mode, frame, passes, image.slot)
 
     @property
     def origin_size(self) -> ops.Size:
@@ -79,7 +79,7 @@ class Job(NamedTuple):
 
 
 class Backend(ABC):
-    """Turns pictures into pixels. Each thread needs an instance of its own."""
+    """Turns images into pixels. Each thread needs an instance of its own."""
 
     name: ClassVar[str]  # As `stats()` shows it.
     images_a_run, pixels_a_run = MOST_A_RUN, 1 << 24
@@ -90,10 +90,10 @@ class Backend(ABC):
     def check(self) -> None:
         """Raise `GpuError` if its device does not work."""
 
-    def render(self, pictures: list[Picture]) -> list[Pixels | Failure]:
-        stills = iter(self.render_jobs([Job.of(each) for each in pictures if not each.is_clip]))
+    def render(self, images: list[LazyImage]) -> list[Pixels | Failure]:
+        stills = iter(self.render_jobs([Job.of(each) for each in images if not each.is_clip]))
         return [
-            attempt(self._render_clip, each) if each.is_clip else next(stills) for each in pictures
+            attempt(self._render_clip, each) if each.is_clip else next(stills) for each in images
         ]
 
     def render_jobs(self, jobs: list[Job]) -> list[Pixels | Failure]:
@@ -110,7 +110,7 @@ class Backend(ABC):
     def run(self, jobs: list[Job]) -> list[Pixels]:
         """Jobs of one signature. A bad image may fail them all."""
 
-    def _render_clip(self, clip: Picture) -> Pixels:
+    def _render_clip(self, clip: LazyImage) -> Pixels:
         job = Job.of(clip)
 
         def render_frame(frame: np.ndarray, number: int) -> Pixels | Failure:

@@ -12,8 +12,8 @@ from nvidia.dali import Pipeline, fn, types
 from raydl.imaging.backends.base import MOST_A_RUN
 from raydl.imaging.encoded import Encoded, decode_with_pillow
 from raydl.imaging.jpeg import damage
+from raydl.imaging.lazy_image import Pixels
 from raydl.imaging.ops import Crop, Custom
-from raydl.imaging.picture import Pixels
 
 COLOUR_SPACES = {"RGB": types.RGB, "BGR": types.BGR, "L": types.GRAY}
 TensorList = Any

@@ -20,7 +20,7 @@ from raydl.imaging.backends.reference import ReferenceBackend
 from raydl.imaging.encoded import Encoded, read_header
 from raydl.imaging.fusion import Frame
 from raydl.imaging.jpeg import damage
-from raydl.imaging.picture import MASK, MASKS, DevicePixels, Picture, Pixels, on_host
+from raydl.imaging.lazy_image import MASK, MASKS, DevicePixels, LazyImage, Pixels, on_host
 from raydl.imaging.renderer import cpu_backend
 
 _LARGEST_MEAN_DIFFERENCE = 3  # Of 255. Decoders differ in rounding, by about one.
@@ -52,10 +52,10 @@ class GpuBackend(Backend):
             ops.Resize(32, 48, "bilinear", True),
             ops.Flip(True, False),
         )
-        picture = Picture(read_header(file.getvalue()), "RGB", (32, 48), schema.Image(3), steps)
+        image = LazyImage(read_header(file.getvalue()), "RGB", (32, 48), schema.Image(3), steps)
         try:
-            (ours,) = self.run([Job.of(picture)])
-            (expected,) = ReferenceBackend(use_dali=False).run([Job.of(picture)])
+            (ours,) = self.run([Job.of(image)])
+            (expected,) = ReferenceBackend(use_dali=False).run([Job.of(image)])
             difference = np.abs(ours.array.astype(int) - expected.array).mean()
         except Exception as error:
             raise GpuError(f"DALI cannot decode on {self._device}: {describe(error)}") from error

@@ -17,7 +17,7 @@ from raydl.imaging.backends.native_passes import Canvas, warp
 from raydl.imaging.backends.reference import ReferenceBackend
 from raydl.imaging.encoded import CHANNELS, Encoded
 from raydl.imaging.fusion import Frame
-from raydl.imaging.picture import Pixels
+from raydl.imaging.lazy_image import Pixels
 
 if TYPE_CHECKING:
     from raydl._native import Task

@@ -14,7 +14,7 @@ from raydl.imaging.backends.base import Backend, Job
 from raydl.imaging.encoded import Encoded
 from raydl.imaging.fusion import Frame
 from raydl.imaging.jpeg import damage as jpeg_damage
-from raydl.imaging.picture import Pixels
+from raydl.imaging.lazy_image import Pixels
 
 if TYPE_CHECKING:
     from raydl.imaging.backends import dali

@@ -11,10 +11,10 @@ from raydl.core import arguments, schema, tree
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import options
-from raydl.imaging.labels import coordinates, loose
-from raydl.imaging.labels.followers import (
+from raydl.imaging.labels import coordinates, unbound
+from raydl.imaging.labels.bound_field import (
+    BoundField,
     Boxes,
-    Follower,
     Intrinsics,
     Keypoints,
     Masks,
@@ -25,34 +25,34 @@ from raydl.imaging.ops import Geometric, Size
 Names = str | Sequence[str] | None
 
 
-class Leader(NamedTuple):
-    name: Hashable  # Its picture's `leader`.
+class ImageRef(NamedTuple):
+    name: Hashable  # Its image's `image_id`.
     size: Size
     upright: tuple[Geometric, ...] = ()  # The turn that its EXIF orientation is about to cause.
 
 
 def bound_to(
-    leader: Leader, template: Follower, value: object, others: Sequence[Leader] = ()
-) -> Follower:
+    leader: ImageRef, template: BoundField, value: object, others: Sequence[ImageRef] = ()
+) -> BoundField:
     """Binds a value to an image, and to `others` that must then move as that does."""
     template = template.copy_with(
-        leader=leader.name,
+        image_id=leader.name,
         size=leader.size,
         others=tuple((other.name, other.size) for other in others),
     )
-    canvas = loose.stated_size(value)
+    canvas = unbound.stated_size(value)
     turned = reduce(lambda size, op: op.output_size(size), leader.upright, leader.size)
     if canvas != turned or canvas == leader.size:
         return template.starting_with(value)
     # It says that it was drawn on the upright image. Each step of the turn is its own inverse.
     bound = replace(template, size=turned).starting_with(value)
-    return reduce(Follower.after, reversed(leader.upright), bound)
+    return reduce(BoundField.after, reversed(leader.upright), bound)
 
 
 class Binding:
     """`templates` has a follower without a value for each field name. Boxes are bound first."""
 
-    def __init__(self, templates: Mapping[str, Follower]) -> None:
+    def __init__(self, templates: Mapping[str, BoundField]) -> None:
         ordered = sorted(templates.items(), key=lambda item: not isinstance(item[1], Boxes))
         self._templates = {name: (Fields(name), template) for name, template in ordered}
 
@@ -73,7 +73,7 @@ class Binding:
         box_format = arguments.choice("box_format", box_format, coordinates.BOX_FORMATS)
         arguments.choice("keypoint_format", keypoint_format, coordinates.KEYPOINT_FORMATS)
         kinds = {
-            Follower: arguments.names("per_box", per_box or ()),
+            BoundField: arguments.names("per_box", per_box or ()),
             Boxes: arguments.names("boxes", boxes or ()),
             Masks: arguments.names("masks", masks or ()),
             Keypoints: arguments.names("keypoints", keypoints or ()),
@@ -92,7 +92,7 @@ class Binding:
         }
         return cls(
             {
-                name: kind(None, None, (0, 0), name in kinds[Follower], **settings)
+                name: kind(None, None, (0, 0), name in kinds[BoundField], **settings)
                 for kind, names in kinds.items()
                 for name in names
             }
@@ -111,7 +111,7 @@ class Binding:
         self,
         sample: Tree,
         parts: list[Path],
-        leaders: Mapping[Path, Leader],
+        leaders: Mapping[Path, ImageRef],
         per_frame: Collection[str] = (),
     ) -> Tree:
         """`parts` are the images or lists of them, and `leaders` has each single image."""
@@ -141,14 +141,14 @@ class Binding:
 
 
 def _bound(
-    template: Follower,
-    own: dict[Path, Leader],
-    beside: list[Leader],
+    template: BoundField,
+    own: dict[Path, ImageRef],
+    beside: list[ImageRef],
     are_boxes_split: list[bool],
     value: Any,
 ) -> Tree:
     """With an entry for each image, each follows its own. Otherwise the images must move alike."""
-    if not own or isinstance(next(tree.leaves(value), (0, 0))[1], Follower):
+    if not own or isinstance(next(tree.leaves(value), (0, 0))[1], BoundField):
         return value
 
     leaders = list(own.values())
@@ -169,12 +169,12 @@ def _bound(
     return [bound_to(leader, template, entry) for leader, entry in zip(each, value, strict=True)]
 
 
-def _bound_to_frames(template: Follower, leader: Leader, entries: Any) -> Tree:
-    bound = replace(template, leader=leader.name, size=leader.size, is_entry=True)
+def _bound_to_frames(template: BoundField, leader: ImageRef, entries: Any) -> Tree:
+    bound = replace(template, image_id=leader.name, size=leader.size, is_entry=True)
     return list(map(bound.starting_with, entries))
 
 
-def _has_one_for_each(template: Follower, value: Any, count: int) -> bool:
+def _has_one_for_each(template: BoundField, value: Any, count: int) -> bool:
     def is_whole(entry: Any) -> bool:
         if isinstance(entry, bytes | dict) or schema.is_pillow_image(entry):
             return isinstance(template, Masks)
@@ -184,12 +184,12 @@ def _has_one_for_each(template: Follower, value: Any, count: int) -> bool:
     return is_sequence and len(value) == count and all(map(is_whole, value))
 
 
-def _as_bound(template: Follower, leaf: Tree) -> Tree:
+def _as_bound(template: BoundField, leaf: Tree) -> Tree:
     """Boxes and points come in any number, and `Padded` pads the axes that may vary."""
     is_file = leaf == schema.BYTES or (isinstance(leaf, dict) and leaf.keys() == {"bytes", "path"})
     if isinstance(template, Masks):
         if is_file or isinstance(leaf, schema.Image):
-            return loose.MASK_SCHEMA
+            return unbound.MASK_SCHEMA
         if tree.is_branch(leaf):
             return tree.rebuild(leaf, [_as_bound(template, own) for _, own in tree.children(leaf)])
     is_array = isinstance(leaf, schema.Array) and leaf.shape not in ((), (0,))

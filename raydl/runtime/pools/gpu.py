@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from raydl.errors import GpuError, describe
-from raydl.imaging.picture import on_host
+from raydl.imaging.lazy_image import on_host
 from raydl.runtime.pools.launcher import Launcher, ProcessDied
 from raydl.runtime.pools.processes import ProcessPool
 from raydl.runtime.spec import ShardSpec

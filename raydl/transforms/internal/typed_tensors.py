@@ -15,16 +15,16 @@ import numpy as np
 from raydl.core import tree, tv_tensors
 from raydl.core.tree import Tree
 from raydl.imaging.labels import coordinates
-from raydl.imaging.labels.followers import (
+from raydl.imaging.labels.bound_field import (
+    BoundField,
     Boxes,
-    Follower,
     Intrinsics,
     Keypoints,
     LostBinding,
     Masks,
 )
 from raydl.imaging.labels.rebinding import Marked, marked_parts
-from raydl.imaging.picture import Picture
+from raydl.imaging.lazy_image import LazyImage
 
 _V1 = "torchvision.transforms.transforms"
 _V2 = "torchvision.transforms.v2"
@@ -56,7 +56,7 @@ def moves_pixels(function: object) -> bool:
 def typed_on_entry(before: Tree, given: Tree) -> Iterator[None]:
     """`given` is `before` as the user's function sees it."""
     marked = list(marked_parts(before)) if _V2 in sys.modules else []
-    if all(isinstance(old, Picture) for _, old in marked):
+    if all(isinstance(old, LazyImage) for _, old in marked):
         yield
         return
     known = {id(tree.get(given, path)): old for path, old in marked}
@@ -70,7 +70,7 @@ def typed_on_entry(before: Tree, given: Tree) -> Iterator[None]:
         has_typed_masks = any(tv_tensors.kind_of(part) == "Mask" for part in _parts(inputs))
         if has_typed_masks or any(isinstance(old, Masks) for old in passed):
             _require_the_fill(module, fills)
-        if all(isinstance(old, Picture) for old in passed):  # The function moves the rest itself.
+        if all(isinstance(old, LazyImage) for old in passed):  # The function moves the rest itself.
             return None
         if moves_pixels(module) and any(map(_cannot_follow, passed)):
             raise LostBinding(
@@ -164,7 +164,7 @@ def _typed(old: Marked | None, value: Any) -> Any:
 
     if tv_tensors.kind_of(value):
         return value
-    if isinstance(old, Picture):
+    if isinstance(old, LazyImage):
         return (Video if old.is_clip else Image)(value)
     if isinstance(old, Boxes):
         old.require_certainty()
@@ -180,7 +180,7 @@ def _typed(old: Marked | None, value: Any) -> Any:
         if coordinates.is_normalized(old.keypoint_format):
             points = (points * old.size[::-1]).astype(value.dtype)
         return _key_points_class()(points - tv_tensors.HALF_A_PIXEL, canvas_size=old.size)
-    if type(old) is Follower and np.asarray(value).dtype.kind in "biuf":
+    if type(old) is BoundField and np.asarray(value).dtype.kind in "biuf":
         return torch.as_tensor(
             value, dtype=torch.int64 if np.size(value) == 0 and isinstance(value, list) else None
         )

@@ -5,8 +5,8 @@ from typing import Any
 
 from raydl.core import schema, tree, tv_tensors
 from raydl.core.tree import Path, Sample
-from raydl.imaging.labels.followers import LostBinding
-from raydl.imaging.labels.loose import MAIN_IMAGE, labels_in
+from raydl.imaging.labels.bound_field import LostBinding
+from raydl.imaging.labels.unbound import MAIN_IMAGE, labels_in
 from raydl.transforms.base import Step
 
 
@@ -38,7 +38,7 @@ def refuse_untouched(twins: dict[Path, Any], result: Sample) -> None:
             raise LostBinding(
                 f"The transforms would move the image, but not field {name!r}, which is an image "
                 f"of the same size. If it holds labels, start with Decode(masks={str(name)!r}). If "
-                f'it is a picture, give the geometric steps field=["image", {name!r}]. To leave it '
+                f'it is an image, give the geometric steps field=["image", {name!r}]. To leave it '
                 'as it is, give them field=["image"].'
             )
 

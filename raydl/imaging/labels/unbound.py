@@ -14,13 +14,13 @@ import numpy as np
 from raydl.core import schema, tree, tv_tensors
 from raydl.core.tree import Fields, Path, Tree
 from raydl.imaging.encoded import mask_pixels
-from raydl.imaging.picture import Picture, Pixels
+from raydl.imaging.lazy_image import LazyImage, Pixels
 
 MAIN_IMAGE = Fields("image")
 MASK_SCHEMA = schema.Array("uint8", (None, None))  # Of a mask that is an image or an image file.
 _MASK_WORDS = {"mask", "label", "seg", "segment", "segmentation", "annotation", "trimap", "depth"}
 _IMAGE_WORDS = {"image", "img", "photo", "picture", "pixel", "frame", "jpg", "gif"}
-# Only as whole names, since "disparity_left" is no picture.
+# Only as whole names, since "disparity_left" is no image.
 _IMAGE_NAMES = {"x", "input", "lr", "hr", "left", "right", "anchor", "positive", "negative"}
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Converting these to RGB would lose their values: palette indices, bits and wide integers.
@@ -105,7 +105,7 @@ def schema_of(sample: Tree, fields: Tree) -> Tree:
 
 def is_image(value: Any) -> bool:
     """Whether it is decoded pixels, or an array of their dtype and number of channels."""
-    if isinstance(value, Picture | Pixels) or schema.is_pillow_image(value):
+    if isinstance(value, LazyImage | Pixels) or schema.is_pillow_image(value):
         return True
     typed_as = tv_tensors.kind_of(value)
     if typed_as in tv_tensors.LABELS or getattr(value, "ndim", 0) != 3:

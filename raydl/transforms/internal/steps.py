@@ -7,10 +7,10 @@ from raydl.core import silence
 from raydl.core.columns import Row
 from raydl.core.schema import Schema
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.labels.followers import prefixed
+from raydl.imaging.labels.bound_field import prefixed
 from raydl.transforms.base import BuiltInTransform, Step, Transform, step_of
 from raydl.transforms.custom import UserTransform
-from raydl.transforms.turn import Turn
+from raydl.transforms.internal.context import TransformContext
 
 
 class Steps:
@@ -51,15 +51,17 @@ class Steps:
             fields = after
         return fields
 
-    def apply(self, rows: list[Row], outer: Turn, start: int = 0) -> list[Row]:
-        for step, turn in self.turns(outer, start):
+    def apply(self, rows: list[Row], outer: TransformContext, start: int = 0) -> list[Row]:
+        for step, context in self.contexts(outer, start):
             before = rows
-            rows = step.apply(before, turn)
+            rows = step.apply(before, context)
             if self._pads_sounds:
                 rows = list(map(silence.carried_over, before, rows))
         return rows
 
-    def turns(self, outer: Turn, start: int = 0) -> Iterator[tuple[Step, Turn]]:
+    def contexts(
+        self, outer: TransformContext, start: int = 0
+    ) -> Iterator[tuple[Step, TransformContext]]:
         within = f"{outer.name}: " if outer.name else ""
         for place, step in enumerate(self.steps[start:], start):
             number = sum(earlier.random == step.random for earlier in self.steps[:place])

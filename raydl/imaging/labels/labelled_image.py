@@ -8,14 +8,14 @@ from raydl.core.columns import Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging.labels.followers import Follower, as_picture, prefixed
-from raydl.imaging.picture import is_no_images
+from raydl.imaging.labels.bound_field import BoundField, as_lazy_image, prefixed
+from raydl.imaging.lazy_image import is_no_images
 
 IMAGE = "image"
 
 
-class Scene(NamedTuple):
-    values: dict[str, Any]  # The picture is under `IMAGE`, whatever its field is called.
+class LabelledImage(NamedTuple):
+    values: dict[str, Any]  # The image is under `IMAGE`, whatever its field is called.
     paths: dict[str, Path]  # Where each came from.
 
     def put_back(self, sample: Tree, values: dict[str, Any]) -> Tree:
@@ -24,21 +24,21 @@ class Scene(NamedTuple):
         return sample
 
 
-def scenes_of(sample: Tree, fields: Fields) -> list[Scene]:
+def labelled_images_in(sample: Tree, fields: Fields) -> list[LabelledImage]:
     found: list[tuple[Path, Any]] = []
     fields.replace(sample, lambda path, part: found.extend(tree.leaves(part, path)))
-    bound = [(path, leaf) for path, leaf in tree.leaves(sample) if isinstance(leaf, Follower)]
+    bound = [(path, leaf) for path, leaf in tree.leaves(sample) if isinstance(leaf, BoundField)]
     scenes = []
     for image_path, value in found:
         if is_no_images(value):
             continue
         try:
-            picture = as_picture(value)
+            image = as_lazy_image(value)
         except ArgumentError as error:
             raise prefixed(f"field {tree.dotted(image_path)!r}", error) from None
-        scene = Scene({IMAGE: picture}, {IMAGE: image_path})
+        scene = LabelledImage({IMAGE: image}, {IMAGE: image_path})
         for path, leaf in bound:
-            if picture.leader and leaf.leader == picture.leader and path != image_path:
+            if image.image_id and leaf.image_id == image.image_id and path != image_path:
                 name = next((part for part in path[::-1] if isinstance(part, str)), IMAGE)
                 name = tree.dotted(path) if name in scene.paths else name
                 scene.values[name], scene.paths[name] = leaf, path
@@ -46,14 +46,16 @@ def scenes_of(sample: Tree, fields: Fields) -> list[Scene]:
     return scenes
 
 
-def on_scenes(
+def map_labelled_images(
     samples: list[Row],
     fields: Fields,
-    run: Callable[[list[Scene], list[int]], list[Any]],
-    merge: Callable[[Scene, Tree, Any], Tree] = Scene.put_back,
+    run: Callable[[list[LabelledImage], list[int]], list[Any]],
+    merge: Callable[[LabelledImage, Tree, Any], Tree] = LabelledImage.put_back,
 ) -> list[Row]:
     """`run` gets all scenes and the row of each. `merge` puts one of its results in its sample."""
-    found = [s if isinstance(s, Failure) else attempt(scenes_of, s, fields) for s in samples]
+    found = [
+        s if isinstance(s, Failure) else attempt(labelled_images_in, s, fields) for s in samples
+    ]
     rows = [row for row, own in enumerate(found) if isinstance(own, list) for _ in own]
     scenes = [scene for own in found if isinstance(own, list) for scene in own]
     merged = [own if isinstance(own, Failure) else s for s, own in zip(samples, found, strict=True)]

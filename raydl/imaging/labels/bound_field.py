@@ -15,13 +15,13 @@ from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.encoded import mask_pixels, unwrapped
 from raydl.imaging.labels import coordinates
-from raydl.imaging.picture import MASK, MASKS, Picture, Pixels
+from raydl.imaging.lazy_image import MASK, MASKS, LazyImage, Pixels
 
 PALETTE_PHOTOS = (
     "A palette image beside a photo counts as a mask, unless Decode(field=[...]) names it first."
 )
 _UNKNOWN = "unknown"  # As a leader.
-Moves = dict[Hashable, list[ops.Geometric]]  # By the `leader` of the picture that made them.
+Moves = dict[Hashable, list[ops.Geometric]]  # By the `image_id` of the image that made them.
 
 
 class LostBinding(ArgumentError):
@@ -40,11 +40,11 @@ def named_as_an_image() -> LostBinding:
 
 
 @dataclass(frozen=True)
-class Follower:
+class BoundField:
     """A field that is bound to an image. This kind never moves: it has an entry for each box."""
 
     value: Any
-    leader: Hashable
+    image_id: Hashable
     size: ops.Size  # The image's, as it is now.
     per_box: bool = False
     box_format: str = "xyxy"
@@ -64,29 +64,29 @@ class Follower:
         vars(copy).update(vars(self), **changes)
         return copy
 
-    def starting_with(self, value: object) -> Follower:
+    def starting_with(self, value: object) -> BoundField:
         """Binds a value as it was stored, and refuses one that contradicts what was declared."""
-        is_typed = type(self) is not Follower and tv_tensors.canvas_of(value)
+        is_typed = type(self) is not BoundField and tv_tensors.canvas_of(value)
         return self.copy_with(model=value if is_typed else None).holding(value)
 
-    def returned_as(self, value: object) -> Follower:
+    def returned_as(self, value: object) -> BoundField:
         """Binds what a user's function has made of the value."""
         is_typed = self.model is not None and tv_tensors.canvas_of(value)
         return self.copy_with(model=value if is_typed else None).holding(value)
 
-    def holding(self, value: object) -> Follower:
+    def holding(self, value: object) -> BoundField:
         """The same binding for a value in the user's form."""
         return self.copy_with(value=value)
 
     def result(self) -> Any:
-        """The value in the user's form; a mask is still a picture."""
+        """The value in the user's form; a mask is still an image."""
         return self.value
 
-    def changed(self, change: Callable[[Any], Any]) -> Follower:
+    def changed(self, change: Callable[[Any], Any]) -> BoundField:
         """The same binding for `change(value)`, which keeps each number in its place."""
         return self.holding(change(self.result()))
 
-    def after(self, op: ops.Geometric) -> Follower:
+    def after(self, op: ops.Geometric) -> BoundField:
         self.require_certainty()
         return self.copy_with(value=self._moved(op), size=op.output_size(self.size))
 
@@ -94,7 +94,7 @@ class Follower:
         if self.doubt:
             raise LostBinding(self.doubt)
 
-    def keeping(self, kept: np.ndarray) -> Follower:
+    def keeping(self, kept: np.ndarray) -> BoundField:
         """Only the entries of some boxes."""
         self.require_certainty()
         self._check_count(len(self.value), len(kept))
@@ -113,10 +113,10 @@ class Follower:
             raise ArgumentError(f"a per_box field has {entries} entries for {boxes} boxes.")
 
 
-class _Coordinates(Follower):
+class _Coordinates(BoundField):
     """Held as floats in pixels, whatever format and dtype they are delivered in."""
 
-    def changed(self, change: Callable[[Any], Any]) -> Follower:
+    def changed(self, change: Callable[[Any], Any]) -> BoundField:
         value = change(self.result())
         model = None if self.model is None else value
         return self.copy_with(model=model).holding(value).copy_with(dtype=np.asarray(value).dtype)
@@ -151,7 +151,7 @@ class _Coordinates(Follower):
 class Boxes(_Coordinates):
     """Held as corners. Each step clips them to the image, as torchvision does."""
 
-    def starting_with(self, value: object) -> Follower:
+    def starting_with(self, value: object) -> BoundField:
         if tv_tensors.kind_of(value) == "BoundingBoxes":
             stated = _stated_order(value)
             if coordinates.order_of(self.box_format) not in ("xyxy", stated):
@@ -171,7 +171,7 @@ class Boxes(_Coordinates):
             self._require_format("boxes", _floats(value), bound.box_format, "box_format")
         return bound
 
-    def returned_as(self, value: object) -> Follower:
+    def returned_as(self, value: object) -> BoundField:
         bound = super().returned_as(value)
         if tv_tensors.kind_of(value):
             return bound
@@ -185,7 +185,7 @@ class Boxes(_Coordinates):
             )
         return replace(bound, doubt=doubt)
 
-    def holding(self, value: object) -> Follower:
+    def holding(self, value: object) -> BoundField:
         given = delivered = self.box_format
         if tv_tensors.kind_of(value) == "BoundingBoxes":
             given = _stated_order(value)
@@ -215,7 +215,7 @@ class Boxes(_Coordinates):
 class Keypoints(_Coordinates):
     """Any shape that ends in (x, y). Further columns, such as a visibility, stay as they are."""
 
-    def starting_with(self, value: object) -> Follower:
+    def starting_with(self, value: object) -> BoundField:
         if tv_tensors.kind_of(value) and coordinates.is_normalized(self.keypoint_format):
             value = _floats(value)  # Their type cannot say that.
         self._require_its_canvas(value)
@@ -224,7 +224,7 @@ class Keypoints(_Coordinates):
         self._require_format("keypoints", points, self.keypoint_format, "keypoint_format")
         return bound
 
-    def holding(self, value: object) -> Follower:
+    def holding(self, value: object) -> BoundField:
         points, dtype = self._numbers(value, self.keypoint_format)
         points = points.reshape(0, 2) if points.shape == (0,) else points
         if not points.ndim or points.shape[-1] < 2:
@@ -272,7 +272,7 @@ class Keypoints(_Coordinates):
 class Intrinsics(_Coordinates):
     """Any matrix whose first three rows give homogeneous pixel coordinates."""
 
-    def starting_with(self, value: object) -> Follower:
+    def starting_with(self, value: object) -> BoundField:
         bound = self.holding(value)
         centres = bound.value[..., :2, 2]
         is_camera = bound.value.shape[-1] == 3 and not bound.value[..., 1:, 0].any()
@@ -283,7 +283,7 @@ class Intrinsics(_Coordinates):
             )
         return bound
 
-    def holding(self, value: object) -> Follower:
+    def holding(self, value: object) -> BoundField:
         matrix = _floats(value)
         if matrix.shape[-2:] not in ((3, 3), (3, 4), (4, 4)):
             raise ArgumentError(f"intrinsics must be 3x3, 3x4 or 4x4, not {matrix.shape}.")
@@ -298,10 +298,10 @@ class Intrinsics(_Coordinates):
         return matrix
 
 
-class Masks(Follower):
+class Masks(BoundField):
     """(H, W) or (N, H, W), of any dtype, or an image file whose pixel values are labels."""
 
-    def holding(self, value: object) -> Follower:
+    def holding(self, value: object) -> BoundField:
         value = unwrapped(value)
         if isinstance(value, bytes) or schema.is_pillow_image(value):
             value = mask_pixels(value)
@@ -313,7 +313,7 @@ class Masks(Follower):
             )
         if self.value is None:  # Later, a `Cast` may be the last step, and then nothing is filled.
             self._require_room_for_the_fill(masks.dtype)
-        return self.copy_with(value=_mask_picture(masks))
+        return self.copy_with(value=_mask_image(masks))
 
     @property
     def count(self) -> int | None:
@@ -324,13 +324,13 @@ class Masks(Follower):
         """The value in the user's form, given the rendered `result`."""
         return pixels if self.model is None else tv_tensors.like(self.model, pixels.chw())
 
-    def changed(self, change: Callable[[Any], Any]) -> Follower:
+    def changed(self, change: Callable[[Any], Any]) -> BoundField:
         """The mask must have been rendered, so that the pixels which steps added change too."""
         assert not self.value.recorded
         planes = self.value.origin.transpose(2, 0, 1)
         return self.holding(change(planes if self.value.origin_mode == MASKS else planes[0]))
 
-    def keeping(self, kept: np.ndarray) -> Follower:
+    def keeping(self, kept: np.ndarray) -> BoundField:
         self._check_count(self.value.origin.shape[2], len(kept))
         return self.copy_with(
             value=replace(
@@ -338,7 +338,7 @@ class Masks(Follower):
             ),
         )
 
-    def _moved(self, op: ops.Geometric) -> Picture:
+    def _moved(self, op: ops.Geometric) -> LazyImage:
         if isinstance(op, ops.Pad | ops.Affine):
             self._require_room_for_the_fill(self.value.origin.dtype)
         return self.value.then(op.for_masks(self.mask_fill))
@@ -348,26 +348,26 @@ class Masks(Follower):
             raise ArgumentError(f"mask_fill={self.mask_fill:g} does not fit masks of {dtype}.")
 
 
-def _mask_picture(masks: np.ndarray) -> Picture:
+def _mask_image(masks: np.ndarray) -> LazyImage:
     pixels = masks[..., None] if masks.ndim == 2 else masks.transpose(1, 2, 0)
     kind = schema.Image(pixels.shape[2], pixels.dtype.name)
     mode = MASK if masks.ndim == 2 else MASKS
-    return Picture(pixels, mode, (pixels.shape[0], pixels.shape[1]), kind)
+    return LazyImage(pixels, mode, (pixels.shape[0], pixels.shape[1]), kind)
 
 
-class Stray(Follower):
+class Stray(BoundField):
     """An image that a user's function has put in another field. It stays as that function made it
-    until an image step takes it up. Without a `leader`, nobody knows which labels are its own."""
+    until an image step takes it up. Without a `image_id`, nobody knows which labels are its own."""
 
 
-class Lost(Follower):
+class Lost(BoundField):
     """A new field that may be a bound one, but whose values a user's function has changed."""
 
-    def keeping(self, kept: np.ndarray) -> Follower:
+    def keeping(self, kept: np.ndarray) -> BoundField:
         raise self._error()
 
     def _moved(self, op: ops.Geometric) -> Any:
-        if self.was and self.was[1] is not Follower:
+        if self.was and self.was[1] is not BoundField:
             raise self._error()
         return self.value
 
@@ -380,17 +380,17 @@ class Lost(Follower):
 
 
 def is_label(value: object) -> bool:
-    return isinstance(value, Follower) and not isinstance(value, Stray)
+    return isinstance(value, BoundField) and not isinstance(value, Stray)
 
 
-def as_picture(value: object) -> Picture:
+def as_lazy_image(value: object) -> LazyImage:
     if isinstance(value, Stray):
-        picture = Picture.of(value.value)
-        is_known = value.leader and picture.size == value.size
-        return replace(picture, leader=value.leader if is_known else _UNKNOWN)
-    if isinstance(value, Follower):
+        image = LazyImage.of(value.value)
+        is_known = value.image_id and image.size == value.size
+        return replace(image, image_id=value.image_id if is_known else _UNKNOWN)
+    if isinstance(value, BoundField):
         raise named_as_an_image()
-    return Picture.of(value)
+    return LazyImage.of(value)
 
 
 def move(sample: Tree, moves: Moves) -> Tree:
@@ -401,9 +401,9 @@ def move(sample: Tree, moves: Moves) -> Tree:
         )
 
     def follow(path: tree.Path, leaf: object) -> Any:
-        if not isinstance(leaf, Follower):
+        if not isinstance(leaf, BoundField):
             return leaf
-        own = moves.get(leaf.leader, [])
+        own = moves.get(leaf.image_id, [])
         for other, size in leaf.others:
             theirs = moves.get(other, [])
             if repr(theirs) != repr(own) or (own and size != leaf.size):

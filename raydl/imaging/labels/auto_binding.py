@@ -8,22 +8,22 @@ from typing import Any
 from raydl.core import arguments, schema, tree, tv_tensors
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging.labels import loose
-from raydl.imaging.labels.binding import Leader, bound_to
-from raydl.imaging.labels.followers import (
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.binding import ImageRef, bound_to
+from raydl.imaging.labels.bound_field import (
     PALETTE_PHOTOS,
+    BoundField,
     Boxes,
-    Follower,
     Keypoints,
     LostBinding,
     Masks,
-    as_picture,
+    as_lazy_image,
     is_label,
     named_as_an_image,
     prefixed,
 )
+from raydl.imaging.lazy_image import LazyImage, is_no_images
 from raydl.imaging.ops import Size
-from raydl.imaging.picture import Picture, is_no_images
 
 _KINDS = {"BoundingBoxes": Boxes, "KeyPoints": Keypoints}
 _PER_BOX_NAMES = ("labels", "area", "iscrowd")  # Those of torchvision's detection datasets.
@@ -32,32 +32,32 @@ _PER_BOX_NAMES = ("labels", "area", "iscrowd")  # Those of torchvision's detecti
 def adopt(sample: Tree, fields: Fields | None) -> Tree:
     """Binds what belongs to the images that `fields` names, or to any image."""
     leaves = dict(tree.leaves(sample))
-    labels = loose.labels_in(leaves)
+    labels = unbound.labels_in(leaves)
     if not labels:
         return sample
     if fields is None:
-        named = [path for path, leaf in leaves.items() if loose.is_image(leaf)]
+        named = [path for path, leaf in leaves.items() if unbound.is_image(leaf)]
     else:
         named = []
         fields.replace(sample, lambda at, part: named.extend(dict(tree.leaves(part, at))))
         if named and all(path in labels for path in named):
             raise prefixed(f"field {tree.dotted(named[0])!r}", named_as_an_image())
-    pictures = {
-        path: as_picture(leaves[path])
+    images = {
+        path: as_lazy_image(leaves[path])
         for path in named
         if path not in labels and not (is_label(leaves[path]) or is_no_images(leaves[path]))
     }
-    leaders = {path: Leader(own.leader or object(), own.size) for path, own in pictures.items()}
-    for path, picture in pictures.items():
-        sample = tree.update(sample, path, lambda _, picture=picture: picture)  # type: ignore[misc]
+    leaders = {path: ImageRef(own.image_id or object(), own.size) for path, own in images.items()}
+    for path, image in images.items():
+        sample = tree.update(sample, path, lambda _, image=image: image)  # type: ignore[misc]
     return adopt_by(sample, leaders)
 
 
-def adopt_by(sample: Tree, leaders: Mapping[Path, Leader]) -> Tree:
-    """Binds what belongs to the pictures at these paths. Only those with labels get a `leader`."""
+def adopt_by(sample: Tree, leaders: Mapping[Path, ImageRef]) -> Tree:
+    """Binds what belongs to the images at these paths. Only those with labels get a `image_id`."""
     leaves = dict(tree.leaves(sample))
-    labels = loose.labels_in(leaves)
-    names = {loose.name_of(path) for path in leaders} | {"image"}
+    labels = unbound.labels_in(leaves)
+    names = {unbound.name_of(path) for path in leaders} | {"image"}
     images = {
         path: leaders[path].size if path in leaders else _size_of(leaf)
         for path, leaf in leaves.items()
@@ -81,7 +81,7 @@ def adopt_by(sample: Tree, leaders: Mapping[Path, Leader]) -> Tree:
         except ArgumentError as error:
             problem = _with_the_ways_on(error, label) if kind is Masks else error
             raise prefixed(f"field {tree.dotted(path)!r}", problem) from None
-        changed |= {at: replace(leaves[at], leader=leaders[at].name) for at in owners}
+        changed |= {at: replace(leaves[at], image_id=leaders[at].name) for at in owners}
     sample = tree.map_leaves(sample, lambda path, leaf: changed.get(path, leaf))
     return with_per_box_fields(sample, lambda boxes: boxes.model is not None)
 
@@ -97,7 +97,7 @@ def with_per_box_fields(sample: Tree, applies: Callable[[Boxes], bool] = lambda 
 def require_per_box_fields(sample: Tree, boxes: Boxes) -> None:
     """Before the number of boxes changes, refuses what look like their classes but would stay."""
     leaves = dict(tree.leaves(sample))
-    bound = (leaf for leaf in leaves.values() if is_label(leaf) and leaf.leader == boxes.leader)
+    bound = (leaf for leaf in leaves.values() if is_label(leaf) and leaf.image_id == boxes.image_id)
     count = len(boxes.value)
     if not count or any(each.per_box and each.model is None for each in bound):
         return
@@ -122,20 +122,22 @@ def _marked_beside(boxes: Boxes, parent: Tree) -> Tree:
     has_labels = "labels" in names
 
     def marked(name: object, value: Any) -> Any:
-        if isinstance(value, Follower):
+        if isinstance(value, BoundField):
             if value.per_box:
                 return value
-            is_per_box = value.leader == boxes.leader and _has_an_entry_a_box(name, value, boxes)
+            is_per_box = value.image_id == boxes.image_id and _has_an_entry_a_box(
+                name, value, boxes
+            )
             return replace(value, per_box=True) if is_per_box else value
         is_usual = name in _PER_BOX_NAMES or (not has_labels and str(name).endswith("_labels"))
         if is_usual and _length(value) == len(boxes.value):
-            return Follower(value, boxes.leader, boxes.size, per_box=True)
+            return BoundField(value, boxes.image_id, boxes.size, per_box=True)
         return value
 
     return tree.rebuild(parent, [marked(name, value) for name, value in tree.children(parent)])
 
 
-def _has_an_entry_a_box(name: object, label: Follower, boxes: Boxes) -> bool:
+def _has_an_entry_a_box(name: object, label: BoundField, boxes: Boxes) -> bool:
     count = len(boxes.value)
     if isinstance(label, Keypoints):
         return label.value.ndim == 3 and len(label.value) == count
@@ -149,14 +151,14 @@ def _owners(path: Path, label: Any, images: Mapping[Path, Size | None]) -> list[
     """The nearest images in the tree. Position, size and name decide among those, in this order."""
     depth = max((_shared_depth(path, image) for image in images), default=0)
     owners = [image for image in images if _shared_depth(path, image) == depth]
-    size = loose.stated_size(label)
+    size = unbound.stated_size(label)
 
     def is_at_the_same_position(image: Path) -> bool:
         position = image[depth + 1 :]
         return bool(position) and path[depth + 1 :][: len(position)] == position
 
     def is_the_main_one(image: Path) -> bool:
-        return bool(loose.MAIN_IMAGE.matching(image))
+        return bool(unbound.MAIN_IMAGE.matching(image))
 
     for test in (is_at_the_same_position, lambda image: images[image] == size, is_the_main_one):
         owners = list(filter(test, owners)) or owners
@@ -170,18 +172,18 @@ def _shared_depth(first: Path, second: Path) -> int:
 
 def _is_rival(path: Path, leaf: Any, names: set[str]) -> bool:
     """Whether it is an image that the step leaves alone. A bare array needs an image's name."""
-    if isinstance(leaf, Picture) or schema.is_pillow_image(leaf):
+    if isinstance(leaf, LazyImage) or schema.is_pillow_image(leaf):
         return True
     if tv_tensors.kind_of(leaf) == "Image":
         return True
-    is_named = loose.name_of(path) in names - {""} or bool(loose.MAIN_IMAGE.matching(path))
-    return is_named and (isinstance(leaf, bytes) or loose.is_image(leaf))
+    is_named = unbound.name_of(path) in names - {""} or bool(unbound.MAIN_IMAGE.matching(path))
+    return is_named and (isinstance(leaf, bytes) or unbound.is_image(leaf))
 
 
 def _size_of(value: Any) -> Size | None:
     if isinstance(value, bytes):
         return None
-    return loose.stated_size(value) or Picture.of(value).size
+    return unbound.stated_size(value) or LazyImage.of(value).size
 
 
 def _length(value: Any) -> int | None:

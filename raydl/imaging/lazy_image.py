@@ -26,20 +26,20 @@ _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 @dataclass(slots=True)
-class Picture:
+class LazyImage:
     # A file, HWC pixels, or a clip of those. In a GPU reader, pixels may be a tensor.
     origin: Encoded | np.ndarray | Clip
     origin_mode: str
     size: ops.Size
     kind: schema.Image
     recorded: tuple[ops.Op, ...] = ()
-    leader: Hashable = None  # What the fields that follow this image know it by.
+    image_id: Hashable = None  # What the fields that follow this image know it by.
     slot: Slot | None = None  # Where a back end may put the result.
 
     @classmethod
-    def of(cls, value: Any) -> Picture:
-        """A picture of what a user's code may hold: a Pillow image, an array or a tensor."""
-        if isinstance(value, Picture):
+    def of(cls, value: Any) -> LazyImage:
+        """An image of what a user's code may hold: a Pillow image, an array or a tensor."""
+        if isinstance(value, LazyImage):
             return value
         kind = image_kind(schema.kind_of(value))
         is_typed = tv_tensors.kind_of(value) == "Image" and value.ndim == 3
@@ -63,7 +63,7 @@ class Picture:
     def is_clip(self) -> bool:
         return not isinstance(self.origin, Encoded) and len(self.origin.shape) == 4
 
-    def shrunk(self, op: ops.Shrink) -> Picture:
+    def shrunk(self, op: ops.Shrink) -> LazyImage:
         """Before any other operation."""
         size, origin = op.output_size(self.size), self.origin
         if isinstance(origin, Encoded):
@@ -71,33 +71,33 @@ class Picture:
         assert isinstance(origin, np.ndarray)
         return replace(self, origin=shrunk(origin, op.factor), size=size)
 
-    def then(self, op: ops.Op, kind: schema.Image | None = None) -> Picture:
+    def then(self, op: ops.Op, kind: schema.Image | None = None) -> LazyImage:
         size = op.output_size(self.size) if isinstance(op, ops.Geometric) else self.size
         # Resizing the shorter side of a sliver would ask for terabytes.
         if size[0] * size[1] > max(MAX_PIXELS, 4 * self.size[0] * self.size[1]):
             raise BadImage(f"a step would blow its size {self.size} up to {size}")
         recorded = (*self.recorded, op)
-        return Picture(
-            self.origin, self.origin_mode, size, kind or self.kind, recorded, self.leader
+        return LazyImage(
+            self.origin, self.origin_mode, size, kind or self.kind, recorded, self.image_id
         )
 
-    def rendered_as(self, pixels: Pixels) -> Picture:
-        """The same picture, with nothing left to do but its last change of levels."""
+    def rendered_as(self, pixels: Pixels) -> LazyImage:
+        """The same image, with nothing left to do but its last change of levels."""
         recorded = (pixels.levels, *pixels.deferred) if pixels.levels else ()
         origin: Any = pixels.tensor if isinstance(pixels, DevicePixels) else pixels.array
-        return Picture(origin, self.origin_mode, self.size, self.kind, recorded, self.leader)
+        return LazyImage(origin, self.origin_mode, self.size, self.kind, recorded, self.image_id)
 
     def as_partner(self, share: float, window: ops.Crop | None = None) -> ops.Mix:
-        """Mixes in a picture that `rendered_as` has made."""
+        """Mixes in an image that `rendered_as` has made."""
         levels, *deferred = self.recorded or (None,)
         assert isinstance(levels, ops.Levels | None)
         pixels: Any = self.origin
         return ops.Mix(share, pixels, levels, window, tuple(filter(None, deferred)))
 
-    def into(self, slot: Slot | None) -> Picture:
+    def into(self, slot: Slot | None) -> LazyImage:
         slot = None if self.origin_mode in (MASK, MASKS) else slot  # Masks stack as arrays do.
-        return Picture(
-            self.origin, self.origin_mode, self.size, self.kind, self.recorded, self.leader, slot
+        return LazyImage(
+            self.origin, self.origin_mode, self.size, self.kind, self.recorded, self.image_id, slot
         )
 
 
@@ -172,7 +172,7 @@ class DevicePixels(Pixels):
         return Pixels, (self.array, self.levels)
 
 
-Render = Callable[[list[Picture]], list[Pixels | Failure]]
+Render = Callable[[list[LazyImage]], list[Pixels | Failure]]
 
 
 def on_host(pixels: np.ndarray | torch.Tensor) -> np.ndarray:

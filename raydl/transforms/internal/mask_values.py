@@ -7,26 +7,26 @@ from raydl.core import tree
 from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.core.tree import Fields, Path, Sample
-from raydl.imaging.labels import loose
-from raydl.imaging.labels.followers import Masks
-from raydl.transforms.turn import Turn
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.bound_field import Masks
+from raydl.transforms.internal.context import TransformContext
 
 
-def with_mask_values(samples: list[Row], fields: Fields, turn: Turn) -> list[Row]:
+def with_mask_values(samples: list[Row], fields: Fields, context: TransformContext) -> list[Row]:
     """Within `fields`, Pillow masks become arrays, and bound ones are rendered but stay bound."""
 
     def rendered(_: Path, leaf: Any) -> Any:
         if not (isinstance(leaf, Masks) and leaf.value.recorded):
             return leaf
-        (pixels,) = turn.render([leaf.value])
+        (pixels,) = context.render([leaf.value])
         if isinstance(pixels, Failure):
             raise pixels.error
         return replace(leaf, value=replace(leaf.value, origin=pixels.array, recorded=()))
 
     def prepared(sample: Sample) -> Sample:
-        sample = loose.with_class_numbers(sample, fields)
+        sample = unbound.with_class_numbers(sample, fields)
         return fields.replace(sample, lambda _, part: tree.map_leaves(part, rendered))
 
-    if not loose.may_hold_labels(samples, Masks):
+    if not unbound.may_hold_labels(samples, Masks):
         return samples
-    return [turn.attempt(prepared, sample) for sample in samples]
+    return [context.attempt(prepared, sample) for sample in samples]

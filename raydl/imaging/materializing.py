@@ -1,4 +1,4 @@
-"""Renders the pictures of many samples together, and puts each result in its place."""
+"""Renders the images of many samples together, and puts each result in its place."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,12 +8,12 @@ from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging.labels.followers import Follower, Masks, are_entries, restacked
-from raydl.imaging.picture import Picture, Render
+from raydl.imaging.labels.bound_field import BoundField, Masks, are_entries, restacked
+from raydl.imaging.lazy_image import LazyImage, Render
 from raydl.imaging.stacks import Stacks
 
 
-def settle(
+def materialize(
     samples: list[Any],
     render: Render,
     fields: Fields | None = None,
@@ -25,14 +25,14 @@ def settle(
     def in_parts(sample: Tree, change: Callable[[Tree], Any]) -> Tree:
         return fields.replace(sample, lambda _, part: change(part)) if fields else change(sample)
 
-    def pictures_of(row: int, sample: Tree) -> list[Picture] | Failure:
+    def images_of(row: int, sample: Tree) -> list[LazyImage] | Failure:
         if isinstance(sample, Failure):
             return sample
-        found: list[Picture] = []
+        found: list[LazyImage] = []
 
         def add(part: Tree) -> None:
-            for path, picture in pictures_in(part):
-                found.append(picture.into(stacks.slots(path)[row]) if stacks else picture)
+            for path, image in lazy_images_in(part):
+                found.append(image.into(stacks.slots(path)[row]) if stacks else image)
 
         try:
             in_parts(sample, add)
@@ -40,11 +40,11 @@ def settle(
             return Failure(error)
         return found
 
-    pictures = [pictures_of(row, sample) for row, sample in enumerate(samples)]
-    flat = [picture for own in pictures if isinstance(own, list) for picture in own]
+    images = [images_of(row, sample) for row, sample in enumerate(samples)]
+    flat = [image for own in images if isinstance(own, list) for image in own]
     results = iter(render(flat) if flat else ())
 
-    def finished(sample: Tree, own: list[Picture] | Failure) -> Tree:
+    def finished(sample: Tree, own: list[LazyImage] | Failure) -> Tree:
         outcomes = [own] if isinstance(own, Failure) else [next(results) for _ in own]
         for outcome in outcomes:
             if isinstance(outcome, Failure):
@@ -57,36 +57,36 @@ def settle(
                 return restacked(parts) if are_entries(node) else tree.rebuild(node, parts)
             if isinstance(node, Masks):
                 return node.finished(next(pixels))
-            value = node.result() if isinstance(node, Follower) else node
-            return next(pixels) if isinstance(value, Picture) else value
+            value = node.result() if isinstance(node, BoundField) else node
+            return next(pixels) if isinstance(value, LazyImage) else value
 
         try:
             return in_parts(sample, lambda part: then(part, final(part)))
         except ArgumentError as error:
             return Failure(error)
 
-    return list(map(finished, samples, pictures))
+    return list(map(finished, samples, images))
 
 
-def realize(samples: list[Any], render: Render, fields: Fields) -> list[Any]:
-    """The pictures that `fields` names stay pictures, but of their rendered pixels."""
+def render_in_place(samples: list[Any], render: Render, fields: Fields) -> list[Any]:
+    """The images that `fields` names stay images, but of their rendered pixels."""
 
     def again(_: Path, pair: list[Any]) -> Any:
-        return pair[0].rendered_as(pair[1]) if isinstance(pair[0], Picture) else pair[0]
+        return pair[0].rendered_as(pair[1]) if isinstance(pair[0], LazyImage) else pair[0]
 
-    return settle(samples, render, fields, lambda *both: tree.combine(list(both), again))
+    return materialize(samples, render, fields, lambda *both: tree.combine(list(both), again))
 
 
-def settle_columns(samples: Columns, render: Render, stacks: Stacks | None) -> Columns:
-    """For samples in which a column holds only pictures, or none."""
+def materialize_columns(samples: Columns, render: Render, stacks: Stacks | None) -> Columns:
+    """For samples in which a column holds only images, or none."""
     failures: dict[int, Failure] = {}
 
     def rendered(path: Path, column: Tree) -> Tree:
-        if not (isinstance(column, PerSample) and isinstance(column.values[0], Picture)):
+        if not (isinstance(column, PerSample) and isinstance(column.values[0], LazyImage)):
             return column
-        pictures = column.values
+        images = column.values
         results = render(
-            list(map(Picture.into, pictures, stacks.slots(path))) if stacks else pictures
+            list(map(LazyImage.into, images, stacks.slots(path))) if stacks else images
         )
         for row, result in enumerate(results):
             if isinstance(result, Failure):
@@ -99,9 +99,9 @@ def settle_columns(samples: Columns, render: Render, stacks: Stacks | None) -> C
     return Columns.of_rows([failures.get(n, row) for n, row in enumerate(settled.rows())])
 
 
-def pictures_in(part: Tree) -> list[tuple[Path, Picture]]:
+def lazy_images_in(part: Tree) -> list[tuple[Path, LazyImage]]:
     values = (
-        (path, leaf.value if isinstance(leaf, Follower) else leaf)
+        (path, leaf.value if isinstance(leaf, BoundField) else leaf)
         for path, leaf in tree.leaves(part)
     )
-    return [(path, value) for path, value in values if isinstance(value, Picture)]
+    return [(path, value) for path, value in values if isinstance(value, LazyImage)]

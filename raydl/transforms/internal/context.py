@@ -6,28 +6,28 @@ from typing import Any, NamedTuple
 from raydl.core.columns import Row
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
-from raydl.imaging.labels.followers import prefixed
-from raydl.imaging.picture import Render
+from raydl.imaging.labels.bound_field import prefixed
+from raydl.imaging.lazy_image import Render
 
 
-class Place(NamedTuple):
+class SamplePlace(NamedTuple):
     epoch: int
     step: int
     position: int  # In the global batch.
     is_valid: bool
 
 
-class Turn(NamedTuple):
+class TransformContext(NamedTuple):
     """One transform's turn with a batch."""
 
     keys: list[int]  # Each sample's, from its place in the run.
     number: int  # Among the transforms that are random in the same way, so others change no draw.
     name: str  # For messages.
     render: Render
-    places: Sequence[Place] = ()  # Only if some step needs them, and not for a lone sample.
+    places: Sequence[SamplePlace] = ()  # Only if some step needs them, and not for a lone sample.
     sample_rates: dict[tuple[str, str], int] | None = None  # The loader's, by step and field.
 
-    def of(self, rows: Sequence[int]) -> "Turn":
+    def of(self, rows: Sequence[int]) -> "TransformContext":
         places = [self.places[row] for row in rows] if self.places else ()
         return self._replace(keys=[self.keys[row] for row in rows], places=places)
 

@@ -1,0 +1,1 @@
+"""Machinery that several transforms share. Nothing here is public."""
