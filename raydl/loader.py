@@ -27,7 +27,6 @@ from raydl.order.plan import Plan
 from raydl.order.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
 from raydl.readers import Readers
 from raydl.runtime import abandoned, cores, devices
-from raydl.runtime.chain import Chain
 from raydl.runtime.consumer import Consumer, as_it_is, link_for
 from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.ordering import order_of
@@ -39,6 +38,7 @@ from raydl.sources.iterable.source import Iterable
 from raydl.sources.map_style import MapStyle
 from raydl.storage.pickling import MapsByPath
 from raydl.transforms.base import Transform
+from raydl.transforms.chain import Chain
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -9,7 +9,7 @@ from raydl.core import exact, schema, tree, user_code
 from raydl.core.columns import Columns, Jagged, PerSample, Row, rows_of
 from raydl.core.failure import Failure, attempt
 from raydl.core.tree import Tree
-from raydl.errors import ArgumentError
+from raydl.errors import ArgumentError, DataError, describe
 
 
 class BrokenContract(ArgumentError):
@@ -25,8 +25,10 @@ def apply(function: Callable[[Any], Any], columns: Columns) -> Columns:
     given = tree.map_leaves(columns.fields, for_user)
     with user_code.borrowed_globals():
         before = user_code.global_states()
-        result = function(given)
+        result = attempt(function, given)
         has_drawn = user_code.have_changed(before)
+    if isinstance(result, Failure):
+        raise DataError(describe(result.error)) from result.error
     if has_drawn:
         raise BrokenContract(
             f"{function!r} draws random numbers, which would depend on the rows that it sees "

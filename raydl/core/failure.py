@@ -5,7 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from raydl.errors import RaydlError, SampleError, StorageError, describe
+from raydl.errors import (
+    ArgumentError,
+    BadImage,
+    BadMedia,
+    DataError,
+    RaydlError,
+    SampleError,
+    StorageError,
+    describe,
+)
 from raydl.redaction import redact_causes
 
 _FAULTY_STORAGE = {
@@ -18,6 +27,9 @@ _FAULTY_STORAGE = {
 }
 _FAULTY_STORAGE |= {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 _LIBRARY_NAMES = ("ConnectionError", "Timeout", "TimeoutError")  # In requests, botocore and others.
+
+# raydl raises these for what a sample holds. An ArgumentError means that a step does not fit it.
+SAMPLE_ERRORS = (ArgumentError, BadImage, BadMedia, DataError)
 
 
 class NeedsArgument(RaydlError):

@@ -8,7 +8,7 @@ import numpy as np
 
 from raydl.core import arguments, exact, tree
 from raydl.core.tree import Tree
-from raydl.errors import ArgumentTypeError
+from raydl.errors import ArgumentTypeError, DataError
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def cast(value: Any, dtype: str, is_exact: bool) -> Any:
-    """Numbers in another dtype. Raises `ValueError` where an integer type cannot hold one.
+    """Numbers in another dtype. Raises `DataError` where an integer type cannot hold one.
 
     Unless `is_exact`, fractions are cut off first, and a float type may round.
     """
@@ -127,13 +127,13 @@ def cast(value: Any, dtype: str, is_exact: bool) -> Any:
         if is_exact and array.dtype.kind in "iu":
             exact.astype(array, dtype)
     except exact.Rounded as error:
-        raise ValueError(str(error)) from None
+        raise DataError(str(error)) from None
     if array.dtype.kind not in "biufc":
-        raise ValueError(f"{value!r:.60} is not made of numbers")
+        raise DataError(f"{value!r:.60} is not made of numbers")
     with np.errstate(invalid="ignore", over="ignore"):
         result = array.astype(dtype, copy=False)
     if result is not array and result.dtype.kind in ("biu" if is_exact else "iu"):
         whole = np.trunc(array) if array.dtype.kind == "f" and not is_exact else array
         if (wrong := result != whole).any():
-            raise ValueError(f"{dtype} cannot hold {array[wrong][0]}")
+            raise DataError(f"{dtype} cannot hold {array[wrong][0]}")
     return result[()]

@@ -145,6 +145,10 @@ class Fields:
             )
         return self._matches[path]
 
+    def covers(self, path: Path) -> bool:
+        """Returns whether `path` is one of the named parts, or lies inside one."""
+        return any(self.matching(path[:length]) for length in range(1, len(path) + 1))
+
     def may_overlap(self, other: "Fields") -> bool:
         """Whether one may name a part of what the other names, judging by the names alone."""
         ours, theirs = (

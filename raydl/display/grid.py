@@ -17,10 +17,10 @@ from raydl.display.lettering import lettered
 from raydl.display.sketch import Panel, Sketch
 from raydl.errors import ArgumentError
 from raydl.readers import Readers
-from raydl.runtime.chain import Chain
 from raydl.runtime.consumer import Consumer
 from raydl.runtime.spec import ShardSpec
 from raydl.storage import handles
+from raydl.transforms.chain import Chain
 
 _SIDE, _CAPTION, _GAP, _MOST_COLUMNS = 224, 20, 6, 6
 

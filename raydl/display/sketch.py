@@ -14,8 +14,8 @@ from raydl.imaging.labels import bound_field, unbound
 from raydl.imaging.labels.auto_binding import adopt
 from raydl.imaging.lazy_image import LazyImage, image_kind
 from raydl.media.framing import is_video
-from raydl.runtime.chain import Chain
 from raydl.transforms.base import BuiltInTransform
+from raydl.transforms.chain import Chain
 from raydl.transforms.decode import Decode
 from raydl.transforms.decode_video import DecodeVideo
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from raydl.core.failure import Failure, attempt
 from raydl.errors import BadImage, describe
 from raydl.imaging.jpeg import damage
 from raydl.imaging.ops import Crop, Size
@@ -187,7 +188,19 @@ def _without_rows_below(file: Encoded, window: Crop) -> bytes:
 
 
 def pillow_pixels(image: Image.Image, mode: str, dtype: str = "uint8") -> np.ndarray:
-    """An HWC array in one of the modes of `CHANNELS`."""
+    """Returns an HWC array in one of the modes of `CHANNELS`. Pillow may decode it only now."""
+    pixels = attempt(_converted, image, mode, dtype)
+    if not isinstance(pixels, Failure):
+        return pixels
+    error = pixels.error
+    if isinstance(error, BadImage):
+        raise error
+    raise BadImage(
+        f"the {image.format or 'Pillow'} image is damaged ({describe(error)})"
+    ) from error
+
+
+def _converted(image: Image.Image, mode: str, dtype: str) -> np.ndarray:
     from PIL import Image
 
     _require_a_known_range(image)

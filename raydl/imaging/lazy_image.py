@@ -53,6 +53,8 @@ class LazyImage:
             if is_typed or channels_first(pixels.shape):
                 pixels = pixels.transpose(1, 2, 0)
             pixels = np.atleast_3d(pixels)
+        if not pixels.size:
+            raise BadImage(f"it has no pixels: its shape is {pixels.shape}")
         return cls(pixels, mode, (pixels.shape[0], pixels.shape[1]), kind)
 
     @property

@@ -22,10 +22,10 @@ from raydl.imaging.cache import decoded_images
 from raydl.imaging.cache.store import Cache
 from raydl.imaging.encoded import Encoded
 from raydl.imaging.materializing import lazy_images_in
-from raydl.runtime.chain import Chain
 from raydl.storage.context import ReadContext
 from raydl.storage.stores import Version
 from raydl.storage.versions import Versions
+from raydl.transforms.chain import Chain
 
 _ALWAYS_SMALL = 8192
 

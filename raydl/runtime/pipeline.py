@@ -26,9 +26,9 @@ from raydl.imaging.stacks import Stacks
 from raydl.order.base import Order
 from raydl.order.step_rows import StepRows
 from raydl.runtime import sample_rates
-from raydl.runtime.chain import Chain
 from raydl.runtime.widening import transformed_examples
 from raydl.storage.pickling import MapsByPath
+from raydl.transforms.chain import Chain
 from raydl.transforms.internal.context import SamplePlace
 
 

@@ -14,11 +14,11 @@ from raydl.core.randomness import derive
 from raydl.data.base import Data, IndexedData
 from raydl.errors import RaydlError
 from raydl.imaging.renderer import cpu_backend
-from raydl.runtime.chain import Chain
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 from raydl.streams.base import StreamData
 from raydl.transforms.base import BuiltInTransform, step_of
+from raydl.transforms.chain import Chain
 from raydl.transforms.decode_audio import DecodeAudio
 
 _MOST_TRIED = 64

@@ -18,7 +18,7 @@ from raydl.core.variety import Picker, Variety
 from raydl.data.base import Data
 from raydl.errors import DataError
 from raydl.imaging.renderer import cpu_backend
-from raydl.runtime.chain import Chain
+from raydl.transforms.chain import Chain
 from raydl.transforms.custom import Dali
 
 

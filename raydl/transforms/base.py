@@ -34,8 +34,9 @@ class Step(NamedTuple):
     makes_images: bool
     check: Callable[[Schema], Schema | None]
     run: Callable[[list[Row], TransformContext], list[Row]]
-    run_on_columns: Callable[[Columns], Columns | None]
-    record_on_columns: Callable[[Columns, TransformContext], Columns | None] | None
+    takes_columns: Callable[[Columns], bool]
+    run_on_columns: Callable[[Columns, np.ndarray, int], Columns]
+    record_on_columns: Callable[[Columns, TransformContext], Columns] | None
     needs_the_cpu: bool  # Whether a GPU reader would have to copy the pixels to the host for it.
     fields: Fields | None = None  # The images that it works on.
     is_shared: bool = True  # Whether those all get the same draws.
@@ -82,7 +83,7 @@ class BuiltInTransform(Transform):
     _random: ClassVar[str | None] = None  # Steps that are random in one way are numbered together.
     _makes_images: ClassVar[bool] = True  # Without any such step, there is nothing to render.
     _needs_the_cpu: ClassVar[bool] = False
-    # As `_apply_to_columns`, where columns may hold images but nothing that is bound to them.
+    # As `_run_on_columns`, where columns may hold images but nothing that is bound to them.
     _record_on_columns: Any = None
 
     def __call__(self, sample: Any, rng: np.random.Generator) -> Any:
@@ -94,9 +95,16 @@ class BuiltInTransform(Transform):
         return for_user(result)
 
     def _step(self) -> Step:
-        hooks = (self._check, self._run, self._apply_to_columns, self._record_on_columns)
         return Step(
-            type(self).__name__, self._random, self._makes_images, *hooks, self._needs_the_cpu
+            name=type(self).__name__,
+            random=self._random,
+            makes_images=self._makes_images,
+            check=self._check,
+            run=self._run,
+            takes_columns=self._takes_columns,
+            run_on_columns=self._run_on_columns,
+            record_on_columns=self._record_on_columns,
+            needs_the_cpu=self._needs_the_cpu,
         )
 
     @abstractmethod
@@ -110,9 +118,13 @@ class BuiltInTransform(Transform):
         """One sample, unless `_run` is overridden."""
         raise NotImplementedError
 
-    def _apply_to_columns(self, columns: Columns) -> Columns | None:
-        """The whole batch at once, if this step can do that."""
-        return None
+    def _takes_columns(self, columns: Columns) -> bool:
+        """Returns whether `_run_on_columns` can work on these columns."""
+        return False
+
+    def _run_on_columns(self, columns: Columns, keys: np.ndarray, number: int) -> Columns:
+        """Transforms all rows at once. For a bad sample, it raises one of `SAMPLE_ERRORS`."""
+        raise NotImplementedError
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
         pairs = zip(samples, context.keys, strict=True)
@@ -164,7 +176,7 @@ class ImageTransform(BuiltInTransform):
                 raise prefixed(f"field {tree.dotted(path)!r}", bound_field.named_as_an_image())
         return bound_field.move(sample, moves) if any(moves.values()) else sample
 
-    def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns | None:
+    def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
         def record(path: Path, column: Tree) -> PerSample:
             view, values = self._view(path), rows_of(column, len(columns))
             draws = [Draws(key, context.number, view) for key in context.keys]

@@ -1,7 +1,9 @@
 from dataclasses import replace
 from typing import Any
 
-from raydl.core import schema
+import numpy as np
+
+from raydl.core import schema, tree
 from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
@@ -46,20 +48,18 @@ class Cast(BuiltInTransform):
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         return for_each_leaf(self.field, sample, lambda _, value: self._cast(value))
 
-    def _apply_to_columns(self, columns: Columns) -> Columns | None:
-        def cast(_: Path, leaf: object) -> Any:
-            if isinstance(leaf, PerSample):
-                raise ValueError("not columnar")
-            return (
-                Jagged(self._cast(leaf.values), leaf.offsets)
-                if isinstance(leaf, Jagged)
-                else self._cast(leaf)
-            )
+    def _takes_columns(self, columns: Columns) -> bool:
+        leaves = tree.leaves(columns.fields)
+        lists = [path for path, leaf in leaves if isinstance(leaf, PerSample)]
+        return columns.is_flat and not any(map(self.field.covers, lists))
 
-        try:
-            return Columns(for_each_leaf(self.field, columns.fields, cast), len(columns))
-        except ValueError:  # Row by row, the bad sample is found.
-            return None
+    def _run_on_columns(self, columns: Columns, keys: np.ndarray, number: int) -> Columns:
+        def cast(_: Path, column: np.ndarray | Jagged) -> np.ndarray | Jagged:
+            if isinstance(column, Jagged):
+                return Jagged(self._cast(column.values), column.offsets)
+            return self._cast(column)
+
+        return Columns(for_each_leaf(self.field, columns.fields, cast), len(columns))
 
     def _cast(self, value: Any) -> Any:
         if is_label(value):

@@ -3,7 +3,7 @@ from collections.abc import Iterator, Sequence
 
 from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
-from raydl.errors import ArgumentError
+from raydl.errors import ArgumentError, DataError
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, GeometricTransform
@@ -65,7 +65,7 @@ class RandomCrop(GeometricTransform):
         spare_rows = top + image.size[0] + bottom - self.size[0]
         spare_columns = left + image.size[1] + right - self.size[1]
         if min(spare_rows, spare_columns) < 0 and not self.pad_if_needed:
-            raise ValueError(
+            raise DataError(
                 f"the image is {image.size[0]}x{image.size[1]}, too small for a crop of "
                 f"{self.size[0]}x{self.size[1]}. Resize it first, or set pad_if_needed=True"
             )

@@ -88,9 +88,11 @@ class Map(BuiltInTransform):
         if self.field:
             self.field.first(fields)
 
-    def _apply_to_columns(self, columns: Columns) -> Columns | None:
-        result = attempt(column_map.apply, self.fn, columns) if self._batched else None
-        return result if isinstance(result, Columns) else None  # Row by row, a bad one is found.
+    def _takes_columns(self, columns: Columns) -> bool:
+        return self._batched and columns.is_flat
+
+    def _run_on_columns(self, columns: Columns, keys: np.ndarray, number: int) -> Columns:
+        return column_map.apply(self.fn, columns)
 
     def _step(self) -> Step:
         moves = self.field if moves_pixels(self.fn) else None

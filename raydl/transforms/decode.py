@@ -101,6 +101,8 @@ class Decode(BuiltInTransform):
 
     def _step(self) -> Step:
         step = super()._step()
+        if self._binding:  # Labels are bound sample by sample.
+            step = step._replace(record_on_columns=None)
         return step._replace(binds=bool(self._binding), needs_the_cpu=self._kind.dtype != "uint8")
 
     def _check(self, fields: Schema) -> Schema:
@@ -138,12 +140,10 @@ class Decode(BuiltInTransform):
             sample = adopt_by(sample, leaders)
         return bound_field.move(sample, moves_by_image)
 
-    def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns | None:
+    def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
         def decoded(_: Path, column: Tree) -> PerSample:
             return PerSample([self._decoded(each)[0] for each in rows_of(column, len(columns))])
 
-        if self._binding:
-            return None
         return Columns(
             for_each_leaf(self.field, self._unwrapped(columns.fields), decoded), len(columns)
         )

@@ -71,7 +71,10 @@ class Lookup(BuiltInTransform):
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         return self.field.replace(sample, lambda _, part: self._look_up(part))
 
-    def _apply_to_columns(self, columns: Columns) -> Columns | None:
+    def _takes_columns(self, columns: Columns) -> bool:
+        return columns.is_flat
+
+    def _run_on_columns(self, columns: Columns, keys: np.ndarray, number: int) -> Columns:
         def numbers(_: Path, leaf: object) -> Any:
             if isinstance(leaf, Jagged):
                 return Jagged(self._look_up(leaf.values), leaf.offsets)
@@ -79,12 +82,7 @@ class Lookup(BuiltInTransform):
                 self._numbers(leaf.values) if isinstance(leaf, PerSample) else self._look_up(leaf)
             )
 
-        try:
-            fields = self.field.replace(
-                columns.fields, lambda _, part: tree.map_leaves(part, numbers)
-            )
-        except ValueError:  # Row by row, the bad sample is found.
-            return None
+        fields = self.field.replace(columns.fields, lambda _, part: tree.map_leaves(part, numbers))
         return Columns(fields, len(columns))
 
     def _look_up(self, part: Any) -> Any:

@@ -2,7 +2,7 @@ from collections.abc import Iterator, Sequence
 
 from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
-from raydl.errors import ArgumentError
+from raydl.errors import ArgumentError, DataError
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, GeometricTransform
@@ -113,7 +113,7 @@ def padded(
     if mode in ("reflect", "symmetric"):
         skipped = mode == "reflect"
         if max(top, bottom) > height - skipped or max(left, right) > width - skipped:
-            raise ValueError(f"a {height}x{width} image is too small for {mode} padding of {sides}")
+            raise DataError(f"a {height}x{width} image is too small for {mode} padding of {sides}")
     return ops.Pad(*sides, mode, fill_for(image.kind, fill))
 
 

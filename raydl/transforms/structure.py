@@ -31,11 +31,14 @@ class _Rearrangement(BuiltInTransform):
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         return self._check(sample)
 
-    def _apply_to_columns(self, columns: Columns) -> Columns:
+    def _takes_columns(self, columns: Columns) -> bool:
+        return columns.is_flat
+
+    def _run_on_columns(self, columns: Columns, keys: np.ndarray, number: int) -> Columns:
         return Columns(self._check(columns.fields), len(columns))
 
     def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
-        return self._apply_to_columns(columns)
+        return Columns(self._check(columns.fields), len(columns))
 
 
 class Select(_Rearrangement):

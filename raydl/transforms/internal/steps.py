@@ -64,8 +64,13 @@ class Steps:
     ) -> Iterator[tuple[Step, TransformContext]]:
         within = f"{outer.name}: " if outer.name else ""
         for place, step in enumerate(self.steps[start:], start):
-            number = sum(earlier.random == step.random for earlier in self.steps[:place])
-            yield step, outer._replace(number=number, name=within + self._name(place))
+            name = within + self._name(place)
+            yield step, outer._replace(number=self.number_of(place), name=name)
+
+    def number_of(self, place: int) -> int:
+        """Counts the earlier steps that are random in the same way as this one."""
+        kind = self.steps[place].random
+        return sum(earlier.random == kind for earlier in self.steps[:place])
 
     def _name(self, place: int) -> str:
         return f"{self._label}[{place}], {self.steps[place].name}"

@@ -7,8 +7,8 @@ from functools import cache, cached_property
 import numpy as np
 
 from raydl.core import schema, tree
-from raydl.core.columns import Columns, PerSample, Row
-from raydl.core.failure import Failure, attempt
+from raydl.core.columns import Column, Columns, PerSample, Row
+from raydl.core.failure import SAMPLE_ERRORS, Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.imaging.backends.base import Job
@@ -141,38 +141,67 @@ class Chain(Steps):
         start: int = 0,
         places: Sequence[SamplePlace] = (),
     ) -> Columns:
-        """From step number `start` on. Rows are made only for the steps that need them."""
+        """Runs the steps from number `start` on. Images come out as `Pixels`.
+
+        Rows are made only for the steps that need them, or to find a bad sample.
+        """
         has_lazy_images = start > 0
-        for step in self.steps[start:]:
-            changed = step.run_on_columns(samples) if samples.is_flat else None
-            if changed is None:
-                break
-            samples, start = changed, start + 1
+        samples, start = self._run_on_columns(samples, keys, start)
         if start == len(self.steps) and not has_lazy_images:
             return samples
+
         context = TransformContext(keys.tolist(), 0, "", render, places, self.sample_rates)
         if not any(step.makes_images for step in self.steps):
             return Columns.of_rows(self.apply(samples.rows(), context, start))
-        # Where that fails, going row by row finds the bad sample.
-        recorded = attempt(self._record_on_columns, samples, context, start)
-        if isinstance(recorded, Columns):
+        recorded = self._record_on_columns(samples, context, start)
+        if recorded is not None:
             return materialize_columns(recorded, render, stacks)
         rows = self.apply(samples.rows(), context, start)
         return Columns.of_rows(materialize(rows, render, stacks=stacks))
 
+    def run_to_values(self, samples: Columns, keys: np.ndarray) -> Columns:
+        """Runs all steps, given a uint64 key for each row, and gives plain values.
+
+        Images come out as CHW arrays. A bad sample's row becomes a `Failure`.
+        """
+        if not len(samples):
+            return samples
+        samples = self.run(samples, keys, _render_on_the_cpu)
+        return Columns(tree.map_leaves(samples.fields, _with_arrays_for_pixels), len(samples))
+
     def record(self, rows: list[Row], keys: list[int], render: Render) -> list[Row]:
-        """Run the steps, but leave the last images unrendered."""
+        """Runs the steps, but leaves the last images unrendered."""
         return self.apply(rows, TransformContext(keys, 0, "", render))
+
+    def _run_on_columns(
+        self, samples: Columns, keys: np.ndarray, start: int
+    ) -> tuple[Columns, int]:
+        """Runs the leading steps that take columns. Also returns the first step that is left."""
+        for place in range(start, len(self.steps)):
+            step = self.steps[place]
+            if not step.takes_columns(samples):
+                return samples, place
+            try:
+                samples = step.run_on_columns(samples, keys, self.number_of(place))
+            except SAMPLE_ERRORS:  # Going row by row finds the bad sample.
+                return samples, place
+        return samples, len(self.steps)
 
     def _record_on_columns(
         self, samples: Columns, outer: TransformContext, start: int
     ) -> Columns | None:
+        """Records all steps that are left. Returns `None` if they must go row by row."""
         if not all(step.record_on_columns for step in self.steps[start:]):
             return None
         columns = _one_value_a_field(samples)
+        if not columns:
+            return None
         for step, context in self.contexts(outer, start):
             assert step.record_on_columns
-            columns = columns and step.record_on_columns(columns, context)
+            try:
+                columns = step.record_on_columns(columns, context)
+            except SAMPLE_ERRORS:  # Going row by row finds the bad sample.
+                return None
         return columns
 
     def _try_out(self, count: int, example: Callable[[], Sample | None]) -> Schema | None:
@@ -195,6 +224,19 @@ class Chain(Steps):
                 raise result.error
             return None  # It may need something that only the readers have.
         return result
+
+
+def _render_on_the_cpu(images: list[LazyImage]) -> list[Pixels | Failure]:
+    return cpu_backend(use_dali=False).render(images)
+
+
+def _with_arrays_for_pixels(_: tree.Path, column: Column) -> Column:
+    def finished(_: tree.Path, leaf: object) -> object:
+        return leaf.chw() if isinstance(leaf, Pixels) else leaf
+
+    if not isinstance(column, PerSample):
+        return column
+    return PerSample([tree.map_leaves(value, finished) for value in column.values])
 
 
 def _kind_of(_: tree.Path, leaf: object) -> schema.Leaf:
