@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raydl import collate, errors, samplers, sources, transforms
+    from raydl import collate, errors, samplers, sources, testing, transforms
     from raydl.batch import Batch, TupleBatch
     from raydl.errors import RaydlError, RaydlWarning, SampleError, StateMismatchError
     from raydl.integrations.ray_data.shard import Passes, Shard
@@ -28,6 +28,7 @@ __all__ = [
     "errors",
     "samplers",
     "sources",
+    "testing",
     "transforms",
 ]
 

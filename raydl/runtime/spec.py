@@ -1,6 +1,8 @@
 """One shard's share of a loader's work. It is plain data, so it can be sent anywhere."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from raydl.batching.collation import Phase
 from raydl.order.base import Order, Rank
@@ -8,6 +10,9 @@ from raydl.readers import Readers
 from raydl.runtime.gpu import Gpu
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.session import is_client, ray_session
+
+if TYPE_CHECKING:
+    from raydl.runtime.pools.base import Pool
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class ShardSpec:
     name: str = "loader"  # In Ray's metrics.
     use_dali: bool = True
     gpu: Gpu | None = None  # The readers'. The consumer fills it in.
+    pool_factory: "Callable[[ShardSpec], Pool] | None" = None  # For `testing.check`'s own readers.
 
     @property
     def order(self) -> Order:

@@ -25,7 +25,7 @@ from tests.helpers.support import AUGMENT, IN_PROCESS, encode, loader, photo, wr
 
 PUBLIC = {
     name: getattr(module, name)
-    for module in (raydl, collate, samplers, sources, transforms)
+    for module in (raydl, collate, samplers, sources, raydl.testing, transforms)
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name))
 }

@@ -12,7 +12,7 @@ from testbed import oldest
 from tests.helpers.support import REPOSITORY, run_script
 
 LAYERS = [
-    {"cli", "__main__"},
+    {"cli", "__main__", "testing"},
     {"loader"},
     {"display"},
     {"integrations"},

@@ -37,6 +37,8 @@ def open_pool(spec: ShardSpec) -> Pool:
 
 
 def _open(spec: ShardSpec) -> Pool:
+    if spec.pool_factory:
+        return spec.pool_factory(spec)
     if spec.readers.per_shard == 0:
         return LocalPool(spec)
     spec = spec.as_it_can_run()

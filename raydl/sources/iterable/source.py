@@ -85,7 +85,7 @@ class IterableData(ChunkStream):
             self._workers = lanes
         else:
             self._workers = 1
-        self._has_state = resumes_exactly(dataset, self._pickled)
+        self.is_stateful = resumes_exactly(dataset, self._pickled)
 
     def __repr__(self) -> str:
         return f"Iterable({self._name})"
@@ -146,7 +146,7 @@ class IterableData(ChunkStream):
             numbers = worker.rows_before(cursor[0]) + np.arange(len(block))
             own = slice((share.part - int(numbers[0])) % share.parts, None, share.parts)
             yield Chunk(self._good(Rows(Columns.of_rows(block[own]), numbers[own]), lane), cursor)
-            cursor = (cursor[0] + 1, *(worker.state() if self._has_state else ()))
+            cursor = (cursor[0] + 1, *(worker.state() if self.is_stateful else ()))
 
 
 def _pickle_of(dataset: object) -> bytes:
