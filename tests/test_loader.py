@@ -175,7 +175,7 @@ from raydl import transforms as T
 loader = raydl.Loader(raydl.sources.ImageFolder(sys.argv[1]), global_batch_size=4,
     transform=[T.Decode(), T.Resize((8, 8))], readers=raydl.Readers(per_shard=0))
 assert len(loader) == len(list(loader.plan())) == 7
-assert not {"ray", "nvidia.dali", "torch"} & set(sys.modules)
+assert not {"ray", "nvidia.dali", "torch", "av"} & set(sys.modules)
 assert len(list(loader)) == 7 and "ray" not in sys.modules
 """,
         folder,

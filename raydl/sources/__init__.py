@@ -5,7 +5,7 @@ from raydl.sources.base import Selection, Source
 from raydl.sources.coco import Coco
 from raydl.sources.concat import Concat
 from raydl.sources.folders import ImageFolder, VideoFolder
-from raydl.sources.frames import Frames
+from raydl.sources.frames.source import Frames
 from raydl.sources.function import Function
 from raydl.sources.iterable.source import Iterable
 from raydl.sources.mix.source import Mix
