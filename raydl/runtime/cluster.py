@@ -11,32 +11,43 @@ from raydl.readers import Readers, is_spread, reserved
 from raydl.runtime import cores
 
 Actor = Any  # A handle, whose methods Ray makes at run time.
+ActorOptions = dict[str, object]
+Resources = dict[str, float]
+
+_INTERNAL_RESOURCES = ("node:", "object_store", "bundle_", "memory")
 
 
 def connect() -> None:
+    """Starts a local Ray, unless this process is connected to one."""
     if not ray.is_initialized():
         ray.init()
 
 
-def resources_here() -> dict[str, float]:
+def resources_here() -> Resources:
+    """Returns all that this node offers, whether it is free or not."""
     here = ray.get_runtime_context().get_node_id()
-    return next((node["Resources"] for node in ray.nodes() if node["NodeID"] == here), {})
+    for node in ray.nodes():
+        if node["NodeID"] == here:
+            return node["Resources"]
+    return {}
 
 
 def cores_here(shards: int) -> int:
     """Returns the cores of one of this node's shards. Ray may have been told to take fewer."""
     own = cores.share_here(shards)
     offered = int(resources_here().get("CPU", 0))
-    return min(own, max(offered // shards, 1)) if offered else own
+    if not offered:
+        return own
+    return min(own, max(offered // shards, 1))
 
 
-def on_this_node() -> dict[str, Any]:
-    """Actor options that reserve nothing, and so can neither starve Ray Train nor wait for it."""
+def on_this_node() -> ActorOptions:
+    """Returns options that reserve nothing, and so can neither starve Ray Train nor wait for it."""
     here = ray.get_runtime_context().get_node_id()
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=False)}
 
 
-def reader_options(readers: Readers) -> dict[str, Any]:
+def reader_options(readers: Readers) -> ActorOptions:
     if not is_spread(readers):
         return on_this_node()
     custom = reserved(readers)
@@ -49,16 +60,20 @@ def reader_options(readers: Readers) -> dict[str, Any]:
     }
 
 
-def room_for(each: dict[str, float]) -> int:
-    """How many actors that each reserve this much could start now."""
+def room_for(each: Resources) -> int:
+    """Returns how many actors that each reserve this much could start now."""
     free = ray.available_resources()
-    return int(min((free.get(name, 0) / n for name, n in each.items() if n), default=1))
+    counts = [free.get(name, 0) / amount for name, amount in each.items() if amount]
+    return int(min(counts, default=1))
 
 
-def free_resources() -> dict[str, float]:
-    internal = ("node:", "object_store", "bundle_", "memory")
-    free = ray.available_resources().items()
-    return {name: n for name, n in free if not name.startswith(internal) and "_group_" not in name}
+def free_resources() -> Resources:
+    """Returns the cluster's free resources, without those that Ray keeps for its own purposes."""
+    return {
+        name: amount
+        for name, amount in ray.available_resources().items()
+        if not name.startswith(_INTERNAL_RESOURCES) and "_group_" not in name
+    }
 
 
 def get(
@@ -67,20 +82,28 @@ def get(
     explain: Callable[[], str],
     meanwhile: Callable[[], None] = lambda: None,
 ) -> Any:
-    """The value of a Ray object. `meanwhile` is called after each second of waiting."""
+    """Waits for the value of a Ray object. `meanwhile` is called after each second of waiting."""
     values = []
 
     def has_come(seconds: float) -> bool:
         try:
-            values.append(ray.get(ref, timeout=min(seconds, 1)))
+            values.append(value_of(ref, timeout=min(seconds, 1)))
         except ray.exceptions.GetTimeoutError:
             meanwhile()
             return False
-        except ray.exceptions.RayError as error:
-            # Ray's frames and its error refer to each other. That cycle would keep our callers,
-            # and so their actors, alive until the garbage collector happens to run.
-            raise error.with_traceback(None) from None
         return True
 
     waiting.until(has_come, timeout, explain)
     return values[0]
+
+
+def value_of(ref: ray.ObjectRef, timeout: float | None = None) -> Any:
+    """Calls `ray.get`, and raises its errors without Ray's frames.
+
+    Those frames and the error refer to each other. That cycle would keep our callers, and so their
+    actors, alive until the garbage collector happens to run.
+    """
+    try:
+        return ray.get(ref, timeout=timeout)
+    except ray.exceptions.RayError as error:
+        raise error.with_traceback(None) from None

@@ -31,7 +31,7 @@ def without_ray(monkeypatch):
     cloudpickle.register_pickle_by_value(tests)  # Or each reader would import pytest and torch.
     yield
     eventually(lambda: not readers_of(os.getpid()))
-    eventually(lambda: not [t for t in threading.enumerate() if t.name == "raydl-ask"])
+    eventually(lambda: not [t for t in threading.enumerate() if t.name == "raydl-child"])
 
 
 def readers_of(pid):
@@ -240,11 +240,40 @@ def test_neither_ctrl_c_nor_a_fork_of_the_trainer_harms_its_readers():
 
 def test_readers_share_the_arrays_of_a_source():
     value = {"large": np.arange(100_000), "odd": np.ones(5001, np.uint8), "small": np.arange(3)}
-    with open(memory_file.create("test"), "wb") as file:
-        messages.store(value, file)
-        loaded = messages.load(file.fileno())
-        np.testing.assert_equal(loaded, value)
-        assert loaded["large"].ctypes.data % 64 == loaded["odd"].ctypes.data % 64 == 0
-        file.seek(0)
-        file.write(bytes(os.fstat(file.fileno()).st_size))
+    file = memory_file.MemoryFile("test", messages.pack(value))
+    loaded = messages.unpack(messages.map_file(file.descriptor))
+    np.testing.assert_equal(loaded, value)
+    assert loaded["large"].ctypes.data % 64 == loaded["odd"].ctypes.data % 64 == 0
+    os.pwrite(file.descriptor, bytes(os.fstat(file.descriptor).st_size), 0)
     assert not loaded["large"].any()
+
+
+def test_large_messages_and_many_never_block_the_trainer_or_hold_up_a_reader(tmp_path):
+    class Wordy:
+        def __len__(self):
+            return 100_000
+
+        def __getitem__(self, index):
+            if index % 20_000 == 19_999:
+                (tmp_path / str(index)).touch()
+            return f"{index:100}"
+
+    options = {"sampler": samplers.Sequential(), "readers": raydl.Readers(per_shard=1, prefetch=3)}
+    with loader(Wordy(), 20_000, **options) as made:  # No request or reply fits in a socket.
+        batches = iter(made.shard(0, 1))
+        next(batches)
+        eventually(lambda: len(list(tmp_path.iterdir())) >= 4)
+        assert [int(batch["item"][-1]) for batch in batches] == [39_999, 59_999, 79_999, 99_999]
+    options["readers"] = raydl.Readers(per_shard=1, prefetch=1000)
+    with loader(range(3000), 1, **options) as made:  # Nor do so many.
+        assert [batch["item"][0] for batch in made.shard(0, 1).iter_batches()] == [*range(3000)]
+
+
+def test_a_reader_ignores_the_modules_of_a_folder_that_the_trainer_has_entered(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "json.py").write_text("raise SystemExit('a module of the user')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
+    with in_order(range(4)) as made:
+        assert len(list(made.shard(0, 1))) == 1

@@ -1,10 +1,10 @@
-"""Reader processes as Ray actors."""
+"""Reader processes as Ray actors, which can run on any node."""
 
 import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Concatenate, cast
 
 import ray
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
@@ -13,7 +13,7 @@ from raydl.readers import is_spread, reserved
 from raydl.runtime import cluster
 from raydl.runtime.cluster import Actor
 from raydl.runtime.crash_search import Marker, Report
-from raydl.runtime.pools.launcher import Launcher, Process, ProcessDied
+from raydl.runtime.pools.launcher import Launcher, P, Process, ProcessDied, T, Ticket
 from raydl.runtime.pools.shell import ReaderShell
 from raydl.runtime.session import ray_session
 from raydl.runtime.spec import ReaderConfig, ShardSpec
@@ -38,32 +38,34 @@ ReaderActor: Any = ray.remote(ReaderShell)
 CrashLogActor: Any = ray.remote(CrashLog)
 
 
+class ActorTicket(Ticket[T]):
+    def __init__(self, ref: ray.ObjectRef) -> None:
+        self._ref = ref
+
+    def wait(self, seconds: float) -> bool:
+        ready, _ = ray.wait([self._ref], timeout=seconds)
+        return bool(ready)
+
+    def result(self) -> T:
+        try:
+            return cast(T, cluster.value_of(self._ref))
+        except _DEATHS as error:
+            could_not_start = getattr(error, "actor_init_failed", False)
+            raise ProcessDied(str(error), could_not_start) from None
+
+
 class ActorProcess(Process):
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
         self._session = ray_session()
 
-    def ask(self, method: str, *arguments: object) -> ray.ObjectRef:
-        return getattr(self._actor, method).remote(*arguments)
-
-    def wait(self, ticket: ray.ObjectRef, seconds: float) -> bool:
-        ready, _ = ray.wait([ticket], timeout=seconds)
-        return bool(ready)
-
-    def get(
-        self,
-        ticket: ray.ObjectRef,
-        timeout: float,
-        explain: Callable[[], str],
-        meanwhile: Callable[[], None] = lambda: None,
-    ) -> Any:
-        try:
-            return cluster.get(ticket, timeout, explain, meanwhile)
-        except _DEATHS as error:
-            raise ProcessDied(str(error), getattr(error, "actor_init_failed", False)) from None
+    def ask(
+        self, method: Callable[Concatenate[ReaderShell, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> ActorTicket[T]:
+        return ActorTicket(getattr(self._actor, method.__name__).remote(*args, **kwargs))
 
     def kill(self) -> None:
-        if ray_session() == self._session:
+        if ray_session() == self._session:  # Otherwise it has ended with its Ray.
             ray.kill(self._actor)
 
 
@@ -81,19 +83,21 @@ class ActorLauncher(Launcher):
         if not is_spread(spec.readers):
             return cluster.cores_here(spec.shards_on_node)
         # Half, so that a validation loader finds room too.
-        return max(cluster.room_for(reserved(spec.readers)) // (2 * spec.rank.world_size), 1)
+        places = cluster.room_for(reserved(spec.readers)) // 2
+        return max(places // spec.rank.world_size, 1)
 
     def start(self, config: ReaderConfig) -> ActorProcess:
         options = cluster.reader_options(config.readers)
         if config.gpu and not is_spread(config.readers):
-            options["runtime_env"] = {"env_vars": same_gpus_as_here()}
+            options["runtime_env"] = {"env_vars": _same_gpus_as_here()}
         return ActorProcess(ReaderActor.options(**options).remote(self._pipeline, config))
 
     def marker(self, reader: int, start: int) -> Marker:
-        self._log = self._log or CrashLogActor.options(**cluster.on_this_node()).remote()
+        if self._log is None:
+            self._log = CrashLogActor.options(**cluster.on_this_node()).remote()
         return Marker(start, partial(_report, self._log, reader))
 
-    def last_report(self, reader: int, dead: ActorProcess) -> Report | None:
+    def last_report(self, reader: int, dead: Process) -> Report | None:
         if self._log is None:
             return None
         timeout = self._spec.readers.timeout
@@ -127,9 +131,11 @@ def _report(log: Actor, reader: int, report: Report) -> None:
         ray.get(log.put.remote(reader, report))
 
 
-def same_gpus_as_here() -> dict[str, str]:
-    """Ray would hide every GPU from an actor that reserves none. With these variables, a device's
-    number means the same physical GPU in the reader as in its consumer."""
+def _same_gpus_as_here() -> dict[str, str]:
+    """Returns variables that give each GPU the same number in a reader as in its consumer.
+
+    Without them, Ray would hide every GPU from an actor that reserves none.
+    """
     import torch
 
     every_gpu = ",".join(map(str, range(torch.cuda.device_count())))

@@ -2,37 +2,48 @@
 
 A child is a new interpreter. A fork would inherit the trainer's CUDA context and locks, and
 `multiprocessing` would run the user's script again. What the script defines arrives by value.
+
+The caller's own thread does all the talking, and never blocks on a socket. Any other thread would
+have to take the GIL from the training loop for every message.
 """
+
+from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
+import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent import futures
-from queue import SimpleQueue
-from typing import Any
+from typing import Concatenate, cast
 
 from ray import cloudpickle
 
-from raydl.core import waiting
 from raydl.runtime import cores
 from raydl.runtime.crash_search import Marker, Report
 from raydl.runtime.pools import child_main
-from raydl.runtime.pools.launcher import Launcher, Process, ProcessDied
+from raydl.runtime.pools.launcher import Launcher, P, Process, ProcessDied, T, Ticket
+from raydl.runtime.pools.shell import ReaderShell
 from raydl.runtime.spec import ReaderConfig, ShardSpec
-from raydl.runtime.transport import memory_file, messages
+from raydl.runtime.transport import messages
+from raydl.runtime.transport.memory_file import MemoryFile
 
 # The kernel kills the child when the thread that started it ends, whatever the child is doing.
 # That is asked for first, since the imports take a while.
 _PROGRAM = """\
 # raydl reader
-import ctypes, json, os, signal, sys
+import sys
+if not sys.path[0]:
+    del sys.path[0]  # The working folder may have a json.py of its own.
+import ctypes, json, os, signal
 PR_SET_PDEATHSIG = 1
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 trainer, connection, pipeline_file = map(int, sys.argv[1:])
@@ -42,179 +53,189 @@ if os.getppid() == trainer:
     serve(connection, pipeline_file)
 """
 
-Answer = futures.Future[memoryview | None]  # It is `None` if the child has died first.
+
+class Answer:
+    """The place for the result of one call."""
+
+    packed: memoryview | None = None
+
+
+class ChildTicket(Ticket[T]):
+    def __init__(self, child: Child, answer: Answer) -> None:
+        self._child = child
+        self._answer = answer
+
+    def wait(self, seconds: float) -> bool:
+        return self._child.wait_for(self._answer, seconds)
+
+    def result(self) -> T:
+        if self._answer.packed is None:
+            raise self._child.death()
+        outcome: child_main.Outcome = messages.unpack(self._answer.packed)
+        if outcome.error:
+            raise outcome.error.rebuild()
+        return cast(T, outcome.value)
 
 
 class Child(Process):
-    """Two threads do all the talking, so a full socket blocks nobody and Ctrl-C cuts no message."""
+    """The trainer's end of one child."""
 
-    def __init__(self, pipeline_file: int, config: ReaderConfig) -> None:
-        self.last_report: Report | None = None
-        self._trainer = os.getpid()
-        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
-        self._outbox.put(messages.frame(config))
-        self._lock = threading.Lock()
-        self._awaited: deque[Answer] = deque()
-        self._death: str | None = None
-        self._start_failure: str | None = None
+    def __init__(self, pipeline: MemoryFile, config: ReaderConfig) -> None:
+        self.last_report: Report | None = None  # Of the call that is running.
+        self._unsent = deque([messages.Outgoing(child_main.CONFIG, config)])
+        self._unanswered: deque[Answer] = deque()
         self._has_answered = False
+        self._start_failure: str | None = None
+        self._is_over = False  # Whether it has ended, and all that it sent has been read.
         self._is_killed = False
         self._process: subprocess.Popen[bytes] | None = None
-        own_file = os.dup(pipeline_file)  # The launcher may close before the thread gets to it.
-        threading.Thread(target=self._run, args=[own_file], name="raydl-ask", daemon=True).start()
+        # The child's end stays open here as well. So the connection ends only when `_supervise`
+        # says so, by which time the exit code is known.
+        self._connection, child_end = messages.socket_pair()
+        self._connection.setblocking(False)
+        for end in (self._connection, child_end):
+            weakref.finalize(self, end.close).atexit = False
+        threading.Thread(
+            target=self._supervise, args=[child_end, pipeline], name="raydl-child", daemon=True
+        ).start()
 
-    def ask(self, method: str, *arguments: object) -> Answer:
-        message = messages.frame((method, arguments))
-        answer: Answer = futures.Future()
-        with self._lock:
-            if self._death:
-                answer.set_result(None)
-                return answer
+    def ask(
+        self, method: Callable[Concatenate[ReaderShell, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> ChildTicket[T]:
+        call = child_main.MethodCall(method.__name__, args, kwargs)
+        message = messages.Outgoing(child_main.CALL, call)
+        answer = Answer()
+        try:
+            self._unanswered.append(answer)
+            self._unsent.append(message)
+            self._send_what_fits()
+        except BaseException:
+            self._give_up()
+            raise
+        return ChildTicket(self, answer)
+
+    def wait_for(self, answer: Answer, seconds: float) -> bool:
+        """Returns whether the answer has come, or the child has ended, within that time."""
+        deadline = time.monotonic() + seconds
+        while answer.packed is None and not self._is_over:
+            if not self._poll(max(deadline - time.monotonic(), 0)):
+                return False
             try:
-                self._awaited.append(answer)
-                self._outbox.put(message)
-            except KeyboardInterrupt:  # Between the two, answers would go to the wrong calls.
-                self.kill()
+                self._send_what_fits()
+                self._receive_one()
+            except BaseException:
+                self._give_up()
                 raise
-        return answer
+        return True
 
-    def wait(self, ticket: Answer, seconds: float) -> bool:
-        if seconds and not ticket.done():
-            futures.wait([ticket], seconds)
-        return ticket.done()
-
-    def get(
-        self,
-        ticket: Answer,
-        timeout: float,
-        explain: Callable[[], str],
-        meanwhile: Callable[[], None] = lambda: None,
-    ) -> Any:
-        def has_come(seconds: float) -> bool:
-            if self.wait(ticket, min(seconds, 1)):
-                return True
-            meanwhile()
-            if self._process and self._process.poll() is not None:
-                self.kill()  # A process that it has forked holds the socket open.
-            return False
-
-        waiting.until(has_come, timeout, explain)
-        packed = ticket.result()
-        if packed is None:
-            raise ProcessDied(str(self._start_failure or self._death), bool(self._start_failure))
-        outcome: child_main.Outcome = messages.unpack(packed)
-        if outcome.error:
-            raise outcome.error.rebuild()
-        return outcome.value
+    def death(self) -> ProcessDied:
+        """Returns the error that says how the child has ended."""
+        if self._start_failure:
+            return ProcessDied(self._start_failure, could_not_start=True)
+        if self._process is None or self._process.returncode is None:
+            return ProcessDied("The reader was ended after an interrupt.")
+        code = self._process.returncode
+        reason = f"Process {self._process.pid} {_describe_exit(code)}."
+        if code > 0 and not self._has_answered:
+            reason += " Its own message is in this job's output."
+            return ProcessDied(reason, could_not_start=True)
+        return ProcessDied(reason)
 
     def kill(self) -> None:
-        if os.getpid() != self._trainer:  # A fork of the trainer does not own its readers.
-            return
         self._is_killed = True
-        self._outbox.put(None)
         if self._process:
             self._process.kill()
 
-    def _run(self, pipeline_file: int) -> None:
-        """Starts the child and sends it the calls. The child lives no longer than this thread."""
+    def _give_up(self) -> None:
+        """Ends the child. A message may be lost, so later answers could go to the wrong calls."""
+        self._is_over = True
+        self.kill()
+
+    def _poll(self, seconds: float) -> bool:
+        """Returns whether there is something to receive or room to send, within that time."""
+        poll = select.poll()
+        poll.register(self._connection, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+        return bool(poll.poll(math.ceil(seconds * 1000)))
+
+    def _send_what_fits(self) -> None:
+        with contextlib.suppress(BlockingIOError, BrokenPipeError):
+            while self._unsent:
+                self._unsent[0].send(self._connection)
+                self._unsent.popleft()
+
+    def _receive_one(self) -> None:
         try:
-            connection, process = _spawn(pipeline_file)
-        except OSError as error:
-            self._start_failure = str(error)
-            self._note_death(str(error))
+            kind, packed = messages.receive(self._connection)
+        except BlockingIOError:
             return
-        finally:
-            os.close(pipeline_file)
-        self._process = process
-        listener = threading.Thread(
-            target=self._listen, args=[connection], name="raydl-listen", daemon=True
-        )
-        with connection:
-            listener.start()
-            with contextlib.suppress(OSError):  # It has died.
-                while not self._is_killed and (message := self._outbox.get()):
-                    connection.sendall(message, socket.MSG_NOSIGNAL)
-            if not self._is_killed:  # It is on its way out, and its own exit code says why.
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(1)
-            process.kill()
-            code = process.wait()
-            connection.shutdown(socket.SHUT_RDWR)  # What it has sent can still be read.
-            listener.join()
-        death = f"Process {process.pid} {_describe_exit(code)}."
-        if code > 0 and not (self._has_answered or self._start_failure):
-            self._start_failure = f"{death} Its own message is in this job's output."
-        self._note_death(death)
+        except EOFError:
+            self._is_over = True
+            return
+        if kind == child_main.RESULT:
+            self._has_answered = True
+            self.last_report = None
+            self._unanswered.popleft().packed = packed
+        elif kind == child_main.REPORT:
+            self.last_report = messages.unpack(packed)
+        else:
+            self._start_failure = messages.unpack(packed)
 
-    def _listen(self, connection: socket.socket) -> None:
+    def _supervise(self, child_end: socket.socket, pipeline: MemoryFile) -> None:
+        """Starts the child and sleeps until it ends. The child lives no longer than this thread."""
         try:
-            while kind := connection.recv(1):
-                packed = messages.receive(connection)
-                if kind == child_main.RESULT:
-                    self._has_answered = True
-                    self._awaited.popleft().set_result(packed)
-                elif kind == child_main.REPORT:
-                    self.last_report = messages.unpack(packed)
-                else:
-                    self._start_failure = messages.unpack(packed)
-        except (EOFError, OSError):
-            pass
+            self._process = _spawn(child_end, pipeline)
+            if self._is_killed:
+                self._process.kill()
+            self._process.wait()
+        except Exception as error:
+            self._start_failure = str(error)
         finally:
-            self._outbox.put(None)
-
-    def _note_death(self, reason: str) -> None:
-        with self._lock:
-            self._death = reason
-        while self._awaited:
-            self._awaited.popleft().set_result(None)
+            self._connection.shutdown(socket.SHUT_RDWR)  # What it has sent can still be read.
 
 
 class ChildLauncher(Launcher):
     transport = "socket"
 
     def __init__(self, spec: ShardSpec) -> None:
-        self._spec = spec
+        self._shards_on_node = spec.shards_on_node
         script = sys.modules["__main__"]
         if script.__name__ == "__mp_main__":  # Under `spawn`. No reader could import that name.
             cloudpickle.register_pickle_by_value(script)
-        # Through this file in memory, the readers share the source's arrays.
-        with contextlib.ExitStack() as undo:
-            self._pipeline = undo.enter_context(open(memory_file.create("raydl-pipeline"), "wb"))
-            messages.store(spec.pipeline, self._pipeline)
-            undo.pop_all()
+        # Through this file, the readers share the source's arrays.
+        pieces = messages.pack(spec.pipeline)
+        self._pipeline: MemoryFile | None = MemoryFile("raydl-pipeline", pieces)
 
     def room(self) -> int:
-        return cores.share_here(self._spec.shards_on_node)
+        return cores.share_here(self._shards_on_node)
 
     def start(self, config: ReaderConfig) -> Child:
-        return Child(self._pipeline.fileno(), config)
+        assert self._pipeline
+        return Child(self._pipeline, config)
 
     def marker(self, reader: int, start: int) -> Marker:
         return Marker(start, child_main.report)
 
-    def last_report(self, reader: int, dead: Child) -> Report | None:
+    def last_report(self, reader: int, dead: Process) -> Report | None:
+        assert isinstance(dead, Child)
         return dead.last_report
 
     def close(self) -> None:
-        self._pipeline.close()
+        self._pipeline = None  # The file stays open for a child that is still being started.
 
 
-def _spawn(pipeline_file: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
-    ours, theirs = socket.socketpair()
-    ours.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-    with theirs, open(memory_file.create("raydl-settings"), "w+") as settings:
-        json.dump([sys.path, sys.argv], settings, default=str)
-        settings.seek(0)
-        inherited = [theirs.fileno(), pipeline_file]
-        process = subprocess.Popen(
-            # Unbuffered, or what the user's code prints would be lost when the child is killed.
-            [sys.executable, "-u", "-c", _PROGRAM, *map(str, [os.getpid(), *inherited])],
-            stdin=settings,
-            pass_fds=inherited,
-            env={"OMP_NUM_THREADS": "1", **os.environ},  # As in a Ray actor.
-            start_new_session=True,  # Ctrl-C is for the trainer alone.
-        )
-    return ours, process
+def _spawn(connection: socket.socket, pipeline: MemoryFile) -> subprocess.Popen[bytes]:
+    settings = MemoryFile(
+        "raydl-settings", [json.dumps([sys.path, sys.argv], default=str).encode()]
+    )
+    inherited = [connection.fileno(), pipeline.descriptor]
+    return subprocess.Popen(
+        # Unbuffered, or what the user's code prints would be lost when the child is killed.
+        [sys.executable, "-u", "-c", _PROGRAM, str(os.getpid()), *map(str, inherited)],
+        stdin=settings.descriptor,
+        pass_fds=inherited,
+        env={"OMP_NUM_THREADS": "1", **os.environ},  # As in a Ray actor.
+        start_new_session=True,  # Ctrl-C is for the trainer alone.
+    )
 
 
 def _describe_exit(code: int) -> str:

@@ -11,28 +11,35 @@ from raydl.runtime.spec import ShardSpec
 
 
 def open_pool(spec: ShardSpec) -> Pool:
-    if not (spec.gpu and spec.readers.device == "auto"):
-        return _open(spec)
-    pool, own_fault = None, None
+    if spec.gpu and spec.readers.device == "auto":
+        return _open_on_gpu_or_cpu(spec)
+    return _open(spec)
+
+
+def _open_on_gpu_or_cpu(spec: ShardSpec) -> Pool:
+    """Tries the GPU. It gives other bytes, so all ranks fall back to the CPU or none does."""
+    pool = None
+    own_fault = None
     try:
         pool = _open(spec)
     except GpuError as error:
         own_fault = str(error)
-    # A GPU gives other bytes, so either all ranks fall back to the CPU or none does.
-    loader = key(repr(spec.order.describe_run(spec.order.batch_size)))
-    rank, fault = agreement.first_answer(spec, f"gpu/{loader}", own_fault)
-    if fault is None:
+    loader_key = key(repr(spec.order.describe_run(spec.order.batch_size)))
+    first_rank, first_fault = agreement.first_answer(spec, f"gpu/{loader_key}", own_fault)
+    if first_fault is None:
         if pool is None:
             raise GpuError(
-                f"Rank {rank} decodes on its GPU already, and this rank cannot, so their pixels "
-                f'would differ. Set Readers(device="cpu"), or mend the cause. {own_fault}'
+                f"Rank {first_rank} decodes on its GPU already, and this rank cannot, so their "
+                f'pixels would differ. Set Readers(device="cpu"), or mend the cause. {own_fault}'
             )
         return pool
     if pool:
         pool.close()
     pool = _open(replace(spec, gpu=None))
-    following = "" if own_fault else f", like those of rank {rank}"
-    pool.fallback = f"The readers use the CPU{following}. {own_fault or fault}"
+    if own_fault:
+        pool.fallback = f"The readers use the CPU. {own_fault}"
+    else:
+        pool.fallback = f"The readers use the CPU, like those of rank {first_rank}. {first_fault}"
     return pool
 
 

@@ -1,44 +1,52 @@
-"""A shard's reader processes: started, awaited, and replaced when they die."""
+"""A pool of reader processes, which it starts, waits for, and replaces when they die."""
 
 import contextlib
+import os
 import time
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+from raydl.core import waiting
 from raydl.errors import RaydlError, StalledError
 from raydl.order import lane_layout
 from raydl.order.base import Request
 from raydl.readers import is_spread, reader_count, thread_count
 from raydl.runtime import cgroups
-from raydl.runtime.pools.base import Call, CallLost, Pool
+from raydl.runtime.pools.base import Call, CallLost, Describe, Pool
 from raydl.runtime.pools.launcher import Launcher, Process, ProcessDied, Ticket
+from raydl.runtime.pools.shell import Address, ReaderShell
 from raydl.runtime.reader import Reply
 from raydl.runtime.spec import ShardSpec
 from raydl.runtime.transport import replies
 from raydl.runtime.transport.channel import Channel, Lease
 from raydl.runtime.transport.shared_memory import SharedMemoryChannel
 
-_SECONDS_TO_FAIL = 0.2  # It passes while the first new reader starts.
+T = TypeVar("T")
+
+_SECONDS_TO_FAIL = 0.2  # For a call to a dead process. They pass while the first new reader starts.
+_SECONDS_BETWEEN_CHECKS = 1  # Of whether a reader that is waited for has been frozen.
 
 
 @dataclass
-class Worker:
+class RunningReader:
     process: Process
-    address: Ticket  # Its node and process ID.
+    address: Ticket[Address]
     channel: Channel
     pid: int | None = None  # Known from its first reply on.
+
+    def end(self) -> None:
+        self.process.kill()
+        self.channel.close(self.pid)
 
 
 @dataclass
 class ProcessCall(Call):
-    process: Process
-    ticket: Ticket
+    ticket: Ticket[replies.TravellingReply]
     channel: Channel
     lease: Lease
-    sent: replies.Sent | None = None
+    arrived: replies.TravellingReply | None = None
 
 
 class ProcessPool(Pool):
@@ -46,52 +54,57 @@ class ProcessPool(Pool):
 
     def __init__(self, spec: ShardSpec, launcher: Launcher) -> None:
         super().__init__()
-        self._settings = readers = spec.readers
+        self._settings = spec.readers
         self._launcher = launcher
         room = launcher.room()
-        part = spec.rank.part
         memory = cgroups.free_memory() / spec.shards_on_node
-        self.count = reader_count(readers, room, bool(spec.gpu), memory)
-        if part.lanes:
+        self.count = reader_count(spec.readers, room, on_gpu=bool(spec.gpu), memory=memory)
+        part = spec.rank.part
+        if part.lanes:  # Each reader then has lanes of its own, and works on every step.
             positions = part.positions(part.batch_size)
             cuts = lane_layout.divide(positions, part.batch_size, part.lanes, self.count)
             self.count = len(cuts) - 1
-            self.cuts = cuts if self.count > 1 else []
-        threads = thread_count(readers, room, self.count)
+            if self.count > 1:
+                self.cuts = cuts
+        threads = thread_count(spec.readers, room, self.count)
         self.config = spec.reader_config(threads, "piece" if self.cuts else "whole")
-        self._workers: dict[int, Worker] = {}
-        self._is_direct = not is_spread(readers)  # Whether arrays go through shared memory.
-        self._end_all = weakref.finalize(self, _end, self._workers, launcher)
-        self._end_all.atexit = False
-        for reader in range(self.count):
-            self._start(reader)
+        self._readers: dict[int, RunningReader] = {}
+        self._shares_memory = not is_spread(spec.readers)
+        self._finalizer = weakref.finalize(self, _close, self._readers, launcher, os.getpid())
+        self._finalizer.atexit = False
+        self._start_missing()
 
     def send(self, reader: int, request: Request) -> ProcessCall:
-        worker = self._workers[reader]
+        if len(self._readers) < self.count:
+            self._start_missing()
+        running = self._readers[reader]
         marker = None
         if reader in self.watched:
             marker = self._launcher.marker(reader, self.watched[reader])
         elif not self.watched:
             self._launcher.end_search()
-        lease = worker.channel.lease()
-        ticket = worker.process.ask("read", request, lease, marker)
-        return ProcessCall(reader, request, worker.process, ticket, worker.channel, lease)
+        lease = running.channel.lease()
+        ticket = running.process.ask(ReaderShell.read, request, lease, marker)
+        return ProcessCall(reader, request, ticket, running.channel, lease)
 
-    def has_reply(self, call: ProcessCall) -> bool:
-        if call.sent is None and call.process.wait(call.ticket, 0):
+    def has_reply(self, call: Call) -> bool:
+        assert isinstance(call, ProcessCall)
+        if call.arrived is None and call.ticket.wait(0):
             with contextlib.suppress(Exception):  # `receive` meets it again, in its turn.
-                call.sent = self._await(call.reader, call.ticket, str)
-        return call.sent is not None
+                call.arrived = call.ticket.result()
+        return call.arrived is not None
 
-    def receive(self, call: ProcessCall, awaited: Callable[[], str]) -> Reply:
-        sent = call.sent or self._await_or_replace(call.reader, call.ticket, awaited)
+    def receive(self, call: Call, describe: Describe) -> Reply:
+        assert isinstance(call, ProcessCall)
+        arrived = call.arrived or self._await_or_replace(call.reader, call.ticket, describe)
         self._learn_pid(call.reader)
         try:
-            reply = replies.receive(sent, call.channel, call.lease)
+            reply = replies.receive(arrived, call.channel, call.lease)
         except OSError as error:
-            # Its death would explain it. If it still answers, so would a container.
-            self._await_or_replace(call.reader, call.process.ask("address"), awaited)
-            self._fall_back(
+            # The reader's death would explain it. If it still answers, a container would.
+            ping = self._readers[call.reader].process.ask(ReaderShell.address)
+            self._await_or_replace(call.reader, ping, describe)
+            self._stop_sharing_memory(
                 f"Batches go through the {self._launcher.transport}: shared memory is out of "
                 f"reach ({error})."
             )
@@ -100,89 +113,111 @@ class ProcessPool(Pool):
         return reply
 
     def forget_calls(self) -> None:
-        for worker in self._workers.values():
-            worker.channel.recall()
+        for running in self._readers.values():
+            running.channel.recall()
+
+    def stop_readers(self) -> None:
+        _end_all(self._readers)
+        self._launcher.end_search()
 
     def close(self) -> None:
-        self._end_all()
+        self._finalizer()
 
-    def _direct_channel(self) -> Channel:
+    def _shared_channel(self) -> Channel:
         return SharedMemoryChannel()
 
-    def _start(self, reader: int) -> None:
-        if reader in self._workers:
-            self._workers[reader].process.kill()
-            self._workers[reader].channel.close(self._workers[reader].pid)
-        channel = self._direct_channel() if self._is_direct else Channel()
-        process = self._launcher.start(self.config)
-        self._workers[reader] = Worker(process, process.ask("address"), channel)
-        self.transport = channel.name if self._is_direct else self._launcher.transport
+    def _start_missing(self) -> None:
+        for reader in range(self.count):
+            if reader not in self._readers:
+                self._start(reader)
 
-    def _fall_back(self, reason: str) -> None:
-        self._is_direct = False
+    def _start(self, reader: int) -> None:
+        if self._shares_memory:
+            channel = self._shared_channel()
+            self.transport = channel.name
+        else:
+            channel = Channel()
+            self.transport = self._launcher.transport
+        process = self._launcher.start(self.config)
+        self._readers[reader] = RunningReader(process, process.ask(ReaderShell.address), channel)
+
+    def _replace(self, reader: int) -> Process:
+        """Starts a new process as that reader, and returns the old one."""
+        old = self._readers.pop(reader)
+        old.end()
+        self._start(reader)
+        return old.process
+
+    def _stop_sharing_memory(self, reason: str) -> None:
+        self._shares_memory = False
         self.transport = self._launcher.transport
         self.fallback = reason
-        for worker in self._workers.values():
-            worker.channel.close(worker.pid)
-            worker.channel = Channel()
+        for running in self._readers.values():
+            running.channel.close(running.pid)
+            running.channel = Channel()
 
     def _learn_pid(self, reader: int) -> None:
-        worker = self._workers[reader]
-        if worker.pid is None:
-            _, worker.pid = self._await(reader, worker.address, str)
+        running = self._readers[reader]
+        if running.pid is None:
+            running.pid = self._await(reader, running.address, lambda: "its address").pid
 
-    def _await(self, reader: int, ticket: Ticket, awaited: Callable[[], str]) -> Any:
-        return self._workers[reader].process.get(
-            ticket,
-            self._settings.timeout,
-            lambda: self._explain(reader, awaited()),
-            meanwhile=lambda: self._kill_if_stopped(reader),
-        )
+    def _await(self, reader: int, ticket: Ticket[T], describe: Describe) -> T:
+        def has_ended(seconds: float) -> bool:
+            if ticket.wait(min(seconds, _SECONDS_BETWEEN_CHECKS)):
+                return True
+            self._kill_if_frozen(reader)
+            return False
 
-    def _await_or_replace(self, reader: int, ticket: Ticket, awaited: Callable[[], str]) -> Any:
+        waiting.until(has_ended, self._settings.timeout, lambda: self._explain(reader, describe()))
+        return ticket.result()
+
+    def _await_or_replace(self, reader: int, ticket: Ticket[T], describe: Describe) -> T:
         try:
-            return self._await(reader, ticket, awaited)
+            return self._await(reader, ticket, describe)
         except ProcessDied as error:
-            before = {number: worker.process for number, worker in self._workers.items()}
-            self._start(reader)
+            dead = {reader: self._replace(reader)}
             if error.could_not_start:
                 raise RaydlError(f"A reader could not start. {error}") from None
-            others = self._find_dead([n for n in self._workers if n != reader])
-            for other in others:  # Now, so that they all start side by side.
-                self._start(other)
-            dead = {n: self._launcher.last_report(n, before[n]) for n in (reader, *others)}
-            raise CallLost(str(error), dead) from None
+            for other in self._others_that_are_dead(reader):  # So that all start side by side.
+                dead[other] = self._replace(other)
+            reports = {
+                number: self._launcher.last_report(number, process)
+                for number, process in dead.items()
+            }
+            raise CallLost(str(error), reports) from None
         except StalledError:
-            self._start(reader)  # So that another pass does not queue behind the stuck one.
+            self._replace(reader)  # So that another pass does not queue behind the stuck call.
             raise
 
-    def _find_dead(self, readers: list[int]) -> list[int]:
-        """A call to a dead process fails at once, while a busy one leaves it unanswered."""
-        asked = {reader: self._workers[reader].process.ask("address") for reader in readers}
+    def _others_that_are_dead(self, reader: int) -> list[int]:
+        """Asks the other readers. A dead one fails at once, while a busy one does not answer."""
+        pings = {
+            other: running.process.ask(ReaderShell.address)
+            for other, running in self._readers.items()
+            if other != reader
+        }
         deadline = time.monotonic() + _SECONDS_TO_FAIL
         dead = []
-        for reader, ticket in asked.items():
-            if self._workers[reader].process.wait(ticket, max(deadline - time.monotonic(), 0)):
+        for other, ping in pings.items():
+            if ping.wait(max(deadline - time.monotonic(), 0)):
                 try:
-                    self._await(reader, ticket, str)
+                    ping.result()
                 except ProcessDied:
-                    dead.append(reader)
+                    dead.append(other)
         return dead
 
-    def _kill_if_stopped(self, reader: int) -> None:
-        """Only beside its consumer can a frozen reader be told from a busy one."""
-        worker = self._workers[reader]
-        if worker.pid and not is_spread(self._settings):
-            with contextlib.suppress(OSError):
-                if "State:\tT" in Path(f"/proc/{worker.pid}/status").read_text(errors="replace"):
-                    worker.process.kill()
+    def _kill_if_frozen(self, reader: int) -> None:
+        """Kills a reader that a signal has stopped. On another node, that cannot be seen."""
+        running = self._readers[reader]
+        if running.pid and not is_spread(self._settings) and _is_stopped(running.pid):
+            running.process.kill()
 
     def _explain(self, reader: int, awaited: str) -> str:
-        worker = self._workers[reader]
-        if not worker.process.wait(worker.address, 0):
+        ticket = self._readers[reader].address
+        if not ticket.wait(0):
             return self._launcher.explain_start(reader)
         try:
-            node, pid = worker.process.get(worker.address, self._settings.timeout, str)
+            node, pid = ticket.result()
         except ProcessDied:
             return self._launcher.explain_start(reader)
         return (
@@ -192,9 +227,20 @@ class ProcessPool(Pool):
         )
 
 
-def _end(workers: dict[int, Worker], launcher: Launcher) -> None:
-    while workers:
-        _, worker = workers.popitem()
-        worker.process.kill()
-        worker.channel.close(worker.pid)
+def _is_stopped(pid: int) -> bool:
+    try:
+        return "State:\tT" in Path(f"/proc/{pid}/status").read_text(errors="replace")
+    except OSError:
+        return False
+
+
+def _end_all(readers: dict[int, RunningReader]) -> None:
+    while readers:
+        _, running = readers.popitem()
+        running.end()
+
+
+def _close(readers: dict[int, RunningReader], launcher: Launcher, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # A fork of the trainer does not own its readers.
+        _end_all(readers)
     launcher.close()

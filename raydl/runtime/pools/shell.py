@@ -7,6 +7,7 @@ import importlib
 import os
 import socket
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,25 +26,37 @@ from raydl.runtime.transport import replies
 from raydl.runtime.transport.channel import Handle, Lease, Sender
 from raydl.runtime.transport.shared_memory import SharedMemorySender
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# glibc's numbers for these settings.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+class Address(NamedTuple):
+    node: str
+    pid: int
 
 
 class ReaderShell:
+    """Sets a process up for reading. Its public methods are all that a pool may call."""
+
     def __init__(self, pipeline: Pipeline, config: ReaderConfig) -> None:
         _keep_freed_memory()
         _enter(pipeline.working_folder)
         # Hugging Face's tokenizers would start a thread for every core, in every reader.
         os.environ.setdefault("RAYON_NUM_THREADS", str(config.threads))
-        self._pipeline, self._config = pipeline, config
-        # While the coordinator starts, and not after it.
+        self._pipeline = pipeline
+        self._config = config
+        # Now, so that it overlaps with the coordinator's start.
         if pipeline.chain.decodes and (config.gpu or not native.IS_BUILT):
             _load_kernels()
 
-    def address(self) -> tuple[str, int]:
+    def address(self) -> Address:
         node = ray.util.get_node_ip_address() if ray_session() else socket.gethostname()
-        return node, os.getpid()
+        return Address(node, os.getpid())
 
-    def read(self, request: Request, lease: Lease, marker: Marker | None) -> replies.Sent:
+    def read(
+        self, request: Request, lease: Lease, marker: Marker | None
+    ) -> replies.TravellingReply:
         try:
             self._sender.begin(lease)
             self._reader.context.marker = marker
@@ -55,6 +68,7 @@ class ReaderShell:
             return replies.send(Reply(error=error), Sender(), None)
 
     def gpu_fault(self) -> str | None:
+        """Says why this reader cannot decode on its GPU, if it cannot."""
         try:
             with contextlib.suppress(PathError):  # The first read raises it with its own type.
                 self._reader.renderer.check()
@@ -63,6 +77,7 @@ class ReaderShell:
         return None
 
     def echo(self, lease: Lease, pattern: np.ndarray) -> list[Handle]:
+        """Sends the pattern back from the GPU, as a test of the channel."""
         import torch
 
         assert self._config.gpu
@@ -89,7 +104,7 @@ class ReaderShell:
 
 
 def _enter(folder: str | None) -> None:
-    """An actor starts where Ray was started, unless the job has a `working_dir` on every node."""
+    """Changes to the loader's working folder, unless the job has a `working_dir` on every node."""
     has_its_own = ray_session() and ray.get_runtime_context().runtime_env.get("working_dir")
     if folder and not has_its_own:
         with contextlib.suppress(OSError):  # This node lacks it.
@@ -97,8 +112,8 @@ def _enter(folder: str | None) -> None:
 
 
 def _load_kernels() -> None:
-    """Collecting garbage would take a fifth of this time, and later go over all of it again."""
-    gc.disable()
+    """Imports torch and DALI."""
+    gc.disable()  # Collecting would take a fifth of this time, and later go over it all again.
     try:
         importlib.import_module("torch")
         if not without_dali.is_missing():
@@ -109,7 +124,7 @@ def _load_kernels() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would return each batch's memory to the kernel, and fault it in again for the next."""
+    """Stops glibc from returning each batch's memory to the kernel, only to fault it in again."""
     pa.set_memory_pool(pa.system_memory_pool())  # So that the same goes for Arrow's.
     with contextlib.suppress(AttributeError):  # Another C library.
         mallopt = ctypes.CDLL(None).mallopt

@@ -1,9 +1,22 @@
-"""Files that live in memory and have no path."""
+"""Files that live in memory and have no path, so that nothing is left behind by a crash."""
 
 import ctypes
 import os
+import weakref
+from collections.abc import Iterable
 
 _CLOSE_ON_EXEC = 1
+
+
+class MemoryFile:
+    """Holds the given bytes. It is closed when the last reference goes."""
+
+    def __init__(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        self.descriptor = create(name)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        with open(self.descriptor, "wb", closefd=False) as file:
+            file.writelines(pieces)
+            file.seek(0)
 
 
 def create(name: str) -> int:

@@ -37,13 +37,13 @@ class _Arrays:
     count: int
 
 
-class Sent(NamedTuple):
+class TravellingReply(NamedTuple):
     reply: Reply
     handles: list[Handle]
     error: Raised | None
 
 
-def send(reply: Reply, sender: Sender, lease: Lease) -> Sent:
+def send(reply: Reply, sender: Sender, lease: Lease) -> TravellingReply:
     arrays = []
 
     def take_out(_: tree.Path, leaf: Tree) -> Tree:
@@ -64,10 +64,10 @@ def send(reply: Reply, sender: Sender, lease: Lease) -> Sent:
     parts = [Columns(tree.map_leaves(part.fields, take_out), len(part)) for part in reply.parts]
     error = None if reply.error is None else Raised.of(reply.error)
     rest = replace(reply, rows=_map_arrays(reply.rows, take_out), parts=parts, error=None)
-    return Sent(rest, sender.send(lease, arrays), error)
+    return TravellingReply(rest, sender.send(lease, arrays), error)
 
 
-def receive(sent: Sent, channel: Channel, lease: Lease) -> Reply:
+def receive(sent: TravellingReply, channel: Channel, lease: Lease) -> Reply:
     arrays = iter(channel.receive(lease, sent.handles))
 
     def put_back(_: tree.Path, leaf: Tree) -> Tree:
