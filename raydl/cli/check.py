@@ -103,7 +103,7 @@ def _check(found: Found, threads: int) -> list[_Tally]:
 
 def _ranges(data: IndexedData) -> Iterable[range]:
     """They follow the chunks, where there are any."""
-    if data.is_chunked:
+    if data.traits.is_chunked:
         bounds = np.unique(np.cumsum([0, *data.chunks().sizes])).tolist()
     else:
         bounds = [*range(0, len(data), _ROWS_A_PART), len(data)]

@@ -57,7 +57,7 @@ class Found:
                 first = next(self.data.scan(context), None)
                 return first.columns[:EXAMPLES].rows() if first else []
         assert isinstance(self.source, sources.Source)
-        total = min(len(self.data), EXAMPLES) if self.data.is_chunked else len(self.data)
+        total = min(len(self.data), EXAMPLES) if self.data.traits.is_chunked else len(self.data)
         places = range(0, total, -(-total // EXAMPLES))
         if self.format == "videos":  # They may be huge.
             context = ReadContext()

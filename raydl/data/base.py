@@ -19,6 +19,7 @@ from raydl.core.tree import Fields, Path, Sample
 from raydl.data import time_units
 from raydl.data.chunks import Chunks
 from raydl.data.time_units import TimeUnit
+from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, SampleError, StorageError
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
@@ -30,15 +31,12 @@ _TRIES_FOR_AN_EXAMPLE = 8
 
 
 class Data(ABC):
-    conflict: str | None = None  # How its files disagree, unless some step reconciles them.
-    unit = "sample"  # What an error's index counts.
-    is_text = False  # Whether each value has a type of its own, as in JSON.
-    rows_may_differ = False  # Whether nothing makes its samples have the same fields.
-    is_sparse = False  # Whether a field that a row lacks is a null, as in JSON Lines.
-    varied_rows: Sequence[Row] = ()  # Of text: rows that show how its rows are known to differ.
-    has_domains = False
-    can_be_as_returned = False  # Whether it heeds `ReadContext.as_returned`.
-    is_played = False  # Whether a sample is cheap only for the reader that has read the one before.
+    """Rows of any kind, indexed or streamed.
+
+    A wrapper names what it wraps in `inner_sources`. The methods here then pass on to those.
+    """
+
+    traits = Traits()
     mixed: Sequence[str] = ()  # The names of the sources of a mix, which `Rows.drawn` tells of.
 
     @abstractmethod
@@ -53,31 +51,38 @@ class Data(ABC):
     def example_rows(self) -> list[Row]:
         """A few rows from the start, or none if they cannot be read here."""
 
+    def inner_sources(self) -> Sequence[Data]:
+        """Returns the sources that this one takes its rows from."""
+        return ()
+
     def content(self) -> str | None:
         """What else tells this data from other data. States of format 1 do not hold it."""
-        return None
+        contents = [source.content() for source in self.inner_sources()]
+        return ", ".join(map(str, contents)) if any(contents) else None
 
     def user_objects(self) -> list[object]:
         """Returns the user's datasets and functions that make its samples."""
-        return []
+        return [each for source in self.inner_sources() for each in source.user_objects()]
 
     def refresh(self) -> None:
         """Takes note that the user may have changed a dataset."""
+        for source in self.inner_sources():
+            source.refresh()
 
     def revision(self) -> int:
         """Counts the changes that `refresh` has found, and that `user_objects` do not show."""
-        return 0
+        return sum(source.revision() for source in self.inner_sources())
 
     def arrow_types(self) -> dict[str, pa.DataType]:
         """Returns the Arrow type of each top-level column whose type is known, after `columns=`."""
         return {}
 
     def time_units(self) -> dict[Path, TimeUnit]:
-        return time_units.of_columns(self.arrow_types())
-
-    def integer_fields(self) -> Sequence[str]:
-        """Of text: those that its first rows show to be integers."""
-        return ()
+        """Returns the unit of each field that holds a time."""
+        units = time_units.of_columns(self.arrow_types())
+        for source in self.inner_sources():
+            units |= source.time_units()
+        return units
 
     def schema(self) -> Schema | None:
         """`None` if it cannot be told."""
@@ -86,11 +91,13 @@ class Data(ABC):
 
     def local_paths(self) -> list[str]:
         """Files or folders on the local disk that every reader's node must have."""
+        if sources := self.inner_sources():
+            return [path for source in sources for path in source.local_paths()]
         return [path for listing in self.listings() for path in listing.local_paths()]
 
     def listings(self) -> list[Listing]:
         """The files that were listed when the source was built."""
-        return []
+        return [listing for source in self.inner_sources() for listing in source.listings()]
 
     def file_of(self, index: int) -> str | None:
         """Where a sample is stored, for error messages."""
@@ -101,10 +108,6 @@ class Data(ABC):
 
 
 class IndexedData(Data):
-    is_chunked = False  # Whether reading one sample costs as much as reading its whole chunk.
-    decoded_bytes = 0  # Of all such chunks, where they must be decoded.
-    is_stored = False  # Whether a sample stays the same for as long as its `files_of` do.
-
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -119,7 +122,7 @@ class IndexedData(Data):
         """For each stored sample. A span with a length stands for a file that is read in parts."""
         return [[] for _ in indices]
 
-    def origins(self, indices: np.ndarray) -> np.ndarray:
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
         """Numbers that are equal where a subset repeats a sample."""
         return indices
 
@@ -149,7 +152,7 @@ class IndexedData(Data):
         return []
 
     def example(self) -> Sample | None:
-        if self.rows_may_differ:
+        if self.traits.fields_may_differ:
             return typical(self.example_rows())
         for index in range(min(len(self), _TRIES_FOR_AN_EXAMPLE)):
             try:

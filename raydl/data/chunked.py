@@ -16,6 +16,7 @@ from raydl.core.columns import Columns
 from raydl.data import arrow
 from raydl.data.base import IndexedData, column_holding
 from raydl.data.chunks import Chunks, chunk_of
+from raydl.data.traits import Traits
 from raydl.storage.context import LOADS_AT_ONCE, ReadContext
 from raydl.storage.threads import in_parallel
 
@@ -24,7 +25,7 @@ _SPARSEST_RUN = 6  # Up to this many rows for each that is wanted, copying all b
 
 
 class ChunkedData(IndexedData):
-    is_chunked = True
+    traits = Traits(is_chunked=True)
     _is_remote = True
 
     def __init__(self, sizes: list[int], names: list[str], nulls: arrow.Nulls) -> None:

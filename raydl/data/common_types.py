@@ -5,7 +5,8 @@ slice happens to draw from.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from raydl.core.tree import Path, Tree
 from raydl.data import time_units
 from raydl.data.base import Data
 from raydl.data.time_units import EVERY_ITEM, TimeUnit
+from raydl.data.traits import Traits
 from raydl.errors import DataError
 
 T = TypeVar("T")
@@ -29,18 +31,32 @@ class CommonTypes:
     """`sources` maps the number by which the user knows each source to its data."""
 
     def __init__(self, sources: Mapping[int, Data]) -> None:
-        self.conflict: str | None = None  # What only a transform could reconcile.
+        self._conflict: str | None = None  # What only a transform could reconcile.
         self._dtypes: dict[Path, str] = {}
         self.time_units: dict[Path, TimeUnit] = {}
         self._changes: dict[int, dict[Path, Change]] = {number: {} for number in sources}
-        self._of_json = {number for number, data in sources.items() if data.is_sparse}
+        self._of_json = {number for number, data in sources.items() if data.traits.missing_is_null}
         schemas = {number: data.schema() for number, data in sources.items()}
+        names = {frozenset(fields) for fields in schemas.values() if isinstance(fields, dict)}
+        self._have_same_fields = len(names) <= 1
         arrays = _by_path({number: _arrays(fields) for number, fields in schemas.items()})
         times = _by_path({n: _times(data, schemas[n]) for n, data in sources.items()})
         for path, units in times.items():
             self._settle_unit(path, units, plain=arrays.pop(path, {}).keys() - units.keys())
         for path, kinds in arrays.items():
             self._settle_dtype(path, kinds)
+
+    def traits(self, sources: Sequence[Data]) -> Traits:
+        """Describes the rows of the sources once they have these types, and a `domain`."""
+        joined = Traits.joined([source.traits for source in sources])
+        return replace(
+            joined,
+            conflict=self._conflict or joined.conflict,
+            # What is usual in one source must not make every row of another a bad one.
+            fields_may_differ=joined.fields_may_differ and self._have_same_fields,
+            has_domains=True,
+            can_be_as_returned=False,
+        )
 
     def apply(self, samples: Columns, number: int) -> Columns:
         fields = samples.fields
@@ -65,7 +81,7 @@ class CommonTypes:
         has_pixels = any(kind.dtype == "uint8" and len(kind.shape) > 1 for kind in kinds.values())
         if has_pixels and dtype.startswith(("float", "uint16")):
             others = "uint16" if dtype == "uint16" else "floats"
-            self.conflict = (
+            self._conflict = (
                 f"The field {tree.dotted(path)!r} has uint8 pixels in one source and {others} in "
                 "another, which are likely on another scale. Convert them in the source, or in a "
                 "transform."

@@ -3,24 +3,20 @@ import numpy as np
 from raydl.core import fingerprint
 from raydl.core.columns import Columns
 from raydl.core.schema import Schema
-from raydl.core.tree import Path, Sample
+from raydl.core.tree import Sample
 from raydl.data.base import IndexedData
 from raydl.data.chunks import Chunks
-from raydl.data.time_units import TimeUnit
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
-from raydl.storage.listing import Listing
 
 
 class SubsetData(IndexedData):
     def __init__(self, parent: IndexedData, indices: np.ndarray) -> None:
         self._parent, self._indices = parent, indices
-        self.is_chunked, self.decoded_bytes = parent.is_chunked, parent.decoded_bytes
-        self.has_domains, self.is_stored = parent.has_domains, parent.is_stored
-        self.is_played = parent.is_played
-        self.can_be_as_returned = parent.can_be_as_returned
-        self.conflict = parent.conflict
-        self.is_text, self.rows_may_differ = parent.is_text, parent.rows_may_differ
+        self.traits = parent.traits
+
+    def inner_sources(self) -> list[IndexedData]:
+        return [self._parent]
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -41,8 +37,8 @@ class SubsetData(IndexedData):
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         return self._parent.files_of(self._indices[indices])
 
-    def origins(self, indices: np.ndarray) -> np.ndarray:
-        return self._parent.origins(self._indices[indices])
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
+        return self._parent.sample_ids(self._indices[indices])
 
     def chunks(self) -> Chunks:
         return self._parent.chunks().subset(self._indices)
@@ -51,29 +47,11 @@ class SubsetData(IndexedData):
         chosen = fingerprint.of_call("subset", {"indices": self._indices})
         return f"{self._parent.fingerprint()}.{chosen}"
 
-    def content(self) -> str | None:
-        return self._parent.content()
-
-    def user_objects(self) -> list[object]:
-        return self._parent.user_objects()
-
-    def refresh(self) -> None:
-        self._parent.refresh()
-
-    def time_units(self) -> dict[Path, TimeUnit]:
-        return self._parent.time_units()
-
     def example(self) -> Sample | None:
-        return self._parent.example() if self.rows_may_differ else super().example()
+        return self._parent.example() if self.traits.fields_may_differ else super().example()
 
     def file_of(self, index: int) -> str | None:
         return self._parent.file_of(int(self._indices[index]))
-
-    def local_paths(self) -> list[str]:
-        return self._parent.local_paths()
-
-    def listings(self) -> list[Listing]:
-        return self._parent.listings()
 
     def schema(self) -> Schema | None:
         return self._parent.schema()

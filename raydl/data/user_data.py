@@ -17,6 +17,7 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Sample
 from raydl.data import hugging_face
 from raydl.data.base import IndexedData
+from raydl.data.traits import Traits
 from raydl.errors import ArgumentError
 from raydl.storage import handles
 from raydl.storage.context import ReadContext
@@ -31,7 +32,7 @@ class FunctionData(IndexedData):
         self._length = length
         self._declared = None if schema is None else Declared(schema)
         self._token = uuid.uuid4().hex
-        self.can_be_as_returned = schema is None
+        self.traits = Traits(can_be_as_returned=schema is None)
 
     def __len__(self) -> int:
         return self._length

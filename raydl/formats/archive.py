@@ -9,6 +9,7 @@ from raydl.core import arguments
 from raydl.core.failure import Failure
 from raydl.data.base import IndexedData
 from raydl.data.chunks import Chunks
+from raydl.data.traits import Traits
 from raydl.errors import DataError
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span, parts_of
@@ -16,7 +17,7 @@ from raydl.storage.listing import Listing
 
 
 class ArchiveData(IndexedData):
-    rows_may_differ = is_stored = True
+    traits = Traits(fields_may_differ=True, is_fixed_by_files=True)
 
     def __init__(self, name: str, files: Listing, counts: list[int], max_record_bytes: int) -> None:
         self._name = name

@@ -15,6 +15,7 @@ import pyarrow as pa
 from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.data import arrow
+from raydl.data.traits import Traits
 from raydl.errors import DataError, describe
 from raydl.formats import refining
 from raydl.formats.options import Options
@@ -56,11 +57,9 @@ class Format(ABC):
     """Some files of one format, and how to read each from start to end."""
 
     runs_user_code = False
-    is_text = is_sparse = rows_may_differ = False  # See `Data`.
+    traits = Traits(row_noun="row")
     stored_names: Collection[str] = ()  # The keys that a survey has seen, if rows may lack some.
-    unit = "row"  # What the rows' numbers count.
     nulls = arrow.Nulls(as_gaps=True)  # For the blocks that are tables.
-    conflict: str | None = None  # How the files' schemas disagree.
 
     def __init__(self, files: Listing, options: Options) -> None:
         self.files = files
@@ -99,7 +98,9 @@ class Format(ABC):
         if not isinstance(rows, list):
             return Parsed(refining.refine_table(rows, self.options), numbers)
         if self.options.columns is not None or self.options.fill_null:
-            rows = list(map(partial(_attempt, self._refine_row, self.unit), rows, numbers))
+            rows = list(
+                map(partial(_attempt, self._refine_row, self.traits.row_noun), rows, numbers)
+            )
         return Parsed(rows, numbers)
 
     def _refine_row(self, row: Row) -> Row:

@@ -120,7 +120,12 @@ class Order(ABC):
 
     def check_world(self, count: int, slicing: str) -> None:
         """Warn if this many slices would be read inefficiently."""
-        if self.lanes > 1 and count > 1 and slicing == "strided" and not self.data.is_played:
+        if (
+            self.lanes > 1
+            and count > 1
+            and slicing == "strided"
+            and not self.data.traits.is_sequential
+        ):
             warn('With slicing="strided", every rank reads the chunks of all lanes.')
 
     def may_fill_a_batch(self) -> bool:

@@ -44,6 +44,13 @@ class CachedData(IndexedData):
         self._data, self._decoding, self._cache = data, decoding, cache
         self._versions, self._counts = versions, counts
         self._identity = _identity((data, decoding.transforms))
+        self.traits = data.traits
+
+    def inner_sources(self) -> list[IndexedData]:
+        return [self._data]
+
+    def file_of(self, index: int) -> str | None:
+        return self._data.file_of(index)
 
     def __len__(self) -> int:
         return len(self._data)
@@ -54,9 +61,9 @@ class CachedData(IndexedData):
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         # Going over all the files only to find that their disk is quick would double that work.
         stores = {span.file.store for own in self._data.files_of(indices[:1]) for span in own}
-        if self._data.has_domains or any(map(context.fetcher.works_ahead, stores)):
+        if self._data.traits.has_domains or any(map(context.fetcher.works_ahead, stores)):
             self._versions.start(self._data.files_of(indices))
-        elif not self._data.is_chunked:
+        elif not self._data.traits.is_chunked:
             return
         missing = indices[[key not in self._cache for key in self._keys(indices)]]
         if len(missing):
@@ -76,8 +83,8 @@ class CachedData(IndexedData):
         return Columns.of_rows(rows)  # type: ignore[arg-type]
 
     def _keys(self, indices: np.ndarray) -> list[bytes]:
-        origins = self._data.origins(indices).tolist()
-        return [xxhash.xxh3_128_digest(self._identity, origin) for origin in origins]
+        ids = self._data.sample_ids(indices).tolist()
+        return [xxhash.xxh3_128_digest(self._identity, each) for each in ids]
 
     def _recall(self, key: bytes, versions: Sequence[Version]) -> Row | None:
         if (entry := self._cache.get(key)) is None:

@@ -62,8 +62,8 @@ class Consumer(MapsByPath):
         self._export = Export()
         data = spec.order.data
         is_changed = spec.pipeline.chain.transforms or spec.pipeline.collation.runs_user_code
-        known = () if is_changed else data.integer_fields()
-        self._widening = Widening(data, known) if data.is_text else None
+        known = () if is_changed else data.traits.integer_fields
+        self._widening = Widening(data, known) if data.traits.untyped_values else None
         self._choice: Choice | None = None
         self._warned: set[str] = set()
 

@@ -19,11 +19,12 @@ def order_of(source: Source | StreamSource, sampler: object, batch_size: int, se
     if not len(data):
         raise ArgumentError(f"The source has no samples: {source!r}.")
     if sampler is None:
-        sampler = Blocks() if data.is_chunked else Shuffled()
+        sampler = Blocks() if data.traits.is_chunked else Shuffled()
     schedule = schedule_of(sampler, data, batch_size)
-    if data.decoded_bytes > CHUNK_BYTES_KEPT and not isinstance(sampler, Blocks | Sequential):
+    decoded_bytes = data.traits.decoded_bytes
+    if decoded_bytes > CHUNK_BYTES_KEPT and not isinstance(sampler, Blocks | Sequential):
         warn(
-            f"{schedule.name} may draw from anywhere in {data.decoded_bytes / 1e9:.1f} GB of row "
+            f"{schedule.name} may draw from anywhere in {decoded_bytes / 1e9:.1f} GB of row "
             "groups, more than a reader keeps, so each batch may read many of them again. "
             "samplers.Blocks() reads each once; tar and TFRecord files suit any sampler."
         )

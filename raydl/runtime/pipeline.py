@@ -72,14 +72,14 @@ class Pipeline(MapsByPath):
     def check(self) -> None:
         """Refuse steps that do not fit the source's samples, before any batch is read."""
         data = self.order.data
-        if data.conflict and not self.chain.transforms:
-            raise DataError(data.conflict)
-        self.collation.is_of_text = data.is_text
-        is_direct = data.can_be_as_returned and not (self.chain.transforms or self.meta)
+        if data.traits.conflict and not self.chain.transforms:
+            raise DataError(data.traits.conflict)
+        self.collation.is_of_text = data.traits.untyped_values
+        is_direct = data.traits.can_be_as_returned and not (self.chain.transforms or self.meta)
         self.collation.as_returned = is_direct and self.collation.function is not None
-        self.collation.is_sparse = data.is_sparse
+        self.collation.is_sparse = data.traits.missing_is_null
         has_steps = self.chain.transforms or self.meta or self.collation.collators
-        if not (has_steps or data.rows_may_differ or data.varied_rows):
+        if not (has_steps or data.traits.fields_may_differ or data.traits.varied_rows):
             return
         stored = fields = data.schema()
         if fields is not None:
@@ -87,16 +87,16 @@ class Pipeline(MapsByPath):
             fields = self.chain.check(fields, data.example)
         sample_rates.learn(self.chain, data)
         examples = []
-        if data.is_text and not self.collation.function:
+        if data.traits.untyped_values and not self.collation.function:
             examples = transformed_examples(data, stored, self.chain)
             self.collation.variety = Variety.of(examples)
         if fields is None:
             return
         if isinstance(fields, dict) and not self.collation.function:
-            if data.is_sparse:
+            if data.traits.missing_is_null:
                 fields = _with_fields_of(examples, fields)
                 self.collation.surveyed_fields = [*fields, *self.meta]
-            elif data.rows_may_differ:
+            elif data.traits.fields_may_differ:
                 self.usual_fields = frozenset(fields)
         self.collation.check(fields)
         if isinstance(fields, dict) and (taken := [name for name in self.meta if name in fields]):

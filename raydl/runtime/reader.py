@@ -89,7 +89,11 @@ class Reader:
         self._versions = Versions(self.context.fetcher.works_ahead)
         self._steps_cached = 0  # The transforms that the rows have been through when they are read.
         data, decoding = order.data, pipeline.chain.decoding()
-        is_stored = isinstance(data, IndexedData) and data.is_stored and not pipeline.lazy_fields
+        is_stored = (
+            isinstance(data, IndexedData)
+            and data.traits.is_fixed_by_files
+            and not pipeline.lazy_fields
+        )
         if image_cache and decoding.transforms and is_stored:
             assert isinstance(data, IndexedData)
             order, self._steps_cached = copy.copy(order), len(decoding.transforms)

@@ -24,9 +24,9 @@ from raydl.transforms.custom import Dali
 
 def transformed_examples(data: Data, fields: Schema | None, chain: Chain) -> list[Row]:
     """Returns samples that show how the rows differ once they are transformed."""
-    rows = copy.deepcopy(list(data.varied_rows))  # A transform may change them in place.
+    rows = copy.deepcopy(list(data.traits.varied_rows))  # A transform may change them in place.
     has_records = any(len(path) > 1 for path, _ in tree.leaves(fields or {}))
-    if not rows and has_records and data.unit != "line":  # The JSON members of a tar.
+    if not rows and has_records and data.traits.row_noun != "line":  # The JSON members of a tar.
         first_rows = data.example_rows()
         if not Variety.of(first_rows).is_uniform:
             rows = list(filter(Picker(1).accepts, first_rows))
@@ -37,7 +37,7 @@ def transformed_examples(data: Data, fields: Schema | None, chain: Chain) -> lis
     transformed = attempt(chain.run, Columns.of_rows(rows), keys, render)
     if isinstance(transformed, Failure):
         return []
-    if data.is_sparse:
+    if data.traits.missing_is_null:
         transformed = completed(transformed, field_names(transformed))
     return [row for row in transformed.rows() if not isinstance(row, Failure)]
 
@@ -74,7 +74,7 @@ class Widening:
         row = self._data.error(int(indices[odd[0][0]]), Failure(DataError()))
         value = leaf[tuple(odd[0])]
         shown = "a null" if np.isnan(value) else value
-        return f"holds {shown} in {row.file}, {self._data.unit} {row.index}"
+        return f"holds {shown} in {row.file}, {self._data.traits.row_noun} {row.index}"
 
 
 def _kind_of(leaf: Tree) -> str | None:

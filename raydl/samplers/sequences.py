@@ -45,7 +45,11 @@ class Sequences(BuiltInSampler):
 
     def _schedule(self, data: IndexedData, batch_size: int) -> Schedule:
         # With a lane for each position, a video stays with the reader that has its decoder.
-        return super()._schedule(data, batch_size)._replace(lanes=batch_size * data.is_played)
+        return (
+            super()
+            ._schedule(data, batch_size)
+            ._replace(lanes=batch_size * data.traits.is_sequential)
+        )
 
     def _check(self, size: int, batch_size: int) -> None:
         check_covers("The sequences add up to {} frames", int(self._lengths.sum()), size)

@@ -13,6 +13,7 @@ from raydl.core.failure import Failure
 from raydl.core.schema import Leaf
 from raydl.core.strings import Strings
 from raydl.data.base import IndexedData, as_column, no_such_column
+from raydl.data.traits import Traits
 from raydl.errors import DataError, PathError
 from raydl.formats.coco import annotations as coco_annotations
 from raydl.formats.coco.annotations import Annotations
@@ -114,7 +115,7 @@ def _existing(locate: Locator, path: object, kind: str) -> File:
 
 
 class CocoData(IndexedData):
-    is_stored = True
+    traits = Traits(is_fixed_by_files=True)
 
     def __init__(
         self, store: Store, root: str, annotations: Annotations, labelled_on: str | None

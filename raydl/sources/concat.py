@@ -18,7 +18,6 @@ from raydl.sources.base import BuiltInSource, common_classes, data_of
 from raydl.sources.map_style import as_source
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
-from raydl.storage.listing import Listing
 
 
 class Concat(BuiltInSource):
@@ -51,20 +50,14 @@ class Concat(BuiltInSource):
 
 
 class ConcatData(IndexedData):
-    has_domains = True
-
     def __init__(self, parts: list[IndexedData]) -> None:
         self._parts = parts
         self._starts = np.cumsum([0, *map(len, parts)])
-        self.is_chunked = any(part.is_chunked for part in parts)
-        self.is_played = any(part.is_played for part in parts)
-        self.is_text = any(part.is_text for part in parts)
-        self.rows_may_differ = all(part.rows_may_differ for part in parts)
-        self.is_stored = all(part.is_stored for part in parts)
-        self.decoded_bytes = sum(part.decoded_bytes for part in parts)
         self._types = CommonTypes({number: part for number, part in enumerate(parts) if len(part)})
-        conflicts = [self._types.conflict, *(part.conflict for part in parts)]
-        self.conflict = next(filter(None, conflicts), None)
+        self.traits = self._types.traits(parts)
+
+    def inner_sources(self) -> list[IndexedData]:
+        return self._parts
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -90,25 +83,8 @@ class ConcatData(IndexedData):
         parts = ", ".join(f"{len(part)} of {part.fingerprint()}" for part in self._parts)
         return f"Concat({parts})"
 
-    def content(self) -> str | None:
-        contents = [part.content() for part in self._parts]
-        return ", ".join(map(str, contents)) if any(contents) else None
-
     def time_units(self) -> dict[Path, TimeUnit]:
         return self._types.time_units
-
-    def local_paths(self) -> list[str]:
-        return [path for part in self._parts for path in part.local_paths()]
-
-    def user_objects(self) -> list[object]:
-        return [each for part in self._parts for each in part.user_objects()]
-
-    def refresh(self) -> None:
-        for part in self._parts:
-            part.refresh()
-
-    def listings(self) -> list[Listing]:
-        return [listing for part in self._parts for listing in part.listings()]
 
     def file_of(self, index: int) -> str | None:
         ((domain, _, inside),) = self._by_domain(np.array([index]))
@@ -119,7 +95,7 @@ class ConcatData(IndexedData):
         if not (fields := part.schema()):
             return fields
         fields = self._types.apply_to_schema(fields)
-        return add_domain(fields, schema.Array("int64"), number, part.has_domains, "Concat")
+        return add_domain(fields, schema.Array("int64"), number, part.traits.has_domains, "Concat")
 
     def chunks(self) -> Chunks:
         return Chunks.joined([part.chunks() for part in self._parts])
@@ -129,6 +105,12 @@ class ConcatData(IndexedData):
         for domain, rows, inside in self._by_domain(indices):
             files.update(zip(rows.tolist(), self._parts[domain].files_of(inside), strict=True))
         return [files[row] for row in range(len(indices))]
+
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
+        ids = np.empty(len(indices), np.int64)
+        for domain, rows, inside in self._by_domain(indices):
+            ids[rows] = self._parts[domain].sample_ids(inside) * len(self._parts) + domain
+        return ids
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         for domain, _, inside in self._by_domain(indices):
@@ -140,7 +122,9 @@ class ConcatData(IndexedData):
         for domain, rows, inside in self._by_domain(indices):
             part = self._parts[domain].read(inside, keys[rows], context)
             part = self._types.apply(part, domain)
-            parts.append(with_domain(part, domain, self._parts[domain].has_domains, "Concat"))
+            parts.append(
+                with_domain(part, domain, self._parts[domain].traits.has_domains, "Concat")
+            )
             places.append(rows)
         return columns.join(parts)[np.argsort(np.concatenate(places))]
 

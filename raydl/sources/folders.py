@@ -16,6 +16,7 @@ from raydl.core.failure import Failure
 from raydl.core.schema import Leaf
 from raydl.core.strings import Strings
 from raydl.data.base import IndexedData, no_such_column
+from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, PathError
 from raydl.sources.base import BuiltInSource
 from raydl.storage.class_folders import ClassFolders
@@ -132,7 +133,7 @@ def _checked_extensions(extensions: Sequence[str]) -> tuple[str, ...]:
 
 
 class ClassFileData(IndexedData):
-    is_stored = True
+    traits = Traits(is_fixed_by_files=True)
 
     def __init__(
         self, root: str, files: Listing, labels: np.ndarray, classes: int, field: str = "image"

@@ -12,6 +12,7 @@ from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
 from raydl.data import arrow, digests, json_column, python_tables
 from raydl.data.base import IndexedData, column_holding, no_such_column
+from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, ArgumentTypeError, DataError
 from raydl.sources.base import BuiltInSource
 from raydl.storage.context import ReadContext
@@ -43,7 +44,7 @@ class Table(BuiltInSource):
 
 
 class TableData(IndexedData):
-    is_stored = True
+    traits = Traits(is_fixed_by_files=True)
 
     def __init__(self, table: pa.Table, patterns: dict[str, str], filesystem: object) -> None:
         self._table = table

@@ -81,19 +81,6 @@ class StreamData(Data):
         """The streams that read the data, by their names in `mixed`. Without a mix, that is ""."""
         return {"": self}
 
-    def user_objects(self) -> list[object]:
-        return [each for source in self._inner_sources() for each in source.user_objects()]
-
-    def refresh(self) -> None:
-        for source in self._inner_sources():
-            source.refresh()
-
-    def revision(self) -> int:
-        return sum(source.revision() for source in self._inner_sources())
-
-    def _inner_sources(self) -> list[StreamData]:
-        return [source for source in self.named_sources().values() if source is not self]
-
     def probed_rows(self, context: ReadContext) -> list[object] | None:
         """What the user's code makes of the start of the data, or `None` if there is no such code.
 

@@ -1,6 +1,7 @@
 """An indexed source as a stream: each lane has a stretch of one shuffled pass."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,13 +10,10 @@ from raydl.core.failure import Failure
 from raydl.core.permutation import permute
 from raydl.core.randomness import derive, key
 from raydl.core.schema import Schema
-from raydl.core.tree import Path
 from raydl.data.base import IndexedData
-from raydl.data.time_units import TimeUnit
 from raydl.errors import SampleError
 from raydl.order.lane_layout import default_lanes
 from raydl.storage.context import ReadContext
-from raydl.storage.listing import Listing
 from raydl.streams.base import ChunkStream, Cursor, LaneSpec, check_counts
 from raydl.streams.stages.base import Chunk, LaneCursor, Rows
 
@@ -30,8 +28,10 @@ class IndexedStream(ChunkStream):
 
     def __init__(self, data: IndexedData) -> None:
         self._data = data
-        self.is_text, self.has_domains = data.is_text, data.has_domains
-        self.conflict = data.conflict
+        self.traits = replace(data.traits, is_sequential=False)  # The pass is shuffled.
+
+    def inner_sources(self) -> list[IndexedData]:
+        return [self._data]
 
     def __repr__(self) -> str:
         return repr(self._data)
@@ -44,21 +44,6 @@ class IndexedStream(ChunkStream):
 
     def schema(self) -> Schema | None:
         return self._data.schema()
-
-    def time_units(self) -> dict[Path, TimeUnit]:
-        return self._data.time_units()
-
-    def local_paths(self) -> list[str]:
-        return self._data.local_paths()
-
-    def user_objects(self) -> list[object]:
-        return self._data.user_objects()
-
-    def refresh(self) -> None:
-        self._data.refresh()
-
-    def listings(self) -> list[Listing]:
-        return self._data.listings()
 
     def probed_rows(self, context: ReadContext) -> list[object] | None:
         if self.listings() or epoch_calls.receivers(self.user_objects()):  # Its rows may vary.
@@ -81,7 +66,7 @@ class IndexedStream(ChunkStream):
         before, width = sum(lane.widths[: lane.number]), lane.widths[lane.number]
         start, stop = (len(data) * bound // sum(lane.widths) for bound in (before, before + width))
         places = range(at.first[0] if at.first else start, stop)
-        if data.is_chunked:
+        if data.traits.is_chunked:
             pieces = self._by_chunk(places, run)
         else:
             pieces = self._by_sample(places, run, lane)

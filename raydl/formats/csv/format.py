@@ -14,6 +14,7 @@ from raydl.core import exact
 from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.data import arrow
+from raydl.data.traits import Traits
 from raydl.errors import DataError
 from raydl.formats import refining
 from raydl.formats.base import ROWS_A_BLOCK, Block, Format, Found, Parsed, Record, in_blocks
@@ -46,8 +47,7 @@ class _Column(NamedTuple):
 class CsvFormat(Format):
     """Types come from `columns`, or else from the first rows of the first file."""
 
-    is_text = True
-    unit = "line"
+    traits = Traits(row_noun="line", untyped_values=True)
 
     def __init__(self, files: Listing, options: Options) -> None:
         super().__init__(files, options)

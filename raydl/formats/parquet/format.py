@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from urllib.parse import unquote
 
@@ -62,7 +63,8 @@ class ParquetFormat(Format):
         schemas = {str(files[number]): footer.schema for number, footer in footers.items()}
         for schema in schemas.values():
             arrow.refuse_pickles(field for field in schema if field.name in needed)
-        types, self.conflict = arrow.common_types(schemas, [n for n in needed if n not in stated])
+        types, conflict = arrow.common_types(schemas, [n for n in needed if n not in stated])
+        self.traits = replace(self.traits, conflict=conflict)
         self._types = {name: own.type for name, own in self._partitions.items()} | types | stated
         first = next(iter(schemas.values()), None)
         self.class_label = hugging_face.stored_class_label(first, self.names)
@@ -73,7 +75,7 @@ class ParquetFormat(Format):
         self.nulls = arrow.Nulls({path for path in with_nulls if not _is_filled(path, fills)})
         if footers:
             refining.check_fills(options, self.names)
-        if footers and options.filter is not None and not self.conflict:
+        if footers and options.filter is not None and not conflict:
             refining.matching(self._filter_schema().empty_table(), options)
 
     def arrow_types(self) -> dict[str, pa.DataType]:
@@ -167,20 +169,19 @@ class ParquetFormat(Format):
 
 
 class ParquetData(ChunkedData):
-    is_stored = True
-
     def __init__(self, files: Listing, options: Options) -> None:
         files.require_ranges()
         self._format = format = ParquetFormat(files, options, is_indexed=True)
         self.files, self._is_remote = format.files, files.store.is_remote
         self.class_label = format.class_label
-        if format.conflict:
-            raise DataError(format.conflict)
+        if format.traits.conflict:
+            raise DataError(format.traits.conflict)
         self._groups = format.groups if options.filter is None else self._matching_groups()
         if not len(self._groups):
             passing = "" if options.filter is None else f" that pass {options.filter}"
             raise DataError(f"There are no rows in {files}{passing}.")
-        self.decoded_bytes = int(self._groups[:, 3].sum())
+        decoded_bytes = int(self._groups[:, 3].sum())
+        self.traits = replace(self.traits, is_fixed_by_files=True, decoded_bytes=decoded_bytes)
         super().__init__(self._groups[:, 2].tolist(), format.names, format.nulls)
 
     def __repr__(self) -> str:

@@ -6,6 +6,7 @@ import posixpath
 import sys
 import tarfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure
 from raydl.core.strings import Strings
 from raydl.data.base import as_column
+from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, DataError, RaydlError, describe
 from raydl.formats.archive import ArchiveData
 from raydl.formats.base import Block, Format, Record, in_blocks, one_by_one
@@ -69,8 +71,7 @@ class StrictHeader(tarfile.TarInfo):
 
 
 class TarFormat(Format):
-    is_text = rows_may_differ = True
-    unit = "sample"
+    traits = Traits(untyped_values=True, fields_may_differ=True)
 
     def __init__(self, files: Listing, options: Options) -> None:
         super().__init__(files, options)
@@ -79,7 +80,7 @@ class TarFormat(Format):
 
     def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
         records = self._records(self.files[number], fetcher)
-        return in_blocks(records, one_by_one(self._parse, self.unit))
+        return in_blocks(records, one_by_one(self._parse, self.traits.row_noun))
 
     def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:
         try:
@@ -110,7 +111,7 @@ class TarFormat(Format):
 
 
 class TarData(ArchiveData):
-    is_text = True  # Its JSON members are.
+    traits = replace(ArchiveData.traits, untyped_values=True)  # Those of its JSON members are.
 
     def __init__(self, name: str, files: Listing, max_record_bytes: int) -> None:
         files.require_ranges()

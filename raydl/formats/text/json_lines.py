@@ -7,6 +7,7 @@ import numpy as np
 
 from raydl.core import arguments
 from raydl.core.columns import Row, SparseRow, names_in
+from raydl.data.traits import Traits
 from raydl.errors import DataError
 from raydl.formats.base import Found, Record
 from raydl.formats.options import Options
@@ -19,7 +20,9 @@ from raydl.storage.listing import File, Listing
 class JsonLinesFormat(TextFormat):
     """A blank line is no row, and a key that only other rows have is a null."""
 
-    is_text = is_sparse = rows_may_differ = True
+    traits = Traits(
+        row_noun="line", untyped_values=True, fields_may_differ=True, missing_is_null=True
+    )
     stored_names: dict[str, None]
 
     def __init__(self, files: Listing, options: Options) -> None:

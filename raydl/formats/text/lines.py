@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from raydl.core.columns import Row
+from raydl.data.traits import Traits
 from raydl.errors import DataError
 from raydl.formats.base import Block, Format, Record, in_blocks, one_by_one
 from raydl.formats.opening import open_plain
@@ -28,7 +29,7 @@ _CHARACTERS_AT_ONCE = 1 << 20
 class TextFormat(Format):
     """Every line is a row, a blank one too."""
 
-    unit = "line"
+    traits = Traits(row_noun="line")
 
     def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
         return self._blocks_from(0, number, fetcher)
@@ -39,7 +40,7 @@ class TextFormat(Format):
         rest = skip_blocks(file, fetcher, self.options, grammar, start)
         rest = rest or Rest(open_plain(file, fetcher), 1, 0)
         records = grammar.records(lines(rest.plain, file, self.options, rest.line), rest.line)
-        blocks = in_blocks(records, one_by_one(self._parse, self.unit))
+        blocks = in_blocks(records, one_by_one(self._parse, self.traits.row_noun))
         return itertools.islice(blocks, start - rest.blocks, None)
 
     def _records(self, file: File, text: Iterator[str], first: int) -> Iterator[Record]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure
+from raydl.data.traits import Traits
 from raydl.errors import DataError, describe
 from raydl.formats.archive import ArchiveData
 from raydl.formats.base import Block, Format, Record, in_blocks, one_by_one
@@ -23,8 +24,7 @@ from raydl.storage.listing import File, Listing
 
 
 class TFRecordFormat(Format):
-    rows_may_differ = True
-    unit = "record"
+    traits = Traits(row_noun="record", fields_may_differ=True)
 
     def __init__(self, files: Listing, options: Options) -> None:
         super().__init__(files, options)
@@ -33,7 +33,7 @@ class TFRecordFormat(Format):
 
     def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
         records = self._records(self.files[number], fetcher)
-        return in_blocks(records, one_by_one(self.parse, self.unit))
+        return in_blocks(records, one_by_one(self.parse, self.traits.row_noun))
 
     def parse(self, body: bytes) -> Row:
         """From a record's data and footer."""

@@ -12,6 +12,7 @@ from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Leaf
 from raydl.data.base import IndexedData, no_such_column
 from raydl.data.chunks import Chunks
+from raydl.data.traits import Traits
 from raydl.errors import DataError, describe
 from raydl.media import Limits
 from raydl.media.video import Decoder, Video
@@ -23,7 +24,7 @@ from raydl.storage.threads import in_parallel
 
 
 class FramesData(IndexedData):
-    is_played = True
+    traits = Traits(is_sequential=True)
 
     def __init__(self, files: Listing, limits: Limits, max_bad_videos: int) -> None:
         files.require_ranges()

@@ -10,6 +10,7 @@ from raydl.core import arguments, fingerprint
 from raydl.core.changes import Snapshot
 from raydl.core.columns import Columns
 from raydl.data import hugging_face
+from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, ArgumentTypeError, describe
 from raydl.order.lane_layout import default_lanes
 from raydl.sources.base import StreamSource
@@ -64,8 +65,7 @@ class Iterable(StreamSource):
 class IterableData(ChunkStream):
     """Its cursor is a block's number and, where that can be trusted, the dataset's state there."""
 
-    unit = "row"
-    can_be_as_returned = True
+    traits = Traits(row_noun="row", can_be_as_returned=True)
 
     def __init__(self, dataset: Any, lanes: int | None) -> None:
         _refuse_split_by_rank(dataset)

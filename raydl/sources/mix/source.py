@@ -67,8 +67,6 @@ class Mix(StreamSource):
 
 
 class MixData(ChunkStream):
-    has_domains = True
-
     def __init__(self, sources: Sequence[StreamData], weights: Sequence[float], until: str) -> None:
         self._domains = [number for number, weight in enumerate(weights) if weight]
         self._sources = used = [sources[number] for number in self._domains]
@@ -77,9 +75,7 @@ class MixData(ChunkStream):
         self._first_files = np.cumsum([0, *(source.file_count for source in used)]).tolist()
         self.file_count = self._first_files[-1]
         self.repeat = all(source.repeat for source in used)
-        self.is_text = any(source.is_text for source in used)
-        self.is_sparse = any(source.is_sparse for source in used)
-        self.varied_rows = [row for source in used for row in source.varied_rows]
+        self.traits = self._types.traits(used)
         self.stated_lanes = max(source.stated_lanes or 0 for source in used) or None
         self.how_to_add_lanes = next(filter(None, (s.how_to_add_lanes for s in used)), None)
         self.mixed = [
@@ -92,6 +88,9 @@ class MixData(ChunkStream):
         weights = ", ".join(f"{self._weights[domain]:.3g}" for domain in self._domains)
         return f"Mix([{arguments.listed(self._sources, 4)}], weights=[{weights}])"
 
+    def inner_sources(self) -> list[StreamData]:
+        return self._sources
+
     def fingerprint(self) -> str:
         until = None if self.repeat else self._until
         settings = fingerprint.of_call("Mix", {"weights": self._weights, "until": until})
@@ -102,9 +101,6 @@ class MixData(ChunkStream):
 
     def time_units(self) -> dict[Path, TimeUnit]:
         return self._types.time_units
-
-    def local_paths(self) -> list[str]:
-        return [path for source in self._sources for path in source.local_paths()]
 
     def named_sources(self) -> dict[str, StreamData]:
         return {
@@ -124,11 +120,11 @@ class MixData(ChunkStream):
         for source in self._sources:
             source.settle(1)  # A source of a mix shares its files among any number of lanes.
         self._types = CommonTypes(dict(zip(self._domains, self._sources, strict=True)))
-        conflicts = [self._types.conflict, *(source.conflict for source in self._sources)]
-        self.conflict = next(filter(None, conflicts), None)
-        if self.is_sparse:
+        self.traits = self._types.traits(self._sources)
+        if self.traits.missing_is_null:
             rows = [row for number in range(len(self._sources)) for row in self._examples(number)]
-            self.varied_rows = [] if Variety.of(rows).is_uniform else rows
+            varied_rows = () if Variety.of(rows).is_uniform else tuple(rows)
+            self.traits = replace(self.traits, varied_rows=varied_rows)
 
     def check_cursor(self, cursor: Cursor) -> None:
         for source, (pass_number, row, *saved) in zip(self._sources, cursor, strict=True):
@@ -183,13 +179,13 @@ class MixData(ChunkStream):
     def _examples(self, number: int) -> list[Row]:
         """Returns a few rows of one source that show how its rows differ."""
         source = self._sources[number]
-        rows = source.varied_rows or filter(Picker(1).accepts, source.example_rows())
+        rows = source.traits.varied_rows or filter(Picker(1).accepts, source.example_rows())
         return self._as_mixed(Columns.of_rows(list(rows)), number).rows()
 
     def _as_mixed(self, columns: Columns, number: int) -> Columns:
         domain = self._domains[number]
         columns = self._types.apply(columns, domain)
-        return with_domain(columns, domain, self._sources[number].has_domains, "Mix")
+        return with_domain(columns, domain, self._sources[number].traits.has_domains, "Mix")
 
     def _marked(self, rows: Rows, number: int, lane: LaneSpec) -> Rows:
         """Rows of one source, as rows of the mix."""

@@ -11,6 +11,9 @@ from raydl.core.columns import Columns, Jagged
 from raydl.core.failure import Failure
 from raydl.core.randomness import derive, key
 from raydl.core.schema import Schema
+from raydl.core.tree import Path
+from raydl.data.time_units import TimeUnit
+from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, ArgumentTypeError, SampleError
 from raydl.sources.adapting import adapted, as_stream
 from raydl.sources.base import StreamSource
@@ -71,6 +74,7 @@ class PackData(ChunkStream):
     ) -> None:
         self._source, self._length, self._field = source, length, field
         self._eos, self._split, self._pad = eos, split, pad
+        self.traits = Traits(row_noun=source.traits.row_noun)  # Its rows are new, and all alike.
         self.repeat, self.stated_lanes = source.repeat, source.stated_lanes
         self.file_count, self.mixed = source.file_count, source.mixed
         self.how_to_add_lanes = source.how_to_add_lanes
@@ -78,19 +82,19 @@ class PackData(ChunkStream):
     def __repr__(self) -> str:
         return f"Pack({self._source!r}, length={self._length})"
 
+    def inner_sources(self) -> list[StreamData]:
+        return [self._source]
+
     def fingerprint(self) -> str:
         settings = {"length": self._length, "field": self._field, "split": self._split}
         own = fingerprint.of_call("Pack", {**settings, "eos": self._eos})
         return f"{own} of {self._source.fingerprint()}"
 
-    def content(self) -> str | None:
-        return self._source.content()
-
     def schema(self) -> Schema:
         return dict.fromkeys(FIELDS, schema.Array("int64", (self._length,)))
 
-    def local_paths(self) -> list[str]:
-        return self._source.local_paths()
+    def time_units(self) -> dict[Path, TimeUnit]:
+        return {}
 
     def named_sources(self) -> dict[str, StreamData]:
         return self._source.named_sources()

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from raydl.core.randomness import key
 from raydl.data import arrow
+from raydl.data.traits import Traits
 from raydl.errors import DataError, RaydlError
 from raydl.storage.context import ReadContext
 from raydl.streams.base import ChunkStream, Cursor, LaneSpec, check_counts
@@ -31,7 +32,7 @@ class RayPipelineData(ChunkStream):
     The cursor also holds a mark of the epoch's first row, which shows if a rerun has another order.
     """
 
-    unit = "row"
+    traits = Traits(row_noun="row")
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset

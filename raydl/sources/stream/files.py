@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -45,13 +45,15 @@ class FileStream(StreamData):
         self.file_count = len(self.files)
         self.shuffles = self.shuffle_buffer > 0
         self.how_to_add_lanes = "More files, or Stream(lanes=...), avoid it"
-        self.conflict = None if self.functions else self.format.conflict
-        self.is_text, self.unit = self.format.is_text, self.format.unit
-        self.is_sparse = self.format.is_sparse
-        # To look at what functions make of the rows, the driver would have to run them.
-        self.rows_may_differ = self.format.rows_may_differ and not self.functions
         self._surveyed = Surveyed.of(self.format, self.functions)
-        self.varied_rows = self._surveyed.varied_rows
+        self.traits = replace(
+            self.format.traits,
+            varied_rows=tuple(self._surveyed.varied_rows),
+            integer_fields=tuple(self._surveyed.integers),
+        )
+        if self.functions:
+            # They may reconcile types. To see which fields they give, the driver would run them.
+            self.traits = replace(self.traits, conflict=None, fields_may_differ=False)
 
     def __repr__(self) -> str:
         return f"Stream({self.files}, shuffle_buffer={self.shuffle_buffer}, repeat={self.repeat})"
@@ -179,11 +181,8 @@ class FileStream(StreamData):
         stored = time_units.of_columns(self.format.arrow_types())
         return {path: unit._replace(is_certain=not self.functions) for path, unit in stored.items()}
 
-    def integer_fields(self) -> Sequence[str]:
-        return self._surveyed.integers
-
     def example_rows(self) -> list[Row]:
-        return [*super().example_rows(), *self.varied_rows]
+        return [*super().example_rows(), *self.traits.varied_rows]
 
     def listings(self) -> list[Listing]:
         return [self.files]
