@@ -1,5 +1,6 @@
 """Transforms turn raw samples into tensors. They take torchvision's names and arguments."""
 
+from raydl.core.row_generator import RowGenerator
 from raydl.transforms.affine import RandomAffine, RandomRotation
 from raydl.transforms.albumentations import Albumentations
 from raydl.transforms.auto_augment import RandAugment, TrivialAugmentWide
@@ -80,6 +81,7 @@ __all__ = [
     "Rename",
     "Resize",
     "Rotate90",
+    "RowGenerator",
     "SanitizeBoundingBoxes",
     "ScaleJitter",
     "Select",

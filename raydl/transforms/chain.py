@@ -63,9 +63,7 @@ class Chain(Steps):
                 return []
             if isinstance(step, Decode):
                 decoded.append(step.field)
-            elif isinstance(step, Map) and any(
-                not step.field or f.may_overlap(step.field) for f in decoded
-            ):
+            elif isinstance(step, Map) and any(map(step._may_touch, decoded)):  # noqa: SLF001
                 return []
         return decoded
 

@@ -1,6 +1,6 @@
 """Transforms that run a user's code. They need real pixels, so they end a fused run of steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from raydl.batching import column_map
+from raydl.batching.column_map import ColumnMap
 from raydl.core import arguments, schema, tree, tv_tensors
 from raydl.core.columns import Columns, Row
-from raydl.core.failure import Failure, attempt
+from raydl.core.failure import Failure
 from raydl.core.own_generators import OwnGenerators
 from raydl.core.randomness import Draws
 from raydl.core.randomness import key as hashed
@@ -58,9 +58,13 @@ class Map(BuiltInTransform):
     of a sample unless `shared` is False. Bound boxes, masks and keypoints reach torchvision's v2
     transforms as its typed tensors.
 
-    With `batched`, it takes a dict of columns and returns one, row for row. A column is a NumPy
-    array, or a list where its rows differ in shape. It sees any part of a batch, or several
-    batches, so it must treat rows independently and draw no random numbers.
+    Args:
+        batched: The function takes a dict of columns and returns one, row for row. A column is a
+            NumPy array, or a list where its rows differ in shape. It sees any part of a batch, or
+            several batches, so it must treat rows independently. For random numbers, give it a
+            second parameter, `rng`, which is a `RowGenerator`.
+        columns: With `batched`, the function gets only these columns. Those that it returns are
+            replaced or added, and all others stay as they are.
 
     Example:
         T.Map(torchvision.transforms.v2.RandAugment(), field="image")
@@ -75,24 +79,39 @@ class Map(BuiltInTransform):
         *,
         shared: bool = True,
         batched: bool = False,
+        columns: str | Sequence[str] | None = None,
     ) -> None:
         self.fn = _function(fn)
         self._generators = OwnGenerators(fn)
-        self._batched = arguments.flag("batched", batched)
-        if batched and field is not None:
-            raise ArgumentError("A batched Map takes all columns. Leave out field.")
+        self._column_map: ColumnMap | None = None
+        if arguments.flag("batched", batched):
+            if field is not None:
+                raise ArgumentError("A batched Map takes columns=, not field=.")
+            names = None if columns is None else arguments.names("columns", columns)
+            self._column_map = ColumnMap(fn, names)
+        elif columns is not None:
+            raise ArgumentError("columns= needs batched=True. For single samples, use field=.")
         self.field = None if field is None else Fields(field)
         self._shared = arguments.flag("shared", shared)
+
+    def _may_touch(self, fields: Fields) -> bool:
+        """Returns whether the function may be given any of these fields."""
+        if self._column_map and self._column_map.names is not None:
+            return any(fields.may_overlap(Fields(name)) for name in self._column_map.names)
+        return self.field is None or fields.may_overlap(self.field)
 
     def _check(self, fields: Schema) -> None:
         if self.field:
             self.field.first(fields)
+        if self._column_map:
+            self._column_map.chosen(fields)
 
     def _takes_columns(self, columns: Columns) -> bool:
-        return self._batched and columns.is_flat
+        return self._column_map is not None and self._column_map.takes(columns)
 
     def _run_on_columns(self, columns: Columns, keys: np.ndarray, number: int) -> Columns:
-        return column_map.apply(self.fn, columns)
+        assert self._column_map
+        return self._column_map.apply(columns, keys, number)
 
     def _step(self) -> Step:
         moves = self.field if moves_pixels(self.fn) else None
@@ -101,9 +120,9 @@ class Map(BuiltInTransform):
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
         if self.field and moves_pixels(self.fn) and any(map(_has_bound_fields, samples)):
             return map_labelled_images(samples, self.field, partial(self._run_on_scenes, context))
+        if self._column_map:
+            return _run_batched(self._column_map, samples, context)
         settled = materialize(samples, context.render, self.field, _Settled)
-        if self._batched:
-            return self._run_batched(settled)
         with self._generators.borrowed():
             return super()._run(settled, context)
 
@@ -138,17 +157,6 @@ class Map(BuiltInTransform):
         if not self._shared:
             context = context._replace(keys=list(map(hashed, context.keys, views)))
         return step_of(Map(self.fn)).run([scene.values for scene in scenes], context)
-
-    def _run_batched(self, settled: list[Any]) -> list[Row]:
-        good = [part for part in settled if not isinstance(part, Failure)]
-        results = iter(column_map.apply_to_rows(self.fn, [for_user(part.after) for part in good]))
-
-        def finished(part: _Settled | Failure) -> Row:
-            if isinstance(part, Failure) or isinstance(row := next(results), Failure):
-                return part if isinstance(part, Failure) else row
-            return attempt(rebind, part.before, part.after, _retyped(part.after, row), True)
-
-        return list(map(finished, settled))
 
 
 class UserTransform(Map):
@@ -199,6 +207,26 @@ class Dali(ImageTransform):
         return materialize(
             super()._run(samples, context), context.render, self._fields, as_lazy_images
         )
+
+
+def _run_batched(function: ColumnMap, samples: list[Row], context: TransformContext) -> list[Row]:
+    """Runs a function of columns on samples that are rows."""
+    chosen = [context.attempt(function.chosen, sample) for sample in samples]
+    parts = materialize(chosen, context.render, None, _Settled)
+    good_rows = [row for row, part in enumerate(parts) if not isinstance(part, Failure)]
+    given = [for_user(parts[row].after) for row in good_rows]
+    keys = np.array(context.of(good_rows).keys, np.uint64)
+    results = function.apply_to_rows(given, keys, context.number)
+
+    def finished(result: Sample, row: int) -> Sample:
+        part = parts[row]
+        result = _retyped(part.after, result)
+        result = rebind(part.before, part.after, result, whole=function.names is None)
+        return function.merged(samples[row], result)
+
+    for row, result in zip(good_rows, results, strict=True):
+        parts[row] = context.attempt(finished, result, row)
+    return parts
 
 
 def _without_random_operators(define: Callable[[Any], Any], image: Any) -> Any:
