@@ -26,7 +26,7 @@ from raydl.order.base import Rank
 from raydl.order.plan import Plan
 from raydl.order.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
 from raydl.readers import Readers
-from raydl.runtime import abandoned, cores, devices
+from raydl.runtime import cores, devices
 from raydl.runtime.consumer import Consumer, as_it_is, link_for
 from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.ordering import order_of
@@ -157,7 +157,6 @@ class Loader(TrainDataset, MapsByPath):
         return f"Loader({self._source!r}, global_batch_size={self._order.batch_size}{sampler})"
 
     def _repr_html_(self) -> str:
-        abandoned.note_use(self)  # IPython's output history would keep it alive.
         source, tracker = self._source, self._own.tracker
         if isinstance(source, StreamSource):
             about, steps = stream_summary(source), "unknown"

@@ -1,3 +1,5 @@
+"""`Readers`, the settings of where a loader's work runs, and the numbers that follow from them."""
+
 import math
 import os
 from collections.abc import Mapping
@@ -8,6 +10,7 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 
 _SMALLEST_CACHE = 100_000
 _SMALLEST_DISK_CACHE = 1_000_000
+_DEFAULT_IDLE_SECONDS = 600
 _MOST_DEFAULT_READERS = 8
 _BYTES_A_READER = 1 << 30  # With torch and its prefetched batches, and as much again to spare.
 _MOST_DEFAULT_GPU_READERS = 2  # Each has a CUDA context, which takes memory from the model.
@@ -33,6 +36,10 @@ class Readers:
             and later jobs read them from there.
         disk_cache_dir: The folder for that, on a disk of the node's own. By default `/var/tmp`.
         timeout: Seconds without a batch until an error says what was awaited.
+        idle_timeout: Seconds without a request for a batch until the readers end and free their
+            memory. The next request starts them again, with the same batches. By default it is
+            600, unless they hold a `cache` or are within a stream that would have to be replayed.
+            `math.inf` keeps them.
 
     Example:
         readers = raydl.Readers(per_shard=4, cache="8GB")
@@ -49,6 +56,7 @@ class Readers:
     disk_cache: str | int | None = None
     disk_cache_dir: str | os.PathLike[str] | None = None
     timeout: float = 300
+    idle_timeout: float | None = None
 
     def __post_init__(self) -> None:
         arguments.optional_integer("per_shard", self.per_shard)
@@ -58,6 +66,8 @@ class Readers:
         arguments.integer("prefetch", self.prefetch, 1)
         if not arguments.number("timeout", self.timeout, 0):
             raise ArgumentError("timeout must be above 0 seconds.")
+        if self.idle_timeout is not None:
+            self._check_idle_timeout()
         if cache_bytes(self) and self.device == "gpu":
             raise ArgumentError('The cache is for CPU readers. Leave out cache, or device="gpu".')
         disk_cache_bytes(self)
@@ -68,8 +78,12 @@ class Readers:
         if self.device == "gpu" and is_spread(self) and not reserved(self).get("GPU"):
             raise ArgumentError('Spread GPU readers need a share, like resources={"GPU": 0.5}.')
 
+    def _check_idle_timeout(self) -> None:
+        if not arguments.number("idle_timeout", self.idle_timeout, 0):
+            raise ArgumentError("idle_timeout must be above 0 seconds. math.inf keeps the readers.")
+
     def _fix_disk_cache_dir(self) -> None:
-        """So that it means the same in every reader."""
+        """Makes the path absolute, so that it means the same in every reader."""
         folder = self.disk_cache_dir
         if not isinstance(folder, str | os.PathLike):
             raise ArgumentTypeError(f"disk_cache_dir must be a path, not {folder!r}.")
@@ -98,17 +112,28 @@ def disk_cache_bytes(readers: Readers) -> int:
     return 0 if size is None else arguments.byte_size("disk_cache", size, _SMALLEST_DISK_CACHE)
 
 
+def idle_seconds(readers: Readers) -> float:
+    if readers.idle_timeout is not None:
+        return readers.idle_timeout
+    if readers.cache:  # It ends with its last reader.
+        return math.inf
+    return _DEFAULT_IDLE_SECONDS
+
+
 def is_spread(readers: Readers) -> bool:
     return readers.placement == "spread" and readers.per_shard != 0
 
 
 def reserved(readers: Readers) -> dict[str, float]:
-    """By each spread reader."""
+    """Returns the resources that each spread reader reserves."""
     return dict(readers.resources or {"CPU": 1})
 
 
 def reader_count(readers: Readers, room: int, on_gpu: bool, memory: float = math.inf) -> int:
-    """For a shard with `room` cores and `memory` free bytes, or `room` places if it is spread."""
+    """Returns the readers of a shard with `room` cores and `memory` free bytes.
+
+    For spread readers, `room` is the number that the cluster has resources for.
+    """
     if readers.per_shard is not None:
         return readers.per_shard
     most = _MOST_DEFAULT_GPU_READERS if on_gpu else _MOST_DEFAULT_READERS
@@ -122,5 +147,9 @@ def reader_count(readers: Readers, room: int, on_gpu: bool, memory: float = math
 
 
 def thread_count(readers: Readers, room: int, count: int) -> int:
-    cores = int(reserved(readers).get("CPU", 1)) if is_spread(readers) else room // count
-    return readers.threads or max(cores, 1)
+    """Returns the threads of each of `count` readers."""
+    if readers.threads:
+        return readers.threads
+    if is_spread(readers):
+        return max(int(reserved(readers).get("CPU", 1)), 1)
+    return max(room // count, 1)

@@ -73,6 +73,10 @@ class Data(ABC):
         """Counts the changes that `refresh` has found, and that `user_objects` do not show."""
         return sum(source.revision() for source in self.inner_sources())
 
+    def replays_to_seek(self) -> bool:
+        """Returns whether a new reader can reach a row only by reading all that come before it."""
+        return any(source.replays_to_seek() for source in self.inner_sources())
+
     def arrow_types(self) -> dict[str, pa.DataType]:
         """Returns the Arrow type of each top-level column whose type is known, after `columns=`."""
         return {}

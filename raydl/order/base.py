@@ -137,6 +137,10 @@ class Order(ABC):
         """The indices of all steps, or an error if there are none."""
 
     @abstractmethod
+    def replays_to_seek(self) -> bool:
+        """Returns whether a new process can reach a step only by going through those before it."""
+
+    @abstractmethod
     def uses_coordinator(self, part: Slice) -> bool: ...
 
     @abstractmethod

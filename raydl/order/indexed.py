@@ -75,6 +75,9 @@ class IndexedOrder(Order):
     def sampling(self) -> Sampling:
         return Sampling(self._schedule, len(self.data), self.batch_size, self.seed)
 
+    def replays_to_seek(self) -> bool:
+        return self._schedule.replays
+
     def uses_coordinator(self, part: Slice) -> bool:
         return True
 

@@ -1,4 +1,8 @@
-"""The heart of a shard and of `iter(loader)`: passes over the batches, and the position."""
+"""The heart of a shard and of `iter(loader)`: it keeps the position, and runs the passes.
+
+A consumer is plain data until its first batch. Only then does it start a prefetcher, and with that
+the readers, in whichever process it has been sent to.
+"""
 
 import os
 import time
@@ -18,11 +22,11 @@ from raydl.core import arguments, epoch_calls, own_generators
 from raydl.errors import ArgumentTypeError, RaydlError, warn
 from raydl.order.position import PassTracker, Position
 from raydl.order.slicing import Rebatched, Slice
-from raydl.runtime import abandoned, agreement, devices
+from raydl.runtime import agreement, devices
 from raydl.runtime.devices import Choice
 from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.metrics import report
-from raydl.runtime.metrics.counters import Metrics
+from raydl.runtime.metrics.counters import Figures, Metrics
 from raydl.runtime.metrics.prometheus import Export
 from raydl.runtime.prefetcher import Delivery, Prefetcher
 from raydl.runtime.session import Session, ray_session
@@ -43,6 +47,8 @@ class Delivered(NamedTuple):
 
 
 class Consumer(MapsByPath):
+    """Delivers one rank's batches."""
+
     def __init__(self, spec: ShardSpec, dataset: object = None) -> None:
         self.spec = spec
         self.dataset = dataset  # It travels in one pickle with the spec, so they stay one.
@@ -53,19 +59,17 @@ class Consumer(MapsByPath):
         self.masks_fillers = False  # Whether a trainer's glue sees to them.
         self._has_compared_ranks = False
         self._dispatcher = spec.order.dispatcher(spec.rank, self.link, spec.readers.timeout)
-        self._latest_part, self._last_batch = spec.rank.part, Position(0, 0)
+        self._latest_part = spec.rank.part
+        self._latest_position = Position(0, 0)  # Of the batch that was delivered last.
         self._rebatched: Rebatched | None = None  # Until a pass begins at the start of an epoch.
         self._prefetcher: Prefetcher | None = None
-        self._session: Session | None = None  # Of the Ray that the prefetcher depends on.
-        self._process = 0  # The ID of the one in which the prefetcher's threads run.
+        self._prefetcher_pid = 0  # Of the process in which its threads run.
+        self._prefetcher_session: Session | None = None  # Of the Ray that it depends on.
+        self._device_choice: Choice | None = None
         self._metrics = Metrics(spec.order.data.mixed)
         self._export = Export()
-        data = spec.order.data
-        is_changed = spec.pipeline.chain.transforms or spec.pipeline.collation.runs_user_code
-        known = () if is_changed else data.traits.integer_fields
-        self._widening = Widening(data, known) if data.traits.untyped_values else None
-        self._choice: Choice | None = None
-        self._warned: set[str] = set()
+        self._widening = _widening_for(spec)
+        self._warned_topics: set[str] = set()
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_prefetcher": None}
@@ -85,188 +89,221 @@ class Consumer(MapsByPath):
         return self._dispatcher.is_endless(epoch)
 
     def has_ended_its_epoch(self) -> bool:
-        """Whether the latest batch was the last. A stream may have to ask the other ranks."""
+        """Returns whether the latest batch was the last. A stream may have to ask other ranks."""
         at = self.tracker.position
-        return not (at.step and self._dispatcher.has_step(at, self._latest_part))
+        return at.step == 0 or not self._dispatcher.has_step(at, self._latest_part)
 
     def set_epoch(self, epoch: int) -> None:
         self.tracker.set_epoch(arguments.integer("epoch", epoch), self.is_endless)
 
     def epoch_setter(self) -> SimpleNamespace:
-        """Lightning restores no loader at an epoch's end, but calls `sampler.set_epoch`."""
+        """Returns a stand-in for a sampler. Lightning sets the epoch through `loader.sampler`."""
         return SimpleNamespace(set_epoch=self.set_epoch)
 
     def state_dict(self, after: object = None) -> dict[str, Any]:
-        at = self.tracker.position if after is None else self._after(after)
+        at = self.tracker.position if after is None else self._position_after(after)
         return dict(self._dispatcher.save(at, self._latest_part))
 
     def state_before_last_batch(self) -> dict[str, Any]:
-        """For a trainer that has fetched one batch ahead."""
-        return dict(self._dispatcher.save(self._last_batch, self._latest_part))
+        """Returns the state for a trainer that has fetched one batch ahead."""
+        return dict(self._dispatcher.save(self._latest_position, self._latest_part))
 
     def take_back_last_batch(self) -> None:
-        """The next pass begins with it."""
+        """Makes the next pass begin with the batch that was delivered last."""
         self.load_state_dict(self.state_before_last_batch(), strict=True, rebatch=False)
 
     def load_state_dict(self, saved: Mapping[str, object], strict: bool, rebatch: bool) -> None:
         at, rebatched = self.spec.order.locate(saved, strict, arguments.flag("rebatch", rebatch))
         part = replace(self._latest_part, rebatched=rebatched)
         self._dispatcher.restore(saved, at, part)
-        self._latest_part, self._rebatched = part, rebatched
+        self._latest_part = part
+        self._rebatched = rebatched
         self.tracker.restore(at)
 
     def one_pass(
         self, target: Target, finish: Finish[T], drop_last: bool = False, prefetch: int = 0
     ) -> Iterator[T]:
+        """Returns the batches of the next epoch, or the rest of one that a state has chosen."""
         choice = devices.choose(self.spec, target.device)  # Raises now, not at the first batch.
         return self._pass(target, finish, choice, drop_last, prefetch)
+
+    def batch_at(self, at: Position, target: Target) -> Any:
+        """Returns a batch without moving the position, or `None` if there is no such step."""
+        if self._prefetcher is None:
+            self._use_device(devices.choose(self.spec, target.device))
+            self._update_user_objects(at.epoch)
+        delivery = self._running_prefetcher().take(at, self.spec.rank.part, target)
+        return None if delivery is None else delivery.batch
+
+    def stats(self) -> str:
+        return report.report(self.metrics(), self.spec)
+
+    def metrics(self) -> Figures:
+        figures = self._metrics.as_dict()
+        choice = self._device_choice
+        if choice is None:
+            figures["device_reason"] = None
+        elif choice.gpu and figures["device"] == "cpu":
+            figures["device_reason"] = "the GPU failed its test"
+        else:
+            figures["device_reason"] = choice.reason
+        gpu_may_help = choice is not None and choice.gpu_may_help
+        figures["advice"] = report.advice(figures, self.spec, gpu_may_help)
+        return figures
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
+            warn(message)
+
+    def close(self) -> None:
+        """Ends the readers and leaves the coordinator. The next batch starts them again."""
+        self._close_prefetcher()
+        self._dispatcher.forget()
+        if self.link:
+            self.link.close()
 
     def _pass(
         self, target: Target, finish: Finish[T], choice: Choice, drop_last: bool, prefetch: int
     ) -> Iterator[T]:
-        self._use(choice)
-        if not self._has_compared_ranks:
-            self._has_compared_ranks = True
-            agreement.require_the_same_loader(self.spec)
-        if self.on_fresh_start and self.tracker.is_untouched:
-            self.on_fresh_start(self)
-        at, target = self.tracker.begin_pass(self.is_endless), target.in_this_thread()
-        self._update_user_objects(at.epoch)
-        part = self._latest_part = self._part(drop_last)
-        self._rebatched = part.rebatched
-        this_pass, epoch, delivered = self.tracker.passes, at.epoch, 0.0
+        at, part = self._begin_pass(choice, drop_last)
+        target = target.in_this_thread()
+        this_pass = self.tracker.passes
+        epoch = at.epoch
+        yielded_at = None
         while at.epoch == epoch:
             if self.tracker.passes != this_pass:
                 raise RaydlError(
                     "This pass is over: a newer one began, or a state was loaded. For two passes "
                     "at once, take a loader.iterator() for each."
                 )
-            started = time.perf_counter()
-            delivery = self._live_prefetcher().take(at, part, target, prefetch)
+            asked_at = time.perf_counter()
+            away = 0.0 if yielded_at is None else asked_at - yielded_at
+            delivery = self._running_prefetcher().take(at, part, target, prefetch)
             if delivery is None:
                 self.tracker.position = Position(epoch + 1, 0)
-                self._publish(now=True)
+                self._export_metrics(at_once=True)
                 return
-            valid, arrived = self._take_note(delivery, part), time.perf_counter()
-            self._last_batch = at
-            # In a list, so that a paused generator does not hold the batch.
-            ready, at, transfer = [finish(delivery)], delivery.after, delivery.transfer_seconds
+            valid_rows = self._note_delivery(delivery, part)
+            self._latest_position = at
+            arrived_at = time.perf_counter()
+            ready = [finish(delivery)]  # In a list, so that a paused generator does not hold it.
+            yielded_at = time.perf_counter()
+            transfer = delivery.transfer_seconds + (yielded_at - arrived_at)
+            self._metrics.add_batch(
+                valid_rows, away=away, waited=yielded_at - asked_at, transfer=transfer
+            )
+            at = delivery.after
             del delivery
-            away, delivered = started - (delivered or started), time.perf_counter()
-            transfer += delivered - arrived
-            self._metrics.add_batch(valid, away, delivered - started, transfer)
             self.tracker.position = at
-            self._publish(now=at.epoch != epoch)
+            self._export_metrics(at_once=at.epoch != epoch)
             yield ready.pop()
 
-    def batch_at(self, at: Position, target: Target) -> Any:
-        """`None` if there is no such step. The position does not move."""
-        if self._prefetcher is None:
-            self._use(devices.choose(self.spec, target.device))
-            self._update_user_objects(at.epoch)
-        delivery = self._live_prefetcher().take(at, self.spec.rank.part, target)
-        return None if delivery is None else delivery.batch
+    def _begin_pass(self, choice: Choice, drop_last: bool) -> tuple[Position, Slice]:
+        """Returns where the pass begins, and this rank's part of its batches."""
+        self._use_device(choice)
+        if not self._has_compared_ranks:
+            self._has_compared_ranks = True
+            agreement.require_the_same_loader(self.spec)
+        if self.on_fresh_start and self.tracker.is_untouched:
+            self.on_fresh_start(self)
+        at = self.tracker.begin_pass(self.is_endless)
+        self._update_user_objects(at.epoch)
+        part = self._part(drop_last)
+        self._latest_part = part
+        self._rebatched = part.rebatched
+        return at, part
 
-    def stats(self) -> str:
-        return report.report(self.metrics(), self.spec)
-
-    def metrics(self) -> dict[str, Any]:
-        figures = self._metrics.as_dict()
-        choice = self._choice
-        fell_back = choice and choice.gpu and figures["device"] == "cpu"
-        figures["device_reason"] = (
-            "the GPU failed its test" if fell_back else choice and choice.reason
-        )
-        advice = report.advice(figures, self.spec, bool(choice and choice.gpu_may_help))
-        return {**figures, "advice": advice}
-
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warn(message)
-
-    def close(self) -> None:
-        self._close_prefetcher()
-        self._dispatcher.forget()
-        if self.link:
-            self.link.close()
+    def _part(self, drop_last: bool) -> Slice:
+        part = self.spec.rank.part
+        if self._rebatched and self.tracker.position.step:
+            part = replace(part, rebatched=self._rebatched)
+        if drop_last:
+            part = replace(part, last_batch="drop")
+        return part
 
     def _update_user_objects(self, epoch: int) -> None:
         user_objects = self.spec.pipeline.user_objects()
         epoch_calls.set_epoch(user_objects, epoch, self.spec.order.seed)
         self.spec.order.data.refresh()
         own_generators.look_again()
-        if self._prefetcher and not self._prefetcher.catch_up():
+        if self._prefetcher and not self._prefetcher.pass_on_changes():
             self._close_prefetcher()
 
-    def _take_note(self, delivery: Delivery, part: Slice) -> int:
-        """Settles the batch's `global_size`, and returns how many of its rows are valid."""
-        self._metrics.add_bad(delivery.bad)
-        if delivery.rows.drawn is not None:
-            self._metrics.add_drawn(delivery.rows.drawn[delivery.rows.valid])
-        if self._widening:
-            self._widening.see(delivery.columns.fields, delivery.rows.indices)
-        valid, size = int(np.count_nonzero(delivery.rows.valid)), delivery.global_size
+    def _note_delivery(self, delivery: Delivery, part: Slice) -> int:
+        """Counts a batch and settles its `global_size`. Returns how many of its rows are valid."""
+        rows = delivery.rows
         pipeline = self.spec.pipeline
-        if pipeline.max_error_rate is not None:  # Other ranks may have bad ones.
-            size = valid if part.count == 1 else None
-        self.latest = Delivered(delivery.rows.valid, size)
+        self._metrics.add_bad(delivery.bad)
+        if rows.drawn is not None:
+            self._metrics.add_drawn(rows.drawn[rows.valid])
+        if self._widening:
+            self._widening.see(delivery.columns.fields, rows.indices)
+        valid_rows = int(np.count_nonzero(rows.valid))
+        global_size = delivery.global_size
+        if pipeline.max_error_rate is not None:  # Other ranks may have replaced bad samples.
+            global_size = valid_rows if part.count == 1 else None
+        self.latest = Delivered(rows.valid, global_size)
         if not pipeline.collation.function:
-            vars(delivery.batch)["global_size"] = size  # A namedtuple may have such a field.
-        is_explained = (
-            valid or self.masks_fillers or delivery.bad or delivery.rows.began is not None
+            # Not as an attribute, since a namedtuple may have a field of that name.
+            vars(delivery.batch)["global_size"] = global_size
+        if not valid_rows and part.last_batch == "partial":
+            self._warn_of_filler(delivery)
+        return valid_rows
+
+    def _warn_of_filler(self, delivery: Delivery) -> None:
+        order = self.spec.order
+        is_of_sequences = delivery.rows.began is not None
+        # A sampler with a budget has warned of fillers already, and "drop" would not avoid them.
+        has_budget = order.has_indices and order.sampling().schedule.has_budget
+        if self.masks_fillers or delivery.bad or is_of_sequences or has_budget:
+            return
+        self.warn_once(
+            "filler",
+            f"Step {delivery.rows.steps[0]} leaves no sample for rank {self.spec.rank.number}, "
+            'which gets a filler. Mask it with batch.valid, or set last_batch="drop".',
         )
-        if part.last_batch == "partial" and not (is_explained or self._has_budget()):
-            self.warn_once(
-                "filler",
-                f"Step {delivery.rows.steps[0]} leaves no sample for rank {self.spec.rank.number}, "
-                'which gets a filler. Mask it with batch.valid, or set last_batch="drop".',
-            )
-        return valid
 
-    def _has_budget(self) -> bool:
-        """Such a sampler has warned of fillers already, and "drop" would not avoid them."""
-        return self.spec.order.has_indices and self.spec.order.sampling().schedule.has_budget
+    def _export_metrics(self, at_once: bool) -> None:
+        self._export.send(self._metrics.counts, self.spec.name, self.spec.rank.number, at_once)
 
-    def _publish(self, now: bool) -> None:
-        self._export.send(self._metrics.counts, self.spec.name, self.spec.rank.number, now)
+    def _position_after(self, batch: object) -> Position:
+        epoch, step = _position_of(batch)
+        if step + 1 == self._dispatcher.num_steps(epoch, self._latest_part):
+            return Position(epoch + 1, 0)
+        return Position(epoch, step + 1)
 
-    def _after(self, batch: Any) -> Position:
-        try:
-            own = isinstance(batch, Batch | TupleBatch) and "step" in vars(batch)
-            fields = vars(batch) if own else {n: batch[n][0] for n in Position._fields}
-            epoch, step = (int(fields[name]) for name in Position._fields)
-        except (LookupError, TypeError):
-            raise ArgumentTypeError(
-                'after= needs a raydl.Batch, or a batch with the fields of meta=["epoch", "step"].'
-            ) from None
-        is_last = step + 1 == self._dispatcher.num_steps(epoch, self._latest_part)
-        return Position(epoch + 1, 0) if is_last else Position(epoch, step + 1)
+    def _use_device(self, choice: Choice) -> None:
+        self._device_choice = choice
+        if choice.gpu != self.spec.gpu:
+            self._close_prefetcher()
+            self.spec = replace(self.spec, gpu=choice.gpu)
 
-    def _live_prefetcher(self) -> Prefetcher:
-        if self._process != os.getpid():  # A fork has none of the prefetcher's threads.
-            self._process = os.getpid()
+    def _running_prefetcher(self) -> Prefetcher:
+        if self._prefetcher_pid != os.getpid():  # A fork has none of the prefetcher's threads.
             self._prefetcher = None
-        if self._prefetcher and self._session and self._session != ray_session():
+        session = self._prefetcher_session
+        if self._prefetcher and session and session != ray_session():
             self.close()  # Its actors have ended with their Ray.
         if self._prefetcher is None:
-            abandoned.close_abandoned()  # Their readers would compete with the new ones.
+            self._prefetcher_pid = os.getpid()
             self._prefetcher = self._start_prefetcher()
             pool = self._prefetcher.pool
-            self._session = ray_session() if self.link or pool.works_ahead else None
+            may_have_actors = self.link or pool.works_ahead
+            self._prefetcher_session = ray_session() if may_have_actors else None
             self._metrics.note_readers(pool)
             if pool.fallback:
                 self.warn_once("fallback", pool.fallback)
-        if self._session or self._prefetcher.pool.works_ahead:
-            abandoned.note_use(self)
         return self._prefetcher
 
     def _start_prefetcher(self) -> Prefetcher:
         try:
             with ExitStack() as undo:
-                prefetcher = Prefetcher(self.spec, self._dispatcher, self._metrics)
+                prefetcher = Prefetcher(self.spec, self._dispatcher, self.link, self._metrics)
                 undo.callback(prefetcher.close)
-                if self.link and not (self.spec.order.has_indices and prefetcher.pool.works_ahead):
+                # A coordinator that starts beside the readers would delay the first batch.
+                connects_later = self.spec.order.has_indices and prefetcher.pool.works_ahead
+                if self.link and not connects_later:
                     self.link.connect()
                 undo.pop_all()
         except KeyboardInterrupt as interrupt:
@@ -275,25 +312,33 @@ class Consumer(MapsByPath):
             raise
         return prefetcher
 
-    def _use(self, choice: Choice) -> None:
-        self._choice = choice
-        if choice.gpu != self.spec.gpu:
-            self._close_prefetcher()
-            self.spec = replace(self.spec, gpu=choice.gpu)
-
     def _close_prefetcher(self) -> None:
-        prefetcher, self._prefetcher = self._prefetcher, None
-        if prefetcher:
+        prefetcher = self._prefetcher
+        self._prefetcher = None
+        if prefetcher and self._prefetcher_pid == os.getpid():
             prefetcher.close()
-
-    def _part(self, drop_last: bool) -> Slice:
-        part = self.spec.rank.part
-        if self._rebatched and self.tracker.position.step:
-            part = replace(part, rebatched=self._rebatched)
-        return replace(part, last_batch="drop") if drop_last else part
 
 
 def link_for(spec: ShardSpec) -> CoordinatorLink | None:
     if spec.coordinator is None:
         return None
     return CoordinatorLink(spec.coordinator, spec.order.shared_state, spec.readers.timeout)
+
+
+def _widening_for(spec: ShardSpec) -> Widening | None:
+    data = spec.order.data
+    if not data.traits.untyped_values:
+        return None
+    may_change_types = spec.pipeline.chain.transforms or spec.pipeline.collation.runs_user_code
+    return Widening(data, () if may_change_types else data.traits.integer_fields)
+
+
+def _position_of(batch: Any) -> Position:
+    try:
+        if isinstance(batch, Batch | TupleBatch) and "step" in vars(batch):
+            return Position(int(vars(batch)["epoch"]), int(vars(batch)["step"]))
+        return Position(int(batch["epoch"][0]), int(batch["step"][0]))
+    except (LookupError, TypeError):
+        raise ArgumentTypeError(
+            'after= needs a raydl.Batch, or a batch with the fields of meta=["epoch", "step"].'
+        ) from None

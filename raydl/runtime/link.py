@@ -14,13 +14,17 @@ from raydl.runtime.session import ray_session
 if TYPE_CHECKING:
     from raydl.runtime.coordinator import Connection, Question
 
+HEARTBEAT = "heartbeat"  # The coordinator answers this message with its identity.
 _HEARTBEAT_SECONDS = 1.0
 
 
 class CoordinatorLink:
+    """Implements `order.base.Link` with a Ray actor. `shared_state` makes what a new one holds."""
+
     def __init__(self, name: str, shared_state: Callable[[], object], timeout: float) -> None:
         self.name = name
-        self._shared_state, self._timeout = shared_state, timeout
+        self._shared_state = shared_state
+        self._timeout = timeout
         self._messages: Callable[[], Sequence[Message]] | None = None
         self._connection: Connection | None = None
 
@@ -43,42 +47,60 @@ class CoordinatorLink:
         self._messages = messages
 
     def connect(self) -> Connection:
-        if self._connection is None or self._connection.session != ray_session():
+        connection = self._connection
+        if connection is None or connection.session != ray_session():
             from raydl.runtime import coordinator
 
-            self._connection = coordinator.connect(self.name, self._shared_state, self._timeout)
+            connection = coordinator.connect(self.name, self._shared_state, self._timeout)
+            self._connection = connection
             if self._messages:
-                self._connection.ask("identity")  # The first heartbeat, however soon this ends.
-                threading.Thread(
-                    target=_beat,
-                    args=(weakref.WeakMethod(self._inform), id(self._connection)),
-                    name="raydl-heartbeat",
-                    daemon=True,
-                ).start()
-        return self._connection
+                _Heartbeat(self, connection).start()
+        return connection
 
     def close(self) -> None:
         self._connection = None
 
-    def _inform(self, connection_id: int, known: str) -> str | None:
-        """Returns the coordinator's identity, or `None` once that connection is over."""
-        connection, messages = self._connection, self._messages
-        if not (connection and messages) or id(connection) != connection_id:
-            return None
+    def uses(self, connection: Connection) -> bool:
+        return connection is self._connection and connection.session == ray_session()
+
+    def messages_for_a_new_coordinator(self) -> Sequence[Message]:
+        return self._messages() if self._messages else ()
+
+
+class _Heartbeat:
+    """Tells the coordinator that this rank is alive, and informs each successor of it.
+
+    It has a thread of its own, because the rank may be busy or wait at a barrier while another rank
+    needs what it knows. It keeps neither the link nor the connection alive.
+    """
+
+    def __init__(self, link: CoordinatorLink, connection: Connection) -> None:
+        self._link = weakref.ref(link)
+        self._connection = weakref.ref(connection)
+        self._informed_identity: str | None = None
+        connection.ask(HEARTBEAT)  # The first, however soon this process ends.
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="raydl-heartbeat", daemon=True).start()
+
+    def beat(self) -> bool:
+        """Returns False once the connection is over."""
+        link = self._link()
+        connection = self._connection()
+        if link is None or connection is None:
+            return False
         try:
-            if connection.session != ray_session():
-                return None
-            if known != (identity := connection.ask("identity").get()):
-                for message in messages():
+            if not link.uses(connection):
+                return False
+            identity = connection.ask(HEARTBEAT).get()
+            if identity != self._informed_identity:
+                for message in link.messages_for_a_new_coordinator():
                     connection.ask(*message).get()
-        except Exception:  # Closed meanwhile, or the rank itself will meet the same trouble.
-            return known
-        return identity
+                self._informed_identity = identity
+        except Exception:  # It was closed meanwhile, or the rank itself will meet the same trouble.
+            pass
+        return True
 
-
-def _beat(method: weakref.WeakMethod[Callable[[int, str], str | None]], connection_id: int) -> None:
-    known: str | None = ""
-    while known is not None and (inform := method()):
-        known = inform(connection_id, known)
-        del inform
-        time.sleep(_HEARTBEAT_SECONDS)
+    def _run(self) -> None:
+        while self.beat():
+            time.sleep(_HEARTBEAT_SECONDS)

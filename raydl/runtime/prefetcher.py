@@ -1,8 +1,9 @@
 """A prefetcher produces the batch at any position, and keeps its readers working on the next ones.
 
-Everything under way can be thrown away and asked for again. That is how it seeks, and how it
-recovers from a dead reader, an error or Ctrl-C. All of that happens in the caller's thread. Another
-thread only joins, copies, pins and normalizes the batches that have arrived, unless they are tiny.
+Everything under way can be thrown away and asked for again. That is how it seeks, how it recovers
+from a dead reader, an error or Ctrl-C, and how it goes on after its readers have ended for lack of
+work. All of that happens in the caller's thread. The transfer thread only joins, copies, pins and
+normalizes the batches that have arrived, unless they are tiny.
 """
 
 import math
@@ -12,18 +13,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from raydl.batching.targets import Target
-from raydl.core import changes, tree
+from raydl.core import changes
 from raydl.core.bad_samples import BadSample
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
-from raydl.core.columns import Columns, Jagged, PerSample
+from raydl.core.columns import Columns
 from raydl.core.failure import Failure
-from raydl.core.tree import Tree
 from raydl.errors import RaydlError, StorageError, TooManyBadSamples
 from raydl.order.base import Dispatcher, Request, Requests
 from raydl.order.position import Position
 from raydl.order.slicing import Slice
 from raydl.order.step_rows import StepRows
+from raydl.readers import idle_seconds
+from raydl.runtime import idle
 from raydl.runtime.crash_search import MOST_DEATHS, CrashSearch
+from raydl.runtime.group_size import GroupSize
+from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.metrics.counters import Metrics
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.pools.base import Call, CallLost
@@ -32,19 +36,15 @@ from raydl.runtime.raw_batch import RawBatch
 from raydl.runtime.reader import Reply
 from raydl.runtime.spec import ShardSpec
 
-# An actor call costs about a millisecond, so cheap steps travel together, up to these limits.
-_SECONDS_A_CALL = 0.05  # For each reader that has a piece of the steps.
-_MOST_SECONDS_A_CALL = 0.25  # Plain columns get this many, since picking them has more fixed costs.
-_BYTES_A_CALL = 24 << 20
-_STEPS_A_CALL = 128
-_STEPS_IN_ANY_WINDOW = 16  # So many may travel together, however small the shuffle's window.
 _STEPS_A_LOOK = 8  # Looking for the coordinator's answer costs as much as a small step does.
 # A smaller field is copied faster than two threads can hand the GIL back and forth.
 _BYTES_FOR_A_THREAD = 1 << 16
 
 
 class Delivery(NamedTuple):
-    batch: Any
+    """A finished batch, with what is known about it."""
+
+    batch: Any  # Whatever the target or the user's `collate` function makes.
     columns: Columns
     rows: StepRows
     after: Position  # Where the run goes on.
@@ -53,178 +53,214 @@ class Delivery(NamedTuple):
     transfer_seconds: float
 
 
-class _Sent(NamedTuple):
+class _SentGroup(NamedTuple):
     """Consecutive steps, and the calls that produce them."""
 
     requests: Requests
     calls: list[Call]
 
 
-class _Arrived(NamedTuple):
-    batches: deque[RawBatch]
-    converting: Future[None] | None
+class _ArrivedGroup(NamedTuple):
+    batches: deque[RawBatch]  # Those that are not delivered yet.
+    converting: Future[None] | None  # If the transfer thread has them.
 
 
 class Prefetcher:
-    def __init__(self, spec: ShardSpec, dispatcher: Dispatcher, metrics: Metrics) -> None:
-        self._known = changes.Snapshot(spec.pipeline.user_objects())  # As the readers have them.
+    """A group of steps is sent, then arrives, and is then delivered step by step."""
+
+    def __init__(
+        self,
+        spec: ShardSpec,
+        dispatcher: Dispatcher,
+        link: CoordinatorLink | None,
+        metrics: Metrics,
+    ) -> None:
+        self._spec = spec
+        self._dispatcher = dispatcher
+        self._link = link
+        self._metrics = metrics
+        # The user's objects as the readers have them: as they were pickled, and then edited.
+        self._snapshot = changes.Snapshot(spec.pipeline.user_objects())
         self._revision = spec.order.data.revision()
         self._edits: changes.Edits = {}
+        if spec.readers.per_shard != 0:
+            idle.make_room_in_a_notebook()
         self.pool = open_pool(spec)
-        self._spec, self._dispatcher, self._metrics = spec, dispatcher, metrics
-        # Readers take turns with groups of steps. Where there are lanes, all work on each group.
+        # Readers take turns with the groups. Where there are lanes, all work on each group.
         self._turns = 1 if self.pool.cuts else self.pool.count
+        self._group_size = GroupSize(self.pool, spec.order.window_steps)
         self._buffers = BufferPool(IDLE_BUFFERS)
-        self._thread = ThreadPoolExecutor(1, "raydl-transfer")
+        self._transfer_thread = ThreadPoolExecutor(1, "raydl-transfer")
+        # The arguments of `take` that the work under way is for.
         self._expected: tuple[Position, Slice, Target] | None = None
-        self._sent: deque[_Sent] = deque()
-        self._arrived: deque[_Arrived] = deque()
+        self._sent: deque[_SentGroup] = deque()
+        self._arrived: deque[_ArrivedGroup] = deque()
         self._is_within_group = False  # Whether the first of those has begun to be delivered.
-        self._steps_a_call, self._bytes_a_field = 1, 0.0
-        self._most_steps, self._singly_until = _STEPS_A_CALL, Position(0, 0)
-        if (window := spec.order.window_steps) and not self.pool.works_ahead:
-            # A group holds all its chunks at once, here in the caller's memory.
-            self._most_steps = min(max(window // 2, _STEPS_IN_ANY_WINDOW), _STEPS_A_CALL)
+        has_processes = self.pool.works_ahead or (link is not None and spec.order.has_indices)
+        seconds = idle_seconds(spec.readers) if has_processes else math.inf
+        self._idle_timer = idle.IdleTimer(seconds, self._end_idle_processes)
 
     def take(self, at: Position, part: Slice, target: Target, prefetch: int = 0) -> Delivery | None:
-        """The batch at a position, or `None` if its epoch has no such step."""
-        expected, self._expected = self._expected, None
-        search: CrashSearch | None = None
-        while True:
-            self.pool.watched = search.watched if search else {}
-            if expected != (at, part, target):
-                self._forget()
-                self.pool.forget_calls()
-                self._dispatcher.seek(at, part, self.pool.count, self.pool.cuts)
-            try:
-                delivery = self._next(target, prefetch)
-                break
-            except CallLost as lost:
-                expected = None
-                if lost.dead:
-                    self._metrics.counts["restarts"] += len(lost.dead)
-                    self._steps_a_call, search = 1, search or CrashSearch()
-                    for reader, last_report in lost.dead.items():
-                        search.note_death(reader, last_report)
-                    self._give_up_if_hopeless(search, at, str(lost))
-        if delivery:
-            self._expected = (delivery.after, part, target)
-        return delivery
+        """Returns the batch at a position, or `None` if its epoch has no such step.
 
-    def catch_up(self) -> bool:
-        """Passes on what the user has changed. Returns False if that needs new readers."""
+        `prefetch` is the fewest batches to work ahead.
+        """
+        with self._idle_timer.lock:
+            try:
+                return self._take(at, part, target, prefetch)
+            finally:
+                self._idle_timer.note_use()
+
+    def pass_on_changes(self) -> bool:
+        """Tells the readers what the user has changed. Returns False if that needs new readers."""
         order = self._spec.order
         if order.data.revision() != self._revision:
             return False
-        now = changes.Snapshot(self._spec.pipeline.user_objects())
-        changed = now.changes_since(self._known)
+        snapshot = changes.Snapshot(self._spec.pipeline.user_objects())
+        changed = snapshot.changes_since(self._snapshot)
         if not changed:
             return True
-        in_source = len(order.data.user_objects())
-        if not order.has_indices and any(number < in_source for number, _ in changed):
-            return False  # Their lanes hold rows that are made already.
+        objects_in_source = len(order.data.user_objects())
+        if not order.has_indices and any(number < objects_in_source for number, _ in changed):
+            return False  # The lanes hold rows that are made already.
         if self.pool.works_ahead:  # Otherwise the reader has the user's very objects.
-            if (edits := now.as_edits(changed)) is None:
+            edits = snapshot.as_edits(changed)
+            if edits is None:
                 return False
             self._edits = {**self._edits, **edits}
-        self._known = now
+        self._snapshot = snapshot
         self._expected = None
         return True
 
     def close(self) -> None:
-        self._forget()
-        self._thread.shutdown()
+        self._idle_timer.cancel()
+        self._forget_groups()
+        self._transfer_thread.shutdown()
         self.pool.close()
 
-    def _forget(self) -> None:
+    def _take(self, at: Position, part: Slice, target: Target, prefetch: int) -> Delivery | None:
+        must_seek = self._expected != (at, part, target)
+        self._expected = None  # Until this succeeds, so that an error or Ctrl-C leads to a seek.
+        search: CrashSearch | None = None
+        while True:
+            self.pool.watched = search.watched if search else {}
+            if must_seek:
+                self._seek(at, part)
+            try:
+                delivery = self._next(target, prefetch)
+                break
+            except CallLost as lost:
+                must_seek = True
+                if lost.dead:
+                    search = search or CrashSearch()
+                    self._note_deaths(lost, search, at)
+        if delivery:
+            self._expected = (delivery.after, part, target)
+        return delivery
+
+    def _seek(self, at: Position, part: Slice) -> None:
+        self._forget_groups()
+        self.pool.forget_calls()
+        self._dispatcher.seek(at, part, self.pool.count, self.pool.cuts)
+
+    def _forget_groups(self) -> None:
         self._sent.clear()
         self._arrived.clear()
         self._is_within_group = False
 
     def _next(self, target: Target, prefetch: int) -> Delivery | None:
         if not self._arrived:
-            if not (self._sent or self._send(needed=True)):
+            if not self._sent and not self._send_group(needed=True):
                 return None
             self._work_ahead(prefetch)
-            self._receive(target)
+            self._receive_group(target)
         batches, converting = self._arrived[0]
-        is_first = not self._is_within_group
-        raw, self._is_within_group = batches.popleft(), bool(batches)
-        if not batches:
+        is_first_of_group = not self._is_within_group
+        raw = batches.popleft()
+        steps_left = len(batches)
+        self._is_within_group = steps_left > 0
+        if not steps_left:
             self._arrived.popleft()
-        if is_first or len(batches) % _STEPS_A_LOOK == 0:
+        if is_first_of_group or steps_left % _STEPS_A_LOOK == 0:
             self._work_ahead(prefetch)
-        # Looking costs as much as a small step does, so it is done twice a group.
-        if len(batches) in (0, self._steps_a_call // 2) and self._next_group_is_here():
-            self._receive(target)
+        # Looking for replies costs as much as a small step does, so it is done twice a group.
+        if steps_left in (0, self._group_size.steps // 2) and self._next_group_is_here():
+            self._receive_group(target)
         if converting:
             converting.result()
         return self._deliver(raw, target)
 
-    def _send(self, needed: bool) -> bool:
-        requests = self._dispatcher.requests(self._steps_a_call, needed)
-        if requests:
-            calls = [self._call(*each) for each in requests.by_reader.items()]
-            self._sent.append(_Sent(requests, calls))
-        return requests is not None
+    def _send_group(self, needed: bool) -> bool:
+        """Returns False if there is nothing to ask for. See `Dispatcher.requests` for `needed`."""
+        requests = self._dispatcher.requests(self._group_size.steps, needed)
+        if requests is None:
+            return False
+        calls = [self._send(reader, request) for reader, request in requests.by_reader.items()]
+        self._sent.append(_SentGroup(requests, calls))
+        return True
 
-    def _call(self, reader: int, request: Request) -> Call:
+    def _send(self, reader: int, request: Request) -> Call:
         if self._edits:
             request = changes.Edited(request, self._edits)
         return self.pool.send(reader, request)
 
-    def _groups_waiting(self) -> int:
-        """Those that have arrived, and of which nothing is delivered yet."""
-        return len(self._arrived) - self._is_within_group
-
     def _work_ahead(self, prefetch: int) -> None:
         if not self.pool.works_ahead or self.pool.watched:
             return
-        wanted = max(self._turns * self._spec.readers.prefetch, -(-prefetch // self._steps_a_call))
-        room = min(wanted, self._turns * self.pool.most_ahead) - self._groups_waiting()
-        while len(self._sent) < room and self._send(needed=False):
+        usual_groups = self._turns * self._spec.readers.prefetch
+        requested_groups = math.ceil(prefetch / self._group_size.steps)
+        groups = min(max(usual_groups, requested_groups), self._turns * self.pool.most_ahead)
+        room = groups - self._groups_waiting()
+        while len(self._sent) < room and self._send_group(needed=False):
             pass
+
+    def _groups_waiting(self) -> int:
+        """Counts the groups that have arrived, and of which nothing is delivered yet."""
+        return len(self._arrived) - self._is_within_group
 
     def _next_group_is_here(self) -> bool:
         if not self._sent or self._groups_waiting():
             return False
         return all(map(self.pool.has_reply, self._sent[0].calls))
 
-    def _receive(self, target: Target) -> None:
+    def _receive_group(self, target: Target) -> None:
         requests, calls = self._sent.popleft()
         batches = list(map(RawBatch, requests.stops, requests.stops[1:]))
+        is_piece = bool(self.pool.cuts)
         for call in calls:
-            reply = self._reply(call, requests)
+            reply = self._receive(call, requests)
             if len(batches) > 1 and not self.pool.works_ahead and _is_of_one_step(reply.error):
-                self._steps_a_call, self._singly_until = 1, requests.stops[-1]
+                self._group_size.go_singly_until(requests.stops[-1])
                 raise CallLost("the steps before an error come first")
             for step, batch in enumerate(batches):
-                batch.add(call.reader, reply, step, bool(self.pool.cuts))
-        converting, pipeline = None, self._spec.pipeline
-        # In this process only plain columns are read in groups, and not where one has failed.
-        if self.pool.works_ahead or not (reply.is_cut or requests.stops[0] < self._singly_until):
-            self._adapt(reply)
-        else:
-            self._steps_a_call = 1
-        if self.pool.works_ahead and (target.uploads or self._bytes_a_field > _BYTES_FOR_A_THREAD):
-            if pipeline.collation.runs_user_code:  # It is seeded through the global generators.
-                for batch in batches:
-                    batch.join(pipeline, self._buffers)
-            converting = self._thread.submit(_convert, batches, pipeline, target, self._buffers)
-        self._arrived.append(_Arrived(deque(batches), converting))
+                batch.add(call.reader, reply, step, is_piece)
+        self._group_size.adapt(reply, first_step=requests.stops[0])
+        converting = self._convert_ahead(batches, target)
+        self._arrived.append(_ArrivedGroup(deque(batches), converting))
 
-    def _reply(self, call: Call, requests: Requests) -> Reply:
+    def _receive(self, call: Call, requests: Requests) -> Reply:
         epoch, step = requests.stops[0]
 
-        def awaited() -> str:
+        def describe() -> str:
             detail = self._dispatcher.describe(requests)
             return f"epoch {epoch}, step {step} of rank {self._spec.rank.number} ({detail})"
 
-        reply = self.pool.receive(call, awaited)
+        reply = self.pool.receive(call, describe)
         self._metrics.add_reply(reply, self.pool)
         if reply.progress:
             self._dispatcher.note(epoch, reply.progress)
         return reply
+
+    def _convert_ahead(self, batches: list[RawBatch], target: Target) -> Future[None] | None:
+        """Gives the batches to the transfer thread, if that is worth it."""
+        is_large = self._group_size.bytes_a_field > _BYTES_FOR_A_THREAD
+        if not (self.pool.works_ahead and (target.uploads or is_large)):
+            return None
+        pipeline = self._spec.pipeline
+        if pipeline.collation.runs_user_code:  # It is seeded through the global generators.
+            for batch in batches:
+                batch.join(pipeline, self._buffers)
+        return self._transfer_thread.submit(_convert, batches, pipeline, target, self._buffers)
 
     def _deliver(self, raw: RawBatch, target: Target) -> Delivery | None:
         raw.raise_any_error()
@@ -233,27 +269,18 @@ class Prefetcher:
             return None
         for reader, request in verdict.fillers.items():
             requests = Requests([raw.at, raw.after], {reader: request})
-            reply = self._reply(self._call(reader, request), requests)
-            raw.add(reader, reply, 0, bool(self.pool.cuts))
+            reply = self._receive(self._send(reader, request), requests)
+            raw.add(reader, reply, step=0, is_piece=bool(self.pool.cuts))
         raw.convert(self._spec.pipeline, target, self._buffers)  # Unless that is done already.
-        return Delivery(*raw.hand_over(), raw.after, verdict.global_size, raw.bad, raw.seconds)
+        batch, columns, rows = raw.hand_over()
+        return Delivery(batch, columns, rows, raw.after, verdict.global_size, raw.bad, raw.seconds)
 
-    def _adapt(self, reply: Reply) -> None:
-        if reply.rows is None or not reply.parts:
-            return
-        steps = len(reply.rows.steps)
-        seconds_a_step = max(reply.seconds / steps, 1e-6)
-        fields = reply.parts[0].fields
-        bytes_a_step = _size(fields) / (1 if reply.is_cut else steps)
-        self._bytes_a_field = bytes_a_step / max(len(list(tree.leaves(fields))), 1)
-        pieces = max(len(self.pool.cuts) - 1, 1) if reply.is_cut else math.inf
-        seconds = min(_SECONDS_A_CALL * pieces, _MOST_SECONDS_A_CALL)
-        affordable = min(seconds / seconds_a_step, _BYTES_A_CALL / bytes_a_step)
-        # By halves and doubles, since one call may have paid for the chunks of many.
-        near = min(max(affordable, self._steps_a_call / 2), 2 * self._steps_a_call)
-        self._steps_a_call = int(max(min(near, self._most_steps), 1))
-
-    def _give_up_if_hopeless(self, search: CrashSearch, at: Position, reason: str) -> None:
+    def _note_deaths(self, lost: CallLost, search: CrashSearch, at: Position) -> None:
+        """Counts the deaths, and raises an error once trying again makes no sense."""
+        self._metrics.add_restarts(len(lost.dead))
+        self._group_size.steps = 1
+        for reader, last_report in lost.dead.items():
+            search.note_death(reader, last_report)
         if search.culprit is not None:
             crash = RaydlError(
                 "it ends its reader's process every time, by a crash or for lack of memory"
@@ -262,8 +289,29 @@ class Prefetcher:
         if search.is_hopeless:
             raise RaydlError(
                 f"Readers died {MOST_DEATHS} times at epoch {at.epoch}, step {at.step}, and no "
-                f"one sample is to blame. They may lack memory. The last time: {reason}"
+                f"one sample is to blame. They may lack memory. The last time: {lost}"
             ) from None
+
+    def _end_idle_processes(self) -> None:
+        """Frees what the next `take` can start again. The idle timer's thread calls this.
+
+        The pool stays, so the new readers are like the old ones: they have the same device, and
+        the user's objects as those were when the pass began.
+        """
+        order = self._spec.order
+        would_replay_rows = self._expected and not order.has_indices and order.replays_to_seek()
+        if would_replay_rows and self._spec.readers.idle_timeout is None:
+            return  # Finding its place again could take as long as the epoch has so far.
+        self._expected = None
+        self._forget_groups()
+        self._buffers = BufferPool(IDLE_BUFFERS)
+        self.pool.stop_readers()
+        self._metrics.note_start()
+        # A stream's coordinator stays, because other ranks may still ask it about our lanes. So
+        # does one whose successor would have to replay a sampler from epoch 0.
+        if self._link and order.has_indices and not order.replays_to_seek():
+            self._dispatcher.forget()
+            self._link.close()
 
 
 def _is_of_one_step(error: BaseException | None) -> bool:
@@ -271,19 +319,8 @@ def _is_of_one_step(error: BaseException | None) -> bool:
     return error is not None and type(error) not in (StorageError, TooManyBadSamples)
 
 
-def _convert(batches: list[RawBatch], pipeline: Pipeline, target: Target, pool: BufferPool) -> None:
+def _convert(
+    batches: list[RawBatch], pipeline: Pipeline, target: Target, buffers: BufferPool
+) -> None:
     for batch in batches:
-        batch.convert(pipeline, target, pool)
-
-
-def _size(fields: Tree) -> int:
-    """Roughly the bytes."""
-    total = 1
-    for _, leaf in tree.leaves(fields):
-        if isinstance(leaf, PerSample):
-            total += len(leaf) and len(leaf) * _size(leaf.values[0])
-        elif isinstance(leaf, Jagged):
-            total += leaf.values.nbytes
-        else:
-            total += len(leaf) if isinstance(leaf, bytes | str) else getattr(leaf, "nbytes", 8)
-    return total
+        batch.convert(pipeline, target, buffers)

@@ -1,4 +1,4 @@
-"""One step between its readers' replies and the caller."""
+"""One step on its way from its readers' replies to the caller: added to, joined, and converted."""
 
 import time
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from raydl.runtime.reader import Reply
 
 @dataclass(slots=True)
 class RawBatch:
-    """An error in any part of it is kept until the step's turn comes."""
+    """Holds the readers' rows for a step. Any error is kept until the step's turn comes."""
 
     at: Position
     after: Position
@@ -23,46 +23,56 @@ class RawBatch:
     bad: list[BadSample] = field(default_factory=list)
     errors: list[BaseException] = field(default_factory=list)
     seconds: float = 0  # Spent on joining and converting it.
-    _pieces: dict[int, Columns] = field(default_factory=dict)
-    _in_pieces: bool = False
+    _pieces: dict[int, Columns] = field(default_factory=dict)  # By reader.
+    _is_in_pieces: bool = False
     _joined: tuple[Columns, StepRows] | None = None
     _converted: Converted | None = None
 
-    def add(self, reader: int, reply: Reply, step: int, in_pieces: bool) -> None:
+    def add(self, reader: int, reply: Reply, step: int, is_piece: bool) -> None:
+        """Takes the reply's step of that number. A piece is only a part of the shard's rows."""
         piece = reply.piece(step)
         self.bad += reply.bad.get(step, ())
-        if piece is None and reply.error is not None:
-            self.errors.append(reply.error)
-            reply.error = None  # A traceback would otherwise lead back to its own error.
-        elif piece and len(piece[0]):
-            self._pieces[reader], self.rows[reader] = piece
-            self._in_pieces = in_pieces
-            self._joined = self._converted = None
+        if piece is None:
+            if reply.error is not None:
+                self.errors.append(reply.error)
+                reply.error = None  # A traceback would otherwise lead back to its own error.
+            return
+        columns, rows = piece
+        if len(columns):
+            self._pieces[reader] = columns
+            self.rows[reader] = rows
+            self._is_in_pieces = is_piece
+            self._joined = None
+            self._converted = None
 
-    def join(self, pipeline: Pipeline, pool: BufferPool) -> None:
+    def join(self, pipeline: Pipeline, buffers: BufferPool) -> None:
+        """Concatenates the readers' pieces, and finishes their collation."""
         if self._joined or self.errors or not self._pieces:
             return
-        started, readers = time.perf_counter(), sorted(self._pieces)
+        started = time.perf_counter()
+        readers = sorted(self._pieces)
         try:
             rows = StepRows.merge([self.rows[reader] for reader in readers])
             pieces = [self._pieces[reader] for reader in readers]
-            if self._in_pieces:
+            if self._is_in_pieces:
                 pieces = pipeline.collation.with_same_fields(pieces)
-            columns = join(pieces, pool)
-            if self._in_pieces and not pipeline.collation.is_finished(columns):
-                columns = pipeline.collate(columns, rows, pool, "joined")
-            self._joined = columns, rows
+            columns = join(pieces, buffers)
+            if self._is_in_pieces and not pipeline.collation.is_finished(columns):
+                columns = pipeline.collate(columns, rows, buffers, "joined")
+            self._joined = (columns, rows)
         except Exception as error:
             self.errors.append(error)
         self.seconds += time.perf_counter() - started
 
-    def convert(self, pipeline: Pipeline, target: Target, pool: BufferPool) -> None:
-        self.join(pipeline, pool)
+    def convert(self, pipeline: Pipeline, target: Target, buffers: BufferPool) -> None:
+        """Makes the batch that the caller gets, unless it is made already."""
+        self.join(pipeline, buffers)
         if self._converted or self.errors or not self._joined:
             return
-        started, (columns, rows) = time.perf_counter(), self._joined
+        started = time.perf_counter()
+        columns, rows = self._joined
         try:
-            self._converted = target.to_batch(columns.fields, pipeline.attributes(rows), pool)
+            self._converted = target.to_batch(columns.fields, pipeline.attributes(rows), buffers)
         except Exception as error:
             self.errors.append(error)
         self.seconds += time.perf_counter() - started
@@ -73,9 +83,12 @@ class RawBatch:
             raise self.errors.pop()  # In no variable, since its traceback holds this frame.
 
     def hand_over(self) -> tuple[object, Columns, StepRows]:
-        """The batch, its columns and its rows. From here on, only the caller holds its memory."""
+        """Returns the batch, its columns and its rows. Only the caller holds its memory then."""
         self.raise_any_error()
         assert self._converted and self._joined
-        result = self._converted.hand_over(), *self._joined
-        self._pieces, self._joined, self._converted = {}, None, None
-        return result
+        batch = self._converted.hand_over()
+        columns, rows = self._joined
+        self._pieces = {}
+        self._joined = None
+        self._converted = None
+        return batch, columns, rows

@@ -69,6 +69,9 @@ class StreamOrder(Order):
     def sampling(self) -> NoReturn:
         raise ArgumentTypeError("A stream has no indices, and so no plan of an epoch.")
 
+    def replays_to_seek(self) -> bool:
+        return self.data.replays_to_seek()
+
     def uses_coordinator(self, part: Slice) -> bool:
         """Ranks that all read every lane have nothing to tell each other."""
         return 1 not in (part.count, self.lanes)

@@ -49,10 +49,9 @@ def train(shard):
         interrupt()
 train(build().iterator())
 """,
-    "expect(0); shown = iter(build()); next(shown); [shown]",
+    "shown = iter(build()); next(shown); expect(1); [shown]",
     "del shown",
     """
-expect(0)
 start = processes.ProcessPool._start
 processes.ProcessPool._start = lambda pool, reader: interrupt(start(pool, reader))
 try:
@@ -62,11 +61,13 @@ finally:
 """,
     "expect(0); held = {'train': [iter(build())]}; next(held['train'][0]); expect(1); a = living()",
     "assert next(held['train'][0]).step == 1 and living() == a",
+    "other = iter(build()); next(other); expect(1); assert not living() & a",
+    "assert next(held['train'][0]).step == 2; expect(2)",
 ]
 
 
 @pytest.mark.slow
-def test_only_loaders_that_a_variable_leads_to_keep_their_actors(cluster, monkeypatch):
+def test_the_actors_of_earlier_cells_do_not_pile_up(cluster, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
     NotebookClient(book, timeout=120, allow_errors=True).execute(cwd=REPOSITORY)

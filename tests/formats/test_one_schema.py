@@ -93,7 +93,7 @@ def check_alike(root, monkeypatch, kind, seed, per_shard):
     deliver = Prefetcher._deliver
 
     def with_any_steps_a_call(prefetcher, *given):
-        prefetcher._steps_a_call = int(chance.integers(1, 9))
+        prefetcher._group_size.steps = int(chance.integers(1, 9))
         return deliver(prefetcher, *given)
 
     monkeypatch.setattr(Prefetcher, "_deliver", with_any_steps_a_call)

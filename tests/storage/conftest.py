@@ -26,7 +26,7 @@ def blobs(tmp_path_factory):
 @pytest.fixture
 def short_calls(monkeypatch):
     """Or how far a loader reads into its next epoch would depend on the machine's speed."""
-    monkeypatch.setattr("raydl.runtime.prefetcher._BYTES_A_CALL", 1)
+    monkeypatch.setattr("raydl.runtime.group_size._BYTES_A_CALL", 1)
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
-"""What a consumer has seen so far."""
+"""Counts what a consumer has seen so far, for `metrics()`, `stats()` and Prometheus."""
 
 import logging
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -20,7 +20,10 @@ COUNTS = ("batches", "samples", "bytes_read", *_CACHES, *FAULTS)
 SECONDS = tuple(f"{name}_seconds" for name in ("startup", "loop", "wait", *STAGES))
 _READERS = ("readers", "threads", "device", "backend", "transport", "fallback")
 _BAD_SAMPLES_LISTED = 100
-_LOGGED_AT_ONCE, _SECONDS_A_LOG_LINE = 5, 30
+_BAD_SAMPLES_LOGGED_AT_ONCE = 5
+_SECONDS_A_LOG_LINE = 30  # After those.
+
+Figures = dict[str, Any]  # What `metrics()` returns.
 
 logger = logging.getLogger("raydl")
 
@@ -28,15 +31,20 @@ logger = logging.getLogger("raydl")
 class Metrics:
     def __init__(self, mixed: Sequence[str]) -> None:
         self._mixed = mixed
-        self._drawn = np.zeros((len(mixed), 2), np.int64)  # The rows and passes of each source.
-        self.counts: Counter[str] = Counter()
+        self._rows_by_source = np.zeros(len(mixed), np.int64)
+        self._passes_by_source = np.zeros(len(mixed), np.int64)
+        self.counts: defaultdict[str, float] = defaultdict(int)
         self._bad: deque[BadSample] = deque(maxlen=_BAD_SAMPLES_LISTED)
         self._logged_at = 0.0
         self._readers: dict[str, object] = dict.fromkeys(_READERS)
         self._is_starting = True
 
-    def note_readers(self, pool: Pool) -> None:
+    def note_start(self) -> None:
+        """Notes that the next batch has to wait for readers to start."""
         self._is_starting = True
+
+    def note_readers(self, pool: Pool) -> None:
+        self.note_start()
         self._readers = {
             "readers": pool.count if pool.works_ahead else 0,
             "threads": pool.config.threads,
@@ -47,13 +55,17 @@ class Metrics:
         }
 
     def add_reply(self, reply: Reply, pool: Pool) -> None:
-        self.counts.update(reply.counts)
+        for name, count in reply.counts.items():
+            self.counts[name] += count
         self._readers["backend"] = reply.backend or self._readers["backend"]
         self._readers |= {"transport": pool.transport, "fallback": pool.fallback}
 
+    def add_restarts(self, count: int) -> None:
+        self.counts["restarts"] += count
+
     def add_batch(self, samples: int, away: float, waited: float, transfer: float) -> None:
-        """`away` is the time that the caller took over the batch before, in the same pass."""
-        counts: Any = self.counts
+        """Counts a batch. `away` is the time that the caller took over the one before it."""
+        counts = self.counts
         counts["batches"] += 1
         counts["samples"] += samples
         if self._is_starting:  # It says nothing about the pace of a long run.
@@ -66,21 +78,28 @@ class Metrics:
             counts["loop_seconds"] += waited + away
 
     def add_drawn(self, drawn: np.ndarray) -> None:
-        self._drawn[:, 0] += drawn[..., 0].sum(axis=0)
-        self._drawn[:, 1] = np.maximum(self._drawn[:, 1], drawn[..., 1].max(axis=0, initial=0))
+        """Counts what a batch's rows have drawn from the sources of a mix; see `StepRows`."""
+        rows = drawn[..., 0].sum(axis=0)
+        passes = drawn[..., 1].max(axis=0, initial=0)
+        self._rows_by_source += rows
+        self._passes_by_source = np.maximum(self._passes_by_source, passes)
 
     def add_bad(self, samples: Sequence[BadSample]) -> None:
         for sample in samples:
             self.counts["bad_samples"] += 1
             if sample not in self._bad:
                 self._bad.append(sample)
-            count, now = self.counts["bad_samples"], time.monotonic()
-            if count <= _LOGGED_AT_ONCE or now - self._logged_at > _SECONDS_A_LOG_LINE:
+            count = self.counts["bad_samples"]
+            now = time.monotonic()
+            if count <= _BAD_SAMPLES_LOGGED_AT_ONCE or now - self._logged_at > _SECONDS_A_LOG_LINE:
                 self._logged_at = now
                 logger.warning("Left out %s (%d so far; stats() lists more)", sample, count)
 
-    def as_dict(self) -> dict[str, Any]:
-        counts, loop = self.counts, self.counts["loop_seconds"]
+    def as_dict(self) -> Figures:
+        counts = self.counts
+        loop = counts["loop_seconds"]
+        rows = self._rows_by_source.tolist()
+        passes = self._passes_by_source.tolist()
         steady_samples = counts["samples"] - counts["startup_samples"]
         return {
             **{name: counts[name] for name in COUNTS},
@@ -89,8 +108,8 @@ class Metrics:
             "wait_share": counts["wait_seconds"] / loop if loop else None,
             **self._readers,
             "sources": {
-                name: {"rows": rows, "passes": passes}
-                for name, (rows, passes) in zip(self._mixed, self._drawn.tolist(), strict=True)
+                name: {"rows": rows[number], "passes": passes[number]}
+                for number, name in enumerate(self._mixed)
             },
             "latest_bad_samples": [asdict(sample) for sample in self._bad],
         }

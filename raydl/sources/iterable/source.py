@@ -119,6 +119,9 @@ class IterableData(ChunkStream):
             return list(rows.columns[:_PROBED_ROWS].rows())
         return []
 
+    def replays_to_seek(self) -> bool:
+        return not self.is_stateful
+
     def default_lanes(self, batch_size: int) -> int:
         return default_lanes(batch_size, self._shards or 1)
 

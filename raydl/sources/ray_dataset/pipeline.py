@@ -47,6 +47,9 @@ class RayPipelineData(ChunkStream):
     def content(self) -> str:
         return "RayDataset"
 
+    def replays_to_seek(self) -> bool:
+        return True
+
     def default_lanes(self, batch_size: int) -> int:
         return 1
 
