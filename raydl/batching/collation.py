@@ -15,7 +15,7 @@ from raydl.core.columns import Column, Columns, Jagged, PerSample, completed, fi
 from raydl.core.own_generators import OwnGenerators
 from raydl.core.schema import Array, Image, Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
-from raydl.core.variety import Variety, without_positions
+from raydl.core.variety import Variety
 from raydl.errors import ArgumentError
 from raydl.imaging.labels import unbound
 from raydl.imaging.lazy_image import for_user
@@ -148,7 +148,7 @@ class Collation:
         kind = self._kinds.get(_first_items(path))
         is_array = isinstance(kind, Array)
         has_axes = isinstance(kind, Array) and bool(kind.shape)
-        has_floats = without_positions(path) in self.variety.floats
+        has_floats = tree.for_every_item(path) in self.variety.floats
         if isinstance(column, PerSample):
             lacks_lists = has_axes and set(map(type, column.values)) == {type(None)}
             column = nulls_as_nan(column, (is_array or has_floats) and not lacks_lists)

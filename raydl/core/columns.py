@@ -233,6 +233,15 @@ def join(
     return Columns(joined([part.fields for part in parts]), total if order is None else len(order))
 
 
+def join_at(placed_parts: Iterable[tuple[np.ndarray, Columns]]) -> Columns:
+    """Joins parts that each come with the places of their rows in the result."""
+    all_places, parts = zip(*placed_parts, strict=True)
+    places = np.concatenate(all_places)
+    order = np.empty_like(places)
+    order[places] = np.arange(len(places))
+    return join(parts)[order]
+
+
 def _run_length(order: np.ndarray, total: int) -> int:
     """`order` moves whole runs of this many of `total` rows, as when it interleaves lanes."""
     if len(order) < 2 or order[1] != order[0] + 1:

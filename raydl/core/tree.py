@@ -1,5 +1,6 @@
 """Samples, schemas and batches are trees: nested dicts, tuples and lists with values as leaves."""
 
+import enum
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,6 +14,17 @@ Path = tuple[str | int, ...]
 Tree = Any  # Any part of one, down to a leaf.
 Sample = dict[str, Any] | tuple[Any, ...]
 _CONTAINERS = (dict, tuple, list)
+
+
+class _Wildcard(enum.IntEnum):
+    EVERY_ITEM = -1
+
+    def __str__(self) -> str:
+        return "*"
+
+
+# In a path, it stands for each position of a list. It equals no key, not even "*".
+EVERY_ITEM = _Wildcard.EVERY_ITEM
 
 
 def is_branch(node: object) -> bool:
@@ -100,6 +112,18 @@ def as_sample(value: object) -> Sample:
     if isinstance(value, Mapping):
         return dict(value)
     return tuple(value) if isinstance(value, list) and is_branch(value) else {"item": value}
+
+
+def for_every_item(path: Path) -> Path:
+    """Returns the path of the same field in every item of the lists on the way.
+
+    `("boxes", 3, "size", 0)` gives `("boxes", EVERY_ITEM, "size")`. Positions at the end are
+    dropped, since a list of numbers is one value. The first part stays: it may be of a tuple.
+    """
+    inner = [part if isinstance(part, str) else EVERY_ITEM for part in path[1:]]
+    while inner and inner[-1] is EVERY_ITEM:
+        inner.pop()
+    return (*path[:1], *inner)
 
 
 def dotted(path: Path) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.core.tree import Path
+from raydl.core.tree import EVERY_ITEM, Path, for_every_item
 
 _MOST_PICKED = 1024
 _MOST_FOR_NESTED_FIELDS = 128  # Their keys may be data, and so be endless in number.
@@ -23,14 +23,14 @@ _JSON = {*_NUMBERS, "null", "str", "list", "record"}
 class Trait(NamedTuple):
     """One thing that a row shows about a field."""
 
-    path: Path  # Every item of a list is at position 0.
+    path: Path  # With `EVERY_ITEM` for the positions in lists.
     kind: str
     keys: frozenset[str] = frozenset()  # Of a record.
 
 
 class Variety(NamedTuple):
     is_uniform: bool = True
-    integers: frozenset[Path] = frozenset()  # These paths leave out the positions in lists.
+    integers: frozenset[Path] = frozenset()  # These paths are as `for_every_item` gives them.
     floats: frozenset[Path] = frozenset()  # Also integers that stand beside floats or nulls.
     uneven: frozenset[Path] = frozenset()  # JSON records that differ in keys, or beside nulls.
 
@@ -44,9 +44,9 @@ class Variety(NamedTuple):
         for path, traits in found.items():
             kinds = {trait.kind for trait in traits}
             if kinds in ({"integer"}, {"bool"}):
-                integers.add(without_positions(path))
+                integers.add(for_every_item(path))
             elif kinds & _NUMBERS and kinds <= {*_NUMBERS, "null"}:
-                floats.add(without_positions(path))
+                floats.add(for_every_item(path))
             elif len(traits) > 1 and (field := _field_of_records(path, kinds, found)):
                 uneven.add(field)
         is_uniform = all(len(traits) == 1 for traits in found.values())
@@ -85,17 +85,12 @@ class Picker:
         return True
 
 
-def without_positions(path: Path) -> Path:
-    """The first part stays, since it may number the fields of a tuple."""
-    return (*path[:1], *(part for part in path[1:] if isinstance(part, str)))
-
-
 def _field_of_records(path: Path, kinds: set[str], found: dict[Path, set[Trait]]) -> Path:
     """Returns the field that holds the records at `path`: their outermost list, if any."""
-    items = found.get((*path, 0), ())
+    items = found.get((*path, EVERY_ITEM), ())
     if "record" not in kinds and not any(trait.kind == "record" for trait in items):
         return ()
-    return path[: path.index(0, 1)] if 0 in path[1:] else path
+    return path[: path.index(EVERY_ITEM)] if EVERY_ITEM in path else path
 
 
 def _is_json(field: Path, found: dict[Path, set[Trait]]) -> bool:
@@ -114,7 +109,7 @@ def _traits(value: Any, path: Path = ()) -> Iterator[Trait]:
     elif isinstance(value, list):
         yield Trait(path, "list")
         for item in _unlike_items(value):
-            yield from _traits(item, (*path, 0))
+            yield from _traits(item, (*path, EVERY_ITEM))
     elif isinstance(value, np.ndarray) and value.dtype in (np.int64, np.float64):
         yield from _traits(value.ravel()[:1].tolist() if value.ndim else value.item(), path)
     else:

@@ -15,10 +15,10 @@ import numpy as np
 from raydl.core import exact, schema, tree
 from raydl.core.columns import Columns, Jagged, PerSample
 from raydl.core.schema import Schema
-from raydl.core.tree import Path, Tree
+from raydl.core.tree import EVERY_ITEM, Path, Tree
 from raydl.data import time_units
 from raydl.data.base import Data
-from raydl.data.time_units import EVERY_ITEM, TimeUnit
+from raydl.data.time_units import TimeUnit
 from raydl.data.traits import Traits
 from raydl.errors import DataError
 

@@ -1,23 +1,28 @@
-"""Times reach a batch as plain int64 counts, so whoever joins sources must know their units."""
+"""Finds and converts the units of times.
+
+Times reach a batch as plain int64 counts, so whoever joins sources must know their units.
+"""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raydl.core.tree import Path
+from raydl.core.tree import EVERY_ITEM, Path, for_every_item
+from raydl.data import arrow
 from raydl.errors import DataError
 
-EVERY_ITEM = "*"  # In a path, it stands for each position of a list.
 _NANOSECONDS = {"days": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _INT64 = np.iinfo(np.int64)
 _NULL = _INT64.min
 
 
 class TimeUnit(NamedTuple):
+    """What the counts in a field of times mean."""
+
     meaning: str  # "a point in time", "a duration" or "a time of day".
-    name: str
+    name: str  # A key of `_NANOSECONDS`.
     is_certain: bool = True  # False after a user's function, which may have converted it.
 
     @property
@@ -26,7 +31,12 @@ class TimeUnit(NamedTuple):
 
 
 def of_columns(types: Mapping[str, pa.DataType]) -> dict[Path, TimeUnit]:
-    return dict(found for name, kind in types.items() for found in _search(kind, (name,)))
+    """Returns the unit of each time among the columns, also inside records and lists."""
+    return {
+        for_every_item(path): unit
+        for name, kind in types.items()
+        for path, unit in _search(kind, (name,))
+    }
 
 
 def finest(field: str, units: Mapping[int, TimeUnit]) -> TimeUnit:
@@ -46,35 +56,42 @@ def finest(field: str, units: Mapping[int, TimeUnit]) -> TimeUnit:
     return found._replace(is_certain=is_certain)
 
 
-def convert(field: str, unit: TimeUnit, to: TimeUnit, value: Any) -> Any:
+def convert(field: str, unit: TimeUnit, finer: TimeUnit, value: object) -> object:
+    """Converts a count, or an array or list of counts, from `unit` to `finer`."""
+    if value is None:
+        return None
     if isinstance(value, list):  # Lists that differ in length.
-        return [each if each is None else convert(field, unit, to, each) for each in value]
+        return [convert(field, unit, finer, item) for item in value]
     counts = np.asarray(value)
     if counts.dtype.kind != "i":  # Such as a `datetime`, which knows its unit.
         return value
-    factor = unit.nanoseconds // to.nanoseconds
+    factor = unit.nanoseconds // finer.nanoseconds
     is_null = counts == _NULL
     too_large = ~is_null & (np.abs(counts) > _INT64.max // factor)
     if too_large.any():
         raise DataError(
             f"The field {field!r} holds {counts[too_large][0]} {unit.name}, which int64 cannot "
-            f"hold in {to.name}, the unit of another source. Give that one a coarser type with "
+            f"hold in {finer.name}, the unit of another source. Give that one a coarser type with "
             "columns={name: type}."
         )
-    return np.where(is_null, counts, np.where(is_null, 0, counts) * factor)[()]
+    scaled = np.where(is_null, 0, counts) * factor
+    return np.where(is_null, counts, scaled)[()]
 
 
 def _search(kind: pa.DataType, path: Path) -> Iterator[tuple[Path, TimeUnit]]:
     if pa.types.is_struct(kind):
         for field in kind:
             yield from _search(field.type, (*path, field.name))
-    elif inner := getattr(kind, "value_type", None):  # A list, or a dictionary.
-        has_items = pa.types.is_struct(inner) and not pa.types.is_dictionary(kind)
-        yield from _search(inner, (*path, EVERY_ITEM) if has_items else path)
+    elif arrow.is_list(kind):
+        yield from _search(kind.value_type, (*path, EVERY_ITEM))
+    elif inner := getattr(kind, "value_type", None):  # A dictionary or a tensor.
+        yield from _search(inner, path)
     elif pa.types.is_timestamp(kind):
         yield path, TimeUnit("a point in time", kind.unit)
-    elif pa.types.is_date(kind):
-        yield path, TimeUnit("a point in time", "days" if pa.types.is_date32(kind) else "ms")
+    elif pa.types.is_date32(kind):
+        yield path, TimeUnit("a point in time", "days")
+    elif pa.types.is_date64(kind):
+        yield path, TimeUnit("a point in time", "ms")
     elif pa.types.is_duration(kind):
         yield path, TimeUnit("a duration", kind.unit)
     elif pa.types.is_time(kind):

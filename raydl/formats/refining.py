@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from raydl.core import arguments
 from raydl.core.columns import Row
-from raydl.data import arrow, python_tables
+from raydl.data import arrow
 from raydl.errors import ArgumentError, DataError, describe
 from raydl.formats.options import ColumnTypes, Options
 
@@ -24,7 +24,7 @@ def matching(rows: pa.Table | list[Row], options: Options) -> list[int]:
         if not good:
             return others
         columns = arrow.transposed(good.values(), options.may_filter_on)
-        table = python_tables.as_arrow({**columns, _ROW: list(good)})
+        table = arrow.as_arrow({**columns, _ROW: list(good)})
     else:
         table = rows.select(list(filter(options.may_filter_on, rows.column_names)))
         table = pa.table(
@@ -72,7 +72,7 @@ def refine_row(row: Any, options: Options) -> Row:
     if missing := [name for name in columns if name not in row]:
         raise DataError(f"it lacks {arguments.listed(missing)}, and has {arguments.listed(row)}")
     if stated := {name: kind for name, kind in columns.items() if kind is not None}:
-        arrays = {name: python_tables.array_of([row[name]]) for name in stated}
+        arrays = {name: arrow.array_of([row[name]]) for name in stated}
         table = _typed(pa.table(arrays), stated)
         row = row | arrow.to_columns(table, arrow.Nulls()).rows()[0]
     return {name: row[name] for name in columns}
@@ -126,7 +126,7 @@ def _filled_array(array: pa.Array, inside: list[str], value: object) -> pa.Array
         return pa.repeat(value, len(array))
     if pa.types.is_dictionary(kind):
         array = array.dictionary_decode()
-    return array.fill_null(python_tables.array_of([value]).cast(array.type)[0])
+    return array.fill_null(arrow.array_of([value]).cast(array.type)[0])
 
 
 def _filled_value(stored: Any, inside: list[str], value: object) -> Any:

@@ -10,7 +10,8 @@ import pyarrow as pa
 from raydl.core import arguments
 from raydl.core.columns import Columns, PerSample
 from raydl.core.failure import Failure
-from raydl.data import arrow, digests, json_column, python_tables
+from raydl.data import arrow, digests
+from raydl.data.arrow import json_column
 from raydl.data.base import IndexedData, column_holding, no_such_column
 from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, ArgumentTypeError, DataError
@@ -40,7 +41,7 @@ class Table(BuiltInSource):
         if not isinstance(files or {}, Mapping):
             raise ArgumentTypeError(f'files must be like {{"image": "{{id}}.jpg"}}, not {files!r}.')
         patterns = {field: os.fspath(pattern) for field, pattern in (files or {}).items()}
-        super().__init__(TableData(python_tables.as_arrow(data), patterns, filesystem))
+        super().__init__(TableData(arrow.as_arrow(data), patterns, filesystem))
 
 
 class TableData(IndexedData):

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from raydl.core import arguments, tree
 from raydl.core.tree import Path
 from raydl.data import arrow, hugging_face
-from raydl.data.chunked import ChunkedData
+from raydl.data.chunked_tables import ChunkedTables
 from raydl.errors import ArgumentError, DataError, describe
 from raydl.formats import refining
 from raydl.formats.base import Block, Format, Parsed
@@ -168,7 +168,7 @@ class ParquetFormat(Format):
         return {number: footer for number, footer in enumerate(found) if sum(footer.rows)}
 
 
-class ParquetData(ChunkedData):
+class ParquetData(ChunkedTables):
     def __init__(self, files: Listing, options: Options) -> None:
         files.require_ranges()
         self._format = format = ParquetFormat(files, options, is_indexed=True)

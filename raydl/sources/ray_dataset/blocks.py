@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from raydl.core import fingerprint
 from raydl.data import arrow, digests
-from raydl.data.chunked import ChunkedData
+from raydl.data.chunked_tables import ChunkedTables
 from raydl.errors import DataError
 from raydl.storage.context import ReadContext
 
 
-class RayBlockData(ChunkedData):
+class RayBlockData(ChunkedTables):
     def __init__(self, blocks: list[Any]) -> None:
         import ray
 

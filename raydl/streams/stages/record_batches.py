@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from raydl.core import arguments
 from raydl.core.columns import Columns, PerSample, Row
-from raydl.data import arrow, python_tables
-from raydl.data.json_column import JSON
+from raydl.data import arrow
+from raydl.data.arrow.json_column import JSON
 from raydl.errors import ArgumentError, ArgumentTypeError, RaydlError, describe
 
 Block: TypeAlias = pa.Table | list[Row]
@@ -63,7 +63,7 @@ class RecordBatches:
         return Columns({name: fields[name] for name in rows.column_names}, rows.num_rows)
 
     def _from_python(self, columns: Mapping[str, Any]) -> pa.Table:
-        table = python_tables.table_of(columns)
+        table = arrow.table_of(columns)
         for name, values in columns.items():
             if isinstance(values, list) and _are_plain(values):
                 self._python_types.append(table[name].type)

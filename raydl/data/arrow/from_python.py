@@ -1,28 +1,34 @@
-"""Python values, arrays and data frames as Arrow tables, with no value changed on the way."""
+"""Converts Python values, arrays and data frames to Arrow tables, and changes no value."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from raydl.core import arguments
+from raydl.core.columns import names_in
 from raydl.core.schema import is_tensor
-from raydl.data import arrow, json_column
+from raydl.data.arrow import json_column, types
 from raydl.errors import ArgumentError, RaydlError, describe
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _REFUSALS = (pa.ArrowException, ArithmeticError, TypeError, ValueError)
 
-Fits = Callable[[Sequence[Any]], bool]  # Whether an ordinary Arrow type may hold these values.
+Fits = Callable[[Sequence[object]], bool]  # Whether an ordinary Arrow type may hold these values.
 
 
-def as_arrow(data: Any) -> pa.Table:
+def as_arrow(data: object) -> pa.Table:
     """Converts the data of a `Table`. There, a column of dicts is a column for each key."""
     try:
         if isinstance(data, Mapping):
             return table_of(data, json_column.lists_have_one_type)
-        return _plain_table(_from_pandas(data) if hasattr(data, "iloc") else pa.table(data))
+        if hasattr(data, "iloc"):
+            return _plain_table(_from_pandas(data))
+        return _plain_table(pa.table(data))
     except RaydlError:
         raise
     except _REFUSALS as error:
@@ -32,7 +38,7 @@ def as_arrow(data: Any) -> pa.Table:
         ) from None
 
 
-def table_of(columns: Mapping[str, Any], fits: Fits = json_column.have_one_type) -> pa.Table:
+def table_of(columns: Mapping[str, object], fits: Fits = json_column.have_one_type) -> pa.Table:
     """Makes a table of arrays, or of lists of Python values."""
     arrays = {name: _exact_array(name, values, fits) for name, values in columns.items()}
     lengths = {name: len(array) for name, array in arrays.items()}
@@ -41,16 +47,25 @@ def table_of(columns: Mapping[str, Any], fits: Fits = json_column.have_one_type)
     return _plain_table(pa.table(arrays))
 
 
+def transposed(
+    rows: Collection[Any], wanted: Callable[[str], bool] = lambda _: True
+) -> dict[str, list[object]]:
+    """Turns dict rows into columns, with a null where a row lacks a field."""
+    return {name: [row.get(name) for row in rows] for name in names_in(rows) if wanted(name)}
+
+
 def _plain_table(table: pa.Table) -> pa.Table:
+    """Checks the columns, and gives each a plain type and a single chunk."""
     if len(set(table.column_names)) < table.num_columns:
         raise ArgumentError(f"Column names repeat: {arguments.listed(table.column_names, 40)}.")
-    arrow.refuse_pickles(table.schema)
-    fields = [field.with_type(arrow.plain_type(field.type)) for field in table.schema]
-    columns = [arrow.cast(table[field.name], field.type) for field in fields]
+    types.refuse_pickles(table.schema)
+    fields = [field.with_type(types.plain_type(field.type)) for field in table.schema]
+    columns = [types.cast(table[field.name], field.type) for field in fields]
     return pa.table(columns, schema=pa.schema(fields)).combine_chunks()
 
 
-def _from_pandas(frame: Any) -> pa.Table:
+def _from_pandas(frame: "pd.DataFrame") -> pa.Table:
+    """Converts as Arrow does, except that the columns which it would change become JSON."""
     uneven = {}
     for place, (name, series) in enumerate(frame.items()):
         if series.dtype == object:
@@ -69,7 +84,7 @@ def _from_pandas(frame: Any) -> pa.Table:
 
 
 def _exact_array(name: str, values: Any, fits: Fits) -> pa.Array:
-    """Python values that Arrow would refuse or change become JSON."""
+    """Converts a column. Python values that Arrow would refuse or change become JSON."""
     is_objects = isinstance(values, np.ndarray) and values.dtype == object and values.ndim == 1
     is_python = isinstance(values, list | tuple) or is_objects
     try:
@@ -95,13 +110,13 @@ def _as_json(name: str, values: Sequence[object]) -> pa.Array:
 
 def _is_surely_exact(kind: pa.DataType) -> bool:
     """Arrow makes integers only of integers, which spares a look at every token."""
-    while arrow.is_list(kind):
+    while types.is_list(kind):
         kind = kind.value_type
     return pa.types.is_integer(kind) or pa.types.is_string(kind)
 
 
 def array_of(values: object) -> pa.Array:
-    """Arrow takes every Python integer for an int64."""
+    """Converts as `pa.array` does, and also takes integers that only uint64 holds."""
     try:
         return pa.array(values)
     except OverflowError:
@@ -109,13 +124,16 @@ def array_of(values: object) -> pa.Array:
 
 
 def _unsigned(kind: pa.DataType) -> pa.DataType:
-    if arrow.is_list(kind):
+    if types.is_list(kind):
         return pa.list_(_unsigned(kind.value_type))
     return pa.uint64() if kind == pa.int64() else kind
 
 
 def _has_axes(value: Any) -> bool:
-    """Lists of lists are left to Arrow, which keeps their nulls, bools and uneven lengths."""
+    """Tells whether a row's value is a tensor, or an array that Arrow cannot take as a list.
+
+    Lists of lists are left to Arrow, which keeps their nulls, bools and uneven lengths.
+    """
     if isinstance(value, list | tuple):
         holds_arrays = bool(value) and (is_tensor(value[0]) or isinstance(value[0], np.ndarray))
         return holds_arrays and len(set(map(np.shape, value))) == 1
@@ -123,17 +141,22 @@ def _has_axes(value: Any) -> bool:
 
 
 def _as_array(values: Any) -> pa.Array:
+    """Converts a column. Each axis after the first becomes a level of lists."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
     if isinstance(values, Mapping):
-        return pa.StructArray.from_arrays(list(map(_as_array, values.values())), list(values))
+        children = [_as_array(child) for child in values.values()]
+        return pa.StructArray.from_arrays(children, list(values))
     if isinstance(values, list) and values and _has_axes(values[0]):
         arrays = [np.asarray(value) for value in values]
         if len({array.shape[1:] for array in arrays}) == 1 and arrays[0].ndim:
-            ends = np.cumsum([0, *map(len, arrays)])
-            return pa.LargeListArray.from_arrays(ends, _as_array(np.concatenate(arrays)))
+            offsets = np.cumsum([0, *map(len, arrays)])
+            return pa.LargeListArray.from_arrays(offsets, _as_array(np.concatenate(arrays)))
         values = np.stack(arrays)
-    values = values.numpy(force=True) if is_tensor(values) else values
+    if is_tensor(values):
+        values = values.numpy(force=True)
     if not isinstance(values, np.ndarray) or values.ndim < 2:
-        return values if isinstance(values, pa.Array | pa.ChunkedArray) else array_of(values)
+        return array_of(values)
     nested = pa.array(values.ravel())
     for size in reversed(values.shape[1:]):
         nested = pa.FixedSizeListArray.from_arrays(nested, size)

@@ -25,13 +25,15 @@ class _Array(pa.ExtensionArray):
 
 
 class _PandasDtype:
-    def __from_arrow__(self, column: pa.Array | pa.ChunkedArray) -> Any:
+    def __from_arrow__(self, column: pa.Array | pa.ChunkedArray) -> object:
         import pandas as pd
 
         return pd.array(_as_objects(column), dtype=object)
 
 
 class JsonType(pa.ExtensionType):
+    """Stores each value as JSON text, and gives it back as a Python value."""
+
     def __init__(self) -> None:
         super().__init__(pa.large_string(), "raydl.json")
 
@@ -60,7 +62,7 @@ pa.register_extension_type(JSON)
 
 
 def encode(values: Sequence[object]) -> pa.Array:
-    """Raises `TypeError` for a value that JSON does not have."""
+    """Makes a JSON column. It raises `TypeError` for a value that JSON does not have."""
     _require_text_keys(list(values))
     texts = [None if value is None else json.dumps(value, default=_plain) for value in values]
     return pa.ExtensionArray.from_storage(JSON, pa.array(texts, JSON.storage_type))
@@ -85,7 +87,7 @@ def have_one_type(values: Sequence[Any], in_a_record: bool = False) -> bool:
     return len(scalars) <= 1 or (scalars == {int, float} and not in_a_record)
 
 
-def lists_have_one_type(values: Sequence[Any]) -> bool:
+def lists_have_one_type(values: Sequence[object]) -> bool:
     """Tells the same of the lists among the values, and of those in their fields."""
     kinds = set(map(type, values))
     if list in kinds:
@@ -106,11 +108,12 @@ def as_inferred(table: pa.Table) -> pa.Table:
     return table
 
 
-def _require_text_keys(value: dict[Any, Any] | list[Any]) -> None:
-    """The encoder would make strings of other keys."""
+def _require_text_keys(value: dict[object, object] | list[object]) -> None:
+    """Refuses keys that are not strings, since the encoder would make strings of them."""
     if isinstance(value, dict) and not all(isinstance(name, str) for name in value):
         raise TypeError("JSON has only strings as keys")
-    for part in value.values() if isinstance(value, dict) else value:
+    parts = value.values() if isinstance(value, dict) else value
+    for part in parts:
         if isinstance(part, dict | list):
             _require_text_keys(part)
 
