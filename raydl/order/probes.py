@@ -72,10 +72,11 @@ def of_indexed(data: IndexedData, schedule: Schedule, seed: int) -> Probes:
 
 def of_stream(data: StreamData) -> Probes:
     probes = []
-    for name, source in data.named_sources().items():
+    for name, source in data.named_streams():
         prefix = f"{name}." if name else ""
         shown = f"source {name}, {source!r}," if name else repr(source)
-        probes.append(_of_files(source, f"{prefix}files", shown))
+        if not any(isinstance(inner, StreamData) for inner in source.inner_sources()):
+            probes.append(_of_files(source, f"{prefix}files", shown))
         difference = f"{shown} gives other rows: its files or the code that makes the rows changed"
         probes.append(Probe(f"{prefix}rows", difference, partial(_digest_of_rows, source)))
     return Probes(probes)

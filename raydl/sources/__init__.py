@@ -11,13 +11,14 @@ from raydl.sources.iterable.source import Iterable
 from raydl.sources.mix.source import Mix
 from raydl.sources.pack.source import Pack
 from raydl.sources.parquet import Parquet
+from raydl.sources.preprocess.source import Preprocess
 from raydl.sources.ray_dataset.source import RayDataset
 from raydl.sources.stream.source import Stream
 from raydl.sources.table import Table
 from raydl.sources.tfrecord import TFRecord
 from raydl.sources.tokens import Tokens
 from raydl.sources.webdataset import WebDataset
-from raydl.streams.stages.preprocess import batched
+from raydl.streams.stages.functions import batched
 
 __all__ = [
     "Array",
@@ -30,6 +31,7 @@ __all__ = [
     "Mix",
     "Pack",
     "Parquet",
+    "Preprocess",
     "RayDataset",
     "Selection",
     "Source",

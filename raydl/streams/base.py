@@ -1,4 +1,4 @@
-"""What the engine asks of a stream."""
+"""What the engine asks of a stream: to open any of its lanes at a cursor."""
 
 from __future__ import annotations
 
@@ -15,12 +15,10 @@ from raydl.data.base import ROWS_FOR_AN_EXAMPLE, Data, typical
 from raydl.errors import RaydlError, SampleError
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
-from raydl.streams.stages.base import Chunk, LaneCursor, Narrow, Rows
-from raydl.streams.stages.preprocess import OnScan
+from raydl.streams.cursors import Cursor, LaneCursor, check_counts
+from raydl.streams.rows import Chunk, Narrow, OnScan, Rows, ignore_scan
 
 _BLOCKS_FOR_AN_EXAMPLE = 4
-
-Cursor = tuple[Any, ...]  # See `LaneCursor.first`.
 
 
 class Share(NamedTuple):
@@ -34,21 +32,42 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class LaneSpec:
+    """Says which lane to open, and for whom.
+
+    Attributes:
+        widths: How many rows a step takes from each of the stream's lanes.
+        shuffles: False for a look at the first rows, which then fills no buffer.
+        is_nested: Another stream chose the number of lanes, so there may be more than files.
+        is_mixed: The rows are for a mix, which wants their `drawn`.
+        narrow: If given, the stream applies it to its rows before it buffers them.
+    """
+
     number: int
-    widths: tuple[int, ...]  # The rows that a step takes from each of the lanes.
+    widths: tuple[int, ...]
     seed: int
     epoch: int
     context: ReadContext
     on_scan: OnScan
-    shuffles: bool = True  # False for a look at the first rows, which then fills no buffer.
-    is_nested: bool = False  # In a `Mix` or `Pack`.
+    shuffles: bool = True
+    is_nested: bool = False
     is_mixed: bool = False
     narrow: Narrow | None = None
 
     @property
+    def width(self) -> int:
+        return self.widths[self.number]
+
+    @property
     def rows_at_once(self) -> int:
-        """For streams that can choose. It decides no order. Rows that are narrowed are small."""
-        return 256 if self.narrow and self.shuffles else max(4 * self.widths[self.number], 16)
+        """A good size of chunk, for streams that can choose. It must decide no order."""
+        if self.narrow and self.shuffles:  # Narrowed rows are small.
+            return 256
+        return max(4 * self.width, 16)
+
+    def window_size(self, shuffle_buffer: int) -> int:
+        """Returns this lane's part of a shuffle buffer, which is a whole number of steps."""
+        steps = shuffle_buffer // sum(self.widths)
+        return max(steps, 1) * self.width
 
     def share(self, groups: int) -> Share:
         parts = len(self.widths) // groups
@@ -57,46 +76,62 @@ class LaneSpec:
 
 
 class StreamData(Data):
+    """Rows that can only be read in order.
+
+    Attributes:
+        repeat: Whether it is endless.
+        shuffles: Whether it is known to shuffle its rows.
+        stated_lanes: The number of lanes, if the user chose it.
+        file_count: The file number in a row's ID lies below this.
+        how_to_add_lanes: Advice, if ranks that share a lane repeat each other's work.
+    """
+
     repeat = False
-    shuffles = False  # Whether it is known to shuffle its rows.
+    shuffles = False
     stated_lanes: int | None = None
-    file_count = 1  # A row's ID begins with a number below this.
-    how_to_add_lanes: str | None = None  # If ranks that share a lane repeat each other's work.
+    file_count = 1
+    how_to_add_lanes: str | None = None
 
     @abstractmethod
     def default_lanes(self, batch_size: int) -> int: ...
 
     @abstractmethod
     def open(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
-        """A lane's rows from a window on, and then its end."""
+        """Yields a lane's rows from a cursor on, and then an empty chunk that marks its end."""
 
     @abstractmethod
     def check_cursor(self, cursor: Cursor) -> None:
-        """Raise a `ValueError` or `TypeError` unless it has the form of this stream's."""
-
-    def settle(self, lanes: int) -> None:
-        """Called by a loader that delivers these rows as they are."""
-
-    def named_sources(self) -> dict[str, StreamData]:
-        """The streams that read the data, by their names in `mixed`. Without a mix, that is ""."""
-        return {"": self}
-
-    def probed_rows(self, context: ReadContext) -> list[object] | None:
-        """What the user's code makes of the start of the data, or `None` if there is no such code.
-
-        Saved states hold a digest of it, so the number of rows never changes.
-        """
-        return None
+        """Raises a `ValueError` or `TypeError` unless it has the form of this stream's cursors."""
 
     def check_saved(self, saved: Sequence[Any]) -> None:
+        """Does the same for what `LaneCursor.saved` returns."""
         start, *cursor = saved
         check_counts([start], 1)
         if cursor:
             self.check_cursor(tuple(cursor))
 
-    def scan(self, context: ReadContext, on_scan: OnScan = lambda *_: None) -> Iterator[Rows]:
-        """The good rows, outside any run."""
-        lane = LaneSpec(0, (1,), 0, 0, context, on_scan, shuffles=False)
+    def check_lanes(self, lanes: int) -> None:
+        """Raises an `ArgumentError` if a loader cannot read this stream in so many lanes."""
+
+    def unify_types(self) -> None:
+        """Is called by whoever takes the rows whole, and so needs one type for each field."""
+
+    def named_streams(self) -> list[tuple[str, StreamData]]:
+        """Returns the streams whose files and code a state checks, with a stable name for each."""
+        return [("", self)]
+
+    def probed_rows(self, context: ReadContext) -> list[object] | None:
+        """Returns what the user's code makes of the start of the data, or `None` without any.
+
+        Saved states hold a digest of it, so the number of rows never changes.
+        """
+        return None
+
+    def scan(self, context: ReadContext, on_scan: OnScan = ignore_scan) -> Iterator[Rows]:
+        """Yields the good rows, outside any run."""
+        lane = LaneSpec(
+            number=0, widths=(1,), seed=0, epoch=0, context=context, on_scan=on_scan, shuffles=False
+        )
         return (chunk.rows for chunk in self.open(lane, LaneCursor()))
 
     def example(self) -> Sample | None:
@@ -109,9 +144,10 @@ class StreamData(Data):
     def first_rows(self) -> Columns | None:
         """Returns the first chunk of good rows, unless none can be found soon."""
         blocks = itertools.count(1)
+        most_blocks = _BLOCKS_FOR_AN_EXAMPLE * max(len(self.mixed), 1)
 
         def give_up_soon(count: int, bad: list[SampleError]) -> None:
-            if next(blocks) > _BLOCKS_FOR_AN_EXAMPLE * max(len(self.mixed), 1):
+            if next(blocks) > most_blocks:
                 raise RaydlError("No row near the start is kept.")
 
         context = ReadContext(retries=RetryPolicy(0))
@@ -122,30 +158,29 @@ class StreamData(Data):
 
 
 class ChunkStream(StreamData):
-    """One that can resume at the start of each chunk."""
+    """A stream without a shuffle stage, which can resume at the start of each of its chunks."""
 
     @abstractmethod
-    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]: ...
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
+        """Yields the chunks from `at.first` on. They may be empty."""
 
     def open(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
         start = at.start
-        for rows, cursor in () if at.first is None else self._chunks(lane, at):
-            if count := len(rows.ids):
-                yield Chunk(rows, LaneCursor.one(start, count, cursor))
-                start += count
-        yield Chunk(Rows.join([]), LaneCursor.end(start))
+        if not at.is_end:
+            for rows, cursor in self._chunks(lane, at):
+                if count := len(rows.ids):
+                    yield Chunk(rows, LaneCursor.one(start, count, cursor))
+                    start += count
+        yield Chunk(Rows.none(), LaneCursor.end(start))
 
     def _good(self, rows: Rows, lane: LaneSpec) -> Rows:
-        good, bad = rows.sifted(lane.narrow)
-        lane.on_scan(len(rows.ids), [self.error(*each) for each in bad])
+        """Returns the good rows, narrowed, and reports the others."""
+        good, failures = rows.without_failures(lane.narrow)
+        lane.on_scan(len(rows.ids), [self.error(row_id, failure) for row_id, failure in failures])
         return good
 
 
-def check_counts(values: Sequence[object], length: int) -> None:
-    if len(values) != length or not all(type(each) is int and each >= 0 for each in values):
-        raise ValueError(values)
-
-
 def divisors(count: int, most: int) -> list[int]:
-    """Those up to `most`, from the largest down to 1."""
-    return [each for each in range(max(min(count, most), 1), 0, -1) if not count % each]
+    """Returns the divisors of `count` up to `most`, from the largest down to 1."""
+    largest = max(min(count, most), 1)
+    return [each for each in range(largest, 0, -1) if count % each == 0]

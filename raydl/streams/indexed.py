@@ -1,11 +1,13 @@
-"""An indexed source as a stream: each lane has a stretch of one shuffled pass."""
+"""Reads an indexed source as a stream: each lane has a stretch of one shuffled pass."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from raydl.core import epoch_calls
+from raydl.core.columns import Columns
 from raydl.core.failure import Failure
 from raydl.core.permutation import permute
 from raydl.core.randomness import derive, key
@@ -14,11 +16,20 @@ from raydl.data.base import IndexedData
 from raydl.errors import SampleError
 from raydl.order.lane_layout import default_lanes
 from raydl.storage.context import ReadContext
-from raydl.streams.base import ChunkStream, Cursor, LaneSpec, check_counts
-from raydl.streams.stages.base import Chunk, LaneCursor, Rows
+from raydl.streams.base import ChunkStream, LaneSpec
+from raydl.streams.cursors import Cursor, LaneCursor, check_counts
+from raydl.streams.rows import Chunk, Rows
 
-_SAMPLES_A_CHUNK = 256  # So that a small source has few lanes, and so few short rows at their ends.
+# A small source gets few lanes, and so few short batches at their ends.
+_FEWEST_SAMPLES_A_CHUNK = 256
 _PROBED_ROWS = 16
+
+
+class _Read(NamedTuple):
+    """Samples to read together."""
+
+    place: int  # Of the first of them in the pass.
+    indices: np.ndarray
 
 
 class IndexedStream(ChunkStream):
@@ -30,11 +41,11 @@ class IndexedStream(ChunkStream):
         self._data = data
         self.traits = replace(data.traits, is_sequential=False)  # The pass is shuffled.
 
-    def inner_sources(self) -> list[IndexedData]:
-        return [self._data]
-
     def __repr__(self) -> str:
         return repr(self._data)
+
+    def inner_sources(self) -> list[IndexedData]:
+        return [self._data]
 
     def fingerprint(self) -> str:
         return f"{len(self._data)} of {self._data.fingerprint()}"
@@ -46,7 +57,8 @@ class IndexedStream(ChunkStream):
         return self._data.schema()
 
     def probed_rows(self, context: ReadContext) -> list[object] | None:
-        if self.listings() or epoch_calls.receivers(self.user_objects()):  # Its rows may vary.
+        varies_by_epoch = epoch_calls.receivers(self.user_objects())
+        if self.listings() or varies_by_epoch:
             return None
         indices = np.arange(min(len(self._data), _PROBED_ROWS))
         return list(self._data.read(indices, derive(0, indices), context).rows())
@@ -55,49 +67,63 @@ class IndexedStream(ChunkStream):
         return self._data.error(index, failure)
 
     def default_lanes(self, batch_size: int) -> int:
-        chunks = min(len(self._data.chunks().sizes), len(self._data) // _SAMPLES_A_CHUNK)
+        chunks = min(len(self._data.chunks().sizes), len(self._data) // _FEWEST_SAMPLES_A_CHUNK)
         return default_lanes(batch_size, chunks)
 
     def check_cursor(self, cursor: Cursor) -> None:
         check_counts(cursor, 1)
 
     def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
-        data, context, run = self._data, lane.context, key("indexed", lane.seed, lane.epoch)
-        before, width = sum(lane.widths[: lane.number]), lane.widths[lane.number]
-        start, stop = (len(data) * bound // sum(lane.widths) for bound in (before, before + width))
-        places = range(at.first[0] if at.first else start, stop)
-        if data.traits.is_chunked:
-            pieces = self._by_chunk(places, run)
+        seed = key("indexed", lane.seed, lane.epoch)
+        places = self._places_of(lane)
+        if at.first:
+            places = range(at.first[0], places.stop)
+        if self._data.traits.is_chunked:
+            reads = self._by_chunk(places, seed)
         else:
-            pieces = self._by_sample(places, run, lane)
-        for place, indices in pieces:
-            try:
-                data.prefetch(indices, context)
-                samples = context.marked(
-                    indices,
-                    lambda rows, own=indices: data.read(own[rows], derive(run, own[rows]), context),  # type: ignore[misc]
-                )
-            finally:
-                context.forget_chunks()
+            reads = self._by_sample(places, seed, lane)
+        for place, indices in reads:
+            samples = self._read(indices, seed, lane.context)
             yield Chunk(self._good(Rows(samples, indices), lane), (place,))
 
-    def _by_sample(
-        self, places: range, run: int, lane: LaneSpec
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        for place in places[:: lane.rows_at_once]:
-            own = np.arange(place, min(place + lane.rows_at_once, places.stop))
-            yield place, permute(own, len(self._data), run) if lane.shuffles else own
+    def _places_of(self, lane: LaneSpec) -> range:
+        """Returns the lane's stretch of the pass, which is in proportion to its width."""
+        batch_size = sum(lane.widths)
+        first_position = sum(lane.widths[: lane.number])
+        start = len(self._data) * first_position // batch_size
+        stop = len(self._data) * (first_position + lane.width) // batch_size
+        return range(start, stop)
 
-    def _by_chunk(self, places: range, run: int) -> Iterator[tuple[int, np.ndarray]]:
-        """The chunks are shuffled, and so are the rows of each."""
+    def _read(self, indices: np.ndarray, seed: int, context: ReadContext) -> Columns:
+        def read(rows: slice) -> Columns:
+            return self._data.read(indices[rows], derive(seed, indices[rows]), context)
+
+        try:
+            self._data.prefetch(indices, context)
+            return context.marked(indices, read)
+        finally:
+            context.forget_chunks()
+
+    def _by_sample(self, places: range, seed: int, lane: LaneSpec) -> Iterator[_Read]:
+        for place in places[:: lane.rows_at_once]:
+            indices = np.arange(place, min(place + lane.rows_at_once, places.stop))
+            if lane.shuffles:
+                indices = permute(indices, len(self._data), seed)
+            yield _Read(place, indices)
+
+    def _by_chunk(self, places: range, seed: int) -> Iterator[_Read]:
+        """Shuffles the source's chunks, and the rows within each."""
         sizes, members = self._data.chunks()
-        order = permute(np.arange(len(sizes)), len(sizes), run)
-        stored, ends = np.cumsum(sizes) - sizes, np.cumsum(sizes[order])
+        stored_starts = np.cumsum(sizes) - sizes
+        order = permute(np.arange(len(sizes)), len(sizes), seed)
+        ends_in_pass = np.cumsum(sizes[order])
         place = places.start
         while place < places.stop:
-            turn = int(np.searchsorted(ends, place, side="right"))
-            chunk, stop = int(order[turn]), min(int(ends[turn]), places.stop)
-            within = np.arange(place, stop) - (ends[turn] - sizes[chunk])
-            indices = stored[chunk] + permute(within, sizes[chunk], key(run, chunk))
-            yield place, indices if members is None else members[indices]
+            turn = int(np.searchsorted(ends_in_pass, place, side="right"))
+            chunk = int(order[turn])
+            start_in_pass = ends_in_pass[turn] - sizes[chunk]
+            stop = min(int(ends_in_pass[turn]), places.stop)
+            within = permute(np.arange(place, stop) - start_in_pass, sizes[chunk], key(seed, chunk))
+            indices = stored_starts[chunk] + within
+            yield _Read(place, indices if members is None else members[indices])
             place = stop

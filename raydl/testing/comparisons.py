@@ -259,7 +259,7 @@ def _saves_own_states(spec: ShardSpec) -> bool:
     data = spec.order.data
     if not isinstance(data, StreamData):
         return False
-    sources = data.named_sources().values()
+    sources = [stream for _, stream in data.named_streams()]
     return any(isinstance(source, IterableData) and source.is_stateful for source in sources)
 
 

@@ -15,7 +15,7 @@ from raydl import transforms as T
 from raydl.formats.parquet import file
 from raydl.runtime.prefetcher import Prefetcher
 from raydl.storage import index_cache
-from raydl.streams.stages import base as stages
+from raydl.streams.rows import Rows
 from testbed.writers import write_parquet, write_tar, write_tfrecord
 from tests.helpers.streams import stream
 from tests.helpers.support import REPOSITORY, loader
@@ -192,9 +192,9 @@ def test_a_cached_footer_of_version_1_opens(tmp_path, monkeypatch):
 @pytest.mark.parametrize("buffer", [0, 8, 64, 100_000])
 def test_a_small_shuffle_buffer_copies_no_more_rows(tmp_path, monkeypatch, buffer):
     write_parquet(tmp_path / "0.parquet", {"ids": [[n, n] for n in range(4000)]})
-    picked, pick = [], stages.Rows.pick
+    picked, pick = [], Rows.pick
     monkeypatch.setattr(
-        stages.Rows, "pick", lambda rows, at: picked.append(len(rows.ids[at])) or pick(rows, at)
+        Rows, "pick", lambda rows, at: picked.append(len(rows.ids[at])) or pick(rows, at)
     )
     seen = torch.cat([batch["ids"] for batch in stream(tmp_path, 8, shuffle_buffer=buffer)])
     assert sorted(seen[:, 0].tolist()) == list(range(4000)) and sum(picked) <= 5 * 4000

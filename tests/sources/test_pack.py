@@ -107,7 +107,8 @@ def test_whole_documents_fill_their_rows(draw):
 @pytest.mark.parametrize("repeat", [True, False])
 def test_a_packed_mix_resumes_anywhere(tmp_path, monkeypatch, cuts, repeat):
     monkeypatch.setattr("raydl.sources.pack.source._TOKENS_AT_ONCE", 50)
-    monkeypatch.setattr("raydl.sources.pack.source._WINDOW_ROWS", (4, 4))
+    monkeypatch.setattr("raydl.sources.pack.source._FEWEST_WINDOW_ROWS", 4)
+    monkeypatch.setattr("raydl.sources.pack.source._MOST_WINDOW_ROWS", 4)
     lengths = np.random.default_rng(0).integers(-9, 50, 160).clip(0)
     write_documents(tmp_path / "web", documents(lengths[:100]), 16)
     write_documents(tmp_path / "code", documents(lengths[100:], 500), 1, "parquet")

@@ -22,14 +22,9 @@ from raydl.sources.iterable.torch_worker import (
 )
 from raydl.storage import pickling
 from raydl.storage.context import ReadContext
-from raydl.streams.base import (
-    ChunkStream,
-    Cursor,
-    LaneSpec,
-    check_counts,
-    divisors,
-)
-from raydl.streams.stages.base import Chunk, LaneCursor, Rows
+from raydl.streams.base import ChunkStream, LaneSpec, divisors
+from raydl.streams.cursors import Cursor, LaneCursor, check_counts
+from raydl.streams.rows import Chunk, Rows
 from raydl.streams.stages.files import with_retries
 
 _PROBED_ROWS = 16

@@ -18,14 +18,12 @@ from raydl.data.time_units import TimeUnit
 from raydl.errors import ArgumentError, ArgumentTypeError, DataError, SampleError
 from raydl.sources.adapting import adapted, as_stream
 from raydl.sources.base import StreamSource, common_classes
+from raydl.sources.mix.inputs import Input
 from raydl.sources.mix.shares import Shares
 from raydl.storage.context import ReadContext
-from raydl.streams.base import ChunkStream, Cursor, LaneSpec, StreamData, check_counts
-from raydl.streams.lane_reader import LaneReader
-from raydl.streams.stages.base import Chunk, LaneCursor, Rows
-from raydl.streams.stages.files import ROW_BITS
-
-_EMPTY_PASSES_A_LANE = 20
+from raydl.streams.base import ChunkStream, LaneSpec, StreamData
+from raydl.streams.cursors import Cursor, LaneCursor
+from raydl.streams.rows import ROW_BITS, Chunk, Rows, count_rows
 
 
 class Mix(StreamSource):
@@ -49,39 +47,53 @@ class Mix(StreamSource):
     ) -> None:
         if not isinstance(sources, list | tuple) or not sources:
             raise ArgumentTypeError(f"Mix takes a list of sources, not {sources!r}.")
-        given = (
-            [1] * len(sources) if weights is None else arguments.vector("weights", weights).tolist()
-        )
-        shares = [float(arguments.number("A weight", weight, 0, 1e300)) for weight in given]
-        if len(shares) != len(sources):
-            raise ArgumentError(f"There are {len(shares)} weights for {len(sources)} sources.")
-        if not any(shares):
-            raise ArgumentError("No weight is above 0; one must be.")
+        shares = _shares_of(weights, len(sources))
         until = arguments.choice("until", until, ("shortest", "longest"))
         parts = list(map(adapted, sources))
         if (classes := common_classes(parts)) is not None:
             self.classes = classes
-        # Rounded, so that [7, 3] is the same run as [0.7, 0.3].
-        shares = [float(f"{share / sum(shares):.12g}") for share in shares]
         super().__init__(MixData(list(map(as_stream, parts)), shares, until))
 
 
+def _shares_of(weights: Sequence[float] | None, count: int) -> list[float]:
+    given = [1] * count if weights is None else arguments.vector("weights", weights).tolist()
+    numbers = [float(arguments.number("A weight", weight, 0, 1e300)) for weight in given]
+    if len(numbers) != count:
+        raise ArgumentError(f"There are {len(numbers)} weights for {count} sources.")
+    if not any(numbers):
+        raise ArgumentError("No weight is above 0; one must be.")
+    # They are rounded so that [7, 3] is the same run as [0.7, 0.3].
+    return [float(f"{number / sum(numbers):.12g}") for number in numbers]
+
+
 class MixData(ChunkStream):
+    """Its cursor holds that of an `Input` for each source whose weight is above 0.
+
+    A source's domain is its place among all that the user gave.
+    """
+
     def __init__(self, sources: Sequence[StreamData], weights: Sequence[float], until: str) -> None:
-        self._domains = [number for number, weight in enumerate(weights) if weight]
-        self._sources = used = [sources[number] for number in self._domains]
-        self._weights, self._until = list(weights), until
-        self._types = CommonTypes({})  # Until `settle`: a `Pack` has no use for it.
+        self._weights = list(weights)
+        self._until = until
+        self._domains = [domain for domain, weight in enumerate(weights) if weight]
+        used = [sources[domain] for domain in self._domains]
+        self._sources = used
+        self._types = CommonTypes({})  # Finding them reads rows, and a `Pack` has no use for them.
+        self._has_unified_types = False
+        # The sources' files are numbered one after another, so that an ID tells its source.
         self._first_files = np.cumsum([0, *(source.file_count for source in used)]).tolist()
+
+        self.traits = self._types.traits(used)
         self.file_count = self._first_files[-1]
         self.repeat = all(source.repeat for source in used)
-        self.traits = self._types.traits(used)
+        self.shuffles = all(source.shuffles for source in used)
         self.stated_lanes = max(source.stated_lanes or 0 for source in used) or None
-        self.how_to_add_lanes = next(filter(None, (s.how_to_add_lanes for s in used)), None)
+        advice = (source.how_to_add_lanes for source in used if source.how_to_add_lanes)
+        self.how_to_add_lanes = next(advice, None)
         self.mixed = [
-            name
+            _dotted(domain, name)
             for domain, source in zip(self._domains, used, strict=True)
-            for name in [f"{domain}.{inner}" for inner in source.mixed] or [str(domain)]
+            for name in source.mixed or [""]
         ]
 
     def __repr__(self) -> str:
@@ -94,7 +106,8 @@ class MixData(ChunkStream):
     def fingerprint(self) -> str:
         until = None if self.repeat else self._until
         settings = fingerprint.of_call("Mix", {"weights": self._weights, "until": until})
-        return f"{settings} of ({', '.join(source.fingerprint() for source in self._sources)})"
+        sources = ", ".join(source.fingerprint() for source in self._sources)
+        return f"{settings} of ({sources})"
 
     def content(self) -> str:
         return ", ".join(str(source.content()) for source in self._sources)
@@ -102,152 +115,131 @@ class MixData(ChunkStream):
     def time_units(self) -> dict[Path, TimeUnit]:
         return self._types.time_units
 
-    def named_sources(self) -> dict[str, StreamData]:
-        return {
-            f"{domain}.{name}".rstrip("."): inner
+    def named_streams(self) -> list[tuple[str, StreamData]]:
+        return [
+            (_dotted(domain, name), stream)
             for domain, source in zip(self._domains, self._sources, strict=True)
-            for name, inner in source.named_sources().items()
-        }
+            for name, stream in source.named_streams()
+        ]
 
     def error(self, index: int, failure: Failure) -> SampleError:
-        number = int(np.searchsorted(self._first_files, index >> ROW_BITS, side="right")) - 1
-        return self._sources[number].error(index - (self._first_files[number] << ROW_BITS), failure)
+        file = index >> ROW_BITS
+        number = int(np.searchsorted(self._first_files, file, side="right")) - 1
+        return self._sources[number].error(index - self._first_id(number), failure)
 
     def default_lanes(self, batch_size: int) -> int:
         return max(source.default_lanes(batch_size) for source in self._sources)
 
-    def settle(self, lanes: int) -> None:
+    def unify_types(self) -> None:
+        if self._has_unified_types:
+            return
         for source in self._sources:
-            source.settle(1)  # A source of a mix shares its files among any number of lanes.
+            source.unify_types()
         self._types = CommonTypes(dict(zip(self._domains, self._sources, strict=True)))
         self.traits = self._types.traits(self._sources)
         if self.traits.missing_is_null:
             rows = [row for number in range(len(self._sources)) for row in self._examples(number)]
             varied_rows = () if Variety.of(rows).is_uniform else tuple(rows)
             self.traits = replace(self.traits, varied_rows=varied_rows)
+        self._has_unified_types = True
 
     def check_cursor(self, cursor: Cursor) -> None:
-        for source, (pass_number, row, *saved) in zip(self._sources, cursor, strict=True):
-            check_counts([pass_number, row], 2)
-            source.check_saved(saved)
+        for source, own in zip(self._sources, cursor, strict=True):
+            Input.check_cursor(source, own)
 
     def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
         weights = [self._weights[domain] for domain in self._domains]
-        shares, count = Shares(weights, lane.number, len(lane.widths)), lane.rows_at_once
-        inner = replace(lane, is_nested=True, is_mixed=True)
-        inputs = [
-            _Input(source, replace(inner, seed=key(lane.seed, domain)), saved)
-            for source, domain, saved in zip(
-                self._sources, self._domains, at.first or itertools.repeat(None), strict=False
-            )
-        ]
-        for domain, each in zip(self._domains, inputs, strict=True):
-            if not at.start and each.has_finished:
-                _require_a_row(each.source, domain, lane.context)
-        for start in itertools.count(at.start, count):
-            cursor, places = tuple(each.cursor() for each in inputs), shares.places(start, count)
-            taken, end = self._draw(inputs, places, count)
-            if end:
-                parts = [self._marked(part, n, lane) for n, own in enumerate(taken) for part in own]
-                filled = [own[: _length(parts)] for own, parts in zip(places, taken, strict=True)]
-                yield Chunk(Rows.join(parts, np.argsort(np.concatenate(filled))[:end]), cursor)
-            if end < count:
+        shares = Shares(weights, lane.number, lanes=len(lane.widths))
+        inputs = self._open_inputs(lane, at)
+        size = lane.rows_at_once
+        for start in itertools.count(at.start, size):
+            cursor = tuple(each.cursor() for each in inputs)
+            places = shares.places(start, size)
+            taken = [each.take(len(own)) for each, own in zip(inputs, places, strict=True)]
+            if self.repeat or self._until == "shortest":
+                filled = _first_unfilled(places, taken, size)
+            else:
+                filled = _fill_until_the_longest_ends(inputs, places, taken, size)
+            if filled:
+                yield Chunk(self._interleaved(taken, places, filled, lane), cursor)
+            if filled < size:
                 return
 
-    def _draw(
-        self, inputs: list["_Input"], places: list[np.ndarray], count: int
-    ) -> tuple[list[list[Rows]], int]:
-        """The rows for each source's places, and how many places the lane fills before it ends."""
-        pairs = list(zip(inputs, places, strict=True))
-        taken = [each.take(len(own)) for each, own in pairs]
-        lengths = list(map(_length, taken))
-        if self.repeat or self._until == "shortest":
-            unfilled = (own[n] for own, n in zip(places, lengths, strict=True) if n < len(own))
-            return taken, int(min(unfilled, default=count))
-        end = count
-        if all(each.has_finished for each in inputs if not each.source.repeat):
-            lasts = (
-                own[length - 1] + 1
-                for (each, own), length in zip(pairs, lengths, strict=True)
-                if length and not (each.pass_number or each.source.repeat)
-            )
-            end = int(max(lasts, default=0))
-        for (each, own), parts in zip(pairs, taken, strict=True):
-            parts += each.take_again(int(np.searchsorted(own, end)) - _length(parts))
-        return taken, end
+    def _open_inputs(self, lane: LaneSpec, at: LaneCursor) -> list[Input]:
+        cursors = at.first or [()] * len(self._sources)
+        inputs = []
+        for source, domain, cursor in zip(self._sources, self._domains, cursors, strict=True):
+            inner = replace(lane, seed=key(lane.seed, domain), is_nested=True, is_mixed=True)
+            inputs.append(Input(source, inner, cursor))
+            if not at.start and inputs[-1].has_finished:
+                _require_a_row(source, domain, lane.context)
+        return inputs
+
+    def _interleaved(
+        self, taken: list[list[Rows]], places: list[np.ndarray], filled: int, lane: LaneSpec
+    ) -> Rows:
+        """Puts each source's rows in its places, and returns the first `filled` rows."""
+        parts = []
+        place_of_row = []
+        for number, own_parts in enumerate(taken):
+            parts += [self._as_rows_of_the_mix(part, number, lane) for part in own_parts]
+            place_of_row.append(places[number][: count_rows(own_parts)])
+        order = np.argsort(np.concatenate(place_of_row))
+        return Rows.join(parts, order[:filled])
+
+    def _as_rows_of_the_mix(self, rows: Rows, number: int, lane: LaneSpec) -> Rows:
+        assert rows.drawn is not None
+        columns = rows.columns
+        if not lane.narrow:  # Narrowed rows have no fields left.
+            columns = self._with_common_fields(columns, number)
+        first = sum(len(earlier.mixed) or 1 for earlier in self._sources[:number])
+        drawn = np.zeros((len(rows.ids), len(self.mixed), 2), np.int32)
+        drawn[:, first : first + rows.drawn.shape[1]] = rows.drawn
+        return Rows(columns, rows.ids + self._first_id(number), drawn)
+
+    def _with_common_fields(self, columns: Columns, number: int) -> Columns:
+        domain = self._domains[number]
+        columns = self._types.apply(columns, domain)
+        return with_domain(columns, domain, self._sources[number].traits.has_domains, "Mix")
 
     def _examples(self, number: int) -> list[Row]:
         """Returns a few rows of one source that show how its rows differ."""
         source = self._sources[number]
         rows = source.traits.varied_rows or filter(Picker(1).accepts, source.example_rows())
-        return self._as_mixed(Columns.of_rows(list(rows)), number).rows()
+        return self._with_common_fields(Columns.of_rows(list(rows)), number).rows()
 
-    def _as_mixed(self, columns: Columns, number: int) -> Columns:
-        domain = self._domains[number]
-        columns = self._types.apply(columns, domain)
-        return with_domain(columns, domain, self._sources[number].traits.has_domains, "Mix")
-
-    def _marked(self, rows: Rows, number: int, lane: LaneSpec) -> Rows:
-        """Rows of one source, as rows of the mix."""
-        assert rows.drawn is not None
-        columns = rows.columns if lane.narrow else self._as_mixed(rows.columns, number)
-        drawn = np.zeros((len(rows.ids), len(self.mixed), 2), np.int32)
-        first = sum(len(earlier.mixed) or 1 for earlier in self._sources[:number])
-        drawn[:, first : first + rows.drawn.shape[1]] = rows.drawn
-        return Rows(columns, rows.ids + (self._first_files[number] << ROW_BITS), drawn)
+    def _first_id(self, number: int) -> int:
+        return self._first_files[number] << ROW_BITS
 
 
-class _Input:
-    """One lane of one source, over as many passes as the mix needs."""
+def _first_unfilled(places: list[np.ndarray], taken: list[list[Rows]], size: int) -> int:
+    """Returns the first place whose source has run out, or `size` if there is none."""
+    first = size
+    for own_places, parts in zip(places, taken, strict=True):
+        if (count := count_rows(parts)) < len(own_places):
+            first = min(first, int(own_places[count]))
+    return first
 
-    def __init__(self, source: StreamData, spec: LaneSpec, saved: Sequence[int] | None) -> None:
-        self.source, self._spec = source, spec
-        self.pass_number, self._row, *window = saved or (0, 0)
-        self._open(LaneCursor.restored(window, self._row) if saved else LaneCursor())
 
-    @property
-    def has_finished(self) -> bool:
-        """Whether every row has come once."""
-        return bool(self.pass_number) or not self._lane.reach(self._row)
+def _fill_until_the_longest_ends(
+    inputs: list[Input], places: list[np.ndarray], taken: list[list[Rows]], size: int
+) -> int:
+    """Adds rows of further passes to `taken`, and returns how many places are then filled."""
+    filled = size
+    if all(each.has_finished for each in inputs if not each.source.repeat):
+        filled = 0  # The lane ends after the last row that comes for the first time.
+        for each, own_places, parts in zip(inputs, places, taken, strict=True):
+            if parts and not (each.pass_number or each.source.repeat):
+                last_place = own_places[count_rows(parts) - 1]
+                filled = max(filled, int(last_place) + 1)
+    for each, own_places, parts in zip(inputs, places, taken, strict=True):
+        wanted = int(np.searchsorted(own_places, filled))
+        parts += each.take_again(wanted - count_rows(parts))
+    return filled
 
-    def cursor(self) -> list[object]:
-        self._lane.reach(self._row)
-        window = self._lane.windows.holding(self._row)
-        assert window
-        return [self.pass_number, self._row, *window.saved()]
 
-    def take(self, count: int) -> list[Rows]:
-        """Fewer if this pass ends first."""
-        parts = self._lane.take(self._row, self._row + count)
-        self._lane.take_progress()
-        self._row += _length(parts)
-        return list(map(self._with_pass, parts))
-
-    def take_again(self, count: int) -> list[Rows]:
-        """From further passes."""
-        parts: list[Rows] = []
-        empty = 0
-        while count > 0:
-            self.pass_number, self._row = self.pass_number + 1, 0
-            self._open(LaneCursor())
-            more = self.take(count)
-            parts, count, empty = parts + more, count - _length(more), 0 if more else empty + 1
-            if empty == _EMPTY_PASSES_A_LANE * len(self._spec.widths):
-                raise DataError(f"{self.source!r} has no rows, so it cannot get its share.")
-        return parts
-
-    def _open(self, at: LaneCursor) -> None:
-        spec = self._spec
-        if self.pass_number:  # In another lane's place, since this one's may be empty.
-            number = (spec.number + self.pass_number) % len(spec.widths)
-            spec = replace(spec, number=number, epoch=key(spec.epoch, self.pass_number) >> 33)
-        self._lane = LaneReader(self.source.open(spec, at), at)
-
-    def _with_pass(self, rows: Rows) -> Rows:
-        drawn = np.ones((len(rows.ids), 1, 2), np.int32) if rows.drawn is None else rows.drawn
-        if self.pass_number:
-            drawn = drawn + np.multiply(drawn > 0, [0, self.pass_number], dtype=np.int32)
-        return rows._replace(drawn=drawn)
+def _dotted(domain: int, name: str) -> str:
+    return f"{domain}.{name}" if name else str(domain)
 
 
 def _require_a_row(source: StreamData, domain: int, context: ReadContext) -> None:
@@ -261,7 +253,3 @@ def _require_a_row(source: StreamData, domain: int, context: ReadContext) -> Non
             f"Source {domain} of the Mix, {source!r}, has no rows: it is empty, or its filter or "
             "preprocess keeps nothing. Mend it, or give it the weight 0."
         )
-
-
-def _length(parts: list[Rows]) -> int:
-    return sum(len(part.ids) for part in parts)

@@ -1,15 +1,12 @@
-"""Documents as rows of one length. A lane packs a window of tokens at a time."""
+"""A lane of a pack takes a window of its source's tokens at a time, and cuts it into rows."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from raydl.core import arguments, fingerprint, schema
-from raydl.core.columns import Columns, Jagged
 from raydl.core.failure import Failure
-from raydl.core.randomness import derive, key
+from raydl.core.randomness import key
 from raydl.core.schema import Schema
 from raydl.core.tree import Path
 from raydl.data.time_units import TimeUnit
@@ -17,18 +14,19 @@ from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, ArgumentTypeError, SampleError
 from raydl.sources.adapting import adapted, as_stream
 from raydl.sources.base import StreamSource
-from raydl.sources.pack.documents import Documents, Run, as_documents
-from raydl.sources.pack.fitting import fit
-from raydl.streams.base import ChunkStream, Cursor, LaneSpec, StreamData, check_counts
-from raydl.streams.stages.base import Chunk, LaneCursor, Rows
+from raydl.sources.pack import pieces
+from raydl.sources.pack.documents import Documents
+from raydl.sources.pack.tokens import only_tokens
+from raydl.streams.base import ChunkStream, LaneSpec, StreamData
+from raydl.streams.cursors import Cursor, LaneCursor
+from raydl.streams.rows import COUNT, Chunk
 
 _LONGEST = 1 << 24
-
-
-FIELDS = ("input_ids", "position_ids", "segment_ids")
 _TOKENS_AT_ONCE = 1 << 16
 # Whole documents are fitted within a window of rows. These decide the order, so they never change.
-_WINDOW_TOKENS, _WINDOW_ROWS = 1 << 20, (32, 128)
+_WINDOW_TOKENS = 1 << 20
+_FEWEST_WINDOW_ROWS = 32
+_MOST_WINDOW_ROWS = 128
 
 
 class Pack(StreamSource):
@@ -61,22 +59,33 @@ class Pack(StreamSource):
             raise ArgumentError(f"length can be at most {_LONGEST:,}, but is {length:,}.")
         if not isinstance(field, str):
             raise ArgumentTypeError(f"field must be a name, not {field!r}.")
-        eos, pad = arguments.optional_integer("eos", eos, None), arguments.integer("pad", pad, None)
+        eos = arguments.optional_integer("eos", eos, None)
+        pad = arguments.integer("pad", pad, None)
         if not all(-(1 << 63) <= token < 1 << 63 for token in (eos or 0, pad)):
             raise ArgumentError("eos and pad must fit int64.")
         split = arguments.flag("split", split)
-        super().__init__(PackData(as_stream(adapted(source)), int(length), field, eos, split, pad))
+        documents = as_stream(adapted(source))
+        super().__init__(PackData(documents, int(length), field, eos=eos, split=split, pad=pad))
 
 
 class PackData(ChunkStream):
+    """Its cursor is that of its `Documents` at the start of a window."""
+
     def __init__(
-        self, source: StreamData, length: int, field: str, eos: int | None, split: bool, pad: int
+        self, source: StreamData, length: int, field: str, *, eos: int | None, split: bool, pad: int
     ) -> None:
-        self._source, self._length, self._field = source, length, field
-        self._eos, self._split, self._pad = eos, split, pad
+        self._source = source
+        self._length = length
+        self._field = field
+        self._eos = eos
+        self._split = split
+        self._pad = pad
         self.traits = Traits(row_noun=source.traits.row_noun)  # Its rows are new, and all alike.
-        self.repeat, self.stated_lanes = source.repeat, source.stated_lanes
-        self.file_count, self.mixed = source.file_count, source.mixed
+        self.repeat = source.repeat
+        self.shuffles = source.shuffles
+        self.stated_lanes = source.stated_lanes
+        self.file_count = source.file_count
+        self.mixed = source.mixed
         self.how_to_add_lanes = source.how_to_add_lanes
 
     def __repr__(self) -> str:
@@ -86,90 +95,57 @@ class PackData(ChunkStream):
         return [self._source]
 
     def fingerprint(self) -> str:
-        settings = {"length": self._length, "field": self._field, "split": self._split}
-        own = fingerprint.of_call("Pack", {**settings, "eos": self._eos})
-        return f"{own} of {self._source.fingerprint()}"
+        settings = {
+            "length": self._length,
+            "field": self._field,
+            "split": self._split,
+            "eos": self._eos,
+        }
+        return f"{fingerprint.of_call('Pack', settings)} of {self._source.fingerprint()}"
 
     def schema(self) -> Schema:
-        return dict.fromkeys(FIELDS, schema.Array("int64", (self._length,)))
+        return dict.fromkeys(pieces.FIELDS, schema.Array("int64", (self._length,)))
 
     def time_units(self) -> dict[Path, TimeUnit]:
         return {}
 
-    def named_sources(self) -> dict[str, StreamData]:
-        return self._source.named_sources()
+    def named_streams(self) -> list[tuple[str, StreamData]]:
+        return self._source.named_streams()
 
     def error(self, index: int, failure: Failure) -> SampleError:
-        """A row is known by its first document."""
+        """Names the row's first document."""
         return self._source.error(index, failure)
 
     def default_lanes(self, batch_size: int) -> int:
         return self._source.default_lanes(batch_size)
 
     def check_cursor(self, cursor: Cursor) -> None:
-        check_counts(cursor[:2], 2)
-        self._source.check_saved(cursor[2:])
+        Documents.check_cursor(self._source, cursor)
 
     def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
-        inner = replace(lane, is_nested=True, narrow=partial(as_documents, self._field))
-        documents = Documents(self._source, inner, self._eos, at.first)
-        length, (least, most) = self._length, _WINDOW_ROWS
-        if self._split:
-            count = max(_TOKENS_AT_ONCE // length, 1) if lane.shuffles else 1
-        else:
-            count = min(max(_WINDOW_TOKENS // length, least), most)
+        inner = replace(lane, is_nested=True, narrow=partial(only_tokens, self._field))
+        documents = Documents(self._source, inner, self._eos, at.first or ())
+        tokens_a_window = self._rows_a_window(lane) * self._length
         while cursor := documents.cursor():
-            run = documents.take(count * length, 1 if self._split else length)
-            order = key("pack", lane.seed, lane.epoch, lane.number, *cursor[:2])
-            rows = self._end_to_end(run) if self._split else self._fitted(run, order)
-            yield Chunk(self._good(rows, lane) if lane.narrow else rows, cursor)
+            if self._split:
+                window = documents.take(tokens_a_window, cut_at_multiples_of=1)
+                placed = pieces.end_to_end(window, self._length)
+            else:
+                window = documents.take(tokens_a_window, cut_at_multiples_of=self._length)
+                document, token, *_ = cursor
+                seed = key("pack", lane.seed, lane.epoch, lane.number, document, token)
+                placed = pieces.fitted(window, self._length, seed)
+            rows = pieces.as_rows(placed, window, self._length, self._pad)
+            if rows.drawn is not None and not self.mixed:
+                rows.drawn[..., COUNT] = 1  # As one source of a mix, it counts its own rows.
+            if lane.narrow:
+                rows = self._good(rows, lane)
+            yield Chunk(rows, cursor)
 
-    def _end_to_end(self, run: Run) -> Rows:
-        total = len(run.tokens)
-        starts = np.union1d(run.starts, np.arange(0, total, self._length))
-        lengths = np.diff(starts, append=total)
-        return self._rows(run, run.tokens, starts, lengths, starts // self._length)
-
-    def _fitted(self, run: Run, order: int) -> Rows:
-        total = len(run.tokens)
-        pieces = -(-np.diff(run.starts, append=total) // self._length)  # Of each document.
-        starts = np.repeat(run.starts, pieces) + _count_within(pieces) * self._length
-        lengths = np.diff(starts, append=total)
-        rows = fit(lengths, self._length)
-        # They were filled from the longest document down, which batches must not show.
-        rows = np.argsort(derive(order, np.arange(rows.max() + 1)))[rows]
-        by_row = np.argsort(rows, kind="stable")
-        starts, lengths = starts[by_row], lengths[by_row]
-        tokens = Jagged.of(run.tokens, [total]).parts(starts, lengths).values
-        return self._rows(run, tokens, starts, lengths, rows[by_row])
-
-    def _rows(
-        self, run: Run, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, row: np.ndarray
-    ) -> Rows:
-        """Given the `tokens` of all pieces in order, and each piece's start in the run and row."""
-        firsts = np.flatnonzero(np.diff(row, prepend=-1))  # The first piece of each row.
-        segments = _count_within(np.diff(firsts, append=len(row))) + 1
-        flat = [tokens.astype(np.int64), _count_within(lengths), np.repeat(segments, lengths)]
-        shape = (len(firsts), self._length)
-        if len(tokens) < len(firsts) * self._length:
-            is_real = np.arange(self._length) < np.add.reduceat(lengths, firsts)[:, None]
-            padded = [np.full(shape, fill, np.int64) for fill in (self._pad, 0, 0)]
-            for array, values in zip(padded, flat, strict=True):
-                array[is_real] = values
-            flat = padded
-        fields = {name: values.reshape(shape) for name, values in zip(FIELDS, flat, strict=True)}
-
-        document, drawn = np.searchsorted(run.starts, starts, side="right") - 1, None
-        if run.drawn is not None:
-            counts, passes = run.drawn[document].T
-            begun = np.add.reduceat(counts * (starts == run.starts[document]), firsts, axis=1)
-            if not self.mixed:  # Then this stream is itself the source, whose rows count.
-                begun[:] = 1
-            drawn = np.array([begun, np.maximum.reduceat(passes, firsts, axis=1)], np.int32).T
-        return Rows(Columns(fields, len(firsts)), run.ids[document[firsts]], drawn)
-
-
-def _count_within(lengths: np.ndarray) -> np.ndarray:
-    """[2, 3] gives [0, 1, 0, 1, 2]."""
-    before = np.repeat(np.cumsum(lengths) - lengths, lengths)
-    return np.subtract(np.arange(len(before)), before, out=before)
+    def _rows_a_window(self, lane: LaneSpec) -> int:
+        if not self._split:
+            rows = _WINDOW_TOKENS // self._length
+            return min(max(rows, _FEWEST_WINDOW_ROWS), _MOST_WINDOW_ROWS)
+        if not lane.shuffles:  # A look at the first rows should tokenize little.
+            return 1
+        return max(_TOKENS_AT_ONCE // self._length, 1)

@@ -14,9 +14,9 @@ from raydl.data import arrow
 from raydl.data.traits import Traits
 from raydl.errors import DataError, RaydlError
 from raydl.storage.context import ReadContext
-from raydl.streams.base import ChunkStream, Cursor, LaneSpec, check_counts
-from raydl.streams.stages.base import Chunk, LaneCursor, Rows
-from raydl.streams.stages.preprocess import OnScan
+from raydl.streams.base import ChunkStream, LaneSpec
+from raydl.streams.cursors import Cursor, LaneCursor, check_counts
+from raydl.streams.rows import Chunk, OnScan, Rows
 
 _RUNS_KEPT = 3
 _STORE_SHARE_A_RUN = 0.1

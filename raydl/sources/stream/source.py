@@ -1,9 +1,9 @@
-from collections.abc import Sequence
+"""`Stream` lists the files, opens their format, and leaves the reading to `FileStream`."""
 
 import pyarrow.compute as pc
 
 from raydl.core import arguments
-from raydl.errors import ArgumentError, ArgumentTypeError
+from raydl.errors import ArgumentError
 from raydl.formats.custom import Parse
 from raydl.formats.options import (
     MAX_RECORD_BYTES,
@@ -15,10 +15,10 @@ from raydl.formats.options import (
 )
 from raydl.formats.registry import open_format
 from raydl.sources.base import StreamSource
+from raydl.sources.preprocess.arguments import FunctionsArgument, as_functions, as_shuffle_buffer
 from raydl.sources.stream.files import FileStream
 from raydl.storage.listing import Paths
 from raydl.storage.splits import SplitArgument
-from raydl.streams.stages.preprocess import Function, check_functions
 
 
 class Stream(StreamSource):
@@ -30,7 +30,7 @@ class Stream(StreamSource):
         format: "parquet", "tfrecord", "tar", "jsonl", "csv" or "text". By default the file
             extension decides. Or a function of a binary file that yields rows or Arrow batches.
         columns: Names, or a dict from name to Arrow type.
-        preprocess: Functions of a row dict that return it, or `None` to drop it. See `batched`.
+        preprocess: Functions that change, drop or multiply rows, as `Preprocess` takes them.
         repeat: Whether to go on forever, in a new order on every pass.
         overlap: For small data with `repeat`: every lane reads all files, in its own order.
         lanes: How many lanes share the batch. Ranks beyond this number read the same files.
@@ -52,7 +52,7 @@ class Stream(StreamSource):
         split: SplitArgument = None,
         format: str | Parse | None = None,
         columns: ColumnsArgument = None,
-        preprocess: Sequence[Function] | Function = (),
+        preprocess: FunctionsArgument = (),
         repeat: bool = False,
         overlap: bool = False,
         lanes: int | None = None,
@@ -63,17 +63,29 @@ class Stream(StreamSource):
         filter: pc.Expression | None = None,
         delimiter: str | None = None,
     ) -> None:
-        if isinstance(shuffle_buffer, bool):
-            raise ArgumentTypeError("shuffle_buffer counts rows, such as 100_000, or 0 for none.")
-        buffer = arguments.integer("shuffle_buffer", shuffle_buffer)
-        functions = check_functions(preprocess)
-        repeat, overlap = arguments.flag("repeat", repeat), arguments.flag("overlap", overlap)
+        shuffle_buffer = as_shuffle_buffer(shuffle_buffer)
+        functions = as_functions(preprocess, "preprocess")
+        repeat = arguments.flag("repeat", repeat)
+        overlap = arguments.flag("overlap", overlap)
         if overlap and not repeat:
             raise ArgumentError(
                 "overlap=True delivers rows several times, so it needs repeat=True."
             )
         lanes = arguments.optional_integer("lanes", lanes, 1)
-        limits = max_record_bytes, max_row_group_bytes
-        options = Options(column_types(columns), *limits, fill_null, filter, delimiter)
-        opened = open_format(paths, filesystem, format, options, split)
-        super().__init__(FileStream(opened, functions, buffer, repeat, overlap, lanes))
+        options = Options(
+            column_types(columns),
+            max_record_bytes=max_record_bytes,
+            max_row_group_bytes=max_row_group_bytes,
+            fill_null=fill_null,
+            filter=filter,
+            delimiter=delimiter,
+        )
+        data = FileStream(
+            open_format(paths, filesystem, format, options, split),
+            functions,
+            shuffle_buffer=shuffle_buffer,
+            repeat=repeat,
+            overlap=overlap,
+            lanes=lanes,
+        )
+        super().__init__(data)

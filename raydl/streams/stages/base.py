@@ -1,125 +1,79 @@
-"""What a stage is, and the cursors of those that there are. Saved states hold these integers."""
+"""What a stage is, and the blocks of rows that stages hand to `Preprocess`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
-from typing_extensions import NamedTuple
+import pyarrow as pa
 
-from raydl.core import columns
-from raydl.core.columns import Columns
-from raydl.core.failure import Failure
+from raydl.core import schema, tree
+from raydl.core.columns import Columns, Row
+from raydl.data import arrow
+from raydl.streams.cursors import Cursor, advanced
 
-Cursor = TypeVar("Cursor")
-From = TypeVar("From", contravariant=True)
 Item = TypeVar("Item", covariant=True)
-# Reduces rows to what the next stage needs. One that it cannot use becomes a `Failure`.
-Narrow = Callable[[Columns], Columns]
+# Rows stay in the form that their reader or the last function gave them, until another is needed.
+Values: TypeAlias = pa.Table | Columns | list[Row]
+NULLS_AS_GAPS = arrow.Nulls(as_gaps=True)
 
 
-class Stage(Protocol[From, Item]):
-    def open(self, cursor: From) -> Iterator[Item]:
-        """All that follows a cursor. Each item has the cursor at which it is found again."""
+class Stage(Protocol[Item]):
+    def open(self, cursor: Cursor) -> Iterator[Item]:
+        """Yields all that follows a cursor. Each item has the cursor that finds it again."""
 
 
-class FileCursor(NamedTuple):
-    pass_number: int = 0
-    file: int = 0  # Among the lane's files of that pass.
-    block: int = 0
+class Block(NamedTuple):
+    """The rows that the preprocess functions work on together.
 
-
-class RowCursor(NamedTuple):
-    pass_number: int = 0
-    file: int = 0
-    block: int = 0
-    kept: int = 0  # The rows before this one that `preprocess` has kept of the block.
-
-    @property
-    def of_block(self) -> FileCursor:
-        return FileCursor(self.pass_number, self.file, self.block)
-
-
-class LaneCursor(NamedTuple):
-    """`length` rows of a lane from `start` on. The lane can resume after every `size` of them.
-
-    `first` is the cursor of the first row, as JSON values. If there are several windows, its last
-    value counts rows. It is empty at the lane's beginning, and `None` at its end.
+    Attributes:
+        ids: As in `Rows`, and so is `drawn`.
+        key: The seed of the functions' random values.
+        read_from: The file or source, for messages.
+        pass_number: It grows whenever an endless stream has been through all its data.
+        nulls: What the nulls become, if the values are an Arrow table.
     """
 
-    start: int = 0
-    length: int = 0
-    size: int = 0
-    first: tuple[Any, ...] | None = ()
-    are_last: bool = False
-
-    @classmethod
-    def one(cls, start: int, length: int, first: tuple[Any, ...]) -> LaneCursor:
-        return cls(start, length, length, first)
-
-    @classmethod
-    def end(cls, start: int) -> LaneCursor:
-        return cls(start, 0, 0, None, are_last=True)
-
-    @classmethod
-    def restored(cls, saved: Sequence[Any], row: int) -> LaneCursor:
-        """The window that was saved because it holds `row`, and so is at least that long."""
-        start, *first = saved
-        return cls.one(start, row - start + 1, tuple(first)) if first else cls.end(start)
-
-    def saved(self) -> list[Any]:
-        return [self.start, *(self.first or ())]
-
-    def holding(self, row: int) -> LaneCursor | None:
-        """The one window that holds a row, or the lane's end if the row lies beyond it."""
-        if self.first is None:
-            return self if row >= self.start else None
-        if not self.start <= row < self.start + self.length:
-            return None
-        before = (row - self.start) // self.size * self.size
-        first = (*self.first[:-1], self.first[-1] + before) if before else self.first
-        return LaneCursor(
-            self.start + before, min(self.size, self.length - before), self.size, first
-        )
-
-
-class Rows(NamedTuple):
-    columns: Columns
-    ids: np.ndarray  # Each row's file and number.
-    # In a mix, for each row and source: how many of its rows begin here, and in which pass.
+    values: Values
+    ids: np.ndarray
+    cursor: Cursor
+    key: int
+    read_from: str
+    pass_number: int
+    nulls: arrow.Nulls = NULLS_AS_GAPS
     drawn: np.ndarray | None = None
 
-    @classmethod
-    def join(cls, parts: list[Rows], order: np.ndarray | None = None) -> Rows:
-        """All their rows, or those that `order` names."""
-        if not parts:
-            return cls(Columns.of_rows([]), np.empty(0, np.int64))
+    def head(self, count: int) -> Block:
+        """Returns the first rows."""
+        return self._pick(slice(count))
 
-        def joined(arrays: list[Any]) -> np.ndarray:
-            whole = np.concatenate(arrays)
-            return whole if order is None else whole.take(order, axis=0)
+    def after(self, count: int) -> Block:
+        """Returns all but the first rows. The cursor's last value must count rows."""
+        if not count:
+            return self
+        return self._pick(slice(count, None))._replace(cursor=advanced(self.cursor, count))
 
-        return cls(
-            columns.join([part.columns for part in parts], order=order),
-            joined([part.ids for part in parts]),
-            None if parts[0].drawn is None else joined([part.drawn for part in parts]),
-        )
-
-    def pick(self, rows: slice | np.ndarray) -> Rows:
+    def _pick(self, rows: slice) -> Block:
         drawn = None if self.drawn is None else self.drawn[rows]
-        return Rows(self.columns[rows], self.ids[rows], drawn)
-
-    def sifted(self, narrow: Narrow | None) -> tuple[Rows, list[tuple[int, Failure]]]:
-        """The good rows, and the ID and failure of each other one."""
-        narrowed = narrow(self.columns) if narrow else self.columns
-        failures = narrowed.failures()
-        if not failures:
-            return self._replace(columns=narrowed), []
-        good, _ = self.pick(np.delete(np.arange(len(self.ids)), list(failures))).sifted(narrow)
-        return good, [(int(self.ids[row]), failure) for row, failure in failures.items()]
+        return self._replace(values=self.values[rows], ids=self.ids[rows], drawn=drawn)
 
 
-class Chunk(NamedTuple, Generic[Cursor]):
-    rows: Rows
-    cursor: Cursor
+def in_same_pass(first: Cursor, second: Cursor) -> bool:
+    return bool(first[0] == second[0])
+
+
+def copied(value: Any) -> Any:
+    """Copies a row's containers and arrays. `deepcopy` would take ten times as long over tokens."""
+    if isinstance(value, dict):
+        own = copy.copy(value)
+        own.update((name, copied(part)) for name, part in value.items())
+        return own
+    if isinstance(value, tuple):
+        return tree.rebuild(value, [copied(part) for part in value])
+    if isinstance(value, list) and value and not np.isscalar(value[0]):
+        return type(value)(map(copied, value))
+    if isinstance(value, list | np.ndarray):
+        return copy.copy(value)
+    return value.clone() if schema.is_tensor(value) else value

@@ -1,95 +1,156 @@
-"""The first stage: a lane's files, as blocks of rows."""
+"""The first stage of a stream of files reads a lane's files, block by block."""
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from raydl.core.failure import Failure, is_transient
 from raydl.core.own_generators import OwnGenerators
 from raydl.core.randomness import key
 from raydl.core.user_code import seed_globals
 from raydl.errors import RaydlError, SampleError, describe
-from raydl.formats.base import Block, Format, Parsed
+from raydl.formats.base import Format, Parsed
 from raydl.storage.context import ReadContext
-from raydl.streams.stages.base import FileCursor
+from raydl.streams.cursors import Cursor
+from raydl.streams.rows import ROW_BITS
+from raydl.streams.stages.base import Block, Stage
 
 T = TypeVar("T")
-ROW_BITS = 40  # A row's ID is its file's number and its own, in one integer.
 
 
-class FileBlock(NamedTuple):
+class FileCursor(NamedTuple):
+    pass_number: int = 0
+    file: int = 0  # Among the lane's files of that pass.
+    block: int = 0
+
+
+class FilePass(NamedTuple):
+    """One pass of a lane over its files."""
+
+    files: Sequence[int]  # Their numbers among all the stream's files, in the order to read them.
+    key: int  # The seed of the pass's random values.
+
+
+class FileRows(NamedTuple):
+    """One block of a file."""
+
     parsed: Parsed
-    file: int  # Among all the stream's.
-    run: int  # The key of this pass's random values.
+    file: int  # Among all the stream's files.
+    pass_key: int
     cursor: FileCursor
 
 
 class Files:
-    """`pass_of(number)` gives the files of a pass, and its key."""
+    """Reads the files that `plan_pass` gives for each pass."""
 
     def __init__(
         self,
         format: Format,
-        pass_of: Callable[[int], tuple[Sequence[int], int]],
-        repeat: bool,
+        plan_pass: Callable[[int], FilePass],
         context: ReadContext,
+        *,
+        repeat: bool = False,
     ) -> None:
-        self._format, self._pass_of, self._repeat, self._context = format, pass_of, repeat, context
+        self._format = format
+        self._plan_pass = plan_pass
+        self._context = context
+        self._repeat = repeat
         self._generators = OwnGenerators(getattr(format, "parse", None))
 
-    def open(self, cursor: FileCursor) -> Iterator[FileBlock]:
+    def open(self, cursor: Cursor) -> Iterator[FileRows]:
+        at = FileCursor(*cursor)
         while True:
-            files, run = self._pass_of(cursor.pass_number)
-            while cursor.file < len(files):
-                yield from self._read(files[cursor.file], run, cursor)
-                cursor = FileCursor(cursor.pass_number, cursor.file + 1)
+            files, pass_key = self._plan_pass(at.pass_number)
+            while at.file < len(files):
+                yield from self._read_file(files[at.file], pass_key, at)
+                at = FileCursor(at.pass_number, at.file + 1)
             if not self._repeat:
                 return
-            yield FileBlock(Parsed([], []), 0, run, cursor)  # So that even an empty pass is seen.
-            cursor = FileCursor(cursor.pass_number + 1)
+            # An empty block lets the next stage notice a pass that has no rows.
+            yield FileRows(Parsed([], []), 0, pass_key, at)
+            at = FileCursor(at.pass_number + 1)
 
-    def _read(self, file: int, run: int, cursor: FileCursor) -> Iterator[FileBlock]:
-        blocks: Iterator[Block] | None = None
+    def _read_file(self, file: int, pass_key: int, at: FileCursor) -> Iterator[FileRows]:
+        opened: Iterator[Callable[[], Parsed]] | None = None
 
         def parse_next() -> Parsed | None:
-            nonlocal blocks
-            # An iterator that has raised is dead, so a retry opens the file again.
-            opened, blocks = blocks or self._blocks(file, run, cursor.block), None
-            is_seeded = self._format.runs_user_code
-            with self._generators.borrowed() if is_seeded else contextlib.nullcontext():
-                block = next(opened, None)
-            parsed, blocks = block and block(), opened
+            nonlocal opened
+            blocks = opened or self._open_file(file, pass_key, at.block)
+            opened = None  # An iterator that has raised is dead, so a retry opens the file again.
+            with self._user_generators():
+                parse = next(blocks, None)
+            parsed = parse() if parse else None
+            opened = blocks
             return parsed
 
         while parsed := with_retries(parse_next, str(self._format.files[file]), self._context):
-            yield FileBlock(parsed, file, run, cursor)
-            cursor = cursor._replace(block=cursor.block + 1)
+            yield FileRows(parsed, file, pass_key, at)
+            at = at._replace(block=at.block + 1)
 
-    def _blocks(self, file: int, run: int, start: int) -> Iterator[Block]:
+    def _user_generators(self) -> contextlib.AbstractContextManager[None]:
+        if self._format.runs_user_code:
+            return self._generators.borrowed()
+        return contextlib.nullcontext()
+
+    def _open_file(self, file: int, pass_key: int, start: int) -> Iterator[Callable[[], Parsed]]:
+        """Yields the blocks from number `start` on, not yet parsed."""
         if not self._format.runs_user_code:
             yield from self._format.blocks(file, self._context.fetcher, start)
             return
+        # A user's format cannot skip, so it reads the earlier blocks again, with the same seeds.
         blocks = self._format.blocks(file, self._context.fetcher)
         for number in itertools.count():
-            own = key("format", run, file, number)
-            seed_globals(own)
-            self._generators.seed(own)
-            if (block := next(blocks, None)) is None:
+            seed = key("format", pass_key, file, number)
+            seed_globals(seed)
+            self._generators.seed(seed)
+            if (parse := next(blocks, None)) is None:
                 return
             if number >= start:
-                yield block
+                yield parse
 
 
-def with_retries(work: Callable[[], T], file: str, context: ReadContext) -> T:
+class FileBlocks:
+    """Gives the blocks of files the IDs and seeds that `Preprocess` needs."""
+
+    def __init__(self, files: Stage[FileRows], format: Format) -> None:
+        self._files = files
+        self._format = format
+
+    def open(self, cursor: Cursor) -> Iterator[Block]:
+        return (as_block(rows, self._format) for rows in self._files.open(cursor))
+
+
+def as_block(rows: FileRows, format: Format) -> Block:
+    return Block(
+        values=rows.parsed.rows,
+        ids=_as_array(rows.parsed.numbers) + (rows.file << ROW_BITS),
+        cursor=tuple(rows.cursor),
+        key=key("preprocess", rows.pass_key, rows.file, rows.cursor.block),
+        read_from=str(format.files[rows.file]),
+        pass_number=rows.cursor.pass_number,
+        nulls=format.nulls,
+    )
+
+
+def with_retries(work: Callable[[], T], read_from: str, context: ReadContext) -> T:
+    """Tries again after a fault of the disk or network. Any other error names what was read."""
     try:
-        return context.retries.retrying(work, file, is_transient)
+        return context.retries.retrying(work, read_from, is_transient)
     except (RaydlError, MemoryError):
         raise
     except Exception as error:
-        raise RaydlError(f"Reading {file} failed: {describe(error)}") from error
+        raise RaydlError(f"Reading {read_from} failed: {describe(error)}") from error
 
 
 def row_error(format: Format, row_id: int, failure: Failure) -> SampleError:
     file, number = divmod(row_id, 1 << ROW_BITS)
     return failure.of_sample(number, str(format.files[file]))
+
+
+def _as_array(numbers: Sequence[int]) -> np.ndarray:
+    if isinstance(numbers, range):  # NumPy would go through it number by number.
+        return np.arange(numbers.start, numbers.stop, numbers.step)
+    return np.array(numbers, np.int64)

@@ -1,17 +1,17 @@
-"""A block's way into a `batched` function and out again, on which no Python value changes."""
+"""Takes a block into a `batched` function and out again, with no Python value changed."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raydl.core import arguments
-from raydl.core.columns import Columns, PerSample, Row
+from raydl.core.columns import Columns, Jagged, PerSample, rows_of
 from raydl.data import arrow
 from raydl.data.arrow.json_column import JSON
 from raydl.errors import ArgumentError, ArgumentTypeError, RaydlError, describe
-
-Block: TypeAlias = pa.Table | list[Row]
+from raydl.streams.stages.base import Values
 
 
 class RecordBatches:
@@ -20,8 +20,11 @@ class RecordBatches:
     def __init__(self) -> None:
         self._python_types: list[pa.DataType] = []
 
-    def call(self, function: Callable[[Any], Any], rows: Block) -> Block:
-        table = self._from_python(arrow.transposed(rows)) if isinstance(rows, list) else rows
+    def call(
+        self, function: Callable[[pa.RecordBatch], object], rows: Values
+    ) -> Values | Iterator[object]:
+        """Returns the function's rows, or its generator."""
+        table = self._as_table(rows, function)
         try:
             result = function(table.combine_chunks().to_batches()[0])
         except (pa.ArrowException, AttributeError, TypeError) as error:
@@ -37,18 +40,29 @@ class RecordBatches:
             ) from error
         if result is None:
             return []
+        if isinstance(result, Iterator):
+            return result
         if isinstance(result, Mapping):
             return self._from_python(result)
         if isinstance(result, pa.RecordBatch):
             return pa.Table.from_batches([result])
         if not isinstance(result, pa.Table):
             raise ArgumentTypeError(
-                f"{function!r} must return an Arrow batch or a dict, not {type(result).__name__}."
+                f"{function!r} must return an Arrow batch or a dict, or yield rows, but it "
+                f"returned a {type(result).__name__}."
             )
         return result
 
-    def to_columns(self, rows: Block, nulls: arrow.Nulls) -> Columns:
+    def for_later(self, rows: Values, nulls: arrow.Nulls) -> Values:
+        """Returns the rows in a form that does not depend on what this object remembers."""
+        if isinstance(rows, pa.Table) and self._python_types:
+            return self.to_columns(rows, nulls)
+        return rows
+
+    def to_columns(self, rows: Values, nulls: arrow.Nulls) -> Columns:
         """Columns that were made of Python records or nulls turn back into those."""
+        if isinstance(rows, Columns):
+            return rows
         if isinstance(rows, list):
             return Columns.of_rows(rows)
         if not self._python_types:
@@ -62,12 +76,38 @@ class RecordBatches:
         fields = others | restored
         return Columns({name: fields[name] for name in rows.column_names}, rows.num_rows)
 
+    def _as_table(self, rows: Values, function: object) -> pa.Table:
+        if isinstance(rows, pa.Table):
+            return rows
+        if isinstance(rows, Columns):
+            if isinstance(rows.fields, dict):
+                fields = rows.fields.items()
+                return self._from_python(
+                    {name: _for_arrow(each, len(rows)) for name, each in fields}
+                )
+            rows = rows.rows()
+        if not all(isinstance(row, dict) for row in rows):
+            raise ArgumentTypeError(
+                f"{function!r} takes named columns, but the rows are tuples. Put a function "
+                "before it that makes a dict of each."
+            )
+        return self._from_python(arrow.transposed(rows))
+
     def _from_python(self, columns: Mapping[str, Any]) -> pa.Table:
         table = arrow.table_of(columns)
         for name, values in columns.items():
             if isinstance(values, list) and _are_plain(values):
                 self._python_types.append(table[name].type)
         return table
+
+
+def _for_arrow(column: Any, length: int) -> object:
+    """Returns one column in a form that `table_of` takes."""
+    if isinstance(column, np.ndarray):
+        return column
+    if isinstance(column, Jagged) and column.values.ndim == 1:
+        return pa.LargeListArray.from_arrays(column.offsets, column.values)
+    return rows_of(column, length)
 
 
 def _are_plain(values: list[Any]) -> bool:

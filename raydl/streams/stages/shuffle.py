@@ -1,69 +1,86 @@
-"""The last stage: a lane's rows, shuffled in consecutive windows."""
+"""The last stage shuffles a lane's rows in consecutive windows.
+
+A window is shuffled whole, so a lane resumes by reading one window again. A buffer that is refilled
+row by row would have to be saved.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from raydl.core.randomness import derive, key
-from raydl.streams.stages.base import Chunk, LaneCursor, RowCursor, Rows, Stage
+from raydl.streams.cursors import Cursor, LaneCursor, advanced
+from raydl.streams.rows import Chunk, Rows, count_rows
+from raydl.streams.stages.base import Stage, in_same_pass
 
 
 class Shuffle:
-    """Without a key in `run`, the windows only mark where a lane can resume."""
+    """Without a `seed` it keeps the order, and its windows only mark where a lane can resume."""
 
-    def __init__(
-        self, rows: Stage[RowCursor, Chunk[RowCursor]], size: int, run: int | None
-    ) -> None:
-        self._rows, self._size, self._run = rows, size, run
+    def __init__(self, chunks: Stage[Chunk[Cursor]], window_size: int, seed: int | None) -> None:
+        self._chunks = chunks
+        self._window_size = window_size
+        self._seed = seed
 
-    def open(self, cursor: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
-        """All the windows that a block holds come at once, so small ones cost no more a row."""
-        start, ahead = cursor.start, None
-        chunks = iter(()) if cursor.first is None else self._rows.open(RowCursor(*cursor.first))
+    def open(self, at: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
+        start = at.start
+        chunks = iter(()) if at.first is None else self._chunks.open(at.first)
+        ahead: Chunk[Cursor] | None = None  # The rows that are read, but in no window yet.
         while ahead := ahead or next(chunks, None):
-            first, parts, count = ahead.cursor, [], 0
-            wanted = max(len(ahead.rows.ids) // self._size, 1) * self._size
-            # No window reaches into another pass.
-            while count < wanted and ahead and ahead.cursor.pass_number == first.pass_number:
+            first = ahead.cursor
+            # All the windows that a chunk holds go at once, so small ones cost no more a row.
+            wanted = max(len(ahead.rows.ids) // self._window_size, 1) * self._window_size
+            parts: list[Rows] = []
+            count = 0
+            while count < wanted and ahead and in_same_pass(ahead.cursor, first):
                 part, ahead = _split(ahead, wanted - count)
                 parts.append(part)
                 count += len(part.ids)
-                ahead = next(chunks, None) if count < wanted else ahead
-            windows = LaneCursor(start, count, self._size, first, count < wanted and not ahead)
-            yield Chunk(self._shuffled(parts, start), windows)
+                if count < wanted:
+                    ahead = next(chunks, None)
+            are_last = count < wanted and not ahead
+            cursor = LaneCursor(start, count, self._window_size, first, are_last)
+            yield Chunk(self._shuffled(parts, start), cursor)
             start += count
-        yield Chunk(Rows.join([]), LaneCursor.end(start))
+        yield Chunk(Rows.none(), LaneCursor.end(start))
 
     def _shuffled(self, parts: list[Rows], start: int) -> Rows:
-        rows = Rows.join(parts, self._order(start, sum(len(part.ids) for part in parts)))
+        rows = Rows.join(parts, self._order(start, count_rows(parts)))
         parts.clear()  # Or the paused generator would hold every row twice.
         return rows
 
     def _order(self, start: int, count: int) -> np.ndarray | None:
-        if self._run is None:
+        """Returns a permutation of `count` rows that keeps each in its window."""
+        if self._seed is None:
             return None
-        size = min(self._size, count)
+        size = min(self._window_size, count)
         offsets = np.arange(0, count, size)
-        keys = np.array([key(self._run, at) for at in (start + offsets).tolist()], np.uint64)
-        return (_argsort(derive(keys[:, None], np.arange(size))) + offsets[:, None]).ravel()
+        window_starts = (start + offsets).tolist()
+        seeds = np.array([key(self._seed, each) for each in window_starts], np.uint64)
+        hashes = derive(seeds[:, None], np.arange(size))
+        return (_argsort(hashes) + offsets[:, None]).ravel()
 
 
 def _argsort(hashes: np.ndarray) -> np.ndarray:
-    """Of each row. Sorting values is three times as fast, so their low bits carry their places."""
+    """Equals `np.argsort` along the last axis.
+
+    Sorting values is three times as fast, so each hash carries its place in its low bits.
+    """
     size = hashes.shape[1]
-    low = np.uint64((1 << size.bit_length()) - 1)
-    tagged = hashes & ~low
+    low_bits = np.uint64((1 << size.bit_length()) - 1)
+    tagged = hashes & ~low_bits
     tagged |= np.arange(size, dtype=np.uint64)
     tagged.sort()
-    if (tagged[:, 1:] ^ tagged[:, :-1]).min(initial=low + 1) <= low:  # Those bits would decide.
+    closest = (tagged[:, 1:] ^ tagged[:, :-1]).min(initial=low_bits + 1)
+    if closest <= low_bits:  # Two hashes differ only in the bits that were overwritten.
         return np.argsort(hashes)
-    tagged &= low
+    tagged &= low_bits
     return tagged.view(np.int64)
 
 
-def _split(chunk: Chunk[RowCursor], count: int) -> tuple[Rows, Chunk[RowCursor] | None]:
+def _split(chunk: Chunk[Cursor], count: int) -> tuple[Rows, Chunk[Cursor] | None]:
+    """Returns the first `count` rows, and the rest if there is any."""
     if count >= len(chunk.rows.ids):
         return chunk.rows, None
-    cursor = chunk.cursor._replace(kept=chunk.cursor.kept + count)
-    rest = Chunk(chunk.rows.pick(slice(count, None)), cursor)
+    rest = Chunk(chunk.rows.pick(slice(count, None)), advanced(chunk.cursor, count))
     return chunk.rows.pick(slice(count)), rest

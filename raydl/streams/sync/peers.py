@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from raydl.order.base import Link, Rank
 from raydl.storage.context import ReadContext
 from raydl.streams.base import LaneSpec, StreamData
+from raydl.streams.cursors import LaneCursor
 from raydl.streams.lane_reader import LaneReader
-from raydl.streams.stages.base import LaneCursor
 from raydl.streams.sync.progress import Lanes, Progress, StreamProgress, Totals
 
 _REPORTS_KEPT = 512  # Of each rank, in torch's store. A report covers a call, of up to 128 steps.
@@ -96,7 +96,7 @@ class SeparatePeers:
         lane = self._reading.pop((lanes, number), None)
         self._reading = {name: each for name, each in self._reading.items() if name[0] == lanes}
         at = self._own.of(lanes).window_before(number, row)
-        if lane is None or lane.windows.start != at.start:
+        if lane is None or lane.cursor.start != at.start:
             # Bad rows are reported by the rank whose lane they are in.
             spec = LaneSpec(
                 number, lanes.widths, self._seed, lanes.epoch, ReadContext(), lambda *_: None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from raydl.errors import RaydlError
 from raydl.order.lane_layout import lane_widths
-from raydl.streams.stages.base import LaneCursor
+from raydl.streams.cursors import LaneCursor
 
 _EPOCHS_KEPT = 4  # No rank can finish an epoch of a stream much before the others.
 _WINDOWS_KEPT = 4096  # Of each lane: how far one rank may run ahead of another's checkpoint.

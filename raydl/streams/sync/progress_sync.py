@@ -7,7 +7,7 @@ from dataclasses import replace
 from raydl.core import arguments, waiting
 from raydl.order.base import Rank
 from raydl.order.lane_layout import lanes_of
-from raydl.streams.stages.base import LaneCursor
+from raydl.streams.cursors import LaneCursor
 from raydl.streams.sync.peers import Peers
 from raydl.streams.sync.progress import Lanes, Progress, StreamProgress
 
