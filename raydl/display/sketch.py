@@ -10,8 +10,12 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import clips, ops
-from raydl.imaging.labels import bound_field, unbound
-from raydl.imaging.labels.auto_binding import adopt
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.auto_binding import auto_bind
+from raydl.imaging.labels.bound_field import BoundField, PerBoxValues
+from raydl.imaging.labels.boxes import Boxes
+from raydl.imaging.labels.keypoints import Keypoints
+from raydl.imaging.labels.masks import Masks
 from raydl.imaging.lazy_image import LazyImage, image_kind
 from raydl.media.framing import is_video
 from raydl.transforms.base import BuiltInTransform
@@ -46,15 +50,17 @@ class Sketch(BuiltInTransform):
         sample = unbound.with_class_numbers(sample)
         if not any(isinstance(leaf, LazyImage) for _, leaf in tree.leaves(sample)):
             sample = tree.map_leaves(sample, lambda _, leaf: _as_lazy_image(leaf) or leaf)
-        adopted = attempt(adopt, sample, None)
-        if not isinstance(adopted, Failure):  # Otherwise the image is shown without such labels.
-            sample = adopted
+        with_labels = attempt(auto_bind, sample, None)
+        if not isinstance(
+            with_labels, Failure
+        ):  # Otherwise the image is shown without such labels.
+            sample = with_labels
         leaves = {tree.dotted(path): leaf for path, leaf in tree.leaves(sample)}
         images = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, LazyImage)}
         if not images:
             raise ArgumentError(f"show() finds no image among {arguments.listed(leaves, 40)}.")
         label = _label({name: leaf for name, leaf in leaves.items() if name not in images})
-        bound = [leaf for leaf in leaves.values() if isinstance(leaf, bound_field.BoundField)]
+        bound = [leaf for leaf in leaves.values() if isinstance(leaf, BoundField)]
         panels = []
         for name, image in images.items():
             view = name if len(images) > 1 else ""
@@ -72,16 +78,12 @@ class Sketch(BuiltInTransform):
         return tuple(panels)
 
 
-def _of_frame(leaves: dict[str, Any], frame: int) -> list[bound_field.BoundField]:
-    bound = (
-        (name, leaf) for name, leaf in leaves.items() if isinstance(leaf, bound_field.BoundField)
-    )
+def _of_frame(leaves: dict[str, Any], frame: int) -> list[BoundField]:
+    bound = ((name, leaf) for name, leaf in leaves.items() if isinstance(leaf, BoundField))
     return [leaf for name, leaf in bound if not leaf.is_entry or name.endswith(f".{frame}")]
 
 
-def _panel(
-    image: LazyImage, view: str, label: object, bound: list[bound_field.BoundField]
-) -> Panel:
+def _panel(image: LazyImage, view: str, label: object, bound: list[BoundField]) -> Panel:
     def values(kind: type) -> list[Any]:
         return [f.value for f in bound if type(f) is kind and f.image_id == image.image_id]
 
@@ -89,18 +91,18 @@ def _panel(
     for op in image.recorded:
         if isinstance(op, ops.Levels):
             levels = levels.then(op)
-    per_box = (np.asarray(value, object) for value in values(bound_field.BoundField))
-    points = list(map(_labelled, values(bound_field.Keypoints)))
+    per_box = (np.asarray(value, object) for value in values(PerBoxValues))
+    points = list(map(_labelled, values(Keypoints)))
     return Panel(
         image,
         view,
         label,
         image.origin_mode == "BGR",
         np.array([levels.gain, levels.bias]),
-        np.reshape(values(bound_field.Boxes), (-1, 4)),
+        np.reshape(values(Boxes), (-1, 4)),
         next((each for each in per_box if each.ndim == 1), np.empty(0)),
         np.concatenate(points or [np.empty((0, 2))]),
-        tuple(values(bound_field.Masks)),
+        tuple(values(Masks)),
     )
 
 

@@ -15,9 +15,10 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.labels import bound_field, unbound
-from raydl.imaging.labels.auto_binding import adopt
-from raydl.imaging.labels.bound_field import prefixed
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.auto_binding import auto_bind
+from raydl.imaging.labels.bound_field import BoundField, is_label, named_as_an_image, prefixed
+from raydl.imaging.labels.moving import Moves, as_lazy_image, move_labels
 from raydl.imaging.lazy_image import LazyImage, for_user, image_kind, is_no_images
 from raydl.imaging.materializing import materialize
 from raydl.imaging.renderer import cpu_backend
@@ -52,7 +53,7 @@ class Step(NamedTuple):
 
     def apply(self, samples: list[Row], context: TransformContext) -> list[Row]:
         if self.moves and unbound.may_hold_labels(samples):
-            samples = [context.attempt(adopt, sample, self.moves) for sample in samples]
+            samples = [context.attempt(auto_bind, sample, self.moves) for sample in samples]
         return self.run(samples, context)
 
 
@@ -155,14 +156,14 @@ class ImageTransform(BuiltInTransform):
         return as_images(self._fields, fields, self._kind)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        moves: bound_field.Moves = {}
-        labels: dict[Path, bound_field.BoundField] = {}
+        moves: Moves = {}
+        labels: dict[Path, BoundField] = {}
 
         def record(path: Path, value: Any) -> Any:
-            if self._is_geometric and bound_field.is_label(value):
+            if self._is_geometric and is_label(value):
                 labels[path] = value  # Naming it beside its image does no harm.
                 return value
-            before = bound_field.as_lazy_image(value)
+            before = as_lazy_image(value)
             after = self._record(before, Draws(key, number, self._view(path)))
             if before.image_id:
                 added = after.recorded[len(before.recorded) :]
@@ -173,8 +174,8 @@ class ImageTransform(BuiltInTransform):
         sample = for_each_image(self._fields, sample, record)
         for path, label in labels.items():
             if label.image_id not in moves:
-                raise prefixed(f"field {tree.dotted(path)!r}", bound_field.named_as_an_image())
-        return bound_field.move(sample, moves) if any(moves.values()) else sample
+                raise prefixed(f"field {tree.dotted(path)!r}", named_as_an_image())
+        return move_labels(sample, moves) if any(moves.values()) else sample
 
     def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
         def record(path: Path, column: Tree) -> PerSample:

@@ -63,9 +63,9 @@ class Cast(BuiltInTransform):
 
     def _cast(self, value: Any) -> Any:
         if is_label(value):
-            return value.changed(self._cast)
+            return value.map_value(self._cast)
         if isinstance(value, BoundField):
-            return replace(value, value=self._cast(value.value))
+            return value.copy_with(value=self._cast(value.value))
         if isinstance(value, LazyImage) or schema.is_pillow_image(value):
             image = LazyImage.of(value)
             kind = self._image_kind(image.kind)

@@ -1,8 +1,6 @@
 """Transforms that run a user's code. They need real pixels, so they end a fused run of steps."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,9 +21,9 @@ from raydl.imaging import ops
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.bound_field import BoundField
 from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labelled_images
-from raydl.imaging.labels.rebinding import continued_as, rebind
+from raydl.imaging.labels.rebinding import Renames, check_renames, rebind, with_new_pixels
 from raydl.imaging.lazy_image import LazyImage, for_user
-from raydl.imaging.materializing import materialize
+from raydl.imaging.materializing import Rendered, materialize
 from raydl.transforms.base import (
     BuiltInTransform,
     Field,
@@ -35,19 +33,7 @@ from raydl.transforms.base import (
     step_of,
 )
 from raydl.transforms.internal.context import TransformContext
-from raydl.transforms.internal.typed_tensors import moves_pixels, refusing_moves, typed_on_entry
-
-
-@dataclass(frozen=True)
-class _Settled:
-    """A part of a sample before and after rendering, so that its bindings can be put back."""
-
-    before: Tree
-    after: Tree
-
-    @property
-    def is_clip(self) -> bool:
-        return getattr(self.before, "is_clip", False)
+from raydl.transforms.internal.torchvision_bridge import argument_for, moves_pixels
 
 
 class Map(BuiltInTransform):
@@ -65,6 +51,8 @@ class Map(BuiltInTransform):
             second parameter, `rng`, which is a `RowGenerator`.
         columns: With `batched`, the function gets only these columns. Those that it returns are
             replaced or added, and all others stay as they are.
+        renames: Says where the function puts the image or a bound label that it also changes, as
+            in `{"boxes": "target.boxes", "masks": None}`. `None` means that it drops the label.
 
     Example:
         T.Map(torchvision.transforms.v2.RandAugment(), field="image")
@@ -80,6 +68,7 @@ class Map(BuiltInTransform):
         shared: bool = True,
         batched: bool = False,
         columns: str | Sequence[str] | None = None,
+        renames: Mapping[str, str | None] | None = None,
     ) -> None:
         self.fn = _function(fn)
         self._generators = OwnGenerators(fn)
@@ -93,6 +82,7 @@ class Map(BuiltInTransform):
             raise ArgumentError("columns= needs batched=True. For single samples, use field=.")
         self.field = None if field is None else Fields(field)
         self._shared = arguments.flag("shared", shared)
+        self._renames = check_renames(renames)
 
     def _may_touch(self, fields: Fields) -> bool:
         """Returns whether the function may be given any of these fields."""
@@ -121,26 +111,23 @@ class Map(BuiltInTransform):
         if self.field and moves_pixels(self.fn) and any(map(_has_bound_fields, samples)):
             return map_labelled_images(samples, self.field, partial(self._run_on_scenes, context))
         if self._column_map:
-            return _run_batched(self._column_map, samples, context)
-        settled = materialize(samples, context.render, self.field, _Settled)
+            return _run_batched(self._column_map, self._renames, samples, context)
+        settled = materialize(samples, context.render, self.field, Rendered)
         with self._generators.borrowed():
             return super()._run(settled, context)
 
     def _apply(self, sample: Tree, key: int, number: int) -> Sample:
-        def call(path: Path, part: _Settled) -> Any:
+        def call(path: Path, part: Rendered) -> Any:
             own = hashed(str(self._random), key, number, "" if self._shared else tree.dotted(path))
             seed_globals(own)
             self._generators.seed(own)
-            given = for_user(part.after)
-            guard = (
-                refusing_moves() if path and _leaves_labels(sample, path, part) else nullcontext()
-            )
-            with guard, typed_on_entry(part.before, given):
+            labels_outside = bool(path) and _leaves_labels(sample, path, part)
+            with argument_for(self.fn, part.before, for_user(part.after), labels_outside) as given:
                 result = self._call(given, own)
             if result is None:
                 raise ArgumentError(f"{self.fn!r} returned None. It must return the new value.")
             result = result if path else tree.as_sample(result)
-            return rebind(part.before, part.after, result, whole=not path)
+            return rebind(part.before, part.after, result, whole=not path, renames=self._renames)
 
         if self.field is None:
             return call((), sample)
@@ -201,7 +188,7 @@ class Dali(ImageTransform):
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
         def as_lazy_images(before: Tree, after: Tree) -> Tree:
             return tree.combine(
-                [before, after], lambda _, pair: continued_as(pair[0], pair[1].array, False)
+                [before, after], lambda _, pair: with_new_pixels(pair[0], pair[1].array, False)
             )
 
         return materialize(
@@ -209,10 +196,12 @@ class Dali(ImageTransform):
         )
 
 
-def _run_batched(function: ColumnMap, samples: list[Row], context: TransformContext) -> list[Row]:
+def _run_batched(
+    function: ColumnMap, renames: Renames, samples: list[Row], context: TransformContext
+) -> list[Row]:
     """Runs a function of columns on samples that are rows."""
     chosen = [context.attempt(function.chosen, sample) for sample in samples]
-    parts = materialize(chosen, context.render, None, _Settled)
+    parts = materialize(chosen, context.render, None, Rendered)
     good_rows = [row for row, part in enumerate(parts) if not isinstance(part, Failure)]
     given = [for_user(parts[row].after) for row in good_rows]
     keys = np.array(context.of(good_rows).keys, np.uint64)
@@ -221,7 +210,8 @@ def _run_batched(function: ColumnMap, samples: list[Row], context: TransformCont
     def finished(result: Sample, row: int) -> Sample:
         part = parts[row]
         result = _retyped(part.after, result)
-        result = rebind(part.before, part.after, result, whole=function.names is None)
+        whole = function.names is None
+        result = rebind(part.before, part.after, result, whole, renames)
         return function.merged(samples[row], result)
 
     for row, result in zip(good_rows, results, strict=True):
@@ -253,7 +243,7 @@ def _has_bound_fields(sample: Row) -> bool:
     return any(isinstance(leaf, BoundField) for _, leaf in tree.leaves(sample))
 
 
-def _leaves_labels(sample: Tree, path: Path, part: _Settled) -> bool:
+def _leaves_labels(sample: Tree, path: Path, part: Rendered) -> bool:
     """Whether an image in this part of the sample has labels outside of it."""
     if not unbound.may_hold_labels([sample], BoundField):
         return False
@@ -262,9 +252,10 @@ def _leaves_labels(sample: Tree, path: Path, part: _Settled) -> bool:
         if any(at[: len(path)] != path for at in unbound.labels_in(dict(tree.leaves(whole)))):
             return True
     images = (leaf for _, leaf in tree.leaves(part.before) if isinstance(leaf, LazyImage))
-    leaders = {image.image_id for image in images if image.image_id}
+    image_ids = {image.image_id for image in images if image.image_id}
     return any(
-        isinstance(leaf, BoundField) and leaf.image_id in leaders for _, leaf in tree.leaves(sample)
+        isinstance(leaf, BoundField) and leaf.image_id in image_ids
+        for _, leaf in tree.leaves(sample)
     )
 
 

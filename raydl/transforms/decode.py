@@ -1,5 +1,7 @@
-from collections.abc import Sequence
-from typing import Any
+"""The step that opens image files, and binds labels to the images."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,14 +11,16 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import encoded, ops
-from raydl.imaging.labels import bound_field, unbound
-from raydl.imaging.labels.auto_binding import adopt_by
-from raydl.imaging.labels.binding import Binding, ImageRef, Names
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.auto_binding import auto_bind_to
+from raydl.imaging.labels.binding import Binding, Names
+from raydl.imaging.labels.bound_field import ImageRef, ReturnedImage
+from raydl.imaging.labels.moving import Moves, id_of_returned, move_labels
 from raydl.imaging.lazy_image import LazyImage, image_kind, is_no_images
 from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
 from raydl.transforms.internal.context import TransformContext
 
-_UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
+_TO_UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
     2: (ops.Flip(True, False),),
     3: (ops.Flip(True, True),),
     4: (ops.Flip(False, True),),
@@ -28,8 +32,14 @@ _UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
 _GREY = ("grey", "gray")
 
 
+class _Decoded(NamedTuple):
+    image: LazyImage
+    label_size: ops.Size  # The size of the image that its labels refer to.
+    label_moves: list[ops.Geometric]  # What takes the labels from there to `image`.
+
+
 class Decode(BuiltInTransform):
-    """Image files to uint8 pixels. Only the region that later steps keep is really decoded.
+    """Decode image files to uint8 pixels. Only the region that later steps keep is really decoded.
 
     It also takes Pillow images and arrays. The fields named below lie beside each image, in its
     stored pixels (`Coco` says so if they are not), and from here on follow it through every
@@ -77,9 +87,9 @@ class Decode(BuiltInTransform):
         max_pixels: int = encoded.MAX_PIXELS,
     ) -> None:
         self.field = Fields(field)
-        self.mode = arguments.choice(
-            "mode", "L" if str(mode).lower() in _GREY else mode, encoded.CHANNELS
-        )
+        if str(mode).lower() in _GREY:
+            mode = "L"
+        self.mode = arguments.choice("mode", mode, encoded.CHANNELS)
         self.exif = arguments.flag("exif", exif)
         self.max_side = arguments.optional_integer("max_side", max_side, 1)
         self._max_pixels = arguments.integer("max_pixels", max_pixels, 1)
@@ -119,59 +129,70 @@ class Decode(BuiltInTransform):
         return self._binding.check(fields, self._paths(fields))
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        moves_by_image: bound_field.Moves = {}
-        leaders: dict[Path, ImageRef] = {}
+        moves: Moves = {}
+        images: dict[Path, ImageRef] = {}
 
-        def decoded(path: Path, value: object) -> LazyImage:
-            image, size, moves = self._decoded(value)
-            name = object()
-            upright = tuple(op for op in moves if not isinstance(op, ops.Shrink))
-            leaders[path] = ImageRef(name, size, upright)
-            moves_by_image[name] = moves
-            if self._binding:
-                image.image_id = name
+        def decode(path: Path, value: object) -> LazyImage:
+            image_id: Hashable
+            if isinstance(value, ReturnedImage):  # A Map has encoded it again, and it has labels.
+                image, label_size, label_moves = self._decode(value.value)
+                image_id = id_of_returned(value, label_size)
+            else:
+                image, label_size, label_moves = self._decode(value)
+                image_id = object()
+            if self._binding or isinstance(value, ReturnedImage):
+                image.image_id = image_id
+            to_upright = tuple(op for op in label_moves if not isinstance(op, ops.Shrink))
+            images[path] = ImageRef(image_id, label_size, to_upright)
+            moves[image_id] = label_moves
             return image
 
-        sample = for_each_image(self.field, self._unwrapped(sample), decoded)
-        sample = self._binding.bind(sample, self._paths(sample), leaders)
-        if not any(moves_by_image.values()):
+        sample = for_each_image(self.field, self._unwrapped(sample), decode)
+        sample = self._binding.bind(sample, self._paths(sample), images)
+        if not any(moves.values()):
             return sample
         if unbound.may_hold_labels([sample]):
-            sample = adopt_by(sample, leaders)
-        return bound_field.move(sample, moves_by_image)
+            sample = auto_bind_to(sample, images)
+        return move_labels(sample, moves)
 
     def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
         def decoded(_: Path, column: Tree) -> PerSample:
-            return PerSample([self._decoded(each)[0] for each in rows_of(column, len(columns))])
+            return PerSample([self._decode(each).image for each in rows_of(column, len(columns))])
 
         return Columns(
             for_each_leaf(self.field, self._unwrapped(columns.fields), decoded), len(columns)
         )
 
-    def _decoded(self, value: object) -> tuple[LazyImage, ops.Size, list[ops.Geometric]]:
-        """With the size in which its labels are given, and the moves from there."""
+    def _decode(self, value: object) -> _Decoded:
         image, orientation = self._open(value)
-        size, upright = image.size, _UPRIGHT.get(orientation, ()) if self.exif else ()
-        if shrink := self._shrink(size):
+        size = image.size
+        to_upright = _TO_UPRIGHT.get(orientation, ())
+        moves: list[ops.Geometric] = []
+        shrink = self._shrink(size)
+        if shrink:
             image = image.shrunk(shrink)
-        for op in upright:
-            image = image.then(op)
-        moves: list[ops.Geometric] = [shrink, *upright] if shrink else list(upright)
+            moves.append(shrink)
+        if self.exif:
+            for op in to_upright:
+                image = image.then(op)
+                moves.append(op)
         if not isinstance(value, encoded.LabelledUpright):
-            return image, size, moves
-        turn = _UPRIGHT.get(orientation, ())
-        for op in turn:
+            return _Decoded(image, size, moves)
+
+        for op in to_upright:
             size = op.output_size(size)
         if self.exif and not shrink:
-            return image, size, []
-        return image, size, [*reversed(turn), *moves]  # Each of these steps undoes itself.
+            return _Decoded(image, size, [])
+        to_stored = reversed(to_upright)  # Each of these operations undoes itself.
+        return _Decoded(image, size, [*to_stored, *moves])
 
     def _shrink(self, size: ops.Size) -> ops.Shrink | None:
         if self.max_side is None or max(size) <= self.max_side:
             return None
         return ops.Shrink(size, 1 << ((max(size) - 1) // self.max_side).bit_length())
 
-    def _open(self, value: Any) -> tuple[LazyImage, int]:
+    def _open(self, value: Tree) -> tuple[LazyImage, int]:
+        """Returns the image as it is stored, and its EXIF orientation."""
         if isinstance(value, bytes | bytearray | memoryview):
             file = encoded.read_header(bytes(value))
             if self._kind.dtype != file.dtype:
@@ -194,15 +215,14 @@ class Decode(BuiltInTransform):
                 raise ArgumentError(f"it holds {image.kind}, which cannot become {self.mode}.")
             value = encoded.as_pillow_image(np.asarray(image.origin))
         pixels = encoded.pillow_pixels(value, self.mode, self._kind.dtype)
-        return LazyImage(
-            pixels, self.mode, (pixels.shape[0], pixels.shape[1]), self._kind
-        ), orientation
+        size = (pixels.shape[0], pixels.shape[1])
+        return LazyImage(pixels, self.mode, size, self._kind), orientation
 
     def _unwrapped(self, sample: Tree) -> Tree:
         return self.field.replace(sample, lambda _, part: _unwrapped(part))
 
     def _paths(self, sample: Tree) -> list[Path]:
-        """Of the parts that need binding."""
+        """Returns the paths of the fields that labels are to be bound to."""
         paths: list[Path] = []
         if self._binding:
             self.field.replace(sample, lambda path, _: paths.append(path))

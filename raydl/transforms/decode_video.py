@@ -12,7 +12,8 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded, ops
-from raydl.imaging.labels.binding import Binding, ImageRef, Names
+from raydl.imaging.labels.binding import Binding, Names
+from raydl.imaging.labels.bound_field import ImageRef
 from raydl.imaging.lazy_image import LazyImage, is_no_images
 from raydl.storage.lazy_file import LazyFile
 from raydl.storage.threads import in_parallel
@@ -116,7 +117,7 @@ class DecodeVideo(BuiltInTransform):
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         from raydl.media.video import Clip, Video
 
-        leaders: dict[Path, ImageRef] = {}
+        image_refs: dict[Path, ImageRef] = {}
         lengths: list[int] = []
 
         def opened(_: Path, value: object) -> Video:
@@ -134,7 +135,7 @@ class DecodeVideo(BuiltInTransform):
                 image = image.then(ops.Flip(track.horizontal, track.vertical))
             if self._binding:
                 image.image_id = object()
-                leaders[path] = ImageRef(image.image_id, image.size)
+                image_refs[path] = ImageRef(image.image_id, image.size)
             return image
 
         sample = for_each_image(self.field, self._unwrapped(sample), opened)
@@ -144,7 +145,7 @@ class DecodeVideo(BuiltInTransform):
         if self._per_frame:
             pick = partial(_entries, numbers, lengths)
             sample = Fields(list(self._per_frame)).replace(sample, pick)
-        return self._binding.bind(sample, list(leaders), leaders, self._per_frame)
+        return self._binding.bind(sample, list(image_refs), image_refs, self._per_frame)
 
     def _numbers(self, sample: Sample, length: int, draws: Draws) -> list[int]:
         span = (self.frames - 1) * self.stride + 1

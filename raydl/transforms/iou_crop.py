@@ -1,23 +1,32 @@
+"""The random crop that looks at the boxes, as SSD's does."""
+
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from raydl.core import arguments
 from raydl.core.randomness import Draws
 from raydl.core.schema import Schema
-from raydl.core.tree import Fields, Sample
+from raydl.core.tree import Fields, Sample, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.labels.bound_field import Boxes, LostBinding
-from raydl.imaging.labels.labelled_image import IMAGE, labelled_images_in
+from raydl.imaging.labels.bound_field import LostBinding
+from raydl.imaging.labels.boxes import Boxes
+from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, labelled_images_in
 from raydl.transforms.base import BuiltInTransform, Field, Step, as_images
 
 _MOST_OPTIONS_TRIED = 50
+_DEFAULT_OPTIONS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
+
+
+class _Choice(NamedTuple):
+    window: ops.Crop
+    is_inside: np.ndarray  # For each box, whether its centre lies in the window.
 
 
 class RandomIoUCrop(BuiltInTransform):
-    """SSD's crop: a window that overlaps some box by at least one of `sampler_options`.
+    """Crop as SSD does, to a window that overlaps some box by at least one of `sampler_options`.
 
     An option of 1 or more leaves the image whole, as does having no boxes. A box whose centre is
     outside the window becomes empty, for `SanitizeBoundingBoxes` to drop.
@@ -45,7 +54,7 @@ class RandomIoUCrop(BuiltInTransform):
         self.min_aspect_ratio, self.max_aspect_ratio = arguments.interval(
             "The aspect ratios", (min_aspect_ratio, max_aspect_ratio), 0
         )
-        given = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0) if sampler_options is None else sampler_options
+        given = _DEFAULT_OPTIONS if sampler_options is None else sampler_options
         self.sampler_options = [arguments.number("sampler_options", each, 0) for each in given]
         if not self.sampler_options:
             raise ArgumentError("sampler_options needs at least one overlap.")
@@ -60,51 +69,69 @@ class RandomIoUCrop(BuiltInTransform):
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         """Images without boxes of their own get the window of the last one that has them."""
-        scenes, choice = labelled_images_in(sample, self._fields), None
-        boxes = [next((v for v in s.values.values() if isinstance(v, Boxes)), None) for s in scenes]
-        if not boxes or boxes[0] is None:
+        images = labelled_images_in(sample, self._fields)
+        boxes = images[0].boxes if images else None
+        if boxes is None:
             raise LostBinding("no boxes are bound to the image. Name them in Decode(boxes=...).")
-        if boxes[0].is_entry and scenes[0].values[IMAGE].is_clip:
+        if boxes.is_entry and images[0].image.is_clip:
             raise LostBinding("it needs one set of boxes for a clip, not per_frame ones.")
-        for scene, own in zip(scenes, boxes, strict=True):
-            if own:
-                own.require_certainty()
-                choice, size = self._choose(own, Draws(key, number)), own.size
-            if scene.values[IMAGE].size != size:
+        choice = None
+        for labelled in images:
+            if own_boxes := labelled.boxes:
+                boxes = own_boxes
+                boxes.require_movable()
+                choice = self._choose(boxes, Draws(key, number))
+            if labelled.image.size != boxes.size:
                 raise LostBinding("images of different sizes each need boxes of their own.")
             if choice:
-                window, is_inside = choice
-                moved = {IMAGE: scene.values[IMAGE].then(window)}
-                moved |= {n: v.after(window) for n, v in scene.values.items() if n != IMAGE}
-                for name, value in moved.items():
-                    if isinstance(value, Boxes):
-                        moved[name] = replace(value, value=value.value * is_inside[:, None])
-                sample = scene.put_back(sample, moved)
+                sample = labelled.put_back(sample, _crop(labelled, choice))
         return sample
 
-    def _choose(self, boxes: Boxes, draws: Draws) -> tuple[ops.Crop, np.ndarray] | None:
-        """The window, and the boxes whose centres lie in it."""
-        (height, width), corners = boxes.size, boxes.value.reshape(-1, 4)
-        start, end = corners[:, :2], corners[:, 2:]
-        centres, areas = (start + end) / 2, (end - start).prod(axis=1)
-        for _ in range(_MOST_OPTIONS_TRIED if len(corners) else 0):
-            least = self.sampler_options[draws.below(len(self.sampler_options))]
-            if least >= 1:
-                break
+    def _choose(self, boxes: Boxes, draws: Draws) -> _Choice | None:
+        """Returns `None` if the image is to stay whole."""
+        corners = boxes.value.reshape(-1, 4)
+        if not len(corners):
+            return None
+        starts = corners[:, :2]
+        ends = corners[:, 2:]
+        centres = (starts + ends) / 2
+        areas = (ends - starts).prod(axis=1)
+        for _ in range(_MOST_OPTIONS_TRIED):
+            least_overlap = self.sampler_options[draws.below(len(self.sampler_options))]
+            if least_overlap >= 1:
+                return None
             for _ in range(self.trials):
-                columns, rows = (
-                    int(n * draws.uniform(self.min_scale, self.max_scale)) for n in (width, height)
-                )
-                if not (
-                    rows
-                    and columns
-                    and self.min_aspect_ratio <= columns / rows <= self.max_aspect_ratio
-                ):
+                window = self._draw_window(boxes.size, draws)
+                if window is None:
                     continue
-                left, top = draws.below(width - columns), draws.below(height - rows)
-                low, high = (left, top), (left + columns, top + rows)
+                low = (window.left, window.top)
+                high = (window.left + window.width, window.top + window.height)
                 is_inside = ((centres > low) & (centres < high)).all(axis=1)
-                shared = (np.minimum(end, high) - np.maximum(start, low)).prod(axis=1)[is_inside]
-                if (shared / (areas[is_inside] + rows * columns - shared) >= least).any():
-                    return ops.Crop(top, left, rows, columns), is_inside
+                shared = (np.minimum(ends, high) - np.maximum(starts, low)).prod(axis=1)[is_inside]
+                union = areas[is_inside] + window.height * window.width - shared
+                if (shared / union >= least_overlap).any():
+                    return _Choice(window, is_inside)
         return None
+
+    def _draw_window(self, size: ops.Size, draws: Draws) -> ops.Crop | None:
+        """Returns `None` if the window that is drawn is empty or too oblong."""
+        image_height, image_width = size
+        width = int(image_width * draws.uniform(self.min_scale, self.max_scale))
+        height = int(image_height * draws.uniform(self.min_scale, self.max_scale))
+        if not (width and height):
+            return None
+        if not self.min_aspect_ratio <= width / height <= self.max_aspect_ratio:
+            return None
+        left = draws.below(image_width - width)
+        top = draws.below(image_height - height)
+        return ops.Crop(top, left, height, width)
+
+
+def _crop(labelled: LabelledImage, choice: _Choice) -> dict[str, Tree]:
+    values: dict[str, Tree] = {IMAGE: labelled.image.then(choice.window)}
+    for name, label in labelled.labels.items():
+        moved = label.moved_by(choice.window)
+        if isinstance(moved, Boxes):
+            moved = moved.copy_with(value=moved.value * choice.is_inside[:, None])
+        values[name] = moved
+    return values

@@ -89,7 +89,7 @@ class Lookup(BuiltInTransform):
         if isinstance(part, list) and not (part and _is_nested(part[0])):
             return self._numbers(part)
         if isinstance(part, BoundField):
-            return part.changed(self._look_up)
+            return part.map_value(self._look_up)
         if isinstance(part, list | dict | tuple):
             return tree.rebuild(part, [self._look_up(child) for _, child in tree.children(part)])
         if isinstance(part, np.ndarray) or schema.is_tensor(part):

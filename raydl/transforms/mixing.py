@@ -13,8 +13,9 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
-from raydl.imaging.labels.bound_field import LostBinding, as_lazy_image
+from raydl.imaging.labels.bound_field import LostBinding
 from raydl.imaging.labels.labelled_image import labelled_images_in
+from raydl.imaging.labels.moving import as_lazy_image
 from raydl.imaging.lazy_image import LazyImage
 from raydl.imaging.materializing import render_in_place
 from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_each_leaf
@@ -70,7 +71,7 @@ class _PairMixing(BuiltInTransform):
         return Fields(1) if isinstance(sample, tuple) and self._names == "label" else self._labels
 
     def _prepared(self, sample: Sample) -> Sample:
-        if any(len(scene.paths) > 1 for scene in labelled_images_in(sample, self._images)):
+        if any(labelled.labels for labelled in labelled_images_in(sample, self._images)):
             raise LostBinding("boxes, masks and keypoints cannot be mixed. Mosaic keeps them.")
         return self._softened(for_each_leaf(self._images, sample, lambda _, v: as_lazy_image(v)))
 

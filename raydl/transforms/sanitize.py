@@ -1,5 +1,4 @@
-from collections.abc import Hashable
-from typing import Any
+"""The step that drops the boxes which crops have left empty."""
 
 import numpy as np
 
@@ -9,8 +8,10 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Path, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging.labels import unbound
-from raydl.imaging.labels.auto_binding import adopt, require_per_box_fields, with_per_box_fields
-from raydl.imaging.labels.bound_field import BoundField, Boxes, LostBinding
+from raydl.imaging.labels.auto_binding import auto_bind
+from raydl.imaging.labels.bound_field import BoundField, LostBinding
+from raydl.imaging.labels.boxes import Boxes
+from raydl.imaging.labels.per_box import mark_per_box_fields, require_per_box_fields
 from raydl.imaging.lazy_image import is_no_images
 from raydl.transforms.base import BuiltInTransform
 from raydl.transforms.internal.context import TransformContext
@@ -35,11 +36,11 @@ class SanitizeBoundingBoxes(BuiltInTransform):
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
         if unbound.may_hold_labels(samples):
-            samples = [context.attempt(adopt, sample, None) for sample in samples]
+            samples = [context.attempt(auto_bind, sample, None) for sample in samples]
         return super()._run(samples, context)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        sample = with_per_box_fields(sample)
+        sample = mark_per_box_fields(sample)
         leaves = [leaf for _, leaf in tree.leaves(sample)]
         boxes = [leaf for leaf in leaves if isinstance(leaf, Boxes)]
         if not boxes and any(map(is_no_images, leaves)) and not any(map(unbound.is_image, leaves)):
@@ -48,23 +49,25 @@ class SanitizeBoundingBoxes(BuiltInTransform):
             raise ArgumentError("no boxes are bound to an image. Name them in Decode(boxes=...).")
         if len({each.image_id for each in boxes}) < len(boxes) and boxes[0].is_entry:
             raise LostBinding("the per_frame boxes of a clip must keep their number. Use a Map.")
-        kept: dict[Hashable, np.ndarray] = {each.image_id: self._kept(each) for each in boxes}
+        is_kept = {each.image_id: self._are_large_enough(each) for each in boxes}
         for each in boxes:
-            if each.model is not None and not kept[each.image_id].all():
-                require_per_box_fields(sample, each)  # Typed boxes need no Decode that names them.
+            # Typed boxes need no Decode, so the user may never have named their per_box fields.
+            if each.typed_original is not None and not is_kept[each.image_id].all():
+                require_per_box_fields(sample, each)
 
-        def drop(_: Path, leaf: object) -> Any:
-            if isinstance(leaf, BoundField) and (leaf.per_box or isinstance(leaf, Boxes)):
-                return leaf.keeping(kept[leaf.image_id]) if leaf.image_id in kept else leaf
+        def drop(_: Path, leaf: object) -> object:
+            if not isinstance(leaf, BoundField) or leaf.image_id not in is_kept:
+                return leaf
+            if leaf.per_box or isinstance(leaf, Boxes):
+                return leaf.keep_boxes(is_kept[leaf.image_id])
             return leaf
 
         return tree.map_leaves(sample, drop)
 
-    def _kept(self, boxes: Boxes) -> np.ndarray:
+    def _are_large_enough(self, boxes: Boxes) -> np.ndarray:
         if boxes.value.ndim != 2:
             raise ArgumentError(f"boxes must have shape (N, 4), not {boxes.value.shape}.")
-        inside = boxes.value.clip(0, boxes.size[::-1] * 2)
-        sides = inside[:, 2:] - inside[:, :2]
-        return (sides.min(axis=1, initial=np.inf) >= self.min_size) & (
-            sides.prod(axis=1) >= self.min_area
-        )
+        corners = boxes.clipped()
+        sides = corners[:, 2:] - corners[:, :2]
+        shorter_side = sides.min(axis=1, initial=np.inf)
+        return (shorter_side >= self.min_size) & (sides.prod(axis=1) >= self.min_area)

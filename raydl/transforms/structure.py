@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,7 @@ from raydl.core.columns import Columns, Jagged
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.labels.bound_field import BoundField
-from raydl.imaging.lazy_image import LazyImage
+from raydl.imaging.labels.moving import as_copy
 from raydl.transforms.base import BuiltInTransform
 from raydl.transforms.internal.context import TransformContext
 
@@ -116,13 +114,13 @@ class Rename(_Rearrangement):
 
 
 def _copy(part: Tree, number: int) -> Tree:
-    def apart(_: Path, leaf: object) -> Any:
-        if isinstance(leaf, BoundField):
-            leaf = replace(leaf, others=tuple(((name, number), size) for name, size in leaf.others))
-        if isinstance(leaf, LazyImage | BoundField):
-            return replace(leaf, image_id=leaf.image_id and (leaf.image_id, number))
+    """Returns the nth copy of a field, which later steps can change without changing the others."""
+
+    def copy_leaf(_: Path, leaf: object) -> object:
         if isinstance(leaf, Jagged):
             return Jagged(leaf.values.copy(), leaf.offsets.copy())
-        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy()
+        return as_copy(leaf, number)
 
-    return tree.map_leaves(part, apart)
+    return tree.map_leaves(part, copy_leaf)

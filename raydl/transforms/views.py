@@ -1,6 +1,7 @@
+"""The step that makes several augmented views of one decoded image."""
+
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from functools import partial
 
 from raydl.core import tree
 from raydl.core.columns import Row
@@ -8,9 +9,8 @@ from raydl.core.failure import Failure
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging.labels.bound_field import BoundField
 from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labelled_images
-from raydl.imaging.lazy_image import LazyImage
+from raydl.imaging.labels.moving import as_copy
 from raydl.imaging.materializing import render_in_place
 from raydl.transforms.base import Field, Step, for_each_image
 from raydl.transforms.containers import Container, Transforms
@@ -21,7 +21,7 @@ _IMAGE = Fields(IMAGE)
 
 
 class Views(Container):
-    """Several augmentations of an image from one decode, each with draws of its own.
+    """Make several augmentations of an image from one decode, each with draws of its own.
 
     Each name becomes a field in the image's place. Its steps see the image as "image". A field
     that is bound to the image, such as "boxes", becomes "<name>_boxes" for each view.
@@ -51,45 +51,51 @@ class Views(Container):
         def check(path: Path, leaf: Leaf) -> None:
             for branch in self._branches:
                 branch.check_all({IMAGE: leaf})
-            tree.update(
-                fields, path[:-1], lambda own: _spliced(own, path[-1], dict.fromkeys(self.views))
-            )
+            _splice(fields, path, dict.fromkeys(self.views))
 
         for_each_image(self.field, fields, check)
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
-        def run(scenes: list[LabelledImage], rows: list[int]) -> list[Any]:
-            decoded = render_in_place([scene.values for scene in scenes], context.render, _IMAGE)
-            views = [self._run_branch(n, decoded, context.of(rows)) for n in range(len(self.views))]
-            return [
-                next((view for view in own if isinstance(view, Failure)), own)
-                for own in zip(*views, strict=True)
-            ]
+        def run(images: list[LabelledImage], rows: list[int]) -> list[Tree]:
+            decoded = render_in_place([image.values for image in images], context.render, _IMAGE)
+            own_context = context.of(rows)
+            by_view = [self._run_branch(n, decoded, own_context) for n in range(len(self.views))]
+            return [_unless_failed(views) for views in zip(*by_view, strict=True)]
 
         return map_labelled_images(samples, self.field, run, self._merge)
 
-    def _merge(self, scene: LabelledImage, sample: Tree, views: tuple[dict[str, Any], ...]) -> Tree:
-        for field, path in scene.paths.items():
-            made = {
-                name if field == IMAGE else f"{name}_{field}": _apart(view[field], name)
-                for name, view in zip(self.views, views, strict=True)
-            }
-            sample = tree.update(sample, path[:-1], lambda own: _spliced(own, path[-1], made))  # noqa: B023
+    def _merge(self, image: LabelledImage, sample: Tree, views: tuple[Tree, ...]) -> Tree:
+        for field, path in image.paths.items():
+            new_fields = {}
+            for view_name, view in zip(self.views, views, strict=True):
+                name = view_name if field == IMAGE else f"{view_name}_{field}"
+                new_fields[name] = as_copy(view[field], view_name)
+            sample = _splice(sample, path, new_fields)
         return sample
 
 
-def _apart(value: object, name: str) -> object:
-    is_bound = isinstance(value, LazyImage | BoundField) and value.image_id
-    return replace(value, image_id=(value.image_id, name)) if is_bound else value  # type: ignore[type-var, attr-defined]
+def _unless_failed(views: tuple[Row, ...]) -> tuple[Row, ...] | Failure:
+    return next((view for view in views if isinstance(view, Failure)), views)
 
 
-def _spliced(parent: Tree, old: str | int, new: dict[str, Any]) -> Tree:
-    """An item of a list becomes a dict of its views, and one of a tuple several items."""
+def _splice(sample: Tree, path: Path, new_fields: dict[str, Tree]) -> Tree:
+    """Puts several fields in the place of one."""
+    return tree.update(sample, path[:-1], partial(_splice_into, old=path[-1], new=new_fields))
+
+
+def _splice_into(parent: Tree, old: str | int, new: dict[str, Tree]) -> Tree:
+    """An item of a list becomes a dict of its views, and an item of a tuple several items."""
     if isinstance(parent, list):
-        return [new if number == old else item for number, item in enumerate(parent)]
+        return [*parent[: int(old)], new, *parent[int(old) + 1 :]]
     if isinstance(parent, tuple):
         return (*parent[: int(old)], *new.values(), *parent[int(old) + 1 :])
-    if taken := [name for name in new if name in parent and name != old]:
-        raise ArgumentError(f"a view would overwrite the field {taken[0]!r}.")
-    parts = (new if name == old else {name: value} for name, value in parent.items())
-    return {name: value for part in parts for name, value in part.items()}
+    for name in new:
+        if name in parent and name != old:
+            raise ArgumentError(f"a view would overwrite the field {name!r}.")
+    spliced = {}
+    for name, value in parent.items():
+        if name == old:
+            spliced.update(new)
+        else:
+            spliced[name] = value
+    return spliced

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from raydl import collate, samplers, sources
@@ -332,8 +333,160 @@ def test_a_field_that_a_map_renames_or_nests_still_follows(move):
 )
 def test_where_that_is_unclear_building_the_loader_fails(move):
     assert list(loader([marked()], 1, transform=[DECODE, T.Map(move), T.ToFloat()]))
-    with pytest.raises(ValueError, match="after the geometric steps"):
+    with pytest.raises(ValueError, match=r"Map\(fn, renames=.*after the geometric steps"):
         loader([marked()], 1, transform=[DECODE, T.Map(move), T.RandomHorizontalFlip(0.01)])
+
+
+BOXED = T.Decode(boxes="boxes")
+MIRROR = T.RandomHorizontalFlip(1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda boxes: boxes + 1,
+        lambda boxes: boxes.T,
+        lambda boxes: boxes.ravel().tolist(),
+        lambda boxes: boxes[:, :2],
+    ],
+)
+@pytest.mark.parametrize(
+    "step",
+    [
+        MIRROR,
+        T.Map(FLIP),
+        T.Map(FLIP, "image"),
+        T.Map(lambda sample: FLIP(sample)),
+        T.Albumentations(A.HorizontalFlip(1)),
+        T.Views({"a": MIRROR}),
+        T.Mosaic(64),
+    ],
+)
+def test_no_step_leaves_behind_what_a_removed_label_may_have_become(change, step):
+    move = T.Map(lambda s: {"image": s["image"], "target": change(s["boxes"])})
+    with pytest.raises(ValueError, match=r"renames=\{'boxes': 'target'\}"):
+        apply([BOXED, move, step], [marked()])
+
+
+def test_nor_does_a_map_over_a_part_of_the_sample():
+    sample = {"image": marked()["image"], "target": {"boxes": marked()["boxes"]}}
+    renamed = T.Map(lambda target: {"corners": target["boxes"]}, "target")
+    (result,) = apply([BOXED, renamed, MIRROR], [sample])
+    assert np.array_equal(result["target"]["corners"], mirrored(marked()["boxes"]))
+    changed = T.Map(lambda target: {"corners": target["boxes"] + 1}, "target")
+    with pytest.raises(ValueError, match="renames="):
+        apply([BOXED, changed, MIRROR], [sample])
+
+
+def mirrored(boxes, width=128):
+    typed = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=(96, width))
+    return FLIP(typed).numpy()
+
+
+def test_renames_says_where_labels_and_the_image_went():
+    def move(s):
+        target = {"boxes": s["boxes"] + 1, "classes": np.add(s["labels"], 1)}
+        return {"views": [s["image"], 255 - s["image"]], "target": target, "sums": [1, 2]}
+
+    renames = {"image": "views.1", "boxes": "target.boxes", "labels": "target.classes"}
+    renames |= dict.fromkeys(["masks", "segments", "centres"])
+    flip = T.RandomHorizontalFlip(1, field="views.1")
+    crop = T.Crop(0, 0, 96, 64, field="views.1")
+    steps = [DECODE, T.Map(move, renames=renames), flip, crop, T.SanitizeBoundingBoxes()]
+    (result,) = apply(steps, [marked()])
+    assert np.array_equal(result["target"]["boxes"], mirrored(marked()["boxes"] + 1)[1:])
+    assert result["target"]["classes"].tolist() == [2] and result["sums"] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("renames", "message"),
+    [
+        ({"box": "boxes"}, "'box', but the fields that the function is given are 'image', 'boxes'"),
+        ({"boxes": "box"}, "'box', but the fields that the function returns are"),
+        (["boxes"], "takes a dict like"),
+        ({"boxes": ["a", "b"]}, "takes a dict like"),
+    ],
+)
+def test_mistakes_in_renames(renames, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        loader([marked()], 1, transform=[BOXED, T.Map(dict, renames=renames)])
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda s: {"image": s["image"], "boxes": s["boxes"]},
+        lambda s: {**s, "area": s["boxes"][:, 2] * s["boxes"][:, 3]},
+        lambda s: {"image": s["image"], "boxes": s["boxes"], "count": torch.tensor(2), "n": ["a"]},
+        lambda s: {"image": s["image"], "boxes": s["boxes"], "meta": {"size": s["size"]}},
+        lambda s: {name: s[name] for name in s if name != "labels"} | {"classes": [4, 5]},
+    ],
+)
+def test_dropping_labels_or_adding_other_fields_is_ordinary(move):
+    (result,) = apply([DECODE, T.Map(move), MIRROR], [{**marked(), "size": [96, 128]}])
+    assert np.array_equal(result["boxes"], mirrored(marked()["boxes"]))
+
+
+def test_changed_classes_under_a_new_name_are_not_parted_from_their_boxes():
+    move = T.Map(lambda s: {name: s[name] for name in s if name != "labels"} | {"classes": [4, 5]})
+    with pytest.raises(ValueError, match=r"renames=\{'labels': 'classes'\}"):
+        apply([DECODE, move, T.SanitizeBoundingBoxes()], [marked()])
+
+
+def test_equal_values_do_not_tell_whose_label_it_is():
+    cam = {"image": marked()["image"], "K": K}
+    move = T.Map(lambda s: {name: {"image": s[name]["image"], "P": s[name]["K"]} for name in s})
+    flip = T.RandomHorizontalFlip(1, field="b.image")
+    with pytest.raises(ValueError, match="renames="):
+        apply([T.Decode(intrinsics="K"), move, flip], [{"a": cam, "b": cam}])
+
+
+def encoded_again(image):
+    return encode(Image.fromarray(image.permute(1, 2, 0).numpy()), "PNG")
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [T.Map(lambda image: image.double(), "image")],
+        [T.Map(lambda image: image[0], "image")],
+        [T.Map(lambda image: torch.cat([image, image]), "image")],
+        [T.Map(lambda s: {"x": {"image": s["image"].double()}, "boxes": s["boxes"]})],
+        [T.Map(lambda image: {"image": image}, "image")],
+        [T.Map(encoded_again, "image"), T.Decode()],
+    ],
+)
+def test_an_image_in_an_unusual_form_keeps_its_labels(steps):
+    (result,) = apply([BOXED, *steps, MIRROR], [marked()])
+    assert np.array_equal(result["boxes"], mirrored(marked()["boxes"]))
+
+
+@pytest.mark.parametrize("step", [MIRROR, T.Albumentations(A.HorizontalFlip(1))])
+def test_two_images_in_the_place_of_one_cannot_share_its_labels(step):
+    twice = T.Map(lambda image: [image, 255 - image], "image")
+    with pytest.raises(ValueError, match="unclear which labels"):
+        apply([BOXED, twice, step], [marked()])
+    assert apply([BOXED, T.Select("image"), twice, step], [marked()])
+
+
+@pytest.mark.parametrize("field", [None, "image"])
+def test_torchvision_s_own_transforms_need_no_hook_on_torch(field, monkeypatch):
+    monkeypatch.delattr("torch.nn.modules.module.register_module_forward_pre_hook")
+    for last in (v2.RandomApply([FLIP], 1), v2.ColorJitter(0.1)):
+        (result,) = apply([BOXED, T.Map(v2.Compose([v2.ToImage(), last]), field)], [only_boxes()])
+        is_mirrored = np.array_equal(result["boxes"], mirrored(marked()["boxes"]))
+        assert is_mirrored == isinstance(last, v2.RandomApply)
+
+
+def only_boxes():
+    return {name: marked()[name] for name in ("image", "boxes")}
+
+
+def test_a_transform_that_a_function_makes_on_the_spot_moves_labels_too():
+    on_the_spot = T.Map(lambda sample: v2.RandomHorizontalFlip(1)(sample))
+    (result,) = apply([BOXED, on_the_spot], [only_boxes()])
+    assert np.array_equal(result["boxes"], mirrored(marked()["boxes"]))
+    assert not torch.nn.modules.module._global_forward_pre_hooks
 
 
 @pytest.mark.parametrize("collator", [collate.List(), collate.Padded(mask=False)])

@@ -1,9 +1,9 @@
-"""Binds boxes, masks, keypoints and cameras to the images that they lie beside."""
+"""Binds the fields that `Decode` and `DecodeVideo` name to the images that they lie beside."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,50 +11,24 @@ from raydl.core import arguments, schema, tree
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import options
-from raydl.imaging.labels import coordinates, unbound
-from raydl.imaging.labels.bound_field import (
-    BoundField,
-    Boxes,
-    Intrinsics,
-    Keypoints,
-    Masks,
-    prefixed,
-)
-from raydl.imaging.ops import Geometric, Size
+from raydl.imaging.labels import formats, unbound
+from raydl.imaging.labels.bound_field import BoundField, ImageRef, PerBoxValues, prefixed
+from raydl.imaging.labels.boxes import Boxes
+from raydl.imaging.labels.intrinsics import Intrinsics
+from raydl.imaging.labels.keypoints import Keypoints
+from raydl.imaging.labels.masks import Masks
 
 Names = str | Sequence[str] | None
 
 
-class ImageRef(NamedTuple):
-    name: Hashable  # Its image's `image_id`.
-    size: Size
-    upright: tuple[Geometric, ...] = ()  # The turn that its EXIF orientation is about to cause.
-
-
-def bound_to(
-    leader: ImageRef, template: BoundField, value: object, others: Sequence[ImageRef] = ()
-) -> BoundField:
-    """Binds a value to an image, and to `others` that must then move as that does."""
-    template = template.copy_with(
-        image_id=leader.name,
-        size=leader.size,
-        others=tuple((other.name, other.size) for other in others),
-    )
-    canvas = unbound.stated_size(value)
-    turned = reduce(lambda size, op: op.output_size(size), leader.upright, leader.size)
-    if canvas != turned or canvas == leader.size:
-        return template.starting_with(value)
-    # It says that it was drawn on the upright image. Each step of the turn is its own inverse.
-    bound = replace(template, size=turned).starting_with(value)
-    return reduce(BoundField.after, reversed(leader.upright), bound)
-
-
 class Binding:
-    """`templates` has a follower without a value for each field name. Boxes are bound first."""
+    """Knows which fields hold labels of which kind. It is false if it has none to bind."""
 
     def __init__(self, templates: Mapping[str, BoundField]) -> None:
-        ordered = sorted(templates.items(), key=lambda item: not isinstance(item[1], Boxes))
-        self._templates = {name: (Fields(name), template) for name, template in ordered}
+        # Boxes come first, since their shape tells how the `per_box` fields are laid out.
+        names = sorted(templates, key=lambda name: not isinstance(templates[name], Boxes))
+        self._templates = {name: templates[name] for name in names}
+        self._fields = {name: Fields(name) for name in names}
 
     @classmethod
     def named(
@@ -68,136 +42,189 @@ class Binding:
         mask_fill: float,
         flip_pairs: object,
         keypoint_format: str = "xy",
-    ) -> "Binding":
-        """From the arguments of `Decode`."""
-        box_format = arguments.choice("box_format", box_format, coordinates.BOX_FORMATS)
-        arguments.choice("keypoint_format", keypoint_format, coordinates.KEYPOINT_FORMATS)
-        kinds = {
-            BoundField: arguments.names("per_box", per_box or ()),
+    ) -> Binding:
+        """Checks the arguments of `Decode`, and makes a binding of them."""
+        arguments.choice("box_format", box_format, formats.BOX_FORMATS)
+        arguments.choice("keypoint_format", keypoint_format, formats.KEYPOINT_FORMATS)
+        # A name that stands twice gets the later kind: masks may be `per_box` too.
+        names_by_kind: dict[type[BoundField], tuple[str, ...]] = {
+            PerBoxValues: arguments.names("per_box", per_box or ()),
             Boxes: arguments.names("boxes", boxes or ()),
             Masks: arguments.names("masks", masks or ()),
             Keypoints: arguments.names("keypoints", keypoints or ()),
             Intrinsics: arguments.names("intrinsics", intrinsics or ()),
         }
-        if len(kinds[Boxes]) > 1 or (per_box and not boxes):
+        if len(names_by_kind[Boxes]) > 1 or (per_box and not boxes):
             raise ArgumentError("boxes must name one field, and per_box needs it.")
-        pairs = _pairs(flip_pairs)
+        pairs = _parse_flip_pairs(flip_pairs)
         if pairs and not keypoints:
             raise ArgumentError("flip_pairs needs keypoints.")
-        settings: dict[str, Any] = {
-            "box_format": box_format,
-            "keypoint_format": keypoint_format,
-            "mask_fill": arguments.number("mask_fill", mask_fill),
-            "flip_pairs": pairs,
-        }
-        return cls(
-            {
-                name: kind(None, None, (0, 0), name in kinds[BoundField], **settings)
-                for kind, names in kinds.items()
-                for name in names
-            }
-        )
+        mask_fill = arguments.number("mask_fill", mask_fill)
+
+        templates = {}
+        for kind, names in names_by_kind.items():
+            for name in names:
+                templates[name] = kind(
+                    per_box=name in names_by_kind[PerBoxValues],
+                    box_format=box_format,
+                    keypoint_format=keypoint_format,
+                    mask_fill=mask_fill,
+                    flip_pairs=pairs,
+                )
+        return cls(templates)
 
     def __bool__(self) -> bool:
         return bool(self._templates)
 
-    def check(self, fields: Tree, parts: list[Path]) -> Tree:
-        for path in parts:
-            for name, (_, template) in self._templates.items():
-                fields = self._replace_sibling(fields, path, name, partial(_as_bound, template))
+    def check(self, fields: Tree, image_fields: list[Path]) -> Tree:
+        """Returns the schema after binding. Raises `ArgumentError` if a field is missing."""
+        for path in image_fields:
+            for name, template in self._templates.items():
+                fields = self._replace_sibling(fields, path, name, partial(_bound_schema, template))
         return fields
 
     def bind(
         self,
         sample: Tree,
-        parts: list[Path],
-        leaders: Mapping[Path, ImageRef],
+        image_fields: list[Path],
+        images: Mapping[Path, ImageRef],
         per_frame: Collection[str] = (),
     ) -> Tree:
-        """`parts` are the images or lists of them, and `leaders` has each single image."""
-        for path in sorted(parts, key=len, reverse=True):  # So that each takes what lies nearest.
-            own = {at[len(path) :]: each for at, each in leaders.items() if at[: len(path)] == path}
-            beside = [leaders[at] for at in parts if at[:-1] == path[:-1] and at in leaders]
-            are_boxes_split: list[bool] = []
-            for name, (_, template) in self._templates.items():
-                bind = partial(_bound, template, own, beside, are_boxes_split)
+        """Binds a sample's labels.
+
+        Args:
+            image_fields: The paths of the fields that hold an image, or a list or dict of images.
+            images: Each single image, by its path.
+            per_frame: The fields that have an entry for each frame of a clip.
+        """
+        # The deepest fields come first, so that each takes the labels that lie nearest to it.
+        for path in sorted(image_fields, key=len, reverse=True):
+            image_field = _ImageField(path, image_fields, images)
+            for name, template in self._templates.items():
                 if name in per_frame:
-                    bind = partial(_bound_to_frames, template, leaders[path])
+                    bind = partial(_bind_to_frames, template, images[path])
+                else:
+                    bind = partial(image_field.bind, template)
                 sample = self._replace_sibling(sample, path, name, bind)
         return sample
 
     def _replace_sibling(
-        self, sample: Tree, path: Path, name: str, change: Callable[[Any], Any]
+        self, sample: Tree, path: Path, name: str, change: Callable[[Tree], Tree]
     ) -> Tree:
-        def in_parent(parent: Tree) -> Tree:
+        """Changes the field `name` that lies beside `path`, or below one of its siblings."""
+
+        def change_in(parent: Tree) -> Tree:
             if isinstance(parent, dict) and name in parent:
                 return {**parent, name: change(parent[name])}
-            return self._templates[name][0].replace(parent, lambda _, value: change(value))
+            return self._fields[name].replace(parent, lambda _, value: change(value))
 
         try:
-            return tree.update(sample, path[:-1], in_parent)
+            return tree.update(sample, path[:-1], change_in)
         except ArgumentError as error:
             raise prefixed(f"{name!r} beside {tree.dotted(path)!r}", error) from None
 
 
-def _bound(
-    template: BoundField,
-    own: dict[Path, ImageRef],
-    beside: list[ImageRef],
-    are_boxes_split: list[bool],
-    value: Any,
-) -> Tree:
-    """With an entry for each image, each follows its own. Otherwise the images must move alike."""
-    if not own or isinstance(next(tree.leaves(value), (0, 0))[1], BoundField):
-        return value
+def bind_to_images(template: BoundField, value: object, images: Sequence[ImageRef]) -> BoundField:
+    """Binds a value to the first of the images. The others must then move as that one does."""
+    image = images[0]
+    template = template.copy_with(
+        image_id=image.image_id, size=image.size, other_images=tuple(images[1:])
+    )
+    upright_size = image.size
+    for op in image.to_upright:
+        upright_size = op.output_size(upright_size)
+    if upright_size == image.size or unbound.stated_size(value) != upright_size:
+        return template.bind(value)
 
-    leaders = list(own.values())
-    if isinstance(value, dict) and {(name,) for name in value} == own.keys():
-        are_boxes_split.append(isinstance(template, Boxes))
-        return {name: bound_to(own[(name,)], template, entry) for name, entry in value.items()}
-    # For separate fields, only boxes and matrices show by their shape that there is one for each.
-    each = beside if () in own and isinstance(template, Boxes | Intrinsics) else leaders
-    if template.per_box and not isinstance(template, Boxes):
-        each = beside if () in own else leaders
-        is_split = any(are_boxes_split) and len(value) == len(each)
-    else:
-        is_split = len(each) > 1 and _has_one_for_each(template, value, len(each))
-    if not is_split:
-        return bound_to(leaders[0], template, value, leaders[1:])
-    are_boxes_split.append(isinstance(template, Boxes))
-    template = replace(template, is_entry=True)
-    return [bound_to(leader, template, entry) for leader, entry in zip(each, value, strict=True)]
+    # Its size says that it was drawn on the upright image, so it is turned back to the stored one.
+    bound = template.copy_with(size=upright_size).bind(value)
+    for op in reversed(image.to_upright):  # Each of these operations undoes itself.
+        bound = bound.moved_by(op)
+    return bound
 
 
-def _bound_to_frames(template: BoundField, leader: ImageRef, entries: Any) -> Tree:
-    bound = replace(template, image_id=leader.name, size=leader.size, is_entry=True)
-    return list(map(bound.starting_with, entries))
+class _ImageField:
+    """Binds labels to one field of a sample, which holds an image or a list or dict of images."""
+
+    def __init__(
+        self, path: Path, image_fields: list[Path], images: Mapping[Path, ImageRef]
+    ) -> None:
+        depth = len(path)
+        self._images = {at[depth:]: image for at, image in images.items() if at[:depth] == path}
+        self._boxes_have_entries = False
+        # A label may have an entry for each image of this field. Where that is a single image, it
+        # may have one for each of the image fields that lie side by side, as "left" and "right" do.
+        self._group = list(self._images.values())
+        if path in images:
+            siblings = [at for at in image_fields if at[:-1] == path[:-1]]
+            self._group = [images[at] for at in siblings if at in images]
+
+    def bind(self, template: BoundField, value: Tree) -> Tree:
+        """Binds each entry to its own image, or else the whole value to all images."""
+        if not self._images or _is_bound(value):
+            return value
+        if isinstance(value, dict) and {(name,) for name in value} == self._images.keys():
+            self._boxes_have_entries |= isinstance(template, Boxes)
+            return {
+                name: bind_to_images(template, entry, [self._images[(name,)]])
+                for name, entry in value.items()
+            }
+        if not self._has_an_entry_for_each_image(template, value):
+            return bind_to_images(template, value, list(self._images.values()))
+        self._boxes_have_entries |= isinstance(template, Boxes)
+        template = template.copy_with(is_entry=True)
+        pairs = zip(value, self._group, strict=True)
+        return [bind_to_images(template, entry, [image]) for entry, image in pairs]
+
+    def _has_an_entry_for_each_image(self, template: BoundField, value: Tree) -> bool:
+        count = len(self._group)
+        if template.per_box and not isinstance(template, Boxes):
+            return self._boxes_have_entries and len(value) == count
+        # For separate fields, only boxes and matrices show by their shape that they have entries.
+        if count < 2 or (() in self._images and not isinstance(template, Boxes | Intrinsics)):
+            return False
+        is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+        if not is_sequence or len(value) != count:
+            return False
+        return all(_is_a_whole_label(template, entry) for entry in value)
 
 
-def _has_one_for_each(template: BoundField, value: Any, count: int) -> bool:
-    def is_whole(entry: Any) -> bool:
-        if isinstance(entry, bytes | dict) or schema.is_pillow_image(entry):
-            return isinstance(template, Masks)
-        return np.ndim(entry) >= 2 or np.shape(entry) == (0,)
-
-    is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-    return is_sequence and len(value) == count and all(map(is_whole, value))
+def _is_bound(value: Tree) -> bool:
+    for _, first_leaf in tree.leaves(value):
+        return isinstance(first_leaf, BoundField)
+    return False
 
 
-def _as_bound(template: BoundField, leaf: Tree) -> Tree:
-    """Boxes and points come in any number, and `Padded` pads the axes that may vary."""
-    is_file = leaf == schema.BYTES or (isinstance(leaf, dict) and leaf.keys() == {"bytes", "path"})
+def _is_a_whole_label(template: BoundField, entry: Tree) -> bool:
+    """Returns whether an entry holds all labels of an image, and not just one box or row."""
+    if isinstance(entry, bytes | dict) or schema.is_pillow_image(entry):
+        return isinstance(template, Masks)
+    return np.ndim(entry) >= 2 or np.shape(entry) == (0,)
+
+
+def _bind_to_frames(template: BoundField, clip: ImageRef, entries: Tree) -> Tree:
+    template = template.copy_with(image_id=clip.image_id, size=clip.size, is_entry=True)
+    return [template.bind(entry) for entry in entries]
+
+
+def _bound_schema(template: BoundField, leaf: Tree) -> Tree:
+    """Returns a label's schema after binding. Its first axis may vary, so `Padded` pads that."""
     if isinstance(template, Masks):
-        if is_file or isinstance(leaf, schema.Image):
+        is_wrapped_file = isinstance(leaf, dict) and leaf.keys() == {"bytes", "path"}
+        if leaf == schema.BYTES or is_wrapped_file or isinstance(leaf, schema.Image):
             return unbound.MASK_SCHEMA
         if tree.is_branch(leaf):
-            return tree.rebuild(leaf, [_as_bound(template, own) for _, own in tree.children(leaf)])
-    is_array = isinstance(leaf, schema.Array) and leaf.shape not in ((), (0,))
-    return schema.Array(leaf.dtype, (None, *leaf.shape[1:])) if is_array else leaf
+            entries = [_bound_schema(template, entry) for _, entry in tree.children(leaf)]
+            return tree.rebuild(leaf, entries)
+    if isinstance(leaf, schema.Array) and leaf.shape not in ((), (0,)):
+        return schema.Array(leaf.dtype, (None, *leaf.shape[1:]))
+    return leaf
 
 
-def _pairs(given: object) -> tuple[tuple[int, int], ...]:
-    pairs = [options.several(pair) for pair in ([] if given is None else options.several(given))]
+def _parse_flip_pairs(given: object) -> tuple[tuple[int, int], ...]:
+    if given is None:
+        return ()
+    pairs = [options.several(pair) for pair in options.several(given)]
     points = [arguments.integer("flip_pairs", point) for pair in pairs for point in pair]
     if any(len(pair) != 2 for pair in pairs) or len(set(points)) < len(points):
         raise ArgumentError(f"flip_pairs must be pairs that name no point twice, not {given!r}.")

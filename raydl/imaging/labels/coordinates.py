@@ -1,78 +1,87 @@
-"""The formats of boxes and keypoints, and the signs that numbers are not in the stated one."""
+"""What boxes, keypoints and camera matrices share: all are held as floats in pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
+from typing_extensions import Self
 
-from raydl.imaging.ops import Size
+from raydl.core import schema, tv_tensors
+from raydl.core.tree import Tree
+from raydl.errors import ArgumentError
+from raydl.imaging.labels import formats
+from raydl.imaging.labels.bound_field import BoundField, LostBinding
 
-NORMALIZED = "normalized_"  # Such a format counts in shares of the image's width and height.
-BOX_ORDERS = ("xyxy", "xywh", "cxcywh", "yxyx")
-BOX_FORMATS = (*BOX_ORDERS, *(NORMALIZED + order for order in BOX_ORDERS))
-KEYPOINT_FORMATS = ("xy", NORMALIZED + "xy")
-_ROUNDING = 0.01  # Exporters leave normalized values a little outside of 0 to 1.
-_FAR_OUTSIDE = 2  # No normalized label lies this many image widths from the corner.
-
-
-def is_normalized(format: str) -> bool:
-    return format.startswith(NORMALIZED)
+if TYPE_CHECKING:
+    import torch
 
 
-def order_of(format: str) -> str:
-    return format.removeprefix(NORMALIZED)
+class Coordinates(BoundField):
+    """Holds floats in pixels, whatever format and dtype they are delivered in."""
+
+    value: np.ndarray
+
+    def map_value(self, change: Callable[[Tree], Tree]) -> Self:
+        value = change(self.user_value())
+        field = self
+        if self.typed_original is not None:
+            field = self.copy_with(typed_original=value)
+        return field.with_value(value).copy_with(dtype=np.asarray(value).dtype)
+
+    def _parse(self, value: object, format: str) -> tuple[np.ndarray, np.dtype]:
+        """Returns the value as floats, and the dtype to deliver it in."""
+        numbers = as_floats(value)
+        dtype = numbers.dtype
+        if self.typed_original is not None:
+            dtype = _numpy_dtype(self.typed_original)
+        # Converting back to the user's format must not round them.
+        if self.typed_original is not None or formats.is_normalized(format):
+            numbers = numbers.astype(np.float64)
+        return numbers, dtype
+
+    def _in_user_type(self, values: np.ndarray) -> np.ndarray | torch.Tensor:
+        dtype = self.dtype or values.dtype
+        if dtype.kind != "f":
+            values = np.rint(values)
+        return tv_tensors.like(self.typed_original, values.astype(dtype, copy=False), self.size)
+
+    def _require_matching_canvas(self, value: object) -> None:
+        canvas = tv_tensors.canvas_of(value)
+        if canvas and canvas != self.size:
+            raise ArgumentError(
+                f"its canvas_size is {canvas}, but its image is {self.size[0]}x{self.size[1]}."
+            )
+
+    def _require_format(self, what: str, values: np.ndarray, format: str, argument: str) -> None:
+        if max(self.size) > 1 and formats.contradicts(values, format):
+            problem = formats.describe_contradiction(what, values, format, argument)
+            raise LostBinding(f"{problem} That is an argument of Decode({what}=...).")
 
 
-def to_corners(boxes: np.ndarray, format: str, size: Size) -> np.ndarray:
-    """Converts boxes to (left, top, right, bottom) in pixels."""
-    order = order_of(format)
-    if order == "yxyx":
-        boxes = boxes[..., [1, 0, 3, 2]]
-    if is_normalized(format):
-        boxes = boxes * (size[::-1] * 2)
-    if order in ("xyxy", "yxyx"):
-        return boxes
-    start, extent = np.split(boxes, 2, axis=-1)
-    if order == "cxcywh":
-        start = start - extent / 2
-    return np.concatenate([start, start + extent], axis=-1)
+def as_floats(value: Tree) -> np.ndarray:
+    """Returns a float array. float64 arrays stay so, and lists and integers become float32."""
+    if value is None:
+        return np.empty(0, np.float32)
+    if schema.is_tensor(value) and "bfloat16" in str(value.dtype):
+        value = value.float()
+    try:
+        array = np.asarray(value)
+        if array.dtype == np.float64 and hasattr(value, "dtype"):
+            return array.copy(order="K")
+        return array.astype(np.float32)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"expected an array of numbers, not {value!r:.60}.") from None
 
 
-def from_corners(corners: np.ndarray, format: str, size: Size) -> np.ndarray:
-    order = order_of(format)
-    if is_normalized(format):
-        corners = corners / (size[::-1] * 2)
-    if order == "xyxy":
-        return corners
-    if order == "yxyx":
-        return corners[..., [1, 0, 3, 2]]
-    start, end = np.split(corners, 2, axis=-1)
-    anchor = start if order == "xywh" else (start + end) / 2
-    return np.concatenate([anchor, end - start], axis=-1)
+def project(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Applies an affine 3x3 matrix to points of shape (..., 2)."""
+    return points @ matrix[:2, :2].T + matrix[:2, 2]
 
 
-def look_normalized(values: np.ndarray) -> bool:
-    """Padding of 0 or -1 and the placeholder box (0, 0, 1, 1) have no fraction, so they do not."""
-    has_fraction = ((values > 0) & (values < 1)).any()
-    return bool(has_fraction and not (np.abs(values) > 1 + _ROUNDING).any())
-
-
-def look_like_pixels(values: np.ndarray) -> bool:
-    """Each box or point is a row. One that lies far outside, among ordinary ones, is no sign."""
-    largest = values.max(axis=-1, initial=0)
-    real = largest[largest > 0]
-    return bool(real.size and (real > _FAR_OUTSIDE).all())
-
-
-def contradiction(what: str, values: np.ndarray, format: str, argument: str) -> str | None:
-    """Says why the values cannot be in this format, if they cannot."""
-    if is_normalized(format):
-        if not look_like_pixels(values):
-            return None
-        return (
-            f"the {what} are declared as {format!r}, but reach {np.nanmax(values):g}. If they "
-            f"are in pixels, pass {argument}={order_of(format)!r}."
-        )
-    if not look_normalized(values):
-        return None
-    return (
-        f"the {what} are declared as pixels, but all lie between 0 and 1. If they are shares of "
-        f"the image's size, pass {argument}={NORMALIZED + format!r}."
-    )
+def _numpy_dtype(tensor: torch.Tensor) -> np.dtype:
+    name = schema.dtype_name(tensor.dtype)
+    if name == "bfloat16":
+        return np.dtype(np.float32)
+    return np.dtype(name)

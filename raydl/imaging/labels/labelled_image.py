@@ -1,66 +1,105 @@
-"""One image of a sample, with the fields that are bound to it, as a small sample of its own."""
+"""Takes each image out of a sample with its labels, for steps that work on both together."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from raydl.core import tree
 from raydl.core.columns import Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError
-from raydl.imaging.labels.bound_field import BoundField, as_lazy_image, prefixed
-from raydl.imaging.lazy_image import is_no_images
+from raydl.imaging.labels import unbound
+from raydl.imaging.labels.bound_field import BoundField, prefixed
+from raydl.imaging.labels.boxes import Boxes
+from raydl.imaging.labels.moving import as_lazy_image, require_known_labels
+from raydl.imaging.lazy_image import LazyImage, is_no_images
 
 IMAGE = "image"
 
 
 class LabelledImage(NamedTuple):
-    values: dict[str, Any]  # The image is under `IMAGE`, whatever its field is called.
-    paths: dict[str, Path]  # Where each came from.
+    """Holds an image and the fields that are bound to it, as a small sample of its own."""
 
-    def put_back(self, sample: Tree, values: dict[str, Any]) -> Tree:
-        for name, path in self.paths.items():
-            sample = tree.update(sample, path, lambda _, new=values[name]: new)  # type: ignore[misc]
-        return sample
+    values: dict[str, Tree]  # The image is under `IMAGE`, whatever its field is called.
+    paths: dict[str, Path]  # Where each value lies in the sample.
+
+    @property
+    def image(self) -> LazyImage:
+        return self.values[IMAGE]
+
+    @property
+    def labels(self) -> dict[str, BoundField]:
+        return {name: value for name, value in self.values.items() if name != IMAGE}
+
+    @property
+    def boxes(self) -> Boxes | None:
+        return next((value for value in self.values.values() if isinstance(value, Boxes)), None)
+
+    def put_back(self, sample: Tree, values: dict[str, Tree]) -> Tree:
+        """Returns the sample with new values in the places of this image and its labels."""
+        by_path = {path: values[name] for name, path in self.paths.items()}
+        return tree.map_leaves(sample, by_path.get)
 
 
 def labelled_images_in(sample: Tree, fields: Fields) -> list[LabelledImage]:
-    found: list[tuple[Path, Any]] = []
-    fields.replace(sample, lambda path, part: found.extend(tree.leaves(part, path)))
-    bound = [(path, leaf) for path, leaf in tree.leaves(sample) if isinstance(leaf, BoundField)]
-    scenes = []
-    for image_path, value in found:
+    """Returns each image that `fields` names, with its labels."""
+    bound = {path: leaf for path, leaf in tree.leaves(sample) if isinstance(leaf, BoundField)}
+    found = []
+    for image_path, value in unbound.leaves_within(sample, fields).items():
         if is_no_images(value):
             continue
         try:
             image = as_lazy_image(value)
+            require_known_labels(image.image_id, sample)
         except ArgumentError as error:
             raise prefixed(f"field {tree.dotted(image_path)!r}", error) from None
-        scene = LabelledImage({IMAGE: image}, {IMAGE: image_path})
-        for path, leaf in bound:
-            if image.image_id and leaf.image_id == image.image_id and path != image_path:
-                name = next((part for part in path[::-1] if isinstance(part, str)), IMAGE)
-                name = tree.dotted(path) if name in scene.paths else name
-                scene.values[name], scene.paths[name] = leaf, path
-        scenes.append(scene)
-    return scenes
+        labelled = LabelledImage(values={IMAGE: image}, paths={IMAGE: image_path})
+        for path, label in bound.items():
+            if path == image_path or not _serves(label, image):
+                continue
+            name = unbound.name_of(path)
+            if not name or name in labelled.paths:
+                name = tree.dotted(path)
+            labelled.values[name] = label
+            labelled.paths[name] = path
+        found.append(labelled)
+    return found
 
 
 def map_labelled_images(
     samples: list[Row],
     fields: Fields,
-    run: Callable[[list[LabelledImage], list[int]], list[Any]],
-    merge: Callable[[LabelledImage, Tree, Any], Tree] = LabelledImage.put_back,
+    run: Callable[[list[LabelledImage], list[int]], Sequence[Tree | Failure]],
+    merge: Callable[[LabelledImage, Tree, Tree], Tree] = LabelledImage.put_back,
 ) -> list[Row]:
-    """`run` gets all scenes and the row of each. `merge` puts one of its results in its sample."""
-    found = [
-        s if isinstance(s, Failure) else attempt(labelled_images_in, s, fields) for s in samples
-    ]
-    rows = [row for row, own in enumerate(found) if isinstance(own, list) for _ in own]
-    scenes = [scene for own in found if isinstance(own, list) for scene in own]
-    merged = [own if isinstance(own, Failure) else s for s, own in zip(samples, found, strict=True)]
-    for row, scene, result in zip(rows, scenes, run(scenes, rows), strict=True):
-        if not isinstance(merged[row], Failure):
-            is_bad = isinstance(result, Failure)
-            merged[row] = result if is_bad else attempt(merge, scene, merged[row], result)
-    return merged
+    """Runs a function on the labelled images of all samples at once.
+
+    Args:
+        run: Gets the images and the row of each, and returns a result or a `Failure` for each.
+        merge: Gets an image, its sample and its result, and returns the new sample.
+    """
+    samples = list(samples)
+    images: list[LabelledImage] = []
+    rows: list[int] = []
+    for row, sample in enumerate(samples):
+        if isinstance(sample, Failure):
+            continue
+        found = attempt(labelled_images_in, sample, fields)
+        if isinstance(found, Failure):
+            samples[row] = found
+        else:
+            images += found
+            rows += [row] * len(found)
+
+    for row, image, result in zip(rows, images, run(images, rows), strict=True):
+        if isinstance(samples[row], Failure):
+            continue
+        if isinstance(result, Failure):
+            samples[row] = result
+        else:
+            samples[row] = attempt(merge, image, samples[row], result)
+    return samples
+
+
+def _serves(label: BoundField, image: LazyImage) -> bool:
+    return image.image_id is not None and label.image_id == image.image_id

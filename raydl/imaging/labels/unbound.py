@@ -1,4 +1,4 @@
-"""Finds the labels that say what they are, but that no `Decode` has bound to an image.
+"""Finds the labels that say what they are, but that no step has bound to an image yet.
 
 These are torchvision's typed tensors, and Pillow images whose pixels are class numbers.
 """
@@ -7,7 +7,6 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -15,54 +14,50 @@ from raydl.core import schema, tree, tv_tensors
 from raydl.core.tree import Fields, Path, Tree
 from raydl.imaging.encoded import mask_pixels
 from raydl.imaging.lazy_image import LazyImage, Pixels
+from raydl.imaging.ops import Size
 
 MAIN_IMAGE = Fields("image")
 MASK_SCHEMA = schema.Array("uint8", (None, None))  # Of a mask that is an image or an image file.
+
 _MASK_WORDS = {"mask", "label", "seg", "segment", "segmentation", "annotation", "trimap", "depth"}
 _IMAGE_WORDS = {"image", "img", "photo", "picture", "pixel", "frame", "jpg", "gif"}
-# Only as whole names, since "disparity_left" is no image.
+# These count only as whole names, since "disparity_left" is no photo.
 _IMAGE_NAMES = {"x", "input", "lr", "hr", "left", "right", "anchor", "positive", "negative"}
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # Converting these to RGB would lose their values: palette indices, bits and wide integers.
 _LABEL_MODES = {"P", "1", "I", "I;16", "I;16L", "I;16B"}
-_SCALARS = {int, float, bool, str}
-_PLAIN = {*_SCALARS, bytes, type(None), np.ndarray}
+_SCALAR_TYPES = {int, float, bool, str}
+_PLAIN_TYPES = {*_SCALAR_TYPES, bytes, type(None), np.ndarray}
 
 
 class ClassNumbers(np.ndarray):
-    """The values of a Pillow mask, which are thus still known to be a mask."""
+    """Holds the values of a Pillow mask. Its type shows that they are still a mask."""
 
 
-def may_hold_labels(values: list[Any], also: type | tuple[()] = ()) -> bool:
-    """A quick look at many samples, or at a column, that spares walking through each.
+def may_hold_labels(values: list[Tree], also: type | tuple[()] = ()) -> bool:
+    """Looks quickly at many samples, or at a column. `False` spares walking through each.
 
-    Values of the type `also` count as labels too.
+    It goes down one level of all values at a time. Values of the type `also` count as labels.
     """
-    pillow = getattr(sys.modules.get("PIL.Image"), "Image", ())
+    pillow_image = getattr(sys.modules.get("PIL.Image"), "Image", ())
     while values:
-        kinds = set(map(type, values)) - _PLAIN
-        below: list[Any] = []
-        for kind in kinds:
+        next_level: list[Tree] = []
+        for kind in set(map(type, values)) - _PLAIN_TYPES:
             if issubclass(kind, (ClassNumbers, also)) or _is_typed_label(kind):
                 return True
-            if not issubclass(kind, (dict, tuple, list, pillow)):
+            if not issubclass(kind, (dict, tuple, list, pillow_image)):
                 continue
-            own: list[Any] = [value for value in values if type(value) is kind]
-            if issubclass(kind, dict):
-                below += itertools.chain.from_iterable(map(dict.values, own))
-            elif issubclass(kind, tuple):
-                below += itertools.chain.from_iterable(own)
-            elif issubclass(kind, list):  # One of numbers or strings may be long.
-                rest = (each for each in own if each and type(each[0]) not in _SCALARS)
-                below += itertools.chain.from_iterable(filter(tree.is_branch, rest))
-            elif not _LABEL_MODES.isdisjoint(image.mode for image in own):
+            of_this_kind: list[Tree] = [value for value in values if type(value) is kind]
+            if issubclass(kind, (dict, tuple, list)):
+                next_level += _children_of_all(kind, of_this_kind)
+            elif not _LABEL_MODES.isdisjoint(image.mode for image in of_this_kind):
                 return True
-        values = below
+        values = next_level
     return False
 
 
-def labels_in(leaves: Mapping[Path, Any]) -> dict[Path, Any]:
-    """Picks the loose labels from the leaves of one sample."""
+def labels_in(leaves: Mapping[Path, Tree]) -> dict[Path, Tree]:
+    """Picks the unbound labels from the leaves of one sample."""
     return {
         path: leaf
         for path, leaf in leaves.items()
@@ -74,20 +69,20 @@ def labels_in(leaves: Mapping[Path, Any]) -> dict[Path, Any]:
 
 def with_class_numbers(sample: Tree, fields: Fields | None = None) -> Tree:
     """Replaces the Pillow masks of a sample, or those within `fields`, by their values."""
-    masks = labels_in(dict(tree.leaves(sample)))
+    labels = labels_in(dict(tree.leaves(sample)))
 
-    def numbers(path: Path, leaf: Any) -> Any:
-        if path in masks and schema.is_pillow_image(leaf):
+    def convert(path: Path, leaf: Tree) -> Tree:
+        if path in labels and schema.is_pillow_image(leaf):
             return mask_pixels(leaf).view(ClassNumbers)
         return leaf
 
     if fields is None:
-        return tree.map_leaves(sample, numbers)
-    return fields.replace(sample, lambda path, part: tree.map_leaves(part, numbers, path))
+        return tree.map_leaves(sample, convert)
+    return fields.replace(sample, lambda path, part: tree.map_leaves(part, convert, path))
 
 
-def labelled_like(label: Any, values: np.ndarray) -> Any:
-    """New values for a loose label must still say what they are."""
+def labelled_like(label: object, values: np.ndarray) -> Tree:
+    """Gives new values the type of an unbound label, so that they still say what they are."""
     if isinstance(label, ClassNumbers):
         return values.view(ClassNumbers)
     return tv_tensors.like(label, values)
@@ -95,16 +90,18 @@ def labelled_like(label: Any, values: np.ndarray) -> Any:
 
 def schema_of(sample: Tree, fields: Tree) -> Tree:
     """Corrects a schema, which takes every Pillow image of the sample for a photo."""
-    masks = labels_in(dict(tree.leaves(sample)))
+    labels = labels_in(dict(tree.leaves(sample)))
 
-    def corrected(path: Path, leaf: Any) -> Any:
-        return MASK_SCHEMA if path in masks and isinstance(leaf, schema.Image) else leaf
+    def correct(path: Path, leaf: schema.Leaf) -> schema.Leaf:
+        if path in labels and isinstance(leaf, schema.Image):
+            return MASK_SCHEMA
+        return leaf
 
-    return tree.map_leaves(fields, corrected)
+    return tree.map_leaves(fields, correct)
 
 
-def is_image(value: Any) -> bool:
-    """Whether it is decoded pixels, or an array of their dtype and number of channels."""
+def is_image(value: Tree) -> bool:
+    """Returns whether it is a decoded image, or an array with the dtype and channels of one."""
     if isinstance(value, LazyImage | Pixels) or schema.is_pillow_image(value):
         return True
     typed_as = tv_tensors.kind_of(value)
@@ -113,12 +110,15 @@ def is_image(value: Any) -> bool:
     kind = schema.kind_of(value)
     if not (isinstance(kind, schema.Array) and kind.dtype in ("uint8", "uint16", "float32")):
         return False
-    channels = value.shape[0] if schema.is_tensor(value) else min(value.shape[::2])
-    return typed_as == "Image" or channels in (1, 3, 4)
+    if typed_as == "Image":
+        return True
+    if schema.is_tensor(value):
+        return value.shape[0] in (1, 3, 4)
+    return min(value.shape[0], value.shape[2]) in (1, 3, 4)
 
 
-def stated_size(label: Any) -> tuple[int, int] | None:
-    """The height and width of the image that a loose label says it belongs to."""
+def stated_size(label: Tree) -> Size | None:
+    """Returns the size of the image that an unbound label says it belongs to."""
     if schema.is_pillow_image(label):
         return label.height, label.width
     if isinstance(label, ClassNumbers):
@@ -127,31 +127,48 @@ def stated_size(label: Any) -> tuple[int, int] | None:
 
 
 def name_of(path: Path) -> str:
-    """The last part that is no position in a list."""
+    """Returns the last part of a path that is no position in a list, or else ""."""
     return next((part for part in reversed(path) if isinstance(part, str)), "")
+
+
+def leaves_within(sample: Tree, fields: Fields) -> dict[Path, Tree]:
+    """Returns the leaves of the parts that `fields` names."""
+    leaves: dict[Path, Tree] = {}
+    fields.replace(sample, lambda path, part: leaves.update(tree.leaves(part, path)))
+    return leaves
+
+
+def _children_of_all(kind: type, branches: list[Tree]) -> Iterable[Tree]:
+    if issubclass(kind, dict):
+        return itertools.chain.from_iterable(map(dict.values, branches))
+    if issubclass(kind, tuple):
+        return itertools.chain.from_iterable(branches)
+    # A list of numbers or strings may be long, and its first item tells quickly.
+    nested = (each for each in branches if each and type(each[0]) not in _SCALAR_TYPES)
+    return itertools.chain.from_iterable(filter(tree.is_branch, nested))
 
 
 def _is_typed_label(cls: type) -> bool:
     return tv_tensors.kind_of_class(cls) in tv_tensors.LABELS
 
 
-def _has_label_mode(value: Any) -> bool:
+def _has_label_mode(value: Tree) -> bool:
     return schema.is_pillow_image(value) and value.mode in _LABEL_MODES
 
 
-def _is_pillow_mask(path: Path, leaves: Mapping[Path, Any]) -> bool:
-    """Its field's name decides. Failing that, it is a mask if the sample has a photo for it."""
+def _is_pillow_mask(path: Path, leaves: Mapping[Path, Tree]) -> bool:
+    """The field's name decides. Failing that, it is a mask if the sample has a photo for it."""
     image = leaves[path]
     if not _has_label_mode(image) or MAIN_IMAGE.matching(path):
         return False
-    if _is_called(path, _MASK_WORDS):
+    if _name_has_any_of(path, _MASK_WORDS):
         return True
     if _has_an_image_name(path) or image.format == "GIF":
         return False
     return any(_is_photo_for(path, other, leaves) for other in leaves if other != path)
 
 
-def _is_photo_for(mask: Path, other: Path, leaves: Mapping[Path, Any]) -> bool:
+def _is_photo_for(mask: Path, other: Path, leaves: Mapping[Path, Tree]) -> bool:
     if not is_image(leaves[other]):
         return False
     is_same_list = mask[:-1] == other[:-1] and len(mask) > 1 and isinstance(mask[-1], int)
@@ -164,9 +181,9 @@ def _is_photo_for(mask: Path, other: Path, leaves: Mapping[Path, Any]) -> bool:
 
 
 def _has_an_image_name(path: Path) -> bool:
-    return name_of(path).lower() in _IMAGE_NAMES or _is_called(path, _IMAGE_WORDS)
+    return name_of(path).lower() in _IMAGE_NAMES or _name_has_any_of(path, _IMAGE_WORDS)
 
 
-def _is_called(path: Path, words: Iterable[str]) -> bool:
-    own = {word.lower().removesuffix("s") for word in _WORD.findall(name_of(path))}
-    return not own.isdisjoint(words)
+def _name_has_any_of(path: Path, words: Iterable[str]) -> bool:
+    own_words = {word.lower().removesuffix("s") for word in _WORD.findall(name_of(path))}
+    return not own_words.isdisjoint(words)

@@ -8,7 +8,7 @@ from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.core.tree import Fields, Path, Sample
 from raydl.imaging.labels import unbound
-from raydl.imaging.labels.bound_field import Masks
+from raydl.imaging.labels.masks import Masks
 from raydl.transforms.internal.context import TransformContext
 
 
