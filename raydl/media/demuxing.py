@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -19,6 +20,10 @@ _VIDEO_FORMATS = (
 )
 _AUDIO_FORMATS = "wav,w64,aiff,caf,au,nistsphere,flac,wv,tta,mp3,ogg,aac,ac3,eac3"
 _FORMATS = f"{_VIDEO_FORMATS},{_AUDIO_FORMATS}"
+# Before PyAV 19, a tag that is not UTF-8 would make the whole file unreadable.
+_ANY_TAGS: dict[str, Any] = {}
+if int(av.__version__.partition(".")[0]) < 19:
+    _ANY_TAGS["metadata_errors"] = "replace"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 _READ_AHEAD = (32 << 10, 4 << 20)  # It doubles for as long as reading goes straight on.
 
@@ -77,9 +82,7 @@ def demuxed(
     options = {"max_pixels": str(max_pixels), "threads": "1"}  # Opening may decode some frames.
     with as_bad_media(file):
         try:
-            container = av.open(
-                file, "r", options=options, container_options=_OPTIONS, metadata_errors="replace"
-            )
+            container = av.open(file, "r", options=options, container_options=_OPTIONS, **_ANY_TAGS)
         except av.FFmpegError as error:
             raise BadMedia(
                 "it is no video or audio file in a format that raydl reads, or a damaged one "
