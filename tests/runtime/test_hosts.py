@@ -20,6 +20,7 @@ from examples import checkpoints
 from raydl import sources
 from raydl import transforms as T
 from testbed.hosts import obstacle, start_head
+from tests.helpers.ray_features import NEEDS_ELASTIC_TRAINING
 from tests.helpers.streams import write_numbers
 from tests.helpers.support import AUGMENT, IN_PROCESS, eventually, join, loader, rows
 
@@ -224,6 +225,7 @@ def train(config):
         config["mishap"](len(seen), world)
 
 
+@NEEDS_ELASTIC_TRAINING
 def test_ray_train_grows_then_restarts_on_fewer_and_on_more_hosts(head, photos, tmp_path):
     numbers = sources.Stream(write_numbers(tmp_path / "numbers", [9, 14, 7] * 2), shuffle_buffer=12)
 

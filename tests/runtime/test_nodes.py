@@ -14,6 +14,7 @@ import raydl
 from examples import resume
 from raydl import sources
 from raydl.runtime import devices
+from tests.helpers.ray_features import NEEDS_ELASTIC_TRAINING
 from tests.helpers.stand_ins import StandInGpu
 from tests.helpers.streams import write_numbers
 from tests.helpers.support import (
@@ -202,6 +203,7 @@ def tell_ray_train_of_new_nodes():
 
 
 @pytest.mark.slow
+@NEEDS_ELASTIC_TRAINING
 def test_an_elastic_run_shrinks_and_sees_every_batch_in_order(nodes, tmp_path, monkeypatch):
     # Ray Train tries the old size first.
     monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "3")
