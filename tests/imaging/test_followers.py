@@ -65,9 +65,9 @@ def test_agrees_with_torchvision(name, path):
     ours, theirs = PAIRS[name]
     (result,) = apply([DECODE, ours], [SAMPLE], path)
     assert_close(result["image"], theirs(as_pillow_shows(FILE)), mean=1)
-    assert_close(
-        result["masks"], theirs(tv_tensors.Mask(MASKS)), mean=0.001 * name.startswith("affine")
-    )
+    # Older releases resize a `Mask` by "nearest", whatever the interpolation.
+    masks = torch.from_numpy(MASKS) if name == "nearest-exact" else tv_tensors.Mask(MASKS)
+    assert_close(result["masks"], theirs(masks), mean=0.001 * name.startswith("affine"))
     boxes = tv_tensors.BoundingBoxes(BOXES, format="XYXY", canvas_size=(HEIGHT, WIDTH))
     assert np.allclose(result["boxes"], theirs(boxes), atol=1e-3)
 

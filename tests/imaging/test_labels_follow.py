@@ -108,7 +108,7 @@ GEOMETRIC = [
     T.RandomApply([T.RandomRotation(30, "bilinear")]),
     T.RandomChoice([T.Rotate90(2), T.RandomAffine(0, shear=10)]),
     T.Mosaic(200),
-    *(TORCHVISION_FLIPS if HAS_KEYPOINTS else []),
+    *TORCHVISION_FLIPS,
     T.Albumentations(A.Compose([A.HorizontalFlip(), A.Transpose()])),
     T.Albumentations(A.Compose([A.PadIfNeeded(140, 140), A.Rotate(20, p=1)])),
 ]
@@ -119,6 +119,8 @@ def test_markers_are_where_the_labels_say_after_random_chains():
     samples = [marked(90 + 3 * n, 128 - 5 * n, n) for n in range(5)]
     for seed in range(60):
         steps = [GEOMETRIC[n] for n in (seed % len(GEOMETRIC), *chance.choice(len(GEOMETRIC), 2))]
+        if not HAS_KEYPOINTS and any(step in TORCHVISION_FLIPS for step in steps):
+            continue
         for batch in loader(samples, 5, transform=[DECODE, *steps], collate=list, seed=seed):
             checked += sum(map(assert_found, batch))
     assert checked > 400
