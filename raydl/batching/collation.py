@@ -56,9 +56,9 @@ class Collation:
         self.user_objects += [own.user_object for own in self.collators if own.is_user_code]
         self.generators = OwnGenerators(self.user_objects)
         self.as_returned = False  # Whether nothing stands between a dataset and the function.
-        self.is_of_text = False  # If so, a null among numbers is NaN.
+        self.untyped_values = False  # If so, a null among numbers is NaN.
         self.variety = Variety()  # Of text.
-        self.is_sparse = False  # If so, a field that a sample lacks is a null.
+        self.missing_is_null = False  # If so, a field that a sample lacks is a null.
         self.surveyed_fields: Sequence[str] = ()  # Of sparse samples, if they are known.
         self._kinds: dict[Path, Leaf] = {}
 
@@ -103,7 +103,7 @@ class Collation:
 
     def with_same_fields(self, pieces: list[Columns]) -> list[Columns]:
         """Gives sparse samples a null for each field that the survey or their batch has shown."""
-        if not self.is_sparse or self.function:
+        if not self.missing_is_null or self.function:
             return pieces
         names = [*self.surveyed_fields, *(name for own in pieces for name in field_names(own))]
         return [completed(piece, names) for piece in pieces]
@@ -127,7 +127,7 @@ class Collation:
             collator = self._collator_for(path, column) if self.collators else None
             if collator is None and self._stays_whole(path):
                 return PerSample(rows_of(column, work.length))
-            if self.is_of_text and path and not (collator and collator.keeps_nulls):
+            if self.untyped_values and path and not (collator and collator.keeps_nulls):
                 column = self._as_numbers(column, path)
                 collator = collator or self._collator_for(path, column)
             if collator:

@@ -42,9 +42,11 @@ class NeedsArgument(RaydlError):
 @dataclass(frozen=True)
 class Failure:
     error: Exception
+    file: str | None = None  # One that the sample refers to, and its source does not know of.
 
     def of_sample(self, index: int, file: str | None) -> SampleError:
-        error = SampleError(index, file, describe(self.error))
+        files = ", ".join(filter(None, (file, self.file)))
+        error = SampleError(index, files or None, describe(self.error))
         redact_causes(self.error)
         error.__cause__ = self.error
         return error

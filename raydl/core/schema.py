@@ -57,12 +57,17 @@ class Kind:
         return self.name
 
 
+class Unread:
+    """The base of the values that stand for a file's bytes. A schema shows them as bytes."""
+
+    __slots__ = ()
+
+
 Leaf = Array | Image | Kind
 Schema = dict[str, Any] | tuple[Any, ...]  # With `Leaf`s as leaves.
 
 BYTES = Kind("bytes")
 TEXT = Kind("a string")
-LAZY_FILE = Kind("a file that is yet to be read")
 UNKNOWN = Kind("a Python object")
 
 
@@ -85,7 +90,7 @@ def infer(sample: Tree) -> Schema:
 
 
 def kind_of(value: Any) -> Leaf:
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, bytes | bytearray | memoryview | Unread):
         return BYTES
     if isinstance(value, str):
         return TEXT

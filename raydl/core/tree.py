@@ -1,8 +1,9 @@
 """Samples, schemas and batches are trees: nested dicts, tuples and lists with values as leaves."""
 
 import enum
+import itertools
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,28 @@ def map_leaves(tree: Tree, change: Callable[[Path, Any], Any], path: Path = ()) 
     return change(path, tree)
 
 
+def holds(trees: Sequence[Tree], kind: type) -> bool:
+    """Returns whether any leaf of the trees is of this kind. It is quicker than walking each."""
+    nodes = trees
+    while nodes:
+        types = set(map(type, nodes))
+        if any(issubclass(each, kind) for each in types):
+            return True
+        below: list[Tree] = []
+        for container in types:
+            if not issubclass(container, _CONTAINERS):
+                continue
+            branches = nodes
+            if len(types) > 1:
+                branches = [node for node in nodes if type(node) is container]
+            if issubclass(container, dict):
+                below += itertools.chain.from_iterable(map(dict.values, branches))
+            else:
+                below += itertools.chain.from_iterable(filter(is_branch, branches))
+        nodes = below
+    return False
+
+
 def has(tree: Tree, path: Path) -> bool:
     for name in path:
         if not is_branch(tree) or name not in dict(children(tree)):
@@ -90,6 +113,11 @@ def update(tree: Tree, path: Path, change: Callable[[Any], Any]) -> Tree:
         return change(tree)
     parts = [update(c, path[1:], change) if name == path[0] else c for name, c in children(tree)]
     return rebuild(tree, parts)
+
+
+def with_value(tree: Tree, path: Path, value: object) -> Tree:
+    """Returns a copy of the tree with another value at `path`."""
+    return update(tree, path, lambda _: value)
 
 
 def combine(trees: list[Tree], merge: Callable[[Path, list[Any]], Any], path: Path = ()) -> Tree:

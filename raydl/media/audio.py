@@ -1,45 +1,45 @@
 """Decodes sound to float32 samples of shape (channels, length)."""
 
+from __future__ import annotations
+
 import math
-import wave
-from typing import IO, cast
+from collections.abc import Callable
+from typing import NamedTuple
 
 import av
 import numpy as np
 
 from raydl.errors import BadMedia
 from raydl.media import Content, Limits
-from raydl.media.demuxing import ContentFile, as_bad_media, demuxed
+from raydl.media.demuxing import demuxed
 from raydl.media.framing import without_trailing_tags
-from raydl.media.sound_track import MOST_VALUES, SoundTrack, check_size
+from raydl.media.sound_track import MOST_VALUES, SoundTrack
+from raydl.media.wav import Wav
 
 _MOST_CHANNELS = 64
+_SMALL_FILE = 256 << 10  # One request for all of it is quicker than several for its parts.
 
 
-def decode(content: Content, limits: Limits, until: float = math.inf) -> tuple[np.ndarray, int]:
-    """At least the first `until` seconds, and the sample rate."""
-    return _plain_wav(content, limits, until) or _decoded(content, limits, until)
+class Sound(NamedTuple):
+    """A sound whose parts can be taken. Those of a WAV file are read only then."""
+
+    length: int
+    rate: int
+    part: Callable[[int, int], np.ndarray]  # From a start to a stop, which may lie past the end.
+
+    @classmethod
+    def of_samples(cls, samples: np.ndarray, rate: int) -> Sound:
+        return cls(samples.shape[1], rate, lambda start, stop: samples[:, start:stop])
 
 
-def _plain_wav(content: Content, limits: Limits, until: float) -> tuple[np.ndarray, int] | None:
-    """If it is a whole 16-bit WAV file. FFmpeg takes 50 times as long, searching it for DTS."""
-    file = ContentFile(content)
-    try:
-        with as_bad_media(file), wave.open(cast(IO[bytes], file), "rb") as sound:
-            channels, width, rate, length, *_ = sound.getparams()
-            if width != 2 or not rate or not 0 < 2 * channels * length <= len(content):
-                return None
-            limits.check(0, min(length / rate, until))
-            length = math.ceil(min(length, until * rate))
-            check_size(length, channels, rate)
-            data = sound.readframes(length)
-    except (wave.Error, EOFError, RuntimeError):  # The last is for a chunk that is too long.
-        if file.error:
-            raise
-        return None
-    if len(data) != 2 * channels * length:
-        return None
-    return as_floats(np.frombuffer(data, np.int16).reshape(length, channels).T), rate
+def open_sound(content: Content, limits: Limits, until: float = math.inf) -> Sound:
+    """Returns at least the first `until` seconds of a file."""
+    if len(content) <= _SMALL_FILE:
+        content = bytes(content)
+    wav = Wav.of(content, limits, until)
+    if wav is None:
+        return Sound.of_samples(*_decoded(content, limits, until))
+    return Sound(wav.length, wav.rate, lambda start, stop: as_floats(wav.values(start, stop)))
 
 
 def _decoded(content: Content, limits: Limits, until: float) -> tuple[np.ndarray, int]:

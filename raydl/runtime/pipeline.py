@@ -1,22 +1,23 @@
-"""Everything that decides what a step's batch holds."""
+"""A pipeline holds everything that decides what a step's batch contains. Readers get a copy."""
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from raydl.batch import Attributes
 from raydl.batching.collation import Collation, Phase
 from raydl.batching.stacking import Mismatch
-from raydl.core import arguments, schema
+from raydl.core import arguments, returned, schema
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import key
-from raydl.core.tree import Tree
+from raydl.core.schema import Schema
+from raydl.core.tree import Sample, Tree
 from raydl.core.user_code import seed_globals
 from raydl.core.variety import Variety
 from raydl.data.base import typical
@@ -29,33 +30,38 @@ from raydl.runtime import sample_rates
 from raydl.runtime.widening import transformed_examples
 from raydl.storage.pickling import MapsByPath
 from raydl.transforms.chain import Chain
+from raydl.transforms.internal import files
 from raydl.transforms.internal.context import SamplePlace
+from raydl.transforms.internal.lazy_fields import lazy_fields
 
 
 def _working_folder() -> str | None:
-    with contextlib.suppress(FileNotFoundError):  # It has been deleted.
+    try:
         return os.getcwd()
-    return None
+    except FileNotFoundError:  # It has been deleted.
+        return None
 
 
 @dataclass
 class Pipeline(MapsByPath):
+    """A loader's order, transforms and collation."""
+
     order: Order
     chain: Chain
     collation: Collation
-    meta: tuple[str, ...]
+    meta: tuple[str, ...]  # The batch's attributes that are delivered as fields too.
     max_error_rate: float | None  # None if a bad sample is an error.
     usual_fields: frozenset[str] = frozenset()  # A transformed sample with fewer is a bad one.
-    lazy_fields: frozenset[str] = frozenset()  # As in `ReadContext`.
+    lazy_fields: frozenset[str] = frozenset()  # The source may leave their files unread.
     working_folder: str | None = field(default_factory=_working_folder)  # For users' own paths.
 
     @cached_property
     def gpu_obstacle(self) -> str | None:
-        """Unless there are JPEGs to decode, which could stay on a GPU from then on."""
+        """Why GPU readers would not help, or `None` if JPEGs could be decoded and kept there."""
         if not self.chain.decodes:
             return "no step decodes images"
         decoded = self.chain.decoded_for_good()
-        if not (decoded and all(map(self.collation.only_stacks, decoded))):
+        if not decoded or not all(map(self.collation.only_stacks, decoded)):
             return "a step or a collator needs the pixels on the CPU"
         if not self.chain.decodes_jpegs(self.order.data.example()):
             return "the first sample has no JPEG that a GPU could decode"
@@ -70,37 +76,60 @@ class Pipeline(MapsByPath):
         ]
 
     def check(self) -> None:
-        """Refuse steps that do not fit the source's samples, before any batch is read."""
+        """Refuses steps that do not fit the source's samples, and notes what readers must know."""
         data = self.order.data
-        if data.traits.conflict and not self.chain.transforms:
-            raise DataError(data.traits.conflict)
-        self.collation.is_of_text = data.traits.untyped_values
-        is_direct = data.traits.can_be_as_returned and not (self.chain.transforms or self.meta)
-        self.collation.as_returned = is_direct and self.collation.function is not None
-        self.collation.is_sparse = data.traits.missing_is_null
-        has_steps = self.chain.transforms or self.meta or self.collation.collators
-        if not (has_steps or data.traits.fields_may_differ or data.traits.varied_rows):
-            return
-        stored = fields = data.schema()
-        if fields is not None:
-            self.lazy_fields = self.chain.lazy_fields(fields)
-            fields = self.chain.check(fields, data.example)
+        traits = data.traits
+        collation = self.collation
+        if traits.conflict and not self.chain.transforms:
+            raise DataError(traits.conflict)
+
+        changes_samples = bool(self.chain.transforms or self.meta)
+        collation.untyped_values = traits.untyped_values
+        collation.missing_is_null = traits.missing_is_null
+        if collation.function is not None and not changes_samples:
+            collation.as_returned = traits.can_be_as_returned
+        has_steps = changes_samples or collation.collators
+        if not (has_steps or traits.fields_may_differ or traits.varied_rows):
+            return  # Finding the schema may mean reading a sample.
+
+        stored_fields = data.schema()
+        fields = None
+        if stored_fields is not None:
+            example = cache(data.example)
+            fields = self.chain.check(stored_fields, example)
+            self.lazy_fields = lazy_fields(self.chain, stored_fields, example)
         sample_rates.learn(self.chain, data)
+
         examples = []
-        if data.traits.untyped_values and not self.collation.function:
-            examples = transformed_examples(data, stored, self.chain)
-            self.collation.variety = Variety.of(examples)
-        if fields is None:
+        if traits.untyped_values and not collation.function:
+            examples = transformed_examples(data, stored_fields, self.chain)
+            collation.variety = Variety.of(examples)
+        if fields is not None:
+            self._check_transformed(fields, examples)
+
+    def _check_transformed(self, fields: Schema, examples: list[Row]) -> None:
+        if not isinstance(fields, dict):
+            self.collation.check(fields)
             return
-        if isinstance(fields, dict) and not self.collation.function:
-            if data.traits.missing_is_null:
+        traits = self.order.data.traits
+        if not self.collation.function:
+            if traits.missing_is_null:
                 fields = _with_fields_of(examples, fields)
                 self.collation.surveyed_fields = [*fields, *self.meta]
-            elif data.traits.fields_may_differ:
+            elif traits.fields_may_differ:
                 self.usual_fields = frozenset(fields)
         self.collation.check(fields)
-        if isinstance(fields, dict) and (taken := [name for name in self.meta if name in fields]):
-            raise ArgumentError(f"meta would overwrite the samples' own field {taken[0]!r}.")
+        for name in self.meta:
+            if name in fields:
+                raise ArgumentError(f"meta would overwrite the samples' own field {name!r}.")
+
+    def has_work_on(self, samples: Columns) -> bool:
+        """Returns whether `transform` may change these samples."""
+        if not len(samples):
+            return False
+        if self.chain.transforms or self.usual_fields:
+            return True
+        return files.hold_files(self._unwrapped(samples))
 
     def transform(
         self,
@@ -111,62 +140,84 @@ class Pipeline(MapsByPath):
         start: int = 0,
         places: Sequence[SamplePlace] = (),
     ) -> Columns:
-        """From step number `start` on."""
-        samples = self.chain.run(samples, keys, render, stacks, start, places)
+        """Runs the steps from number `start` on, and reads the files that none has decoded."""
+        results = self.chain.run(samples, keys, render, stacks, start, places)
+        results = self._with_files_read(results)
+        if results.failures():
+            results = Columns.of_rows(files.naming_files(samples.rows(), results.rows()))
+        return self._with_incomplete_rows_failed(results)
+
+    def _unwrapped(self, samples: Columns) -> Columns:
+        """Returns what the dataset has returned, where that travels in a wrapper."""
+        if not self.collation.as_returned:
+            return samples
+        values = [
+            row if isinstance(row, Failure) else returned.value_of(row) for row in samples.rows()
+        ]
+        return Columns(PerSample(values), len(values))
+
+    def _with_files_read(self, samples: Columns) -> Columns:
+        values = self._unwrapped(samples)
+        if not files.hold_files(values):
+            return samples
+        rows = files.read(values.rows())
+        if self.collation.as_returned:
+            rows = [row if isinstance(row, Failure) else returned.as_sample(row) for row in rows]
+        return Columns.of_rows(rows)
+
+    def _with_incomplete_rows_failed(self, samples: Columns) -> Columns:
         usual = self.usual_fields
-        if not usual or (isinstance(samples.fields, dict) and samples.fields.keys() == usual):
+        if not usual:
+            return samples
+        if isinstance(samples.fields, dict) and samples.fields.keys() == usual:
             return samples
         rows = samples.rows()
-        lacking = {
-            n: Failure(DataError(f"it lacks {arguments.listed(sorted(usual - row.keys()))}"))
-            for n, row in enumerate(rows)
-            if isinstance(row, dict) and row.keys() < usual
-        }
-        if not lacking:
+        failures = {}
+        for number, row in enumerate(rows):
+            if isinstance(row, dict) and row.keys() < usual:
+                lacking = arguments.listed(sorted(usual - row.keys()))
+                failures[number] = Failure(DataError(f"it lacks {lacking}"))
+        if not failures:
             return samples
-        return Columns.of_rows([lacking.get(n, row) for n, row in enumerate(rows)])
+        return Columns.of_rows([failures.get(number, row) for number, row in enumerate(rows)])
 
     def attributes(self, step: StepRows) -> Attributes:
-        at = step.at(0)
+        """Returns those of one step's batch."""
+        position = step.at(0)
         return Attributes(
             indices=step.indices.copy() if self.order.has_indices else None,
             valid=step.valid.copy(),
             first=step.first(),
             global_size=step.global_sizes[0],
-            epoch=at.epoch,
-            step=at.step,
-            seed=key("batch", self.order.seed, *at) >> 32,
+            epoch=position.epoch,
+            step=position.step,
+            seed=key("batch", self.order.seed, *position) >> 32,
         )
 
     def with_meta(self, samples: Columns, rows: StepRows) -> Columns:
-        """Add the attributes that are delivered as fields too, with a value for each row."""
+        """Adds the attributes that are delivered as fields too, with a value for each row."""
         if not self.meta:
             return samples
-        steps = [
-            (count, dict(self.attributes(rows.cut(number, number + 1))))
-            for number, count in enumerate(rows.counts)
-        ]
-        columns = {
-            name: np.concatenate([np.full(count, own[name]) for count, own in steps])
-            for name in self.meta
-        }
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in self.meta}
+        for number, count in enumerate(rows.counts):
+            attributes = dict(self.attributes(rows.cut(number, number + 1)))
+            for name, own in parts.items():
+                own.append(np.full(count, attributes[name]))
+        columns = {name: np.concatenate(own) for name, own in parts.items()}
         if not isinstance(samples.fields, PerSample):
             return Columns(_with_fields(samples.fields, columns), len(samples))
-        return Columns.of_rows(
-            [
-                _with_fields(sample, {name: column[row] for name, column in columns.items()})
-                for row, sample in enumerate(samples.rows())
-            ]
-        )
+
+        extended = []
+        for row, sample in enumerate(samples.fields.values):
+            values = {name: column[row] for name, column in columns.items()}
+            extended.append(_with_fields(sample, values))
+        return Columns.of_rows(extended)
 
     def collate(self, samples: Columns, step: StepRows, pool: BufferPool, phase: Phase) -> Columns:
-        is_seeded = self.collation.runs_user_code and phase != "piece"
         try:
-            with self.collation.generators.borrowed() if is_seeded else contextlib.nullcontext():
-                if is_seeded:
-                    own = key("collate", self.order.seed, *step.at(0), step.positions[0])
-                    seed_globals(own)
-                    self.collation.generators.seed(own)
+            if not self.collation.runs_user_code or phase == "piece":
+                return self.collation(samples, pool, phase)
+            with self._seeded_for(step):
                 return self.collation(samples, pool, phase)
         except Mismatch as error:
             if self.collation.function:  # It may have called a collator on anything.
@@ -177,6 +228,15 @@ class Pipeline(MapsByPath):
                 f"Cannot make a batch: sample {sample.index}{where} {error.problem}"
             ) from None
 
+    @contextlib.contextmanager
+    def _seeded_for(self, step: StepRows) -> Iterator[None]:
+        generators = self.collation.generators
+        with generators.borrowed():
+            seed = key("collate", self.order.seed, *step.at(0), step.positions[0])
+            seed_globals(seed)
+            generators.seed(seed)
+            yield
+
 
 def _with_fields_of(examples: list[Row], fields: dict[str, Tree]) -> dict[str, Tree]:
     """Adds to a schema the fields that only other rows have, such as those of another source."""
@@ -186,5 +246,7 @@ def _with_fields_of(examples: list[Row], fields: dict[str, Tree]) -> dict[str, T
     return fields | {name: schema.infer(example[name]) for name in example if name not in fields}
 
 
-def _with_fields(sample: Tree, fields: dict[str, Tree]) -> Tree:
-    return {**sample, **fields} if isinstance(sample, dict) else (*sample, *fields.values())
+def _with_fields(sample: Sample, fields: dict[str, Tree]) -> Sample:
+    if isinstance(sample, dict):
+        return {**sample, **fields}
+    return (*sample, *fields.values())

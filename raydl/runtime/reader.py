@@ -34,6 +34,7 @@ from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.session import ray_session
 from raydl.runtime.spec import ReaderConfig
 from raydl.storage.context import ReadContext
+from raydl.storage.lazy_file import Opener
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.versions import Versions
 from raydl.streams.sync.progress import Progress
@@ -71,6 +72,7 @@ class Reader:
         self.context = ReadContext(
             order.window_steps, RetryPolicy.within(config.readers.timeout), config.readers
         )
+        self._opener = Opener(self.context.fetcher)
         self.context.lazy_fields = pipeline.lazy_fields
         self.context.as_returned = pipeline.collation.as_returned
         image_cache = _open_cache(order.data, cache_bytes(config.readers))
@@ -109,7 +111,8 @@ class Reader:
             if isinstance(request, changes.Edited):
                 changes.apply(request.edits, self._pipeline.user_objects())
                 request = request.request
-            self._fill(reply, request)
+            with self._opener.in_use():
+                self._fill(reply, request)
         except Exception as error:
             reply.error = error
         reply.seconds, reply.counts = time.perf_counter() - started, self._take_counts()
@@ -126,7 +129,7 @@ class Reader:
         pipeline, seed = self._pipeline, self._pipeline.order.seed
         with timed(self._counts, "read"):
             samples, rows, reply.progress, own = self._rows.read(request)
-        if len(samples) and (pipeline.chain.transforms or pipeline.usual_fields):
+        if pipeline.has_work_on(samples):
             places = _places(rows) if self._needs_places else ()
             bounds = rows.bounds if own is None else ()
             samples = self._transform(samples, rows.keys(seed), rows.indices, bounds, places)

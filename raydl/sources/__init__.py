@@ -18,12 +18,14 @@ from raydl.sources.table import Table
 from raydl.sources.tfrecord import TFRecord
 from raydl.sources.tokens import Tokens
 from raydl.sources.webdataset import WebDataset
+from raydl.storage.lazy_file import File
 from raydl.streams.stages.functions import batched
 
 __all__ = [
     "Array",
     "Coco",
     "Concat",
+    "File",
     "Frames",
     "Function",
     "ImageFolder",

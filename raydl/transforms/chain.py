@@ -8,9 +8,10 @@ import numpy as np
 
 from raydl.core import schema, tree
 from raydl.core.columns import Column, Columns, PerSample, Row
-from raydl.core.failure import SAMPLE_ERRORS, Failure, attempt
+from raydl.core.failure import SAMPLE_ERRORS, Failure
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
+from raydl.errors import StorageError
 from raydl.imaging.backends.base import Job
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.bound_field import BoundField, LostBinding
@@ -22,8 +23,7 @@ from raydl.storage import handles
 from raydl.transforms.base import Step, step_of
 from raydl.transforms.custom import Dali, Map
 from raydl.transforms.decode import Decode
-from raydl.transforms.decode_audio import DecodeAudio, require_clips_before_their_sounds
-from raydl.transforms.decode_video import DecodeVideo
+from raydl.transforms.decode_audio import require_clips_before_their_sounds
 from raydl.transforms.internal.context import SamplePlace, TransformContext
 from raydl.transforms.internal.equal_copies import refuse_equal_copies
 from raydl.transforms.internal.left_behind import refuse_untouched, twins_in
@@ -75,9 +75,7 @@ class Chain(Steps):
             jobs.extend(map(Job.of, images))
             return cpu_backend(use_dali=False).render(images)
 
-        if sample is not None:
-            with handles.left_unopened(self.user_objects):
-                self.run(Columns.of_rows([sample]), np.zeros(1, np.uint64), note)
+        self.trial(sample, note)
         return any(job.jpeg is not None for job in jobs)
 
     def check(self, fields: Schema, example: Callable[[], Sample | None]) -> Schema | None:
@@ -90,7 +88,7 @@ class Chain(Steps):
         if _may_have_loose_labels(fields, steps) and (sample := example()):
             has_loose_labels = unbound.may_hold_labels([sample])
             fields = unbound.schema_of(sample, fields)
-            if (twins := twins_in(sample, steps)) and (result := self._trial(lambda: sample)):
+            if (twins := twins_in(sample, steps)) and (result := self.trial(sample)):
                 refuse_untouched(twins, result)
         for place in range(len(self.steps)):
             after = self.check_step(place, fields)
@@ -108,27 +106,6 @@ class Chain(Steps):
         fixed = list(itertools.takewhile(lambda each: isinstance(each, _FIXED), self.transforms))
         count = max((n + 1 for n, each in enumerate(fixed) if isinstance(each, Decode)), default=0)
         return Chain(fixed[:count])
-
-    def lazy_fields(self, fields: Schema) -> frozenset[str]:
-        """The source's videos that no step needs whole."""
-        harmless = (*_FIXED, DecodeVideo, DecodeAudio)
-        head = list(itertools.takewhile(lambda each: isinstance(each, harmless), self.transforms))
-        if not isinstance(fields, dict) or not any(isinstance(each, DecodeVideo) for each in head):
-            return frozenset()
-
-        def holds_it(some: Schema) -> int:
-            return sum(leaf == schema.LAZY_FILE for _, leaf in tree.leaves(some))
-
-        def is_lazy(name: str) -> bool:
-            before, is_video = {**fields, name: schema.LAZY_FILE}, False
-            for each in head:
-                if isinstance(after := attempt(step_of(each).check, before), Failure):
-                    return False
-                is_video |= isinstance(each, DecodeVideo) and holds_it(after) < holds_it(before)
-                before = after
-            return is_video and not holds_it(before)
-
-        return frozenset(n for n, leaf in fields.items() if leaf == schema.BYTES and is_lazy(n))
 
     def run(
         self,
@@ -204,24 +181,27 @@ class Chain(Steps):
 
     def _try_out(self, count: int, example: Callable[[], Sample | None]) -> Schema | None:
         """The schema of what the first steps make of one sample."""
-        result = Chain(self.transforms[:count])._trial(example)  # noqa: SLF001
+        result = Chain(self.transforms[:count]).trial(example())
         if result is None:
             return None
         return unbound.schema_of(result, tree.map_leaves(result, _kind_of))
 
-    def _trial(self, example: Callable[[], Sample | None]) -> Sample | None:
-        """Runs the steps on one sample. DALI is not loaded for it."""
-        sample = None if any(isinstance(each, Dali) for each in self.everything) else example()
-        if sample is None:
+    def trial(self, sample: Sample | None, render: Render | None = None) -> Sample | None:
+        """Runs the steps on one sample. Returns `None` if they cannot run in this process."""
+        if sample is None or any(isinstance(each, Dali) for each in self.everything):
+            return None  # DALI is not loaded for a trial.
+        samples = Columns.of_rows([sample])
+        keys = np.zeros(1, np.uint64)
+        try:
+            with handles.left_unopened(self.user_objects):
+                (result,) = self.run(samples, keys, render or _render_on_the_cpu).rows()
+        except StorageError:  # Only the readers may be able to reach a `File`.
             return None
-        keys, render = np.zeros(1, np.uint64), cpu_backend(use_dali=False).render
-        with handles.left_unopened(self.user_objects):
-            (result,) = self.run(Columns.of_rows([sample]), keys, render).rows()
-        if isinstance(result, Failure):
-            if isinstance(result.error, LostBinding):
-                raise result.error
-            return None  # It may need something that only the readers have.
-        return result
+        if not isinstance(result, Failure):
+            return result
+        if isinstance(result.error, LostBinding):
+            raise result.error
+        return None  # It may need something that only the readers have.
 
 
 def _render_on_the_cpu(images: list[LazyImage]) -> list[Pixels | Failure]:

@@ -24,6 +24,7 @@ from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labell
 from raydl.imaging.labels.rebinding import Renames, check_renames, rebind, with_new_pixels
 from raydl.imaging.lazy_image import LazyImage, for_user
 from raydl.imaging.materializing import Rendered, materialize
+from raydl.storage.lazy_file import LazyFile
 from raydl.transforms.base import (
     BuiltInTransform,
     Field,
@@ -32,6 +33,7 @@ from raydl.transforms.base import (
     for_each_leaf,
     step_of,
 )
+from raydl.transforms.internal import files, read_on_lookup
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.torchvision_bridge import argument_for, moves_pixels
 
@@ -108,6 +110,16 @@ class Map(BuiltInTransform):
         return super()._step()._replace(fields=self.field, is_shared=self._shared, moves=moves)
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        results = self._run_once(samples, context)
+        # A function may have failed only because its copy of the sample had a file for bytes.
+        failed = [row for row, result in enumerate(results) if isinstance(result, Failure)]
+        if rows := [row for row in failed if tree.holds([samples[row]], LazyFile)]:
+            with_bytes = files.read([samples[row] for row in rows], kind=LazyFile)
+            for row, result in zip(rows, self._run_once(with_bytes, context.of(rows)), strict=True):
+                results[row] = result
+        return results
+
+    def _run_once(self, samples: list[Row], context: TransformContext) -> list[Row]:
         if self.field and moves_pixels(self.fn) and any(map(_has_bound_fields, samples)):
             return map_labelled_images(samples, self.field, partial(self._run_on_scenes, context))
         if self._column_map:
@@ -123,7 +135,7 @@ class Map(BuiltInTransform):
             self._generators.seed(own)
             labels_outside = bool(path) and _leaves_labels(sample, path, part)
             with argument_for(self.fn, part.before, for_user(part.after), labels_outside) as given:
-                result = self._call(given, own)
+                result = read_on_lookup.call(partial(self._call, key=own), given)
             if result is None:
                 raise ArgumentError(f"{self.fn!r} returned None. It must return the new value.")
             result = result if path else tree.as_sample(result)
@@ -201,6 +213,7 @@ def _run_batched(
 ) -> list[Row]:
     """Runs a function of columns on samples that are rows."""
     chosen = [context.attempt(function.chosen, sample) for sample in samples]
+    chosen = files.read(chosen, kind=LazyFile)
     parts = materialize(chosen, context.render, None, Rendered)
     good_rows = [row for row, part in enumerate(parts) if not isinstance(part, Failure)]
     given = [for_user(parts[row].after) for row in good_rows]

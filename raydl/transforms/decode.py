@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raydl.core import arguments, schema, tree
-from raydl.core.columns import Columns, PerSample, rows_of
+from raydl.core.columns import Columns, PerSample, Row, rows_of
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadImage
@@ -18,6 +18,7 @@ from raydl.imaging.labels.bound_field import ImageRef, ReturnedImage
 from raydl.imaging.labels.moving import Moves, id_of_returned, move_labels
 from raydl.imaging.lazy_image import LazyImage, image_kind, is_no_images
 from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
+from raydl.transforms.internal import files
 from raydl.transforms.internal.context import TransformContext
 
 _TO_UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
@@ -87,6 +88,7 @@ class Decode(BuiltInTransform):
         max_pixels: int = encoded.MAX_PIXELS,
     ) -> None:
         self.field = Fields(field)
+        self._files = Fields([*self.field.names, *arguments.names("masks", masks or ())])
         if str(mode).lower() in _GREY:
             mode = "L"
         self.mode = arguments.choice("mode", mode, encoded.CHANNELS)
@@ -122,11 +124,17 @@ class Decode(BuiltInTransform):
             if leaf in (schema.BYTES, schema.UNKNOWN):
                 return self._kind
             if leaf == schema.TEXT:
-                raise ArgumentError("it holds a string. For a path, use Table(files=...).")
+                raise ArgumentError(
+                    "it holds a string. For a path, use Table(files=...) or sources.File."
+                )
             return schema.Image(self._kind.channels, image_kind(leaf).dtype)
 
         fields = for_each_leaf(self.field, self._unwrapped(fields), decoded)
         return self._binding.check(fields, self._paths(fields))
+
+    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        results = super()._run(files.read(samples, self._files), context)
+        return files.naming_files(samples, results)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         moves: Moves = {}
@@ -157,7 +165,8 @@ class Decode(BuiltInTransform):
 
     def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
         def decoded(_: Path, column: Tree) -> PerSample:
-            return PerSample([self._decode(each).image for each in rows_of(column, len(columns))])
+            values = files.read_all(rows_of(column, len(columns)))
+            return PerSample([self._decode(value).image for value in values])
 
         return Columns(
             for_each_leaf(self.field, self._unwrapped(columns.fields), decoded), len(columns)

@@ -1,6 +1,11 @@
+"""`DecodeAudio`, and the checks that keep a sound in step with its clip."""
+
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,8 +23,11 @@ from raydl.transforms.base import BuiltInTransform, Field, Step
 from raydl.transforms.custom import Map
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.internal.context import TransformContext
-from raydl.transforms.media import Start, content_of, require_a_file
+from raydl.transforms.media import Start, content_of, decode_each, require_a_file
 from raydl.transforms.structure import Rename
+
+if TYPE_CHECKING:
+    from raydl.media.audio import Sound
 
 
 class DecodeAudio(BuiltInTransform):
@@ -60,9 +68,10 @@ class DecodeAudio(BuiltInTransform):
         self.sample_rate = arguments.optional_integer("sample_rate", sample_rate, 1)
         self.mono = arguments.flag("mono", mono)
         self._limits = media.Limits(seconds=arguments.number("max_seconds", max_seconds, 0))
-        most = self._limits.seconds
-        self.seconds = None if seconds is None else arguments.number("seconds", seconds, 1e-3, most)
-        self.start = Start(0 if start is None else start, is_whole=False)
+        self.seconds = None
+        if seconds is not None:
+            self.seconds = arguments.number("seconds", seconds, 1e-3, self._limits.seconds)
+        self.start = Start(0 if start is None else start, in_frames=False)
         if self.start.needs_length and seconds is None:
             raise ArgumentError(f"start={start!r} needs seconds, the length of the part to keep.")
         self._follows_clips = seconds is not None and start in (None, "random")
@@ -84,8 +93,7 @@ class DecodeAudio(BuiltInTransform):
         return self.field.replace(fields, decoded)
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
-        pairs = zip(samples, context.keys, strict=True)
-        return [context.attempt(self._decode_all, sample, key, context) for sample, key in pairs]
+        return decode_each(partial(self._decode_all, context=context), samples, self.field, context)
 
     def _decode_all(self, sample: Sample, key: int, context: TransformContext) -> Sample:
         def decoded(path: Path, part: Tree) -> Tree:
@@ -98,39 +106,42 @@ class DecodeAudio(BuiltInTransform):
 
         return self.field.replace(sample, decoded)
 
-    def _part_of(self, value: Any, sample: Sample, draws: Draws) -> tuple[np.ndarray, int]:
+    def _part_of(self, value: object, sample: Sample, draws: Draws) -> tuple[np.ndarray, int]:
         """Returns the part to keep, as (channels, samples), and its rate."""
         if self.seconds is None:
-            samples, rate = self._read(value, until=math.inf)
-            return _from_time(samples, rate, self.start.given(sample)), rate
+            sound = self._open(value, until=math.inf)
+            first = _sample_at(self.start.given(sample), sound)
+            return sound.part(first, sound.length), sound.rate
 
         clip_start = _start_of_clip(value, sample) if self._follows_clips else None
         if clip_start is not None:
-            samples, rate = self._read(value, until=max(clip_start, 0) + self.seconds)
-            first = round(clip_start * rate)
-            # The sound track may begin after the clip does, or end before it.
-            delay = min(max(-first, 0), round(self.seconds * rate))
-            samples = np.pad(samples[:, max(first, 0) :], ((0, 0), (delay, 0)))
+            sound = self._open(value, until=max(clip_start, 0) + self.seconds)
+            first = round(clip_start * sound.rate)
         elif self.start.needs_length:
-            samples, rate = self._read(value, until=math.inf)
-            slack = samples.shape[1] - round(self.seconds * rate)
-            samples = samples[:, self.start.chosen(slack, draws) :]
+            sound = self._open(value, until=math.inf)
+            first = self.start.chosen(sound.length - round(self.seconds * sound.rate), draws)
         else:
             start = self.start.given(sample)
-            samples, rate = self._read(value, until=start + self.seconds)
-            samples = _from_time(samples, rate, start)
-        return samples[:, : round(self.seconds * rate)], rate
+            sound = self._open(value, until=start + self.seconds)
+            first = _sample_at(start, sound)
 
-    def _read(self, value: Any, until: float) -> tuple[np.ndarray, int]:
+        count = round(self.seconds * sound.rate)
+        if first >= 0:
+            return sound.part(first, first + count), sound.rate
+        delay = min(-first, count)  # The sound track begins after the clip does.
+        return np.pad(sound.part(0, count - delay), ((0, 0), (delay, 0))), sound.rate
+
+    def _open(self, value: Any, until: float) -> Sound:
         from raydl.media import audio
 
         if hasattr(value, "get_all_samples"):  # torchcodec's decoder, as Hugging Face gives it.
             found = value.get_all_samples()
-            return audio.as_floats(np.asarray(found.data)), found.sample_rate
+            samples = audio.as_floats(np.asarray(found.data))
+            return audio.Sound.of_samples(samples, found.sample_rate)
         if _is_decoded(value):
             rate = arguments.integer("sampling_rate", value["sampling_rate"], 1)
-            return audio.from_array(value["array"]), rate
-        return audio.decode(content_of(encoded.unwrapped(value)), self._limits, until)
+            return audio.Sound.of_samples(audio.from_array(value["array"]), rate)
+        return audio.open_sound(content_of(encoded.unwrapped(value)), self._limits, until)
 
     def _converted(self, samples: np.ndarray, rate: int) -> np.ndarray:
         from raydl.media import audio
@@ -176,11 +187,11 @@ def _is_decoded(value: object) -> bool:
     return isinstance(value, dict) and value.keys() >= {"array", "sampling_rate"}
 
 
-def _from_time(samples: np.ndarray, rate: int, start: float) -> np.ndarray:
-    first = round(start * rate)
-    if first >= max(samples.shape[1], 1):
-        raise BadMedia(f"it ends at {samples.shape[1] / rate:.2f} s, before start={start:g}")
-    return samples[:, first:]
+def _sample_at(seconds: float, sound: Sound) -> int:
+    number = round(seconds * sound.rate)
+    if number >= max(sound.length, 1):
+        raise BadMedia(f"it ends at {sound.length / sound.rate:.2f} s, before start={seconds:g}")
+    return number
 
 
 def _start_of_clip(value: Any, sample: Sample) -> float | None:

@@ -1,3 +1,5 @@
+"""`DecodeVideo` cuts a clip from each video. Its frames are decoded when it is rendered."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -15,11 +17,10 @@ from raydl.imaging import encoded, ops
 from raydl.imaging.labels.binding import Binding, Names
 from raydl.imaging.labels.bound_field import ImageRef
 from raydl.imaging.lazy_image import LazyImage, is_no_images
-from raydl.storage.lazy_file import LazyFile
-from raydl.storage.threads import in_parallel
 from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
+from raydl.transforms.internal import files
 from raydl.transforms.internal.context import TransformContext
-from raydl.transforms.media import Start, content_of, require_a_file
+from raydl.transforms.media import Start, content_of, decode_each, require_a_file
 
 
 class DecodeVideo(BuiltInTransform):
@@ -68,7 +69,8 @@ class DecodeVideo(BuiltInTransform):
         self.field = Fields(field)
         self.frames = arguments.integer("frames", frames, 1)
         self.stride = arguments.integer("stride", stride, 1)
-        self.start = Start(start, is_whole=True)
+        self.start = Start(start, in_frames=True)
+        self._masks = Fields(masks) if masks else None
         self._per_frame = arguments.names("per_frame", per_frame or ())
         self._binding = Binding.named(
             boxes,
@@ -106,13 +108,10 @@ class DecodeVideo(BuiltInTransform):
         return self._binding.check(fields, paths)
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
-        def run(row: int) -> Row:
-            return context.attempt(self._apply, samples[row], context.keys[row], context.number)
-
-        leaves = (leaf for sample in samples for _, leaf in tree.leaves(sample))
-        if any(isinstance(leaf, LazyFile) and leaf.is_remote for leaf in leaves):
-            return in_parallel(run, range(len(samples)))  # Indexing waits for the store.
-        return list(map(run, range(len(samples))))
+        if self._masks:
+            samples = files.read(samples, self._masks)
+        decode = partial(self._apply, number=context.number)
+        return decode_each(decode, samples, self.field, context)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         from raydl.media.video import Clip, Video
@@ -126,7 +125,8 @@ class DecodeVideo(BuiltInTransform):
             return video
 
         def cut(path: Path, video: Video) -> LazyImage:
-            clip, track = Clip(video, numbers), video.index.track
+            clip = Clip(video, numbers)
+            track = video.index.track
             clip.prefetch()
             image = LazyImage(clip, "RGB", (track.height, track.width), schema.Image(3))
             if track.transposed:
@@ -151,8 +151,10 @@ class DecodeVideo(BuiltInTransform):
         span = (self.frames - 1) * self.stride + 1
         if self.start.needs_length:
             start = self.start.chosen(length - span, draws)
-        elif (start := self.start.given(sample)) >= length:
-            raise BadMedia(f"the clip starts at frame {start}, but the video has only {length}")
+        else:
+            start = int(self.start.given(sample))
+            if start >= length:
+                raise BadMedia(f"the clip starts at frame {start}, but the video has only {length}")
         return [min(n, length - 1) for n in range(start, start + span, self.stride)]
 
     def _unwrapped(self, sample: Tree) -> Tree:

@@ -1,57 +1,96 @@
 """What `DecodeVideo` and `DecodeAudio` share: their input, and where in it to start."""
 
 import numbers
-from typing import Any
+from collections.abc import Callable
 
-from raydl.core import arguments, schema
+from raydl.core import arguments, schema, tree
+from raydl.core.columns import Row
 from raydl.core.randomness import Draws
 from raydl.core.schema import Leaf, Schema
-from raydl.core.tree import Fields, Tree
+from raydl.core.tree import Fields, Sample
 from raydl.errors import ArgumentError, BadMedia
 from raydl.media import Content
 from raydl.storage.lazy_file import LazyFile
+from raydl.storage.threads import in_parallel
+from raydl.transforms.internal import files
+from raydl.transforms.internal.context import TransformContext
 
 
 class Start:
-    """ "random", "center", a number, or the name of a field that holds one."""
+    """The `start` argument: "random", "center", a number, or the name of a field that holds one."""
 
-    def __init__(self, start: str | float, is_whole: bool) -> None:
-        self._check = arguments.integer if is_whole else _seconds
-        self._start = start if isinstance(start, str) else self._check("start", start)
-        is_field = isinstance(start, str) and start not in ("random", "center")
-        self._field = Fields(start) if is_field else None
-        self.needs_length = isinstance(start, str) and not is_field
+    def __init__(self, start: str | float, in_frames: bool) -> None:
+        self._in_frames = in_frames
+        self._start = start if isinstance(start, str) else self._checked(start)
+        self.needs_length = self._start in ("random", "center")
         self.is_zero = self._start == 0
+        is_field = isinstance(start, str) and not self.needs_length
+        self._field = Fields(start) if is_field else None
 
     def __repr__(self) -> str:
         return repr(self._start)
 
     def check(self, fields: Schema) -> None:
+        if self._field is None:
+            return
         try:
-            if self._field:
-                self._field.first(fields)
+            self._field.first(fields)
         except ArgumentError as error:
             raise ArgumentError(f'start is "random", "center" or a field, but {error}') from None
 
     def chosen(self, slack: int, draws: Draws) -> int:
-        """If it `needs_length`, of which this much is to spare."""
-        return draws.below(max(slack, 0) + 1) if self._start == "random" else max(slack, 0) // 2
+        """Returns a start from 0 to `slack`. It is for a start that `needs_length`."""
+        slack = max(slack, 0)
+        if self._start == "random":
+            return draws.below(slack + 1)
+        return slack // 2
 
-    def given(self, sample: Tree) -> Any:
-        value: Any = self._field.first(sample) if self._field else self._start
+    def given(self, sample: Sample) -> float:
+        """Returns the number that the argument or the sample's field states."""
+        if self._field is None:
+            return self._checked(self._start)
+        value = self._field.first(sample)
         if not isinstance(value, numbers.Real) and getattr(value, "ndim", None) == 0:
             value = value.item()
-        return self._check("start", value)
+        return self._checked(value)
+
+    def _checked(self, value: object) -> float:
+        if self._in_frames:
+            return arguments.integer("start", value)
+        return arguments.number("start", value, 0)
 
 
-def _seconds(name: str, value: object) -> float:
-    return arguments.number(name, value, 0)
+def decode_each(
+    decode: Callable[[Sample, int], Sample],
+    samples: list[Row],
+    fields: Fields,
+    context: TransformContext,
+) -> list[Row]:
+    """Calls `decode(sample, key)` for each sample, once the `File`s in `fields` are opened."""
+    opened = files.opened(samples, fields)
+
+    def decode_row(row: int) -> Row:
+        return context.attempt(decode, opened[row], context.keys[row])
+
+    rows = range(len(opened))
+    if _hold_remote_files(opened):
+        results = in_parallel(decode_row, rows)
+    else:
+        results = list(map(decode_row, rows))
+    return files.naming_files(samples, results)
+
+
+def _hold_remote_files(samples: list[Row]) -> bool:
+    if not tree.holds(samples, LazyFile):
+        return False
+    leaves = (leaf for sample in samples for _, leaf in tree.leaves(sample))
+    return any(isinstance(leaf, LazyFile) and leaf.is_remote for leaf in leaves)
 
 
 def require_a_file(leaf: Leaf) -> None:
     if leaf == schema.TEXT:
-        raise ArgumentError("it holds a string. For a path, use Table(files=...).")
-    if leaf not in (schema.BYTES, schema.LAZY_FILE, schema.UNKNOWN):
+        raise ArgumentError("it holds a string. For a path, use Table(files=...) or sources.File.")
+    if leaf not in (schema.BYTES, schema.UNKNOWN):
         raise ArgumentError(f"it holds {leaf}, not the bytes of a file.")
 
 

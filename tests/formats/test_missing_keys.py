@@ -141,7 +141,7 @@ def test_late_keys_of_any_kind_arrive_as_written(tmp_path, monkeypatch, collator
 
 def test_a_late_key_in_the_piece_of_only_one_reader():
     collation = Collation()
-    collation.is_sparse = True
+    collation.missing_is_null = True
     collation.surveyed_fields = ["n"]
     pool = BufferPool(0)
     rows = [{"n": 0}, {"n": 1, "score": 3}]

@@ -13,7 +13,17 @@ from raydl.storage.stores.fsspec import FsspecStore, is_fsspec, protocols
 from raydl.storage.stores.local import LOCAL
 from raydl.storage.stores.urls import Urls, is_url
 
-__all__ = ["CONNECTIONS", "FIRST_SEEN", "LOCAL", "Entry", "Locator", "Skip", "Store", "Version"]
+__all__ = [
+    "CONNECTIONS",
+    "FIRST_SEEN",
+    "LOCAL",
+    "Entry",
+    "Locator",
+    "Skip",
+    "Store",
+    "Version",
+    "check_filesystem",
+]
 
 _SECONDS_BETWEEN_STATS = 10  # Of one remote file.
 _URI = re.compile(
@@ -30,12 +40,7 @@ class Locator:
     """
 
     def __init__(self, filesystem: object = None) -> None:
-        if not (
-            filesystem is None or isinstance(filesystem, fs.FileSystem) or is_fsspec(filesystem)
-        ):
-            raise ArgumentTypeError(
-                f"filesystem must be from pyarrow or fsspec, not {filesystem!r}."
-            )
+        check_filesystem(filesystem)
         self._filesystem, self._root = _unwrapped(filesystem)
         self._working_folder, self._home = os.getcwd(), os.path.expanduser("~")
         self._stores: dict[tuple[str, ...], tuple[Store, str]] = {}
@@ -89,6 +94,11 @@ class Locator:
         # Before "..", a link must be followed first, as the system does.
         before, up, after = f"{whole}/".rpartition("/../")
         return os.path.normpath(os.path.join(os.path.realpath(before + up), after) if up else whole)
+
+
+def check_filesystem(filesystem: object) -> None:
+    if not (filesystem is None or isinstance(filesystem, fs.FileSystem) or is_fsspec(filesystem)):
+        raise ArgumentTypeError(f"filesystem must be from pyarrow or fsspec, not {filesystem!r}.")
 
 
 def _with_escaped_secret(uri: str) -> str:

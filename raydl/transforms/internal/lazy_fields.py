@@ -1,0 +1,92 @@
+"""Chooses the fields whose files a source leaves unread, so that only their clips are read."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from raydl.core import schema, tree
+from raydl.core.schema import Schema
+from raydl.core.tree import Sample
+from raydl.imaging.lazy_image import Pixels
+from raydl.storage import listing
+from raydl.storage.fetcher import Fetcher, Span
+from raydl.storage.lazy_file import LazyFile
+from raydl.storage.stores import LOCAL
+from raydl.transforms.base import step_of
+from raydl.transforms.chain import Chain
+from raydl.transforms.custom import Map
+from raydl.transforms.decode_video import DecodeVideo
+from raydl.transforms.structure import Rename
+
+
+def lazy_fields(
+    chain: Chain, fields: Schema, example: Callable[[], Sample | None]
+) -> frozenset[str]:
+    """Returns the fields of bytes that reach a `DecodeVideo` without being needed whole."""
+    if not isinstance(fields, dict):
+        return frozenset()
+    lazy = set()
+    for name, kind in fields.items():
+        if kind != schema.BYTES:
+            continue
+        before = _steps_before_decoder(chain, name)
+        if before is not None and _passes_on(before, name, example):
+            lazy.add(name)
+    return frozenset(lazy)
+
+
+def _steps_before_decoder(chain: Chain, name: str) -> Chain | None:
+    """Returns `None` if no `DecodeVideo` takes the field."""
+    aliases = {name}
+    for place, outer in enumerate(chain.transforms):
+        for transform in (outer, *step_of(outer).inner):
+            if isinstance(transform, Rename):
+                aliases |= {new for old in aliases for new in transform.names.get(old, ())}
+            if not isinstance(transform, DecodeVideo):
+                continue
+            if any(transform.field.matching((alias,)) for alias in aliases):
+                return Chain(chain.transforms[:place])
+    return None
+
+
+def _passes_on(chain: Chain, name: str, example: Callable[[], Sample | None]) -> bool:
+    """Returns whether the steps make the same of the first sample if its file cannot be read.
+
+    If a user's function needs the file, the source had better read it ahead, as it does any other.
+    """
+    if not any(isinstance(transform, Map) for transform in chain.everything):
+        return True
+    sample = example()
+    if not isinstance(sample, dict) or not isinstance(sample.get(name), bytes):
+        return False
+    unreadable = LazyFile(Span(listing.File(LOCAL, path="")), Fetcher())
+    with_bytes = chain.trial(sample)
+    with_file = chain.trial({**sample, name: unreadable})
+    if with_bytes is None or with_file is None:
+        return False
+
+    expected = dict(tree.leaves(with_bytes))
+    found = dict(tree.leaves(with_file))
+    passed_on = {path: sample[name] for path, leaf in found.items() if leaf is unreadable}
+    found |= passed_on
+    if not passed_on or found.keys() != expected.keys():
+        return False
+    return all(_are_equal(found[path], expected[path]) for path in found)
+
+
+def _are_equal(one: object, other: object) -> bool:
+    """Says no where it cannot tell."""
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, Pixels) and isinstance(other, Pixels):
+        return np.array_equal(one.chw(), other.chw())
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_are_equal, one, other))
+    if one is other:
+        return True
+    if not isinstance(schema.kind_of(one), schema.Array):
+        return (one == other) is True
+    try:
+        return np.array_equal(one, other, equal_nan=True)  # type: ignore[arg-type]
+    except (TypeError, RuntimeError):  # NumPy refuses some tensors.
+        return False
