@@ -1,14 +1,14 @@
-"""What the training loop receives."""
+"""The batches that a training loop receives."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Generic, TypedDict
 
 import numpy as np
-from typing_extensions import Self
+from typing_extensions import Self, TypeVar
 
 from raydl.core import tree
 from raydl.core.schema import is_tensor
@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 ATTRIBUTES = ("indices", "valid", "first", "global_size", "epoch", "step", "seed")
 
+ArrayT = TypeVar("ArrayT", default="torch.Tensor")
+
 
 class Attributes(TypedDict):
-    """Those of a `Batch`, before they become tensors."""
+    """The attributes of a `Batch`, before they become tensors."""
 
     indices: np.ndarray | None
     valid: np.ndarray
@@ -31,29 +33,36 @@ class Attributes(TypedDict):
     seed: int
 
 
-class _Attributes:
-    indices: torch.Tensor | None
-    valid: torch.Tensor
-    first: torch.Tensor
-    global_size: int | None
+class _WithAttributes(Generic[ArrayT]):
+    # `Any` stands for `None` here. A loop knows its loader, so a checker should demand no test.
+    indices: ArrayT | Any
+    valid: ArrayT
+    first: ArrayT
+    global_size: int | Any
     epoch: int
     step: int
     seed: int
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
-        """A batch whose tensors are on `device`, those among the attributes included."""
+        """Returns a batch whose tensors are on `device`, those among the attributes included."""
 
-        def move(_: tree.Path, value: Any) -> Any:
-            return value.to(device=device, non_blocking=non_blocking) if is_tensor(value) else value
+        def move(_: tree.Path, value: Any) -> object:
+            if not is_tensor(value):
+                return value
+            return value.to(device=device, non_blocking=non_blocking)
 
-        return make_batch(tree.map_leaves(self, move), tree.map_leaves(vars(self), move))
+        fields = tree.map_leaves(self, move)
+        attributes = tree.map_leaves(vars(self), move)
+        return make_batch(fields, attributes)  # type: ignore[return-value]
 
     def copy(self) -> Self:
-        """A shallow copy, with the attributes."""
+        """Returns a shallow copy, with the attributes."""
         return copy.copy(self)
 
 
-class Batch(_Attributes, dict[str, Any]):
+# A checker cannot know whether a source gives dicts or tuples, and takes both for a `Batch`. With
+# `Any` for the keys, it accepts `images, labels = batch` and `batch[0]`.
+class Batch(_WithAttributes[ArrayT], dict[Any, Any]):
     """A dict of a sample's fields, each with a row for every sample. It is yours to keep or change.
 
     Attributes:
@@ -71,7 +80,7 @@ class Batch(_Attributes, dict[str, Any]):
     """
 
 
-class TupleBatch(_Attributes, tuple[Any, ...]):
+class TupleBatch(_WithAttributes[ArrayT], tuple[Any, ...]):
     """The batch of samples that are tuples, with the attributes of `Batch`.
 
     The batch of namedtuples is also one of their type, with their names.
@@ -83,13 +92,17 @@ class TupleBatch(_Attributes, tuple[Any, ...]):
     """
 
 
-def make_batch(fields: tree.Tree, attributes: Mapping[str, object]) -> Any:
-    batch: Any
+# What a loader, a shard or a pass yields: a `Batch`, or what a user's collate function returns.
+BatchT = TypeVar("BatchT", covariant=True, default=Batch)
+
+
+def make_batch(fields: tree.Sample, attributes: Mapping[str, object]) -> Batch | TupleBatch:
+    batch: Batch | TupleBatch
     if isinstance(fields, dict):
         batch = Batch(fields)
     elif hasattr(fields, "_fields"):
-        kind: Any = getattr(type(fields), "_sample_type", type(fields))
-        batch = tuple.__new__(_named_batch_type(kind), fields)
+        sample_type = getattr(fields, "_sample_type", type(fields))
+        batch = tuple.__new__(_named_batch_type(sample_type), fields)
     else:
         batch = TupleBatch(fields)
     vars(batch).update(attributes)
@@ -97,10 +110,10 @@ def make_batch(fields: tree.Tree, attributes: Mapping[str, object]) -> Any:
 
 
 @lru_cache(64)
-def _named_batch_type(sample_type: Any) -> Any:
+def _named_batch_type(sample_type: Any) -> type[TupleBatch]:
     """Returns a `TupleBatch` that is also the samples' namedtuple, whose fields come first."""
 
-    def reduce(batch: Any) -> tuple[object, ...]:
+    def reduce(batch: TupleBatch) -> tuple[object, ...]:
         return make_batch, (sample_type._make(batch), vars(batch))
 
     members = {"_sample_type": sample_type, "__reduce__": reduce}

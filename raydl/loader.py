@@ -10,11 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import Self
 
 from raydl import batch
+from raydl.batch import BatchT
 from raydl.batching.targets import ToTorch
 from raydl.collate.base import Collator, collation_of
 from raydl.core import arguments, epoch_calls, notebook
@@ -47,7 +48,7 @@ if TYPE_CHECKING:
     from raydl.integrations.ray_data.shard import Shard
 
 
-class Loader(TrainDataset, MapsByPath):
+class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
     """Says what the batches are. Iterate over it, or give it to a Ray trainer as a dataset.
 
     Args:
@@ -86,7 +87,7 @@ class Loader(TrainDataset, MapsByPath):
         global_batch_size: int,
         sampler: object = None,
         transform: Transform | Sequence[Transform] | None = (),
-        collate: Mapping[Any, Collator] | Callable[[list[Any]], object] | None = None,
+        collate: Collator | Mapping[Any, Collator] | Callable[[list[Any]], BatchT] | None = None,
         seed: int = 0,
         last_batch: str = "partial",
         on_error: str = "raise",
@@ -135,7 +136,7 @@ class Loader(TrainDataset, MapsByPath):
         self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
         trainers.adapt()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[BatchT]:
         """One epoch of whole global batches, as torch tensors."""
         trainers.adapt()
         if self._readers.device == "gpu" and "ray.train" in sys.modules:
@@ -230,7 +231,7 @@ class Loader(TrainDataset, MapsByPath):
 
     def streaming_split(
         self, n: int, *, equal: bool = True, locality_hints: Sequence[str] | None = None
-    ) -> list[Shard]:
+    ) -> list[Shard[BatchT]]:
         """`n` picklable shards that share one coordinator. Ray Train calls this by itself.
 
         All have the same number of steps, whatever `equal` says. `locality_hints`, the node of
@@ -249,11 +250,11 @@ class Loader(TrainDataset, MapsByPath):
             self._links.append(link)
         return list(map(self._shard, specs))
 
-    def iterator(self) -> Shard:
+    def iterator(self) -> Shard[BatchT]:
         """One shard of whole global batches."""
         return self._shard(self._whole())
 
-    def shard(self, rank: int, world_size: int) -> Shard:
+    def shard(self, rank: int, world_size: int) -> Shard[BatchT]:
         """One rank's shard, for a process that builds its own loader, as under `torchrun`.
 
         It starts no Ray. Where none runs, its readers are children of this process.
@@ -293,7 +294,7 @@ class Loader(TrainDataset, MapsByPath):
         if self._own.link:  # A copy has a coordinator of its own.
             self._own.link.name = _coordinator_name()
 
-    def _separate_shard(self, rank: int, world_size: int, replicas: int) -> Shard:
+    def _separate_shard(self, rank: int, world_size: int, replicas: int) -> Shard[BatchT]:
         neighbours = cores.ranks_on_node(os.environ, world_size)
         own = Rank(rank, world_size, self._slices(world_size, replicas)[rank])
         return self._shard(replace(self._spec(own, neighbours, None), may_start_ray=False))
@@ -331,7 +332,7 @@ class Loader(TrainDataset, MapsByPath):
         name = self.name or "loader"
         return ShardSpec(self._pipeline, self._readers, rank, neighbours, coordinator, name=name)
 
-    def _shard(self, spec: ShardSpec) -> Shard:
+    def _shard(self, spec: ShardSpec) -> Shard[BatchT]:
         from raydl.integrations.ray_data.shard import Shard
 
         consumer = Consumer(spec, self.dataset)

@@ -49,7 +49,7 @@ _IMPURE_COLLATION = (
 
 
 def check(
-    loader: Loader | Callable[[], Loader],
+    loader: Loader[object] | Callable[[], Loader[object]],
     *,
     steps: int | None = None,
     worlds: Sequence[int] | None = None,
@@ -235,7 +235,7 @@ def _planned(job: Job, positions: list[Position]) -> dict[Position, np.ndarray |
     return planned
 
 
-def _built(loader: object) -> Loader:
+def _built(loader: object) -> Loader[object]:
     built = loader() if callable(loader) else loader
     if not isinstance(built, Loader):
         raise ArgumentTypeError(
@@ -244,11 +244,11 @@ def _built(loader: object) -> Loader:
     return built
 
 
-def _spec_of(loader: Loader) -> ShardSpec:
+def _spec_of(loader: Loader[object]) -> ShardSpec:
     return loader._whole()  # noqa: SLF001
 
 
-def _current_state(loader: Loader) -> str | None:
+def _current_state(loader: Loader[object]) -> str | None:
     """Returns `None` at the very start, where a job loads no state."""
     state = loader.state_dict()
     return json.dumps(state) if state["epoch"] or state["step"] else None

@@ -1,16 +1,20 @@
 """A consumer with the face of a Ray Data iterator."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, Generic, Literal, NoReturn, TypeVar, overload
 
+import numpy as np
 import ray
 from ray.data import DataContext, DataIterator, Schema
 from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
 from ray.data.dataset import MaterializedDataset
 
+from raydl.batch import Batch, BatchT
 from raydl.batching.results import Untouched
 from raydl.batching.targets import Target, ToNumpy, ToTorch
 from raydl.core import arguments
@@ -24,8 +28,10 @@ from raydl.runtime import devices
 from raydl.runtime.consumer import Consumer, Finish, as_it_is
 from raydl.runtime.prefetcher import Delivery
 
+T = TypeVar("T")
 
-class Shard(DataIterator):
+
+class Shard(DataIterator, Generic[BatchT]):
     """One rank's slice of every global batch. Each pass over it is the next epoch.
 
     Example:
@@ -91,7 +97,7 @@ class Shard(DataIterator):
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[BatchT]:
         return iter(self.iter_torch_batches())
 
     def __repr__(self) -> str:
@@ -119,6 +125,36 @@ class Shard(DataIterator):
         """
         self._consumer.load_state_dict(state, strict, rebatch)
 
+    @overload  # type: ignore[override]
+    def iter_torch_batches(
+        self,
+        *,
+        prefetch_batches: int = ...,
+        batch_size: int | None = ...,
+        dtypes: Any = ...,
+        device: Any = ...,
+        collate_fn: None = ...,
+        drop_last: bool = ...,
+        local_shuffle_buffer_size: int | None = ...,
+        local_shuffle_seed: int | None = ...,
+        pin_memory: bool = ...,
+    ) -> Passes[BatchT]: ...
+
+    @overload
+    def iter_torch_batches(
+        self,
+        *,
+        prefetch_batches: int = ...,
+        batch_size: int | None = ...,
+        dtypes: Any = ...,
+        device: Any = ...,
+        collate_fn: Callable[[Any], T],
+        drop_last: bool = ...,
+        local_shuffle_buffer_size: int | None = ...,
+        local_shuffle_seed: int | None = ...,
+        pin_memory: bool = ...,
+    ) -> Passes[T]: ...
+
     def iter_torch_batches(
         self,
         *,
@@ -131,7 +167,7 @@ class Shard(DataIterator):
         local_shuffle_buffer_size: int | None = None,
         local_shuffle_seed: int | None = None,
         pin_memory: bool = False,
-    ) -> "Passes":
+    ) -> Passes[Any]:
         """Batches of torch tensors, on the Ray Train worker's device unless `device` is given.
 
         `batch_size` can only be this rank's size. `drop_last` drops a short global batch on every
@@ -156,6 +192,30 @@ class Shard(DataIterator):
 
         return self._passes(ToNumpy(), collated, drop_last, prefetch_batches)
 
+    @overload  # type: ignore[override]
+    def iter_batches(
+        self,
+        *,
+        prefetch_batches: int = ...,
+        batch_size: int | None = ...,
+        batch_format: Literal["default", "numpy"] = ...,
+        drop_last: bool = ...,
+        local_shuffle_buffer_size: int | None = ...,
+        local_shuffle_seed: int | None = ...,
+    ) -> Passes[Batch[np.ndarray]]: ...
+
+    @overload
+    def iter_batches(
+        self,
+        *,
+        prefetch_batches: int = ...,
+        batch_size: int | None = ...,
+        batch_format: str | None,
+        drop_last: bool = ...,
+        local_shuffle_buffer_size: int | None = ...,
+        local_shuffle_seed: int | None = ...,
+    ) -> Passes[Any]: ...
+
     def iter_batches(
         self,
         *,
@@ -165,7 +225,7 @@ class Shard(DataIterator):
         drop_last: bool = False,
         local_shuffle_buffer_size: int | None = None,
         local_shuffle_seed: int | None = None,
-    ) -> "Passes":
+    ) -> Passes[Any]:
         """Batches in "numpy" (the default), "pandas" or "pyarrow" format."""
         arguments.choice("batch_format", batch_format, formats.FORMATS)
         self._check_batching(batch_size, local_shuffle_buffer_size, local_shuffle_seed)
@@ -218,13 +278,13 @@ class Shard(DataIterator):
         raise ArgumentTypeError("A raydl shard delivers batches, not blocks. Use iter_batches().")
 
     def _from_numpy(
-        self, change: Callable[[Any], object], drop_last: bool = False, prefetch: int = 0
-    ) -> "Passes":
+        self, change: Callable[[Any], T], drop_last: bool = False, prefetch: int = 0
+    ) -> Passes[T]:
         return self._passes(ToNumpy(), lambda delivery: change(delivery.batch), drop_last, prefetch)
 
     def _passes(
-        self, target: Target, finish: Finish[object], drop_last: bool, prefetch: int
-    ) -> "Passes":
+        self, target: Target, finish: Finish[T], drop_last: bool, prefetch: int
+    ) -> Passes[T]:
         if workers := worker.workers_on_node():
             self._consumer.spec = replace(self._consumer.spec, shards_on_node=workers)
         prefetch = arguments.integer("prefetch_batches", prefetch)
@@ -253,7 +313,7 @@ class Shard(DataIterator):
             )
 
 
-class Passes:
+class Passes(Generic[BatchT]):
     """A shard's batches in one format. Each iteration is a pass.
 
     Example:
@@ -266,7 +326,7 @@ class Passes:
         self,
         consumer: Consumer,
         target: Target,
-        finish: Finish[object],
+        finish: Finish[BatchT],
         drop_last: bool,
         prefetch: int,
     ) -> None:
@@ -277,7 +337,7 @@ class Passes:
         self._prefetch = prefetch
         trainers.adapt()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[BatchT]:
         trainers.adapt()
         worker.require_a_gpu(self._consumer.spec.readers, self._target.device)
         return self._consumer.one_pass(self._target, self._finish, self._drop_last, self._prefetch)
@@ -310,7 +370,7 @@ class Passes:
 
 
 class _Rows:
-    def __init__(self, batches: Passes) -> None:
+    def __init__(self, batches: Passes[Iterable[Any]]) -> None:
         self._batches = batches
 
     def __iter__(self) -> Iterator[Any]:
