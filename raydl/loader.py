@@ -134,6 +134,7 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         epoch_calls.notice_own_calls(self._pipeline.user_objects())
         self._links: list[CoordinatorLink] = []
         self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
+        self._trainer_shard: Shard[BatchT] | None = None  # A trainer reads it in our place.
         trainers.adapt()
 
     def __iter__(self) -> Iterator[BatchT]:
@@ -190,29 +191,33 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
     @property
     def sampler(self) -> SimpleNamespace:
         """Only for loops that call `loader.sampler.set_epoch(epoch)`, as Lightning's does."""
-        return self._own.epoch_setter()
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next `iter(loader)`."""
         self._own.set_epoch(epoch)
+        if self._trainer_shard:
+            self._trainer_shard.set_epoch(epoch)
 
     def state_dict(self, after: object = None) -> dict[str, Any]:
-        """The position of `iter(loader)`; see `Shard.state_dict`."""
-        return self._own.state_dict(after)
+        """The position of `iter(loader)`, or of a trainer that has it; see `Shard.state_dict`."""
+        return (self._trainer_shard or self._own).state_dict(after)
 
     def load_state_dict(
         self, state: dict[str, Any], strict: bool = True, *, rebatch: bool = False
     ) -> None:
         """Start the next `iter(loader)` at a saved position; see `Shard.load_state_dict`."""
         self._own.load_state_dict(state, strict, rebatch)
+        if self._trainer_shard:
+            self._trainer_shard.load_state_dict(state, strict, rebatch=rebatch)
 
     def stats(self) -> str:
         """Whether `iter(loader)` keeps its caller waiting, and why; see `Shard.stats`."""
-        return self._own.stats()
+        return (self._trainer_shard or self._own).stats()
 
     def metrics(self) -> dict[str, Any]:
         """The figures of `stats()`."""
-        return self._own.metrics()
+        return (self._trainer_shard or self._own).metrics()
 
     def plan(self, epoch: int = 0) -> Plan:
         """An epoch's global batches as indices, with no Ray and no sample read."""
@@ -286,13 +291,21 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         self.close()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_consumers": None, "_links": []}
+        return {**vars(self), "_consumers": None, "_links": [], "_trainer_shard": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _consumers=weakref.WeakSet())
         trainers.adapt()
         if self._own.link:  # A copy has a coordinator of its own.
             self._own.link.name = _coordinator_name()
+
+    def _user_objects(self) -> list[object]:
+        return self._pipeline.user_objects()
+
+    def _take_over(self, shard: Shard[BatchT]) -> None:
+        """Makes a new shard, which a copy of this loader made, read this loader's own objects."""
+        spec = replace(shard._consumer.spec, pipeline=self._pipeline)  # noqa: SLF001
+        shard.__setstate__({"_consumer": Consumer(spec, self.dataset)})
 
     def _separate_shard(self, rank: int, world_size: int, replicas: int) -> Shard[BatchT]:
         neighbours = cores.ranks_on_node(os.environ, world_size)

@@ -68,10 +68,12 @@ def holds_data(value: object) -> bool:
     """Tells whether the value is a container that is too long to look into."""
     if not isinstance(value, dict | list | tuple) or len(value) <= _LONGEST_CONTAINER:
         return False
-    return isinstance(value, dict) or len(value) > _MOST_DATASETS or not _is_dataset(type(value[0]))
+    return isinstance(value, dict) or len(value) > _MOST_DATASETS or not is_dataset(value[0])
 
 
-def _is_dataset(kind: type) -> bool:
+def is_dataset(value: object) -> bool:
+    """Tells whether the value can be indexed, and is no string, container or array."""
+    kind = type(value)
     is_a_value = issubclass(kind, str | bytes | list | tuple | Mapping) or hasattr(kind, "shape")
     return hasattr(kind, "__getitem__") and not is_a_value
 

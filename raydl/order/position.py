@@ -15,6 +15,7 @@ class PassTracker:
     def __init__(self) -> None:
         self.position = Position(0, 0)  # Of the next undelivered batch.
         self.passes = 0
+        self.was_ever_set = False  # Whether an epoch has been chosen, or a state loaded.
         self._chosen: Position | None = None
 
     @property
@@ -35,11 +36,13 @@ class PassTracker:
         return self.position
 
     def set_epoch(self, epoch: int, is_endless: IsEndless) -> None:
+        self.was_ever_set = True
         if epoch != self.epoch or (
             self._chosen is None and not (self.position.step and is_endless(epoch))
         ):
             self.position = self._chosen = Position(epoch, 0)
 
     def restore(self, position: Position) -> None:
+        self.was_ever_set = True
         self.position = self._chosen = position
         self.passes += 1  # Ends any pass under way.

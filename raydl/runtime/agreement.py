@@ -14,32 +14,52 @@ from raydl.order import state
 from raydl.runtime.spec import ShardSpec
 from raydl.streams.sync.peers import group_store
 
-_numbers = itertools.count()  # Ranks begin to read their shards in the same order.
+_shard_numbers = itertools.count()
 
 
-def require_the_same_loader(spec: ShardSpec) -> None:
-    """Compares this rank's with that of the first rank to get here, so nobody waits."""
-    is_one_loader = spec.may_start_ray  # It was split in one process.
-    if spec.rank.world_size == 1 or (is_one_loader and spec.order.has_indices):
-        return
-    if group_store(spec.rank) is None:
-        return
-    order = spec.order
-    run = order.describe_run(order.batch_size)
-    own = {"run": run, "digests": order.probes.digests}
-    rank, first = first_answer(spec, f"loader {next(_numbers)}", own)
-    differences = [
-        f"{name} is {first['run'].get(name)} there and {value} here"
-        for name, value in state.as_json(run).items()
-        if first["run"].get(name) != value
-    ]
-    differences = differences or order.probes.differences(first["digests"])
-    if differences:
-        raise ArgumentError(
-            f"Rank {rank} has another loader than this rank, {spec.rank.number}: "
-            f"{'; '.join(differences)}. Give every rank the same seed and the whole dataset, which "
-            "must not shard itself by rank. raydl divides the rows."
-        )
+class Agreement:
+    """One shard's check. It is made with the shard, since ranks make theirs in the same order.
+
+    They may read them in another order, as when only rank 0 looks at a validation batch.
+    """
+
+    def __init__(self, spec: ShardSpec) -> None:
+        self._question = _question_for(spec)
+
+    def require(self, spec: ShardSpec) -> None:
+        """Compares, once, this rank's loader with that of the first rank to get here."""
+        question = self._question
+        self._question = None
+        if question is None or group_store(spec.rank) is None:
+            return
+        order = spec.order
+        run = order.describe_run(order.batch_size)
+        rank, first = first_answer(spec, question, {"run": run, "digests": order.probes.digests})
+        differences = [
+            f"{name} is {first['run'].get(name)} there and {value} here"
+            for name, value in state.as_json(run).items()
+            if first["run"].get(name) != value
+        ]
+        differences = differences or order.probes.differences(first["digests"])
+        if differences:
+            raise ArgumentError(
+                f"Rank {rank} has another loader than this rank, {spec.rank.number}: "
+                f"{'; '.join(differences)}. Give every rank the same seed and the whole dataset, "
+                "which must not shard itself by rank. raydl divides the rows."
+            )
+
+
+def _question_for(spec: ShardSpec) -> str | None:
+    """Returns a name for the loader that all ranks share, or `None` if they cannot differ."""
+    if spec.rank.world_size == 1:
+        return None
+    was_split_in_one_process = spec.may_start_ray
+    if not was_split_in_one_process:
+        return f"loader {next(_shard_numbers)}"
+    if spec.order.has_indices:
+        return None
+    # A stream's dataset may still look at its rank once it is read.
+    return f"split {spec.coordinator or spec.name}"
 
 
 def first_answer(spec: ShardSpec, question: str, own: Any) -> tuple[int, Any]:

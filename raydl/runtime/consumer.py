@@ -57,7 +57,7 @@ class Consumer(MapsByPath):
         self.on_fresh_start: Callable[[Consumer], None] | None = None
         self.latest = Delivered(np.empty(0, bool), None)
         self.masks_fillers = False  # Whether a trainer's glue sees to them.
-        self._has_compared_ranks = False
+        self._agreement = agreement.Agreement(spec)
         self._dispatcher = spec.order.dispatcher(spec.rank, self.link, spec.readers.timeout)
         self._latest_part = spec.rank.part
         self._latest_position = Position(0, 0)  # Of the batch that was delivered last.
@@ -202,9 +202,7 @@ class Consumer(MapsByPath):
     def _begin_pass(self, choice: Choice, drop_last: bool) -> tuple[Position, Slice]:
         """Returns where the pass begins, and this rank's part of its batches."""
         self._use_device(choice)
-        if not self._has_compared_ranks:
-            self._has_compared_ranks = True
-            agreement.require_the_same_loader(self.spec)
+        self._agreement.require(self.spec)
         if self.on_fresh_start and self.tracker.is_untouched:
             self.on_fresh_start(self)
         at = self.tracker.begin_pass(self.is_endless)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -30,15 +30,7 @@ class MapsByPath:
     """Whoever pickles one of these, the maps inside it travel as paths."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        buffers: list[np.ndarray] = []
-
-        def is_small(buffer: pickle.PickleBuffer) -> bool:
-            # Large arrays stay apart, so that readers share them through the object store.
-            if (raw := buffer.raw()).nbytes >= _SMALL:
-                buffers.append(np.frombuffer(raw, np.uint8))
-            return raw.nbytes < _SMALL
-
-        return _loads, (dumps(self, is_small), buffers)
+        return Pickled.load, (Pickled.of(self),)
 
     def __copy__(self) -> Self:
         new = object.__new__(type(self))
@@ -47,10 +39,57 @@ class MapsByPath:
         return new
 
 
-def dumps(value: object, is_small: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+class Pickled(NamedTuple):
+    """A pickle that is to travel inside another one, such as Ray's."""
+
+    data: bytes
+    buffers: list[np.ndarray]  # Large arrays, which readers share through the object store.
+    references: dict[int, object]  # Left to the outer pickle, whose other parts hold them too.
+
+    @classmethod
+    def of(cls, value: object, references: Sequence[object] = ()) -> Pickled:
+        buffers: list[np.ndarray] = []
+        offered = {id(each) for each in references}
+        used: dict[int, object] = {}
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            if (raw := buffer.raw()).nbytes >= _SMALL:
+                buffers.append(np.frombuffer(raw, np.uint8))
+            return raw.nbytes < _SMALL
+
+        def refer_to(part: object) -> int | None:
+            if id(part) not in offered:
+                return None
+            used[id(part)] = part
+            return id(part)
+
+        return cls(dumps(value, is_small, refer_to if offered else None), buffers, used)
+
+    def load(self) -> Any:
+        return _Unpickler(self).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: Pickled) -> None:
+        buffers = [buffer.data for buffer in pickled.buffers]
+        super().__init__(io.BytesIO(pickled.data), buffers=buffers)
+        self._references = pickled.references
+
+    def persistent_load(self, number: int) -> object:
+        return self._references[number]
+
+
+def dumps(
+    value: object,
+    is_small: Callable[[pickle.PickleBuffer], bool] | None = None,
+    persistent_id: Callable[[object], int | None] | None = None,
+) -> bytes:
     file = io.BytesIO()
+    pickler = _pickler_class()(file, protocol=5, buffer_callback=is_small)
+    if persistent_id:
+        pickler.persistent_id = persistent_id
     try:
-        _pickler_class()(file, protocol=5, buffer_callback=is_small).dump(value)
+        pickler.dump(value)
     except Exception as error:
         if not (culprit := handles.culprit(_pickler_class(), value)):
             raise
@@ -99,10 +138,6 @@ def _as_path(value: Any, mappings: Mappings) -> tuple[Any, ...] | None:
         return None
     first = place._replace(offset=place.offset + value.ctypes.data - low)
     return _array, (first, value.shape, value.dtype, value.strides)
-
-
-def _loads(pickled: bytes, buffers: list[np.ndarray]) -> object:
-    return pickle.loads(pickled, buffers=[buffer.data for buffer in buffers])
 
 
 def _buffer(place: Place, size: int) -> pa.Buffer:

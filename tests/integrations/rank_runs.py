@@ -112,10 +112,53 @@ def check_other_loaders():
     assert len(list(loader(sources.Mix([range(8)]), 4).shard(rank, 2))) == 2
 
 
+def check_a_look_on_one_rank():
+    rank = dist.get_rank()
+    whole = in_order(range(8), 4)
+    other = in_order(range(6), 2).shard(rank, 2)
+    if rank == 0:
+        next(iter(whole))
+        next(iter(other))
+    dist.barrier()
+    batches = Accelerator(cpu=True).prepare(whole)
+    assert of_all_ranks(next(iter(batches))["item"].tolist()) == [[0, 1], [2, 3]]
+    # The loader that the script still holds stands for the prepared one.
+    saved = whole.state_dict()
+    assert len(list(batches)) == 2
+    whole.load_state_dict(saved)
+    assert of_all_ranks([batch["item"].tolist() for batch in batches]) == [[[4, 5]], [[6, 7]]]
+
+
+def check_lightning_without_its_sampler():
+    seen = {}
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(1))
+
+        def training_step(self, batch):
+            seen["training"] = of_all_ranks(batch["item"].tolist())
+            return self.weight.sum()
+
+        def validation_step(self, batch):
+            seen["validation"] = of_all_ranks(batch["item"].tolist())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    settings = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_epochs": 1}
+    trainer = lightning.Trainer(use_distributed_sampler=False, **settings, **QUIET)
+    trainer.fit(Model(), in_order(range(2), 2), in_order(range(2), 2))
+    assert seen == {"training": [[0], [1]], "validation": [[0, 1], [0, 1]]}
+
+
 def data_parallel(folder):
     check_gradients_of_real_rows(folder)
     check_gathering()
     check_other_loaders()
+    check_a_look_on_one_rank()
+    check_lightning_without_its_sampler()
 
 
 def check_accelerate_and_transformers(folder, sizes, expected):

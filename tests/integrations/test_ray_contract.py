@@ -20,6 +20,7 @@ from tests.helpers.support import (
     rows,
     shards,
 )
+from tests.integrations.test_captured import Shifted
 
 
 def test_the_default_data_config_takes_a_loader(photos):
@@ -48,9 +49,14 @@ def test_a_private_name_that_ray_has_dropped_is_named(monkeypatch):
 
 @pytest.mark.slow
 def test_a_trainer_with_loaders_and_ray_datasets(cluster, photos, tmp_path):
+    captured = Shifted()
+
     def train():
         shard = ray.train.get_dataset_shard("train")
+        shifted = ray.train.get_dataset_shard("captured")
+        captured.shift = 10
         seen = {
+            "captured": [int(batch["item"]) for batch in shifted],
             "free": ray.available_resources().get("CPU", 0),
             "train": [rows(batch) for _ in range(2) for batch in shard.iter_torch_batches()],
             "whole": sum(len(batch["label"]) for batch in ray.train.get_dataset_shard("whole")),
@@ -65,6 +71,7 @@ def test_a_trainer_with_loaders_and_ray_datasets(cluster, photos, tmp_path):
         datasets={
             "train": raydl.Loader(photos, global_batch_size=8, transform=AUGMENT),
             "whole": loader(photos, 8),
+            "captured": loader(captured, 1),
             "numbers": numbers,
             "all numbers": numbers,
         },
@@ -75,6 +82,7 @@ def test_a_trainer_with_loaders_and_ray_datasets(cluster, photos, tmp_path):
 
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     for seen in ranks:
+        assert seen["captured"] == [10]
         assert [seen[name] for name in ("free", "whole", "numbers", "all numbers")] == [
             0,
             26,

@@ -1,6 +1,9 @@
 """Lightning, Transformers and Accelerate: alone, on two processes, and inside Ray Train."""
 
+import importlib.util
+import inspect
 import math
+import sys
 import warnings
 
 import pytest
@@ -111,6 +114,46 @@ def test_predictions_come_in_the_order_of_the_data_or_not_at_all(tmp_path):
         assert trainer.evaluate(made[name])["eval_count"] == 20
 
 
+def test_lightning_predicts_in_the_order_of_the_data_or_returns_nothing():
+    import lightning
+
+    from tests.integrations.rank_runs import QUIET, in_order
+
+    class Model(lightning.LightningModule):
+        def predict_step(self, batch):
+            return batch["item"].tolist()
+
+    trainer = lightning.Trainer(accelerator="cpu", **QUIET)
+    assert trainer.predict(Model(), in_order(range(5), 3)) == [[0, 1, 2], [3, 4]]
+    with pytest.raises(raydl.errors.ArgumentError, match="Sequential"):
+        trainer.predict(Model(), loader(range(50), 3))
+    assert trainer.predict(Model(), loader(range(50), 3), return_predictions=False) is None
+
+
+def test_accelerate_refuses_to_skip_batches():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    with pytest.raises(raydl.errors.ArgumentError, match="register_for_checkpointing"):
+        accelerator.skip_first_batches(accelerator.prepare(loader(range(8), 2)), 1)
+    theirs = accelerator.prepare(torch.utils.data.DataLoader(range(3)))
+    assert list(map(int, accelerator.skip_first_batches(theirs, 1))) == [1, 2]
+
+
+def test_a_trainer_that_is_imported_after_the_loader_is_wrapped(monkeypatch, tmp_path):
+    from raydl.integrations.trainers import imports
+
+    (tmp_path / "late_trainer.py").write_text("COMPLETE = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    seen = []
+    imports.when_imported(["late_trainer"], lambda name: seen.append(sys.modules[name].COMPLETE))
+    assert importlib.util.find_spec("late_trainer") and not seen
+    module = importlib.import_module("late_trainer")
+    del sys.modules["late_trainer"]
+    assert seen == [True] and inspect.getsource(module).startswith("COMPLETE")
+
+
 def test_a_trainer_that_lacks_a_wrapped_method_is_refused(monkeypatch, tmp_path):
     import transformers
 
@@ -121,8 +164,8 @@ def test_a_trainer_that_lacks_a_wrapped_method_is_refused(monkeypatch, tmp_path)
     original = transformers.Trainer._get_dataloader.__wrapped__
     monkeypatch.setattr(transformers.Trainer, "_get_dataloader", original)
     monkeypatch.delattr(transformers.Trainer, "_save_rng_state")
-    monkeypatch.setattr(trainers, "_adapted", trainers._adapted - {"transformers.trainer"})
     monkeypatch.setattr(trainers, "_unsupported", {})
+    trainers._install("transformers.trainer")
     made = runs.make_loaders(tmp_path)
     assert len(list(made["table"])) == 5
     with pytest.raises(raydl.RaydlError, match=r"_save_rng_state.*Install transformers"):

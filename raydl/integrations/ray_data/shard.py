@@ -46,6 +46,7 @@ class Shard(DataIterator, Generic[BatchT]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        trainers.adapt()
         # Judged on arrival, since a checkpoint that this very run reports later means no restart.
         if worker.has_checkpoint():
             fresh_start.expect_resume(self._consumer)

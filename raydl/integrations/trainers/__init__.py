@@ -1,40 +1,51 @@
-"""Lets Lightning, Transformers and Accelerate take raydl's loaders as they take their own.
+"""Lets Lightning, Transformers, TRL and Accelerate take raydl's loaders as they take their own.
 
-None of them has a hook for a loader that is sharded already and can seek. So once a program has
-imported one, a few of its methods are wrapped. For any other loader, those do just what they did.
-tests/integrations pins what the wrappers rely on.
+None of them has a hook for a loader that is already sharded and can seek. So a few of their
+methods are wrapped, in a process that has both a loader and the trainer. For any other loader,
+those methods do just what they did. tests/integrations pins what the wrappers rely on.
 """
 
+import functools
 import importlib
-import sys
 import traceback
 
 from raydl.errors import RaydlError
+from raydl.integrations.trainers import imports
 
-# The module that shows a trainer to be in use, and ours for it.
-_GLUE = {
-    "trl": "trl",  # It loads its trainers lazily, and so comes first.
+# The module that defines a trainer, and our module that wraps it.
+_ADAPTERS = {
     "accelerate.accelerator": "accelerate",
     "lightning.pytorch.trainer.trainer": "lightning",
     "pytorch_lightning.trainer.trainer": "lightning",
+    "ray.train.v2.api.data_parallel_trainer": "ray_train",
     "transformers.trainer": "transformers",
+    "trl.trainer.sft_trainer": "trl",
 }
-_adapted: set[str] = set()
 _unsupported: dict[str, str] = {}  # By package: what the installed version lacks.
 
 
 def adapt() -> None:
-    """Called wherever a trainer may first meet a loader. It imports no other package."""
-    for theirs, ours in _GLUE.items():
-        if theirs in sys.modules and theirs not in _adapted:
-            _adapted.add(theirs)
-            glue = importlib.import_module(f"{__name__}.{ours}")
-            try:
-                glue.install(theirs)
-            except (AttributeError, ImportError) as error:
-                _unsupported[theirs.partition(".")[0]] = f"{error}. Install {glue.TESTED}"
+    """Wraps the trainers that this process has imported or will import. It imports none itself.
+
+    It raises if the caller is a trainer that could not be wrapped.
+    """
+    _watch_imports()
     if _unsupported:
         _refuse_unsupported_caller()
+
+
+@functools.cache
+def _watch_imports() -> None:
+    imports.when_imported(_ADAPTERS, _install)
+
+
+def _install(module: str) -> None:
+    adapter = importlib.import_module(f"{__name__}.{_ADAPTERS[module]}")
+    try:
+        adapter.install(module)
+    except (AttributeError, ImportError) as error:
+        package = module.partition(".")[0]
+        _unsupported[package] = f"{error}. Install {adapter.TESTED}"
 
 
 def _refuse_unsupported_caller() -> None:

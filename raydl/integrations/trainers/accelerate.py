@@ -1,30 +1,29 @@
-"""`Accelerator.prepare` gives this process's batches, on its device."""
+"""Makes `Accelerator.prepare` give this process's batches, on its device."""
 
 import math
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from raydl.errors import ArgumentError
 from raydl.integrations.trainers import gathering
 from raydl.integrations.trainers.ranks import Layout, for_rank, on_device
-from raydl.integrations.trainers.wrapping import Wrapper, consumer_of, wrap
+from raydl.integrations.trainers.wrapping import Original, Wrapper, consumer_of, is_ours, wrap
 
 TESTED = "accelerate>=1.16"
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 
 
 class PreparedBatches:
-    """Tells Accelerate where an epoch ends, as its own loaders do. The rest is the passes'."""
+    """A shard's batches, which tell Accelerate where an epoch ends, as its own loaders do."""
 
-    remainder = -1  # Of rows that Accelerate itself would cut from the last batch.
+    remainder = -1  # Accelerate is to cut no rows from the last batch.
 
     def __init__(self, given: Any, accelerator: Any) -> None:
         self._given = for_rank(given, layout_of(accelerator), accelerator.device.type)
         self._passes = on_device(self._given, accelerator.device)
         self._gradient_state = accelerator.gradient_state
-        consumer = consumer_of(self._passes)
-        assert consumer
-        self.consumer = consumer
+        self.consumer = consumer_of(self._passes)
         self.end_of_dataloader = False
 
     def __iter__(self) -> Iterator[Any]:
@@ -66,40 +65,44 @@ def install(module: str) -> None:
             Wrapper(accelerator, "_prepare_one", _prepare_one),
             Wrapper(accelerator, "prepare_data_loader", _prepare_data_loader),
             Wrapper(accelerator, "gather_for_metrics", _gather_for_metrics),
+            Wrapper(accelerator, "skip_first_batches", _refuse_skipping),
         ]
     )
 
 
 def layout_of(accelerator: Any) -> Layout:
-    """Tensor and context parallelism are the innermost axes of Accelerate's mesh."""
-    mesh = accelerator.torch_device_mesh
-    axes = {"tp", "cp"} & set(mesh.mesh_dim_names if mesh else ())
-    replicas = math.prod(mesh[axis].size() for axis in axes)
+    """Returns the process's place. Tensor and context parallelism are the mesh's inner axes."""
+    replicas = 1
+    if mesh := accelerator.torch_device_mesh:
+        axes = {"tp", "cp"}.intersection(mesh.mesh_dim_names)
+        replicas = math.prod(mesh[axis].size() for axis in axes)
     if plugin := accelerator.state.deepspeed_plugin:  # Its mesh is made only after the loaders.
         replicas = plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size") or replicas
     return Layout(accelerator.process_index, accelerator.num_processes, replicas)
 
 
-def _prepare(original: Any, accelerator: Any, *given: Any, **options: Any) -> Any:
-    """Under DeepSpeed, the original returns as it is whatever it does not know."""
+def _prepare(original: Original, accelerator: Any, *given: object, **options: object) -> Any:
+    """Prepares our loaders first, because under DeepSpeed `_prepare_one` never sees them."""
     return original(accelerator, *(_prepared(each, accelerator) for each in given), **options)
 
 
-def _prepare_one(original: Any, accelerator: Any, given: Any, *more: Any, **options: Any) -> Any:
-    """In `accelerator.prepare(Loader(...))`, Python looks `prepare` up before it is wrapped."""
+def _prepare_one(
+    original: Original, accelerator: Any, given: Any, *more: object, **options: object
+) -> Any:
+    """Covers `accelerator.prepare(Loader(...))`, which looks `prepare` up before it is wrapped."""
     return original(accelerator, _prepared(given, accelerator), *more, **options)
 
 
 def _prepare_data_loader(
-    original: Any, accelerator: Any, data_loader: Any, *more: Any, **options: Any
+    original: Original, accelerator: Any, data_loader: Any, *more: object, **options: object
 ) -> Any:
-    if consumer_of(data_loader) is None:
+    if not is_ours(data_loader):
         return original(accelerator, data_loader, *more, **options)
     return _prepared(data_loader, accelerator)
 
 
 def _prepared(given: Any, accelerator: Any) -> Any:
-    if consumer_of(given) is None or isinstance(given, PreparedBatches):
+    if not is_ours(given) or isinstance(given, PreparedBatches):
         return given
     batches = PreparedBatches(given, accelerator)
     plugin = accelerator.state.deepspeed_plugin
@@ -108,8 +111,21 @@ def _prepared(given: Any, accelerator: Any) -> Any:
     return batches
 
 
+def _refuse_skipping(
+    original: Original, accelerator: Any, dataloader: object, num_batches: int = 0
+) -> object:
+    """The original would build a torch DataLoader from the dataset."""
+    if is_ours(dataloader):
+        raise ArgumentError(
+            "A raydl loader resumes from its saved position, and skips no batches. Call "
+            "accelerator.register_for_checkpointing(loader) before save_state and load_state, and "
+            "remove skip_first_batches."
+        )
+    return original(accelerator, dataloader, num_batches)
+
+
 def _gather_for_metrics(
-    original: Any, accelerator: Any, input_data: Any, use_gather_object: bool = False
+    original: Original, accelerator: Any, input_data: Any, use_gather_object: bool = False
 ) -> Any:
     batches = accelerator.gradient_state.active_dataloader
     if not isinstance(batches, PreparedBatches):

@@ -11,6 +11,7 @@ import numpy as np
 
 from raydl.core.schema import is_tensor
 from raydl.errors import ArgumentError
+from raydl.integrations.trainers.wrapping import Original
 from raydl.runtime.consumer import Consumer
 
 _IGNORED = -100
@@ -22,7 +23,8 @@ class Inputs(dict[str, Any]):
     share: float  # Its real rows, over those of an average rank.
 
 
-def of_latest(batch: Any, consumer: Consumer, accelerator: Any) -> Any:
+def training_inputs(batch: Any, consumer: Consumer, accelerator: Any) -> Any:
+    """Returns the consumer's latest batch without fillers, and with its share if ranks differ."""
     valid = consumer.latest.valid
     if valid.any() and not valid.all():
         batch = _without_fillers(batch, valid, consumer.spec.rank.part.last_batch)
@@ -34,15 +36,17 @@ def of_latest(batch: Any, consumer: Consumer, accelerator: Any) -> Any:
     return inputs
 
 
-def count_items(original: Any, trainer: Any, batch_samples: list[Any], *more: Any) -> Any:
+def count_items(
+    original: Original, trainer: Any, batch_samples: list[Any], *more: object, **options: object
+) -> Any:
     """Wraps the count of labels by which a summed loss is divided."""
-    if not _divides_by_all_ranks_items(trainer):
-        return original(trainer, batch_samples, *more)
-    return original(trainer, list(map(_without_labels_of_fillers, batch_samples)), *more)
+    if _divides_by_all_ranks_items(trainer):
+        batch_samples = list(map(_without_labels_of_fillers, batch_samples))
+    return original(trainer, batch_samples, *more, **options)
 
 
 def training_step(
-    original: Any, trainer: Any, model: Any, inputs: Any, num_items_in_batch: Any = None
+    original: Original, trainer: Any, model: Any, inputs: Any, num_items_in_batch: Any = None
 ) -> Any:
     if not isinstance(inputs, Inputs):
         return original(trainer, model, inputs, num_items_in_batch)
@@ -67,7 +71,7 @@ def _share(consumer: Consumer, accelerator: Any) -> float:
     own = int(consumer.latest.valid.sum())
     total = consumer.latest.global_size
     ranks = consumer.spec.rank.part.count
-    if total is None:  # It is so on every rank.
+    if total is None:  # Then it is unknown on every rank, so all of them gather.
         counts = accelerator.gather(torch.tensor([own], device=accelerator.device))
         total = int(counts.sum())
         ranks = len(counts)
@@ -77,13 +81,13 @@ def _share(consumer: Consumer, accelerator: Any) -> float:
 def _without_fillers(batch: Mapping[str, Any], valid: np.ndarray, last_batch: str) -> Any:
     rows = np.flatnonzero(valid).tolist()
     tensors = {name: value for name, value in batch.items() if is_tensor(value) and value.ndim}
-    odd = [name for name, value in tensors.items() if len(value) != len(valid)]
-    if odd and last_batch == "pad":
+    not_by_row = [name for name, value in tensors.items() if len(value) != len(valid)]
+    if not_by_row and last_batch == "pad":
         raise ArgumentError(
-            f"The collator's {odd[0]!r} has no row for each sample, so the fillers of "
+            f"The collator's {not_by_row[0]!r} has no row for each sample, so the fillers of "
             'last_batch="pad" cannot be kept out of the loss. Use last_batch="partial".'
         )
-    if odd:  # Good samples stand in for bad ones, and may as well be trained on.
+    if not_by_row:  # Good samples stand in for bad ones, and may as well be trained on.
         return batch
     lists = {
         name: [value[row] for row in rows]

@@ -16,7 +16,7 @@ import numpy as np
 from raydl.errors import StateMismatchError
 from raydl.integrations.trainers import gathering, ranks, real_rows
 from raydl.integrations.trainers.ranks import Layout
-from raydl.integrations.trainers.wrapping import Wrapper, consumer_of, wrap
+from raydl.integrations.trainers.wrapping import Original, Wrapper, consumer_of, is_ours, wrap
 from raydl.order.plan import Plan
 from raydl.runtime.consumer import Consumer
 
@@ -25,7 +25,7 @@ STATE_FILE = "raydl_state.json"  # In a checkpoint's folder. It holds `state_dic
 
 
 class _Batches:
-    """In the place of a DataLoader. It has no `set_epoch`, since each pass is the next epoch."""
+    """Stands in for a DataLoader. It has no `set_epoch`, since each pass is the next epoch."""
 
     def __init__(self, passes: Any, consumer: Consumer, trainer: Any) -> None:
         self.passes = passes
@@ -47,7 +47,7 @@ class _TrainingBatches(_Batches):
 
     @cached_property
     def dataset(self) -> range:
-        """Trainer takes its length for the samples of an epoch."""
+        """Stands in for the dataset, whose length Trainer takes for the samples of an epoch."""
         steps = len(self)
         order = self._consumer.spec.order
         plan = Plan(order.sampling(), 0, drop=False)
@@ -56,16 +56,16 @@ class _TrainingBatches(_Batches):
         return range(sum(map(len, itertools.islice(plan, steps))))
 
     def __iter__(self) -> Iterator[Any]:
-        """Trainer takes as many batches in each epoch as the first had, but ours may differ.
+        """Yields one of Trainer's epochs, which all have as many batches as the first.
 
-        So each of its epochs goes on where the last one stopped, and no batch is lost.
+        The loader's may differ, so each goes on where the last one stopped, and no batch is lost.
         """
         batches = self.passes
         if self._length is not None:
             batches = itertools.islice(self._all_epochs, self._length - self.done_before_resuming)
             self.done_before_resuming = 0
         for batch in batches:
-            yield real_rows.of_latest(batch, self._consumer, self._trainer.accelerator)
+            yield real_rows.training_inputs(batch, self._consumer, self._trainer.accelerator)
 
 
 class _EvaluationBatches(_Batches):
@@ -105,16 +105,17 @@ def _layout_of(trainer: Any) -> Layout:
     return Layout(trainer.args.process_index, trainer.args.world_size, replicas)
 
 
-def _get_dataloader(original: Any, trainer: Any, dataset: Any, *more: Any, **options: Any) -> Any:
+def _get_dataloader(
+    original: Original, trainer: Any, dataset: Any, *more: object, **options: object
+) -> Any:
     is_training = options.get("is_training")
     if is_training:
         trainer._raydl_batches = None
-    if consumer_of(dataset) is None:
+    if not is_ours(dataset):
         return original(trainer, dataset, *more, **options)
     passes = ranks.for_rank(dataset, _layout_of(trainer), trainer.args.device.type)
     passes = ranks.on_device(passes, trainer.args.device)
     consumer = consumer_of(passes)
-    assert consumer
     consumer.masks_fillers = True
     if is_training:
         trainer._train_batch_size = consumer.spec.rank.part.size  # It counts samples by this.
@@ -125,23 +126,25 @@ def _get_dataloader(original: Any, trainer: Any, dataset: Any, *more: Any, **opt
     return _EvaluationBatches(passes, consumer, trainer)
 
 
-def _save(original: Any, trainer: Any, folder: str) -> None:
+def _save(original: Original, trainer: Any, folder: str) -> None:
     original(trainer, folder)
     batches = trainer.callback_handler.train_dataloader
     if isinstance(batches, _TrainingBatches) and trainer.args.should_save:
         Path(folder, STATE_FILE).write_text(json.dumps(batches.passes.state_dict()))
 
 
-def _restore(original: Any, trainer: Any, folder: str | None) -> None:
-    """By now Trainer has asked for the length of the first epoch, and has read no batch."""
+def _restore(original: Original, trainer: Any, folder: str | None) -> None:
+    """Loads the position. Trainer knows the first epoch's length by now, and has read no batch."""
     original(trainer, folder)
     batches = getattr(trainer, "_raydl_batches", None)
     if batches is None or folder is None:
         return
     path = Path(folder, STATE_FILE)
     if trainer.args.ignore_data_skip:
-        with_epoch = path if path.exists() else Path(folder, "trainer_state.json")
-        batches.set_loader_epoch(int(json.loads(with_epoch.read_bytes())["epoch"]))
+        if not path.exists():
+            path = Path(folder, "trainer_state.json")
+        saved_epoch = json.loads(path.read_bytes())["epoch"]
+        batches.set_loader_epoch(int(saved_epoch))
     elif path.exists():
         batches.passes.load_state_dict(json.loads(path.read_bytes()))
     else:
@@ -151,7 +154,7 @@ def _restore(original: Any, trainer: Any, folder: str | None) -> None:
         )
 
 
-def _skip_nothing(original: Any, batches: Any, num_batches: int = 0) -> Any:
+def _skip_nothing(original: Original, batches: Any, num_batches: int = 0) -> Any:
     if not isinstance(batches, _TrainingBatches):
         return original(batches, num_batches)
     batches.done_before_resuming = num_batches

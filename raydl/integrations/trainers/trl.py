@@ -4,26 +4,26 @@ It is a Transformers `Trainer` in all else. By itself it would refuse anything b
 dataset, and then tokenize that.
 """
 
-import importlib
 import inspect
+import sys
 from typing import Any
 
 from raydl.errors import ArgumentError
-from raydl.integrations.trainers.wrapping import Wrapper, consumer_of, wrap
+from raydl.integrations.trainers.wrapping import Original, Wrapper, is_ours, wrap
 
 TESTED = "trl>=1.20"
 _PREPARATIONS = ("packing", "padding_free", "assistant_only_loss", "completion_only_loss")
 
 
-def install(package: str) -> None:
-    trainer = importlib.import_module(f"{package}.trainer.sft_trainer").SFTTrainer
+def install(module: str) -> None:
+    trainer = sys.modules[module].SFTTrainer
     wrap([Wrapper(trainer, "__init__", _init), Wrapper(trainer, "_prepare_dataset", _prepare)])
 
 
-def _init(original: Any, trainer: Any, *given: Any, **options: Any) -> None:
+def _init(original: Original, trainer: Any, *given: object, **options: object) -> None:
     call = inspect.signature(original).bind(trainer, *given, **options)
     batches = call.arguments.get("train_dataset")
-    if consumer_of(batches) is None:
+    if not is_ours(batches):
         return original(trainer, *given, **options)
     import datasets
 
@@ -40,7 +40,9 @@ def _init(original: Any, trainer: Any, *given: Any, **options: Any) -> None:
     trainer.train_dataset = batches
 
 
-def _prepare(original: Any, trainer: Any, dataset: Any, *more: Any, **options: Any) -> Any:
-    if consumer_of(dataset) is None:
+def _prepare(
+    original: Original, trainer: Any, dataset: Any, *more: object, **options: object
+) -> Any:
+    if not is_ours(dataset):
         return original(trainer, dataset, *more, **options)
     return dataset
