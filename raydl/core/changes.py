@@ -16,7 +16,7 @@ from raydl.core import holdings
 from raydl.core.holdings import Route
 from raydl.core.schema import is_tensor
 
-_LARGEST_HASHED_TENSOR = 256 << 20  # A larger one may be a mapped file, and does not tell.
+_LARGEST_HASHED_TENSOR = 256 << 20  # A larger one may be a mapped file, which nothing shows.
 _VALUES_AT_ONCE = 1 << 20
 _PICKLING_HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 _KEEP_ATTRIBUTES = ("builtins", "collections", "functools", "types", "torch.nn.modules.module")
@@ -33,13 +33,15 @@ class Edited(NamedTuple):
 
 
 class _Mark(NamedTuple):
+    """A value, and what shows a later change inside it."""
+
     value: Any
     items: list[object]  # Of a container that the walk does not enter.
     digest: object
 
 
 class Snapshot:
-    """Refers to the objects' values, and copies or pickles no data."""
+    """Records what the user's objects hold now. It refers to the values, and copies no data."""
 
     def __init__(self, user_objects: Sequence[object]) -> None:
         self.marks: dict[Place, _Mark] = {}
@@ -51,12 +53,14 @@ class Snapshot:
                 self.marks[number, route] = known[id(value)]
 
     def changes_since(self, before: "Snapshot") -> list[Place]:
-        old, new = before.marks, self.marks
+        """Returns the places whose values are new, changed or gone."""
+        old = before.marks
+        new = self.marks
         changed = [at for at in new if at not in old or not _are_same(old[at], new[at])]
         return changed + [at for at in old if at not in new]
 
     def as_edits(self, places: Sequence[Place]) -> Edits | None:
-        """Returns `None` unless edits can make all of these changes."""
+        """Returns the edits that make these changes, or `None` if some cannot be made so."""
         if not all(map(self._is_editable, places)):
             return None
         return {place: self.marks[place].value for place in places}
@@ -72,7 +76,9 @@ class Snapshot:
 
 
 def apply(edits: Edits, user_objects: Sequence[object]) -> None:
-    for (number, (*way, last)), value in edits.items():
+    """Makes the edits in a reader's copies of the user's objects."""
+    for (number, route), value in edits.items():
+        *way, last = route
         holder: Any = user_objects[number]
         for link in way:
             holder = holder[link.name] if link.kind == "item" else getattr(holder, link.name)
@@ -85,7 +91,7 @@ def apply(edits: Edits, user_objects: Sequence[object]) -> None:
 
 
 def _travels_as_it_is(value: object) -> bool:
-    """An object that pickles itself in its own way may have other attributes in a reader."""
+    """Tells whether a reader's copy has the same attributes. A pickling hook may change them."""
     bases = (base for base in type(value).__mro__ if base.__module__ not in _KEEP_ATTRIBUTES)
     return not any(hook in vars(base) for base in bases for hook in _PICKLING_HOOKS)
 
@@ -111,7 +117,9 @@ def _items_of(value: object) -> list[object]:
 def _digest_of(value: Any) -> object:
     """Returns something that differs once an array or a table is changed in place."""
     if isinstance(value, np.ndarray):
-        return _digest_of_array(value) if value.flags.writeable and not _is_mapped(value) else None
+        if not value.flags.writeable or _is_mapped(value):
+            return None
+        return _digest_of_array(value)
     if is_tensor(value):
         return _digest_of_tensor(value)
     if holdings.package_of(value) == "pandas" and hasattr(type(value), "iloc"):
@@ -141,7 +149,7 @@ def _digest_of_tensor(tensor: Any) -> object:
 
 
 def _digest_of_array(array: np.ndarray) -> object:
-    """Python objects count by their addresses."""
+    """Hashes the array in pieces. Python objects in it count by their addresses."""
     state = xxhash.xxh3_64()
     rows = np.atleast_1d(np.asarray(array))
     step = max(_VALUES_AT_ONCE * len(rows) // max(rows.size, 1), 1)

@@ -1,7 +1,8 @@
 """Calls `set_epoch` on the user's datasets and transforms, unless the user does.
 
 A script's own epoch may differ from the loader's, as after a look at a first batch or a resume
-without the loader's state. It then wins. Only a wrapper around the method can see such a call.
+without the loader's state. The script's then wins. To see its calls, the class's method is wrapped.
+Comparing the object would not do: after that look, the script sets the very epoch that it has.
 """
 
 import contextlib
@@ -32,6 +33,7 @@ def receivers(user_objects: Sequence[object]) -> list[Any]:
 
 
 def notice_own_calls(user_objects: Sequence[object]) -> None:
+    """From now on, notes each object whose `set_epoch` the user calls."""
     for receiver in receivers(user_objects):
         method = type(receiver).set_epoch
         if not hasattr(method, "_is_noticed"):
@@ -39,7 +41,8 @@ def notice_own_calls(user_objects: Sequence[object]) -> None:
 
 
 def set_epoch(user_objects: Sequence[object], epoch: int, seed: int) -> None:
-    """The calls are seeded, so that a dataset which reshuffles itself is alike on all ranks."""
+    """Calls `set_epoch`, seeded so that a dataset which reshuffles itself is alike on all ranks."""
+    own_key = key("set_epoch", seed, epoch)
     for receiver in receivers(user_objects):
         if id(receiver) in _set_by_user:
             continue
@@ -47,8 +50,8 @@ def set_epoch(user_objects: Sequence[object], epoch: int, seed: int) -> None:
         token = _is_our_call.set(True)
         try:
             with generators.borrowed():
-                seed_globals(key("set_epoch", seed, epoch))
-                generators.seed(key("set_epoch", seed, epoch))
+                seed_globals(own_key)
+                generators.seed(own_key)
                 receiver.set_epoch(epoch)
         finally:
             _is_our_call.reset(token)

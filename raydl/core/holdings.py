@@ -120,8 +120,13 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 @functools.lru_cache(256)
 def _slots_of(kind: type) -> list[str]:
-    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
-    return [n for own in members for n, each in own if isinstance(each, types.MemberDescriptorType)]
+    return [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
 
 
 def _variables(named: dict[str, Any]) -> list[tuple[Link, Any]]:
@@ -161,7 +166,7 @@ def _of_function(function: types.FunctionType) -> dict[str, Any]:
 
 @functools.lru_cache(1024)
 def _globals_in(code: types.CodeType) -> list[str]:
-    """`co_names` would also have attributes, which a script's own variables may be named like."""
+    """Returns the globals that the code reads. `co_names` would include attributes' names too."""
     names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):  # A comprehension, or an inner function.

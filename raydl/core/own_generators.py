@@ -26,7 +26,7 @@ def look_again() -> None:
 
 
 class OwnGenerators:
-    """It looks for the generators at its first use in each process.
+    """The generators that an object holds, which are looked for at the first use in each process.
 
     With `only_pipelines`, it leaves all alone but those of Albumentations.
     """
@@ -43,6 +43,7 @@ class OwnGenerators:
         return OwnGenerators, (self._holder, self._only_pipelines)
 
     def __bool__(self) -> bool:
+        """Tells whether the object holds any."""
         if self._round != _round:
             self._search()
         return bool(self._pipelines or self._generators)

@@ -19,15 +19,17 @@ class _Returned:
 
 
 def as_sample(value: object) -> Sample:
-    """It holds a copy, so that a function that works in place cannot change the dataset."""
+    """Wraps a copy of the value, so that a function working in place cannot change the dataset."""
     return (_Returned(_copy(value)),)
 
 
 def value_of(sample: Any) -> object:
+    """Unwraps what `as_sample` made."""
     return sample[0].value
 
 
 def _copy(value: Any) -> Any:
+    """Copies arrays, images and the containers around them, and leaves other objects shared."""
     if schema.is_tensor(value):
         return value.clone()
     if isinstance(value, np.ndarray) or hasattr(type(value), "iloc"):

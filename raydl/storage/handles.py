@@ -27,9 +27,10 @@ def reopened(value: Any) -> tuple[Any, ...] | None:
     if file.mode != "r":
         file.flush()
     name = None if isinstance(value, h5py.File) else value.name
-    slots, size, eviction = file.id.get_access_plist().get_cache()[1:]
-    options = {"rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": eviction}
-    return _open_hdf5, (os.path.abspath(file.filename), name, {**options, "swmr": file.swmr_mode})
+    _, slots, size, eviction = file.id.get_access_plist().get_cache()
+    cache = {"rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": eviction}
+    options = {**cache, "swmr": file.swmr_mode}
+    return _open_hdf5, (os.path.abspath(file.filename), name, options)
 
 
 def _open_hdf5(path: str, name: str | None, options: dict[str, Any]) -> object:
@@ -63,7 +64,8 @@ def left_unopened(user_objects: Sequence[object]) -> Iterator[None]:
         added = []
         for holder, old in before:
             now = _parts_of(holder)
-            if new := [now[name] for name in now if name not in old or old[name] is not now[name]]:
+            new = [part for name, part in now.items() if name not in old or old[name] is not part]
+            if new:
                 changed.append((holder, old))
                 added += new
         if added and not _can_be_pickled(added):
@@ -114,7 +116,7 @@ def fits(pickler_class: Callable[..., Any], value: object) -> bool:
 
 
 def _drop(_: object) -> None:
-    """A large array stays out of the pickle."""
+    """Keeps a large array out of the pickle."""
 
 
 def culprit(pickler_class: Callable[..., Any], whole: object) -> str | None:

@@ -21,7 +21,8 @@ from raydl.runtime.spec import ShardSpec
 
 
 def to_dataset(spec: ShardSpec, epoch: int) -> Dataset:
-    order, steps = spec.order, None
+    order = spec.order
+    steps = None
     if order.has_indices:
         steps = order.sampling().num_steps(epoch, spec.rank.part.last_batch == "drop")
     if Consumer(spec).is_endless(epoch):

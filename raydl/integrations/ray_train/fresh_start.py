@@ -15,6 +15,7 @@ _may_train: weakref.WeakSet[Consumer] = weakref.WeakSet()
 
 
 def expect_resume(consumer: Consumer) -> None:
+    """Makes a first pass without a loaded state an error, unless the shard is for validation."""
     words = _words(consumer)
     if _says_training(words) or not any(map(_VALIDATION.fullmatch, words)):
         _may_train.add(consumer)
@@ -36,5 +37,5 @@ def _words(consumer: Consumer) -> list[str]:
 
 
 def _says_training(words: list[str]) -> bool:
-    """As "train" and "train_val" do, but not "train_eval", which scores the training data."""
+    """Tells whether a key names training data. "train_val" does, and "train_eval" does not."""
     return any("train" in word for word in words) and not any(w.startswith("eval") for w in words)

@@ -10,7 +10,7 @@ from raydl.readers import Readers, is_spread
 
 
 def _in_ray_train_worker() -> bool:
-    """Ray has no public way to ask. Every public function raises, or logs, outside a worker."""
+    """Asks Ray's private function, because every public one raises or logs outside a worker."""
     try:
         ask = importlib.import_module("ray.train.utils")._in_ray_train_worker  # noqa: SLF001
     except (ModuleNotFoundError, AttributeError) as error:
@@ -30,7 +30,7 @@ def worker_device() -> Any:
 
 
 def require_a_gpu(readers: Readers, consumer_device: str) -> None:
-    """Ray shows a worker every GPU of its node, even if it has given them to other jobs."""
+    """Refuses GPU readers in a worker that has reserved none. Ray shows it other jobs' GPUs too."""
     if readers.device != "gpu" or is_spread(readers) or consumer_device.startswith("cuda:"):
         return
     if (own := worker_device()) is not None and own.type != "cuda":
