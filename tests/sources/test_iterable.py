@@ -1,3 +1,4 @@
+import copy
 import gc
 import itertools
 import json
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
+from datasets.io.parquet import ParquetDatasetReader
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import raydl
@@ -92,6 +94,16 @@ def test_a_dataset_s_own_state_is_used_where_it_is_exact(dataset, replays, monke
     assert os.environ["FIRST_ROW"] == ("0" if replays else "640")
 
 
+def own_state_is_exact(dataset):
+    """After a `map`, the state of an older release of `datasets` skips the rest of a file."""
+    first = copy.deepcopy(dataset)
+    second = copy.deepcopy(dataset)
+    remaining = iter(first)
+    list(itertools.islice(remaining, 64))
+    second.load_state_dict(first.state_dict())
+    return list(second) == list(remaining)
+
+
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_a_streaming_hugging_face_dataset(tmp_path, monkeypatch, shuffles):
     pauses = []
@@ -101,7 +113,7 @@ def test_a_streaming_hugging_face_dataset(tmp_path, monkeypatch, shuffles):
     monkeypatch.setattr(datasets.iterable_dataset, "time", clock, raising=False)
     for file in range(8):
         write_parquet(tmp_path / f"{file}.parquet", {"n": range(100 * file, 100 * file + 100)})
-    dataset = datasets.IterableDataset.from_parquet(str(tmp_path / "*.parquet"))
+    dataset = ParquetDatasetReader(str(tmp_path / "*.parquet"), streaming=True).read()
     dataset = dataset.map(lambda row: {"twice": 2 * row["n"]})
     dataset = dataset.shuffle(seed=1, buffer_size=50) if shuffles else dataset
     source = sources.Iterable(dataset, lanes=2)
@@ -117,7 +129,8 @@ def test_a_streaming_hugging_face_dataset(tmp_path, monkeypatch, shuffles):
         resumed += numbers([next(iter(shard)) for shard in ranks])
         state = ranks[0].state_dict()
     assert resumed == numbers(loader(source, 80))[:720]
-    assert len(state["lanes"][0]) == (2 if shuffles else 3)
+    uses_own_state = not shuffles and own_state_is_exact(dataset)
+    assert len(state["lanes"][0]) == (3 if uses_own_state else 2)
     assert sorted(numbers(loader(dataset, 64))) == list(range(800))
     gc.collect()
     assert not any(pauses) and getattr(datasets.config, setting) == 5
