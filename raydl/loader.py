@@ -39,7 +39,7 @@ from raydl.sources.iterable.source import Iterable
 from raydl.sources.map_style import MapStyle
 from raydl.storage.pickling import MapsByPath
 from raydl.transforms.base import Transform
-from raydl.transforms.chain import Chain
+from raydl.transforms.internal.chain import Chain
 
 if TYPE_CHECKING:
     from PIL.Image import Image

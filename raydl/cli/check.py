@@ -26,7 +26,7 @@ from raydl.media import Limits
 from raydl.runtime.cores import share_here
 from raydl.sources.stream.files import FileStream
 from raydl.storage.context import ReadContext
-from raydl.transforms.media import content_of
+from raydl.transforms.internal.media import content_of
 
 _ROWS_A_PART = 32
 Advance = Callable[[int], Any]

@@ -20,7 +20,7 @@ from raydl.readers import Readers
 from raydl.runtime.consumer import Consumer
 from raydl.runtime.spec import ShardSpec
 from raydl.storage import handles
-from raydl.transforms.chain import Chain
+from raydl.transforms.internal.chain import Chain
 
 _SIDE, _CAPTION, _GAP, _MOST_COLUMNS = 224, 20, 6, 6
 

@@ -19,9 +19,9 @@ from raydl.imaging.labels.masks import Masks
 from raydl.imaging.lazy_image import LazyImage, image_kind
 from raydl.media.framing import is_video
 from raydl.transforms.base import BuiltInTransform
-from raydl.transforms.chain import Chain
 from raydl.transforms.decode import Decode
 from raydl.transforms.decode_video import DecodeVideo
+from raydl.transforms.internal.chain import Chain
 
 _LABELS = ("label", "cls", "class", "target", "caption", "txt", "text", "1")
 _FRAMES_SHOWN = 4

@@ -5,11 +5,12 @@ from __future__ import annotations
 import io
 import struct
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from raydl.core.failure import Failure, attempt
+from raydl.core.tree import Tree
 from raydl.errors import BadImage, describe
 from raydl.imaging.jpeg import damage
 from raydl.imaging.ops import Crop, Size
@@ -33,12 +34,15 @@ _UNDOING = {
 }
 _PROGRESSIVE = 0xC2
 _BASELINE_OR_PROGRESSIVE = (0xC0, 0xC1, _PROGRESSIVE)
-_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_APP1 = 0xE1
+_START_OF_SCAN = 0xDA
 # Pillow knows more, but some of those run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
 
 
 class Encoded(NamedTuple):
+    """Holds an image file, what its header says, and how it is to be decoded."""
+
     data: bytes
     size: Size  # As it decodes, before any EXIF turn.
     orientation: int
@@ -76,13 +80,13 @@ def check_pixel_count(size: Size, most: int) -> None:
 
 
 def stored_size(image: Image.Image) -> Size:
-    """Pillow gives a TIFF's size as it will be once it has turned that upright."""
+    """Returns the size before any EXIF turn. For a TIFF, Pillow gives the size after it."""
     is_turned = image.format == "TIFF" and _tiff_tag(image) in (5, 6, 7, 8)
     return (image.width, image.height) if is_turned else (image.height, image.width)
 
 
 def orientation_of(image: Image.Image) -> int:
-    """As `ImageOps.exif_transpose` finds it, in EXIF or XMP. Damaged metadata counts as none."""
+    """Finds the orientation as `ImageOps.exif_transpose` does. Damaged metadata counts as none."""
     try:
         value = image.getexif().get(_ORIENTATION_TAG, 1)
     except Exception:
@@ -96,8 +100,8 @@ def _file_orientation(image: Image.Image, data: bytes) -> int:
     return orientation_of(image) if may_have_one else 1
 
 
-def _tiff_tag(image: Any) -> object:
-    return image.tag_v2.get(_ORIENTATION_TAG)
+def _tiff_tag(image: Image.Image) -> object:
+    return getattr(image, "tag_v2", {}).get(_ORIENTATION_TAG)
 
 
 def _as_stored(image: Image.Image) -> Image.Image:
@@ -110,11 +114,11 @@ def _as_stored(image: Image.Image) -> Image.Image:
 
 
 def mask_pixels(mask: bytes | Image.Image) -> np.ndarray:
-    """The stored values of a file or a Pillow image: a palette's indices, not its colours."""
+    """Returns the values that a mask stores: a palette's indices, and not its colours."""
     image = open_image(mask) if isinstance(mask, bytes) else mask
     check_pixel_count((image.height, image.width), MAX_PIXELS)
     if isinstance(mask, bytes):
-        damage.require_sound(mask)
+        damage.require_intact(mask)
     labels = np.asarray(_as_stored(image))
     if labels.dtype == bool:  # Pillow stores True as 255, which torch would count as such.
         labels = labels.view(np.uint8) > 0
@@ -122,8 +126,8 @@ def mask_pixels(mask: bytes | Image.Image) -> np.ndarray:
     return labels.transpose(2, 0, 1) if labels.ndim == 3 else labels
 
 
-def unwrapped(value: object) -> Any:
-    """Hugging Face's undecoded images are dicts of bytes and path."""
+def unwrapped(value: object) -> Tree:
+    """Returns the file in one of Hugging Face's dicts of bytes and path, or else the value."""
     if not (isinstance(value, dict) and value.keys() == {"bytes", "path"}):
         return value
     return Path(value["path"]).read_bytes() if value["bytes"] is None else value["bytes"]
@@ -136,7 +140,7 @@ def as_pillow_image(pixels: np.ndarray) -> Image.Image:
 
 
 def is_decoded_whole(file: Encoded, mode: str) -> bool:
-    """Whether a crop would save so little that it is quicker to check the file by decoding it."""
+    """Returns whether a crop saves so little that decoding all is the quicker check for damage."""
     if not file.height_at or mode not in ("RGB", "BGR") or file.dtype != "uint8":
         return False
     return file.is_progressive or file.shrink > 1
@@ -148,7 +152,7 @@ def decode_with_pillow(file: Encoded, mode: str, window: Crop) -> np.ndarray:
         pixels = damage.decode_if_flawless(file.data, mode, scale)
         if pixels is not None:
             return window.cut(shrunk(pixels, file.shrink // scale))
-    damage.require_sound(file.data)
+    damage.require_intact(file.data)
     image = open_image(_without_rows_below(file, window))
     try:
         left_to_do = file.shrink
@@ -234,9 +238,12 @@ def _require_a_known_range(image: Image.Image) -> None:
 
 def _without_unused_chunks(png: bytes) -> bytes:
     """Pillow refuses a PNG for a large colour profile or comment, neither of which is used."""
-    kept, start, at = [], 0, 8
+    kept = []
+    start = 0
+    at = 8  # After the signature.
     while at + 12 <= len(png):
-        end, kind = at + 12 + int.from_bytes(png[at : at + 4], "big"), png[at + 4 : at + 8]
+        end = at + 12 + int.from_bytes(png[at : at + 4], "big")
+        kind = png[at + 4 : at + 8]
         is_comment = kind in (b"zTXt", b"iTXt") and not any(
             mark in png[at + 8 : at + 88] for mark in _PNG_ORIENTATIONS
         )
@@ -264,10 +271,13 @@ def open_image(data: bytes) -> Image.Image:
 
 
 def _plain_jpeg(data: bytes) -> Encoded | None:
-    """Walk a JPEG's segments, at a tenth of Pillow's cost. Anything odd is left to Pillow."""
+    """Walks a JPEG's segments, at a tenth of Pillow's cost. Anything odd is left to Pillow."""
     if not data.startswith(b"\xff\xd8"):
         return None
-    at, size, height_at, metadata = 2, None, 0, []
+    at = 2
+    size = None
+    height_at = 0
+    metadata = []
     try:
         while True:
             start, marker, length = struct.unpack_from(">BBH", data, at)
@@ -293,7 +303,11 @@ def _plain_jpeg(data: bytes) -> Encoded | None:
 def _jpeg_orientation(data: bytes, metadata: list[bytes]) -> int:
     """Pillow decides, except in the usual cases, which cost a tenth as much here."""
     exif = [segment[6:] for segment in metadata if segment.startswith(b"Exif\0\0")]
-    usual = _usual_orientation(exif[0]) if len(exif) == 1 else None if exif else 1
+    usual: int | None = None
+    if not exif:
+        usual = 1
+    elif len(exif) == 1:
+        usual = _usual_orientation(exif[0])
     if usual and not any(b"tiff:Orientation" in segment for segment in metadata):
         return usual
     try:
@@ -303,6 +317,7 @@ def _jpeg_orientation(data: bytes, metadata: list[bytes]) -> int:
 
 
 def _usual_orientation(tiff: bytes) -> int | None:
+    """Reads the orientation from ordinary EXIF data. Returns `None` for any other."""
     if not tiff.startswith((b"II*\0", b"MM\0*")):
         return None
     order = "<" if tiff.startswith(b"II") else ">"

@@ -8,7 +8,7 @@ from raydl.imaging.ops import Size
 
 @dataclass(slots=True)
 class Frame(ops.Op):
-    """Any run of crops, flips and quarter turns around one resize, in the order of these fields.
+    """Stands for any crops, flips and quarter turns around one resize, run in its fields' order.
 
     With the window first, a decoder can skip the rest of the image. With the flips last, they are
     only strides of the copy into the batch.
@@ -27,17 +27,16 @@ class Frame(ops.Op):
 
     @property
     def size(self) -> Size:
-        """Of the result, before any transposing."""
+        """The size of the result, before any transposing."""
         area = self.trim or self.window
         return area.height, area.width
 
     def absorb(self, op: ops.Op) -> bool:
-        """Make `op` a part of this frame, if it can be one."""
+        """Makes `op` a part of this frame if it can be one, and returns whether it could."""
         if isinstance(op, ops.Crop):
             self._crop(op)
         elif isinstance(op, ops.Flip):
-            self.horizontal ^= op.vertical if self.transposed else op.horizontal
-            self.vertical ^= op.horizontal if self.transposed else op.vertical
+            self._flip(op)
         elif isinstance(op, ops.Transpose):
             self.transposed = not self.transposed
         elif isinstance(op, ops.Resize) and self.resize is None and self._commutes_with(op):
@@ -49,31 +48,40 @@ class Frame(ops.Op):
         return True
 
     def needed(self) -> ops.Crop:
-        """The part of the window that what is left after the trim depends on."""
-        window, resize, trim = self.window, self.resize, self.trim
+        """Returns the part of the window that the pixels within the trim depend on."""
+        window = self.window
+        resize = self.resize
+        trim = self.trim
         if not (resize and trim) or (trim.height, trim.width) == (resize.height, resize.width):
             return window
         radius = max(ops.FILTER_RADII.get(resize.filter, 0), 2)
-        top, height = _sources(trim.top, trim.height, window.height, resize.height, radius)
-        left, width = _sources(trim.left, trim.width, window.width, resize.width, radius)
+        top, height = _source_span(trim.top, trim.height, window.height, resize.height, radius)
+        left, width = _source_span(trim.left, trim.width, window.width, resize.width, radius)
         return ops.Crop(window.top + top, window.left + left, height, width)
 
     def _commutes_with(self, op: ops.Resize) -> bool:
         # Picking the nearest pixel rounds one way, so it does not look the same in a mirror.
         return not (op.filter.startswith("nearest") and (self.horizontal or self.vertical))
 
-    def _crop(self, op: ops.Crop) -> None:
-        top, left, height, width = op.top, op.left, op.height, op.width
+    def _flip(self, op: ops.Flip) -> None:
         if self.transposed:
-            top, left, height, width = left, top, width, height
+            op = ops.Flip(horizontal=op.vertical, vertical=op.horizontal)
+        self.horizontal ^= op.horizontal
+        self.vertical ^= op.vertical
+
+    def _crop(self, op: ops.Crop) -> None:
+        if self.transposed:
+            op = ops.Crop(top=op.left, left=op.top, height=op.width, width=op.height)
         area = self.trim or self.window
-        area.top += area.height - top - height if self.vertical else top
-        area.left += area.width - left - width if self.horizontal else left
-        area.height, area.width = height, width
+        # After a flip, the crop counts from the other edge.
+        area.top += area.height - op.top - op.height if self.vertical else op.top
+        area.left += area.width - op.left - op.width if self.horizontal else op.left
+        area.height = op.height
+        area.width = op.width
 
 
 def fuse(size: Size, recorded: tuple[ops.Op, ...]) -> tuple[Frame, list[ops.Op]]:
-    """The frame to decode, and the passes that follow it."""
+    """Returns the frame to decode, and the passes that follow it."""
     first = Frame.whole(size)
     passes: list[ops.Op] = [first]
     for op in recorded:
@@ -91,7 +99,7 @@ def fuse(size: Size, recorded: tuple[ops.Op, ...]) -> tuple[Frame, list[ops.Op]]
 
 
 def _overtakes(op: ops.Op, passes: list[ops.Op], padded: Size) -> bool:
-    """Move a crop or a flip ahead of the padding that ends `passes`, into the frame before it."""
+    """Moves a crop or a flip ahead of the padding that ends `passes`, into the frame before it."""
     frame, pad = passes[-2:]
     if not (isinstance(frame, Frame) and isinstance(pad, ops.Pad) and pad.mode == "constant"):
         return False
@@ -100,20 +108,30 @@ def _overtakes(op: ops.Op, passes: list[ops.Op], padded: Size) -> bool:
         top, bottom = (pad.bottom, pad.top) if op.vertical else (pad.top, pad.bottom)
         passes[-1] = ops.Pad(left, top, right, bottom, pad.mode, pad.fill)
         return frame.absorb(op)
-    if not isinstance(crop := op, ops.Crop):
+    if not isinstance(op, ops.Crop):
         return False
-    top, left = max(crop.top, pad.top), max(crop.left, pad.left)
+    # These are the edges of what the crop keeps of the image itself, without the padding.
+    crop = op
+    top = max(crop.top, pad.top)
+    left = max(crop.left, pad.left)
     bottom = min(crop.top + crop.height, padded[0] - pad.bottom)
     right = min(crop.left + crop.width, padded[1] - pad.right)
     if bottom <= top or right <= left:
         return False
     frame.absorb(ops.Crop(top - pad.top, left - pad.left, bottom - top, right - left))
-    after = (crop.left + crop.width - right, crop.top + crop.height - bottom)
-    passes[-1] = ops.Pad(left - crop.left, top - crop.top, *after, pad.mode, pad.fill)
+    passes[-1] = ops.Pad(
+        left=left - crop.left,
+        top=top - crop.top,
+        right=crop.left + crop.width - right,
+        bottom=crop.top + crop.height - bottom,
+        mode=pad.mode,
+        fill=pad.fill,
+    )
     return True
 
 
-def _sources(start: int, length: int, before: int, after: int, radius: int) -> tuple[int, int]:
+def _source_span(start: int, length: int, before: int, after: int, radius: int) -> tuple[int, int]:
+    """Returns the start and length of the input that a span of a resize's output depends on."""
     scale = before / after
     reach = radius * max(scale, 1) + 2
     first = max(int(start * scale - reach), 0)

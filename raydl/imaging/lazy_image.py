@@ -1,4 +1,4 @@
-"""An image on its way through the transforms: where its pixels come from, and what awaits them."""
+"""Transforms pass on a `LazyImage`, which only records operations. A back end makes `Pixels`."""
 
 from __future__ import annotations
 
@@ -27,18 +27,20 @@ _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 @dataclass(slots=True)
 class LazyImage:
+    """Holds where an image's pixels come from, and the operations that are yet to run on them."""
+
     # A file, HWC pixels, or a clip of those. In a GPU reader, pixels may be a tensor.
     origin: Encoded | np.ndarray | Clip
     origin_mode: str
     size: ops.Size
     kind: schema.Image
     recorded: tuple[ops.Op, ...] = ()
-    image_id: Hashable = None  # What the fields that follow this image know it by.
+    image_id: Hashable = None  # Bound fields name their image by this. `None` if it has none.
     slot: Slot | None = None  # Where a back end may put the result.
 
     @classmethod
-    def of(cls, value: Any) -> LazyImage:
-        """An image of what a user's code may hold: a Pillow image, an array or a tensor."""
+    def of(cls, value: tree.Tree) -> LazyImage:
+        """Wraps what a user's code may hold: a Pillow image, an array or a tensor."""
         if isinstance(value, LazyImage):
             return value
         kind = image_kind(schema.kind_of(value))
@@ -66,14 +68,16 @@ class LazyImage:
         return not isinstance(self.origin, Encoded) and len(self.origin.shape) == 4
 
     def shrunk(self, op: ops.Shrink) -> LazyImage:
-        """Before any other operation."""
-        size, origin = op.output_size(self.size), self.origin
+        """Returns the image as a decoder shrinks it. No operation may have been recorded."""
+        size = op.output_size(self.size)
+        origin = self.origin
         if isinstance(origin, Encoded):
             return replace(self, origin=origin._replace(size=size, shrink=op.factor), size=size)
         assert isinstance(origin, np.ndarray)
         return replace(self, origin=shrunk(origin, op.factor), size=size)
 
     def then(self, op: ops.Op, kind: schema.Image | None = None) -> LazyImage:
+        """Returns the image with one more operation recorded, which may give it a new kind."""
         size = op.output_size(self.size) if isinstance(op, ops.Geometric) else self.size
         # Resizing the shorter side of a sliver would ask for terabytes.
         if size[0] * size[1] > max(MAX_PIXELS, 4 * self.size[0] * self.size[1]):
@@ -84,20 +88,22 @@ class LazyImage:
         )
 
     def rendered_as(self, pixels: Pixels) -> LazyImage:
-        """The same image, with nothing left to do but its last change of levels."""
+        """Returns the image with these pixels, and nothing to do but its last change of levels."""
         recorded = (pixels.levels, *pixels.deferred) if pixels.levels else ()
         origin: Any = pixels.tensor if isinstance(pixels, DevicePixels) else pixels.array
         return LazyImage(origin, self.origin_mode, self.size, self.kind, recorded, self.image_id)
 
     def as_partner(self, share: float, window: ops.Crop | None = None) -> ops.Mix:
-        """Mixes in an image that `rendered_as` has made."""
+        """Returns the operation that mixes in this image, which `rendered_as` has made."""
         levels, *deferred = self.recorded or (None,)
         assert isinstance(levels, ops.Levels | None)
         pixels: Any = self.origin
         return ops.Mix(share, pixels, levels, window, tuple(filter(None, deferred)))
 
     def into(self, slot: Slot | None) -> LazyImage:
-        slot = None if self.origin_mode in (MASK, MASKS) else slot  # Masks stack as arrays do.
+        """Returns the image with a row of the batch that it may be rendered into."""
+        if self.origin_mode in (MASK, MASKS):  # Masks are stacked as arrays are.
+            slot = None
         return LazyImage(
             self.origin, self.origin_mode, self.size, self.kind, self.recorded, self.image_id, slot
         )
@@ -105,7 +111,7 @@ class LazyImage:
 
 @dataclass(slots=True)
 class Pixels:
-    """A rendered image. Its last change of levels is left for later, since uint8 travels faster."""
+    """Holds a rendered image. Its last change of levels waits, since uint8 travels faster."""
 
     array: np.ndarray  # HWC, or THWC for a clip, with any strides.
     levels: ops.Levels | None = None
@@ -140,7 +146,7 @@ class Pixels:
         return self.array.dtype if self.levels is None else np.dtype(np.float32)
 
     def chw(self) -> np.ndarray:
-        """The finished image, in memory of its own."""
+        """Returns the finished image, in memory of its own."""
         if self.is_clip:
             return np.stack([frame.chw() for frame in self.frames])
         if self.levels:
@@ -150,12 +156,15 @@ class Pixels:
 
 
 class DevicePixels(Pixels):
-    """A rendered image on a GPU. It comes to the host only if something asks for its array."""
+    """Holds a rendered image on a GPU. It comes to the host only if its array is asked for."""
 
     __slots__ = ("tensor",)
 
     def __init__(self, tensor: torch.Tensor, levels: ops.Levels | None) -> None:
-        self.tensor, self.levels, self.mode, self.slot = tensor, levels, "", None
+        self.tensor = tensor
+        self.levels = levels
+        self.mode = ""
+        self.slot = None
         self.deferred = ()
 
     @property
@@ -191,12 +200,12 @@ def size_of(origin: Encoded | np.ndarray | Clip) -> ops.Size:
 
 
 def for_user(sample: tree.Tree) -> tree.Tree:
-    """A rendered sample as a user's function sees it, with images as CHW tensors.
+    """Returns a rendered sample as a user's function sees it, with images as CHW tensors.
 
     It is a copy, so that a function that works in place cannot change the source.
     """
 
-    def finish(_: tree.Path, leaf: Any) -> Any:
+    def finish(_: tree.Path, leaf: tree.Tree) -> tree.Tree:
         if isinstance(leaf, silence.PaddedSound):
             return np.array(leaf)
         if isinstance(leaf, np.ndarray | list) or schema.is_pillow_image(leaf):
@@ -211,14 +220,14 @@ def for_user(sample: tree.Tree) -> tree.Tree:
 
 
 def is_no_images(leaf: object) -> bool:
-    """Whether a value, or a schema's leaf, is an empty list, as in `{"images": []}`."""
+    """Returns whether a value, or a schema's leaf, is an empty list, as in `{"images": []}`."""
     if isinstance(leaf, list):
         return not leaf
     return isinstance(leaf, schema.Array | np.ndarray) and leaf.shape == (0,)
 
 
 def image_kind(leaf: object) -> schema.Image:
-    """A schema's leaf seen as an image."""
+    """Returns the image that a schema's leaf can be taken for, or raises `ArgumentError`."""
     if isinstance(leaf, schema.Image):
         return leaf
     if isinstance(leaf, schema.Array) and len(leaf.shape) in (2, 3):
@@ -226,15 +235,20 @@ def image_kind(leaf: object) -> schema.Image:
         if dtype in ("uint8", "uint16", "float32"):
             if len(leaf.shape) == 2:
                 return schema.Image(1, dtype)
-            return schema.Image(leaf.shape[0 if channels_first(leaf.shape) else 2] or 3, dtype)
+            channel_axis = 0 if channels_first(leaf.shape) else 2
+            return schema.Image(leaf.shape[channel_axis] or 3, dtype)
     if leaf == schema.BYTES:
         raise ArgumentError("it holds undecoded bytes. Put Decode() before this step.")
     raise ArgumentError(f"it holds {leaf}, not a uint8, uint16 or float image.")
 
 
 def channels_first(shape: tuple[int | None, ...]) -> bool:
-    """CHW or HWC? Three channels are likeliest, then one or four, then the shorter end."""
+    """Returns whether a shape is more likely CHW than HWC."""
     if len(shape) != 3:
         return False
-    first, last = ((n != 3, n not in _MODE_BY_CHANNELS, n or 1 << 30) for n in shape[::2])
-    return first <= last
+    return _rank_as_channels(shape[0]) <= _rank_as_channels(shape[2])
+
+
+def _rank_as_channels(length: int | None) -> tuple[bool, bool, int]:
+    """Three channels are likeliest, then one or four, then the shorter of two axes."""
+    return length != 3, length not in _MODE_BY_CHANNELS, length or 1 << 30

@@ -19,7 +19,7 @@ _of_thread = threading.local()
 
 
 def kernels() -> Kernels:
-    """This thread's, since they keep their working memory."""
+    """Returns this thread's own kernels, since they keep their working memory."""
     if not hasattr(_of_thread, "kernels"):
         from raydl._native import Kernels
 
@@ -28,7 +28,7 @@ def kernels() -> Kernels:
 
 
 def can_read(pixels: np.ndarray) -> bool:
-    """Whether they are uint8, with no gaps within a row."""
+    """Returns whether they are uint8, with no gaps within a row."""
     _, column, channel = pixels.strides
     is_dense = column == 1 or (column, channel) == (pixels.shape[2], 1)
     return is_dense and pixels.dtype == np.uint8 and pixels.size > 0
@@ -41,7 +41,7 @@ def task(
     levels: ops.Levels | None = None,
     as_bgr: bool = False,
 ) -> Task:
-    """All of the frame but its transposing. Its filter must be none of the nearest."""
+    """Describes a frame to the kernels, without its transposing. They have no nearest filter."""
     window = frame.window
     resize = frame.resize or ops.Resize(window.height, window.width, "bilinear", True)
     trim = frame.trim or ops.Crop(0, 0, window.height, window.width)

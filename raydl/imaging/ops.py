@@ -6,10 +6,14 @@ outer corner of the first pixel.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from nvidia.dali.data_node import DataNode
+
+DaliFunction = Callable[["DataNode"], "DataNode"]
 Size = tuple[int, int]  # Height, width.
 FILTER_RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 
@@ -25,17 +29,17 @@ class Geometric(Op):
         return size
 
     def matrix(self, size: Size) -> np.ndarray:
-        """From points of an input of this size to points of the output."""
+        """Returns the matrix from points of an input of this size to points of the output."""
         raise NotImplementedError
 
     def for_masks(self, fill: float) -> "Geometric":
-        """The same move for labels, which must never be blended."""
+        """Returns the same move for labels, which must never be blended."""
         return self
 
 
 @dataclass(slots=True)
 class Crop(Geometric):
-    """A window that lies inside the image."""
+    """Keeps a window that lies inside the image."""
 
     top: int
     left: int
@@ -71,7 +75,7 @@ class Resize(Geometric):
 
 @dataclass(slots=True)
 class Shrink(Geometric):
-    """What the decoder does to an image of `size`. A last, partial pixel is kept."""
+    """Shrinks an image of `size` while it is decoded. A last, partial pixel is kept."""
 
     size: Size
     factor: int
@@ -92,7 +96,8 @@ class Flip(Geometric):
     vertical: bool
 
     def matrix(self, size: Size) -> np.ndarray:
-        x, y = self.horizontal, self.vertical
+        x = int(self.horizontal)
+        y = int(self.vertical)
         return _scale_and_shift(1 - 2 * x, 1 - 2 * y, x * size[1], y * size[0])
 
 
@@ -143,7 +148,7 @@ class Affine(Geometric):
 
 @dataclass(slots=True)
 class Levels(Op):
-    """To float32, then `value * gain + bias` for each channel."""
+    """Converts to float32, and computes `value * gain + bias` for each channel."""
 
     gain: tuple[float, ...]
     bias: tuple[float, ...]
@@ -154,15 +159,15 @@ class Levels(Op):
         return self.bias if any(self.bias) else (-0.0,) * len(self.bias)
 
     def then(self, second: "Levels") -> "Levels":
-        return Levels(
-            tuple(a * b for a, b in zip(self.gain, second.gain, strict=True)),
-            tuple(a * b + c for a, b, c in zip(self.bias, second.gain, second.bias, strict=True)),
-        )
+        """Returns the one change of levels that does this one and then the second."""
+        gain = tuple(a * b for a, b in zip(self.gain, second.gain, strict=True))
+        bias = tuple(a * b + c for a, b, c in zip(self.bias, second.gain, second.bias, strict=True))
+        return Levels(gain, bias)
 
 
 @dataclass(slots=True)
 class Blend(Op):
-    """`factor` of the image and the rest "black", its "mean" grey, or each pixel's own "grey"."""
+    """Keeps `factor` of the image. The rest is "black", its "mean" or each pixel's own "grey"."""
 
     towards: str
     factor: float
@@ -185,7 +190,7 @@ class Grey(Op):
 
 @dataclass(slots=True)
 class Curve(Op):
-    """Either "solarize", which inverts from level `amount` up, or "posterize" to `amount` bits."""
+    """Maps levels: "solarize" inverts those from `amount` up, "posterize" keeps `amount` bits."""
 
     name: str
     amount: float
@@ -220,29 +225,29 @@ class Cover(Op):
 
 @dataclass(slots=True)
 class Mix(Op):
-    """`share` of the image, and the rest of another after its `levels`; or a `window` of that."""
+    """Keeps `share` of the image and takes the rest from another, or pastes a `window` of that."""
 
     share: float
     other: np.ndarray
-    levels: Levels | None
+    levels: Levels | None  # The other image has yet to go through these.
     window: Crop | None = None
     deferred: tuple[Op, ...] = ()  # What the other undergoes after its levels.
 
 
 @dataclass(slots=True)
 class Custom(Op):
-    """A user's DALI operators."""
+    """Runs a user's DALI operators."""
 
-    define: Callable[[Any], Any]
+    define: DaliFunction
 
 
 def white(dtype: np.dtype | str) -> int:
-    """The highest level of an image."""
+    """Returns the highest level of an image."""
     return int(np.iinfo(dtype).max) if np.dtype(dtype).kind == "u" else 1
 
 
 def empty_planes(shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """An HWC view of memory with channels first, which is what batches and NumPy like best."""
+    """Returns an HWC view of memory with channels first, which suits batches and NumPy best."""
     height, width, channels = shape
     return np.empty((channels, height, width), dtype).transpose(1, 2, 0)
 

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from typing import Any
 
 from raydl.core import arguments
 from raydl.errors import ArgumentError, ArgumentTypeError
@@ -13,7 +12,8 @@ PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
-def several(value: object) -> list[Any]:
+def several(value: object) -> list[object]:
+    """Returns a sequence as a list, and any other value as a list of one."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple | range) else [value]
@@ -27,10 +27,11 @@ def size(name: str, value: object) -> Size:
 
 
 def interpolation(value: object, allowed: tuple[str, ...] = FILTERS) -> str:
-    """From a name, torchvision's `InterpolationMode` or Pillow's constant."""
+    """Returns a filter's name, given that, torchvision's enum or Pillow's constant."""
     value = getattr(value, "value", value)
-    name: Any = _PILLOW_FILTERS.get(value, value) if isinstance(value, int) else value
-    return arguments.choice("interpolation", name, allowed)
+    if isinstance(value, int):
+        value = _PILLOW_FILTERS.get(value, value)
+    return str(arguments.choice("interpolation", value, allowed))
 
 
 def antialias(value: object, filter: str) -> bool:
@@ -42,7 +43,7 @@ def antialias(value: object, filter: str) -> bool:
 
 
 def padding(value: object) -> tuple[int, int, int, int]:
-    """Left, top, right and bottom."""
+    """Returns the padding on the left, top, right and bottom."""
     sides = [arguments.integer("padding", side) for side in several(value)]
     if len(sides) not in (1, 2, 4):
         raise ArgumentError(f"padding must be 1, 2 or 4 numbers, not {value!r}.")
@@ -63,10 +64,18 @@ def for_channels(name: str, values: tuple[float, ...], channels: int) -> tuple[f
     return values * (channels // len(values))
 
 
+def x_and_y(
+    name: str, value: object, low: float = -math.inf, high: float = math.inf
+) -> tuple[float, ...]:
+    if len(several(value)) != 2:
+        raise ArgumentError(f"{name} must be a pair (x, y), not {value!r}.")
+    return tuple(arguments.number(name, each, low, high) for each in several(value))
+
+
 def around(
     name: str, value: object, center: float = 0, low: float = -math.inf, high: float = math.inf
 ) -> tuple[float, float]:
-    """A range, or a number that says how far it reaches to either side of `center`."""
+    """Returns a range, given one or how far it reaches to either side of `center`."""
     if isinstance(value, numbers.Real):
         reach = arguments.number(name, value, 0, high - center)
         return max(center - reach, low), center + reach

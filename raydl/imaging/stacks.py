@@ -12,11 +12,13 @@ from raydl.core.tree import Path
 
 
 class Stack:
-    """One uint8 field of one batch. The first image to be rendered decides its size."""
+    """Holds one uint8 field of one batch. The first image to be rendered decides its size."""
 
     def __init__(self, length: int, layout: str, pool: BufferPool) -> None:
         self.array: np.ndarray | None = None
-        self._length, self.layout, self._pool = length, layout, pool
+        self.layout = layout
+        self._length = length
+        self._pool = pool
         self._images: np.ndarray | None = None
         self._allocating = threading.Lock()
 
@@ -24,14 +26,19 @@ class Stack:
         return self._length
 
     def row(self, number: int, shape: tuple[int, int, int]) -> np.ndarray | None:
-        """An HWC view, or `None` if the others have another shape."""
+        """Returns an HWC view of a row, or `None` if the other rows have another shape."""
         with self._allocating:
             if self._images is None:
-                is_planar = self.layout == "NCHW"
-                own = (shape[2], *shape[:2]) if is_planar else shape
-                self.array = self._pool.empty((self._length, *own), np.uint8)
-                self._images = self.array.transpose(0, 2, 3, 1) if is_planar else self.array
+                self._images = self._allocate(*shape)
         return self._images[number] if self._images.shape[1:] == shape else None
+
+    def _allocate(self, height: int, width: int, channels: int) -> np.ndarray:
+        """Makes the array in its layout, and returns an NHWC view of it."""
+        if self.layout == "NCHW":
+            self.array = self._pool.empty((self._length, channels, height, width), np.uint8)
+            return self.array.transpose(0, 2, 3, 1)
+        self.array = self._pool.empty((self._length, height, width, channels), np.uint8)
+        return self.array
 
 
 class Slot(NamedTuple):
@@ -40,7 +47,7 @@ class Slot(NamedTuple):
 
 
 class Stacks:
-    """Those of several batches, whose rows lie between `bounds`.
+    """Holds the stacks of several batches, whose rows lie between `bounds`.
 
     `layout_of` gives `None` for a field that is collated in some other way than by stacking.
     """
@@ -48,18 +55,22 @@ class Stacks:
     def __init__(
         self, bounds: Sequence[int], layout_of: Callable[[Path], str | None], pool: BufferPool
     ) -> None:
-        self._bounds, self._layout_of, self._pool = bounds, layout_of, pool
+        self._bounds = bounds
+        self._layout_of = layout_of
+        self._pool = pool
         self._slots: dict[Path, Sequence[Slot | None]] = {}
 
     def slots(self, path: Path) -> Sequence[Slot | None]:
-        """One for each row."""
+        """Returns a field's slot for each row."""
         if path not in self._slots:
             layout = self._layout_of(path)
             slots: list[Slot | None] = []
             for start, stop in itertools.pairwise(self._bounds):
-                stack = Stack(stop - start, layout, self._pool) if layout else None
-                slots += [
-                    Slot(stack, row) if stack is not None else None for row in range(stop - start)
-                ]
+                length = stop - start
+                if layout:
+                    stack = Stack(length, layout, self._pool)
+                    slots += [Slot(stack, row) for row in range(length)]
+                else:
+                    slots += [None] * length
             self._slots[path] = slots
         return self._slots[path]

@@ -16,7 +16,7 @@ _LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L"}
 
 @cache
 def is_missing() -> bool:
-    """Whether DALI is not installed. Importing it to find out would take a second."""
+    """Returns whether DALI is not installed. Importing it to find out would take a second."""
     return not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
 
 

@@ -25,7 +25,7 @@ from raydl.imaging.materializing import lazy_images_in
 from raydl.storage.context import ReadContext
 from raydl.storage.stores import Version
 from raydl.storage.versions import Versions
-from raydl.transforms.chain import Chain
+from raydl.transforms.internal.chain import Chain
 
 _ALWAYS_SMALL = 8192
 

@@ -29,8 +29,8 @@ from raydl.order.step_rows import StepRows
 from raydl.runtime import sample_rates
 from raydl.runtime.widening import transformed_examples
 from raydl.storage.pickling import MapsByPath
-from raydl.transforms.chain import Chain
 from raydl.transforms.internal import files
+from raydl.transforms.internal.chain import Chain
 from raydl.transforms.internal.context import SamplePlace
 from raydl.transforms.internal.lazy_fields import lazy_fields
 

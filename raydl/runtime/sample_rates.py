@@ -18,8 +18,8 @@ from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 from raydl.streams.base import StreamData
 from raydl.transforms.base import BuiltInTransform, step_of
-from raydl.transforms.chain import Chain
 from raydl.transforms.decode_audio import DecodeAudio
+from raydl.transforms.internal.chain import Chain
 
 _MOST_TRIED = 64
 

@@ -18,8 +18,8 @@ from raydl.core.variety import Picker, Variety
 from raydl.data.base import Data
 from raydl.errors import DataError
 from raydl.imaging.renderer import cpu_backend
-from raydl.transforms.chain import Chain
-from raydl.transforms.custom import Dali
+from raydl.transforms.dali import Dali
+from raydl.transforms.internal.chain import Chain
 
 
 def transformed_examples(data: Data, fields: Schema | None, chain: Chain) -> list[Row]:

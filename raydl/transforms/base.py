@@ -28,7 +28,7 @@ Field = str | int | list[str | int] | list[str]
 
 
 class Step(NamedTuple):
-    """A transform as the engine sees it."""
+    """Describes a transform to the engine, so that its hooks can stay private."""
 
     name: str
     random: str | None
@@ -79,7 +79,7 @@ class Transform(ABC):
 
 
 class BuiltInTransform(Transform):
-    """In a loader it only records what to do to an image, so that several steps can be fused."""
+    """The base of raydl's own transforms, which only record image operations so that they fuse."""
 
     _random: ClassVar[str | None] = None  # Steps that are random in one way are numbered together.
     _makes_images: ClassVar[bool] = True  # Without any such step, there is nothing to render.
@@ -110,13 +110,13 @@ class BuiltInTransform(Transform):
 
     @abstractmethod
     def _check(self, fields: Schema) -> Schema | None:
-        """The schema after this step, or `None` if only running it can tell.
+        """Returns the schema after this step, or `None` if only running it can tell.
 
         Raises `ArgumentError` if the step does not fit.
         """
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        """One sample, unless `_run` is overridden."""
+        """Transforms one sample, unless `_run` is overridden."""
         raise NotImplementedError
 
     def _takes_columns(self, columns: Columns) -> bool:
@@ -149,7 +149,7 @@ class ImageTransform(BuiltInTransform):
         return super()._step()._replace(fields=self._fields, is_shared=self._shared, moves=moves)
 
     def _kind(self, before: schema.Image) -> schema.Image:
-        """What the image is after this step. Raises `ArgumentError` if the step cannot take it."""
+        """Returns the image's kind after this step. Raises `ArgumentError` if it does not fit."""
         return before
 
     def _check(self, fields: Schema) -> Schema:
@@ -159,7 +159,7 @@ class ImageTransform(BuiltInTransform):
         moves: Moves = {}
         labels: dict[Path, BoundField] = {}
 
-        def record(path: Path, value: Any) -> Any:
+        def record(path: Path, value: Tree) -> Tree:
             if self._is_geometric and is_label(value):
                 labels[path] = value  # Naming it beside its image does no harm.
                 return value
@@ -179,7 +179,8 @@ class ImageTransform(BuiltInTransform):
 
     def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
         def record(path: Path, column: Tree) -> PerSample:
-            view, values = self._view(path), rows_of(column, len(columns))
+            view = self._view(path)
+            values = rows_of(column, len(columns))
             draws = [Draws(key, context.number, view) for key in context.keys]
             return PerSample(list(map(self._record, map(LazyImage.of, values), draws)))
 
@@ -192,6 +193,7 @@ class ImageTransform(BuiltInTransform):
         return image
 
     def _view(self, path: Path) -> str:
+        """Returns the name that sets an image's draws apart from those of the sample's others."""
         return "" if self._shared else tree.dotted(path)
 
 
@@ -208,7 +210,7 @@ def step_of(transform: BuiltInTransform) -> Step:
 def as_images(
     named: Fields, fields: Schema, then: Callable[[schema.Image], schema.Image] = lambda kind: kind
 ) -> Schema:
-    """Raises `ArgumentError` if a field that is named holds no image."""
+    """Returns the schema with `then` applied to each named image. Refuses any other value."""
 
     def after(_: Path, leaf: Leaf) -> Leaf:
         if leaf == schema.UNKNOWN:
@@ -219,17 +221,17 @@ def as_images(
     return for_each_image(named, fields, after)
 
 
-def for_each_image(fields: Fields, sample: Tree, change: Callable[[Path, Any], Any]) -> Tree:
-    """As `for_each_leaf`, but an empty list stays as it is."""
+def for_each_image(fields: Fields, sample: Tree, change: Callable[[Path, Tree], Tree]) -> Tree:
+    """Works as `for_each_leaf`, but an empty list stays as it is."""
     return for_each_leaf(
         fields, sample, lambda path, leaf: leaf if is_no_images(leaf) else change(path, leaf)
     )
 
 
-def for_each_leaf(fields: Fields, sample: Tree, change: Callable[[Path, Any], Any]) -> Tree:
-    """Change every value in the parts that `fields` names, such as each frame of a list."""
+def for_each_leaf(fields: Fields, sample: Tree, change: Callable[[Path, Tree], Tree]) -> Tree:
+    """Changes every value in the parts that `fields` names, such as each frame of a list."""
 
-    def change_leaf(path: Path, value: Any) -> Any:
+    def change_leaf(path: Path, value: Tree) -> Tree:
         try:
             return change(path, value)
         except ArgumentError as error:

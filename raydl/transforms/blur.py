@@ -30,7 +30,9 @@ class GaussianBlur(ImageTransform):
         if not all(side % 2 for side in self.kernel_size):
             raise ArgumentError(f"kernel_size must be odd, not {kernel_size!r}.")
         limits = options.several(sigma)
-        self.sigma = arguments.interval("sigma", limits * 2 if len(limits) == 1 else limits, 1e-6)
+        if len(limits) == 1:
+            limits *= 2
+        self.sigma = arguments.interval("sigma", limits, low=1e-6)
 
     def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         yield ops.Blur(self.kernel_size[::-1], draws.uniform(*self.sigma))

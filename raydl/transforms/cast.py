@@ -1,12 +1,11 @@
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from raydl.core import schema, tree
 from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.schema import Leaf, Schema
-from raydl.core.tree import Fields, Path, Sample
+from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.labels import unbound
@@ -38,7 +37,9 @@ class Cast(BuiltInTransform):
                 raise ArgumentError(f"it holds {leaf}. Lookup() or Decode() makes numbers of it.")
             if isinstance(leaf, schema.Image):
                 return self._image_kind(leaf)
-            return replace(leaf, dtype=self.dtype) if isinstance(leaf, schema.Array) else leaf
+            if isinstance(leaf, schema.Array):
+                return replace(leaf, dtype=self.dtype)
+            return leaf
 
         return for_each_leaf(self.field, fields, after)
 
@@ -61,7 +62,7 @@ class Cast(BuiltInTransform):
 
         return Columns(for_each_leaf(self.field, columns.fields, cast), len(columns))
 
-    def _cast(self, value: Any) -> Any:
+    def _cast(self, value: Tree) -> Tree:
         if is_label(value):
             return value.map_value(self._cast)
         if isinstance(value, BoundField):
@@ -69,10 +70,12 @@ class Cast(BuiltInTransform):
         if isinstance(value, LazyImage) or schema.is_pillow_image(value):
             image = LazyImage.of(value)
             kind = self._image_kind(image.kind)
-            unscaled = ops.Levels((1.0,) * kind.channels, (0.0,) * kind.channels)
-            return image if kind == image.kind else image.then(unscaled, kind)
-        is_half = schema.is_tensor(value) and "bfloat16" in str(value.dtype)
-        numbers = schema.cast(value.float() if is_half else value, self.dtype, is_exact=False)
+            if kind == image.kind:
+                return image
+            unscaled = ops.Levels(gain=(1.0,) * kind.channels, bias=(0.0,) * kind.channels)
+            return image.then(unscaled, kind)
+        is_bfloat16 = schema.is_tensor(value) and "bfloat16" in str(value.dtype)
+        numbers = schema.cast(value.float() if is_bfloat16 else value, self.dtype, is_exact=False)
         return unbound.labelled_like(value, numbers)
 
     def _image_kind(self, before: schema.Image) -> schema.Image:

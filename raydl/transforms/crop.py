@@ -7,7 +7,7 @@ from raydl.errors import ArgumentError, DataError
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, GeometricTransform
-from raydl.transforms.pad import fill_for, padded
+from raydl.transforms.internal.padding import fill_for, padding_op
 
 
 class CenterCrop(GeometricTransform):
@@ -22,11 +22,9 @@ class CenterCrop(GeometricTransform):
         self.size = options.size("size", size)
 
     def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
-        top, left = (
-            round((have - want) / 2) if have >= want else -((want - have) // 2)
-            for have, want in zip(image.size, self.size, strict=True)
-        )
-        return _window(image, top, left, *self.size)
+        top = _centred_start(image.size[0], self.size[0])
+        left = _centred_start(image.size[1], self.size[1])
+        return _crop_with_zeros(image, top, left, *self.size)
 
 
 class RandomCrop(GeometricTransform):
@@ -70,12 +68,14 @@ class RandomCrop(GeometricTransform):
                 f"{self.size[0]}x{self.size[1]}. Resize it first, or set pad_if_needed=True"
             )
         # What is missing goes on both sides, which leaves that much room to choose from.
-        rows, columns = max(-spare_rows, 0), max(-spare_columns, 0)
+        rows = max(-spare_rows, 0)
+        columns = max(-spare_columns, 0)
         sides = (left + columns, top + rows, right + columns, bottom + rows)
         if any(sides):
-            yield padded(image, sides, self.padding_mode, self.fill)
-        corner = draws.below(abs(spare_rows) + 1), draws.below(abs(spare_columns) + 1)
-        yield ops.Crop(*corner, *self.size)
+            yield padding_op(image, sides, self.padding_mode, self.fill)
+        crop_top = draws.below(abs(spare_rows) + 1)
+        crop_left = draws.below(abs(spare_columns) + 1)
+        yield ops.Crop(crop_top, crop_left, *self.size)
 
 
 class RandomResizedCrop(GeometricTransform):
@@ -115,10 +115,12 @@ class RandomResizedCrop(GeometricTransform):
         for _ in range(10):
             area = height * width * draws.uniform(*self.scale)
             aspect = draws.log_uniform(*self.ratio)
-            rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            rows = round(math.sqrt(area / aspect))
+            columns = round(math.sqrt(area * aspect))
             if 0 < rows <= height and 0 < columns <= width:
-                corner = draws.below(height - rows + 1), draws.below(width - columns + 1)
-                return ops.Crop(*corner, rows, columns)
+                top = draws.below(height - rows + 1)
+                left = draws.below(width - columns + 1)
+                return ops.Crop(top, left, rows, columns)
         # Nothing fitted: take the largest central window of an allowed aspect.
         rows = max(min(height, round(width / self.ratio[0])), 1)
         columns = max(min(width, round(height * self.ratio[1])), 1)
@@ -142,13 +144,22 @@ class Crop(GeometricTransform):
         self.width = arguments.integer("width", width, 1)
 
     def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
-        return _window(image, self.top, self.left, self.height, self.width)
+        return _crop_with_zeros(image, self.top, self.left, self.height, self.width)
 
 
-def _window(image: LazyImage, top: int, left: int, height: int, width: int) -> Iterator[ops.Op]:
-    """A crop that may reach outside the image, where it finds zeros."""
+def _centred_start(side: int, wanted: int) -> int:
+    """Returns where a central window starts, rounded as torchvision does. It may be negative."""
+    if side >= wanted:
+        return round((side - wanted) / 2)
+    return -((wanted - side) // 2)
+
+
+def _crop_with_zeros(
+    image: LazyImage, top: int, left: int, height: int, width: int
+) -> Iterator[ops.Op]:
+    """Crops to a window that may reach outside the image, where it finds zeros."""
     beyond = (-left, -top, left + width - image.size[1], top + height - image.size[0])
     if max(beyond) > 0:
         left_pad, top_pad, right_pad, bottom_pad = (max(side, 0) for side in beyond)
-        yield padded(image, (left_pad, top_pad, right_pad, bottom_pad))
+        yield padding_op(image, (left_pad, top_pad, right_pad, bottom_pad))
     yield ops.Crop(max(top, 0), max(left, 0), height, width)

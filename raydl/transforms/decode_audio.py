@@ -20,11 +20,11 @@ from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded
 from raydl.imaging.lazy_image import LazyImage, is_no_images
 from raydl.transforms.base import BuiltInTransform, Field, Step
-from raydl.transforms.custom import Map
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.internal.context import TransformContext
-from raydl.transforms.media import Start, content_of, decode_each, require_a_file
-from raydl.transforms.structure import Rename
+from raydl.transforms.internal.media import Start, content_of, decode_each, require_a_file
+from raydl.transforms.map import Map
+from raydl.transforms.rename import Rename
 
 if TYPE_CHECKING:
     from raydl.media.audio import Sound

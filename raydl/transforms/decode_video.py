@@ -20,7 +20,7 @@ from raydl.imaging.lazy_image import LazyImage, is_no_images
 from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
 from raydl.transforms.internal import files
 from raydl.transforms.internal.context import TransformContext
-from raydl.transforms.media import Start, content_of, decode_each, require_a_file
+from raydl.transforms.internal.media import Start, content_of, decode_each, require_a_file
 
 
 class DecodeVideo(BuiltInTransform):

@@ -8,7 +8,9 @@ from raydl.core.randomness import Draws, uniforms
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import Field, ImageTransform
-from raydl.transforms.pad import fill_for
+from raydl.transforms.internal.padding import fill_for
+
+_ATTEMPTS = 10  # To draw a rectangle that fits.
 
 
 class RandomErasing(ImageTransform):
@@ -46,25 +48,27 @@ class RandomErasing(ImageTransform):
         return before
 
     def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        if not draws.chance(self.p):
+            return
         height, width = image.size
-        for _ in range(10 if draws.chance(self.p) else 0):
-            area, aspect = (
-                height * width * draws.uniform(*self.scale),
-                draws.log_uniform(*self.ratio),
-            )
-            rows, columns = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        for _ in range(_ATTEMPTS):
+            area = height * width * draws.uniform(*self.scale)
+            aspect = draws.log_uniform(*self.ratio)
+            rows = round(math.sqrt(area * aspect))
+            columns = round(math.sqrt(area / aspect))
             if 0 < rows < height and 0 < columns < width:
-                corner = draws.below(height - rows + 1), draws.below(width - columns + 1)
+                top = draws.below(height - rows + 1)
+                left = draws.below(width - columns + 1)
                 patch = self._patch((rows, columns, image.kind.channels), image.kind, draws)
-                yield ops.Cover(ops.Crop(*corner, rows, columns), patch)
+                yield ops.Cover(ops.Crop(top, left, rows, columns), patch)
                 return
 
     def _patch(self, shape: tuple[int, int, int], kind: schema.Image, draws: Draws) -> np.ndarray:
         if self.value:
             return np.broadcast_to(np.full(shape[1:], self.value, kind.dtype), shape)
-        first, second = uniforms(draws.below(1 << 53), np.arange(2 * math.prod(shape))).reshape(
-            2, *shape
-        )
+        numbers = uniforms(draws.below(1 << 53), np.arange(2 * math.prod(shape)))
+        first, second = numbers.reshape(2, *shape)
         if kind.dtype != "float32":
             return (first * (ops.white(kind.dtype) + 1)).astype(kind.dtype)
+        # The Box-Muller transform makes a normal number of two uniform ones.
         return (np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)).astype(np.float32)

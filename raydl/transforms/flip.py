@@ -35,20 +35,3 @@ class RandomVerticalFlip(_RandomFlip):
 
     def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         yield ops.Flip(horizontal=False, vertical=draws.chance(self.p))
-
-
-class Rotate90(GeometricTransform):
-    """Turn counter-clockwise by `k` quarter turns, as `torch.rot90` does.
-
-    Example:
-        T.Rotate90(-1, field="side_camera")
-    """
-
-    def __init__(self, k: int = 1, *, field: Field = "image") -> None:
-        super().__init__(field)
-        self.k = arguments.integer("k", k, None) % 4
-
-    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
-        if self.k % 2:
-            yield ops.Transpose()
-        yield ops.Flip(horizontal=self.k in (2, 3), vertical=self.k in (1, 2))

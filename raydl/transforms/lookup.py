@@ -1,13 +1,12 @@
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
 from raydl.core import arguments, exact, schema, tree
 from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.schema import Leaf, Schema
-from raydl.core.tree import Fields, Path, Sample
+from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.bound_field import BoundField
@@ -21,7 +20,7 @@ _LARGE = 1024  # From this many values on, as in a mask, each ID is looked up on
 
 
 class Lookup(BuiltInTransform):
-    """Turns strings or IDs, single or in lists, into numbers.
+    """Turn strings or IDs, single or in lists, into numbers.
 
     `table` is a dict, or a list whose entries are numbered from 0. Bytes count as UTF-8 strings.
     An unknown value becomes `default`; without one, it makes the sample a bad one.
@@ -36,14 +35,7 @@ class Lookup(BuiltInTransform):
         if isinstance(table, set | frozenset):
             raise ArgumentTypeError("A set has no order to number it by. Pass sorted(table).")
         if not isinstance(table, Mapping):
-            entries = (
-                table
-                if isinstance(table, list | tuple)
-                else arguments.vector("table", table).tolist()
-            )
-            table = {entry: number for number, entry in enumerate(entries)}
-            if len(table) < len(entries):
-                raise ArgumentError(f"table has {len(entries) - len(table)} repeated entries.")
+            table = _numbered(table)
         numbers = np.array([*table.values(), 0 if default is None else default])
         if numbers.dtype.kind not in "biuf":
             raise ArgumentTypeError("The values of table, and default, must be numbers.")
@@ -75,17 +67,17 @@ class Lookup(BuiltInTransform):
         return columns.is_flat
 
     def _run_on_columns(self, columns: Columns, keys: np.ndarray, number: int) -> Columns:
-        def numbers(_: Path, leaf: object) -> Any:
+        def numbers(_: Path, leaf: object) -> Tree:
             if isinstance(leaf, Jagged):
                 return Jagged(self._look_up(leaf.values), leaf.offsets)
-            return (
-                self._numbers(leaf.values) if isinstance(leaf, PerSample) else self._look_up(leaf)
-            )
+            if isinstance(leaf, PerSample):
+                return self._numbers(leaf.values)
+            return self._look_up(leaf)
 
         fields = self.field.replace(columns.fields, lambda _, part: tree.map_leaves(part, numbers))
         return Columns(fields, len(columns))
 
-    def _look_up(self, part: Any) -> Any:
+    def _look_up(self, part: Tree) -> Tree:
         if isinstance(part, list) and not (part and _is_nested(part[0])):
             return self._numbers(part)
         if isinstance(part, BoundField):
@@ -106,7 +98,7 @@ class Lookup(BuiltInTransform):
         numbers[present] = self._numbers(present.tolist())
         return numbers[ids]
 
-    def _numbers(self, values: list[Any]) -> np.ndarray:
+    def _numbers(self, values: list[Hashable]) -> np.ndarray:
         table = self._table
         try:
             return np.array(list(map(table.__getitem__, values)), self._dtype)
@@ -122,9 +114,18 @@ class Lookup(BuiltInTransform):
         return np.array(found, self._dtype)
 
 
+def _numbered(entries: object) -> dict[Hashable, int]:
+    if not isinstance(entries, list | tuple):
+        return _numbered(arguments.vector("table", entries).tolist())
+    table = {entry: number for number, entry in enumerate(entries)}
+    if len(table) < len(entries):
+        raise ArgumentError(f"table has {len(entries) - len(table)} repeated entries.")
+    return table
+
+
 def _is_nested(item: object) -> bool:
     return isinstance(item, _NESTED) or schema.is_tensor(item)
 
 
-def _plain(entry: object) -> Any:
+def _plain(entry: Hashable) -> Hashable:
     return entry.decode(errors="surrogateescape") if isinstance(entry, bytes) else entry

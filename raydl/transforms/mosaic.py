@@ -23,7 +23,7 @@ from raydl.imaging.lazy_image import LazyImage, Pixels, Render
 from raydl.imaging.materializing import render_in_place
 from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_each_leaf
 from raydl.transforms.internal.context import TransformContext
-from raydl.transforms.pad import fill_for
+from raydl.transforms.internal.padding import fill_for
 
 
 class _Tile(NamedTuple):

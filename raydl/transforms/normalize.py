@@ -5,33 +5,14 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import Field
+from raydl.transforms.to_float import ToFloat
 
 _LARGEST_STD = 10  # A larger one would leave nothing of values between 0 and 1.
 
 
-class ToFloat(ImageTransform):
-    """uint8 or uint16 to float32 between 0 and 1. A float image stays as it is.
-
-    Example:
-        transform = [T.Decode(), T.Resize((224, 224)), T.ToFloat()]
-    """
-
-    def __init__(self, *, field: Field = "image") -> None:
-        super().__init__(field)
-
-    def _kind(self, before: schema.Image) -> schema.Image:
-        is_scaled = before.is_scaled or before.dtype != "float32"
-        return schema.Image(before.channels, "float32", is_scaled=is_scaled)
-
-    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
-        if image.kind.dtype != "float32":
-            channels, white = image.kind.channels, ops.white(image.kind.dtype)
-            yield ops.Levels((1 / white,) * channels, (0.0,) * channels)
-
-
 class Normalize(ToFloat):
-    """`(value - mean) / std` for each channel. A uint8 image is first scaled to between 0 and 1.
+    """Compute `(value - mean) / std` for each channel, after scaling uint8 to between 0 and 1.
 
     Example:
         T.Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
@@ -68,4 +49,5 @@ class Normalize(ToFloat):
         mean = options.for_channels("mean", self.mean, image.kind.channels)
         std = options.for_channels("std", self.std, image.kind.channels)
         gain = tuple(1 / s for s in std)
-        yield ops.Levels(gain, tuple(-m * g for m, g in zip(mean, gain, strict=True)))
+        bias = tuple(-m * g for m, g in zip(mean, gain, strict=True))
+        yield ops.Levels(gain, bias)

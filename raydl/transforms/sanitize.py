@@ -18,7 +18,7 @@ from raydl.transforms.internal.context import TransformContext
 
 
 class SanitizeBoundingBoxes(BuiltInTransform):
-    """Drops boxes that have left the image, with their entries in the `per_box` fields.
+    """Drop boxes that have left the image, with their entries in the `per_box` fields.
 
     A box stays if both its sides reach `min_size` and its area reaches `min_area`. Fields called
     "labels", "area", "iscrowd" or "masks" count as `per_box` if they have an entry for each box.

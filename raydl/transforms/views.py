@@ -13,7 +13,7 @@ from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labell
 from raydl.imaging.labels.moving import as_copy
 from raydl.imaging.materializing import render_in_place
 from raydl.transforms.base import Field, Step, for_each_image
-from raydl.transforms.containers import Container, Transforms
+from raydl.transforms.internal.container import Container, Transforms
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.steps import Steps
 

@@ -14,7 +14,7 @@ from raydl.batching.stacking import stack_images
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns
 from raydl.imaging.renderer import cpu_backend
-from raydl.transforms.chain import Chain
+from raydl.transforms.internal.chain import Chain
 from raydl.transforms.internal.context import SamplePlace
 
 SIDE, COUNT = 96, 12

@@ -13,7 +13,7 @@ from raydl.imaging.backends.gpu import GpuBackend
 from raydl.imaging.backends.kernels import torch_has_lanczos
 from raydl.imaging.lazy_image import for_user
 from raydl.imaging.renderer import cpu_backend
-from raydl.transforms.chain import Chain
+from raydl.transforms.internal.chain import Chain
 from tests.helpers.support import GPU
 
 on_both_paths = pytest.mark.parametrize("path", ["cpu", "graph", pytest.param("gpu", marks=GPU)])

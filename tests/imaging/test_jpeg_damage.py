@@ -92,7 +92,7 @@ def backend(request, backends, monkeypatch):
 
 
 def is_bad(data):
-    return isinstance(attempt(damage.require_sound, data), Failure)
+    return isinstance(attempt(damage.require_intact, data), Failure)
 
 
 def test_a_cut_is_found_under_every_crop_and_spares_its_neighbours(backend):

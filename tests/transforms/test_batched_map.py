@@ -12,7 +12,7 @@ import raydl
 from raydl import collate, sources
 from raydl import transforms as T
 from raydl.core.columns import Columns, Jagged, PerSample
-from raydl.transforms.chain import Chain
+from raydl.transforms.internal.chain import Chain
 from tests.helpers.support import encode, loader, photo, shards
 
 ROWS = [{"item": n, "history": list(range(n % 3)), "tags": ["a"] * (n % 2)} for n in range(24)]

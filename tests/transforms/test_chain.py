@@ -8,7 +8,7 @@ from PIL import Image
 
 from raydl import transforms as T
 from raydl.core.columns import Columns, PerSample
-from raydl.transforms.chain import Chain
+from raydl.transforms.internal.chain import Chain
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
 

@@ -21,6 +21,8 @@ MOST_A_RUN = 64
 
 
 class Job(NamedTuple):
+    """Describes the work on one image: a first frame, and the fused passes that follow it."""
+
     origin: Encoded | np.ndarray
     mode: str
     frame: Frame
@@ -52,11 +54,13 @@ class Job(NamedTuple):
     def jpeg(self) -> bytes | None:
         """The file, if just a region of it can be decoded."""
         origin = self.origin
-        if isinstance(origin, Encoded) and origin.height_at and origin.shrink == 1:
-            if self.mode == "L" and origin.is_cmyk:  # DALI would make other greys than Pillow.
-                return None
-            return None if self.mode == "RGBA" or origin.dtype != "uint8" else origin.data
-        return None
+        if not (isinstance(origin, Encoded) and origin.height_at and origin.shrink == 1):
+            return None
+        if self.mode == "L" and origin.is_cmyk:  # DALI would make other greys than Pillow.
+            return None
+        if self.mode == "RGBA" or origin.dtype != "uint8":
+            return None
+        return origin.data
 
     @property
     def is_for_dali(self) -> bool:
@@ -67,7 +71,7 @@ class Job(NamedTuple):
         return not is_decoded_whole(origin, self.mode)
 
     def window_pixels(self) -> np.ndarray:
-        """The frame's window, without DALI."""
+        """Returns the pixels of the frame's window, without using DALI."""
         origin = self.origin
         if isinstance(origin, Encoded):
             return decode_with_pillow(origin, self.mode, self.frame.window)
@@ -82,13 +86,14 @@ class Backend(ABC):
     """Turns images into pixels. Each thread needs an instance of its own."""
 
     name: ClassVar[str]  # As `stats()` shows it.
-    images_a_run, pixels_a_run = MOST_A_RUN, 1 << 24
+    images_a_run = MOST_A_RUN
+    pixels_a_run = 1 << 24
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
 
     def check(self) -> None:
-        """Raise `GpuError` if its device does not work."""
+        """Raises `GpuError` if its device does not work."""
 
     def render(self, images: list[LazyImage]) -> list[Pixels | Failure]:
         stills = iter(self.render_jobs([Job.of(each) for each in images if not each.is_clip]))
@@ -99,32 +104,38 @@ class Backend(ABC):
     def render_jobs(self, jobs: list[Job]) -> list[Pixels | Failure]:
         results: dict[int, Pixels | Failure] = {}
         for numbers in self._runs(jobs):
-            results.update(zip(numbers, self._isolating([jobs[n] for n in numbers]), strict=True))
+            results.update(
+                zip(numbers, self._run_isolating_failures([jobs[n] for n in numbers]), strict=True)
+            )
         return [results[number] for number in range(len(jobs))]
 
     @abstractmethod
     def _signature(self, job: Job) -> Hashable:
-        """Jobs with equal signatures can run together."""
+        """Returns a value that is equal for jobs that can run together."""
 
     @abstractmethod
     def run(self, jobs: list[Job]) -> list[Pixels]:
-        """Jobs of one signature. A bad image may fail them all."""
+        """Runs jobs of one signature. A bad image may fail them all."""
 
     def _render_clip(self, clip: LazyImage) -> Pixels:
         job = Job.of(clip)
 
         def render_frame(frame: np.ndarray, number: int) -> Pixels | Failure:
             passes = clips.for_frame(job.passes, number)
-            return self._isolating([job._replace(origin=frame, passes=passes, slot=None)])[0]
+            return self._run_isolating_failures(
+                [job._replace(origin=frame, passes=passes, slot=None)]
+            )[0]
 
         with timed(self.counts, "decode"):
+            assert not isinstance(clip.origin, Encoded)
             return clips.render(clip.origin, render_frame)
 
     def _pixels(self, job: Job) -> int:
-        """What it counts towards `pixels_a_run`."""
+        """Returns what a job counts towards `pixels_a_run`."""
         return math.prod(job.origin_size)
 
     def _runs(self, jobs: list[Job]) -> Iterator[list[int]]:
+        """Yields the numbers of the jobs that run together."""
         groups: dict[Hashable, list[int]] = {}
         for number, job in enumerate(jobs):
             groups.setdefault(self._signature(job), []).append(number)
@@ -135,21 +146,24 @@ class Backend(ABC):
                 own = self._pixels(jobs[number])
                 if len(run) == self.images_a_run or (run and pixels + own > self.pixels_a_run):
                     yield run
-                    run, pixels = [], 0
+                    run = []
+                    pixels = 0
                 run.append(number)
                 pixels += own
             yield run
 
-    def _isolating(self, jobs: list[Job]) -> list[Pixels | Failure]:
+    def _run_isolating_failures(self, jobs: list[Job]) -> list[Pixels | Failure]:
         try:
             return list(self.run(jobs))
         except (MemoryError, MissingExtraError):
             raise
         except Exception as error:
             if len(jobs) > 1:
-                return [result for job in jobs for result in self._isolating([job])]
+                return [result for job in jobs for result in self._run_isolating_failures([job])]
             return [self._after_failing(jobs[0], error)]
 
     def _after_failing(self, job: Job, error: Exception) -> Pixels | Failure:
         """Pillow has the last word on whether a file is bad."""
-        return Failure(error) if job.jpeg is None else self._isolating([job.for_pillow()])[0]
+        if job.jpeg is None:
+            return Failure(error)
+        return self._run_isolating_failures([job.for_pillow()])[0]

@@ -3,22 +3,26 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+Array = Any  # A NumPy array or a torch tensor, or a number that broadcasts with one.
+
 
 class Arithmetic(NamedTuple):
-    minimum: Callable[[Any, Any], Any]
-    maximum: Callable[[Any, Any], Any]
-    floor: Callable[[Any], Any]
+    minimum: Callable[[Array, Array], Array]
+    maximum: Callable[[Array, Array], Array]
+    floor: Callable[[Array], Array]
 
 
-def grey(planes: Sequence[Any], luma: Sequence[float]) -> Any:
+def grey(planes: Sequence[Array], luma: Sequence[float]) -> Array:
     total = planes[0] * luma[0]
     for plane, weight in zip(planes[1:], luma[1:], strict=True):
         total = total + plane * weight
     return total
 
 
-def shift_hue(planes: Sequence[Any], shift: Any, is_uint8: bool, math: Arithmetic) -> list[Any]:
-    """Turn each pixel on the colour wheel, keeping its largest and smallest channel."""
+def shift_hue(
+    planes: Sequence[Array], shift: Array, is_uint8: bool, math: Arithmetic
+) -> list[Array]:
+    """Turns each pixel on the colour wheel, keeping its largest and smallest channel."""
     red, green, blue = planes
     top = math.maximum(math.maximum(red, green), blue)
     spread = top - math.minimum(math.minimum(red, green), blue)
@@ -35,7 +39,8 @@ def shift_hue(planes: Sequence[Any], shift: Any, is_uint8: bool, math: Arithmeti
     for offset in (5, 3, 1):
         place = sixths + offset
         place = place - 6 * math.floor(place / 6)
-        turned.append(
-            top - spread * math.maximum(math.minimum(math.minimum(place, 4 - place), 1.0), 0.0)
-        )
-    return [math.floor(plane * (255.999 / 255)) for plane in turned] if is_uint8 else turned
+        ramp = math.minimum(place, 4 - place)
+        turned.append(top - spread * math.maximum(math.minimum(ramp, 1.0), 0.0))
+    if is_uint8:
+        return [math.floor(plane * (255.999 / 255)) for plane in turned]
+    return turned

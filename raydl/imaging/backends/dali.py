@@ -8,34 +8,37 @@ from typing import Any
 
 import numpy as np
 from nvidia.dali import Pipeline, fn, types
+from nvidia.dali.data_node import DataNode
 
 from raydl.imaging.backends.base import MOST_A_RUN
 from raydl.imaging.encoded import Encoded, decode_with_pillow
 from raydl.imaging.jpeg import damage
 from raydl.imaging.lazy_image import Pixels
-from raydl.imaging.ops import Crop, Custom
+from raydl.imaging.ops import Crop, Custom, DaliFunction
 
 COLOUR_SPACES = {"RGB": types.RGB, "BGR": types.BGR, "L": types.GRAY}
-TensorList = Any
+TensorList = Any  # DALI has a class for each device, and no common base.
+Inputs = dict[str, np.ndarray | list[np.ndarray]]  # A batch for each `external_source`.
 
 
 class FedPipeline:
-    """A DALI graph with one output, whose inputs are named `external_source` nodes."""
+    """Runs a DALI graph with one output, whose inputs are named `external_source` nodes."""
 
     def __init__(
         self,
-        define: Callable[[], Any],
+        define: Callable[[], DataNode],
         gpu: int | None = None,
         threads: int = 1,
         batch_size: int = MOST_A_RUN,
-        priming: Callable[[], dict[str, Any]] | None = None,
+        priming: Callable[[], Inputs] | None = None,
     ) -> None:
         """`priming` gives the inputs of a run that comes before all others."""
-        self._define, self._priming = define, priming
+        self._define = define
+        self._priming = priming
         self._options = {"batch_size": batch_size, "num_threads": threads, "device_id": gpu}
-        self._pipeline: Any = None
+        self._pipeline: Pipeline | None = None
 
-    def run(self, inputs: dict[str, Any]) -> TensorList:
+    def run(self, inputs: Inputs) -> TensorList:
         """The output is valid until the next run."""
         try:
             return self._run(inputs)
@@ -44,14 +47,15 @@ class FedPipeline:
             traceback.clear_frames(error.__traceback__)
             raise
 
-    def _run(self, inputs: dict[str, Any]) -> TensorList:
+    def _run(self, inputs: Inputs) -> TensorList:
         # One bad image spoils a pipeline for good, so it is kept only after a good run.
-        pipeline, self._pipeline = self._pipeline or self._build(), None
+        pipeline = self._pipeline or self._build()
+        self._pipeline = None
         (output,) = pipeline.run(**inputs)
         self._pipeline = pipeline
         return output
 
-    def _build(self) -> Any:
+    def _build(self) -> Pipeline:
         pipeline = Pipeline(**self._options, prefetch_queue_depth=1)
         with pipeline:
             pipeline.set_outputs(self._define())
@@ -62,7 +66,7 @@ class FedPipeline:
 
 
 class CustomOperators:
-    """A pipeline for each `T.Dali` step, from pixels on the host to pixels on the host."""
+    """Keeps a pipeline for each `T.Dali` step. Pixels come from the host and go back to it."""
 
     def __init__(self, gpu: int | None = None) -> None:
         self._gpu = gpu
@@ -80,33 +84,33 @@ class CustomOperators:
         return results
 
 
-def _with_pixels(define: Callable[[Any], Any], device: str) -> Any:
+def _with_pixels(define: DaliFunction, device: str) -> DataNode:
     return define(fn.external_source(name="pixels", layout="HWC", device=device))
 
 
-def decode_regions(mode: str, **options: object) -> Any:
-    """The node that decodes just a window of each JPEG. `region_inputs` feeds it."""
+def decode_regions(mode: str, **options: object) -> DataNode:
+    """Returns the node that decodes just a window of each JPEG. `region_inputs` feeds it."""
     return fn.decoders.image_slice(_jpegs(), **_window(), **_decoding(mode), **options)
 
 
 def decode_16_bits(file: Encoded, mode: str) -> np.ndarray:
-    """The whole image. Pillow would drop the low bits of colour images."""
+    """Decodes the whole image. Pillow would drop the low bits of colour images."""
 
-    def define() -> Any:
+    def define() -> DataNode:
         return fn.decoders.image(_jpegs(), dtype=types.UINT16, **_decoding(mode))
 
-    damage.require_sound(file.data)
+    damage.require_intact(file.data)
     try:
         return np.array(FedPipeline(define).run({"jpeg": [np.frombuffer(file.data, np.uint8)]})[0])
     except RuntimeError:  # Pillow has the last word on whether a file is bad.
         return decode_with_pillow(file, mode, Crop(0, 0, *file.size))
 
 
-def _jpegs() -> Any:
+def _jpegs() -> DataNode:
     return fn.external_source(name="jpeg", dtype=types.UINT8, no_copy=True)
 
 
-def _window() -> dict[str, Any]:
+def _window() -> dict[str, object]:
     return {
         "start": fn.external_source(name="corner", dtype=types.INT32),
         "shape": fn.external_source(name="extent", dtype=types.INT32),
@@ -114,12 +118,12 @@ def _window() -> dict[str, Any]:
     }
 
 
-def _decoding(mode: str) -> dict[str, Any]:
+def _decoding(mode: str) -> dict[str, object]:
     # EXIF turns are operations like any other.
     return {"output_type": COLOUR_SPACES[mode], "adjust_orientation": False}
 
 
-def region_inputs(jpegs: list[bytes], windows: list[Any]) -> dict[str, Any]:
+def region_inputs(jpegs: list[bytes], windows: list[Crop]) -> Inputs:
     return {
         "jpeg": [np.frombuffer(data, np.uint8) for data in jpegs],
         "corner": np.array([(window.top, window.left) for window in windows], np.int32),

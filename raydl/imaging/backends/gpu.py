@@ -28,10 +28,11 @@ _JPEG_LUMA = np.array([19595, 38470, 7471], np.int32)  # In 65,536ths.
 
 
 class GpuBackend(Backend):
-    """On the device "cpu" it does the same with DALI's CPU operators and CPU tensors."""
+    """Renders on a GPU. On the device "cpu", it runs DALI's CPU operators and CPU tensors."""
 
     name = "gpu"
-    images_a_run, pixels_a_run = gpu_decoder.IMAGES_A_RUN, gpu_decoder.PIXELS_A_RUN
+    images_a_run = gpu_decoder.IMAGES_A_RUN
+    pixels_a_run = gpu_decoder.PIXELS_A_RUN
 
     def __init__(self, device: str, threads: int) -> None:
         super().__init__()
@@ -42,7 +43,7 @@ class GpuBackend(Backend):
         self._cpu.counts = self.counts
 
     def check(self) -> None:
-        """Raise unless a small JPEG comes out as it does on the CPU."""
+        """Raises unless a small JPEG comes out as it does on the CPU."""
         rows, columns = np.mgrid[:96, :128]
         gradients = np.dstack([2 * rows, 2 * columns, 255 - rows - columns]).astype(np.uint8)
         file = io.BytesIO()
@@ -78,7 +79,8 @@ class GpuBackend(Backend):
                 images = [job.origin.permute(2, 0, 1) for job in jobs]  # type: ignore[union-attr]
                 first = [_unless_whole(job.frame, job.origin_size) for job in jobs]
             else:
-                images, first = self._uploaded(jobs), [[]] * len(jobs)
+                images = self._uploaded(jobs)
+                first = [[]] * len(jobs)
             # The last change of levels is left for the consumer, as on the CPU.
             rest = [job.passes[:-1] if job.last_levels else job.passes for job in jobs]
             results = torch_passes.run(images, list(map(list.__add__, first, rest)))
@@ -88,7 +90,9 @@ class GpuBackend(Backend):
         ]
 
     def _signature(self, job: Job) -> Hashable:
-        return (id(job.custom.define),) if job.custom else (_route(job), job.mode, job.is_for_dali)
+        if job.custom:
+            return id(job.custom.define)
+        return _route(job), job.mode, job.is_for_dali
 
     def _pixels(self, job: Job) -> int:
         """Views of one decoded image take only their own room."""
@@ -97,13 +101,13 @@ class GpuBackend(Backend):
         return made if _route(job) == "device" else max(area.height * area.width, made)
 
     def _decoded(self, jobs: list[Job]) -> tuple[list[torch.Tensor], list[list[ops.Op]]]:
-        """The images, and what is left to do of their frames."""
+        """Decodes the JPEGs. Returns the images, and what is left to do of their frames."""
         frames, left = zip(*(_divided(job.frame) for job in jobs), strict=True)
         jpegs = [job.jpeg or b"" for job in jobs]
         inputs = gpu_decoder.inputs(jpegs, list(frames))
         with timed(self.counts, "decode"):
             for jpeg in jpegs:  # A GPU's decoder does not tell.
-                damage.require_sound(jpeg)
+                damage.require_intact(jpeg)
             output = self._decoder.run(inputs)
             batches = [self._own_copy(each, jobs[0].mode) for each in _tensors(output)]
             wait_for_loading(self._device)  # DALI may then use its memory again.
@@ -131,10 +135,11 @@ class GpuBackend(Backend):
 
 
 def _route(job: Job) -> str:
-    """Masks and 16-bit images come in dtypes that torch can do little with."""
+    """Says how a job runs: on the "cpu", or from a "jpeg", an "upload" or the "device"."""
     is_on_device = schema.is_tensor(job.origin)
     passes = [job.frame, *job.passes] if is_on_device else job.passes
     is_deep = job.origin.dtype == "uint16"
+    # Masks and 16-bit images come in dtypes that torch can do little with.
     if job.mode in (MASK, MASKS) or is_deep or not all(map(torch_passes.can_run, passes)):
         return "cpu"
     if is_on_device:
@@ -145,12 +150,14 @@ def _route(job: Job) -> str:
 
 
 def _divided(frame: Frame) -> tuple[Frame, list[ops.Op]]:
-    """DALI's part of a frame, and torch's."""
+    """Divides a frame into DALI's part, and the passes that torch runs after that."""
     if frame.resize and not gpu_decoder.can_resize(frame.resize):
         window = frame.window
         rest = replace(frame, window=ops.Crop(0, 0, window.height, window.width))
         return Frame(window), [rest]
-    return frame, [replace(Frame.whole(frame.size), transposed=True)] if frame.transposed else []
+    if frame.transposed:
+        return frame, [replace(Frame.whole(frame.size), transposed=True)]
+    return frame, []
 
 
 def _unless_whole(frame: Frame, size: ops.Size) -> list[ops.Op]:
@@ -158,7 +165,7 @@ def _unless_whole(frame: Frame, size: ops.Size) -> list[ops.Op]:
 
 
 def _tensors(output: dali.TensorList) -> Iterator[torch.Tensor]:
-    """NCHW batches over DALI's memory."""
+    """Yields NCHW batches over DALI's memory."""
     if output.is_dense_tensor():
         yield torch.from_dlpack(output.as_tensor())
     else:

@@ -2,17 +2,18 @@
 
 import io
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 from nvidia.dali import fn, types
+from nvidia.dali.data_node import DataNode
 from PIL import Image
 
 from raydl.imaging import ops
 from raydl.imaging.backends import dali
 from raydl.imaging.fusion import Frame
 
-IMAGES_A_RUN, _PRIMING_SIDE = 128, 512
+IMAGES_A_RUN = 128
+_PRIMING_SIDE = 512
 PIXELS_A_RUN = IMAGES_A_RUN * _PRIMING_SIDE**2
 _FILTERS = {
     "bilinear": types.INTERP_LINEAR,
@@ -38,7 +39,7 @@ def can_resize(op: ops.Resize) -> bool:
     return op.antialias and op.filter in _FILTERS
 
 
-def define(on_gpu: bool) -> Any:
+def define(on_gpu: bool) -> DataNode:
     image = dali.decode_regions("RGB", **(_ON_A_GPU if on_gpu else {}))
     fed = {name: fn.external_source(name=name) for name in ("size", "roi_start", "roi_end")}
     filter = fn.cast(fn.external_source(name="filter"), dtype=types.DALIDataType.INTERP_TYPE)
@@ -47,8 +48,8 @@ def define(on_gpu: bool) -> Any:
     return fn.transpose(fn.flip(image, **flips), perm=[2, 0, 1])
 
 
-def inputs(jpegs: list[bytes], frames: list[Frame]) -> dict[str, Any]:
-    """For frames that are not transposed, and that DALI can resize."""
+def inputs(jpegs: list[bytes], frames: list[Frame]) -> dali.Inputs:
+    """Returns a run's inputs, for frames that are not transposed and that DALI can resize."""
     regions = [frame.needed() for frame in frames]
     rows = np.array(list(map(_sampling, frames, regions)), np.float32)
     filters = [_FILTERS[f.resize.filter] if f.resize else types.INTERP_NN for f in frames]
@@ -71,19 +72,23 @@ def pipeline(gpu: int | None, threads: int) -> dali.FedPipeline:
 
 
 @cache
-def _full_run() -> dict[str, Any]:
+def _full_run() -> dali.Inputs:
     """The first run fixes how many images the hardware decoder takes, and allocates the buffers."""
-    file, size = io.BytesIO(), (_PRIMING_SIDE, _PRIMING_SIDE)
+    file = io.BytesIO()
+    size = (_PRIMING_SIDE, _PRIMING_SIDE)
     Image.new("RGB", size).save(file, "JPEG")
     return inputs([file.getvalue()] * IMAGES_A_RUN, [Frame.whole(size)] * IMAGES_A_RUN)
 
 
 def _sampling(frame: Frame, region: ops.Crop) -> tuple[float, ...]:
-    """The result's size, and the corners within the decoded region of what it shows."""
-    window, resize, trim = frame.window, frame.resize, frame.trim
+    """Returns the result's size, and the corners of what it shows within the decoded region."""
+    window = frame.window
+    resize = frame.resize
+    trim = frame.trim
     if not (resize and trim):
         return *frame.size, 0, 0, *frame.size
-    down, across = window.height / resize.height, window.width / resize.width
+    down = window.height / resize.height
+    across = window.width / resize.width
     top = window.top - region.top + trim.top * down
     left = window.left - region.left + trim.left * across
     return *frame.size, top, left, top + trim.height * down, left + trim.width * across

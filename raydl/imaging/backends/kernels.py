@@ -31,8 +31,11 @@ def run_all(pixels: np.ndarray, operations: Iterable[ops.Op]) -> np.ndarray:
 
 
 def finish_frame(frame: Frame, window: np.ndarray) -> np.ndarray:
-    down, across = (slice(None, None, -1 if on else 1) for on in (frame.vertical, frame.horizontal))
-    resize, trim = frame.resize, frame.trim
+    """Resizes, trims, flips and transposes the pixels of a frame's window."""
+    down = slice(None, None, -1 if frame.vertical else 1)
+    across = slice(None, None, -1 if frame.horizontal else 1)
+    resize = frame.resize
+    trim = frame.trim
     if not (resize and trim):
         pixels = window[down, across]
     elif resize.filter.startswith("nearest"):  # By index, since masks come in every dtype.
@@ -87,7 +90,7 @@ def torch_has_lanczos() -> bool:
 
 
 def nearest_sources(before: int, after: int, filter: str) -> np.ndarray:
-    """The source of each output row or column, with torch's float32 rounding."""
+    """Returns the source of each output row or column, with torch's float32 rounding."""
     places = np.arange(after, dtype=np.float32) + (0.5 if filter == "nearest-exact" else 0)
     return np.minimum((places * np.float32(before / after)).astype(np.intp), before - 1)
 
@@ -119,16 +122,16 @@ def _affine(op: ops.Affine, pixels: np.ndarray) -> np.ndarray:
     x, y = (a * columns + (b * rows + c)[:, None] for a, b, c in inverse[:2])
     if op.filter == "nearest":  # Whatever falls outside finds a border of the fill.
         bordered = _pad(ops.Pad(1, 1, 1, 1, "constant", op.fill), pixels)
-        column, row = (
-            (at + 1).clip(0, n + 1).astype(np.intp) for at, n in ((x, width), (y, height))
-        )
+        column = (x + 1).clip(0, width + 1).astype(np.intp)
+        row = (y + 1).clip(0, height + 1).astype(np.intp)
         flat = bordered.reshape((height + 2) * (width + 2), channels)
         return flat.take(row * (width + 2) + column, axis=0)
     grid = np.stack([x * (2 / width) - 1, y * (2 / height) - 1], axis=-1)
     fill = np.array(op.fill, np.float32).reshape(-1, 1, 1)
     import torch
 
-    image, points = torch.from_numpy(_planes(pixels) - fill)[None], torch.from_numpy(grid)[None]
+    image = torch.from_numpy(_planes(pixels) - fill)[None]
+    points = torch.from_numpy(grid)[None]
     warped = torch.nn.functional.grid_sample(image, points, align_corners=False)
     return _like(pixels, warped[0].numpy() + fill, rounded=True)
 
@@ -138,10 +141,12 @@ def _blend(op: ops.Blend, pixels: np.ndarray) -> np.ndarray:
     if op.towards == "black":
         return blend(op, pixels, 0)
     grey = _grey_plane(_planes(pixels), op.luma, pixels.dtype)
-    return blend(op, pixels, grey if op.towards == "grey" else np.float32(grey.mean(dtype=float)))
+    if op.towards == "grey":
+        return blend(op, pixels, grey)
+    return blend(op, pixels, np.float32(grey.mean(dtype=float)))
 
 
-def blend(op: ops.Blend, pixels: np.ndarray, target: Any) -> np.ndarray:
+def blend(op: ops.Blend, pixels: np.ndarray, target: np.ndarray | np.float32 | int) -> np.ndarray:
     planes = _planes(pixels)
     planes *= op.factor
     if op.towards != "black":
@@ -172,9 +177,10 @@ def _autocontrast(op: ops.Autocontrast, pixels: np.ndarray) -> np.ndarray:
 
 
 def stretch(pixels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Each channel from black to white, unless it has only one level."""
+    """Stretches each channel from black to white, unless it has only one level."""
     white = ops.white(pixels.dtype)
-    low, high = (each.astype(np.float32).reshape(-1, 1, 1) for each in (low, high))
+    low = low.astype(np.float32).reshape(-1, 1, 1)
+    high = high.astype(np.float32).reshape(-1, 1, 1)
     is_flat = high == low
     step = np.where(is_flat, 1, (high - low) * np.float32(1 / white))
     return _like(pixels, ((_planes(pixels) - np.where(is_flat, 0, low)) / step).clip(0, white))
@@ -182,8 +188,9 @@ def stretch(pixels: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray
 
 @run.register
 def _equalize(op: ops.Equalize, pixels: np.ndarray) -> np.ndarray:
-    """In 256 levels, whatever the dtype."""
-    white, planes = ops.white(pixels.dtype), pixels.transpose(2, 0, 1)
+    """Equalizes in 256 levels, whatever the dtype."""
+    white = ops.white(pixels.dtype)
+    planes = pixels.transpose(2, 0, 1)
     if pixels.dtype != np.uint8:
         planes = (planes * np.float32(255.999 / white)).clip(0, 255).astype(np.uint8)
     counts = np.stack([np.bincount(plane.ravel(), minlength=256) for plane in planes], axis=-1)
@@ -193,7 +200,7 @@ def _equalize(op: ops.Equalize, pixels: np.ndarray) -> np.ndarray:
 
 
 def equalizing(counts: np.ndarray) -> np.ndarray:
-    """The new value of each level. Both have the shape (256, 1, channels)."""
+    """Returns the new value of each level, given its count. Both are (256, 1, channels)."""
     below = counts.cumsum(axis=0) - counts
     step = below.max(axis=0, where=counts > 0, initial=0) // 255
     spread = ((below + step // 2) // np.maximum(step, 1)).clip(0, 255)
@@ -208,7 +215,9 @@ def _sharpen(op: ops.Sharpen, pixels: np.ndarray) -> np.ndarray:
     inner = planes[:, 1:-1, 1:-1]
     rows = planes[:, :-2] + planes[:, 1:-1] + planes[:, 2:]
     blurred = (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:] + 4 * inner) / 13
-    inner += ((blurred if pixels.dtype.kind == "f" else np.rint(blurred)) - inner) * (1 - op.factor)
+    if pixels.dtype.kind != "f":
+        blurred = np.rint(blurred)
+    inner += (blurred - inner) * (1 - op.factor)
     return _like(pixels, planes.clip(0, ops.white(pixels.dtype)))
 
 
@@ -250,9 +259,9 @@ def _mix(op: ops.Mix, pixels: np.ndarray) -> np.ndarray:
         op = ops.Mix(op.share, run_all(op.other, [op.levels, *op.deferred]), None, op.window)
     if op.window:
         patch = op.window.cut(op.other)
-        return _cover(
-            ops.Cover(op.window, with_levels(patch, op.levels) if op.levels else patch), pixels
-        )
+        if op.levels:
+            patch = with_levels(patch, op.levels)
+        return _cover(ops.Cover(op.window, patch), pixels)
     mixed = with_levels(op.other, op.levels).transpose(2, 0, 1) if op.levels else _planes(op.other)
     mixed -= pixels.transpose(2, 0, 1)
     mixed *= 1 - op.share
@@ -261,11 +270,12 @@ def _mix(op: ops.Mix, pixels: np.ndarray) -> np.ndarray:
 
 
 def _planes(pixels: np.ndarray) -> np.ndarray:
-    """A new float32 array, channels first, on which NumPy's arithmetic is fastest."""
+    """Returns a new float32 array, channels first, on which NumPy's arithmetic is fastest."""
     return pixels.transpose(2, 0, 1).astype(np.float32, order="C")
 
 
 def _like(pixels: np.ndarray, planes: np.ndarray, rounded: bool = False) -> np.ndarray:
+    """Returns float planes as an HWC array with the dtype of `pixels`."""
     if pixels.dtype.kind == "u":
         planes = (np.rint(planes) if rounded else planes).astype(pixels.dtype)
     return planes.transpose(1, 2, 0)

@@ -6,7 +6,7 @@ What it declines is decoded as in the reference back end, which so decides what 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     from raydl._native import Task
 
 
+class _Started(NamedTuple):
+    task: Task  # The part of a job that the compiled call does.
+    rest: Job  # What is left of the job after that.
+    out: np.ndarray  # Where the task puts its result.
+
+
 class NativeBackend(ReferenceBackend):
     name = "native"
 
@@ -30,7 +36,7 @@ class NativeBackend(ReferenceBackend):
         if jobs[0].custom:
             return super().run(jobs)
         started = {n: each for n, job in enumerate(jobs) if (each := self._start(job))}
-        declined, seconds = native.kernels().render([task for task, _, _ in started.values()])
+        declined, seconds = native.kernels().render([each.task for each in started.values()])
         self.counts["decode_seconds"] += seconds  # type: ignore[assignment]
         numbers = list(started)
         for place in declined:
@@ -39,31 +45,38 @@ class NativeBackend(ReferenceBackend):
         left = [job for number, job in enumerate(jobs) if number not in started]
         others = iter(super().run(left) if left else ())
         return [
-            self._complete(*started[number][1:]) if number in started else next(others)
+            self._complete(started[number]) if number in started else next(others)
             for number in range(len(jobs))
         ]
 
-    def _start(self, job: Job) -> tuple[Task, Job, np.ndarray] | None:
-        """The compiled part of a job, what is left of the job after it, and that part's result."""
-        frame, passes, origin = job.frame, job.passes, job.origin
+    def _start(self, job: Job) -> _Started | None:
+        """Plans the compiled part of a job. Returns `None` if it has none."""
+        frame = job.frame
+        passes = job.passes
+        origin = job.origin
         if isinstance(origin, Encoded):
             if job.jpeg is None:
                 return None
             source: bytes | np.ndarray = origin.data
             channels = CHANNELS[job.mode]
-        elif native.can_read(origin) and (frame.resize or job.slot) and not _picks(frame):
-            source, channels = origin, origin.shape[2]
+        elif native.can_read(origin) and (frame.resize or job.slot) and not _is_nearest(frame):
+            source = origin
+            channels = origin.shape[2]
         else:
             return None
 
-        if _picks(frame):
+        if _is_nearest(frame):
             rest = replace(frame, window=ops.Crop(0, 0, frame.window.height, frame.window.width))
-            frame, passes = Frame(frame.window), [rest, *passes]
+            frame = Frame(frame.window)
+            passes = [rest, *passes]
         elif frame.transposed:
             passes = [replace(Frame.whole(frame.size), transposed=True), *passes]
-        shape, out, levels = (*frame.size, channels), None, None
+        shape = (*frame.size, channels)
+        out = None
+        levels = None
         if len(passes) > 1 and isinstance(passes[0], ops.Levels):  # The last is the consumer's.
-            levels, passes = passes[0], passes[1:]
+            levels = passes[0]
+            passes = passes[1:]
         elif job.slot and (not passes or (len(passes) == 1 and isinstance(passes[0], ops.Levels))):
             out = job.slot.stack.row(job.slot.row, shape)
         slot = None if out is None else job.slot
@@ -71,12 +84,14 @@ class NativeBackend(ReferenceBackend):
             out = ops.empty_planes(shape, np.float32 if levels else np.uint8)
         if passes is not job.passes or slot is not job.slot:
             job = job._replace(passes=passes, slot=slot)
-        return native.task(source, frame, out, levels, job.mode == "BGR"), job, out
+        task = native.task(source, frame, out, levels, as_bgr=job.mode == "BGR")
+        return _Started(task, job, out)
 
-    def _complete(self, job: Job, pixels: np.ndarray) -> Pixels:
+    def _complete(self, started: _Started) -> Pixels:
+        _, job, pixels = started
         if job.slot:
             return Pixels(pixels, job.last_levels, job.mode, job.slot)
-        return self._go_on(job, pixels)
+        return self._finish_passes(job, pixels)
 
     def _run_passes(self, passes: list[ops.Op], pixels: np.ndarray) -> np.ndarray:
         canvas = None
@@ -85,19 +100,18 @@ class NativeBackend(ReferenceBackend):
                 canvas = canvas or Canvas(pixels)
                 canvas.run(op)
                 continue
-            pixels, canvas = canvas.pixels if canvas else pixels, None
-            if (
-                isinstance(op, ops.Affine)
-                and pixels.dtype in (np.uint8, np.float32)
-                and pixels.size
-            ):
+            if canvas:
+                pixels = canvas.pixels
+                canvas = None
+            can_warp = pixels.dtype in (np.uint8, np.float32) and pixels.size > 0
+            if isinstance(op, ops.Affine) and can_warp:
                 pixels = warp(op, pixels)
             else:
                 pixels = super()._run_passes([op], pixels)
         return canvas.pixels if canvas else pixels
 
     def _finish_frame(self, frame: Frame, window: np.ndarray) -> np.ndarray:
-        if not frame.resize or _picks(frame) or window.dtype != np.uint8:
+        if not frame.resize or _is_nearest(frame) or window.dtype != np.uint8:
             return kernels.finish_frame(frame, window)
         source = window if native.can_read(window) else np.ascontiguousarray(window)
         whole = replace(frame, window=ops.Crop(0, 0, *window.shape[:2]))
@@ -106,6 +120,6 @@ class NativeBackend(ReferenceBackend):
         return out.transpose(1, 0, 2) if frame.transposed else out
 
 
-def _picks(frame: Frame) -> bool:
-    """Whether it resizes by taking the nearest pixel, which NumPy does for every dtype."""
+def _is_nearest(frame: Frame) -> bool:
+    """Returns whether it resizes by taking the nearest pixel, which NumPy does for every dtype."""
     return frame.resize is not None and frame.resize.filter.startswith("nearest")

@@ -4,6 +4,8 @@ Most colour steps take each level of a channel to another. Such a step runs, by 
 on a table of the 256 levels. So a run of them costs one pass over the pixels.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from raydl.imaging import native, ops
@@ -11,7 +13,7 @@ from raydl.imaging.backends import kernels
 
 
 class Canvas:
-    """uint8 pixels, and the table that they have yet to go through."""
+    """Holds uint8 pixels, and the lookup table that they have yet to go through."""
 
     def __init__(self, pixels: np.ndarray) -> None:
         self._pixels = _planar(pixels)
@@ -34,7 +36,8 @@ class Canvas:
         if self._table is not None:
             out = self._empty()
             native.kernels().look_up(self._pixels, self._table, out)
-            self._pixels, self._table = out, None
+            self._pixels = out
+            self._table = None
         return self._pixels
 
     def run(self, op: ops.Op) -> None:
@@ -47,34 +50,35 @@ class Canvas:
                 mean = np.float32(counts @ np.arange(256) / counts.sum())
                 self._table = kernels.blend(op, self._levels(), mean)
             case ops.Autocontrast():
-                levels, occur = self._levels(), _counts(self._pixels) > 0
-                low = levels.min(axis=0, where=occur, initial=255)
-                self._table = kernels.stretch(
-                    levels, low, levels.max(axis=0, where=occur, initial=0)
-                )
+                levels = self._levels()
+                occurs = _counts(self._pixels) > 0
+                low = levels.min(axis=0, where=occurs, initial=255)
+                high = levels.max(axis=0, where=occurs, initial=0)
+                self._table = kernels.stretch(levels, low, high)
             case ops.Equalize():
                 self._table = kernels.equalizing(_counts(self.pixels))
             case ops.Grey():
                 grey = self._grey(op.luma)
                 self._pixels = np.broadcast_to(grey, (*grey.shape[:2], op.channels))
             case ops.Blend():
-                compiled.saturate(
-                    self.pixels, op.luma, op.factor, 1 - op.factor, out := self._empty()
-                )
-                self._pixels = out
+                self._filter(compiled.saturate, op.luma, op.factor, 1 - op.factor)
             case ops.Hue():
-                compiled.shift_hue(self.pixels, 6 * op.shift, out := self._empty())
-                self._pixels = out
+                self._filter(compiled.shift_hue, 6 * op.shift)
             case ops.Blur():
                 down, across = (kernels.gaussian(side, op.sigma).tolist() for side in op.size)
-                compiled.blur(self.pixels, down, across, out := self._empty())
-                self._pixels = out
+                self._filter(compiled.blur, down, across)
             case ops.Sharpen():
-                compiled.sharpen(self.pixels, 1 - op.factor, out := self._empty())
-                self._pixels = out
+                self._filter(compiled.sharpen, 1 - op.factor)
+
+    def _filter(self, kernel: Callable[..., None], *parameters: object) -> None:
+        """Replaces the pixels by what a compiled kernel makes of them."""
+        pixels = self.pixels
+        out = self._empty()
+        kernel(pixels, *parameters, out)
+        self._pixels = out
 
     def _levels(self) -> np.ndarray:
-        """What each level has become, as an image of one column."""
+        """Returns what each level has become, as an image of one column."""
         if self._table is not None:
             return self._table
         return np.arange(256, dtype=np.uint8).repeat(self._pixels.shape[2]).reshape(256, 1, -1)
@@ -89,7 +93,7 @@ class Canvas:
 
 
 def warp(op: ops.Affine, pixels: np.ndarray) -> np.ndarray:
-    """Of uint8 or float32 pixels."""
+    """Warps uint8 or float32 pixels."""
     channels = pixels.shape[2]
     out = ops.empty_planes((*op.output_size(pixels.shape[:2]), channels), pixels.dtype.type)
     inverse = np.linalg.inv(op.forward)[:2].ravel().tolist()

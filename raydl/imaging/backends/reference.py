@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from raydl.imaging.backends import kernels
 from raydl.imaging.backends.base import Backend, Job
 from raydl.imaging.encoded import Encoded
 from raydl.imaging.fusion import Frame
-from raydl.imaging.jpeg import damage as jpeg_damage
+from raydl.imaging.jpeg import damage
 from raydl.imaging.lazy_image import Pixels
 
 if TYPE_CHECKING:
@@ -50,10 +50,10 @@ class ReferenceBackend(Backend):
         return results
 
     def _finish(self, job: Job, window: np.ndarray) -> Pixels:
-        return self._go_on(job, self._finish_frame(job.frame, window))
+        return self._finish_passes(job, self._finish_frame(job.frame, window))
 
-    def _go_on(self, job: Job, pixels: np.ndarray) -> Pixels:
-        """All that follows the first frame."""
+    def _finish_passes(self, job: Job, pixels: np.ndarray) -> Pixels:
+        """Runs all that follows the first frame."""
         if levels := job.last_levels:
             return Pixels(self._run_passes(job.passes[:-1], pixels), levels)
         return Pixels(self._run_passes(job.passes, pixels), mode=job.mode)
@@ -69,14 +69,14 @@ class ReferenceBackend(Backend):
     def _finish_frame(self, frame: Frame, window: np.ndarray) -> np.ndarray:
         return kernels.finish_frame(frame, window)
 
-    def _decode(self, mode: str, jpegs: list[bytes], windows: list[ops.Crop]) -> Any:
+    def _decode(self, mode: str, jpegs: list[bytes], windows: list[ops.Crop]) -> "dali.TensorList":
         from raydl.imaging.backends import dali
 
         if mode not in self._decoders:
             self._decoders[mode] = dali.FedPipeline(partial(dali.decode_regions, mode))
         with timed(self.counts, "decode"):
             for jpeg in jpegs:
-                jpeg_damage.require_sound(jpeg)
+                damage.require_intact(jpeg)
             return self._decoders[mode].run(dali.region_inputs(jpegs, windows))
 
     def _window(self, job: Job) -> np.ndarray:
@@ -104,13 +104,15 @@ def _decode_16_bits(file: Encoded, mode: str) -> np.ndarray:
 
 
 def _region(job: Job) -> ops.Crop:
-    """The whole image, where libjpeg's pixels would otherwise depend on the region.
+    """Returns the region to decode. It is the whole image where pixels would depend on it.
 
-    It smooths over damage in a progressive file, and does not blend the chroma of a lone column.
+    libjpeg smooths over damage in a progressive file, and blends no chroma in a lone column.
     """
-    origin, needed = job.origin, job.frame.needed()
-    is_progressive = isinstance(origin, Encoded) and origin.is_progressive
-    return ops.Crop(0, 0, *job.origin_size) if is_progressive or needed.width == 1 else needed
+    needed = job.frame.needed()
+    is_progressive = isinstance(job.origin, Encoded) and job.origin.is_progressive
+    if is_progressive or needed.width == 1:
+        return ops.Crop(0, 0, *job.origin_size)
+    return needed
 
 
 def _as_window(pixels: np.ndarray, region: ops.Crop, window: ops.Crop) -> np.ndarray:
@@ -120,7 +122,6 @@ def _as_window(pixels: np.ndarray, region: ops.Crop, window: ops.Crop) -> np.nda
         return window.cut(pixels)
     # The resize must see the whole window, to weigh pixels alike. What is left unset is trimmed.
     whole = np.empty((window.height, window.width, pixels.shape[2]), pixels.dtype)
-    replace(region, top=region.top - window.top, left=region.left - window.left).cut(whole)[:] = (
-        pixels
-    )
+    within_window = replace(region, top=region.top - window.top, left=region.left - window.left)
+    within_window.cut(whole)[:] = pixels
     return whole

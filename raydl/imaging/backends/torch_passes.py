@@ -7,7 +7,7 @@ Nothing waits for the device. This module needs only torch and NumPy, and runs o
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,9 +19,17 @@ from raydl.imaging import ops
 from raydl.imaging.backends import colour_math, kernels
 from raydl.imaging.fusion import Frame
 
-Kernel = Callable[[Tensor, list[Any]], Tensor]  # Of an NCHW batch of its own, and each image's op.
+# A kernel gets an NCHW batch that it may change, and each image's operation, all of one class.
+Kernel = Callable[[Tensor, list[Any]], Tensor]
+Shared = Callable[[Any], Hashable]  # Gives what operations must have in common to run together.
 
-_KERNELS: dict[type, tuple[Kernel, Callable[[Any], Hashable]]] = {}
+
+class _Registered(NamedTuple):
+    kernel: Kernel
+    shared: Shared
+
+
+_KERNELS: dict[type, _Registered] = {}
 _TORCH = colour_math.Arithmetic(torch.clamp_max, torch.clamp_min, torch.floor)
 _FIXED_POINT = 1 << 24
 
@@ -33,8 +41,9 @@ def can_run(op: ops.Op) -> bool:
 
 
 def run(images: Sequence[Tensor], passes: Sequence[Sequence[ops.Op]]) -> list[Tensor]:
-    """Each CHW image after its own passes. The pass that most images wait for goes next."""
-    results, left = list(images), [list(reversed(own)) for own in passes]
+    """Runs each CHW image's own passes. The pass that most images wait for goes next."""
+    results = list(images)
+    left = [list(reversed(own)) for own in passes]
     waiting: dict[Hashable, list[int]] = defaultdict(list)
 
     def queue(number: int) -> None:
@@ -45,11 +54,12 @@ def run(images: Sequence[Tensor], passes: Sequence[Sequence[ops.Op]]) -> list[Te
         queue(number)
     while waiting:
         numbers = waiting.pop(max(waiting, key=lambda group: len(waiting[group])))
-        own, given = [left[n].pop() for n in numbers], [results[n] for n in numbers]
+        own = [left[number].pop() for number in numbers]
+        given = [results[number] for number in numbers]
         if isinstance(own[0], Frame):
             batch = _frames(given, own)  # type: ignore[arg-type]
         else:
-            batch = _KERNELS[type(own[0])][0](torch.stack(given), own)
+            batch = _KERNELS[type(own[0])].kernel(torch.stack(given), own)
         for number, image in zip(numbers, batch.unbind(), strict=True):
             results[number] = image
             queue(number)
@@ -65,14 +75,14 @@ def with_levels(images: Tensor, levels: ops.Levels, channel_axis: int = -3) -> T
 def _group(op: ops.Op, image: Tensor) -> Hashable:
     if isinstance(op, Frame):  # The images may differ in size before it.
         return op.size, op.transposed, op.resize and op.resize.filter, len(image), image.dtype
-    return type(op), _KERNELS[type(op)][1](op), *image.shape, image.dtype
+    return type(op), _KERNELS[type(op)].shared(op), *image.shape, image.dtype
 
 
-def _kernel(kind: type, shared: Callable[[Any], Hashable] = lambda op: None) -> Any:
-    """Operations that are equal in what is `shared` run together."""
+def _kernel(kind: type, shared: Shared = lambda op: None) -> Callable[[Kernel], Kernel]:
+    """Registers the kernel for a class of operations."""
 
     def register(kernel: Kernel) -> Kernel:
-        _KERNELS[kind] = kernel, shared
+        _KERNELS[kind] = _Registered(kernel, shared)
         return kernel
 
     return register
@@ -87,7 +97,8 @@ def _frames(images: list[Tensor], frames: list[Frame]) -> Tensor:
 
 
 def _resized(image: Tensor, frame: Frame) -> Tensor:
-    window, op = _cut(image, frame.window), frame.resize
+    window = _cut(image, frame.window)
+    op = frame.resize
     if not (op and frame.trim):
         return window
     antialias = op.antialias and not op.filter.startswith("nearest")
@@ -100,7 +111,8 @@ def _resized(image: Tensor, frame: Frame) -> Tensor:
 
 @_kernel(ops.Pad, lambda op: (op.left, op.top, op.right, op.bottom, op.mode, op.fill))
 def _pad(images: Tensor, own: list[ops.Pad]) -> Tensor:
-    op, (height, width) = own[0], images.shape[2:]
+    op = own[0]
+    height, width = images.shape[2:]
     if op.mode == "constant":
         padded = images.new_empty(*images.shape[:2], *op.output_size((height, width)))
         padded[:] = _fill(op.fill, images)
@@ -120,7 +132,8 @@ def _levels(images: Tensor, own: list[ops.Levels]) -> Tensor:
 
 @_kernel(ops.Affine, lambda op: (op.filter, op.fill, op.size))
 def _affine(images: Tensor, own: list[ops.Affine]) -> Tensor:
-    op, (count, channels, height, width) = own[0], images.shape
+    op = own[0]
+    count, channels, height, width = images.shape
     rows, columns = (
         torch.arange(n, device=images.device) + 0.5 for n in op.output_size((height, width))
     )
@@ -129,7 +142,8 @@ def _affine(images: Tensor, own: list[ops.Affine]) -> Tensor:
     x, y = (a * columns + (b * rows[:, None] + c) for a, b, c in by_axis)
     if op.filter == "nearest":  # Whatever falls outside finds a border of the fill.
         bordered = _pad(images, [ops.Pad(1, 1, 1, 1, "constant", op.fill)])
-        column, row = ((at + 1).clamp(0, n + 1).long() for at, n in ((x, width), (y, height)))
+        column = (x + 1).clamp(0, width + 1).long()
+        row = (y + 1).clamp(0, height + 1).long()
         sources = (row * (width + 2) + column).view(count, 1, -1).expand(-1, channels, -1)
         return bordered.flatten(2).gather(2, sources).view(count, channels, *x.shape[1:])
     grid = torch.stack([x * (2 / width) - 1, y * (2 / height) - 1], dim=-1)
@@ -153,10 +167,10 @@ def _blend(images: Tensor, own: list[ops.Blend]) -> Tensor:
 
 @_kernel(ops.Hue)
 def _hue(images: Tensor, own: list[ops.Hue]) -> Tensor:
-    shifts, planes = _each([op.shift for op in own], images), images.float().split(1, dim=1)
-    return _like(
-        images, torch.cat(colour_math.shift_hue(planes, shifts, own[0].is_uint8, _TORCH), 1)
-    )
+    shifts = _each([op.shift for op in own], images)
+    planes = images.float().split(1, dim=1)
+    turned = colour_math.shift_hue(planes, shifts, own[0].is_uint8, _TORCH)
+    return _like(images, torch.cat(turned, dim=1))
 
 
 @_kernel(ops.Grey, lambda op: (op.luma, op.channels))
@@ -177,8 +191,10 @@ def _curve(images: Tensor, own: list[ops.Curve]) -> Tensor:
 
 @_kernel(ops.Autocontrast)
 def _autocontrast(images: Tensor, own: list[ops.Op]) -> Tensor:
-    low, high = (edge(images, (2, 3), True).float() for edge in (torch.amin, torch.amax))
-    is_flat, white = high == low, _white(images)
+    low = images.amin((2, 3), keepdim=True).float()
+    high = images.amax((2, 3), keepdim=True).float()
+    is_flat = high == low
+    white = _white(images)
     step = torch.where(is_flat, 1, (high - low) * (1 / white))
     return _like(images, ((images - torch.where(is_flat, 0, low)) / step).clamp_(0, white))
 
@@ -193,7 +209,8 @@ def _equalize(images: Tensor, own: list[ops.Op]) -> Tensor:
     step = (below * (counts > 0)).amax(2, keepdim=True) // 255
     spread = ((below + step // 2) // step.clamp_min(1)).clamp_(0, 255)
     tables = torch.where(step > 0, spread, torch.arange(256, device=images.device))
-    return _like(images, tables * (_white(images) / 255), True).gather(2, levels).view(images.shape)
+    tables = _like(images, tables * (_white(images) / 255), rounded=True)
+    return tables.gather(2, levels).view(images.shape)
 
 
 @_kernel(ops.Sharpen)
@@ -204,7 +221,8 @@ def _sharpen(images: Tensor, own: list[ops.Sharpen]) -> Tensor:
     inner = planes[..., 1:-1, 1:-1]
     rows = planes[:, :, :-2] + planes[:, :, 1:-1] + planes[:, :, 2:]
     blurred = (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:] + 4 * inner) / 13
-    blurred = blurred if images.is_floating_point() else blurred.round_()
+    if not images.is_floating_point():
+        blurred.round_()
     inner += (blurred - inner) * _each([1 - op.factor for op in own], images)
     return _like(images, planes.clamp_(0, _white(images)))
 
@@ -214,12 +232,14 @@ def _blur(images: Tensor, own: list[ops.Blur]) -> Tensor:
     planes = images.float()
     for axis, size in zip((2, 3), own[0].size, strict=True):
         each = [kernels.gaussian(size, op.sigma) for op in own]
-        taps, length = max(map(len, each)), images.shape[axis]
+        taps = max(map(len, each))
+        length = images.shape[axis]
         weights = np.zeros((taps, len(own), 1, 1, 1), np.float32)
         for number, values in enumerate(each):  # A narrower kernel gets zeros at both ends.
             weights[(taps - len(values)) // 2 :][: len(values), number, 0, 0, 0] = values
         sources = to_device(np.pad(np.arange(length), taps // 2, "reflect"), images.device)
-        padded, planes = planes.index_select(axis, sources), torch.zeros_like(planes)
+        padded = planes.index_select(axis, sources)
+        planes = torch.zeros_like(planes)
         for tap, weight in enumerate(to_device(weights, images.device)):
             planes += padded.narrow(axis, tap, length) * weight
     return _like(images, planes, rounded=True)
@@ -235,19 +255,21 @@ def _cover(images: Tensor, own: list[ops.Cover]) -> Tensor:
 @_kernel(ops.Mix, lambda op: (op.levels and (op.levels.gain, op.levels.bias), op.window is None))
 def _mix(images: Tensor, own: list[ops.Mix]) -> Tensor:
     others = torch.stack([_planes(op.other, images) for op in own])
-    others = with_levels(others, own[0].levels) if own[0].levels else others
+    if own[0].levels:
+        others = with_levels(others, own[0].levels)
     if windows := [op.window for op in own if op.window]:
         bounds = np.array([(w.top, w.top + w.height, w.left, w.left + w.width) for w in windows])
         top, bottom, left, right = to_device(bounds, images.device).T[..., None, None, None]
         rows, columns = (torch.arange(n, device=images.device) for n in images.shape[2:])
-        down, across = (top <= rows) & (rows < bottom), (left <= columns) & (columns < right)
+        down = (top <= rows) & (rows < bottom)
+        across = (left <= columns) & (columns < right)
         return torch.where(down.mT & across, others, images)
     mixed = (others.float() - images) * _each([1 - op.share for op in own], images)
     return _like(images, mixed.add_(images), rounded=True)
 
 
-def _each(values: Any, images: Tensor, dtype: type = np.float32) -> Tensor:
-    """One value for each image."""
+def _each(values: Sequence[float] | np.ndarray, images: Tensor, dtype: type = np.float32) -> Tensor:
+    """Returns a value for each image, in a shape that broadcasts with the batch."""
     return to_device(np.array(values, dtype), images.device).view(-1, 1, 1, 1)
 
 
@@ -256,7 +278,7 @@ def _fill(values: tuple[float, ...], images: Tensor) -> Tensor:
 
 
 def _planes(pixels: np.ndarray | Tensor, images: Tensor) -> Tensor:
-    """HWC pixels as a CHW tensor beside `images`. Rows that only repeat travel once."""
+    """Returns HWC pixels as a CHW tensor beside `images`. Rows that only repeat travel once."""
     if isinstance(pixels, np.ndarray):
         rows = pixels[:1] if pixels.strides[0] == 0 else pixels
         pixels = to_device(rows, images.device).expand(pixels.shape)
@@ -264,8 +286,9 @@ def _planes(pixels: np.ndarray | Tensor, images: Tensor) -> Tensor:
 
 
 def _cut(images: Tensor, window: ops.Crop) -> Tensor:
-    top, left = window.top, window.left
-    return images[..., top : top + window.height, left : left + window.width]
+    rows = slice(window.top, window.top + window.height)
+    columns = slice(window.left, window.left + window.width)
+    return images[..., rows, columns]
 
 
 def _white(images: Tensor) -> int:
@@ -275,7 +298,9 @@ def _white(images: Tensor) -> int:
 def _like(images: Tensor, planes: Tensor, rounded: bool = False) -> Tensor:
     if planes.dtype == images.dtype:
         return planes
-    return (planes.round_().clamp_(0, 255) if rounded else planes).to(images.dtype)
+    if rounded:
+        planes = planes.round_().clamp_(0, 255)
+    return planes.to(images.dtype)
 
 
 def _grey_plane(images: Tensor, luma: tuple[float, ...]) -> Tensor:

@@ -15,39 +15,49 @@ from raydl.imaging.lazy_image import LazyImage, Render
 _BYTES_DECODED_AT_ONCE = 32 << 20
 
 
-def through(
+def with_cached_pixels(
     cache: Cache, images: list[LazyImage], render: Render, counts: Counter[str]
 ) -> list[LazyImage]:
-    """An image that does not fit stays as it is, so that only its region is decoded."""
-    keys = {n: key_of(p) for n, p in enumerate(images) if is_cacheable(p)}
+    """Returns the images with cached pixels in place of their files, after adding those that fit.
+
+    An image that does not fit keeps its file, so that only the region it needs is decoded.
+    """
+    keys = {number: key_of(image) for number, image in enumerate(images) if is_cacheable(image)}
     if not keys:
         return images
-    found = {number: cache.get(key) for number, key in keys.items()}
-    missing = [number for number, pixels in found.items() if pixels is None]
+    cached = {number: cache.get(key) for number, key in keys.items()}
+    missing = [number for number, pixels in cached.items() if pixels is None]
     counts.update(cache_hits=len(keys) - len(missing), cache_misses=len(missing))
 
-    wholes: dict[bytes, LazyImage] = {}
-    pending = 0
+    _add_those_that_fit(cache, {keys[number]: images[number] for number in missing}, render)
     for number in missing:
-        image = images[number]
+        cached[number] = cache.get(keys[number])
+
+    images = list(images)
+    for number, pixels in cached.items():
+        if pixels is not None:
+            images[number] = replace(images[number], origin=pixels)
+    return images
+
+
+def _add_those_that_fit(cache: Cache, images: dict[bytes, LazyImage], render: Render) -> None:
+    """Decodes whole images into the cache, a few at a time, which bounds the memory."""
+    pending: dict[bytes, LazyImage] = {}
+    pending_bytes = 0
+    for key, image in images.items():
         size = decoded_bytes(image)
-        if cache.has_room(pending + size):
-            wholes[keys[number]] = replace(image, size=image.origin_size, recorded=(), slot=None)
-            pending += size
-        if pending > _BYTES_DECODED_AT_ONCE:
-            _store(cache, wholes, render)
-            wholes, pending = {}, 0
-    _store(cache, wholes, render)
-
-    found |= {number: cache.get(keys[number]) for number in missing}
-    return [
-        image if (pixels := found.get(number)) is None else replace(image, origin=pixels)
-        for number, image in enumerate(images)
-    ]
+        if cache.has_room(pending_bytes + size):
+            pending[key] = replace(image, size=image.origin_size, recorded=(), slot=None)
+            pending_bytes += size
+        if pending_bytes > _BYTES_DECODED_AT_ONCE:
+            _decode_and_add(cache, pending, render)
+            pending = {}
+            pending_bytes = 0
+    _decode_and_add(cache, pending, render)
 
 
-def _store(cache: Cache, wholes: dict[bytes, LazyImage], render: Render) -> None:
-    for key, pixels in zip(wholes, render(list(wholes.values())), strict=True):
+def _decode_and_add(cache: Cache, images: dict[bytes, LazyImage], render: Render) -> None:
+    for key, pixels in zip(images, render(list(images.values())), strict=True):
         if not isinstance(pixels, Failure):
             cache.put(key, pixels.array)
 
@@ -57,7 +67,7 @@ def is_cacheable(image: LazyImage) -> bool:
 
 
 def key_of(image: LazyImage) -> bytes:
-    """By content, so that it holds for any source, and for whatever ran before `Decode`."""
+    """Hashes the file's content, so the key holds for any source and any step before `Decode`."""
     file = image.origin
     assert isinstance(file, Encoded)
     return xxhash.xxh3_128_digest(file.data, seed=randomness.key(image.origin_mode, file.shrink))

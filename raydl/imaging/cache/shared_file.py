@@ -14,19 +14,22 @@ FOLDER = "/dev/shm"
 
 
 def open_shared(name: str, prepare: Callable[[int], None]) -> int:
-    """A descriptor of one's own. If the file is new, `prepare` sees it before anyone else."""
-    path, folder = os.path.join(os.path.realpath(FOLDER), name), os.open(FOLDER, os.O_RDONLY)
+    """Returns a new descriptor of the file. If that is new, `prepare` sees it before any other."""
+    path = os.path.join(os.path.realpath(FOLDER), name)
+    folder = os.open(FOLDER, os.O_RDONLY)
     try:
         with locked(folder):
-            found = _find(path)
-            return _create(path, prepare) if found is None else found
+            descriptor = _find(path)
+            if descriptor is None:
+                descriptor = _create(path, prepare)
+            return descriptor
     finally:
         os.close(folder)
 
 
 @contextlib.contextmanager
 def locked(descriptor: int) -> Iterator[None]:
-    """The kernel frees this lock if its holder dies."""
+    """Locks a file against other processes. The kernel frees the lock if its holder dies."""
     fcntl.flock(descriptor, fcntl.LOCK_EX)
     try:
         yield
@@ -35,6 +38,8 @@ def locked(descriptor: int) -> Iterator[None]:
 
 
 def _find(path: str) -> int | None:
+    """Opens the unlinked file through a process that has it open, if there is one."""
+
     def leads_there(link: str) -> bool:
         return os.readlink(link) == f"{path} (deleted)"
 

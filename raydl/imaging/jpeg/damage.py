@@ -13,22 +13,24 @@ import simplejpeg
 
 from raydl.errors import BadImage
 from raydl.imaging import native
-from raydl.imaging.jpeg.scans import END, START, Scans
+from raydl.imaging.jpeg.structure import END, START, JpegStructure
 
 _STRAY_BYTES = re.compile(r"(\d+) extraneous bytes")
 _FEW_STRAY_BYTES = 64
 _WRONG_PIXELS = ("Corrupt JPEG data", "Inconsistent progression")
 _READ_AHEAD = bytes(16)  # libjpeg fetches a few bytes more than it uses.
-MOST_SHRINK = 8  # That libjpeg does itself.
+MOST_SHRINK = 8  # The largest factor by which libjpeg shrinks an image itself.
 
 
-def require_sound(data: bytes) -> None:
+def require_intact(data: bytes) -> None:
     """Raises `BadImage` if the file is a JPEG whose coded data is incomplete or unreadable."""
     if not data.startswith(START):
         return
     if native.IS_BUILT and native.kernels().is_sound_jpeg(data):
         return
-    if _first_complaint(data) and (damage := _damage(Scans(data))):
+    if not _first_complaint(data):
+        return
+    if damage := _find_damage(JpegStructure(data)):
         raise BadImage(f"the JPEG image is damaged ({damage})")
 
 
@@ -47,35 +49,36 @@ def decode_if_flawless(data: bytes, mode: str, shrink: int) -> np.ndarray | None
 
 
 def _first_complaint(data: bytes) -> str | None:
-    """Even the smallest grey image takes all of the coded data."""
+    """Returns libjpeg's first warning or error, if it has one."""
     try:
+        # Even the smallest grey image takes all of the coded data.
         simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
     except ValueError as error:
         return str(error)
     return None
 
 
-def _damage(scans: Scans) -> str | None:
-    """Looks behind a complaint, since a harmless one hides those that would follow."""
-    if scans.end_in_a_hole:
+def _find_damage(jpeg: JpegStructure) -> str | None:
+    """Describes the damage, if there is any. A harmless complaint may hide those that follow."""
+    if jpeg.ends_in_zeros:
         return "zeros have replaced its end"
-    tidied = scans.to_bytes()
+    tidied = jpeg.to_bytes()
     complaint = _first_complaint(tidied)
     if complaint is None:
         return None
     if stray := _STRAY_BYTES.search(complaint):
         # Neither sign is enough by itself: a plain background may be coded as zeros.
-        if int(stray[1]) > _FEW_STRAY_BYTES and scans.have_a_hole():
+        if int(stray[1]) > _FEW_STRAY_BYTES and jpeg.has_a_hole():
             return "zeros have replaced some of its data"
     elif complaint.startswith(_WRONG_PIXELS):
         return complaint
-    elif refusal := _pillows_refusal(tidied, scans.is_one_scan):
+    elif refusal := _pillows_refusal(tidied, jpeg.is_one_scan):
         return refusal
     # The stray bytes may be the end of a part whose beginning is lost.
     try:
-        if scans.lack_a_scan():
+        if jpeg.lacks_a_scan():
             return "one of its scans is missing"
-        if scans.lack_a_restart():
+        if jpeg.lacks_a_restart():
             return "some of its restart markers are missing"
     except (ValueError, LookupError, ZeroDivisionError):
         return "the header of one of its scans is malformed"
@@ -83,7 +86,7 @@ def _damage(scans: Scans) -> str | None:
 
 
 def _pillows_refusal(data: bytes, is_one_scan: bool) -> str | None:
-    """Judges what simplejpeg cannot decode, such as a file with rare subsampling."""
+    """Returns Pillow's error for a file that simplejpeg cannot judge, as with rare subsampling."""
     from PIL import Image, JpegImagePlugin
 
     if is_one_scan:  # Without an end marker, libjpeg asks for more data and makes none up.

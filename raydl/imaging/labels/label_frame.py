@@ -13,10 +13,10 @@ _MOST_OVERHANG = 1.25  # Boxes may reach a little past an image's edge.
 
 
 class LabelFrame(NamedTuple):
-    """The photo as its labels see it. `size` differs from `stated` if it was resized since."""
+    """Scales labels from the size that the annotations state to the size that the photo has."""
 
     stated: Size
-    size: Size
+    size: Size  # It differs from `stated` if the photo was resized after labelling.
     is_turned: bool = False  # Whether EXIF orientation was applied before labelling.
 
     def points(self, points: np.ndarray) -> np.ndarray:
@@ -35,7 +35,7 @@ class LabelFrame(NamedTuple):
         return self.points(corners).reshape(-1, 4)
 
     def masks(self, masks: np.ndarray) -> np.ndarray:
-        """Each pixel takes the label that lies under its centre."""
+        """Scales (N, H, W) masks. Each pixel takes the label that lies under its centre."""
         if len(masks) and self.size[0] * self.size[1] > MAX_PIXELS:
             raise DataError(
                 f"the photo claims to be {_text(self.size)}, too large to scale masks to"
@@ -46,7 +46,7 @@ class LabelFrame(NamedTuple):
 
 
 def find(data: bytes, stated: Size, has_objects: bool, labelled_on: str | None) -> LabelFrame:
-    """Raises `DataError` if the photo has objects, and no frame or two frames fit them."""
+    """Returns a photo's frame. If it has objects, exactly one frame must fit them."""
     try:
         file = read_header(data)
     except BadImage:  # Decode says so, and the user's own decoder may know the format.
@@ -60,7 +60,8 @@ def find(data: bytes, stated: Size, has_objects: bool, labelled_on: str | None) 
         upright = (width, height) if file.orientation in _SIDEWAYS else file.size
         frames["upright"] = LabelFrame(stated, upright, is_turned=True)
     fitting = [frame for frame in frames.values() if frame.size == stated]
-    fitting = fitting or [frame for frame in frames.values() if _is_scaled(stated, frame.size)]
+    if not fitting:
+        fitting = [frame for frame in frames.values() if _is_scaled(stated, frame.size)]
     if not fitting:
         raise DataError(
             f"the annotations state a size of {_text(stated)}, but the photo is "
@@ -79,7 +80,7 @@ def find(data: bytes, stated: Size, has_objects: bool, labelled_on: str | None) 
 
 
 def _is_scaled(before: Size, after: Size) -> bool:
-    """Whether one factor turns both sides into their new lengths, to within a pixel."""
+    """Returns whether one factor turns both sides into their new lengths, to within a pixel."""
     least = max((new - 1) / old for old, new in zip(before, after, strict=True))
     most = min((new + 1) / old for old, new in zip(before, after, strict=True))
     return least < most

@@ -6,7 +6,7 @@ from typing import Any
 from raydl.core.bad_samples import BadSample
 from raydl.runtime.metrics.counters import FAULTS, STAGES
 from raydl.runtime.spec import ShardSpec
-from raydl.transforms.custom import Map
+from raydl.transforms.map import Map
 
 _HARMLESS_WAIT = 0.05
 _SECONDS_FOR_A_LARGE_PHOTO = 0.01

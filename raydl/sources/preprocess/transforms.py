@@ -8,7 +8,7 @@ from raydl.core.columns import Columns
 from raydl.errors import ArgumentError
 from raydl.streams.stages.functions import ColumnsFunction
 from raydl.transforms.base import BuiltInTransform, Transform, step_of
-from raydl.transforms.chain import Chain
+from raydl.transforms.internal.chain import Chain
 
 
 class Transforms(ColumnsFunction):

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from raydl.core import arguments
 from raydl.errors import ArgumentError
 from raydl.transforms.base import BuiltInTransform, step_of
-from raydl.transforms.structure import Rename
+from raydl.transforms.rename import Rename
 
 
 def refuse_equal_copies(transforms: Sequence[BuiltInTransform]) -> None:
     for place, transform in enumerate(transforms):
-        for names in transform.names.values() if isinstance(transform, Rename) else ():
+        if not isinstance(transform, Rename):
+            continue
+        for names in transform.names.values():
             if len(names) > 1 and _are_drawn_alike(names, transforms[place + 1 :]):
                 raise ArgumentError(
                     f"The copies {arguments.listed(names)} get the same random draws, and so come "
@@ -20,6 +22,7 @@ def refuse_equal_copies(transforms: Sequence[BuiltInTransform]) -> None:
 
 
 def _are_drawn_alike(names: Sequence[str], later: Sequence[BuiltInTransform]) -> bool:
+    """Returns whether the later steps are random, but treat all of these fields the same."""
     is_random = False
     for transform in later:
         step = step_of(transform)

@@ -13,10 +13,10 @@ from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.lazy_file import LazyFile
 from raydl.storage.stores import LOCAL
 from raydl.transforms.base import step_of
-from raydl.transforms.chain import Chain
-from raydl.transforms.custom import Map
 from raydl.transforms.decode_video import DecodeVideo
-from raydl.transforms.structure import Rename
+from raydl.transforms.internal.chain import Chain
+from raydl.transforms.map import Map
+from raydl.transforms.rename import Rename
 
 
 def lazy_fields(

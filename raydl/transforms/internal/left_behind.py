@@ -1,17 +1,16 @@
 """Refuses steps that would move an image and leave its twin, such as a depth map, where it is."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from raydl.core import schema, tree, tv_tensors
-from raydl.core.tree import Path, Sample
+from raydl.core.tree import Path, Sample, Tree
 from raydl.imaging.labels.bound_field import LostBinding
 from raydl.imaging.labels.unbound import MAIN_IMAGE, labels_in
 from raydl.transforms.base import Step
 
 
-def twins_in(sample: Sample, steps: Sequence[Step]) -> dict[Path, Any]:
-    """The other Pillow or typed images of the main one's size, if a step moves just that one.
+def twins_in(sample: Sample, steps: Sequence[Step]) -> dict[Path, object]:
+    """Finds the other Pillow or typed images of the main one's size, if a step moves just that.
 
     A list, as in `field=["image"]`, says that the user has chosen.
     """
@@ -29,8 +28,8 @@ def twins_in(sample: Sample, steps: Sequence[Step]) -> dict[Path, Any]:
     }
 
 
-def refuse_untouched(twins: dict[Path, Any], result: Sample) -> None:
-    """`result` is what all the steps have made of the sample."""
+def refuse_untouched(twins: dict[Path, object], result: Sample) -> None:
+    """Raises if one of the twins is still unchanged in what the steps have made of the sample."""
     kept = {id(leaf) for _, leaf in tree.leaves(result)}
     for path, twin in twins.items():
         if id(twin) in kept:
@@ -43,7 +42,7 @@ def refuse_untouched(twins: dict[Path, Any], result: Sample) -> None:
             )
 
 
-def _size(value: Any) -> tuple[int, int] | None:
+def _size(value: Tree) -> tuple[int, int] | None:
     if schema.is_pillow_image(value):
         return value.height, value.width
     if tv_tensors.kind_of(value) == "Image":

@@ -1,7 +1,6 @@
 """Prepares masks for a step that changes their values, as `Cast` and `Lookup` do."""
 
 from dataclasses import replace
-from typing import Any
 
 from raydl.core import tree
 from raydl.core.columns import Row
@@ -15,13 +14,13 @@ from raydl.transforms.internal.context import TransformContext
 def with_mask_values(samples: list[Row], fields: Fields, context: TransformContext) -> list[Row]:
     """Within `fields`, Pillow masks become arrays, and bound ones are rendered but stay bound."""
 
-    def rendered(_: Path, leaf: Any) -> Any:
+    def rendered(_: Path, leaf: object) -> object:
         if not (isinstance(leaf, Masks) and leaf.value.recorded):
             return leaf
         (pixels,) = context.render([leaf.value])
         if isinstance(pixels, Failure):
             raise pixels.error
-        return replace(leaf, value=replace(leaf.value, origin=pixels.array, recorded=()))
+        return leaf.copy_with(value=replace(leaf.value, origin=pixels.array, recorded=()))
 
     def prepared(sample: Sample) -> Sample:
         sample = unbound.with_class_numbers(sample, fields)

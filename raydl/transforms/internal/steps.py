@@ -9,18 +9,20 @@ from raydl.core.schema import Schema
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.labels.bound_field import prefixed
 from raydl.transforms.base import BuiltInTransform, Step, Transform, step_of
-from raydl.transforms.custom import UserTransform
 from raydl.transforms.internal.context import TransformContext
+from raydl.transforms.map import UserTransform
 
 
 class Steps:
+    """Checks and runs a list of transforms. `label` is what messages call the list."""
+
     def __init__(self, transform: object, label: str = "transform") -> None:
-        given = transform if isinstance(transform, list | tuple) else [transform]
-        built = [] if transform is None else [_built_in(each, label) for each in given]
+        built = [_built_in(each, label) for each in _as_list(transform)]
         self.transforms: list[BuiltInTransform] = [
             part for each in built for part in step_of(each).stands_for or [each]
         ]
-        self.steps, self._label = list(map(step_of, self.transforms)), label
+        self.steps = list(map(step_of, self.transforms))
+        self._label = label
         self._pads_sounds = any(step_of(each).pads_sounds for each in self.everything)
 
     def __repr__(self) -> str:
@@ -28,7 +30,7 @@ class Steps:
 
     @property
     def everything(self) -> list[BuiltInTransform]:
-        """With those inside others."""
+        """All transforms, including those inside containers."""
         pairs = zip(self.transforms, self.steps, strict=True)
         return [each for outer, step in pairs for each in (outer, *step.inner)]
 
@@ -44,7 +46,7 @@ class Steps:
             raise prefixed(self._name(place), error) from None
 
     def check_all(self, fields: Schema) -> Schema | None:
-        """`None` from the first step on whose result only running it can tell."""
+        """Returns the schema after all steps, or `None` if only running them can tell."""
         for place in range(len(self.steps)):
             if (after := self.check_step(place, fields)) is None:
                 return None
@@ -74,6 +76,14 @@ class Steps:
 
     def _name(self, place: int) -> str:
         return f"{self._label}[{place}], {self.steps[place].name}"
+
+
+def _as_list(transform: object) -> list[object]:
+    if transform is None:
+        return []
+    if isinstance(transform, list | tuple):
+        return list(transform)
+    return [transform]
 
 
 def _built_in(transform: object, label: str) -> BuiltInTransform:

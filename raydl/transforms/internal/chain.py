@@ -21,14 +21,16 @@ from raydl.imaging.renderer import cpu_backend
 from raydl.imaging.stacks import Stacks
 from raydl.storage import handles
 from raydl.transforms.base import Step, step_of
-from raydl.transforms.custom import Dali, Map
+from raydl.transforms.dali import Dali
 from raydl.transforms.decode import Decode
 from raydl.transforms.decode_audio import require_clips_before_their_sounds
 from raydl.transforms.internal.context import SamplePlace, TransformContext
 from raydl.transforms.internal.equal_copies import refuse_equal_copies
 from raydl.transforms.internal.left_behind import refuse_untouched, twins_in
 from raydl.transforms.internal.steps import Steps
-from raydl.transforms.structure import Rename, Select
+from raydl.transforms.map import Map
+from raydl.transforms.rename import Rename
+from raydl.transforms.select import Select
 
 _FIXED = (Decode, Rename, Select)
 

@@ -1,8 +1,7 @@
-"""Transforms that mix a sample with its neighbour in the global batch."""
+"""What `MixUp` and `CutMix` share: each sample is mixed with its neighbour in the global batch."""
 
-import math
 from abc import abstractmethod
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -22,7 +21,9 @@ from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_
 from raydl.transforms.internal.context import TransformContext
 
 
-class _PairMixing(BuiltInTransform):
+class PairMixing(BuiltInTransform):
+    """Mixes the image and the label of each sample with those of its neighbour."""
+
     _random = "draws"
 
     def __init__(
@@ -35,16 +36,17 @@ class _PairMixing(BuiltInTransform):
     ) -> None:
         self.alpha = arguments.number("alpha", alpha, 1e-3)
         self.num_classes = arguments.integer("num_classes", num_classes, 1)
-        self._names, self._images = label, Fields(field)
+        self._images = Fields(field)
         self._labels = Fields(label)
+        self._has_the_default_label = label == "label"
 
     @abstractmethod
     def _op(self, partner: LazyImage, share: float, draws: Draws) -> tuple[ops.Op, float]:
-        """What brings in about `1 - share` of the partner, and the share that is really left."""
+        """Returns the operation that keeps about `share` of an image, and the exact share."""
 
     def _step(self) -> Step:
         step = super()._step()._replace(group=2, needs_places=True)
-        return step._replace(pass_over=self._softened, moves=self._images)
+        return step._replace(pass_over=self._with_soft_labels, moves=self._images)
 
     def _check(self, fields: Schema) -> Schema:
         def soft(_: Path, leaf: Leaf) -> Leaf:
@@ -56,27 +58,29 @@ class _PairMixing(BuiltInTransform):
         return for_each_leaf(self._label_in(fields), fields, soft)
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
-        ready = render_in_place(
-            [context.attempt(self._prepared, s) for s in samples], context.render, self._images
-        )
+        ready = [context.attempt(self._prepared, sample) for sample in samples]
+        ready = render_in_place(ready, context.render, self._images)
         mixed = list(ready)
         for first, second in context.groups(2, ready):
-            for own, other in ((first, second), (second, first)):
-                draws = (context.keys[first], context.number)
-                mixed[own] = context.attempt(self._mixed, ready[own], ready[other], draws)
+            mix = partial(self._mixed, key=context.keys[first], number=context.number)
+            mixed[first] = context.attempt(mix, ready[first], ready[second])
+            mixed[second] = context.attempt(mix, ready[second], ready[first])
         return mixed
 
     def _label_in(self, sample: object) -> Fields:
-        """In the (image, label) pairs of torch datasets, it is the second."""
-        return Fields(1) if isinstance(sample, tuple) and self._names == "label" else self._labels
+        if isinstance(sample, tuple) and self._has_the_default_label:
+            return Fields(1)  # As in the (image, label) pairs of torch datasets.
+        return self._labels
 
     def _prepared(self, sample: Sample) -> Sample:
         if any(labelled.labels for labelled in labelled_images_in(sample, self._images)):
             raise LostBinding("boxes, masks and keypoints cannot be mixed. Mosaic keeps them.")
-        return self._softened(for_each_leaf(self._images, sample, lambda _, v: as_lazy_image(v)))
+        return self._with_soft_labels(
+            for_each_leaf(self._images, sample, lambda _, v: as_lazy_image(v))
+        )
 
-    def _softened(self, sample: Sample) -> Sample:
-        def soft(_: Path, value: Any) -> np.ndarray:
+    def _with_soft_labels(self, sample: Sample) -> Sample:
+        def soft(_: Path, value: object) -> np.ndarray:
             label = np.asarray(value)
             if label.shape == (self.num_classes,) and label.dtype.kind in "biuf":
                 return label.astype(np.float32)
@@ -89,7 +93,7 @@ class _PairMixing(BuiltInTransform):
 
         return for_each_leaf(self._label_in(sample), sample, soft)
 
-    def _mixed(self, sample: Sample, partner: Sample, named: tuple[int, int]) -> Sample:
+    def _mixed(self, sample: Sample, partner: Sample, key: int, number: int) -> Sample:
         images: dict[Path, LazyImage] = {}
         labels: dict[Path, np.ndarray] = {}
         for_each_leaf(self._images, partner, images.__setitem__)
@@ -97,7 +101,8 @@ class _PairMixing(BuiltInTransform):
         shares = []
 
         def mix(path: Path, own: LazyImage) -> LazyImage:
-            other, draws = images.get(path), Draws(*named)
+            other = images.get(path)
+            draws = Draws(key, number)
             if other is None or (other.size, other.kind) != (own.size, own.kind):
                 raise ArgumentError("its neighbour's image differs in size or type. Resize first.")
             op, share = self._op(other, draws.beta(self.alpha), draws)
@@ -110,37 +115,3 @@ class _PairMixing(BuiltInTransform):
         sample = for_each_leaf(self._images, sample, mix)
         share = sum(shares) / len(shares)
         return for_each_leaf(self._label_in(sample), sample, weigh)
-
-
-class MixUp(_PairMixing):
-    """Blend each image with its neighbour's, by a share drawn from Beta(`alpha`, `alpha`).
-
-    Positions 0 and 1 of the global batch are a pair, and so on. The label becomes `num_classes`
-    floats, mixed alike. A sample without a real, good partner stays as it is.
-
-    Example:
-        [T.Decode(), T.RandomResizedCrop(224), T.ToFloat(), T.MixUp(0.2, num_classes=1000)]
-    """
-
-    def _op(self, partner: LazyImage, share: float, draws: Draws) -> tuple[ops.Op, float]:
-        return partner.as_partner(share), share
-
-
-class CutMix(_PairMixing):
-    """Paste a rectangle of the neighbour's image into each, and mix the labels by its area.
-
-    Pairs and labels are as in `MixUp`.
-
-    Example:
-        [T.Decode(), T.RandomResizedCrop(224), T.CutMix(1.0, num_classes=1000)]
-    """
-
-    def _op(self, partner: LazyImage, share: float, draws: Draws) -> tuple[ops.Op, float]:
-        spans = []
-        for side in partner.size:
-            centre, reach = draws.below(side), int(0.5 * math.sqrt(1 - share) * side)
-            spans.append(range(max(centre - reach, 0), min(centre + reach, side)))
-        rows, columns = spans
-        window = ops.Crop(rows.start, columns.start, *map(len, spans))
-        left = 1 - len(rows) * len(columns) / math.prod(partner.size)
-        return partner.as_partner(left, window), left

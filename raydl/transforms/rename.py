@@ -1,73 +1,20 @@
-"""Transforms that rearrange a sample's fields."""
-
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from raydl.core import arguments, tree
-from raydl.core.columns import Columns, Jagged
+from raydl.core.columns import Jagged
 from raydl.core.schema import Schema
-from raydl.core.tree import Fields, Path, Sample, Tree
+from raydl.core.tree import Fields, Path, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.labels.moving import as_copy
-from raydl.transforms.base import BuiltInTransform
-from raydl.transforms.internal.context import TransformContext
+from raydl.transforms.internal.rearrangement import Rearrangement
 
-_NOTHING = object()
-
-
-class _Rearrangement(BuiltInTransform):
-    """It looks at no value, so `_check` serves schemas, samples and columns alike."""
-
-    _makes_images = False
-
-    @abstractmethod
-    def _check(self, fields: Schema) -> Schema: ...
-
-    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        return self._check(sample)
-
-    def _takes_columns(self, columns: Columns) -> bool:
-        return columns.is_flat
-
-    def _run_on_columns(self, columns: Columns, keys: np.ndarray, number: int) -> Columns:
-        return Columns(self._check(columns.fields), len(columns))
-
-    def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
-        return Columns(self._check(columns.fields), len(columns))
+Name = TypeVar("Name", bound=str | int)  # A field's name, or a position in a tuple.
 
 
-class Select(_Rearrangement):
-    """Keep only these fields, where they are.
-
-    Example:
-        T.Select(["cams.image", "cams.boxes", "scene"])
-    """
-
-    def __init__(self, field: object, *more: str | int) -> None:
-        self.field = Fields([field, *more] if more else field)
-
-    def _check(self, fields: Schema) -> Schema:
-        self.field.first(fields)
-        return self._kept(fields, ())
-
-    def _kept(self, node: object, path: Path) -> Any:
-        if path and self.field.matching(path):
-            return node
-        if not tree.is_branch(node):
-            return _NOTHING
-        parts = ((name, self._kept(child, (*path, name))) for name, child in tree.children(node))
-        kept = {name: part for name, part in parts if part is not _NOTHING}
-        if not kept:
-            return _NOTHING
-        if isinstance(node, dict):
-            return kept
-        return tuple(kept.values()) if isinstance(node, tuple) else list(kept.values())
-
-
-class Rename(_Rearrangement):
+class Rename(Rearrangement):
     """Give fields new names. A list of names makes copies, which later steps treat apart.
 
     The nth copy of a box or mask follows the nth copy of its image. Naming all positions of a
@@ -77,7 +24,7 @@ class Rename(_Rearrangement):
         [T.Decode(), T.Rename({"image": ["weak", "strong"]}), T.ColorJitter(0.8, field="strong")]
     """
 
-    def __init__(self, names: Mapping[Any, str | Sequence[str]]) -> None:
+    def __init__(self, names: Mapping[Name, str | Sequence[str]]) -> None:
         if not isinstance(names, Mapping) or not names:
             raise ArgumentTypeError(f'Rename takes a dict like {{"old": "new"}}, not {names!r}.')
         self.names = {str(old): arguments.names("A new name", new) for old, new in names.items()}
@@ -90,10 +37,10 @@ class Rename(_Rearrangement):
         self._fields.require({old for old, new in self.names.items() if new in given}, fields)
         return renamed
 
-    def _renamed(self, node: Any, path: Path, found: set[str]) -> Any:
+    def _renamed(self, node: Tree, path: Path, found: set[str]) -> Tree:
         if not tree.is_branch(node):
             return node
-        parts: list[tuple[Any, Any]] = []
+        parts: list[tuple[str | int, Tree]] = []
         for old, child in tree.children(node):
             here = (*path, old)
             # The items of a renamed list match its name too, but have none of their own.
@@ -102,7 +49,8 @@ class Rename(_Rearrangement):
             found.update(matches)
             child = self._renamed(child, here, found)
             new_names = self.names[matches[0]] if matches else (old,)
-            parts += [(name, _copy(child, n) if n else child) for n, name in enumerate(new_names)]
+            for number, name in enumerate(new_names):
+                parts.append((name, _copy(child, number) if number else child))
         names = [name for name, _ in parts]
         if not isinstance(node, dict) and names == list(range(len(node))):
             return tree.rebuild(node, [part for _, part in parts])

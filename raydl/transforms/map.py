@@ -1,4 +1,4 @@
-"""Transforms that run a user's code. They need real pixels, so they end a fused run of steps."""
+"""The transform that runs a user's function. It needs real pixels, so it ends a fused run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -7,30 +7,26 @@ from typing import Any
 import numpy as np
 
 from raydl.batching.column_map import ColumnMap
-from raydl.core import arguments, schema, tree, tv_tensors
+from raydl.core import arguments, tree, tv_tensors
 from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure
 from raydl.core.own_generators import OwnGenerators
-from raydl.core.randomness import Draws
 from raydl.core.randomness import key as hashed
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.core.user_code import seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.imaging import ops
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.bound_field import BoundField
 from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labelled_images
-from raydl.imaging.labels.rebinding import Renames, check_renames, rebind, with_new_pixels
+from raydl.imaging.labels.rebinding import Renames, check_renames, rebind
 from raydl.imaging.lazy_image import LazyImage, for_user
 from raydl.imaging.materializing import Rendered, materialize
 from raydl.storage.lazy_file import LazyFile
 from raydl.transforms.base import (
     BuiltInTransform,
     Field,
-    ImageTransform,
     Step,
-    for_each_leaf,
     step_of,
 )
 from raydl.transforms.internal import files, read_on_lookup
@@ -72,7 +68,7 @@ class Map(BuiltInTransform):
         columns: str | Sequence[str] | None = None,
         renames: Mapping[str, str | None] | None = None,
     ) -> None:
-        self.fn = _function(fn)
+        self.fn = require_function(fn)
         self._generators = OwnGenerators(fn)
         self._column_map: ColumnMap | None = None
         if arguments.flag("batched", batched):
@@ -121,7 +117,7 @@ class Map(BuiltInTransform):
 
     def _run_once(self, samples: list[Row], context: TransformContext) -> list[Row]:
         if self.field and moves_pixels(self.fn) and any(map(_has_bound_fields, samples)):
-            return map_labelled_images(samples, self.field, partial(self._run_on_scenes, context))
+            return map_labelled_images(samples, self.field, partial(self._run_with_labels, context))
         if self._column_map:
             return _run_batched(self._column_map, self._renames, samples, context)
         settled = materialize(samples, context.render, self.field, Rendered)
@@ -148,14 +144,15 @@ class Map(BuiltInTransform):
     def _call(self, value: Tree, key: int) -> Tree:
         return self.fn(value)
 
-    def _run_on_scenes(
-        self, context: TransformContext, scenes: list[LabelledImage], rows: list[int]
+    def _run_with_labels(
+        self, context: TransformContext, images: list[LabelledImage], rows: list[int]
     ) -> list[Row]:
-        """So that torchvision moves the labels too."""
-        context, views = context.of(rows), [tree.dotted(scene.paths[IMAGE]) for scene in scenes]
+        """Runs a v2 transform on each image together with its labels, so that it moves those."""
+        context = context.of(rows)
+        views = [tree.dotted(image.paths[IMAGE]) for image in images]
         if not self._shared:
             context = context._replace(keys=list(map(hashed, context.keys, views)))
-        return step_of(Map(self.fn)).run([scene.values for scene in scenes], context)
+        return step_of(Map(self.fn)).run([image.values for image in images], context)
 
 
 class UserTransform(Map):
@@ -171,41 +168,6 @@ class UserTransform(Map):
 
     def _call(self, value: Tree, key: int) -> Tree:
         return self.fn(value, np.random.Generator(np.random.Philox(key)))
-
-
-class Dali(ImageTransform):
-    """Splice in DALI operators: `fn` takes the node of an HWC image and returns another.
-
-    DALI's own random operators are refused. They depend on a sample's slot in a batch, so other
-    world sizes would see other batches.
-
-    Example:
-        T.Dali(lambda image: nvidia.dali.fn.jpeg_compression_distortion(image, quality=30))
-    """
-
-    _record_on_columns = None  # type: ignore[assignment]  # It renders, and one sample may fail.
-    _needs_the_cpu = True
-
-    def __init__(self, fn: Callable[[Any], Any], field: Field = "image") -> None:
-        super().__init__(field)
-        self.fn = _function(fn)
-        self._define = partial(_without_random_operators, fn)
-
-    def _check(self, fields: Schema) -> Schema:
-        return for_each_leaf(self._fields, super()._check(fields), lambda *_: schema.UNKNOWN)
-
-    def _ops(self, image: LazyImage, draws: Draws) -> list[ops.Op]:
-        return [ops.Custom(self._define)]
-
-    def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
-        def as_lazy_images(before: Tree, after: Tree) -> Tree:
-            return tree.combine(
-                [before, after], lambda _, pair: with_new_pixels(pair[0], pair[1].array, False)
-            )
-
-        return materialize(
-            super()._run(samples, context), context.render, self._fields, as_lazy_images
-        )
 
 
 def _run_batched(
@@ -230,26 +192,6 @@ def _run_batched(
     for row, result in zip(good_rows, results, strict=True):
         parts[row] = context.attempt(finished, result, row)
     return parts
-
-
-def _without_random_operators(define: Callable[[Any], Any], image: Any) -> Any:
-    result = define(image)
-    nodes = [result]
-    seen: set[int] = set()
-    while nodes:
-        operator: Any = getattr(nodes.pop(), "source", None)
-        if id(operator) in seen or not hasattr(operator, "spec"):
-            continue
-        seen.add(id(operator))
-        kind = operator._op.schema  # noqa: SLF001  # DALI has no public way to a node's operator.
-        if kind.HasRandomSeedArg():
-            raise ArgumentError(
-                f"DALI's {kind.Name().replace('__', '.')} draws numbers that depend on the number "
-                "of ranks. Use raydl's random transforms, or choose among Dali steps with "
-                "RandomChoice or RandomApply."
-            )
-        nodes += operator.inputs
-    return result
 
 
 def _has_bound_fields(sample: Row) -> bool:
@@ -283,7 +225,7 @@ def _retyped(given: Tree, result: Tree) -> Tree:
     return tree.map_leaves(result, retyped) if unbound.may_hold_labels([given]) else result
 
 
-def _function(fn: object) -> Callable[..., Any]:
+def require_function(fn: object) -> Callable[..., Any]:
     if not callable(fn):
         raise ArgumentTypeError(f"fn must be a function, not {fn!r}.")
     return fn

@@ -1,0 +1,28 @@
+from collections.abc import Iterator
+
+from raydl.core import schema
+from raydl.core.randomness import Draws
+from raydl.imaging import ops
+from raydl.imaging.lazy_image import LazyImage
+from raydl.transforms.base import Field, ImageTransform
+
+
+class ToFloat(ImageTransform):
+    """Convert uint8 or uint16 to float32 between 0 and 1. A float image stays as it is.
+
+    Example:
+        transform = [T.Decode(), T.Resize((224, 224)), T.ToFloat()]
+    """
+
+    def __init__(self, *, field: Field = "image") -> None:
+        super().__init__(field)
+
+    def _kind(self, before: schema.Image) -> schema.Image:
+        is_scaled = before.is_scaled or before.dtype != "float32"
+        return schema.Image(before.channels, "float32", is_scaled=is_scaled)
+
+    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
+        if image.kind.dtype != "float32":
+            channels = image.kind.channels
+            white = ops.white(image.kind.dtype)
+            yield ops.Levels((1 / white,) * channels, (0.0,) * channels)
