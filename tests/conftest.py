@@ -1,13 +1,19 @@
 import logging
 import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 import tests
 from cluster.loopback import confine
 from testbed.programs import MissingProgram
 from tests.helpers.support import REPOSITORY, write_photos
+from tests.startup import fork_client
 
 confine()
 os.environ.update(
@@ -16,6 +22,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # Two test processes share the cores, and idle threads would spin.
     RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",  # Each report waits for the next check.
+    RAY_worker_niceness="0",  # Or the other test process would starve the workers.
 )
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -26,6 +33,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames or item.get_closest_marker("slow"):
             item.add_marker("ray")
+            item.fixturenames.insert(0, "fork_server")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -38,7 +46,26 @@ def pytest_runtest_makereport(item, call):
 
 
 @pytest.fixture(scope="session")
-def cluster(pytestconfig):
+def fork_server():
+    """Spares Ray's workers and `python -m` programs their imports. See startup/fork_server.py."""
+    if torch.cuda.is_available():  # Some imports would start CUDA, which no fork can then use.
+        yield
+        return
+    address = str(Path.home() / f"forks-{os.getpid()}")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address)
+        listener.listen()
+        program = REPOSITORY / "tests/startup/fork_server.py"
+        server = subprocess.Popen([sys.executable, "-u", program], stdin=listener)
+    os.environ[fork_client.ADDRESS_VARIABLE] = address
+    yield
+    del os.environ[fork_client.ADDRESS_VARIABLE]
+    server.kill()
+    server.wait()
+
+
+@pytest.fixture(scope="session")
+def cluster(pytestconfig, fork_server):
     """One Ray for all tests, which may add nodes. Two Train workers take every CPU that it has."""
     assert pytestconfig.option.markexpr != "not ray", "This test needs the mark `ray`."
     import ray
@@ -53,6 +80,16 @@ def cluster(pytestconfig):
     yield nodes
     ray.shutdown()
     nodes.shutdown()
+
+
+@pytest.fixture
+def fresh_readers(monkeypatch):
+    """Reader actors start as they do for users, without the fork server's imports."""
+    from raydl.runtime import cluster
+
+    options = cluster.reader_options
+    unforked = {"runtime_env": {"env_vars": {fork_client.ADDRESS_VARIABLE: ""}}}
+    monkeypatch.setattr(cluster, "reader_options", lambda readers: options(readers) | unforked)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,8 @@
-"""The tests start hundreds of processes, and collecting garbage is a fifth of importing torch."""
+"""Runs first in every Python process that the tests start, to make starting it cheaper."""
 
 import gc
 
-gc.set_threshold(200_000)
+import fork_client
+
+gc.set_threshold(200_000)  # Collecting garbage is a fifth of importing torch.
+fork_client.hand_over()
