@@ -7,6 +7,8 @@ OLDEST ?= $(abspath build/oldest)
 PYTHON_VERSION ?= $(shell $(PYTHON) -c "import sys; print(*sys.version_info[:2], sep='.')")
 WHEEL_TOOLS = $(abspath build/wheel-$(PYTHON_VERSION))
 MACHINE = $(shell uname -m)
+# Two files at a time, in the order that tests/conftest.py gives them.
+BY_FILE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup tools demo test test-quick test-oldest test-gpu test-cuda fuzz lint docs wheel bench bench-against bench-gpu
 
@@ -26,8 +28,8 @@ demo: setup
 
 # WRAPPER is a command that the tests run under, once everything is installed.
 test: tools
-	@$(BIN)/python -m compileall -q raydl examples tests
-	$(WRAPPER) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	@$(BIN)/python -m compileall -q raydl examples testbed tests
+	$(WRAPPER) $(BIN)/python -m pytest $(BY_FILE) $(ARGS)
 
 test-quick: tools
 	$(WRAPPER) $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not ray" $(ARGS)
@@ -37,12 +39,13 @@ $(OLDEST)/installed: pyproject.toml $(wildcard csrc/*)
 	test -x $(OLDEST)/bin/python || $(FROM_CONDA_FORGE) $(OLDEST) python=3.10 pip
 	$(OLDEST)/bin/python -m pip install --quiet uv
 	$(OLDEST)/bin/python -m testbed.oldest > $(OLDEST)/constraints.txt
-	$(OLDEST)/bin/python -m uv pip install --constraint $(OLDEST)/constraints.txt --editable ".[dev]"
+	$(OLDEST)/bin/python -m uv pip install --compile-bytecode --constraint $(OLDEST)/constraints.txt --editable ".[dev]"
 	touch $@
 
 test-oldest: $(OLDEST)/installed
 	@$(OLDEST)/bin/python -m testbed.programs
-	$(WRAPPER) $(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	@$(OLDEST)/bin/python -m compileall -q raydl examples testbed tests
+	$(WRAPPER) $(OLDEST)/bin/python -m pytest $(BY_FILE) $(ARGS)
 
 test-gpu: setup
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"

@@ -236,7 +236,11 @@ def _join(gcs: str, address: str, resources: dict[str, float]) -> None:
     from ray._private.parameter import RayParams
 
     settings = RayParams(
-        gcs_address=gcs, node_ip_address=address, resources=resources, **_EACH_NODE
+        gcs_address=gcs,
+        node_ip_address=address,
+        resources=resources,
+        include_log_monitor=False,
+        **_EACH_NODE,
     )
     Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
     signal.pause()

@@ -1,8 +1,10 @@
+import gc
 import logging
 import os
 import socket
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -21,7 +23,8 @@ os.environ.update(
     NO_ALBUMENTATIONS_UPDATE="1",
     OMP_NUM_THREADS="1",  # Two test processes share the cores, and idle threads would spin.
     RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
-    RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",  # Each report waits for the next check.
+    RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.1",  # Each report waits for the next check.
+    RAY_enable_pipe_based_agent_to_parent_health_check="1",  # A forked agent has another parent.
     RAY_worker_niceness="0",  # Or the other test process would starve the workers.
 )
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
@@ -30,10 +33,19 @@ settings.load_profile("quick")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    seconds = Counter()  # A guess for each file.
     for item in items:
-        if "cluster" in item.fixturenames or item.get_closest_marker("slow"):
+        is_slow = item.get_closest_marker("slow")
+        if is_slow or "cluster" in item.fixturenames:
             item.add_marker("ray")
             item.fixturenames.insert(0, "fork_server")
+            seconds[item.path] += 10 if is_slow else 1
+    if "PYTEST_XDIST_WORKER" in os.environ:  # Long files first, so that all processes end together.
+        items.sort(key=lambda item: -seconds[item.path])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go over all the imported libraries.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -55,13 +67,13 @@ def fork_server():
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address)
         listener.listen()
-        program = REPOSITORY / "tests/startup/fork_server.py"
-        server = subprocess.Popen([sys.executable, "-u", program], stdin=listener)
-    os.environ[fork_client.ADDRESS_VARIABLE] = address
-    yield
-    del os.environ[fork_client.ADDRESS_VARIABLE]
-    server.kill()
-    server.wait()
+        command = [sys.executable, "-u", REPOSITORY / "tests/startup/fork_server.py"]
+        server = subprocess.Popen(command, stdin=listener, stdout=subprocess.PIPE)
+    with server, pytest.MonkeyPatch.context() as patch:
+        assert b"ready\n" in server.stdout  # Ray would not wait that long for its agents.
+        patch.setenv(fork_client.ADDRESS_VARIABLE, address)
+        yield
+        server.kill()
 
 
 @pytest.fixture(scope="session")
@@ -75,6 +87,7 @@ def cluster(pytestconfig, fork_server):
     notice_soon = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
     notice_soon["metrics_report_interval_ms"] = 2000
     head = {"num_cpus": 2, "object_store_memory": 1 << 30, "include_dashboard": False}
+    head["include_log_monitor"] = False  # It would poll the logs of every worker there ever was.
     nodes = Cluster(True, head_node_args={**head, "_system_config": notice_soon})
     ray.init(nodes.address, logging_level=logging.ERROR, log_to_driver=False)
     yield nodes

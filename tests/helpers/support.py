@@ -153,6 +153,14 @@ def no_actors():
     return not any(live_actors().values())
 
 
+def tell_ray_train_of_new_nodes():
+    """It sizes an elastic run by a list of nodes that is otherwise up to 20 seconds old."""
+    import ray
+    from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator as scaling
+
+    ray.get(scaling.get_or_create_autoscaling_coordinator()._tick.remote())
+
+
 def run_on(shards, steps, slicing="contiguous"):
     """The next global batches, across epochs, each with the state that all ranks save after it."""
     taken = []

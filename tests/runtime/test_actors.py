@@ -145,6 +145,7 @@ print("loaded DALI:", "nvidia.dali" in sys.modules)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+@pytest.mark.usefixtures("fresh_readers")
 def test_readers_import_dali_only_for_a_file_that_needs_it_and_never_torch(cluster, mode):
     image = photo().convert(mode)
     table = sources.Table({"image": [encode(image), encode(image, progressive=True)] * 2})

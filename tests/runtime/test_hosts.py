@@ -22,7 +22,15 @@ from raydl import transforms as T
 from testbed.hosts import obstacle, start_head
 from tests.helpers.ray_features import NEEDS_ELASTIC_TRAINING
 from tests.helpers.streams import write_numbers
-from tests.helpers.support import AUGMENT, IN_PROCESS, eventually, join, loader, rows
+from tests.helpers.support import (
+    AUGMENT,
+    IN_PROCESS,
+    eventually,
+    join,
+    loader,
+    rows,
+    tell_ray_train_of_new_nodes,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -260,6 +268,7 @@ def test_ray_train_grows_then_restarts_on_fewer_and_on_more_hosts(head, photos, 
             eventually(lambda: list(tmp_path.glob("run/checkpoint_manager_snapshot.json")), 200)
             eventually(lambda: list(tmp_path.glob("run/checkpoint_*/state.pt")), 200)
             hosts.add(2, {"slot": 1})
+            tell_ray_train_of_new_nodes()
 
         hosts.add(1, {"slot": 1})
         with ThreadPoolExecutor() as pool:

@@ -25,6 +25,7 @@ from tests.helpers.support import (
     no_actors,
     rows,
     run_script,
+    tell_ray_train_of_new_nodes,
     trained_without_ray,
     write_photos,
 )
@@ -193,13 +194,6 @@ print(batch.indices.tolist(), batch["label"].tolist(), "nvidia.dali" in sys.modu
         folder,
     )
     assert "[3, 2, 1, 0] [7, 7, 7, 7] False" in output
-
-
-def tell_ray_train_of_new_nodes():
-    """It sizes an elastic run by a list of nodes that is otherwise up to 20 seconds old."""
-    from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator as scaling
-
-    ray.get(scaling.get_or_create_autoscaling_coordinator()._tick.remote())
 
 
 @pytest.mark.slow

@@ -106,7 +106,7 @@ def test_a_split_resumes_on_any_world(kind, sampler):
     assert sorted(row[0] for step in run[:3] for row in step[2]) == list(range(21))
 
 
-def test_all_kinds_through_actors(cluster, photos, stored):
+def test_all_kinds_through_actors(cluster, fresh_readers, photos, stored):
     parts = [
         sources.TFRecord(stored / "tfrecord", TFRECORD_COLUMNS),
         sources.Parquet(stored / "parquet"),

@@ -1,13 +1,21 @@
 """Hands a starting Python process's program to the fork server, and stands in for it until it ends.
 
-Ray's workers and `python -m` programs are handed over. `python -c` always runs in a fresh process.
+Ray's own programs and `python -m` are handed over. `python -c` always runs in a fresh process.
 """
 
 import os
 import sys
 
 ADDRESS_VARIABLE = "RAYDL_TEST_FORK_SERVER"  # Where it is empty or unset, nothing is handed over.
-_RAY_WORKERS = ("setup_worker.py", "default_worker.py")
+_RAY_PROGRAMS = (
+    "ray/_private/log_monitor.py",
+    "ray/_private/runtime_env/agent/main.py",
+    "ray/_private/workers/default_worker.py",
+    "ray/_private/workers/setup_worker.py",
+    "ray/autoscaler/_private/monitor.py",
+    "ray/autoscaler/v2/monitor.py",
+    "ray/dashboard/agent.py",
+)
 _MODULES = ("examples.", "tests.", "cluster.", "torch.distributed.run")
 
 
@@ -26,7 +34,7 @@ def _is_for_the_server(command):
         case ["-m", module, *_]:
             return module.startswith(_MODULES)
         case [script, *_]:
-            return script.endswith(_RAY_WORKERS)
+            return script.endswith(_RAY_PROGRAMS)
     return False
 
 

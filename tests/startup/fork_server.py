@@ -21,7 +21,11 @@ from fcntl import F_DUPFD, fcntl
 
 PRELOADED = [
     "ray",
+    "ray._private.runtime_env.agent.runtime_env_agent",
     "ray._private.workers.default_worker",
+    "ray.dashboard.agent",
+    "ray.dashboard.modules.job.job_agent",
+    "ray.dashboard.modules.reporter.reporter_agent",
     "ray.train.torch",
     "ray.train.v2._internal.execution.controller.controller",
     "ray.tune",
@@ -86,6 +90,7 @@ def main():
     reseed = [sys.modules["numpy"].random.seed, sys.modules["torch"].default_generator.seed]
     sys.meta_path.insert(0, HiddenPackages())
     gc.freeze()  # Or a fork's first collection would copy every page.
+    print("ready")
 
     client = _accept_in_a_fork(socket.socket(fileno=os.dup(0)))
     message, received, _, _ = socket.recv_fds(client, 1 << 20, maxfds=64)
