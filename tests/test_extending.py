@@ -76,7 +76,7 @@ def test_getitems_that_draws_random_numbers_keeps_the_one_rule(draw):
 
     expected = list(map(rows, loader(sources.Function(get, 12), 4)))
     assert list(map(rows, loader(Counted(get), 4))) == expected
-    check_resumes_anywhere(lambda: loader(Counted(get), 4), 4, worlds=(4, 1, 2))
+    check_resumes_anywhere(lambda: loader(Counted(get), 4), 4, worlds=(4, 2))
 
 
 def test_getitems_is_not_trusted_where_it_may_differ_from_getitem():

@@ -4,6 +4,7 @@ import hashlib
 import numbers
 import pickle
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,6 +78,8 @@ def _leaves(
 
 def _as_array(node: Any) -> np.ndarray | None:
     """Returns numbers, tensors, Pillow images and flat lists of numbers as arrays."""
+    if isinstance(node, np.number | np.bool_):
+        return np.asarray(node)
     if is_tensor(node):
         node = node.detach().cpu()
         try:
@@ -114,9 +117,14 @@ def _of_text(text: str | bytes) -> Value:
 
 
 def _of_array(array: np.ndarray) -> Value:
-    kind = array.dtype.name + (str(list(array.shape)) if array.ndim else "")
+    kind = _kind(array.dtype, array.shape)
     items = array if array.nbytes <= _MOST_BYTES_KEPT else array.flat[:_ITEMS_SHOWN]
     return Value(kind, _digest(array.tobytes()), items.copy())
+
+
+@lru_cache(1024)
+def _kind(dtype: np.dtype, shape: tuple[int, ...]) -> str:
+    return f"{dtype.name}{list(shape)}" if shape else dtype.name
 
 
 def _digest(content: bytes) -> str:
@@ -125,7 +133,7 @@ def _digest(content: bytes) -> str:
 
 def _first_other_item(field: str, ours: Value, theirs: Value) -> Difference:
     if isinstance(ours.items, np.ndarray) and isinstance(theirs.items, np.ndarray):
-        is_whole = ours.kind.endswith(str(list(ours.items.shape)))
+        is_whole = ours.items.ndim and ours.kind == _kind(ours.items.dtype, ours.items.shape)
         for index in np.ndindex(ours.items.shape) if is_whole else ():
             expected = ours.items[index]
             found = theirs.items[index]

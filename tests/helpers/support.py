@@ -173,15 +173,14 @@ def run_on(shards, steps, slicing="contiguous"):
     return taken
 
 
-def check_resumes_anywhere(build, steps, slicing="contiguous", worlds=(4, 3, 1, 8), size=1000):
-    """Save at every step, restore in a fresh loader on another world, and compare the rest."""
-    whole = run_on(shards(build(), worlds[0]), steps, slicing)
-    for number, (_, state) in enumerate(whole[:-1], 1):
-        assert len(json.dumps(state)) < size
-        restored = shards(build(), worlds[number % len(worlds)])
-        for shard in restored:
-            shard.load_state_dict(state)
-        assert run_on(restored, steps - number, slicing) == whole[number:]
+def check_resumes_anywhere(build, steps, worlds=(4, 3, 8), size=1000):
+    """Runs `raydl.testing.check` with a resume at every step, and returns the global batches.
+
+    Each state must also have fewer than `size` characters.
+    """
+    raydl.testing.check(build, steps=steps, worlds=worlds, resume_at=range(1, steps))
+    whole = run_on(shards(build(), 1), steps)
+    assert max(len(json.dumps(state)) for _, state in whole) < size
     return [batch for batch, _ in whole]
 
 

@@ -82,13 +82,12 @@ def test_a_rebatched_epoch_obeys_the_one_rule(with_lanes, which):
     before = loader(with_lanes[which], 2)  # With fewer lanes than the later batch size has.
     list(itertools.islice(before, 43))
 
-    class Rebatched:
-        def shard(self, rank, world):
-            shard = shards(loader(with_lanes[which], 16), world)[rank]
-            shard.load_state_dict(before.state_dict(), rebatch=True)
-            return shard
+    def rebatched():
+        made = loader(with_lanes[which], 16)
+        made.load_state_dict(before.state_dict(), rebatch=True)
+        return made
 
-    check_resumes_anywhere(Rebatched, 11)
+    raydl.testing.check(rebatched, steps=11, worlds=(4, 3, 8), resume_at=range(1, 11))
 
 
 def test_each_rank_stays_on_its_own_row_groups(tmp_path):

@@ -32,8 +32,7 @@ def take(batches, count):
 
 @pytest.mark.parametrize("name", ALL)
 def test_every_sampler_resumes_at_every_step_on_any_world(name):
-    slicing = getattr(ALL[name](), "slicing", "contiguous")
-    check_resumes_anywhere(lambda: case(name), 14, slicing)
+    check_resumes_anywhere(lambda: case(name), 14)
 
 
 @pytest.mark.parametrize("policy", ["partial", "pad", "drop"])

@@ -83,14 +83,14 @@ def test_any_world_gives_the_same_batches(mixer, options):
     def build():
         return loader(TABLE, 9, transform=[T.Decode(), *MIXERS[mixer]], **options)
 
-    check_resumes_anywhere(build, 5, options.get("slicing", "contiguous"), worlds=(1, 3, 2, 9))
+    check_resumes_anywhere(build, 5, worlds=(3, 2, 9))
 
 
 def test_a_pair_is_mixed_even_if_its_four_are_not_whole():
     def build():
         return loader(TABLE, 7, transform=[T.Decode(), *MIXERS["both"]])
 
-    check_resumes_anywhere(build, 5, worlds=(1, 7, 3, 2))
+    check_resumes_anywhere(build, 5, worlds=(7, 3, 2))
 
 
 @pytest.mark.parametrize("mixer", ["either", "both"])
