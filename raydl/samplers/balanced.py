@@ -1,3 +1,5 @@
+"""The sampler that gives every class the same number of draws."""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,20 +46,23 @@ class Balanced(FlatSampler):
         per_class: int = 1,
         shuffle: bool = True,
     ) -> Self:
-        """From a list or dict with the indices of each class. They need not cover the source."""
-        given = indices_per_class
-        members = [np.empty(0, np.int64)]
-        for name, indices in given.items() if isinstance(given, Mapping) else enumerate(given):
+        """Takes a list or dict of each class's indices, which need not cover the source."""
+        if isinstance(indices_per_class, Mapping):
+            classes = dict(indices_per_class)
+            names = np.array([str(name) for name in classes])
+        else:
+            classes = dict(enumerate(indices_per_class))
+            names = np.arange(len(classes))
+        members = []
+        for name, indices in classes.items():
             members.append(arguments.integers(f"Class {name!r}", indices))
             if not len(members[-1]):
                 raise ArgumentError(
                     f"Class {name!r} has 0 samples, so it cannot take its turn. Leave it out."
                 )
-        names = np.array(
-            list(map(str, given)) if isinstance(given, Mapping) else range(len(members) - 1)
-        )
-        groups = Groups(np.concatenate(members), np.array([len(m) for m in members[1:]]), names)
-        return cls(groups, num_samples, per_class, shuffle)
+        all_members = np.concatenate([np.empty(0, np.int64), *members])
+        sizes = np.array([len(each) for each in members])
+        return cls(Groups(all_members, sizes, names), num_samples, per_class, shuffle)
 
     def _parameters(self) -> dict[str, object]:
         return {
@@ -87,20 +92,25 @@ class Balanced(FlatSampler):
         return self._num_samples
 
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
-        sizes, per_class = self._groups.sizes, self._per_class
-        turns_an_epoch = -(-self._num_samples // per_class)
-        turns = places // per_class + epoch.number * turns_an_epoch
+        sizes = self._groups.sizes
+        per_class = self._per_class
+        # Turns are counted over all epochs. In a round, every class has one.
+        turns_per_epoch = -(-self._num_samples // per_class)
+        turns = places // per_class + epoch.number * turns_per_epoch
         classes = self._class_at(turns, epoch.seed)
-        draws = turns // len(sizes) * per_class + places % per_class
+        rounds = turns // len(sizes)
+        draws = rounds * per_class + places % per_class  # Those that the class has had before.
 
         # Each epoch starts with a whole turn, so a class whose turn was cut short has drawn less.
-        if missed := turns_an_epoch * per_class - self._num_samples:
-            cut = self._class_at(np.arange(1, epoch.number + 1) * turns_an_epoch - 1, epoch.seed)
-            draws -= missed * np.bincount(cut, minlength=len(sizes))[classes]
+        if missed := turns_per_epoch * per_class - self._num_samples:
+            last_turns = np.arange(1, epoch.number + 1) * turns_per_epoch - 1
+            times_cut = np.bincount(self._class_at(last_turns, epoch.seed), minlength=len(sizes))
+            draws -= missed * times_cut[classes]
 
         keys = derive(key("balanced", epoch.seed), classes) if self._shuffle else None
-        return self._groups.members[self._starts[classes] + cycle(draws, sizes[classes], keys)]
+        within_class = cycle(draws, sizes[classes], keys)
+        return self._groups.members[self._starts[classes] + within_class]
 
     def _class_at(self, turns: np.ndarray, seed: int) -> np.ndarray:
-        rounds = key("balanced classes", seed) if self._shuffle else None
-        return cycle(turns, len(self._groups.sizes), rounds)
+        shuffle_key = key("balanced classes", seed) if self._shuffle else None
+        return cycle(turns, len(self._groups.sizes), shuffle_key)

@@ -1,4 +1,4 @@
-"""The sampler protocol."""
+"""The base classes of samplers, and how a sampler becomes the engine's `Schedule`."""
 
 from abc import ABC, abstractmethod
 
@@ -28,7 +28,8 @@ class Sampler(ABC):
     """
 
     slicing = "contiguous"
-    _meaning: str | None = "chooses whole batches"  # Of a batch, which another size would break.
+    # What the sampler does with a batch that cutting the epoch to another size would break.
+    _batch_structure: str | None = "chooses whole batches"
 
     @abstractmethod
     def num_steps(self, epoch: Epoch) -> int | None:
@@ -47,11 +48,11 @@ class Sampler(ABC):
 
     def _as_schedule(self) -> Schedule:
         return Schedule(
-            repr(self),
-            self._fingerprint,
-            self._count,
-            self._batches,
-            self.slicing,
+            name=repr(self),
+            fingerprint=self._fingerprint,
+            num_steps=self._checked_num_steps,
+            batches=self._batches,
+            slicing=self.slicing,
             check_world=self._check_world,
             groups_of=self._groups_of,
             is_quick=vars(type(self)).get("_is_quick", False),  # A subclass may be slow.
@@ -59,45 +60,51 @@ class Sampler(ABC):
         )
 
     def _why_no_rebatch(self) -> str | None:
-        return self._meaning and f"{type(self).__name__} {self._meaning}"
+        if self._batch_structure is None:
+            return None
+        return f"{type(self).__name__} {self._batch_structure}"
 
     def _fingerprint(self) -> str:
         return fingerprint.of_object(self)
 
     def _groups_of(self, indices: np.ndarray) -> np.ndarray | None:
+        """Returns the class or domain that each index is drawn from, if there are such."""
         return None
 
     def _check(self, size: int, batch_size: int) -> None:
-        """Refuse a source or batch size that this sampler cannot serve."""
+        """Refuses a source or batch size that this sampler cannot serve."""
 
     def _check_world(self, batch_size: int, world_size: int) -> None:
-        """Warn if this many ranks would defeat the sampler's purpose."""
+        """Warns if this many ranks would defeat the sampler's purpose."""
 
     def _batches(self, epoch: Epoch, start: int, stop: int) -> list[GlobalBatch]:
-        """The batches of a range of steps, or as many of them as the epoch has."""
+        """Returns the batches of a range of steps, or as many of them as the epoch has."""
         name = f"{type(self).__name__}.batch()"
-        count, batches = self._count(epoch), []
+        steps = self._checked_num_steps(epoch)
+        if steps is not None:
+            stop = min(stop, steps)
+        batches = []
         with borrowed_globals():
-            for step in range(start, stop if count is None else min(stop, count)):
+            for step in range(start, stop):
                 seed_globals(key("custom", epoch.seed, epoch.number, step))
                 batches.append(GlobalBatch(arguments.integers(name, self.batch(epoch, step))))
         return batches
 
-    def _count(self, epoch: Epoch) -> int | None:
+    def _checked_num_steps(self, epoch: Epoch) -> int | None:
         name = f"{type(self).__name__}.num_steps()"
         return arguments.optional_integer(name, self.num_steps(epoch))
 
 
 class BuiltInSampler(Sampler):
-    """One that computes many steps at once, in `_batches`."""
+    """A sampler that computes many steps at once, in `_batches`."""
 
     def batch(self, epoch: Epoch, step: int) -> np.ndarray:
-        for batch in self._batches(epoch, step, step + 1):
-            return batch.real()
+        if batches := self._batches(epoch, step, step + 1):
+            return batches[0].real()
         raise OutOfRangeError(f"Epoch {epoch.number} has no step {step}.")
 
     def _parameters(self) -> dict[str, object]:
-        """All that decides the order. Saved states hold these names and values."""
+        """Returns all that decides the order. Saved states hold these names and values."""
         return {}
 
     def _fingerprint(self) -> str:
@@ -116,24 +123,28 @@ class BuiltInSampler(Sampler):
 
 
 class FlatSampler(BuiltInSampler):
-    """A sampler whose epoch is one long sequence of indices, cut into batches."""
+    """A sampler whose epoch is one long sequence of indices, cut into batches.
 
-    _meaning: str | None = None
+    A place is a number in that sequence, counted from 0.
+    """
+
+    _batch_structure: str | None = None
 
     @abstractmethod
     def _length(self, epoch: Epoch) -> int | None:
-        """The length of the sequence, or `None` if it is endless."""
+        """Returns the length of the sequence, or `None` if it is endless."""
 
     @abstractmethod
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
-        """The indices at the places of some consecutive steps."""
+        """Returns the indices at the places of some consecutive steps."""
 
     def num_steps(self, epoch: Epoch) -> int | None:
         length = self._length(epoch)
         return None if length is None else -(-length // epoch.batch_size)
 
     def _batches(self, epoch: Epoch, start: int, stop: int) -> list[GlobalBatch]:
-        size, length = epoch.batch_size, self._length(epoch)
+        size = epoch.batch_size
+        length = self._length(epoch)
         end = stop * size if length is None else min(stop * size, length)
         indices = self._at(epoch, np.arange(start * size, end))
         return [GlobalBatch(indices[at : at + size]) for at in range(0, len(indices), size)]
@@ -148,6 +159,7 @@ def _in_brief(value: object) -> str:
 
 
 def some_indices(name: str, indices: ArrayLike) -> np.ndarray:
+    """Checks an argument that must be a list of at least one index."""
     array = arguments.integers(name, indices)
     if not len(array):
         raise ArgumentError(f"{name} is empty, so there is nothing to draw.")
@@ -155,6 +167,7 @@ def some_indices(name: str, indices: ArrayLike) -> np.ndarray:
 
 
 def positive_sizes(part: str, sizes: ArrayLike) -> np.ndarray:
+    """Checks an argument that has the sizes of the source's parts, such as its domains."""
     array = some_indices(f"The list of {part.lower()} sizes", sizes)
     if array.min() < 1:
         raise ArgumentError(f"{part} {array.argmin()} has {array.min()} samples. Leave it out.")
@@ -162,6 +175,7 @@ def positive_sizes(part: str, sizes: ArrayLike) -> np.ndarray:
 
 
 def check_covers(statement: str, count: int, size: int) -> None:
+    """Requires a sampler's `count` to be the source's size. `statement` has a {} for it."""
     if count != size:
         raise ArgumentError(
             f"{statement.format(count)}, but the source has {size} samples. Take both from the "
@@ -170,7 +184,7 @@ def check_covers(statement: str, count: int, size: int) -> None:
 
 
 def schedule_of(sampler: object, data: IndexedData, batch_size: int) -> Schedule:
-    """A sampler as the engine sees it."""
+    """Fits any kind of sampler to a source."""
     if isinstance(sampler, Sampler):
         return sampler._schedule(data, batch_size)  # noqa: SLF001
     return foreign_schedule(sampler, len(data))

@@ -1,7 +1,10 @@
+"""The sampler that shuffles data that is stored in chunks, and reads each chunk once."""
+
 from __future__ import annotations
 
 import copy
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from typing_extensions import Self
@@ -17,6 +20,14 @@ from raydl.order.schedule import Epoch, Schedule
 from raydl.samplers.base import FlatSampler
 
 _AT_ONCE = 1 << 17  # Enough to pay for a window's tables, with temporaries that stay in the cache.
+
+
+class _ChunkOrder(NamedTuple):
+    """The chunks as one epoch has shuffled and joined them."""
+
+    epoch: Epoch
+    ends: np.ndarray  # Where each ends among the joined rows.
+    shifts: np.ndarray  # What to add to a joined row's number to get its stored one.
 
 
 class Blocks(FlatSampler):
@@ -38,7 +49,7 @@ class Blocks(FlatSampler):
         self._buffer = arguments.optional_integer("shuffle_buffer", shuffle_buffer, 1) or 0
         self._lanes = arguments.optional_integer("lanes", lanes, 1) or 0
         self._chunks = Chunks(np.empty(0, np.int64))
-        self._layout: tuple[Epoch, np.ndarray, np.ndarray] | None = None
+        self._chunk_order: _ChunkOrder | None = None
 
     def _schedule(self, data: IndexedData, batch_size: int) -> Schedule:
         if self._lanes > batch_size:
@@ -47,10 +58,12 @@ class Blocks(FlatSampler):
         return self._bound(Chunks(sizes[sizes > 0], members), batch_size)
 
     def _bound(self: Self, chunks: Chunks, batch_size: int) -> Schedule:
-        """Of a copy with its defaults settled, since one sampler may serve several sources."""
+        """Settles the defaults in a copy, since one sampler may serve several sources."""
+        lanes = self._lanes or default_lanes(batch_size, len(chunks.sizes))
         bound: Self = copy.copy(self)
-        bound._chunks, bound._layout = chunks, None
-        bound._lanes = lanes = self._lanes or default_lanes(batch_size, len(chunks.sizes))
+        bound._chunks = chunks
+        bound._chunk_order = None
+        bound._lanes = lanes
         bound._buffer = self._buffer or lanes * int(chunks.sizes.mean())
         return bound._as_schedule()._replace(
             lanes=lanes,
@@ -80,62 +93,73 @@ class Blocks(FlatSampler):
         return epoch.size
 
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
-        size = max(_AT_ONCE // epoch.batch_size, 1) * epoch.batch_size
-        parts = (
-            self._at_steps(epoch, places[at : at + size]) for at in range(0, len(places), size)
-        )
-        return np.concatenate([places[:0], *parts])
+        piece = max(_AT_ONCE // epoch.batch_size, 1) * epoch.batch_size
+        indices = [places[:0]]
+        for start in range(0, len(places), piece):
+            stored = self._stored_rows(epoch, places[start : start + piece])
+            members = self._chunks.members
+            indices.append(stored if members is None else members[stored])
+        return np.concatenate(indices)
 
-    def _at_steps(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
-        full_steps, rest = divmod(epoch.size, epoch.batch_size)
-        bounds = lane_bounds(epoch.batch_size, self._lanes)
+    def _stored_rows(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
+        """Returns the row, in the order of storage, at each place of some whole steps.
+
+        A lane's share of a step is a stretch of consecutive places. For speed, all that can be is
+        worked out once a share, in tables with a row for each step and a column for each lane.
+        """
+        batch_size = epoch.batch_size
+        full_steps, rest = divmod(epoch.size, batch_size)
+        bounds = lane_bounds(batch_size, self._lanes)
+        widths = np.diff(bounds)
         # The short step takes from every lane in proportion, so ranks stay on their own lanes.
-        last_bounds = bounds * rest // epoch.batch_size
-        lane_starts = full_steps * bounds + last_bounds
+        short_bounds = bounds * rest // batch_size
+        joined_bounds = full_steps * bounds + short_bounds  # Of the lanes, among the joined rows.
+        lane_starts = joined_bounds[:-1]
+        lane_lengths = np.diff(joined_bounds)
 
-        # A lane's share of a step is one run of places. All else is worked out once a run.
-        steps = np.arange(places[0] // epoch.batch_size, places[-1] // epoch.batch_size + 1)[
-            :, None
-        ]
-        shares = np.where(steps == full_steps, np.diff(last_bounds), np.diff(bounds))
+        steps = np.arange(places[0] // batch_size, places[-1] // batch_size + 1).reshape(-1, 1)
+        shares = np.where(steps == full_steps, np.diff(short_bounds), widths)
 
-        def spread(values: np.ndarray) -> np.ndarray:
-            return np.repeat(np.broadcast_to(values, shares.shape).ravel(), shares.ravel())
+        def for_each_place(table: np.ndarray) -> np.ndarray:
+            return np.repeat(np.broadcast_to(table, shares.shape).ravel(), shares.ravel())
 
-        widths, lengths, starts = np.diff(bounds), np.diff(lane_starts), lane_starts[:-1]
-        run_starts = steps * epoch.batch_size + np.cumsum(shares, axis=1) - shares
-        to_rows = steps * widths - run_starts  # From places to the rows of their lanes.
+        first_places = steps * batch_size + np.cumsum(shares, axis=1) - shares
+        to_lane_rows = steps * widths - first_places  # Added to a place, gives its row in its lane.
         if not self._shuffle:
-            return self._members(places + spread(to_rows + starts))
+            return places + for_each_place(to_lane_rows + lane_starts)
 
-        window_steps = self._window_steps(epoch.batch_size)
+        # Each window of each lane is one shuffle. These tables have a row for each window.
+        window_steps = self._window_steps(batch_size)
+        full_sizes = window_steps * widths
         windows = steps // window_steps
-        firsts = np.unique(windows)[:, None] * window_steps * widths  # Of each window and lane.
-        first = windows * window_steps * widths
-        keys = derive(key("windows", epoch.seed, epoch.number), starts + firsts)
-        sizes = np.minimum(window_steps * widths, lengths - firsts)
-        which = (windows - windows[0]) * self._lanes + np.arange(self._lanes)
-        joined = permute(places + spread(to_rows - first), sizes, keys, spread(which))
+        shuffle_starts = np.unique(windows).reshape(-1, 1) * full_sizes
+        shuffle_sizes = np.minimum(full_sizes, lane_lengths - shuffle_starts)
+        keys = derive(key("windows", epoch.seed, epoch.number), lane_starts + shuffle_starts)
+
+        window_starts = windows * full_sizes
+        shuffle_numbers = (windows - windows[0]) * self._lanes + np.arange(self._lanes)
+        in_window = places + for_each_place(to_lane_rows - window_starts)
+        rows = permute(in_window, shuffle_sizes, keys, which=for_each_place(shuffle_numbers))
+
         # Odd lanes run backwards. Neighbours then need the chunk that they share at the same
         # time, so a reader of both reads it once.
-        odd = np.arange(self._lanes) & 1
-        joined *= spread(1 - 2 * odd)
-        joined += spread(starts + np.where(odd, lengths - 1 - first, first))
-        ends, shifts = self._shuffled_chunks(epoch)
-        joined += shifts.take(chunk_of(ends, joined))
-        return self._members(joined)
+        is_odd = np.arange(self._lanes) % 2 == 1
+        origins = lane_starts + np.where(is_odd, lane_lengths - 1 - window_starts, window_starts)
+        rows *= for_each_place(np.where(is_odd, -1, 1))
+        rows += for_each_place(origins)
 
-    def _members(self, stored: np.ndarray) -> np.ndarray:
-        return stored if self._chunks.members is None else self._chunks.members[stored]
+        chunks = self._shuffled_chunks(epoch)
+        rows += chunks.shifts.take(chunk_of(chunks.ends, rows))
+        return rows
 
-    def _shuffled_chunks(self, epoch: Epoch) -> tuple[np.ndarray, np.ndarray]:
-        """Where each chunk ends in this epoch's order, and its distance from its stored place."""
-        layout = self._layout
-        if layout is None or layout[0] != epoch:
+    def _shuffled_chunks(self, epoch: Epoch) -> _ChunkOrder:
+        found = self._chunk_order
+        if found is None or found.epoch != epoch:
             sizes = self._chunks.sizes
-            order = permute(
-                np.arange(len(sizes)), len(sizes), key("blocks", epoch.seed, epoch.number)
-            )
+            shuffle_key = key("blocks", epoch.seed, epoch.number)
+            order = permute(np.arange(len(sizes)), len(sizes), shuffle_key)
             ends = np.cumsum(sizes[order])
-            layout = self._layout = (epoch, ends, np.cumsum(sizes)[order] - ends)
-        return layout[1:]
+            stored_ends = np.cumsum(sizes)[order]
+            found = _ChunkOrder(epoch, ends, shifts=stored_ends - ends)
+            self._chunk_order = found
+        return found

@@ -1,3 +1,5 @@
+"""The sampler that puts samples of similar length into one batch."""
+
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +38,7 @@ class Bucketed(BuiltInSampler):
         samplers.Bucketed([len(video) for video in videos], max_tokens=4096)
     """
 
-    _meaning = "groups samples into batches by their length"
+    _batch_structure = "groups samples into batches by their length"
 
     def __init__(self, lengths: ArrayLike, max_tokens: float | None = None) -> None:
         self._lengths = _as_lengths(lengths)
@@ -83,47 +85,60 @@ class Bucketed(BuiltInSampler):
     def _batches(self, epoch: Epoch, start: int, stop: int) -> list[GlobalBatch]:
         layout = self._layout
         if layout is None or layout.epoch != epoch:
-            layout = self._layout = _Layout(epoch, self._order(epoch), *self._steps(epoch))
+            starts, stops = self._shuffled_steps(epoch)
+            layout = _Layout(epoch, self._order(epoch), starts, stops)
+            self._layout = layout
         spans = zip(layout.starts[start:stop], layout.stops[start:stop], strict=True)
         # Copies, or whoever keeps a batch would keep the whole epoch's order.
         return [GlobalBatch(layout.order[first:end].copy()) for first, end in spans]
 
     def _order(self, epoch: Epoch) -> np.ndarray:
-        """All samples, roughly from short to long."""
-        ranks = np.arange(len(self._lengths))
-        chances = uniforms(key("bucketed", epoch.seed, epoch.number), ranks)
-        # A fixed-point place above each rank makes the keys distinct, so any sort will do.
-        bits = (len(ranks) + _LEAST_REACH).bit_length()
-        fraction = min(63 - 2 * bits, 16)
-        reach = (self._high - self._low) << fraction
-        places = (self._low << fraction) + (chances * reach).astype(np.int64)
-        return self._ascending[np.sort(places << bits | ranks) & (1 << bits) - 1]
+        """Returns all samples, roughly from short to long."""
+        numbers = np.arange(len(self._lengths))  # In the ascending order.
+        chances = uniforms(key("bucketed", epoch.seed, epoch.number), numbers)
+        # A sort key has the drawn place, in fixed point, in its high bits and the sample's number
+        # in its low bits. The keys are then distinct, so any sort gives the same order.
+        number_bits = (len(numbers) + _LEAST_REACH).bit_length()
+        fraction_bits = min(63 - 2 * number_bits, 16)
+        reach = (self._high - self._low) << fraction_bits
+        places = (self._low << fraction_bits) + (chances * reach).astype(np.int64)
+        sorted_keys = np.sort((places << number_bits) | numbers)
+        return self._ascending[sorted_keys & ((1 << number_bits) - 1)]
 
-    def _steps(self, epoch: Epoch) -> tuple[np.ndarray, np.ndarray]:
+    def _shuffled_steps(self, epoch: Epoch) -> tuple[np.ndarray, np.ndarray]:
+        """Returns where each step's batch starts and stops in the epoch's order."""
         count = self.num_steps(epoch)
-        turns = permute(np.arange(count), count, key("buckets", epoch.seed, epoch.number))
+        batch_of_step = permute(np.arange(count), count, key("buckets", epoch.seed, epoch.number))
         if self._max_tokens is None:
             # The last step is the short one. Its lengths vary, so "drop" slights none of them.
             cuts = np.arange(count + 1) * epoch.batch_size
-            cuts[turns[-1] + 1 :] -= cuts[-1] - len(self._lengths)
+            lacking = cuts[-1] - len(self._lengths)
+            short_batch = batch_of_step[-1]
+            cuts[short_batch + 1 :] -= lacking
         else:
             cuts = self._budget_cuts(self._max_tokens, epoch.batch_size)
-        return cuts[turns], cuts[turns + 1]
+        return cuts[batch_of_step], cuts[batch_of_step + 1]
 
     def _budget_cuts(self, budget: float, batch_size: int) -> np.ndarray:
-        """They allow for the longest sample that can land at each place, so they fit any epoch."""
+        """Returns the bounds of the batches in an epoch's order, which are the same every epoch."""
         if batch_size not in self._cuts:
-            earliest = np.searchsorted(self._high, self._low, side="right")
-            ranks = np.searchsorted(earliest, np.arange(len(earliest)), side="right") - 1
-            longest = np.maximum(self._lengths[self._ascending[ranks]], budget / (batch_size + 1))
+            # The rows that a batch may have if it ends at each place.
+            longest = np.maximum(self._longest_at_each_place(), budget / (batch_size + 1))
             rows = np.minimum(budget // longest, batch_size).astype(np.int64)
-            cuts = [len(rows)]
-            while cuts[-1]:
-                cuts.append(max(cuts[-1] - int(rows[cuts[-1] - 1]), 0))
+            cuts = [len(rows)]  # From the longest samples down.
+            while (stop := cuts[-1]) > 0:
+                cuts.append(max(stop - int(rows[stop - 1]), 0))
             if len(cuts) > 2:  # The last two share their rows, so that none is left with a few.
                 cuts[-2] = max(cuts[-2], cuts[-3] // 2)
             self._cuts[batch_size] = np.array(cuts[::-1])
         return self._cuts[batch_size]
+
+    def _longest_at_each_place(self) -> np.ndarray:
+        """Returns the greatest length that any epoch's order can have at each place."""
+        earliest_places = np.searchsorted(self._high, self._low, side="right")
+        places = np.arange(len(earliest_places))
+        last_to_reach = np.searchsorted(earliest_places, places, side="right") - 1
+        return self._lengths[self._ascending[last_to_reach]]
 
 
 def _as_lengths(given: ArrayLike) -> np.ndarray:

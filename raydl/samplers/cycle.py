@@ -1,3 +1,5 @@
+"""The sampler that passes over some indices again and again."""
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -38,6 +40,11 @@ class Cycle(FlatSampler):
         return self._num_samples
 
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
-        draws = places + epoch.number * (self._num_samples or 0)
-        run = key("cycle", epoch.seed, 0 if self._num_samples else epoch.number)
-        return self._indices[cycle(draws, len(self._indices), run if self._shuffle else None)]
+        if self._num_samples is None:  # Each endless epoch has passes of its own.
+            draws = places
+            passes_key = key("cycle", epoch.seed, epoch.number)
+        else:
+            draws = places + epoch.number * self._num_samples
+            passes_key = key("cycle", epoch.seed, 0)
+        drawn = cycle(draws, len(self._indices), passes_key if self._shuffle else None)
+        return self._indices[drawn]

@@ -1,3 +1,5 @@
+"""The sampler that fills each batch equally from several parts of a source."""
+
 import math
 from typing import Any
 
@@ -24,7 +26,7 @@ class Domains(FlatSampler):
     """
 
     slicing = "strided"  # So that every rank gets a part of every group.
-    _meaning = "divides each batch into equal groups"
+    _batch_structure = "divides each batch into equal groups"
 
     def __init__(self, sizes: Any, per_batch: int | None = None, until: str | None = None) -> None:
         if hasattr(sizes, "cumulative_sizes"):  # torch's ConcatDataset.
@@ -74,28 +76,34 @@ class Domains(FlatSampler):
             )
 
     def _length(self, epoch: Epoch) -> int:
-        groups = self._sizes // (epoch.batch_size // self._per_batch)
-        pick = np.min if self._until == "shortest" else np.max
-        last_round = int(pick(groups)) - 1
-        turns = last_round * len(groups) + np.arange(len(groups))
-        last_turn = pick(turns[groups[self._domain_at(turns, epoch)] == last_round + 1])
-        return int(last_turn // self._per_batch + 1) * epoch.batch_size
+        """The epoch ends with the step that has the deciding domain's last full group."""
+        group = epoch.batch_size // self._per_batch
+        full_groups = self._sizes // group
+        deciding = np.min if self._until == "shortest" else np.max
+        rounds = int(deciding(full_groups))
+        last_rounds_turns = (rounds - 1) * len(self._sizes) + np.arange(len(self._sizes))
+        runs_out = full_groups[self._domain_at(last_rounds_turns, epoch)] == rounds
+        last_turn = deciding(last_rounds_turns[runs_out])
+        steps = int(last_turn // self._per_batch + 1)
+        return steps * epoch.batch_size
 
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
         group = epoch.batch_size // self._per_batch
-        turns = places // group
+        turns = places // group  # In its turn, a domain gives one group.
         domains = np.repeat(self._domain_at(turns[::group], epoch), group)
-        draws = turns // len(self._sizes) * group + places % group
+        rounds = turns // len(self._sizes)
+        draws = rounds * group + places % group  # Those that the domain has had before.
         keys = derive(key("domains", epoch.seed, epoch.number), domains)
         return self._starts[domains] + cycle(draws, self._sizes[domains], keys)
 
     def _domain_at(self, turns: np.ndarray, epoch: Epoch) -> np.ndarray:
-        """Every domain has one turn a round, so any step can be computed directly."""
+        """Returns whose each turn is. Every domain has one a round, so no replay is needed."""
         count = len(self._sizes)
         rounds, slots = np.divmod(turns, count)
         if self._per_batch == count:
             return slots
         # The order changes only where a round and a step end together, so that no step can
         # hold a domain twice.
-        orders = rounds // (self._per_batch // math.gcd(self._per_batch, count))
-        return permute(slots, count, derive(key("domain order", epoch.seed, epoch.number), orders))
+        rounds_per_order = self._per_batch // math.gcd(self._per_batch, count)
+        keys = derive(key("domain order", epoch.seed, epoch.number), rounds // rounds_per_order)
+        return permute(slots, count, keys)

@@ -1,3 +1,5 @@
+"""The sampler that draws each sample several times, for repeated augmentation."""
+
 import numpy as np
 
 from raydl.core import arguments
@@ -20,7 +22,7 @@ class Repeated(FlatSampler):
         raydl.Loader(photos, global_batch_size=1024, sampler=samplers.Repeated(times=3))
     """
 
-    _meaning = "puts the copies of a sample into one batch"
+    _batch_structure = "puts the copies of a sample into one batch"
 
     def __init__(self, times: int = 3) -> None:
         self._times = arguments.integer("times", times, 1)
@@ -32,13 +34,17 @@ class Repeated(FlatSampler):
         return epoch.size
 
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
-        size, times = epoch.batch_size, self._times
-        sets = size // times if size >= 2 * times else 0  # One set alone would be neighbours.
-        single = size - sets * times
-        steps, rows = np.divmod(places, size)
-        rounds, turns = np.divmod(steps, times)  # A round draws `size` samples.
-        # A short last step has fewer sets.
-        room = np.minimum(epoch.size - steps * size, size) - single
-        period = np.maximum(-(-room // times), 2)
-        drawn = np.where(rows < single, rows, single + turns * sets + (rows - single) % period)
-        return permute(rounds * size + drawn, epoch.size, key("repeated", epoch.seed, epoch.number))
+        batch_size = epoch.batch_size
+        times = self._times
+        # A batch has `singles` rows that recur in the next steps, and then `sets` sets of copies.
+        # One set alone would be neighbours.
+        sets = batch_size // times if batch_size >= 2 * times else 0
+        singles = batch_size - sets * times
+        steps, positions = np.divmod(places, batch_size)
+        rounds, step_in_round = np.divmod(steps, times)  # A round draws `batch_size` samples.
+
+        rows_in_step = np.minimum(epoch.size - steps * batch_size, batch_size)
+        sets_in_step = np.maximum(-(-(rows_in_step - singles) // times), 2)  # Fewer if it is short.
+        copied = singles + step_in_round * sets + (positions - singles) % sets_in_step
+        draws = rounds * batch_size + np.where(positions < singles, positions, copied)
+        return permute(draws, epoch.size, key("repeated", epoch.seed, epoch.number))

@@ -1,3 +1,5 @@
+"""The sampler that plays videos and other sequences frame by frame."""
+
 from numpy.typing import ArrayLike
 
 from raydl.core import arguments
@@ -24,7 +26,7 @@ class Sequences(BuiltInSampler):
         samplers.Sequences([len(frames) for frames in videos])
     """
 
-    _meaning = "plays one sequence in each row of the batch"
+    _batch_structure = "plays one sequence in each row of the batch"
 
     def __init__(self, lengths: ArrayLike, shuffle: bool = True, repeat: bool = True) -> None:
         self._lengths = positive_sizes("Sequence", lengths)
@@ -44,12 +46,11 @@ class Sequences(BuiltInSampler):
         return {"lengths": self._lengths, "shuffle": self._shuffle, "repeat": repeat}
 
     def _schedule(self, data: IndexedData, batch_size: int) -> Schedule:
+        schedule = super()._schedule(data, batch_size)
+        if not data.traits.is_sequential:
+            return schedule
         # With a lane for each position, a video stays with the reader that has its decoder.
-        return (
-            super()
-            ._schedule(data, batch_size)
-            ._replace(lanes=batch_size * data.traits.is_sequential)
-        )
+        return schedule._replace(lanes=batch_size)
 
     def _check(self, size: int, batch_size: int) -> None:
         check_covers("The sequences add up to {} frames", int(self._lengths.sum()), size)
@@ -64,7 +65,8 @@ class Sequences(BuiltInSampler):
             one_pass = self._one_pass(epoch)
             return [one_pass.batch(step) for step in range(start, min(stop, one_pass.steps))]
         # Taken out while in use, so that neither Ctrl-C nor another thread meets it half-way.
-        player, self._player = self._player, None
+        player = self._player
+        self._player = None
         if player is None or player.epoch != epoch or start < player.step - len(player.recent):
             player = Player(self._lengths, epoch, self._shuffle)
         batches = [player.batch(step) for step in range(start, stop)]
@@ -72,6 +74,8 @@ class Sequences(BuiltInSampler):
         return batches
 
     def _one_pass(self, epoch: Epoch) -> OnePass:
-        if (found := self._pass) is None or found.epoch != epoch:
-            self._pass = found = OnePass(self._lengths, epoch, self._shuffle)
+        found = self._pass
+        if found is None or found.epoch != epoch:
+            found = OnePass(self._lengths, epoch, self._shuffle)
+            self._pass = found
         return found

@@ -1,3 +1,5 @@
+"""The sampler that keeps the source's order."""
+
 import numpy as np
 
 from raydl.order.schedule import Epoch, Schedule

@@ -1,4 +1,7 @@
-"""Refuses samplers of other loaders that keep to one rank's share of the data."""
+"""Refuses a sampler of another library that keeps to one rank's share of the data.
+
+The loader would divide that share among the ranks again, and the rest would never be seen.
+"""
 
 import itertools
 import numbers
@@ -7,16 +10,20 @@ from contextlib import suppress
 
 from raydl.errors import ArgumentError
 
-_WORLD_SIZES = ("num_replicas", "world_size", "num_processes", "num_shards")
-_RANKS = ("rank", "global_rank", "local_rank", "process_index", "shard_id", "shard_index")
+_WORLD_SIZE_NAMES = ("num_replicas", "world_size", "num_processes", "num_shards")
+_RANK_NAMES = ("rank", "global_rank", "local_rank", "process_index", "shard_id", "shard_index")
 _MOST_ITEMS = 64  # Of a list or dict of samplers. Longer ones hold indices.
 
 
-def refuse_if_sharded(sampler: object, size: int) -> None:
-    for part in _parts(sampler, set()):
-        for name in _WORLD_SIZES:
-            count = _integer(part, name) or 1
-            if count > 1 and (name == "num_replicas" or _takes_a_share(part, size, count)):
+def refuse_if_sharded(sampler: object, source_size: int) -> None:
+    for part in _with_inner_samplers(sampler, seen=set()):
+        for name in _WORLD_SIZE_NAMES:
+            count = _integer_attribute(part, name)
+            if count is None or count <= 1:
+                continue
+            # torch's own name always means sharding. Some samplers know the world's size by another
+            # name only to arrange all the data for it.
+            if name == "num_replicas" or _has_rank(part) or _has_length(part, source_size / count):
                 raise ArgumentError(
                     f"{type(part).__name__} has {name}={count}, so it would shard the data a "
                     f"second time, and only 1/{count} of it would be seen. raydl runs one sampler "
@@ -25,41 +32,46 @@ def refuse_if_sharded(sampler: object, size: int) -> None:
                 )
 
 
-def _takes_a_share(part: object, size: int, count: int) -> bool:
-    """Some samplers know the world's size only to arrange all the data for it."""
-    if any(_integer(part, name) is not None for name in _RANKS):
-        return True
+def _has_rank(sampler: object) -> bool:
+    return any(_integer_attribute(sampler, name) is not None for name in _RANK_NAMES)
+
+
+def _has_length(sampler: object, length: float) -> bool:
+    """Returns whether the sampler's length is this one, rounded either way."""
     with suppress(TypeError, NotImplementedError, OverflowError):
-        return isinstance(part, Sized) and abs(len(part) - size / count) < 1
+        return isinstance(sampler, Sized) and abs(len(sampler) - length) < 1
     return False
 
 
-def _integer(part: object, name: str) -> int | None:
+def _integer_attribute(sampler: object, name: str) -> int | None:
     for spelling in (name, f"_{name}"):
         with suppress(Exception):  # A property may ask a process group that does not exist.
-            if isinstance(value := getattr(part, spelling), numbers.Integral):
+            value = getattr(sampler, spelling)
+            if isinstance(value, numbers.Integral):
                 return int(value)
     return None
 
 
-def _parts(value: object, seen: set[int]) -> Iterator[object]:
-    """A sampler and all that it wraps. Its dataset, known by `__getitem__`, is not among them."""
+def _with_inner_samplers(value: object, seen: set[int]) -> Iterator[object]:
+    """Yields a sampler and all the samplers that it wraps."""
     if id(value) in seen:
         return
     is_outermost = not seen
     seen.add(id(value))
-    inside: Iterable[object] = ()
-    if type(value) in (list, tuple, dict):
-        items = value.values() if isinstance(value, dict) else value
-        inside = itertools.islice(items, _MOST_ITEMS)  # type: ignore[call-overload]
+    held: Iterable[object] = ()
+    if type(value) is dict:
+        held = itertools.islice(value.values(), _MOST_ITEMS)
+    elif type(value) is list or type(value) is tuple:
+        held = value[:_MOST_ITEMS]
     elif is_outermost or _is_sampler(value):
         yield value
-        inside = getattr(value, "__dict__", {}).values()
-    for each in inside:
-        yield from _parts(each, seen)
+        held = getattr(value, "__dict__", {}).values()
+    for each in held:
+        yield from _with_inner_samplers(each, seen)
 
 
 def _is_sampler(value: object) -> bool:
+    """A sampler's dataset may be iterable too, but it has `__getitem__`."""
     kind = type(value)
     is_iterable = hasattr(kind, "__iter__") or hasattr(kind, "get_next_batch_indices")
     return is_iterable and not hasattr(kind, "__getitem__")

@@ -1,3 +1,5 @@
+"""The sampler that is the default for sources with random access."""
+
 import numpy as np
 
 from raydl.core.permutation import permute

@@ -1,3 +1,5 @@
+"""The sampler that draws only some indices."""
+
 import numpy as np
 from numpy.typing import ArrayLike
 

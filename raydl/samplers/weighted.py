@@ -1,3 +1,5 @@
+"""The sampler that draws with replacement, by weight."""
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -31,6 +33,7 @@ class Weighted(FlatSampler):
             )
         if not values.any():
             raise ArgumentError(f"None of the {len(values)} weights is above 0; one must be.")
+        # Each sample owns a stretch of [0, 1), which ends at its bound. A draw is a point there.
         values /= values.max()
         self._bounds = np.cumsum(values, out=values)
         self._bounds /= self._bounds[-1]
@@ -52,7 +55,9 @@ class Weighted(FlatSampler):
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
         points = uniforms(key("weighted", epoch.seed, epoch.number), places)
         buckets = self._bucket_of(points)
-        low, high = self._before[buckets], self._before[buckets + 1]
+        # A binary search among the bounds in each point's bucket, for all points at once.
+        low = self._before[buckets]
+        high = self._before[buckets + 1]
         unsettled = np.flatnonzero(low < high)
         while unsettled.size:
             middle = (low[unsettled] + high[unsettled]) >> 1

@@ -11,7 +11,7 @@ from torch.utils import data
 
 import raydl
 from raydl import sources
-from raydl.samplers import foreign
+from raydl.samplers import replay
 from tests.helpers.sampler_cases import SIZE, case, noisy
 from tests.helpers.support import global_batches, loader, shards
 
@@ -69,7 +69,7 @@ class Forever:
 
 
 def test_an_endless_torch_sampler(monkeypatch):
-    monkeypatch.setattr(foreign, "_STEPS_KEPT_IF_ENDLESS", 10)
+    monkeypatch.setattr(replay, "_STEPS_KEPT_IF_ENDLESS", 10)
     made = loader(range(1000), 2, sampler=Forever())
     with pytest.raises(TypeError, match="endless"):
         len(made)
