@@ -30,7 +30,7 @@ def _sketching(spec: ShardSpec, count: int) -> ShardSpec:
     pipeline, part = spec.pipeline, spec.rank.part
     chain = Chain([*pipeline.chain.transforms, Sketch()])
     if spec.order.has_indices:  # Only the head of a large batch is needed.
-        first = spec.order.sampling().block(0, 0, 1, part.last_batch == "drop").batches
+        first = spec.order.sampling().page(0, 0, 1, part.last_batch == "drop").batches
         rows = len(first[0].indices) if first else 0
         part = replace(part, count=max(rows // count, 1), slicing="contiguous")
     return ShardSpec(

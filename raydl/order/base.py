@@ -1,7 +1,8 @@
-"""Indexed data and streams differ in one thing only: how a step becomes rows.
+"""The interface between the runtime and the two kinds of order, indexed data and streams.
 
-An `Order` is plain data, with two working halves. In the shard, its `Dispatcher` says what to ask
-of each reader. In a reader, its `RowReader` answers with rows.
+They differ in one thing only: how a step becomes rows. An `Order` is plain data, with two working
+halves. In the shard, its `Dispatcher` says what to ask of each reader. In a reader, its
+`RowReader` answers with rows.
 """
 
 from __future__ import annotations
@@ -22,16 +23,20 @@ from raydl.order.plan import Sampling
 from raydl.order.position import Position
 from raydl.order.probes import Probes
 from raydl.order.slicing import Rebatched, Slice
-from raydl.order.state import Run, State
+from raydl.order.state import Fingerprint, SavedState, State
 from raydl.order.step_rows import StepRows
 from raydl.storage.context import ReadContext
-from raydl.streams.sync.progress import Progress
 
-Request = Any  # Each order has its own kind, which only its two halves look into.
-Message = tuple[Any, ...]  # The name of a method of the coordinator's state, and its arguments.
+# The runtime only carries these between the two halves of an order, which choose their types.
+Request = Any  # From the dispatcher to a reader.
+Progress = Any  # Back from a reader: what it has found out by reading.
+
+Message = tuple[Any, ...]  # The name of a method of `Order.shared_state()`, and its arguments.
 
 
 class Answer(Protocol):
+    """The coordinator's answer, which may still be on its way."""
+
     def is_ready(self) -> bool: ...
 
     def get(self) -> Any: ...
@@ -40,44 +45,63 @@ class Answer(Protocol):
 class Link(Protocol):
     """The way to the coordinator, which holds `Order.shared_state()` for all shards of a split."""
 
-    def ask(self, *message: object) -> Answer: ...
+    def ask(self, *message: object) -> Answer:
+        """Sends a `Message`, without waiting for the answer."""
 
     def is_reachable(self) -> bool:
-        """Whether asking would need no Ray to be started."""
+        """Returns whether asking would need no Ray to be started."""
 
     def keep_informed(self, messages: Callable[[], Sequence[Message]]) -> None:
-        """Send these to every new coordinator, even while this rank is busy or blocked."""
+        """Sends these to every new coordinator, even while this rank is busy or blocked."""
 
 
 @dataclass(frozen=True)
 class Rank:
+    """One of a job's training processes, and the part of each global batch that it gets."""
+
     number: int
     world_size: int
     part: Slice
 
 
 class Requests(NamedTuple):
-    stops: list[Position]  # Of some consecutive steps, and then where the run goes on.
+    """What to ask of the readers for some consecutive steps."""
+
+    stops: list[Position]  # The position of each step, and then the one after the last.
     by_reader: dict[int, Request]
 
 
 class Verdict(NamedTuple):
-    """On a step that exists."""
+    """The dispatcher's confirmation that a step exists."""
 
-    global_size: int | None  # Unknown where it would need a wait.
-    fillers: Mapping[int, Request] = {}  # What to ask of readers that had no row for it.
+    global_size: int | None  # `None` where it would need a wait for other ranks.
+    fillers: Mapping[int, Request] = {}  # What to ask of the readers that had no row for the step.
 
 
 class RawRows(NamedTuple):
+    """A reader's rows before any transform."""
+
     columns: Columns
     rows: StepRows
     progress: Progress | None = None
-    # Which rows were asked for, if there are also some that were read only to be mixed with those.
+    # Marks the rows that were asked for, if others were read only to be mixed with those.
     own: np.ndarray | None = None
 
 
 class Order(ABC):
-    # Whether a step's rows are known without reading, so that no rank needs to hear from another.
+    """Decides which rows each step has.
+
+    Attributes:
+        has_indices: Whether a step's rows are known without reading. Then no rank needs to hear
+            from another.
+        why_no_length: The message for `len()` where an epoch has no known length.
+        lanes: How many lanes the global batch has, or 0 if any position may hold any row.
+        slicing: The loader's default for how ranks divide a global batch.
+        window_steps: A chunk that is not read for this many steps is not needed again.
+        knows_global_size: Whether a reader can tell how many rows a step has on all ranks.
+        shuffles: Whether the rows are known to be shuffled.
+    """
+
     has_indices: ClassVar[bool]
     why_no_length: ClassVar[str]
     data: Data
@@ -86,125 +110,146 @@ class Order(ABC):
     lanes: int
     probes: Probes
     slicing = "contiguous"
-    window_steps: int | None = None  # See `ReadContext`.
-    knows_global_size = True  # In the readers.
+    window_steps: int | None = None
+    knows_global_size = True
     sampler_name: str | None = None
-    shuffles: bool  # False unless the loader is known to.
+    shuffles: bool
 
     @abstractmethod
-    def describe_run(self, batch_size: int) -> Run:
-        """As it is, or would be with another batch size."""
+    def describe_run(self, batch_size: int) -> Fingerprint:
+        """Returns the fingerprint that a state would have with this batch size."""
 
     @abstractmethod
     def as_begun(self, epoch: int, batch_size: int) -> Rebatched:
-        """An epoch that has had this batch size throughout."""
+        """Describes an epoch that has had this batch size from its start."""
 
     @abstractmethod
-    def why_no_rebatch(self, begun: Rebatched) -> str | None: ...
+    def why_no_rebatch(self, begun: Rebatched) -> str | None:
+        """Returns the reason, if such an epoch cannot go on with this order's batch size."""
 
     def locate(
-        self, saved: Mapping[str, Any], strict: bool, rebatch: bool
+        self, saved: SavedState, strict: bool, rebatch: bool
     ) -> tuple[Position, Rebatched | None]:
-        """Where a saved state goes on."""
-        size = state.batch_size_of(saved) if rebatch else self.batch_size
-        at = state.load(saved, self.describe_run(size), self.probes, strict)
-        if not at.step or size == self.batch_size:
-            return at, state.rebatched_of(saved) if at.step else None
-        begun = state.rebatched_of(saved) or self.as_begun(at.epoch, size)
+        """Checks a saved state, and returns where it goes on and how its epoch was rebatched."""
+        saved_size = state.batch_size_of(saved) if rebatch else self.batch_size
+        at = state.load(saved, self.describe_run(saved_size), self.probes, strict)
+        if at.step == 0:
+            return at, None
+        if saved_size == self.batch_size:
+            return at, state.rebatched_of(saved)
+
+        begun = state.rebatched_of(saved) or self.as_begun(at.epoch, saved_size)
         if reason := self.why_no_rebatch(begun):
-            change = f"from global_batch_size={size} to {self.batch_size}"
+            change = f"from global_batch_size={saved_size} to {self.batch_size}"
             return state.refuse(at, f"An epoch cannot change {change}: {reason}.", strict), None
-        step, rebatched = begun.moved(at.step, size, self.batch_size)
-        is_plain = rebatched == self.as_begun(at.epoch, self.batch_size)
-        return Position(at.epoch, step), None if is_plain else rebatched
+        step, rebatched = begun.moved(at.step, saved_size, self.batch_size)
+        if rebatched == self.as_begun(at.epoch, self.batch_size):  # It is back in step.
+            return Position(at.epoch, step), None
+        return Position(at.epoch, step), rebatched
 
     def check_world(self, count: int, slicing: str) -> None:
-        """Warn if this many slices would be read inefficiently."""
-        if (
-            self.lanes > 1
-            and count > 1
-            and slicing == "strided"
-            and not self.data.traits.is_sequential
-        ):
+        """Warns if this many slices would be read inefficiently."""
+        divides_lanes = self.lanes > 1 and count > 1
+        if divides_lanes and slicing == "strided" and not self.data.traits.is_sequential:
             warn('With slicing="strided", every rank reads the chunks of all lanes.')
 
     def may_fill_a_batch(self) -> bool:
-        """False if it is plain without any work that the first epoch has no full batch."""
+        """Returns False if it is plain without any work that the first epoch has no full batch."""
         return True
 
     @abstractmethod
     def sampling(self) -> Sampling:
-        """The indices of all steps, or an error if there are none."""
+        """Returns the indices of all steps. An order without indices raises an error."""
 
     @abstractmethod
     def replays_to_seek(self) -> bool:
         """Returns whether a new process can reach a step only by going through those before it."""
 
     @abstractmethod
-    def uses_coordinator(self, part: Slice) -> bool: ...
+    def uses_coordinator(self, part: Slice) -> bool:
+        """Returns whether the shards of a split into such slices share a coordinator."""
 
     @abstractmethod
     def shared_state(self) -> object:
-        """What a new coordinator holds. Its repr says what it is asked about."""
+        """Returns what a new coordinator holds. Its repr says what it is asked about."""
 
     @abstractmethod
-    def dispatcher(self, rank: Rank, link: Link | None, timeout: float) -> Dispatcher: ...
+    def dispatcher(self, rank: Rank, link: Link | None, timeout: float) -> Dispatcher:
+        """Returns the half that works in a shard."""
 
     @abstractmethod
     def row_reader(
         self, context: ReadContext, errors: ErrorBudget, is_good: Callable[[Columns], bool]
     ) -> RowReader:
-        """`is_good` tells whether one raw row can be transformed."""
+        """Returns the half that works in a reader.
+
+        `is_good` tells whether one raw row can be transformed.
+        """
 
 
 class Dispatcher(ABC):
+    """Tells a shard what to request from its readers, and whether the steps exist."""
+
     @abstractmethod
     def seek(self, at: Position, part: Slice, readers: int, cuts: list[int]) -> None:
-        """With `cuts`, the readers divide the rows of each step there. Else they take turns."""
+        """Makes the next requests begin at a position.
+
+        With `cuts`, the readers divide the rows of each step there. Otherwise they take turns.
+        """
 
     @abstractmethod
     def requests(self, steps: int, needed: bool) -> Requests | None:
-        """For up to this many further steps. None come at a step that is known not to exist.
+        """Returns the requests for up to this many further steps.
 
-        Unless they are `needed` now, none come either if that would mean a wait or an error.
+        It returns `None` at a step that is known not to exist. Unless the steps are `needed` now,
+        it also does so in place of a wait or an error.
         """
 
     def note(self, epoch: int, progress: Progress) -> None:
-        """What a reader has found out."""
+        """Takes in what a reader has found out."""
 
     @abstractmethod
     def confirm(self, at: Position, arrived: Mapping[int, StepRows]) -> Verdict | None:
-        """Given the rows from each reader that had any. `None` if the epoch has no such step."""
+        """Returns `None` if the epoch has no such step.
+
+        `arrived` has the step's rows from each reader that had any.
+        """
 
     @abstractmethod
     def describe(self, requests: Requests) -> str:
-        """For a message about a long wait."""
+        """Returns a phrase about the requests, for a message about a long wait."""
 
     @abstractmethod
     def num_steps(self, epoch: int, part: Slice) -> int | None:
-        """`None` if the epoch is endless, or if only reading it can tell."""
+        """Returns `None` if the epoch is endless, or if only reading it can tell."""
 
     @abstractmethod
     def is_endless(self, epoch: int) -> bool: ...
 
     def has_step(self, at: Position, part: Slice) -> bool:
-        """Of the position after a delivered step, which a plan has moved past an epoch's end."""
+        """Returns whether the position that follows a delivered step has a batch.
+
+        With a plan it always has, since the position has moved on to the next epoch if need be.
+        """
         return True
 
     @abstractmethod
-    def save(self, at: Position, part: Slice) -> State: ...
+    def save(self, at: Position, part: Slice) -> State:
+        """Returns the state from which the run goes on at this position."""
 
-    def restore(self, saved: Mapping[str, object], at: Position, part: Slice) -> None:
-        """Take from a state whatever it holds besides its position."""
+    def restore(self, saved: SavedState, at: Position, part: Slice) -> None:
+        """Takes from a state whatever it holds besides its position."""
 
     def forget(self) -> None:
-        """Let go of all that is under way."""
+        """Lets go of all that is under way."""
 
 
 class RowReader(ABC):
+    """Reads the rows that a dispatcher's requests name."""
+
     @abstractmethod
     def read(self, request: Request) -> RawRows: ...
 
     @abstractmethod
     def substitutes(self, index: int, key: np.ndarray) -> Iterator[tuple[int, Columns]]:
-        """Raw samples to try in a bad one's place, each with its index."""
+        """Yields raw samples to try in a bad one's place, each with its index."""

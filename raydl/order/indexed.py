@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -34,11 +35,12 @@ from raydl.order.step_rows import StepRows
 from raydl.storage.context import ReadContext
 
 _MOST_SUBSTITUTES_TRIED = 10_000
+_STEPS_PER_HINT = 16  # One step in this many is enough to show which chunks a lane will need.
 
 
 class IndexedRequest(NamedTuple):
     rows: StepRows
-    upcoming: np.ndarray  # Indices of the reader's next call, which storage is already asked for.
+    upcoming: np.ndarray  # Indices of the reader's next call, for it to prefetch from storage.
 
 
 class IndexedOrder(Order):
@@ -47,22 +49,28 @@ class IndexedOrder(Order):
     data: IndexedData
 
     def __init__(self, data: IndexedData, schedule: Schedule, batch_size: int, seed: int) -> None:
-        self.data, self.batch_size, self.seed = data, batch_size, seed
-        self.lanes, self.slicing = schedule.lanes, schedule.slicing
-        self.window_steps, self.sampler_name = schedule.window_steps, schedule.name
-        self._schedule = schedule
+        self.data = data
+        self.batch_size = batch_size
+        self.seed = seed
+        self.lanes = schedule.lanes
+        self.slicing = schedule.slicing
+        self.window_steps = schedule.window_steps
+        self.sampler_name = schedule.name
         self.shuffles = schedule.shuffles
         self.probes = probes.of_indexed(data, schedule, seed)
+        self._schedule = schedule
 
-    def describe_run(self, batch_size: int) -> state.Run:
+    def describe_run(self, batch_size: int) -> state.Fingerprint:
         sampler = self._schedule.for_batch_size(batch_size).fingerprint()
         return state.describe_run(self.data, len(self.data), sampler, self.seed, batch_size)
 
     def as_begun(self, epoch: int, batch_size: int) -> Rebatched:
-        return Rebatched(epoch, batch_size, (0,))
+        return Rebatched(epoch, batch_size, shifts=(0,))
 
     def why_no_rebatch(self, begun: Rebatched) -> str | None:
-        return self._schedule.why_no_rebatch() if self._schedule.why_no_rebatch else None
+        if self._schedule.why_no_rebatch is None:
+            return None
+        return self._schedule.why_no_rebatch()
 
     def check_world(self, count: int, slicing: str) -> None:
         if self._schedule.check_world:
@@ -70,7 +78,9 @@ class IndexedOrder(Order):
         super().check_world(count, slicing)
 
     def may_fill_a_batch(self) -> bool:
-        return self._schedule.replays or bool(Plan(self.sampling(), 0, drop=True))
+        if self._schedule.replays:  # Finding out would mean running it.
+            return True
+        return bool(Plan(self.sampling(), epoch=0, drop=True))
 
     def sampling(self) -> Sampling:
         return Sampling(self._schedule, len(self.data), self.batch_size, self.seed)
@@ -93,12 +103,24 @@ class IndexedOrder(Order):
         return IndexedRowReader(self, context)
 
 
+class _Group(NamedTuple):
+    """Consecutive steps that travel to the readers together."""
+
+    rows: StepRows
+    after: Position
+
+
 class IndexedDispatcher(Dispatcher):
-    """Fetches its indices ahead of need, and across the ends of epochs."""
+    """Fetches planned steps ahead of need and across the ends of epochs, and deals them out.
+
+    A step is first fetched, with many others. It is then queued in a group, and the group becomes
+    the requests for the readers.
+    """
 
     def __init__(self, order: IndexedOrder, rank: Rank, link: Link | None) -> None:
         self._link = link
-        self._order, self._rank = order, rank
+        self._order = order
+        self._rank = rank
         self._sampling = order.sampling()
         self.forget()
 
@@ -111,58 +133,60 @@ class IndexedDispatcher(Dispatcher):
 
     def forget(self) -> None:
         self._planner = Planner(self._sampling)
-        # Until the first batch, which a coordinator that started beside the readers would delay.
+        # Until the first batch, which would otherwise wait for the coordinator to start.
         self._plans_alone = self._sampling.schedule.is_quick
-        self.seek(Position(0, 0), self._rank.part, 1, [])
+        self.seek(Position(0, 0), self._rank.part, readers=1, cuts=[])
 
     def seek(self, at: Position, part: Slice, readers: int, cuts: list[int]) -> None:
-        self._part, self._cuts, self._turns = part, cuts, 1 if cuts else readers
-        self._next = at  # After all that is fetched.
-        self._answer: Answer | None = None
+        self._part = part
+        self._cuts = cuts
+        self._groups_per_round = 1 if cuts else readers  # In a round, each reader gets one call.
+        self._groups_dealt = 0
+        self._queued: deque[_Group] = deque()
         self._fetched: StepRows | None = None
-        self._used = self._calls = 0
-        self._queued: deque[tuple[StepRows, Position]] = deque()
+        self._fetched_steps_used = 0
+        self._next_to_fetch = at
+        self._answer: Answer | None = None  # About `_next_to_fetch`.
 
     def requests(self, steps: int, needed: bool) -> Requests | None:
-        # One round further, so that each reader can be told what its next call will need.
-        while len(self._queued) <= self._turns and self._queue(steps, needed and not self._queued):
-            pass
+        # It queues one round more, so that each reader can be told what its next call will need.
+        while len(self._queued) <= self._groups_per_round:
+            if not self._queue_group(steps, needed=needed and not self._queued):
+                break
         if not self._queued:
             return None
-        later = self._queued[self._turns][0] if len(self._queued) > self._turns else None
+
+        later = None
+        if len(self._queued) > self._groups_per_round:
+            later = self._queued[self._groups_per_round].rows
         rows, after = self._queued.popleft()
-        self._calls += 1
+        self._groups_dealt += 1
         stops = [*map(Position, rows.epochs, rows.steps), after]
-        if not self._cuts:
-            upcoming = later.indices if later else rows.indices[:0]
-            return Requests(stops, {self._calls % self._turns: IndexedRequest(rows, upcoming)})
-        if later:  # A few steps show which chunks the lanes will need.
-            numbers = range(len(later.steps))[::-16]
-            later = StepRows.join([later.cut(number, number + 1) for number in numbers])
-        by_reader = {}
-        for reader in range(len(self._cuts) - 1):
-            share = (self._cuts[reader], self._cuts[reader + 1], self._cuts[-1])
-            upcoming = later.share(*share).indices if later else rows.indices[:0]
-            by_reader[reader] = IndexedRequest(rows.share(*share), upcoming)
-        return Requests(stops, by_reader)
+        if self._cuts:
+            return Requests(stops, self._divided_among_readers(rows, later))
+        reader = self._groups_dealt % self._groups_per_round
+        upcoming = later.indices if later else rows.indices[:0]
+        return Requests(stops, {reader: IndexedRequest(rows, upcoming)})
 
     def confirm(self, at: Position, arrived: Mapping[int, StepRows]) -> Verdict:
         if self._plans_alone:
             self._plans_alone = False
             self._ask_ahead()
-        return Verdict(next(iter(arrived.values())).global_sizes[0])
+        any_rows = next(iter(arrived.values()))
+        return Verdict(global_size=any_rows.global_sizes[0])
 
     def describe(self, requests: Requests) -> str:
-        asked = requests.by_reader.values()
-        indices = [index for each in asked for index in each.rows.cut(0, 1).indices.tolist()]
-        file = self._order.data.file_of(indices[0])
-        return f"samples {arguments.listed(indices, 4)}" + (
-            f"; the first in {file}" if file else ""
-        )
+        indices = []
+        for request in requests.by_reader.values():
+            indices += request.rows.cut(0, 1).indices.tolist()
+        samples = f"samples {arguments.listed(indices, 4)}"
+        if file := self._order.data.file_of(indices[0]):
+            return f"{samples}; the first in {file}"
+        return samples
 
     def num_steps(self, epoch: int, part: Slice) -> int | None:
         if self._sampling.schedule.replays and self._link and self._link.is_reachable():
-            return self._link.ask("num_steps", epoch, part).get()
+            return self._link.ask("num_steps", epoch, part).get()  # One replay serves all ranks.
         return self._planner.num_steps(epoch, part)
 
     def is_endless(self, epoch: int) -> bool:
@@ -172,71 +196,104 @@ class IndexedDispatcher(Dispatcher):
         return state.save(at, self._run, part.rebatched, self._order.probes)
 
     @cached_property
-    def _run(self) -> state.Run:
+    def _run(self) -> state.Fingerprint:
         return self._order.describe_run(self._order.batch_size)
 
-    def _queue(self, steps: int, needed: bool) -> bool:
-        """Set the next call's steps aside, if there are any."""
-        if self._left() < steps:
-            needed = needed and not self._left()
+    def _divided_among_readers(
+        self, rows: StepRows, later: StepRows | None
+    ) -> dict[int, IndexedRequest]:
+        """Gives each reader the rows of its own lanes, in every step."""
+        hints = None
+        if later:
+            numbers = range(len(later.steps) - 1, -1, -_STEPS_PER_HINT)
+            hints = StepRows.join([later.cut(number, number + 1) for number in numbers])
+        total = self._cuts[-1]
+        by_reader = {}
+        for reader, (low, high) in enumerate(itertools.pairwise(self._cuts)):
+            upcoming = hints.share(low, high, total).indices if hints else rows.indices[:0]
+            by_reader[reader] = IndexedRequest(rows.share(low, high, total), upcoming)
+        return by_reader
+
+    def _queue_group(self, steps: int, needed: bool) -> bool:
+        """Queues up to this many of the fetched steps. Returns False if there are none."""
+        if self._steps_left() < steps:
+            must_fetch = needed and self._steps_left() == 0
             try:
-                self._fetch(needed)
+                self._fetch(wait=must_fetch)
             except Exception:
-                if needed:
+                if must_fetch:  # Otherwise the error comes again when its step is due.
                     raise
-        if not (self._fetched and self._left()):
+        if self._fetched is None or self._steps_left() == 0:
             return False
-        start, self._used = self._used, self._used + min(steps, self._left())
-        after = self._fetched.at(self._used) if self._left() else self._next
-        self._queued.append((self._fetched.cut(start, self._used), after))
+
+        start = self._fetched_steps_used
+        stop = start + min(steps, self._steps_left())
+        self._fetched_steps_used = stop
+        after = self._fetched.at(stop) if self._steps_left() else self._next_to_fetch
+        self._queued.append(_Group(self._fetched.cut(start, stop), after))
         return True
 
-    def _left(self) -> int:
-        return len(self._fetched.steps) - self._used if self._fetched else 0
+    def _steps_left(self) -> int:
+        """Returns how many steps are fetched and not yet queued."""
+        if self._fetched is None:
+            return 0
+        return len(self._fetched.steps) - self._fetched_steps_used
 
-    def _fetch(self, needed: bool) -> None:
-        planned: PlannedRows
-        if self._link is None or self._plans_alone:
-            planned = self._planner.plan(self._next, self._part)
-        else:
-            self._answer = self._answer or self._link.ask("plan", self._next, self._part)
-            if not (needed or self._answer.is_ready()):
-                return
-            planned = self._answer.get()
-        if not len(planned.sizes):
+    def _fetch(self, wait: bool) -> None:
+        """Appends the next planned steps to the fetched ones, if there are any."""
+        planned = self._next_plan(wait)
+        if planned is None or len(planned.sizes) == 0:
             return
         rows = planned.rows(self._part)
-        if self._fetched and self._left():
-            rows = StepRows.join([self._fetched.cut(self._used, len(self._fetched.steps)), rows])
-        self._fetched, self._used, self._next = rows, 0, planned.after
+        if self._fetched and self._steps_left():
+            unused = self._fetched.cut(self._fetched_steps_used, len(self._fetched.steps))
+            rows = StepRows.join([unused, rows])
+        self._fetched = rows
+        self._fetched_steps_used = 0
+        self._next_to_fetch = planned.after
         self._ask_ahead()
+
+    def _next_plan(self, wait: bool) -> PlannedRows | None:
+        if self._link is None or self._plans_alone:
+            return self._planner.plan(self._next_to_fetch, self._part)
+        if self._answer is None:
+            self._answer = self._link.ask("plan", self._next_to_fetch, self._part)
+        if wait or self._answer.is_ready():
+            return self._answer.get()
+        return None
 
     def _ask_ahead(self) -> None:
         if self._link and not self._plans_alone:
-            self._answer = self._link.ask("plan", self._next, self._part)
+            self._answer = self._link.ask("plan", self._next_to_fetch, self._part)
 
 
 class IndexedRowReader(RowReader):
     def __init__(self, order: IndexedOrder, context: ReadContext) -> None:
-        self._data, self._seed, self._context = order.data, order.seed, context
+        self._data = order.data
+        self._seed = order.seed
+        self._context = context
 
     def read(self, request: IndexedRequest) -> RawRows:
         rows, own = request.rows.with_partners()
         keys = rows.keys(self._seed)
         try:
-            for indices in filter(len, (rows.indices, request.upcoming)):
-                self._data.prefetch(indices, self._context)
+            for indices in (rows.indices, request.upcoming):
+                if len(indices):
+                    self._data.prefetch(indices, self._context)
             columns = self._read(rows.indices, keys) if len(keys) else Columns.of_rows([])
         finally:
             self._context.end_call(len(rows.steps))
         return RawRows(columns, rows, own=own)
 
     def substitutes(self, index: int, key: np.ndarray) -> Iterator[tuple[int, Columns]]:
-        for distance in range(1, min(len(self._data), _MOST_SUBSTITUTES_TRIED) + 1):
-            other = (index + distance) % len(self._data)
+        """Yields the samples that follow the bad one in the source."""
+        size = len(self._data)
+        for distance in range(1, min(size, _MOST_SUBSTITUTES_TRIED) + 1):
+            other = (index + distance) % size
             yield other, self._read(np.array([other]), key)
 
     def _read(self, indices: np.ndarray, keys: np.ndarray) -> Columns:
-        return self._context.marked(
-            indices, lambda rows: self._data.read(indices[rows], keys[rows], self._context)
-        )
+        def read(rows: slice) -> Columns:
+            return self._data.read(indices[rows], keys[rows], self._context)
+
+        return self._context.marked(indices, read)

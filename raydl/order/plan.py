@@ -1,4 +1,4 @@
-"""A sampler bound to a source and a batch size: the global batches of a whole run."""
+"""Binds a sampler to a source and a batch size, which gives the global batches of a whole run."""
 
 import itertools
 import operator
@@ -14,13 +14,14 @@ from raydl.order.position import Position
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
 
 ENDLESS = "The sampler is endless, so there is no len()."
-_INDICES_A_BLOCK = 1 << 18
-_INDICES_A_RANK = 1 << 11  # So that calls to the coordinator grow with the indices, not the ranks.
-_MOST_STEPS_A_BLOCK = 256
+_INDICES_PER_PAGE = 1 << 18
+_INDICES_PER_RANK = 1 << 11  # So that calls to the coordinator grow with indices, not with ranks.
+_FEWEST_STEPS_PER_PAGE = 8
+_MOST_STEPS_PER_PAGE = 256
 
 
-class Block(NamedTuple):
-    """Consecutive global batches, and whether the epoch ends after them."""
+class Page(NamedTuple):
+    """Consecutive global batches that are computed together, and whether they end the epoch."""
 
     batches: list[GlobalBatch]
     ends_epoch: bool
@@ -28,15 +29,21 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
+    """The global batches of every epoch, from a source of `size` samples.
+
+    Its methods leave out an epoch's short last batch if they are told to `drop` it.
+    """
+
     schedule: Schedule
     size: int
     batch_size: int
     seed: int
 
-    def steps_a_block(self, ranks: int = 1) -> int:
-        """How many steps are worth computing, or sending, at once."""
-        indices = max(_INDICES_A_BLOCK, _INDICES_A_RANK * ranks)
-        return min(max(indices // self.batch_size, 8), _MOST_STEPS_A_BLOCK)
+    def steps_per_page(self, ranks: int = 1) -> int:
+        """Returns how many steps are worth computing, or sending, at once."""
+        indices = max(_INDICES_PER_PAGE, _INDICES_PER_RANK * ranks)
+        steps = indices // self.batch_size
+        return min(max(steps, _FEWEST_STEPS_PER_PAGE), _MOST_STEPS_PER_PAGE)
 
     def epoch(self, number: int) -> Epoch:
         return Epoch(number, self.size, self.batch_size, self.seed)
@@ -49,20 +56,25 @@ class Sampling:
             )
 
     def num_steps(self, epoch: int, drop: bool) -> int | None:
-        count = self.schedule.num_steps(self.epoch(epoch))
-        if count and drop and not self.schedule.has_budget:
-            return count - 1 + len(self.block(epoch, count - 1, 1, drop).batches)
-        return count
+        """Returns `None` if the epoch is endless."""
+        steps = self.schedule.num_steps(self.epoch(epoch))
+        if steps and drop and not self.schedule.has_budget:
+            last = self.page(epoch, start=steps - 1, count=1, drop=True)
+            return steps - 1 + len(last.batches)
+        return steps
 
-    def block(self, epoch: int, start: int, count: int, drop: bool) -> Block:
+    def page(self, epoch: int, start: int, count: int, drop: bool) -> Page:
+        """Returns `count` batches from step `start` on, or as many as the epoch has."""
         # Two steps further show whether the epoch ends here, even once a short step is dropped.
-        batches = self.schedule.batches(self.epoch(epoch), start, start + count + 2)
-        drop = drop and not self.schedule.has_budget
-        if drop and 0 < len(batches) < count + 2 and len(batches[-1].indices) < self.batch_size:
+        asked = count + 2
+        batches = self.schedule.batches(self.epoch(epoch), start, start + asked)
+        has_last_batch = 0 < len(batches) < asked
+        is_short = has_last_batch and len(batches[-1].indices) < self.batch_size
+        if drop and is_short and not self.schedule.has_budget:
             batches = batches[:-1]
         for step, batch in enumerate(batches[:count], start):
             self._check(batch.indices, Position(epoch, step))
-        return Block(batches[:count], len(batches) <= count)
+        return Page(batches[:count], ends_epoch=len(batches) <= count)
 
     def _check(self, indices: np.ndarray, at: Position) -> None:
         name = f"The sampler's batch at epoch {at.epoch}, step {at.step}"
@@ -96,20 +108,23 @@ class Plan:
         return steps
 
     def __bool__(self) -> bool:
-        return bool(self._sampling.block(self._epoch, 0, 1, self._drop).batches)
+        return bool(self._page(start=0, count=1).batches)
 
     def __getitem__(self, step: int) -> np.ndarray:
         step = operator.index(step)
         start = step + len(self) if step < 0 else step
-        if start >= 0:
-            for batch in self._sampling.block(self._epoch, start, 1, self._drop).batches:
-                return batch.real()
+        if start >= 0 and (batches := self._page(start, count=1).batches):
+            return batches[0].real()
         raise OutOfRangeError(f"Epoch {self._epoch} has no step {step}.")
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        count = self._sampling.steps_a_block()
+        count = self._sampling.steps_per_page()
         for start in itertools.count(0, count):
-            block = self._sampling.block(self._epoch, start, count, self._drop)
-            yield from (batch.real() for batch in block.batches)
-            if block.ends_epoch:
+            page = self._page(start, count)
+            for batch in page.batches:
+                yield batch.real()
+            if page.ends_epoch:
                 return
+
+    def _page(self, start: int, count: int) -> Page:
+        return self._sampling.page(self._epoch, start, count, self._drop)

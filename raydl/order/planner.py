@@ -1,4 +1,4 @@
-"""Evaluates the sampler once, and gives each rank its rows."""
+"""Evaluates the sampler once for all ranks, and gives each rank its rows."""
 
 from collections import OrderedDict
 from typing import NamedTuple
@@ -6,47 +6,64 @@ from typing import NamedTuple
 import numpy as np
 
 from raydl.errors import ArgumentError
-from raydl.order.plan import Block, Sampling
+from raydl.order.plan import Page, Sampling
 from raydl.order.position import Position
 from raydl.order.rebatching import recut
 from raydl.order.schedule import IDLE, GlobalBatch
 from raydl.order.slicing import Rebatched, Slice
 from raydl.order.step_rows import StepRows
 
-_BLOCKS_KEPT = 16
+_FEWEST_PAGES_KEPT = 4
+_MOST_PAGES_KEPT = 16
 _INDICES_KEPT = 1 << 24
 
 
 class PlannedRows(NamedTuple):
-    """A rank's rows of consecutive steps, in a few arrays, so that little else travels."""
+    """A rank's rows of consecutive steps, without what the rank can work out for itself.
+
+    This is what the coordinator sends. `began` and `groups` are as in `StepRows`.
+    """
 
     start: Position
     after: Position
-    sizes: np.ndarray  # Of each global batch. There are none if the epoch is over.
+    sizes: np.ndarray  # The positions of each global batch. It is empty if the epoch is over.
     indices: np.ndarray
-    began: np.ndarray | None
+    began: np.ndarray | None = None
     groups: np.ndarray | None = None
-    real_sizes: np.ndarray | None = None  # If some positions are idle.
+    real_sizes: np.ndarray | None = None  # `sizes` without idle positions, if there may be any.
 
     def rows(self, part: Slice) -> StepRows:
-        (epoch, first), sizes = self.start, self.sizes.tolist()
-        each = list(map(part.positions, sizes))
-        counts, positions = list(map(len, each)), np.concatenate(each)
-        steps = list(range(first, first + len(sizes)))
+        sizes = self.sizes.tolist()
+        positions_by_step = [part.positions(size) for size in sizes]
+        counts = [len(positions) for positions in positions_by_step]
+        positions = np.concatenate(positions_by_step)
         valid = positions < np.repeat(self.sizes, counts)
         if self.real_sizes is not None:
-            valid, sizes = valid & (self.began != IDLE), self.real_sizes.tolist()
-        arrays = (self.indices, positions, valid, self.began, self.groups)
-        return StepRows([epoch] * len(sizes), steps, sizes, counts, *arrays)
+            valid &= self.began != IDLE
+            sizes = self.real_sizes.tolist()
+        return StepRows(
+            epochs=[self.start.epoch] * len(sizes),
+            steps=list(range(self.start.step, self.start.step + len(sizes))),
+            global_sizes=sizes,
+            counts=counts,
+            indices=self.indices,
+            positions=positions,
+            valid=valid,
+            began=self.began,
+            groups=self.groups,
+        )
 
 
 class Planner:
-    """Holds nothing but a cache, so a new planner answers just as a lost one would have."""
+    """Plans steps a page at a time, and keeps the latest pages for the other ranks.
+
+    It holds nothing but that cache, so a new planner answers just as a lost one would have.
+    """
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
-        self._blocks: OrderedDict[object, Block] = OrderedDict()
-        self._recut: dict[Rebatched, Sampling] = {}
+        self._pages: OrderedDict[object, Page] = OrderedDict()
+        self._recut: dict[Rebatched, Sampling] = {}  # Only the latest.
 
     def __repr__(self) -> str:
         return (
@@ -55,27 +72,37 @@ class Planner:
         )
 
     def num_steps(self, epoch: int, part: Slice) -> int | None:
-        return self._sampling_of(epoch, part).num_steps(epoch, part.last_batch == "drop")
+        return self._sampling_of(epoch, part).num_steps(epoch, drop=part.last_batch == "drop")
 
     def plan(self, start: Position, part: Slice) -> PlannedRows:
-        steps = self._sampling.steps_a_block(part.count)
-        skipped = start.step % steps
-        block = self._block(start.epoch, start.step - skipped, steps, part)
-        batches = block.batches[skipped:]
-        after = Position(start.epoch, start.step + len(batches))
-        sizes = [len(batch.indices) for batch in batches]
-        rows = list(zip(batches, map(part.rows, sizes), strict=True))
-        began = [batch.began[own] for batch, own in rows if batch.began is not None]
-        groups = [_groups(batch, part) for batch in batches if part.group > 1]
-        return PlannedRows(
-            start,
-            Position(start.epoch + 1, 0) if block.ends_epoch else after,
-            np.array(sizes, np.int32),
-            np.concatenate([batch.indices[own] for batch, own in rows] or [np.empty(0, np.int64)]),
-            np.concatenate(began) if began else None,
-            np.concatenate(groups) if groups else None,
-            np.array([len(batch.real()) for batch in batches], np.int32) if began else None,
-        )
+        """Returns a slice's rows from a position to the end of its page."""
+        steps_per_page = self._sampling.steps_per_page(part.count)
+        skipped = start.step % steps_per_page
+        page = self._page(start.epoch, start.step - skipped, steps_per_page, part)
+        batches = page.batches[skipped:]
+        if page.ends_epoch:
+            after = Position(start.epoch + 1, 0)
+        else:
+            after = Position(start.epoch, start.step + len(batches))
+        sizes = np.array([len(batch.indices) for batch in batches], np.int32)
+        if not batches:
+            return PlannedRows(start, after, sizes, indices=np.empty(0, np.int64))
+
+        indices = []
+        began = []
+        for batch in batches:
+            own = part.rows(len(batch.indices))
+            indices.append(batch.indices[own])
+            if batch.began is not None:
+                began.append(batch.began[own])
+        planned = PlannedRows(start, after, sizes, np.concatenate(indices))
+        if part.group > 1:
+            groups = [_groups(batch, part) for batch in batches]
+            planned = planned._replace(groups=np.concatenate(groups))
+        if began:
+            real_sizes = np.array([len(batch.real()) for batch in batches], np.int32)
+            planned = planned._replace(began=np.concatenate(began), real_sizes=real_sizes)
+        return planned
 
     def _sampling_of(self, epoch: int, part: Slice) -> Sampling:
         rebatched = part.rebatched
@@ -85,20 +112,23 @@ class Planner:
             self._recut = {rebatched: recut(self._sampling, rebatched)}
         return self._recut[rebatched]
 
-    def _block(self, epoch: int, start: int, steps: int, part: Slice) -> Block:
+    def _page(self, epoch: int, start: int, steps: int, part: Slice) -> Page:
         drop = part.last_batch == "drop"
-        name = (epoch, start, steps, drop, part.rebatched)
-        if name not in self._blocks:
-            self._blocks[name] = self._sampling_of(epoch, part).block(epoch, start, steps, drop)
+        key = (epoch, start, steps, drop, part.rebatched)
+        if key not in self._pages:
+            self._pages[key] = self._sampling_of(epoch, part).page(epoch, start, steps, drop)
             affordable = _INDICES_KEPT // (steps * self._sampling.batch_size)
-            if len(self._blocks) > min(max(affordable, 4), _BLOCKS_KEPT):
-                self._blocks.popitem(last=False)
-        self._blocks.move_to_end(name)
-        return self._blocks[name]
+            room = min(max(affordable, _FEWEST_PAGES_KEPT), _MOST_PAGES_KEPT)
+            if len(self._pages) > room:
+                self._pages.popitem(last=False)
+        self._pages.move_to_end(key)
+        return self._pages[key]
 
 
 def _groups(batch: GlobalBatch, part: Slice) -> np.ndarray:
+    """Returns the indices of the group of each of a slice's rows, with -1 past the batch's end."""
     if batch.began is not None:
         raise ArgumentError("MixUp, CutMix and Mosaic cannot mix the frames of sequences.")
-    members = part.groups_of(part.positions(len(batch.indices)))
-    return np.where(members < len(batch.indices), batch.indices.take(members, mode="clip"), -1)
+    size = len(batch.indices)
+    members = part.groups_of(part.positions(size))
+    return np.where(members < size, batch.indices.take(members, mode="clip"), -1)

@@ -1,4 +1,4 @@
-"""A sampler as the engine sees it."""
+"""The one form in which the engine sees built-in samplers, users' own and other libraries'."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-IDLE = -1  # As `began`, for a position that has no sequence left and holds a filler.
+IDLE = -1  # In `began`, for a position that has no sequence left and holds a filler.
 
 
 @dataclass(frozen=True)
@@ -27,37 +27,57 @@ class Epoch:
 
 
 class GlobalBatch(NamedTuple):
+    """The indices of one step, for all ranks."""
+
     indices: np.ndarray
     began: np.ndarray | None = None  # For each position, the step where its sequence began.
 
     def real(self) -> np.ndarray:
-        """A copy of the indices, without fillers."""
-        return self.indices.copy() if self.began is None else self.indices[self.began != IDLE]
+        """Returns a copy of the indices, without fillers."""
+        if self.began is None:
+            return self.indices.copy()
+        return self.indices[self.began != IDLE]
 
 
 class Schedule(NamedTuple):
-    """Built-in samplers, users' own and those of other loaders each give one."""
+    """A sampler that has been fitted to a source.
+
+    Attributes:
+        name: The sampler as messages show it.
+        fingerprint: Returns the sampler as saved states record it.
+        num_steps: Returns the length of an epoch, or `None` if it is endless.
+        batches: Given an epoch, a first step and the step after the last, returns those batches or
+            as many of them as the epoch has.
+        slicing: The loader's default for how ranks divide a global batch.
+        lanes: How many lanes the global batch has, or 0 if any position may hold any index.
+        window_steps: A chunk that is not read for this many steps is not needed again.
+        replays: Whether any step, and even the length, is found only by running from the start.
+        check_world: Given the batch size and the number of ranks, warns if those would defeat the
+            sampler's purpose.
+        groups_of: Returns the class or domain that each index is drawn from, to show a plan.
+        has_budget: Whether a budget decides how many rows each batch has. Then no batch counts as
+            a short one, to be dropped or padded.
+        is_quick: Whether any step is found at once, and by no code of a user's.
+        shuffles: Whether it shuffles.
+        resized: Returns the same sampler's schedule for another batch size, if that differs.
+        why_no_rebatch: Returns the reason, if the sampler's batches must not be cut anew.
+    """
 
     name: str
     fingerprint: Callable[[], str]
     num_steps: Callable[[Epoch], int | None]
-    # The batches of a range of steps, or as many of them as the epoch has.
     batches: Callable[[Epoch, int, int], list[GlobalBatch]]
     slicing: str = "contiguous"
     lanes: int = 0
-    window_steps: int | None = None  # A chunk that is not touched for this long is done with.
-    replays: bool = False  # Whether even its length is found by running it.
-    # Given the batch size and the ranks, it warns if those would defeat the sampler's purpose.
+    window_steps: int | None = None
+    replays: bool = False
     check_world: Callable[[int, int], None] | None = None
-    # For showing: the name of the class or domain that each index is drawn from.
     groups_of: Callable[[np.ndarray], np.ndarray | None] | None = None
-    # Whether a budget sets each batch's rows. Then none is a short one, to be dropped or padded.
     has_budget: bool = False
-    is_quick: bool = False  # Whether any step is found at once, and by no code of a user's.
+    is_quick: bool = False
     shuffles: bool = True
-    # Given another batch size, the schedule that the same sampler would have, if that differs.
     resized: Callable[[int], Schedule] | None = None
-    why_no_rebatch: Callable[[], str | None] | None = None  # If its batches mean something.
+    why_no_rebatch: Callable[[], str | None] | None = None
 
     def for_batch_size(self, size: int) -> Schedule:
         return self.resized(size) if self.resized else self

@@ -1,4 +1,4 @@
-"""Which rows of a global batch a rank gets. Pure functions of integers."""
+"""Says which rows of a global batch a rank gets. All of it is pure functions of integers."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,9 @@ LAST_BATCH_POLICIES = ("partial", "pad", "drop")
 class Rebatched(NamedTuple):
     """An epoch that keeps the order of the `batch_size` with which it began.
 
-    Each of a stream's lanes has a shift. Indexed data counts as one lane.
+    After a change of size, the rows that are used up need not fill a whole number of steps. A
+    lane's shift is how many it lacks. If 3 steps of 10 rows go on in steps of 8, the next is step
+    4 and the shift is 2. Each of a stream's lanes has a shift, and indexed data counts as one lane.
     """
 
     epoch: int
@@ -23,16 +25,17 @@ class Rebatched(NamedTuple):
     shifts: tuple[int, ...]
 
     def rows(self, step: int, size: int) -> list[int]:
-        """Those of each lane that come before a step, when steps have `size` rows."""
+        """Returns how many rows of each lane come before a step, when steps have `size` rows."""
         widths = lane_widths(size, len(self.shifts))
         return [step * width - shift for width, shift in zip(widths, self.shifts, strict=True)]
 
     def moved(self, step: int, size: int, new_size: int) -> tuple[int, "Rebatched"]:
-        """The step that goes on at the same rows, with batches of another size."""
-        rows, widths = self.rows(step, size), lane_widths(new_size, len(self.shifts))
-        step = -(-sum(rows) // new_size)
-        shifts = tuple(step * width - row for width, row in zip(widths, rows, strict=True))
-        return step, self._replace(shifts=shifts)
+        """Returns the step and the shifts that go on at the same rows, with another batch size."""
+        used = self.rows(step, size)
+        new_step = -(-sum(used) // new_size)
+        new_widths = lane_widths(new_size, len(self.shifts))
+        shifts = [new_step * width - rows for width, rows in zip(new_widths, used, strict=True)]
+        return new_step, self._replace(shifts=tuple(shifts))
 
 
 @dataclass(frozen=True)
@@ -56,36 +59,46 @@ class Slice:
 
     @property
     def size(self) -> int:
-        return len(self.positions(self.batch_size))
+        """The rows that this part has of a full batch."""
+        return len(self._full_positions)
 
     def positions(self, rows: int) -> np.ndarray:
-        """This part's places in a global batch of `rows` real rows."""
-        return self._full if rows == self.batch_size else self._positions(rows)
+        """Returns this part's positions in a global batch of `rows` real rows.
+
+        A position from `rows` on holds a filler.
+        """
+        if rows == self.batch_size:
+            return self._full_positions
+        return self._positions(rows)
 
     def rows(self, rows: int) -> np.ndarray:
-        """For each of those places, the real row that it holds or, as a filler, repeats."""
+        """Returns the real row that each of those positions holds or, as a filler, repeats."""
         positions = self.positions(rows)
         if rows == self.batch_size:
             return positions
-        # With lanes, fillers that repeated many rows would have a rank read the lanes of all.
-        return np.minimum(positions, rows - 1) if self.lanes else positions % rows
+        if self.lanes:  # Fillers that repeated many rows would have a rank read the lanes of all.
+            return np.minimum(positions, rows - 1)
+        return positions % rows
 
     def groups_of(self, positions: np.ndarray) -> np.ndarray:
-        """For each position, all those of its group."""
-        return (positions - positions % self.group)[:, None] + np.arange(self.group)
+        """Returns a row for each position, with all the positions of its group."""
+        group_starts = positions - positions % self.group
+        return group_starts[:, None] + np.arange(self.group)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_full"}
+        return {name: value for name, value in vars(self).items() if name != "_full_positions"}
 
     @cached_property
-    def _full(self) -> np.ndarray:
-        """One array for every full step."""
+    def _full_positions(self) -> np.ndarray:
         return self._positions(self.batch_size)
 
     def _positions(self, rows: int) -> np.ndarray:
+        # Without padding, there are only so many fillers that every part has a row.
         total = self.batch_size if self.last_batch == "pad" else max(rows, self.count)
         if self.slicing == "strided":
             return np.arange(self.number, total, self.count, dtype=np.int32)
-        share, extra = divmod(total, self.count)
-        start = self.number * share + min(self.number, extra)
-        return np.arange(start, start + share + (self.number < extra), dtype=np.int32)
+        length, longer_parts = divmod(total, self.count)
+        start = self.number * length + min(self.number, longer_parts)
+        if self.number < longer_parts:
+            length += 1
+        return np.arange(start, start + length, dtype=np.int32)

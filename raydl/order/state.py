@@ -1,4 +1,8 @@
-"""The saved state: a position, and a fingerprint of everything that gives it its meaning."""
+"""Writes and checks saved states.
+
+A state is a position, with a fingerprint of everything that gives that position its meaning.
+Later releases must load it, so its keys and their meanings never change.
+"""
 
 import json
 from collections.abc import Mapping
@@ -13,13 +17,20 @@ from raydl.order.position import Position
 from raydl.order.probes import Probes
 from raydl.order.slicing import Rebatched
 
-# Of the dict's layout. A state has the lowest that holds it: "content" and "rebatched" need 2, and
-# "digests" need 3.
+# The version of the dict's layout. A state has the lowest that holds it: "content" and "rebatched"
+# need 2, and "digests", "decisions" and some cursors need 3.
 FORMAT_VERSION = 3
-ORDER_VERSION = 1  # Of the indices and random parameters that a position stands for.
+ORDER_VERSION = 1  # The version of the indices and random values that a position stands for.
+
+_LONGEST_DESCRIPTION = 200
+_LONGEST_CONTENT = 120
+
+SavedState = Mapping[str, Any]  # As a user hands it back, so nothing in it is certain.
 
 
-class Run(TypedDict):
+class Fingerprint(TypedDict):
+    """The settings that decide which rows a position stands for."""
+
     length: int
     source: str
     sampler: str
@@ -33,26 +44,29 @@ class State(TypedDict):
     order_version: int
     epoch: int
     step: int
-    fingerprint: Run
+    fingerprint: Fingerprint
     lanes: NotRequired[list[list[Any]]]  # A stream's cursors.
     rebatched: NotRequired[list[int]]  # The batch size that the epoch began with, and the shifts.
     digests: NotRequired[dict[str, str]]  # Of the data itself, in the middle of an epoch.
+    decisions: NotRequired[dict[str, bool]]  # See `Decision`.
 
 
-def describe_run(data: Data, length: int, sampler: str, seed: int, batch_size: int) -> Run:
-    run = Run(
+def describe_run(data: Data, length: int, sampler: str, seed: int, batch_size: int) -> Fingerprint:
+    run = Fingerprint(
         length=length,
-        source=fingerprint.shorten(data.fingerprint(), 200),
-        sampler=fingerprint.shorten(sampler, 200),
+        source=fingerprint.shorten(data.fingerprint(), _LONGEST_DESCRIPTION),
+        sampler=fingerprint.shorten(sampler, _LONGEST_DESCRIPTION),
         seed=seed,
         global_batch_size=batch_size,
     )
     if content := data.content():
-        run["content"] = fingerprint.shorten(content, 120)
+        run["content"] = fingerprint.shorten(content, _LONGEST_CONTENT)
     return run
 
 
-def save(position: Position, run: Run, rebatched: Rebatched | None, probes: Probes) -> State:
+def save(
+    position: Position, run: Fingerprint, rebatched: Rebatched | None, probes: Probes
+) -> State:
     state: State = {
         "format_version": 2 if "content" in run else 1,
         "order_version": ORDER_VERSION,
@@ -60,38 +74,21 @@ def save(position: Position, run: Run, rebatched: Rebatched | None, probes: Prob
         "step": position.step,
         "fingerprint": run.copy(),
     }
-    if rebatched and rebatched.epoch == position.epoch and position.step:
+    is_within_epoch = position.step > 0
+    if is_within_epoch and rebatched and rebatched.epoch == position.epoch:
         state["format_version"] = 2
         state["rebatched"] = [rebatched.batch_size, *rebatched.shifts]
-    if position.step and probes.digests:
+    if is_within_epoch and probes.digests:
         state["format_version"] = 3
         state["digests"] = dict(probes.digests)
+    if probes.decisions:
+        state["format_version"] = 3
+        state["decisions"] = {decision.name: decision.value for decision in probes.decisions}
     return state
 
 
-def as_json(value: Any) -> Any:
-    """A copy that shares nothing, with lists for tuples."""
-    return json.loads(json.dumps(value))
-
-
-def batch_size_of(state: Mapping[str, Any]) -> int:
-    size = _count(
-        state.get("fingerprint") if isinstance(state, Mapping) else None, "global_batch_size"
-    )
-    if not size:
-        raise _not_a_state("global_batch_size")
-    return size
-
-
-def rebatched_of(state: Mapping[str, Any]) -> Rebatched | None:
-    if (saved := state.get("rebatched")) is None:
-        return None
-    if not (isinstance(saved, list | tuple) and saved[1:] and {*map(type, saved)} == {int}):
-        raise _not_a_state("rebatched")
-    return Rebatched(state["epoch"], saved[0], tuple(saved[1:]))
-
-
-def load(state: Mapping[str, Any], run: Run, probes: Probes, strict: bool) -> Position:
+def load(state: SavedState, run: Fingerprint, probes: Probes, strict: bool) -> Position:
+    """Returns the position of a state that this run could have saved, and refuses any other."""
     version = _count(state, "format_version")
     if not 1 <= version <= FORMAT_VERSION:
         raise StateMismatchError(
@@ -101,47 +98,88 @@ def load(state: Mapping[str, Any], run: Run, probes: Probes, strict: bool) -> Po
     position = Position(_count(state, "epoch"), _count(state, "step"))
     if not isinstance(state.get("fingerprint"), Mapping):
         raise _not_a_state("fingerprint")
-    saved = {"order_version": _count(state, "order_version"), **state["fingerprint"]}
-    current = {"order_version": ORDER_VERSION, **run, "content": run.get("content")}
-    if version == 1:
-        del current["content"]
-    in_settings = [
-        f"{name} was {saved.get(name)} and is now {value}"
-        for name, value in current.items()
-        if saved.get(name) != value
-    ]
-    digests = state.get("digests", {})
-    if not isinstance(digests, Mapping):
-        raise _not_a_state("digests")
+
+    # These change the fingerprint too, which would not say how to undo that.
+    if in_decisions := probes.other_decisions(_optional_mapping(state, "decisions")):
+        return refuse(position, " ".join(in_decisions), strict)
+
+    in_settings = _other_settings(state, run)
+    saved_digests = _optional_mapping(state, "digests")
+    in_data = []
     # Another seed or sampler changes the digests too, which would be no news.
-    is_other_order = any(saved.get(name) != current[name] for name in ("seed", "sampler"))
-    in_data = [] if is_other_order else probes.differences(digests)
+    if "seed" not in in_settings and "sampler" not in in_settings:
+        in_data = probes.differences(saved_digests)
     if not (in_settings or in_data):
         return position
-    way_on = ""
+
+    advice = ""
     if not in_settings:
-        way_on = 'remove "digests" from the state if every row is still in its place, '
-    elif saved.get("global_batch_size") != run["global_batch_size"]:
-        way_on = "pass rebatch=True to go on with the new batch size, "
-    differences = "; ".join(in_settings + in_data)
-    return refuse(
-        position, f"The state was saved by a different run: {differences}.", strict, way_on
-    )
+        advice = 'remove "digests" from the state if every row is still in its place, '
+    elif "global_batch_size" in in_settings:
+        advice = "pass rebatch=True to go on with the new batch size, "
+    differences = "; ".join([*in_settings.values(), *in_data])
+    problem = f"The state was saved by a different run: {differences}."
+    return refuse(position, problem, strict, advice)
 
 
-def refuse(position: Position, problem: str, strict: bool, way_on: str = "") -> Position:
+def refuse(position: Position, problem: str, strict: bool, advice: str = "") -> Position:
+    """Raises an error. Unless `strict`, it warns instead and returns the epoch's start."""
     if strict:
         raise StateMismatchError(
-            f"{problem} Build the loader as it was, {way_on}or pass strict=False to start epoch "
+            f"{problem} Build the loader as it was, {advice}or pass strict=False to start epoch "
             f"{position.epoch} again."
         )
     warn(f"{problem} Epoch {position.epoch} starts again.")
     return Position(position.epoch, 0)
 
 
-def _count(state: object, name: str) -> int:
-    value = state.get(name) if isinstance(state, Mapping) else None
+def batch_size_of(state: SavedState) -> int:
+    run = state.get("fingerprint") if isinstance(state, Mapping) else None
+    size = _count(run, "global_batch_size")
+    if size == 0:
+        raise _not_a_state("global_batch_size")
+    return size
+
+
+def rebatched_of(state: SavedState) -> Rebatched | None:
+    saved = state.get("rebatched")
+    if saved is None:
+        return None
+    is_list = isinstance(saved, list | tuple) and len(saved) > 1
+    if not (is_list and all(type(value) is int for value in saved)):
+        raise _not_a_state("rebatched")
+    batch_size, *shifts = saved
+    return Rebatched(state["epoch"], batch_size, tuple(shifts))
+
+
+def as_json(value: object) -> Any:
+    """Returns a copy that shares nothing with the value, and has lists for its tuples."""
+    return json.loads(json.dumps(value))
+
+
+def _other_settings(state: SavedState, run: Fingerprint) -> dict[str, str]:
+    """Returns a phrase for each setting that has changed, by its name."""
+    saved = {"order_version": _count(state, "order_version"), **state["fingerprint"]}
+    current = {"order_version": ORDER_VERSION, **run, "content": run.get("content")}
+    if state["format_version"] == 1:
+        del current["content"]
+    return {
+        name: f"{name} was {saved.get(name)} and is now {value}"
+        for name, value in current.items()
+        if saved.get(name) != value
+    }
+
+
+def _count(holder: object, name: str) -> int:
+    value = holder.get(name) if isinstance(holder, Mapping) else None
     if not isinstance(value, int) or value < 0:
+        raise _not_a_state(name)
+    return value
+
+
+def _optional_mapping(state: SavedState, name: str) -> Mapping[str, object]:
+    value = state.get(name, {})
+    if not isinstance(value, Mapping):
         raise _not_a_state(name)
     return value
 

@@ -1,3 +1,5 @@
+"""Says where each row stands in the run. This record travels with the rows, from plan to batch."""
+
 from __future__ import annotations
 
 import itertools
@@ -10,124 +12,161 @@ import numpy as np
 from raydl.core.randomness import derive, key
 from raydl.order.position import Position
 
+_ALL_STEPS = slice(None)
+
 
 @dataclass
 class StepRows:
-    """Some rows of consecutive steps. It is a few arrays, however many steps there are."""
+    """Some rows of consecutive steps. It is a few arrays, however many steps there are.
 
-    # One value for each step:
+    The lists have a value for each step, and the arrays have one for each row. A method's `number`
+    counts these steps from 0.
+
+    Attributes:
+        global_sizes: The step's real rows on all ranks.
+        counts: The step's rows here, which may be none.
+        indices: The row's index in the source. For a stream, it encodes the file and the row.
+        positions: The row's position in the global batch.
+        valid: False for a filler.
+        began: The step at which the row's sequence began, if the sampler plays sequences.
+        groups: The indices of the row's whole group, if transforms mix neighbours. They are -1
+            past the end of the batch.
+        drawn: For a mix, which source the row was drawn from; see `Rows.drawn`.
+    """
+
     epochs: list[int]
     steps: list[int]
     global_sizes: list[int]
-    counts: list[int]  # Of its rows here, which may be none.
-    # One value for each row:
-    indices: np.ndarray  # In the source. For a stream, the row's file and number.
-    positions: np.ndarray  # In the global batch.
+    counts: list[int]
+    indices: np.ndarray
+    positions: np.ndarray
     valid: np.ndarray
-    began: np.ndarray | None = None  # The step where the row's sequence began.
-    # If transforms mix neighbours: the indices of the row's group, and -1 past the batch's end.
+    began: np.ndarray | None = None
     groups: np.ndarray | None = None
-    drawn: np.ndarray | None = None  # See `Rows.drawn`.
+    drawn: np.ndarray | None = None
 
     @classmethod
     def join(cls, parts: Sequence[StepRows]) -> StepRows:
-        """The steps of all parts, one part after another."""
-        began = [part.began for part in parts if part.began is not None]
-        groups = [part.groups for part in parts if part.groups is not None]
-        drawn = [part.drawn for part in parts if part.drawn is not None]
+        """Concatenates the steps of the parts."""
         return cls(
-            [epoch for part in parts for epoch in part.epochs],
-            [step for part in parts for step in part.steps],
-            [size for part in parts for size in part.global_sizes],
-            [count for part in parts for count in part.counts],
-            np.concatenate([part.indices for part in parts]),
-            np.concatenate([part.positions for part in parts]),
-            np.concatenate([part.valid for part in parts]),
-            np.concatenate(began) if began else None,
-            np.concatenate(groups) if groups else None,
-            np.concatenate(drawn) if drawn else None,
+            epochs=[epoch for part in parts for epoch in part.epochs],
+            steps=[step for part in parts for step in part.steps],
+            global_sizes=[size for part in parts for size in part.global_sizes],
+            counts=[count for part in parts for count in part.counts],
+            indices=np.concatenate([part.indices for part in parts]),
+            positions=np.concatenate([part.positions for part in parts]),
+            valid=np.concatenate([part.valid for part in parts]),
+            began=_concatenate_if_any([part.began for part in parts]),
+            groups=_concatenate_if_any([part.groups for part in parts]),
+            drawn=_concatenate_if_any([part.drawn for part in parts]),
         )
 
     @classmethod
     def merge(cls, parts: Sequence[StepRows]) -> StepRows:
-        """The rows that several readers have of one step."""
+        """Concatenates the rows that several readers have of one and the same step."""
+        first = parts[0]
         if len(parts) == 1:
-            return parts[0]
-        rows, first = cls.join(parts), parts[0]
-        rows.epochs, rows.steps, rows.global_sizes = first.epochs, first.steps, first.global_sizes
-        rows.counts = [len(rows.indices)]
-        return rows
+            return first
+        merged = cls.join(parts)
+        merged.epochs = first.epochs
+        merged.steps = first.steps
+        merged.global_sizes = first.global_sizes
+        merged.counts = [len(merged.indices)]
+        return merged
 
     @cached_property
     def bounds(self) -> list[int]:
+        """The first row of each step, and then the number of rows."""
         return list(itertools.accumulate(self.counts, initial=0))
 
     def at(self, number: int) -> Position:
         return Position(self.epochs[number], self.steps[number])
 
     def span(self, number: int) -> slice:
+        """Returns the rows of one step."""
         return slice(self.bounds[number], self.bounds[number + 1])
 
     def cut(self, start: int, stop: int) -> StepRows:
-        """A range of the steps."""
-        steps, rows = slice(start, stop), slice(self.bounds[start], self.bounds[stop])
-        return self._with(steps, self.counts[steps], lambda array: array[rows])
+        """Keeps a range of the steps."""
+        steps = slice(start, stop)
+        rows = slice(self.bounds[start], self.bounds[stop])
+        return self._picked(steps, self.counts[steps], lambda array: array[rows])
 
     def share(self, low: int, high: int, total: int) -> StepRows:
-        """Of each step, the rows between two fractions."""
+        """Keeps the rows from the fraction `low / total` of each step to `high / total`."""
         spans = [
             slice(start + low * count // total, start + high * count // total)
             for start, count in zip(self.bounds, self.counts, strict=False)
         ]
-        counts = [span.stop - span.start for span in spans]
-        return self._with(slice(None), counts, lambda a: np.concatenate([a[s] for s in spans]))
+
+        def pick(array: np.ndarray) -> np.ndarray:
+            return np.concatenate([array[span] for span in spans])
+
+        return self._picked(_ALL_STEPS, [span.stop - span.start for span in spans], pick)
 
     def keeping(self, kept: np.ndarray) -> StepRows:
+        """Keeps the rows that a mask marks."""
         counts = [int(kept[self.span(number)].sum()) for number in range(len(self.steps))]
-        return self._with(slice(None), counts, lambda array: array[kept])
-
-    def with_partners(self) -> tuple[StepRows, np.ndarray | None]:
-        """These rows and the rest of their groups, and which of those are these."""
-        if self.groups is None or not len(self.indices):
-            return self, None
-        size, exists = self.groups.shape[1], (self.groups >= 0) & self.valid[:, None]
-        stride = int(self.positions.max()) + size
-        own = np.repeat(np.arange(len(self.steps)), self.counts) * stride + self.positions
-        partners = ((own - self.positions % size)[:, None] + np.arange(size))[exists]
-        places, first = np.unique(np.append(own, partners), return_index=True)
-        if len(places) == len(own):
-            return self, None
-        whole = StepRows(
-            self.epochs,
-            self.steps,
-            self.global_sizes,
-            np.bincount(places // stride, minlength=len(self.steps)).tolist(),
-            np.append(self.indices, self.groups[exists])[first],
-            (places % stride).astype(self.positions.dtype),
-            np.append(self.valid, np.ones(partners.size, bool))[first],
-        )
-        return whole, first < len(own)
+        return self._picked(_ALL_STEPS, counts, lambda array: array[kept])
 
     def with_arrays(self, change: Callable[[np.ndarray], np.ndarray]) -> StepRows:
-        return self._with(slice(None), self.counts, change)
+        """Returns the same rows, with `change` applied to each array."""
+        return self._picked(_ALL_STEPS, self.counts, change)
+
+    def with_partners(self) -> tuple[StepRows, np.ndarray | None]:
+        """Adds the other rows of these rows' groups, and returns a mask of the original ones.
+
+        The mask is `None` if no row had to be added.
+        """
+        if self.groups is None or not len(self.indices):
+            return self, None
+        group_size = self.groups.shape[1]
+        is_partner = (self.groups >= 0) & self.valid[:, None]
+
+        # A place is a step and a position in one integer, so that one sort orders both.
+        places_per_step = int(self.positions.max()) + group_size
+        step_numbers = np.repeat(np.arange(len(self.steps)), self.counts)
+        own_places = step_numbers * places_per_step + self.positions
+        group_starts = own_places - self.positions % group_size
+        partner_places = (group_starts[:, None] + np.arange(group_size))[is_partner]
+        places, sources = np.unique(np.append(own_places, partner_places), return_index=True)
+        if len(places) == len(own_places):
+            return self, None
+
+        whole = StepRows(
+            epochs=self.epochs,
+            steps=self.steps,
+            global_sizes=self.global_sizes,
+            counts=np.bincount(places // places_per_step, minlength=len(self.steps)).tolist(),
+            indices=np.append(self.indices, self.groups[is_partner])[sources],
+            positions=(places % places_per_step).astype(self.positions.dtype),
+            valid=np.append(self.valid, np.ones(partner_places.size, bool))[sources],
+        )
+        return whole, sources < len(own_places)
 
     def keys(self, seed: int) -> np.ndarray:
-        """The root of each row's random values. Nothing about ranks or readers goes into it."""
+        """Returns the root of each row's random values, which no rank or reader affects.
+
+        All frames of a sequence have the key of its first step, and so are transformed alike.
+        """
         by_epoch = {epoch: key("sample", seed, epoch) for epoch in set(self.epochs)}
-        roots = np.array([by_epoch[epoch] for epoch in self.epochs], np.uint64)
+        epoch_keys = np.array([by_epoch[epoch] for epoch in self.epochs], np.uint64)
         if self.began is None:
-            return derive(np.repeat(derive(roots, self.steps), self.counts), self.positions)
-        return derive(derive(np.repeat(roots, self.counts), self.began), self.positions)
+            step_keys = np.repeat(derive(epoch_keys, self.steps), self.counts)
+        else:
+            step_keys = derive(np.repeat(epoch_keys, self.counts), self.began)
+        return derive(step_keys, self.positions)
 
     def first(self) -> np.ndarray:
-        """Where a row is the first frame of its sequence."""
+        """Returns a mask of the rows that are the first frame of their sequence."""
         if self.began is None:
             return np.zeros(len(self.indices), bool)
         return self.began == np.repeat(self.steps, self.counts)
 
-    def _with(
+    def _picked(
         self, steps: slice, counts: list[int], pick: Callable[[np.ndarray], np.ndarray]
     ) -> StepRows:
+        # It runs several times for each batch, and keyword arguments are slower.
         return StepRows(
             self.epochs[steps],
             self.steps[steps],
@@ -140,3 +179,8 @@ class StepRows:
             None if self.groups is None else pick(self.groups),
             None if self.drawn is None else pick(self.drawn),
         )
+
+
+def _concatenate_if_any(arrays: list[np.ndarray | None]) -> np.ndarray | None:
+    present = [array for array in arrays if array is not None]
+    return np.concatenate(present) if present else None

@@ -83,6 +83,7 @@ class StreamData(Data):
         shuffles: Whether it is known to shuffle its rows.
         stated_lanes: The number of lanes, if the user chose it.
         file_count: The file number in a row's ID lies below this.
+        cursor_format: The lowest `format_version` of a state that can hold its cursors.
         how_to_add_lanes: Advice, if ranks that share a lane repeat each other's work.
     """
 
@@ -90,6 +91,7 @@ class StreamData(Data):
     shuffles = False
     stated_lanes: int | None = None
     file_count = 1
+    cursor_format = 1
     how_to_add_lanes: str | None = None
 
     @abstractmethod
@@ -119,6 +121,10 @@ class StreamData(Data):
     def named_streams(self) -> list[tuple[str, StreamData]]:
         """Returns the streams whose files and code a state checks, with a stable name for each."""
         return [("", self)]
+
+    def decisions(self) -> dict[str, bool]:
+        """Returns each choice of order that a trial run may have made, by its argument's name."""
+        return {}
 
     def probed_rows(self, context: ReadContext) -> list[object] | None:
         """Returns what the user's code makes of the start of the data, or `None` without any.

@@ -100,6 +100,9 @@ class StreamDispatcher(Dispatcher):
         cursors = self._sync.windows(lanes, dict(enumerate(rows)), at.step)
         saved = state.save(at, self._run, part.rebatched, self._order.probes)
         saved["lanes"] = state.as_json([cursors[lane].saved() for lane in sorted(cursors)])
+        if at.step:
+            formats = [stream.cursor_format for _, stream in self._order.data.named_streams()]
+            saved["format_version"] = max(saved["format_version"], *formats)
         return saved
 
     def restore(self, saved: Mapping[str, Any], at: Position, part: Slice) -> None:
@@ -113,7 +116,7 @@ class StreamDispatcher(Dispatcher):
         self._restored = at
 
     @cached_property
-    def _run(self) -> state.Run:
+    def _run(self) -> state.Fingerprint:
         return self._order.describe_run(self._order.batch_size)
 
     def _progress_in(self, saved: Mapping[str, Any], at: Position, part: Slice) -> Progress:

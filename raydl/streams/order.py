@@ -8,10 +8,11 @@ from typing import NoReturn
 from raydl.core.bad_samples import ErrorBudget
 from raydl.core.columns import Columns
 from raydl.errors import ArgumentError, ArgumentTypeError, warn
-from raydl.order import probes, state
+from raydl.order import state
 from raydl.order.base import Dispatcher, Link, Order, Rank, RowReader
 from raydl.order.slicing import Rebatched, Slice
 from raydl.storage.context import ReadContext
+from raydl.streams import probes
 from raydl.streams.base import StreamData
 from raydl.streams.dispatcher import StreamDispatcher
 from raydl.streams.row_reader import StreamRowReader
@@ -36,7 +37,7 @@ class StreamOrder(Order):
         self.shuffles = data.shuffles
         self.probes = probes.of_stream(data)
 
-    def describe_run(self, batch_size: int) -> state.Run:
+    def describe_run(self, batch_size: int) -> state.Fingerprint:
         lanes = f"StreamLanes(lanes={self._lanes_for(batch_size)})"
         return state.describe_run(self.data, 0, lanes, self.seed, batch_size)
 

@@ -13,7 +13,7 @@ import ray
 
 import raydl
 from raydl import sources
-from raydl.sources.ray_dataset.pipeline import PipelineRunner
+from raydl.sources.ray_dataset.runner import NoTable, PipelineRunner
 from testbed.kills import actor_pids
 from tests.helpers.streams import numbers, stream, write_numbers
 from tests.helpers.support import loader, shards
@@ -57,8 +57,9 @@ def test_only_recent_blocks_are_kept_and_a_rank_behind_them_gets_a_run_of_its_ow
     dataset = ray.data.range(160, override_num_blocks=10).map_batches(large, batch_size=None)
     source = sources.RayDataset(dataset, materialize=False)
     runner = PipelineRunner([source._data._dataset])
-    assert runner.block("run", 0)[0] == 0 and runner.block("run", 159)[0] == 144
-    assert runner.block("run", 0) is None and runner.block("run", 160) == ()
+    assert [runner.table_at("run", row).first_row for row in (0, 159)] == [0, 144]
+    assert runner.table_at("run", 0) is NoTable.NO_LONGER_KEPT
+    assert runner.table_at("run", 160) is NoTable.PAST_THE_END
     del runner
     with loader(source, 2) as made:
         leader, laggard = shards(made, 2)

@@ -18,7 +18,7 @@ from tests.helpers.streams import (
     write_documents,
     write_numbers,
 )
-from tests.helpers.support import check_resumes_anywhere, loader, shards
+from tests.helpers.support import loader, shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*gets a filler")
 TABLE = sources.Table({"n": np.arange(101)})

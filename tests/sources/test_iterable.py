@@ -104,6 +104,111 @@ def own_state_is_exact(dataset):
     return list(second) == list(remaining)
 
 
+class OneFileEach(IterableDataset):
+    """It knows that there are three workers, so a trial takes it for one that does not divide."""
+
+    def __iter__(self):
+        first = 100 * get_worker_info().id
+        return ({"n": n} for n in range(first, first + 100))
+
+
+class LoggingAndShuffling(IterableDataset):
+    """A trial takes it for one that divides."""
+
+    def __iter__(self):
+        self.name = f"{get_worker_info().id} of {get_worker_info().num_workers}"
+        return ({"n": n} for n in np.random.permutation(300).tolist())
+
+
+@pytest.mark.parametrize(
+    ("kind", "sharded"),
+    [(OneFileEach, True), (LoggingAndShuffling, False), (Dividing, True), (Dividing, False)],
+)
+def test_sharded_overrules_the_trial(kind, sharded):
+    source = sources.Iterable(kind(), lanes=3, sharded=sharded)
+    assert sorted(numbers(loader(source, 42))) == list(range(300))
+    raydl.testing.check(loader(source, 42), steps=7, readers=(), worlds=[3], resume_at=[2, 6])
+
+
+@pytest.mark.parametrize("kind", [Ignorant, Seeding, Logging])
+def test_a_wrong_sharded_is_an_error(kind):
+    with pytest.raises(raydl.RaydlError, match="sharded=True, but .* Set sharded=False"):
+        list(loader(sources.Iterable(kind(), lanes=3, sharded=True), 42))
+
+
+def test_rows_that_are_alike_are_no_sign_of_a_wrong_sharded():
+    class Labels(IterableDataset):
+        def __iter__(self):
+            return ({"n": (n + get_worker_info().id) % 2} for n in range(100))
+
+    assert len(numbers(loader(sources.Iterable(Labels(), lanes=2, sharded=True), 50))) == 200
+
+
+def test_stated_arguments_spare_the_trials():
+    class Unreachable(Stateful):
+        def __iter__(self):
+            raise MemoryError
+
+    for options in ({"sharded": True}, {"stateful": True}):
+        with pytest.raises(MemoryError):
+            sources.Iterable(Unreachable(), lanes=2, **options)
+    for value in (False, True):
+        loader(sources.Iterable(Unreachable(), lanes=2, sharded=value, stateful=value), 2)
+
+
+@pytest.mark.parametrize("wrap", [lambda source: source, lambda source: sources.Mix([source])])
+def test_a_state_of_the_other_decision_is_refused_with_the_way_on(wrap):
+    def build(sharded):
+        return loader(wrap(sources.Iterable(Dividing(), lanes=2, sharded=sharded)), 10)
+
+    saved = build(False)
+    next(iter(saved))
+    state = json.loads(json.dumps(saved.state_dict()))
+    with pytest.raises(raydl.StateMismatchError, match=r"Dividing.*State sharded=False"):
+        build(None).load_state_dict(state)
+    resumed = build(False)
+    resumed.load_state_dict(state)
+    assert numbers(resumed) == numbers(build(False))[10:]
+    del state["decisions"]  # As the release saved it.
+    with pytest.raises(raydl.StateMismatchError, match="workers=1.*workers=2"):
+        build(None).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("when_saved", "when_loaded", "replays"),
+    [(True, True, False), (None, False, True), (False, None, True), (False, True, True)],
+)
+def test_stateful_overrules_the_trial_and_keeps_the_order(
+    when_saved, when_loaded, replays, monkeypatch
+):
+    made = loader(sources.Iterable(Stateful(), stateful=when_saved), 100)
+    list(itertools.islice(made, 7))
+    again = loader(sources.Iterable(Stateful(), stateful=when_loaded), 100)
+    again.load_state_dict(made.state_dict())
+    monkeypatch.delenv("FIRST_ROW")
+    assert numbers(again) == list(range(700, 1000))
+    assert os.environ["FIRST_ROW"] == ("0" if replays else "640")
+
+
+def test_a_stated_stateful_saves_a_large_state_and_refuses_one_that_is_no_json():
+    def saved_cursor(wrap, stateful):
+        made = loader(sources.Iterable(Stateful(wrap), stateful=stateful), 100)
+        next(iter(made))
+        return made.state_dict()["lanes"][0]
+
+    def padded(number):
+        return " " * 20_000 + str(number)
+
+    assert saved_cursor(padded, None) == [64, 1]
+    assert saved_cursor(padded, True) == [64, 1, {"next": padded(64)}]
+    with pytest.raises(raydl.RaydlError, match="JSON cannot keep"):
+        saved_cursor(torch.tensor, True)
+    with pytest.raises(TypeError, match="Ignorant lacks"):
+        sources.Iterable(Ignorant(), stateful=True)
+    with pytest.raises(TypeError, match="sharded must be True or False"):
+        sources.Iterable(Ignorant(), sharded="yes")
+
+
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_a_streaming_hugging_face_dataset(tmp_path, monkeypatch, shuffles):
     pauses = []
@@ -132,6 +237,8 @@ def test_a_streaming_hugging_face_dataset(tmp_path, monkeypatch, shuffles):
     uses_own_state = not shuffles and own_state_is_exact(dataset)
     assert len(state["lanes"][0]) == (3 if uses_own_state else 2)
     assert sorted(numbers(loader(dataset, 64))) == list(range(800))
+    whole = sources.Iterable(dataset, lanes=2, sharded=False, stateful=False)
+    assert sorted(numbers(loader(whole, 400))) == list(range(800))
     gc.collect()
     assert not any(pauses) and getattr(datasets.config, setting) == 5
 

@@ -1,5 +1,6 @@
-"""A user's iterable dataset as a stream. Lanes stand in for a DataLoader's workers."""
+"""Makes a stream of a user's iterable dataset. Lanes stand in for a DataLoader's workers."""
 
+import json
 from collections import abc
 from collections.abc import Iterator
 from typing import Any
@@ -8,18 +9,14 @@ import numpy as np
 
 from raydl.core import arguments, fingerprint
 from raydl.core.changes import Snapshot
-from raydl.core.columns import Columns
+from raydl.core.columns import Columns, Row
 from raydl.data import hugging_face
 from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, ArgumentTypeError, describe
 from raydl.order.lane_layout import default_lanes
 from raydl.sources.base import StreamSource
-from raydl.sources.iterable.torch_worker import (
-    Worker,
-    WorkerSpec,
-    divides_among_workers,
-    resumes_exactly,
-)
+from raydl.sources.iterable import trials
+from raydl.sources.iterable.torch_worker import ROWS_PER_BLOCK, TorchWorker, WorkerSpec
 from raydl.storage import pickling
 from raydl.storage.context import ReadContext
 from raydl.streams.base import ChunkStream, LaneSpec, divisors
@@ -33,9 +30,14 @@ _PROBED_ROWS = 16
 class Iterable(StreamSource):
     """A torch `IterableDataset` or a streaming Hugging Face dataset as a stream.
 
-    `lanes` take the place of a DataLoader's workers, for the whole job. By default there is one,
-    or one for every four shards of a Hugging Face dataset. It resumes by the dataset's own
-    `state_dict()` where that is exact, and otherwise by replaying.
+    Args:
+        dataset: An object with `__iter__`.
+        lanes: These take the place of a DataLoader's workers, for the whole job. By default there
+            is one, or one for every four shards of a Hugging Face dataset.
+        sharded: Whether the dataset divides its rows among workers, by `get_worker_info()`. If
+            not, each lane runs all of it and keeps a part. By default a trial run decides.
+        stateful: Whether to resume by the dataset's own `state_dict()`, which must be JSON. If
+            not, the epoch is replayed. By default a trial run decides.
 
     Example:
         class Counting(torch.utils.data.IterableDataset):
@@ -43,44 +45,70 @@ class Iterable(StreamSource):
                 worker = torch.utils.data.get_worker_info()
                 return ({"n": n} for n in range(worker.id, 1000, worker.num_workers))
 
-        sources.Iterable(Counting(), lanes=4)
+        sources.Iterable(Counting(), lanes=4, sharded=True)
     """
 
-    def __init__(self, dataset: object, lanes: int | None = None) -> None:
+    def __init__(
+        self,
+        dataset: object,
+        lanes: int | None = None,
+        *,
+        sharded: bool | None = None,
+        stateful: bool | None = None,
+    ) -> None:
+        kind = type(dataset).__name__
         if isinstance(dataset, abc.Iterator) and not hasattr(dataset, "__getitem__"):
             raise ArgumentTypeError(
-                f"A {type(dataset).__name__} can be read only once. Put it into the __iter__ of "
-                "a torch IterableDataset."
+                f"A {kind} can be read only once. Put it into the __iter__ of a torch "
+                "IterableDataset."
             )
         if isinstance(dataset, str | bytes | type) or not isinstance(dataset, abc.Iterable):
             raise ArgumentTypeError(f"dataset must be an object with __iter__, not {dataset!r}.")
-        super().__init__(IterableData(dataset, arguments.optional_integer("lanes", lanes, 1)))
+        lanes = arguments.optional_integer("lanes", lanes, 1)
+        if sharded is not None:
+            sharded = arguments.flag("sharded", sharded)
+        if stateful is not None:
+            stateful = arguments.flag("stateful", stateful)
+        if stateful and not _has_state_methods(dataset):
+            raise ArgumentTypeError(
+                f"stateful=True needs state_dict() and load_state_dict(), which {kind} lacks."
+            )
+        _refuse_split_by_rank(dataset)
+        super().__init__(IterableData(dataset, lanes, sharded, stateful))
 
 
 class IterableData(ChunkStream):
-    """Its cursor is a block's number and, where that can be trusted, the dataset's state there."""
+    """Its cursor is a block's number and, if the dataset is stateful, its own state there."""
 
     traits = Traits(row_noun="row", can_be_as_returned=True)
+    how_to_add_lanes = "Iterable(lanes=...) avoids it"
 
-    def __init__(self, dataset: Any, lanes: int | None) -> None:
-        _refuse_split_by_rank(dataset)
+    def __init__(
+        self, dataset: object, lanes: int | None, sharded: bool | None, stateful: bool | None
+    ) -> None:
+        self.stated_lanes = lanes
+        self._stated_sharded = sharded
+        self._stated_stateful = stateful
         self._dataset = dataset
-        self._pickled = _pickle_of(dataset)  # Each lane changes a copy of its own.
-        self._latest = self._pickled  # Probes keep to the first, so that states stay valid.
+        self._name = type(dataset).__name__
+        self._fingerprint = fingerprint.of_object(dataset)
+
+        # Each lane changes a copy of its own. Probes keep to the first pickle, so that states stay
+        # valid when the user changes the dataset between passes.
+        self._first_pickle = _pickle_of(dataset)
+        self._latest_pickle = self._first_pickle
         self._known = Snapshot([dataset])
         self._revision = 0
-        self._name, self._fingerprint = type(dataset).__name__, fingerprint.of_object(dataset)
-        self.stated_lanes = lanes
-        self.how_to_add_lanes = "Iterable(lanes=...) avoids it"
-        self._shards = dataset.num_shards if hugging_face.is_streaming(dataset) else None
+
+        self._shards = _hugging_face_shards(dataset)
         self._content = hugging_face.describe_streaming(dataset) if self._shards else "Iterable"
+
+        self._most_workers = lanes or 1
         if self._shards is not None:
-            self._workers = min(self._shards, lanes or self._shards)
-        elif lanes and lanes > 1 and divides_among_workers(self._pickled, lanes):
-            self._workers = lanes
-        else:
-            self._workers = 1
-        self.is_stateful = resumes_exactly(dataset, self._pickled)
+            self._most_workers = min(self._shards, lanes or self._shards)
+        self._is_sharded = self._decide_sharded()
+        self._workers = self._most_workers if self._is_sharded else 1
+        self.is_stateful = self._decide_stateful()
 
     def __repr__(self) -> str:
         return f"Iterable({self._name})"
@@ -96,7 +124,7 @@ class IterableData(ChunkStream):
     def refresh(self) -> None:
         now = Snapshot([self._dataset])
         if now.changes_since(self._known):
-            self._latest = _pickle_of(self._dataset)
+            self._latest_pickle = _pickle_of(self._dataset)
             self._known = now
             self._revision += 1
 
@@ -108,6 +136,10 @@ class IterableData(ChunkStream):
 
     def content(self) -> str:
         return self._content
+
+    def decisions(self) -> dict[str, bool]:
+        """Whether it is stateful is recorded too, in that a cursor has the dataset's state."""
+        return {"sharded": self._is_sharded} if self._most_workers > 1 else {}
 
     def probed_rows(self, context: ReadContext) -> list[object]:
         for rows in self.scan(context):
@@ -123,28 +155,101 @@ class IterableData(ChunkStream):
     def check_cursor(self, cursor: Cursor) -> None:
         check_counts(cursor[:1], 1)
 
+    def _decide_sharded(self) -> bool:
+        if self._stated_sharded is not None:
+            return self._stated_sharded
+        if self._shards is not None:
+            return True
+        if self._most_workers == 1:
+            return False
+        return trials.divides_among_workers(self._first_pickle, self._most_workers)
+
+    def _decide_stateful(self) -> bool:
+        if self._stated_stateful is not None:
+            return self._stated_stateful
+        return _has_state_methods(self._dataset) and trials.resumes_exactly(self._first_pickle)
+
     def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
-        share = lane.share(divisors(len(lane.widths), self._workers)[0])
+        # The lanes of a group stand in for one worker, and take its rows in turn.
+        share = lane.share(groups=divisors(len(lane.widths), self._workers)[0])
         spec = WorkerSpec(
-            share.group, share.groups, lane.seed, lane.epoch, lane.context.as_returned
+            number=share.group,
+            workers=share.groups,
+            seed=lane.seed,
+            epoch=lane.epoch,
+            as_returned=lane.context.as_returned,
         )
-        pickled = self._pickled if lane.context.is_a_trial else self._latest
-        cursor: Cursor = at.first or (0,)
-        worker: Worker | None = None
+        for block, cursor in self._blocks(spec, at.first or (0,), lane.context):
+            first_row = cursor[0] * ROWS_PER_BLOCK
+            numbers = first_row + np.arange(len(block))
+            own = slice((share.part - first_row) % share.parts, None, share.parts)
+            rows = Rows(Columns.of_rows(block[own]), numbers[own])
+            yield Chunk(self._good(rows, lane), cursor)
 
-        def next_block() -> list[Any]:
+    def _blocks(
+        self, spec: WorkerSpec, cursor: Cursor, context: ReadContext
+    ) -> Iterator[tuple[list[Row], Cursor]]:
+        """Yields a worker's blocks from a cursor on, each with its own cursor."""
+        pickled = self._first_pickle if context.is_a_trial else self._latest_pickle
+        watch = None
+        if self._stated_sharded and spec.number == 1 and cursor[0] == 0:
+            watch = self._repeat_watch(pickled, spec, context)
+        worker: TorchWorker | None = None
+
+        def read() -> tuple[TorchWorker, list[Row]]:
             nonlocal worker
-            # An iterator that has raised is dead, so a retry starts again from the cursor.
-            opened, worker = worker or Worker(pickled, spec, *cursor), None
-            block, worker = opened.next_block(), opened
-            return block
+            reading = worker or self._start_worker(pickled, spec, cursor)
+            worker = None  # An iterator that has raised is dead, so a retry needs a new one.
+            return reading, reading.next_block()
 
-        while block := with_retries(next_block, repr(self), lane.context):
-            assert worker
-            numbers = worker.rows_before(cursor[0]) + np.arange(len(block))
-            own = slice((share.part - int(numbers[0])) % share.parts, None, share.parts)
-            yield Chunk(self._good(Rows(Columns.of_rows(block[own]), numbers[own]), lane), cursor)
-            cursor = (cursor[0] + 1, *(worker.state() if self.is_stateful else ()))
+        while True:
+            worker, block = with_retries(read, repr(self), context)
+            if not block:
+                return
+            if watch:
+                watch.see(block, worker.info.asked)
+            yield block, cursor
+            cursor = self._cursor_of(worker, block=cursor[0] + 1)
+
+    def _start_worker(self, pickled: bytes, spec: WorkerSpec, cursor: Cursor) -> TorchWorker:
+        """Resumes as the run that made the cursor decided, unless the user forbids its state."""
+        block, *saved = cursor
+        if saved and self._stated_stateful is not False:
+            return TorchWorker(pickled, spec, block, state=saved[0])
+        return TorchWorker(pickled, spec, block)
+
+    def _cursor_of(self, worker: TorchWorker, block: int) -> Cursor:
+        if not self.is_stateful:
+            return (block,)
+        text = worker.state_as_json()
+        if text is None and self._stated_stateful:
+            raise ArgumentError(
+                f"{self!r} has stateful=True, but JSON cannot keep its state_dict() as it is. Use "
+                "only lists, numbers, strings and dicts with string keys, or set stateful=False."
+            )
+        if text is None or (len(text) > trials.LARGEST_STATE and not self._stated_stateful):
+            return (block,)
+        return (block, json.loads(text))
+
+    def _repeat_watch(
+        self, pickled: bytes, spec: WorkerSpec, context: ReadContext
+    ) -> trials.RepeatWatch | None:
+        if self._shards is not None:  # Hugging Face's own code divides the shards.
+            return None
+
+        def read_first_workers_block() -> list[Row]:
+            return TorchWorker(pickled, spec._replace(number=0)).next_block()
+
+        block = with_retries(read_first_workers_block, repr(self), context)
+        return trials.RepeatWatch(repr(self), block)
+
+
+def _hugging_face_shards(dataset: Any) -> int | None:
+    return dataset.num_shards if hugging_face.is_streaming(dataset) else None
+
+
+def _has_state_methods(dataset: object) -> bool:
+    return hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
 
 
 def _pickle_of(dataset: object) -> bytes:
@@ -157,8 +262,8 @@ def _pickle_of(dataset: object) -> bytes:
 
 
 def _refuse_split_by_rank(dataset: object) -> None:
-    """The loader would divide that share among the ranks again, and so leave out the rest."""
-    # Hugging Face's `split_dataset_by_node` keeps its arguments there.
+    """The loader would divide one rank's share among the ranks again, and leave out the rest."""
+    # Hugging Face's `split_dataset_by_node` keeps its arguments in `_distributed`.
     split = getattr(dataset, "_distributed", None) or dataset
     ranks = getattr(split, "world_size", None) or getattr(split, "num_replicas", None)
     if isinstance(ranks, int) and ranks > 1 and isinstance(getattr(split, "rank", None), int):

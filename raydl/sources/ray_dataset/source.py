@@ -1,10 +1,17 @@
-from typing import Any
+"""The public class, which chooses between materialized blocks and a running pipeline."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from raydl.core import arguments
 from raydl.errors import ArgumentTypeError
 from raydl.sources.base import BuiltInSource, StreamSource
 from raydl.sources.ray_dataset.blocks import RayBlockData
 from raydl.sources.ray_dataset.pipeline import RayPipelineData
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 
 class RayDataset(BuiltInSource):
@@ -17,7 +24,9 @@ class RayDataset(BuiltInSource):
         sources.RayDataset(ray.data.read_csv("s3://bucket/labels.csv").sort("age"))
     """
 
-    def __new__(cls, dataset: object = None, materialize: bool = True, *_: Any, **__: Any) -> Any:
+    def __new__(
+        cls, dataset: object = None, materialize: bool = True, *_: object, **__: object
+    ) -> Any:
         if cls is RayDataset and not arguments.flag("materialize", materialize):
             return StreamSource(RayPipelineData(_in_order(dataset)))
         return super().__new__(cls)
@@ -26,7 +35,8 @@ class RayDataset(BuiltInSource):
         super().__init__(RayBlockData(_in_order(dataset).materialize().to_arrow_refs()))
 
 
-def _in_order(dataset: object) -> Any:
+def _in_order(dataset: object) -> Dataset:
+    """Returns a copy of the dataset whose rows come in the same order every time."""
     import ray.data
 
     if not isinstance(dataset, ray.data.Dataset):
