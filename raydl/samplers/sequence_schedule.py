@@ -134,34 +134,41 @@ class Player:
 
     def _play_through(self, last_step: int) -> list[int]:
         """Plays up to and including a step, and returns the positions that begin anew there."""
+        # This loop runs for every sequence that starts, and local names are quicker.
+        playing = self._playing
+        began = self._began
+        chosen_in = self._chosen_in
+        free_at = self._free_at
+        lengths = self._lengths
         for step in range(self.step, last_step + 1):
-            free = self._free_at.pop(step, [])
+            free = free_at.pop(step, [])
             for position, pick in zip(free, self._picks, strict=False):
-                if not self._unplayed:
-                    self._begin_pass()
-                ended = self._playing[position]
+                unplayed = self._unplayed or self._begin_pass()
+                ended = playing[position]
                 chosen = ended  # It stays so if there are only as many sequences as positions.
-                if unplayed := self._unplayed:
+                if unplayed:
                     place = pick % len(unplayed)
                     chosen = unplayed[place]
                     unplayed[place] = unplayed[-1]
                     unplayed.pop()
                     # One that ran on from the pass before has its turn in this pass, too.
-                    if self._shuffle and self._chosen_in[position] < self._pass:
+                    if chosen_in[position] < self._pass and self._shuffle:
                         unplayed.append(ended)
                     elif step > 0:
                         self._played.append(ended)
-                self._playing[position] = chosen
-                self._began[position] = step
-                self._chosen_in[position] = self._pass
-                self._free_at[step + self._lengths[chosen]].append(position)
+                playing[position] = chosen
+                began[position] = step
+                chosen_in[position] = self._pass
+                free_at[step + lengths[chosen]].append(position)
         self.step = last_step + 1
         return free
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self) -> list[int]:
+        """Gives the played sequences another turn, and returns them."""
         self._unplayed = self._played[::-1]
         self._played = []
         self._pass += 1
+        return self._unplayed
 
     def _picks_from(self, turn: int) -> Iterator[int]:
         """Returns a number for each choice from this one on, which picks among the unplayed."""
