@@ -27,6 +27,8 @@ BYTES_A_BLOCK = 4 << 20
 
 
 class Parsed(NamedTuple):
+    """The rows of one block."""
+
     rows: pa.Table | list[Row]
     numbers: Sequence[int]  # Of each row in its file; lines, in a text file.
 
@@ -44,12 +46,14 @@ class Found(NamedTuple):
     parsed: Parsed
 
 
-Block = Callable[[], Parsed]
+LazyBlock = Callable[[], Parsed]  # It parses the block, which a lane that resumes can spare.
 
 
 class Record(NamedTuple):
+    """One row as it is stored."""
+
     number: int
-    size: int
+    size: int  # What it counts toward `BYTES_A_BLOCK`.
     raw: Any
 
 
@@ -67,27 +71,25 @@ class Format(ABC):
 
     def arrow_types(self) -> dict[str, pa.DataType]:
         """Returns the Arrow type of each top-level column whose type is known, after `columns=`."""
-        stated = self.options.columns or {}
-        return {name: kind for name, kind in stated.items() if kind is not None}
+        return self.options.stated_types
 
     def survey(self) -> list[Found]:
         """Learns what a schema would state, and returns rows that show how the rows differ."""
         return []
 
-    def blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[Block]:
-        """Those of one file from `start` on, filtered, filled and typed as the options say."""
-        return (partial(self._refined, each) for each in self._blocks_from(start, number, fetcher))
+    def blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
+        """Yields one file's blocks, filtered, filled and typed as the options say."""
+        return (partial(self._refined, each) for each in self.stored_blocks(number, fetcher, start))
 
     @abstractmethod
-    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]: ...
+    def stored_blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
+        """Yields the blocks of file `number` as they are stored, from block `start` on."""
 
-    def _blocks_from(self, start: int, number: int, fetcher: Fetcher) -> Iterator[Block]:
-        return itertools.islice(self._stored_blocks(number, fetcher), start, None)
-
-    def _refined(self, block: Block) -> Parsed:
+    def _refined(self, block: LazyBlock) -> Parsed:
         return self.typed(self.filtered(block()))
 
     def filtered(self, parsed: Parsed) -> Parsed:
+        """Applies `filter`."""
         if self.options.filter is None or not len(parsed.numbers):
             return parsed
         return parsed.take(refining.matching(parsed.rows, self.options))
@@ -98,9 +100,8 @@ class Format(ABC):
         if not isinstance(rows, list):
             return Parsed(refining.refine_table(rows, self.options), numbers)
         if self.options.columns is not None or self.options.fill_null:
-            rows = list(
-                map(partial(_attempt, self._refine_row, self.traits.row_noun), rows, numbers)
-            )
+            refine = partial(_attempt, self._refine_row, self.traits.row_noun)
+            rows = list(map(refine, rows, numbers))
         return Parsed(rows, numbers)
 
     def _refine_row(self, row: Row) -> Row:
@@ -109,11 +110,12 @@ class Format(ABC):
 
 def in_blocks(
     records: Iterable[Record], parse: Callable[[list[Record]], Parsed]
-) -> Iterator[Block]:
+) -> Iterator[LazyBlock]:
     return (partial(parse, block) for block in grouped(records))
 
 
 def grouped(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """Yields the records of each block."""
     block: list[Record] = []
     size = 0
     for record in records:
@@ -121,21 +123,24 @@ def grouped(records: Iterable[Record]) -> Iterator[list[Record]]:
         size += record.size
         if len(block) == ROWS_A_BLOCK or size >= BYTES_A_BLOCK:
             yield block
-            block, size = [], 0
+            block = []
+            size = 0
     if block:
         yield block
 
 
-def one_by_one(parse: Callable[[Any], Row], unit: str) -> Callable[[list[Record]], Parsed]:
+def one_by_one(parse: Callable[[Any], Row], row_noun: str) -> Callable[[list[Record]], Parsed]:
+    """Returns a parser of blocks in which a record that fails is a bad row."""
+
     def parse_all(records: list[Record]) -> Parsed:
-        rows = [_attempt(parse, unit, record.raw, record.number) for record in records]
+        rows = [_attempt(parse, row_noun, record.raw, record.number) for record in records]
         return Parsed(rows, [record.number for record in records])
 
     return parse_all
 
 
-def _attempt(parse: Callable[[Any], Row], unit: str, raw: object, number: int) -> Row:
+def _attempt(parse: Callable[[Any], Row], row_noun: str, raw: object, number: int) -> Row:
     try:
         return raw if isinstance(raw, Failure) else parse(raw)
     except Exception as error:
-        return Failure(DataError(f"{unit} {number}: {describe(error)}"))
+        return Failure(DataError(f"{row_noun} {number}: {describe(error)}"))

@@ -1,4 +1,4 @@
-"""A user's own format: a function of a binary file, which yields rows or Arrow batches."""
+"""A user's own format is a function of a binary file, which yields rows or Arrow batches."""
 
 import io
 import itertools
@@ -8,7 +8,8 @@ from functools import partial
 import pyarrow as pa
 
 from raydl.core import tree
-from raydl.formats.base import Block, Format, Parsed
+from raydl.core.columns import Row
+from raydl.formats.base import LazyBlock, Format, Parsed
 from raydl.formats.opening import open_plain
 from raydl.formats.options import Options
 from raydl.storage.fetcher import Fetcher
@@ -26,14 +27,24 @@ class CustomFormat(Format):
         super().__init__(files, options)
         self.parse = parse
 
-    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+    def stored_blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
+        return itertools.islice(self._all_blocks(number, fetcher), start, None)
+
+    def _all_blocks(self, number: int, fetcher: Fetcher) -> Iterator[LazyBlock]:
         count = 0
-        parsed = self.parse(open_plain(self.files[number], fetcher))
-        for is_table, run in itertools.groupby(parsed, _is_table):
-            while items := list(itertools.islice(run, 1 if is_table else _ROWS_A_BLOCK)):
-                rows = pa.table(items[0]) if is_table else list(map(tree.as_sample, items))
-                yield partial(Parsed, rows, range(count, count + len(rows)))
-                count += len(rows)
+        for rows in _cut(self.parse(open_plain(self.files[number], fetcher))):
+            yield partial(Parsed, rows, range(count, count + len(rows)))
+            count += len(rows)
+
+
+def _cut(parsed: Iterable[object]) -> Iterator[pa.Table | list[Row]]:
+    """Each Arrow batch is a block of its own, and single rows are put together."""
+    for are_tables, items in itertools.groupby(parsed, _is_table):
+        if are_tables:
+            yield from map(pa.table, items)
+            continue
+        while rows := list(itertools.islice(items, _ROWS_A_BLOCK)):
+            yield [tree.as_sample(row) for row in rows]
 
 
 def _is_table(item: object) -> bool:

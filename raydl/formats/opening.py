@@ -1,4 +1,4 @@
-"""A stored file as a binary file object, decompressed on the way."""
+"""Opens a stored file as a binary file object, which decompresses it on the way."""
 
 import io
 from typing import Any
@@ -13,10 +13,12 @@ from raydl.storage.listing import File
 from raydl.storage.range_file import RangeFile
 
 _CODECS = {"gzip": "gzip", "zlib": "gzip", "zstd": "zstd", "bzip2": "bz2"}
-_REQUEST = {True: 4 << 20, False: 256 << 10}  # By whether the store is remote.
+_BYTES_A_REMOTE_READ = 4 << 20
+_BYTES_A_LOCAL_READ = 256 << 10
 
 
 def codec_of(stored: RangeFile, file: File) -> str | None:
+    """Returns Arrow's name for the compression of the whole file, if it has any."""
     start = stored.read(framing.HEADER.size)
     stored.seek(0)
     # A record's length may look like a signature, but then its checksum follows.
@@ -27,14 +29,16 @@ def codec_of(stored: RangeFile, file: File) -> str | None:
 
 
 def open_plain(file: File, fetcher: Fetcher) -> io.BufferedReader:
-    stored = RangeFile(file, fetcher, _REQUEST[file.store.is_remote])
+    read_size = _BYTES_A_REMOTE_READ if file.store.is_remote else _BYTES_A_LOCAL_READ
+    stored = RangeFile(file, fetcher, read_size)
     codec = codec_of(stored, file)
-    return io.BufferedReader(
-        _Plain(pa.CompressedInputStream(stored, codec) if codec else stored, file), 1 << 16
-    )
+    plain = pa.CompressedInputStream(stored, codec) if codec else stored
+    return io.BufferedReader(_Plain(plain, file), buffer_size=1 << 16)
 
 
 class _Plain(io.RawIOBase):
+    """Turns a failure to decompress into an error that names the file."""
+
     def __init__(self, inner: Any, file: File) -> None:
         self.name = str(file)
         self._inner = inner

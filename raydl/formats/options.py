@@ -1,4 +1,4 @@
-"""The arguments that say how files are read."""
+"""Holds and checks the arguments that say how files are read."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -45,21 +45,26 @@ class Options:
         if mark is not None and (not isinstance(mark, str) or len(mark) != 1 or mark in '"\r\n'):
             raise ArgumentError(f'delimiter must be one character, like ";", not {mark!r}.')
 
+    @property
+    def stated_types(self) -> dict[str, pa.DataType]:
+        return {name: kind for name, kind in (self.columns or {}).items() if kind is not None}
+
     def needs(self, name: str) -> bool:
-        """Whether a stored column must be read."""
+        """Tells whether a stored column must be read."""
         return self.columns is None or name in self.columns or self.may_filter_on(name)
 
     def may_filter_on(self, name: str) -> bool:
         """Arrow does not list an expression's fields, but it prints them."""
-        return (
-            self.filter is not None
-            and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self._filter_text) is not None
-        )
+        if self.filter is None:
+            return False
+        return re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self._filter_text) is not None
 
     def describe(self) -> str:
-        """For a saved state: all that decides which rows and values arrive."""
-        columns = self.columns and sorted(f"{n}: {t}" if t else n for n, t in self.columns.items())
-        fills = self.fill_null and sorted(f"{n}: {value}" for n, value in self.fill_null.items())
+        """Returns all that decides which rows and values arrive, for a saved state."""
+        columns = sorted(
+            f"{name}: {kind}" if kind else name for name, kind in (self.columns or {}).items()
+        )
+        fills = sorted(f"{name}: {value}" for name, value in (self.fill_null or {}).items())
         given = {
             "columns": columns,
             "fill_null": fills,
@@ -83,8 +88,10 @@ class Options:
 def column_types(columns: ColumnsArgument) -> ColumnTypes | None:
     if isinstance(columns, pa.Schema):
         return dict(zip(columns.names, columns.types, strict=True))
+    if columns is None:
+        return None
     if not isinstance(columns, Mapping):
-        return None if columns is None else dict.fromkeys(arguments.names("columns", columns))
+        return dict.fromkeys(arguments.names("columns", columns))
     for name, kind in columns.items():
         if kind is not None and not isinstance(kind, pa.DataType):
             raise _NoArrowType(
@@ -98,6 +105,7 @@ class _NoArrowType(ArgumentError, ArgumentTypeError):
 
 
 def choose_columns(wanted: Iterable[str] | None, existing: list[str], place: str) -> list[str]:
+    """Returns the names to read, or raises an error that lists those that exist."""
     if wanted is None:
         return existing
     if not (names := list(wanted)):

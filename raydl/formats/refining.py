@@ -1,4 +1,4 @@
-"""`filter`, `fill_null` and `columns`, applied in that order to tables and to rows alike."""
+"""Applies `filter`, `fill_null` and `columns`, in that order, to tables and to rows alike."""
 
 from typing import Any
 
@@ -16,29 +16,24 @@ _ROW = "raydl row number"
 
 
 def matching(rows: pa.Table | list[Row], options: Options) -> list[int]:
-    """The rows that pass the filter. Bad ones do, so that they are reported."""
-    others = []
+    """Returns the places of the rows that pass the filter. Bad rows pass, to be reported."""
+    bad = []
     if isinstance(rows, list):
-        good = {number: row for number, row in enumerate(rows) if isinstance(row, dict)}
-        others = [number for number in range(len(rows)) if number not in good]
+        good = {place: row for place, row in enumerate(rows) if isinstance(row, dict)}
+        bad = [place for place in range(len(rows)) if place not in good]
         if not good:
-            return others
+            return bad
         columns = arrow.transposed(good.values(), options.may_filter_on)
         table = arrow.as_arrow({**columns, _ROW: list(good)})
     else:
-        table = rows.select(list(filter(options.may_filter_on, rows.column_names)))
-        table = pa.table(
-            {
-                **dict(zip(table.column_names, table.columns, strict=True)),
-                _ROW: np.arange(len(rows)),
-            }
-        )
+        needed = {name: rows[name] for name in rows.column_names if options.may_filter_on(name)}
+        table = pa.table({**needed, _ROW: np.arange(len(rows))})
     try:
         kept = table.filter(options.filter)[_ROW].to_numpy()
     except (pa.ArrowException, TypeError) as error:
         reason = str(error).partition(" in ")[0].partition("\n")[0]
         raise ArgumentError(f"filter={options.filter} does not fit the columns: {reason}") from None
-    return sorted([*others, *kept.tolist()])
+    return sorted([*bad, *kept.tolist()])
 
 
 def refine_table(table: pa.Table, options: Options) -> pa.Table:
@@ -46,7 +41,7 @@ def refine_table(table: pa.Table, options: Options) -> pa.Table:
         return table
     arrow.refuse_pickles(table.schema)
     for path, value in (options.fill_null or {}).items():
-        name, inside = _into(path, table.column_names)
+        name, inside = _column_of(path, table.column_names)
         if name is None:
             raise unknown_fill(path, table.column_names)
         try:
@@ -63,7 +58,7 @@ def refine_table(table: pa.Table, options: Options) -> pa.Table:
 
 def refine_row(row: Any, options: Options) -> Row:
     for path, value in (options.fill_null or {}).items():
-        name, inside = _into(path, list(row))
+        name, inside = _column_of(path, list(row))
         name = path if name is None else name
         row = {**row, name: _filled_value(row.get(name), inside, value)}
     columns = options.columns
@@ -80,7 +75,7 @@ def refine_row(row: Any, options: Options) -> Row:
 
 def check_fills(options: Options, names: list[str]) -> None:
     for path in options.fill_null or ():
-        if _into(path, names)[0] is None:
+        if _column_of(path, names)[0] is None:
             raise unknown_fill(path, names)
 
 
@@ -90,9 +85,11 @@ def unknown_fill(path: str, names: list[str]) -> ArgumentError:
     )
 
 
-def _into(path: str, names: list[str]) -> tuple[str | None, list[str]]:
-    """The column that a dotted path leads into, and the rest of the path."""
-    top, *inside = [path] if path in names else path.split(".")
+def _column_of(path: str, names: list[str]) -> tuple[str | None, list[str]]:
+    """Returns the column that a dotted path leads into, if any, and the rest of the path."""
+    if path in names:
+        return path, []
+    top, *inside = path.split(".")
     return (top, inside) if top in names else (None, [])
 
 
@@ -107,7 +104,7 @@ def _typed(table: pa.Table, columns: ColumnTypes) -> pa.Table:
 
 
 def _filled_array(array: pa.Array, inside: list[str], value: object) -> pa.Array:
-    """A null list stays an empty one."""
+    """Fills the nulls of the values at the path `inside`. A null list becomes an empty one."""
     kind = array.type
     if arrow.is_list(kind):
         items = _filled_array(array.flatten(), inside, value)

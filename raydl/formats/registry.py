@@ -1,4 +1,4 @@
-"""The formats that a stream reads, by name."""
+"""Lists a stream's files and chooses their format, by its name or by their extensions."""
 
 from raydl.core import arguments
 from raydl.errors import ArgumentError
@@ -9,7 +9,7 @@ from raydl.formats.options import Options
 from raydl.formats.parquet.format import ParquetFormat
 from raydl.formats.tar.format import TarFormat
 from raydl.formats.text.json_lines import JsonLinesFormat
-from raydl.formats.text.lines import TextFormat
+from raydl.formats.text.format import TextFormat
 from raydl.formats.tfrecord.format import TFRecordFormat
 from raydl.storage.listing import Listing, Paths, list_files
 from raydl.storage.names import format_of

@@ -40,7 +40,7 @@ def tiny(monkeypatch):
         monkeypatch.setattr(module, "ROWS_A_BLOCK", 4)
         monkeypatch.setattr(module, "BYTES_A_BLOCK", 150)
     monkeypatch.setattr(skipping, "_PAGE", 7)
-    monkeypatch.setattr(skipping, "_SMALLEST_PIECE", 90)
+    monkeypatch.setattr(skipping, "_SMALLEST_EXCERPT", 90)
     monkeypatch.setattr(CsvFormat, "_parse", lambda _, sheet, records: as_parsed(records))
 
 

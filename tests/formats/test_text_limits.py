@@ -11,6 +11,7 @@ import raydl
 from raydl import sources
 from raydl.formats.csv import sheet
 from raydl.formats.options import Options
+from raydl.formats.text import json_values
 from raydl.formats.text import lines as text
 from testbed.writers import write_tar
 from tests.helpers.streams import read, stream
@@ -49,8 +50,8 @@ def test_the_limit_of_a_line_counts_bytes(tmp_path, format):
 
 
 def test_marks_inside_strings_do_not_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "MAX_JSON_CONTAINERS", 10)
-    monkeypatch.setattr(text, "MAX_JSON_VALUES", 10)
+    monkeypatch.setattr(json_values, "MAX_JSON_CONTAINERS", 10)
+    monkeypatch.setattr(json_values, "MAX_JSON_VALUES", 10)
     monkeypatch.setattr(text, "_CHARACTERS_AT_ONCE", 7)
     monkeypatch.setattr(sheet, "MAX_CELLS", 10)
     row = {"path": "C:\\", "code": 'f("[], {},") \\" [],' * 20}

@@ -68,7 +68,7 @@ def test_streams_and_whole_files_need_nothing_of_a_server(blobs, web, kind, serv
 
 
 def test_a_stream_without_ranges_downloads_each_file_once(blobs, web, monkeypatch):
-    monkeypatch.setitem(opening._REQUEST, True, 100_000)
+    monkeypatch.setattr(opening, "_BYTES_A_REMOTE_READ", 100_000)
     web.ranges = False
     made = loader(stream(web.url(shards_of("tar"))), 16)
     web.sent.clear()

@@ -1,4 +1,4 @@
-"""A COCO annotation file, checked and turned into a few flat arrays that readers can share."""
+"""Checks a COCO annotation file, and turns it into a few flat arrays that readers can share."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import json
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from raydl.core.columns import Jagged
 from raydl.core.strings import Strings
 from raydl.errors import DataError
-from raydl.formats.coco import masks as coco_masks
+from raydl.formats.coco.masks import LARGEST_COORDINATE, on_grid, paint, polygon_switches, run_switches
 
 T = TypeVar("T")
 Entry = dict[str, Any]
@@ -44,13 +44,13 @@ class Outlines:
         bounds = self.polygon_bounds[objects.start : objects.stop + 1]
         if bounds[0] < bounds[-1]:
             corners = self.corners[bounds[0] : bounds[-1]]
-            regions = coco_masks.polygon_switches(corners.values, corners.offsets, height, width)
+            regions = polygon_switches(corners.values, corners.offsets, height, width)
             owners = np.repeat(np.arange(len(masks)), bounds[1:] - bounds[:-1])
             for owner, switches in zip(owners, regions, strict=True):
-                coco_masks.paint(masks[owner], switches)
+                paint(masks[owner], switches)
         coded = self.switches[objects]
         for mask, start, stop in zip(masks, coded.offsets, coded.offsets[1:], strict=False):
-            coco_masks.paint(mask, coded.values[start:stop])
+            paint(mask, coded.values[start:stop])
         return masks
 
 
@@ -71,6 +71,12 @@ class Annotations:
     is_crowd: np.ndarray | None  # If crowds are kept.
     keypoints: np.ndarray | None
     outlines: Outlines | None
+
+
+class _Image(NamedTuple):
+    id: int | str
+    name: str
+    size: tuple[int, int]  # Height and width.
 
 
 def parse(content: bytes, file: str, options: Options) -> Annotations:
@@ -100,7 +106,7 @@ def _document(content: bytes) -> Entry:
 
 def _parse(document: Entry, options: Options) -> Annotations:
     images = _each("image", document["images"], _image)
-    if len({type(image[0]) for image in images}) > 1:
+    if len({type(image.id) for image in images}) > 1:
         raise DataError("some image ids are numbers, and some are strings")
     ids, names, sizes = zip(*sorted(images), strict=True)
     numbers = _by_id("images", list(zip(ids, range(len(ids)), strict=True)))
@@ -127,17 +133,17 @@ def _parse(document: Entry, options: Options) -> Annotations:
     objects = [entries[at] for at in order.tolist()]
     classes = range(max(categories, default=-1) + 1)
     return Annotations(
-        Strings.of(categories.get(number, UNUSED_CLASS) for number in classes),
-        crowds,
-        Strings.of(names),
-        Strings.of(ids) if isinstance(ids[0], str) else np.array(ids, np.int64),
-        np.array(sizes, np.int64),
-        np.searchsorted(owners[order], np.arange(len(ids) + 1)),
-        _boxes(objects),
-        np.array([entry["category_id"] for entry in objects], np.int64),
-        is_crowd[order] if options.crowds else None,
-        _keypoints(objects, document["categories"]) if options.keypoints else None,
-        _outlines(objects, dict(zip(ids, sizes, strict=True))) if options.masks else None,
+        classes=Strings.of(categories.get(number, UNUSED_CLASS) for number in classes),
+        crowds=crowds,
+        names=Strings.of(names),
+        image_ids=Strings.of(ids) if isinstance(ids[0], str) else np.array(ids, np.int64),
+        sizes=np.array(sizes, np.int64),
+        bounds=np.searchsorted(owners[order], np.arange(len(ids) + 1)),
+        boxes=_boxes(objects),
+        labels=np.array([entry["category_id"] for entry in objects], np.int64),
+        is_crowd=is_crowd[order] if options.crowds else None,
+        keypoints=_keypoints(objects, document["categories"]) if options.keypoints else None,
+        outlines=_outlines(objects, dict(zip(ids, sizes, strict=True))) if options.masks else None,
     )
 
 
@@ -177,7 +183,7 @@ def _lacks_a_mask(entry: Entry) -> bool:
 
 
 def _each(kind: str, entries: Sequence[Any], read: Callable[[Entry], T]) -> list[T]:
-    """`read` of every entry. An error names the entry."""
+    """Calls `read` on every entry. An error names the entry."""
     results = []
     for entry in entries:
         if not isinstance(entry, dict):
@@ -204,12 +210,13 @@ def _by_id(kind: str, pairs: Sequence[tuple[Any, T]]) -> dict[Any, T]:
     return found
 
 
-def _image(entry: Entry) -> tuple[int | str, str, tuple[int, int]]:
+def _image(entry: Entry) -> _Image:
     id = entry["id"] if isinstance(entry["id"], str) else _whole(entry, "id", -(2**63), 2**63 - 1)
-    height, width = (_whole(entry, side, 1, 2**31 - 1) for side in ("height", "width"))
+    height = _whole(entry, "height", 1, 2**31 - 1)
+    width = _whole(entry, "width", 1, 2**31 - 1)
     if not isinstance(entry["file_name"], str) or not entry["file_name"]:
         raise DataError(f"its file_name is {entry['file_name']!r:.60}")
-    return id, entry["file_name"], (height, width)
+    return _Image(id, entry["file_name"], (height, width))
 
 
 def _category(entry: Entry) -> tuple[int, str]:
@@ -227,8 +234,11 @@ class _Numbers:
     """Lists of coordinates, end to end. Checking their range all at once is much faster."""
 
     def __init__(self, name: str, form: str, width: int) -> None:
-        self._name, self._form, self._width = name, form, width
-        self._values, self._ends = array("d"), array("q", [0])
+        self._name = name
+        self._form = form
+        self._width = width
+        self._values = array("d")
+        self._ends = array("q", [0])
         self._entries: list[Entry] = []
 
     def add(self, entry: Entry, values: Any, fits: bool = True) -> None:
@@ -242,9 +252,11 @@ class _Numbers:
         self._entries.append(entry)
 
     def rows(self) -> Jagged:
-        values, ends = np.asarray(self._values), np.asarray(self._ends)
-        most = coco_masks.LARGEST_COORDINATE
-        for at in np.flatnonzero(~((-most <= values) & (values <= most)))[:1]:
+        values = np.asarray(self._values)
+        ends = np.asarray(self._ends)
+        is_in_range = (values >= -LARGEST_COORDINATE) & (values <= LARGEST_COORDINATE)
+        if not is_in_range.all():
+            at = np.argmin(is_in_range)
             entry = self._entries[np.searchsorted(ends, at, side="right") - 1]
             raise DataError(f"{_named('annotation', entry)} has {values[at]} in its {self._name}")
         return Jagged(values.reshape(-1, self._width), ends // self._width)
@@ -279,16 +291,17 @@ def _keypoints(objects: list[Entry], categories: list[Entry]) -> np.ndarray:
 
 def _outlines(objects: list[Entry], sizes: dict[Any, tuple[int, int]]) -> Outlines:
     corners = _Numbers("polygon", "a flat list of x and y, within a list of polygons", 2)
-    none = np.empty(0, np.min_scalar_type(-max(h * w for h, w in sizes.values()) - 1))
+    most_pixels = max(height * width for height, width in sizes.values())
+    none = np.empty(0, np.min_scalar_type(-most_pixels - 1))
 
     def read(entry: Entry) -> tuple[int, np.ndarray | None]:
-        """How many polygons it has, and the switches of its run-length code."""
+        """Returns how many polygons it has, and the switches of its run-length code."""
         outline = entry.get("segmentation") or []
         if isinstance(outline, dict):
             height, width = sizes[entry["image_id"]]
             if outline["size"] != [height, width]:
                 raise DataError(f"its RLE has size {outline['size']}, its image {[height, width]}")
-            return 0, coco_masks.run_switches(outline["counts"], height * width).astype(none.dtype)
+            return 0, run_switches(outline["counts"], height * width).astype(none.dtype)
         if not isinstance(outline, list):
             raise DataError(f"its segmentation must be polygons or RLE, not {outline!r:.60}")
         polygons = [polygon for polygon in outline if polygon != []]
@@ -297,9 +310,10 @@ def _outlines(objects: list[Entry], sizes: dict[Any, tuple[int, int]]) -> Outlin
         return len(polygons), None
 
     found = _each("annotation", objects, read)
-    polygons, codes = corners.rows(), [none if code is None else code for _, code in found]
+    polygons = corners.rows()
+    codes = [none if code is None else code for _, code in found]
     return Outlines(
-        np.cumsum([0, *(count for count, _ in found)]),
-        Jagged(coco_masks.on_grid(polygons.values), polygons.offsets),
-        Jagged.of(np.concatenate([none, *codes]), list(map(len, codes))),
+        polygon_bounds=np.cumsum([0, *(count for count, _ in found)]),
+        corners=Jagged(on_grid(polygons.values), polygons.offsets),
+        switches=Jagged.of(np.concatenate([none, *codes]), list(map(len, codes))),
     )

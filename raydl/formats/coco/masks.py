@@ -1,4 +1,4 @@
-"""COCO's polygons and run-length codes as pixels, equal to those of pycocotools.
+"""Draws COCO's polygons and run-length codes, with the same pixels as pycocotools.
 
 Both become *switches*: the ascending places, counted column by column, where a mask turns on and
 off in turn.
@@ -24,11 +24,12 @@ def on_grid(coordinates: np.ndarray) -> np.ndarray:
 def polygon_switches(
     corners: np.ndarray, bounds: np.ndarray, height: int, width: int
 ) -> list[np.ndarray]:
-    """For each polygon `corners[bounds[i] : bounds[i + 1]]`, which are (x, y) on the grid."""
+    """Returns those of each polygon `corners[bounds[i] : bounds[i + 1]]`, as (x, y) on the grid."""
     following = np.arange(1, len(corners) + 1)
     following[bounds[1:] - 1] = bounds[:-1]
     x, y = corners.T.astype(np.int64)
-    x_end, y_end = x[following], y[following]
+    x_end = x[following]
+    y_end = y[following]
     first = np.maximum((np.minimum(x, x_end) + _MIDDLE) // _FINE, 0)
     last = np.minimum((np.maximum(x, x_end) - _MIDDLE - 1) // _FINE, width - 1)
     counts = np.maximum(last - first + 1, 0)
@@ -50,7 +51,7 @@ def _crossings(
     edges: np.ndarray,
     lines: np.ndarray,
 ) -> np.ndarray:
-    """The lesser y of the step in which each of `edges` passes from x = `lines` to the next.
+    """Returns the lesser y of the step in which each edge passes from x = `lines` to the next.
 
     An edge is walked up its longer axis, and the other coordinate is rounded. The order of the
     floating-point operations decides ties, so it must stay.
@@ -59,18 +60,23 @@ def _crossings(
     along, across = np.where(is_steep, [y_end - y, x_end - x], [x_end - x, y_end - y])
     x, y = np.where(along < 0, [x_end, y_end], [x, y])
     slopes = across / np.where(along, along, 1)
-    x, y, slopes, steep = x[edges], y[edges], slopes[edges], np.flatnonzero(is_steep[edges])
+    x = x[edges]
+    y = y[edges]
+    slopes = slopes[edges]
 
     heights = (y + slopes * (lines - x + (slopes < 0)) + 0.5).astype(np.int64)
-    x, y, slopes, lines = x[steep], y[steep], slopes[steep], lines[steep]
+    steep = np.flatnonzero(is_steep[edges])
+    x = x[steep]
+    slopes = slopes[steep]
+    lines = lines[steep]
     nearest = np.rint((lines + 0.5 - x) / slopes)
     has_passed = (x + slopes * nearest + 0.5 >= lines + 1) == (slopes > 0)
-    heights[steep] = y + nearest - has_passed
+    heights[steep] = y[steep] + nearest - has_passed
     return heights
 
 
 def run_switches(counts: object, pixels: int) -> np.ndarray:
-    """From run lengths that begin with a run of zeros: a list, or COCO's compressed text."""
+    """Reads run lengths that begin with a run of zeros: a list, or COCO's compressed text."""
     runs = _decompress(counts) if isinstance(counts, str) else np.asarray(counts)
     if runs.ndim != 1 or runs.dtype.kind != "i" or (runs < 0).any():
         raise DataError("its RLE counts are not run lengths")
@@ -100,11 +106,12 @@ def _decompress(text: str) -> np.ndarray:
 
 
 def paint(mask: np.ndarray, switches: np.ndarray) -> None:
-    """Add a region to an (H, W) mask."""
+    """Adds a region to an (H, W) mask."""
     if not len(switches):
         return
     height = len(mask)
-    left, right = int(switches[0]) // height, -(-int(switches[-1]) // height)
+    left = int(switches[0]) // height
+    right = (int(switches[-1]) + height - 1) // height
     stops = np.concatenate([[left * height], switches, [right * height]])
     values = (np.arange(len(stops) - 1) & 1).astype(np.uint8)
     columns = np.repeat(values, stops[1:] - stops[:-1]).reshape(-1, height)

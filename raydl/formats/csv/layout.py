@@ -1,4 +1,4 @@
-"""Which delimiter a CSV file has, and which row is its header. Where that is open, it asks."""
+"""Detects a CSV file's delimiter and header row. Where two readings are likely, it raises."""
 
 import re
 import sys
@@ -33,11 +33,13 @@ class _Reading(NamedTuple):
 
     @property
     def misfits(self) -> int:
+        """How many rows are narrower or wider than the header."""
         width = _filled_width(self.header)
         return sum(len(row) < width or _filled_width(row) > len(self.header) for row in self.below)
 
 
 def detect(head: str, file: File, stated: str | None) -> Layout:
+    """Reads the start of a file with each delimiter, and takes the reading that fits best."""
     head = re.sub(r"\r\n?", "\n", head)
     if hint := re.match(r'"?sep=(.)"?\n', head):  # Excel's own way to say it.
         rest = detect(head[hint.end() :], file, stated or hint[1])
@@ -85,7 +87,7 @@ def _without_quoted_marks(head: str, delimiters: str) -> str:
 
 
 def _read(lines: list[str], delimiter: str) -> _Reading | None:
-    """`None` unless the delimiter gives most rows one width."""
+    """Returns `None` unless the delimiter gives most rows one width."""
     filled = [n for n, line in enumerate(lines) if line.replace(delimiter, "").strip()]
     rows = [lines[n].split(delimiter) for n in filled]
     widths = Counter(len(row) for row in rows if len(row) > 1)
@@ -104,8 +106,9 @@ def _read(lines: list[str], delimiter: str) -> _Reading | None:
 
 
 def _has_titles(reading: _Reading, is_named: bool) -> bool:
-    """Whether anything but a good fit shows that the first rows are no part of the table."""
-    header, first = reading.header, reading.above[0]
+    """Tells whether anything but a good fit shows that the first rows are no part of the table."""
+    header = reading.header
+    first = reading.above[0]
     numbers = [cell for cell in header if NUMBER.fullmatch(cell)]
     if numbers != list(map(str, range(len(numbers)))):  # As pandas names columns.
         return False
@@ -122,6 +125,7 @@ def _has_titles(reading: _Reading, is_named: bool) -> bool:
 
 
 def _doubt(reading: _Reading) -> tuple[int, bool]:
+    """Ranks readings: few misfits count most, and then that no row is taken for a title."""
     return reading.misfits, bool(reading.above)
 
 

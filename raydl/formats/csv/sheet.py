@@ -1,4 +1,8 @@
-"""A CSV file's header and records. Python's parser is used because it knows every row's line."""
+"""Splits a CSV file into its header and records.
+
+Python's parser does that, because errors and saved cursors need the line of every record. Arrow's
+reader does not tell it, and passes over quotes that do not pair up.
+"""
 
 import copy
 import csv
@@ -7,6 +11,7 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Generator, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -17,10 +22,14 @@ from raydl.formats.csv import layout
 from raydl.formats.csv.record_starts import record_starts
 from raydl.formats.options import Options
 from raydl.formats.text.lines import has_more_outside_quotes, lines, require_utf8
-from raydl.formats.text.skipping import Grammar, Piece
+from raydl.formats.text.skipping import Grammar, Excerpt
 from raydl.storage.listing import File
 
-_LINES_LOOKED_AT, _MOST_LINES_LOOKED_AT, _CHARACTERS_LOOKED_AT = 60, 2000, 1 << 20
+# How much of the file decides its layout.
+_LINES_LOOKED_AT = 60
+_MOST_LINES_LOOKED_AT = 2000
+_CHARACTERS_LOOKED_AT = 1 << 20
+
 _LONG_LINE = 1 << 20
 MAX_CELLS = 2_000_000
 # Of a record with line breaks. Python's parser takes up to 8 bytes a character.
@@ -29,37 +38,56 @@ MAX_CHARACTERS = 64_000_000
 
 
 class Sheet:
+    """An open CSV file whose header has been read. `records` yields the rest."""
+
     def __init__(self, plain: io.BufferedReader, file: File, options: Options) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes, 2**31 - 1)))
         self.file = file
         self._marks = options.delimiter or layout.DELIMITERS
-        self._text = self._bounded(lines(plain, file, options), 1)
+        self._text = self._bounded(lines(plain, file, options), first=1)
         self._pending = deque(_head(self._text))  # Lines that were read, but are still to parse.
         self._taken: list[str] = []  # The lines of the current record.
         self._line = 1
         self.delimiter, titles = layout.detect("".join(self._pending), file, options.delimiter)
         self._marks = self.delimiter
         self.names: list[str] = []
-        self.spaced: list[bool] = []  # The columns whose cells follow a space that is not theirs.
+        self._spaced: list[bool] = []  # The columns whose cells follow a space that is not theirs.
         for header in itertools.islice(self._records(skip_spaces=True), titles, titles + 1):
             self.names = self._checked([cell.strip() for cell in header.raw], header.number)
             cells = next(csv.reader(self._taken, delimiter=self.delimiter))
-            self.spaced = [cell.startswith(" ") and bool(cell.strip()) for cell in cells]
-        self._skip_spaces = len(self.spaced) > 1 and all(self.spaced[1:])
+            self._spaced = [cell.startswith(" ") and bool(cell.strip()) for cell in cells]
+        self._skip_spaces = len(self._spaced) > 1 and all(self._spaced[1:])
         self.first_line = self._line  # After the header.
         self.records = self._records(self._skip_spaces)
 
     def grammar(self) -> Grammar:
-        def records(text: Iterator[str], first: int) -> Iterator[Record]:
-            other = copy.copy(self)
-            text = self._bounded(text, first)
-            other._text, other._pending, other._line = text, deque(), first  # noqa: SLF001
-            return other._records(self._skip_spaces)  # noqa: SLF001
+        starts = partial(
+            record_starts,
+            delimiter=self.delimiter,
+            width=len(self.names),
+            skip_spaces=self._skip_spaces,
+        )
+        return Grammar(lambda text, first: copy.copy(self).go_on_with(text, first), starts)
 
-        def starts(piece: Piece) -> np.ndarray | None:
-            return record_starts(piece, self.delimiter, len(self.names), self._skip_spaces)
+    def go_on_with(self, text: Iterator[str], first: int) -> Iterator[Record]:
+        """Yields the records of a later part of the file, which begins at line `first`."""
+        self._text = self._bounded(text, first)
+        self._pending = deque()
+        self._line = first
+        return self._records(self._skip_spaces)
 
-        return Grammar(records, starts)
+    def cells_of(self, name: str, records: list[Record]) -> list[str]:
+        column = self.names.index(name)
+        cells = [record.raw[column] for record in records]
+        if column < len(self._spaced) and self._spaced[column]:
+            return [cell.lstrip(" ") for cell in cells]
+        return cells
+
+    def fits(self, cells: list[str]) -> bool:
+        """Spreadsheets may add empty cells at the end of a row, or of the header."""
+        lacks_a_column = any(self.names[len(cells) :])
+        has_more = "".join(cells[len(self.names) :]).strip()
+        return not (lacks_a_column or has_more)
 
     def close(self) -> None:
         """Lets go of the last record, which may be long."""
@@ -75,7 +103,8 @@ class Sheet:
             yield line
 
     def _records(self, skip_spaces: bool) -> Generator[Record, None, None]:
-        rows, space = self._reader(skip_spaces), self.delimiter + " "
+        rows = self._reader(skip_spaces)
+        space = self.delimiter + " "
         while True:
             self._taken = []
             try:
@@ -93,13 +122,14 @@ class Sheet:
                 cells = self._without_quoting() or cells
             elif len(self._taken) > 1:
                 self._refuse_two_readings()
-            first, line = self._taken[0], self._line
+            first = self._taken[0]
+            line = self._line
             self._line += len(self._taken)
             # Saved cursors count blocks by these sizes, which leave out spaces before a cell.
             counted = cells
             if not skip_spaces and (space in first or len(self._taken) > 1):
                 again = csv.reader(self._taken, delimiter=self.delimiter, skipinitialspace=True)
-                counted = _split_if_long(first, self.delimiter, True) or next(again)
+                counted = _split_if_long(first, self.delimiter, skip_spaces=True) or next(again)
             if size := len("".join(counted).strip()):
                 yield Record(line, size, cells)
 
@@ -127,7 +157,10 @@ class Sheet:
         if line is None:
             return None
         cells = _split_if_long(line, self.delimiter, skip_spaces)
-        (self._taken.append if cells else self._pending.appendleft)(line)
+        if cells:
+            self._taken.append(line)
+        else:
+            self._pending.appendleft(line)
         return cells
 
     def _without_quoting(self) -> list[str] | None:
@@ -139,11 +172,8 @@ class Sheet:
         return self._taken[0].rstrip("\r\n").split("\t")
 
     def _refuse_two_readings(self) -> None:
-        if (
-            self.delimiter == "\t"
-            and len(self.names) > 1
-            and all(map(self._fills_a_row, self._taken))
-        ):
+        is_tsv = self.delimiter == "\t" and len(self.names) > 1
+        if is_tsv and all(map(self._fills_a_row, self._taken)):
             raise DataError(
                 f"{self.file}: lines {self._line} to {self._line + len(self._taken) - 1} are one "
                 "row if their quotes pair up, and several if those are text. To say which, give "
@@ -173,13 +203,14 @@ class Sheet:
 
 
 def _split_if_long(line: str, delimiter: str, skip_spaces: bool) -> list[str] | None:
-    """A long line that is one whole record. Python's parser takes up to 8 bytes a character."""
+    """Splits a long line that is one record. Python's parser takes up to 8 bytes a character."""
     if len(line) < _LONG_LINE:
         return None
     mark = re.escape(delimiter)
     spaces = " *(?! )" * skip_spaces
     cell = re.compile(rf'{spaces}(?:{layout.QUOTED}|(?!")([^{mark}\r\n]*))({mark}|\r?\n?\Z)')
-    cells, at = [], 0
+    cells = []
+    at = 0
     while found := cell.match(line, at):
         cells.append(found[1].replace('""', '"') if found.start(1) >= 0 else found[2])
         if found[3] != delimiter:
@@ -189,15 +220,14 @@ def _split_if_long(line: str, delimiter: str, skip_spaces: bool) -> list[str] | 
 
 
 def _head(text: Iterator[str]) -> Iterator[str]:
-    """The first lines, and more where those end inside quotes."""
-    size = quotes = 0
+    """Yields the first lines, and more where those end inside quotes."""
+    size = 0
+    quotes = 0
     for count, line in enumerate(text, 1):
         yield line
-        size, quotes = size + len(line), quotes + line.count('"')
+        size += len(line)
+        quotes += line.count('"')
         is_enough = count >= _LINES_LOOKED_AT and quotes % 2 == 0
-        if (
-            is_enough
-            or count == _MOST_LINES_LOOKED_AT
-            or (size > _CHARACTERS_LOOKED_AT and count > 2)
-        ):
+        is_too_much = count == _MOST_LINES_LOOKED_AT or (size > _CHARACTERS_LOOKED_AT and count > 2)
+        if is_enough or is_too_much:
             return

@@ -17,7 +17,7 @@ from raydl.data import arrow, hugging_face
 from raydl.data.chunked_tables import ChunkedTables
 from raydl.errors import ArgumentError, DataError, describe
 from raydl.formats import refining
-from raydl.formats.base import Block, Format, Parsed
+from raydl.formats.base import LazyBlock, Format, Parsed
 from raydl.formats.options import Fills, Options, choose_columns
 from raydl.formats.parquet.file import Footer, ParquetFile
 from raydl.storage.context import ReadContext
@@ -81,7 +81,7 @@ class ParquetFormat(Format):
     def arrow_types(self) -> dict[str, pa.DataType]:
         return {name: self._types[name] for name in self.names if name in self._types}
 
-    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[LazyBlock]:
         def cut(group: Callable[[], pa.Table], first_row: int, start: int) -> Parsed:
             table = group().slice(start, _ROWS_A_BLOCK)
             return Parsed(table, range(first_row + start, first_row + start + table.num_rows))

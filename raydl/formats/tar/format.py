@@ -18,7 +18,7 @@ from raydl.data.base import as_column
 from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, DataError, RaydlError, describe
 from raydl.formats.archive import ArchiveData
-from raydl.formats.base import Block, Format, Record, in_blocks, one_by_one
+from raydl.formats.base import LazyBlock, Format, Record, in_blocks, one_by_one
 from raydl.formats.compression import refuse_if_compressed
 from raydl.formats.opening import open_plain
 from raydl.formats.options import Options
@@ -78,7 +78,7 @@ class TarFormat(Format):
         if any((options.columns or {}).values()):
             raise ArgumentError("The members of a tar file take no Arrow type. Give only names.")
 
-    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[LazyBlock]:
         records = self._records(self.files[number], fetcher)
         return in_blocks(records, one_by_one(self._parse, self.traits.row_noun))
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from raydl.formats.text.lines import parse_json
+from raydl.formats.text.json_values import parse_json
 
 
 def decode(field: str, data: bytes) -> object:

@@ -1,4 +1,4 @@
-"""JSON Lines: an object on each line."""
+"""JSON Lines has an object on each line."""
 
 import re
 from collections.abc import Iterator
@@ -12,8 +12,10 @@ from raydl.errors import DataError
 from raydl.formats.base import Found, Record
 from raydl.formats.options import Options
 from raydl.formats.text import survey
-from raydl.formats.text.lines import TextFormat, parse_json, require_utf8
-from raydl.formats.text.skipping import Piece
+from raydl.formats.text.format import TextFormat
+from raydl.formats.text.json_values import parse_json
+from raydl.formats.text.lines import require_utf8
+from raydl.formats.text.skipping import Excerpt
 from raydl.storage.listing import File, Listing
 
 
@@ -30,7 +32,7 @@ class JsonLinesFormat(TextFormat):
         self.stored_names = {}
 
     def survey(self) -> list[Found]:
-        blocks = survey.first_blocks(self.files, self._stored_blocks)
+        blocks = survey.first_blocks(self)
         rows = (row for block in blocks for row in block.parsed.rows if isinstance(row, dict))
         self.stored_names = dict.fromkeys(names_in(rows))
         self._check_columns()
@@ -70,10 +72,10 @@ class JsonLinesFormat(TextFormat):
             if not line.isspace():
                 yield Record(number, len(line), line)
 
-    def _starts(self, piece: Piece) -> np.ndarray:
-        is_filled = piece.bytes[piece.bounds[:-1]] == ord("{")
+    def _starts(self, excerpt: Excerpt) -> np.ndarray:
+        is_filled = excerpt.bytes[excerpt.bounds[:-1]] == ord("{")
         for line in np.flatnonzero(~is_filled).tolist():
-            is_filled[line] = not piece.text(line, line + 1).isspace()
+            is_filled[line] = not excerpt.text(line, line + 1).isspace()
         return np.flatnonzero(is_filled)
 
     def _parse(self, line: str) -> Row:

@@ -1,4 +1,4 @@
-"""Text: its lines, the JSON in them, and the format that has a row for each."""
+"""Reads the lines of a UTF-8 file, within the limit on the size of a record."""
 
 import io
 import itertools
@@ -12,75 +12,14 @@ import numpy as np
 from raydl.core.columns import Row
 from raydl.data.traits import Traits
 from raydl.errors import DataError
-from raydl.formats.base import Block, Format, Record, in_blocks, one_by_one
+from raydl.formats.base import LazyBlock, Format, Record, in_blocks, one_by_one
 from raydl.formats.opening import open_plain
 from raydl.formats.options import Options
-from raydl.formats.text.skipping import Grammar, Piece, Rest, skip_blocks
+from raydl.formats.text.skipping import Grammar, Excerpt, Rest, skip_blocks
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import File
 
-MAX_JSON_DEPTH = 100
-# Python takes 30 to 200 bytes for each, so a short text could fill the memory.
-MAX_JSON_CONTAINERS = 4_000_000
-MAX_JSON_VALUES = 16_000_000
 _CHARACTERS_AT_ONCE = 1 << 20
-
-
-class TextFormat(Format):
-    """Every line is a row, a blank one too."""
-
-    traits = Traits(row_noun="line")
-
-    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
-        return self._blocks_from(0, number, fetcher)
-
-    def _blocks_from(self, start: int, number: int, fetcher: Fetcher) -> Iterator[Block]:
-        file = self.files[number]
-        grammar = Grammar(partial(self._records, file), self._starts)
-        rest = skip_blocks(file, fetcher, self.options, grammar, start)
-        rest = rest or Rest(open_plain(file, fetcher), 1, 0)
-        records = grammar.records(lines(rest.plain, file, self.options, rest.line), rest.line)
-        blocks = in_blocks(records, one_by_one(self._parse, self.traits.row_noun))
-        return itertools.islice(blocks, start - rest.blocks, None)
-
-    def _records(self, file: File, text: Iterator[str], first: int) -> Iterator[Record]:
-        return (Record(number, len(line), line) for number, line in enumerate(text, first))
-
-    def _starts(self, piece: Piece) -> np.ndarray:
-        return np.arange(len(piece))
-
-    def _parse(self, line: str) -> Row:
-        require_utf8(line)
-        return {"text": line.rstrip("\r\n")}
-
-
-def parse_json(text: str | bytes) -> object:
-    if len(text) > MAX_JSON_CONTAINERS:
-        _check_counts(text if isinstance(text, str) else text.decode("latin-1"))
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise DataError(f"it is not JSON: {error.msg} at character {error.pos + 1}") from None
-    except RecursionError:
-        raise _too_deep() from None
-    openers = ("[", "{") if isinstance(text, str) else (b"[", b"{")
-    if sum(map(text.count, openers)) > MAX_JSON_DEPTH:  # type: ignore[arg-type]
-        level = [value] if isinstance(value, dict | list) else []
-        for _ in range(MAX_JSON_DEPTH):
-            parts = (node.values() if isinstance(node, dict) else node for node in level)
-            level = [each for part in parts for each in part if isinstance(each, dict | list)]
-            if not level:
-                return value
-        raise _too_deep()
-    return value
-
-
-def _check_counts(text: str) -> None:
-    bare = text.replace("\\\\", "").replace('\\"', "")
-    if has_more_outside_quotes(bare, "[{", MAX_JSON_CONTAINERS):
-        raise DataError(f"its JSON is past the limit of {MAX_JSON_CONTAINERS:,} lists and objects")
-    if has_more_outside_quotes(bare, ",", MAX_JSON_VALUES):
-        raise DataError(f"its JSON is past the limit of {MAX_JSON_VALUES:,} values")
 
 
 def has_more_outside_quotes(text: str, marks: str, most: int) -> bool:
@@ -98,12 +37,8 @@ def has_more_outside_quotes(text: str, marks: str, most: int) -> bool:
     return False
 
 
-def _too_deep() -> DataError:
-    return DataError(f"its JSON is nested more than {MAX_JSON_DEPTH} levels deep")
-
-
 def lines(plain: io.BufferedReader, file: File, options: Options, first: int = 1) -> Iterator[str]:
-    """UTF-8 text. Bytes that are not stay as lone surrogates, to be found in their row."""
+    """Yields the lines. Bytes that are not UTF-8 become lone surrogates, to be found by row."""
     encoding = "utf-8-sig" if first == 1 else "utf-8"
     text = io.TextIOWrapper(plain, encoding, "surrogateescape", newline="")
     most = min(_CHARACTERS_AT_ONCE, options.max_record_bytes + 1)
@@ -145,7 +80,9 @@ def _long_line(
 
 
 def require_utf8(text: str) -> None:
+    if text.isascii():
+        return
     try:
-        text.isascii() or text.encode()
+        text.encode()
     except UnicodeEncodeError:
         raise DataError("it is not UTF-8. Save the file as UTF-8") from None

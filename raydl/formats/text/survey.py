@@ -13,7 +13,7 @@ import pyarrow as pa
 from raydl.core.variety import Picker
 from raydl.data import arrow
 from raydl.errors import ArgumentError, DataError
-from raydl.formats.base import Block, Format, Found, Parsed
+from raydl.formats.base import LazyBlock, Format, Found, Parsed
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import Listing
 from raydl.storage.retries import RetryPolicy
@@ -27,8 +27,9 @@ _SMALL_FILES = 256  # If together they are within the bytes.
 _ROWS_A_TRAIT = 16  # More than one, since `preprocess` may drop some.
 
 
-def first_blocks(files: Listing, read: Callable[[int, Fetcher], Iterator[Block]]) -> list[Found]:
+def first_blocks(format: Format) -> list[Found]:
     """Parses the first blocks of some files, which are spread evenly over the listing."""
+    files = format.files
     filled = np.flatnonzero(files.sizes)
     most = _SMALL_FILES if files.sizes.sum() <= _BYTES else _FILES
     places = np.linspace(0, len(filled) - 1, min(len(filled), most))
@@ -39,7 +40,7 @@ def first_blocks(files: Listing, read: Callable[[int, Fetcher], Iterator[Block]]
         rows_left = _ROWS // len(chosen)
         bytes_left = _BYTES // len(chosen)
         with contextlib.suppress(DataError):  # The reader of that file will report it.
-            for parse in read(file, fetcher):
+            for parse in format.stored_blocks(file, fetcher):
                 parsed = parse()
                 found.append(Found(file, parsed))
                 rows_left -= len(parsed.numbers)

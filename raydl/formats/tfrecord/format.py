@@ -11,7 +11,7 @@ from raydl.core.failure import Failure
 from raydl.data.traits import Traits
 from raydl.errors import DataError, describe
 from raydl.formats.archive import ArchiveData
-from raydl.formats.base import Block, Format, Record, in_blocks, one_by_one
+from raydl.formats.base import LazyBlock, Format, Record, in_blocks, one_by_one
 from raydl.formats.compression import refuse_if_compressed
 from raydl.formats.opening import open_plain
 from raydl.formats.options import Options
@@ -31,7 +31,7 @@ class TFRecordFormat(Format):
         proto.check_types(options.columns)
         self._parse_example = proto.Parser(options)
 
-    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[Block]:
+    def _stored_blocks(self, number: int, fetcher: Fetcher) -> Iterator[LazyBlock]:
         records = self._records(self.files[number], fetcher)
         return in_blocks(records, one_by_one(self.parse, self.traits.row_noun))
 
