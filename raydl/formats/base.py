@@ -4,7 +4,6 @@ Saved cursors count these blocks, so their sizes never change. A lane that resum
 cursor without parsing them.
 """
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raydl.core import tree
 from raydl.core.columns import Row
-from raydl.formats.base import LazyBlock, Format, Parsed
+from raydl.formats.base import Format, LazyBlock, Parsed
 from raydl.formats.opening import open_plain
 from raydl.formats.options import Options
 from raydl.storage.fetcher import Fetcher

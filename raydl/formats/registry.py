@@ -8,8 +8,8 @@ from raydl.formats.custom import CustomFormat, Parse
 from raydl.formats.options import Options
 from raydl.formats.parquet.format import ParquetFormat
 from raydl.formats.tar.format import TarFormat
-from raydl.formats.text.json_lines import JsonLinesFormat
 from raydl.formats.text.format import TextFormat
+from raydl.formats.text.json_lines import JsonLinesFormat
 from raydl.formats.tfrecord.format import TFRecordFormat
 from raydl.storage.listing import Listing, Paths, list_files
 from raydl.storage.names import format_of

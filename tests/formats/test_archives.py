@@ -17,9 +17,9 @@ import pytest
 
 import raydl
 from raydl import sources
-from raydl.formats.tfrecord import format as tfrecord
 from raydl.formats.tfrecord import framing
 from raydl.imaging.encoded import read_header
+from raydl.sources import tfrecord
 from raydl.storage import index_cache
 from testbed.writers import write_parquet, write_tar, write_tfrecord
 from tests.helpers.support import REPOSITORY, encode, loader, photo
@@ -206,8 +206,8 @@ def test_fuzzed_image_headers():
 
 
 def test_an_index_is_cached_and_rebuilt_when_stale_or_damaged(tmp_path, cache, monkeypatch):
-    scans, scan = [], tfrecord._scan
-    monkeypatch.setattr(tfrecord, "_scan", lambda *given: scans.append(1) or scan(*given))
+    scans, scan = [], tfrecord.scan
+    monkeypatch.setattr(tfrecord, "scan", lambda *given: scans.append(1) or scan(*given))
     path = write_tfrecord(tmp_path / "a.tfrecord", RECORDS)
 
     def opened():

@@ -13,7 +13,13 @@ import numpy as np
 from raydl.core.columns import Jagged
 from raydl.core.strings import Strings
 from raydl.errors import DataError
-from raydl.formats.coco.masks import LARGEST_COORDINATE, on_grid, paint, polygon_switches, run_switches
+from raydl.formats.coco.masks import (
+    LARGEST_COORDINATE,
+    on_grid,
+    paint,
+    polygon_switches,
+    run_switches,
+)
 
 T = TypeVar("T")
 Entry = dict[str, Any]

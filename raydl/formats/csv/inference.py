@@ -1,4 +1,4 @@
-"""Infers a CSV column's type from the first rows. Arrow's own inference would drop leading zeros."""
+"""Infers a CSV column's type from the first rows. Arrow's inference would drop leading zeros."""
 
 import re
 from collections.abc import Collection

@@ -8,7 +8,9 @@ _QUOTE = ord('"')
 _SPACE = ord(" ")
 
 
-def record_starts(excerpt: Excerpt, delimiter: str, width: int, skip_spaces: bool) -> np.ndarray | None:
+def record_starts(
+    excerpt: Excerpt, delimiter: str, width: int, skip_spaces: bool
+) -> np.ndarray | None:
     """Returns the first line of each record that is not blank, or `None` if only a parser can."""
     if not delimiter.isascii() or delimiter == " ":
         return None

@@ -13,8 +13,6 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from functools import partial
 
-import numpy as np
-
 from raydl.core import arguments
 from raydl.errors import DataError
 from raydl.formats.base import Record
@@ -22,7 +20,7 @@ from raydl.formats.csv import layout
 from raydl.formats.csv.record_starts import record_starts
 from raydl.formats.options import Options
 from raydl.formats.text.lines import has_more_outside_quotes, lines, require_utf8
-from raydl.formats.text.skipping import Grammar, Excerpt
+from raydl.formats.text.skipping import Grammar
 from raydl.storage.listing import File
 
 # How much of the file decides its layout.

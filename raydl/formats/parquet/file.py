@@ -1,4 +1,4 @@
-"""One Parquet file: its footer, which is cached, and its row groups."""
+"""Reads one Parquet file: its footer, which is cached, and its row groups."""
 
 import contextlib
 import json
@@ -23,10 +23,12 @@ from raydl.storage.range_file import RangeFile
 
 
 class Footer(NamedTuple):
+    """What raydl keeps of a file's footer."""
+
     schema: pa.Schema
     rows: list[int]  # Of each row group.
     decoded_bytes: list[int]
-    with_nulls: set[Path]
+    with_nulls: set[Path]  # The integers and bools that hold a null, and so become floats.
 
     def to_index(self) -> Index:
         return {
@@ -50,7 +52,9 @@ class ParquetFile:
     """With `unpack`, a file is held in memory if it is compressed as a whole, or has no ranges."""
 
     def __init__(self, file: File, fetcher: Fetcher, options: Options, unpack: bool) -> None:
-        self._file, self._fetcher, self._options = file, fetcher, options
+        self._file = file
+        self._fetcher = fetcher
+        self._options = options
         self._whole: bytes | None = None
         with _as_data_error(file, "its footer"):
             has_ranges = file.store.has_ranges(file.path)
@@ -71,15 +75,13 @@ class ParquetFile:
             for leaf, path in enumerate(parquet.reader.column_paths):
                 column = parquet.schema.column(leaf)
                 is_whole = column.physical_type in ("INT32", "INT64", "BOOLEAN")
-                if is_whole and column.max_definition_level:
-                    counts = (group.column(leaf).statistics for group in self._groups)
-                    if any(count is not None and count.null_count for count in counts):
-                        with_nulls.add(tuple(path))
+                if is_whole and column.max_definition_level and self._has_nulls(leaf):
+                    with_nulls.add(tuple(path))
         sizes = [group.total_byte_size for group in self._groups]
         return Footer(schema, self.rows, sizes, with_nulls)
 
     def read(self, group: int, names: Collection[str]) -> pa.Table:
-        """Those of the columns that the file has."""
+        """Reads those of the columns that the file has."""
         with _as_data_error(self._file, f"row group {group}"):
             stored = RangeFile(self._file, self._fetcher)
             reader = self._open(stored).reader
@@ -98,24 +100,26 @@ class ParquetFile:
             return table
 
     def groups_that_may_match(self, schema: pa.Schema, known: pc.Expression) -> set[int]:
-        """By the file's statistics and what is `known` of its partitions."""
+        """Judges by the file's statistics and what is `known` of its partitions."""
         import pyarrow.dataset
 
-        source = (
-            RangeFile(self._file, self._fetcher)
-            if self._whole is None
-            else pa.BufferReader(self._whole)
-        )
+        source = self._source(RangeFile(self._file, self._fetcher))
         try:
             fragment = pyarrow.dataset.ParquetFileFormat().make_fragment(source, None, known)
             return {group.id for group in fragment.subset(self._options.filter, schema).row_groups}
         except (pa.ArrowException, TypeError):  # Reading them says what is wrong, if anything is.
             return set(range(len(self.rows)))
 
+    def _has_nulls(self, leaf: int) -> bool:
+        statistics = (group.column(leaf).statistics for group in self._groups)
+        return any(each is not None and each.null_count for each in statistics)
+
     def _may_swell(self, chunk: pq.ColumnChunkMetaData) -> bool:
+        """Tells whether a column of repeated strings could decode to more than the limit."""
         if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
             return False
-        size, count = chunk.total_uncompressed_size, chunk.num_values
+        size = chunk.total_uncompressed_size
+        count = chunk.num_values
         entries = chunk.data_page_offset - chunk.dictionary_page_offset
         is_mostly_codes = chunk.total_compressed_size - entries < 4 * count
         is_flat = chunk.path_in_schema in self._metadata.schema.names
@@ -129,9 +133,12 @@ class ParquetFile:
                 "write smaller row groups, or raise that limit."
             )
 
+    def _source(self, stored: RangeFile) -> RangeFile | pa.BufferReader:
+        return stored if self._whole is None else pa.BufferReader(self._whole)
+
     def _open(self, stored: RangeFile, as_dictionaries: list[str] | None = None) -> pq.ParquetFile:
         return pq.ParquetFile(
-            stored if self._whole is None else pa.BufferReader(self._whole),
+            self._source(stored),
             metadata=self._metadata,
             read_dictionary=as_dictionaries,
             pre_buffer=False,
@@ -158,7 +165,7 @@ def _extent(column: pq.ColumnChunkMetaData) -> tuple[int, int]:
 
 
 def _read_metadata(file: File, fetcher: Fetcher) -> pq.FileMetaData:
-    """Just the footer's bytes are read; pyarrow's own way reads 64 kB of every file."""
+    """Reads just the footer's bytes. pyarrow's own way would read 64 kB of every file."""
     assert file.size is not None
     tail = fetcher.read_one(Span(file, file.size - 8, 8)) if file.size >= 12 else b""
     if not tail.endswith(b"PAR1"):

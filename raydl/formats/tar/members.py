@@ -1,4 +1,4 @@
-"""The values in a tar sample's members."""
+"""Decodes the members of a tar sample that hold labels, text, JSON or arrays."""
 
 import io
 import math
@@ -9,7 +9,7 @@ from raydl.formats.text.json_values import parse_json
 
 
 def decode(field: str, data: bytes) -> object:
-    """By the last part of the extension. Anything else stays bytes; nothing is unpickled."""
+    """Goes by the last part of the extension. Anything else stays bytes; nothing is unpickled."""
     extension = field.rpartition(".")[2]
     if extension in ("cls", "cls2"):
         return int(data.decode("utf-8-sig"))
@@ -22,10 +22,13 @@ def decode(field: str, data: bytes) -> object:
 
 def _array(data: bytes) -> np.ndarray:
     """`numpy.load` would allocate whatever the header claims before looking at the data."""
-    file, npy = io.BytesIO(data), np.lib.format
-    old = npy.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    file = io.BytesIO(data)
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(file)
     if dtype.hasobject:
         raise ValueError("the array holds pickled objects, which are never loaded")
     values = np.frombuffer(data, dtype, math.prod(shape), file.tell())
-    return values.reshape(shape, order="F" if fortran else "C").astype(dtype.newbyteorder("="))
+    values = values.reshape(shape, order="F" if is_fortran else "C")
+    return values.astype(dtype.newbyteorder("="))

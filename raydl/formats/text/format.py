@@ -39,5 +39,3 @@ class TextFormat(Format):
     def _parse(self, line: str) -> Row:
         require_utf8(line)
         return {"text": line.rstrip("\r\n")}
-
-

@@ -46,5 +46,3 @@ def _check_counts(text: str) -> None:
 
 def _too_deep() -> DataError:
     return DataError(f"its JSON is nested more than {MAX_JSON_DEPTH} levels deep")
-
-

@@ -2,21 +2,12 @@
 
 import io
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
-
-from raydl.core.columns import Row
-from raydl.data.traits import Traits
 from raydl.errors import DataError
-from raydl.formats.base import LazyBlock, Format, Record, in_blocks, one_by_one
-from raydl.formats.opening import open_plain
 from raydl.formats.options import Options
-from raydl.formats.text.skipping import Grammar, Excerpt, Rest, skip_blocks
-from raydl.storage.fetcher import Fetcher
 from raydl.storage.listing import File
 
 _CHARACTERS_AT_ONCE = 1 << 20

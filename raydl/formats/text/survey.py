@@ -5,7 +5,6 @@ The rows depend on nothing but the files, so every process that builds the sourc
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +12,8 @@ import pyarrow as pa
 from raydl.core.variety import Picker
 from raydl.data import arrow
 from raydl.errors import ArgumentError, DataError
-from raydl.formats.base import LazyBlock, Format, Found, Parsed
+from raydl.formats.base import Format, Found, Parsed
 from raydl.storage.fetcher import Fetcher
-from raydl.storage.listing import Listing
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.threads import in_parallel
 

@@ -1,4 +1,4 @@
-"""The lengths and checksums around each record of a TFRecord file."""
+"""Reads the lengths and checksums around each record of a TFRecord file."""
 
 import struct
 from functools import lru_cache
@@ -10,13 +10,14 @@ FOOTER = struct.Struct("<I")  # The data's checksum.
 
 
 def checksum(data: bytes) -> int:
+    """Returns the CRC-32C, masked as TensorFlow does."""
     crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 @lru_cache(4096)  # Small records repeat a few lengths.
 def length_in(header: bytes) -> int | None:
-    """The length that a header states, if it is a whole and sound one."""
+    """Returns the length that a header states, if it is a whole and sound one."""
     if len(header) < HEADER.size:
         return None
     length, expected = HEADER.unpack_from(header)

@@ -1,147 +1,87 @@
-"""The `Example` and `SequenceExample` messages in a TFRecord file, without TensorFlow."""
+"""Parses the `Example` and `SequenceExample` messages of a TFRecord file, without TensorFlow."""
 
+from collections.abc import Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from raydl.core import arguments, exact
-from raydl.errors import ArgumentTypeError, DataError
-from raydl.formats.options import ColumnTypes, Options
+from raydl.core import arguments
+from raydl.errors import DataError
+from raydl.formats.options import Options
+from raydl.formats.tfrecord.features import FeatureType, Values, as_type
 
-_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-_TEXT_TYPES = {pa.string().id, pa.large_string().id}
-_NUMBER_TYPES = {pa.from_numpy_dtype(code).id for code in "?bBhHiIqQefd"}
 _DTYPES = {"int64_list": np.int64, "float_list": np.float32}
 
 
-def check_types(columns: ColumnTypes | None) -> None:
-    for name, kind in (columns or {}).items():
-        if kind is not None and not _is_supported(kind):
-            raise ArgumentTypeError(
-                f"columns[{name!r}] must be an Arrow number, string or binary type, or a list of "
-                f"one, such as pyarrow.int64(); got {kind!r}."
-            )
-
-
-class _Type(NamedTuple):
-    """An Arrow type's properties, which would take microseconds to ask for at every record."""
-
-    arrow: pa.DataType
-    item: "_Type | None"  # Of a list.
-    size: int | None  # Of a list that has a fixed one.
-    dtype: np.dtype | None  # Of a number.
-    is_text: bool
-
-    @classmethod
-    def of(cls, kind: pa.DataType) -> "_Type":
-        return cls(
-            kind,
-            cls.of(kind.value_type) if _is_list(kind) else None,
-            getattr(kind, "list_size", None),
-            np.dtype(kind.to_pandas_dtype()) if kind.id in _NUMBER_TYPES else None,
-            kind.id in _TEXT_TYPES,
-        )
-
-
 class Parser:
+    """Makes a row of a message, with the features, fills and types that the options name."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
-        stated = (options.columns or {}).items()
-        self._types = {name: _Type.of(kind) for name, kind in stated if kind is not None}
+        self._fills = options.fill_null or {}
+        self._types = {name: FeatureType.of(kind) for name, kind in options.stated_types.items()}
 
     def __call__(self, data: bytes) -> dict[str, object]:
-        message, options = _message_class().FromString(data), self._options
-        features: Any = message.context.feature
+        message = _message_class().FromString(data)
+        features = message.context.feature
         lists = message.feature_lists.feature_list if message.HasField("feature_lists") else {}
-        columns, fills, sample = options.columns, options.fill_null or {}, {}
-        names = sorted({*features, *lists, *fills}) if columns is None else list(columns)
-        if columns and options.filter is not None:
-            names += [n for n in features if n not in columns and options.may_filter_on(n)]
-        for name in names:
+        row = {}
+        for name in self._names_to_read(features, lists):
+            values: Values | None = None
             if name in lists:
-                values: Any = [_values(feature) for feature in lists[name].feature]
-                shapes = {getattr(step, "shape", None) for step in values}
-                values = np.stack(values) if len(shapes) == 1 and None not in shapes else values
+                values = _steps(lists[name].feature)
             else:
-                values = _values(features[name]) if name in features else None
-                if name in fills and (values is None or not len(values)):
-                    values = _as_feature(fills[name])
+                if name in features:
+                    values = _values(features[name])
+                if name in self._fills and (values is None or not len(values)):
+                    values = _as_feature(self._fills[name])
             if values is None:
                 existing = arguments.listed(sorted([*features, *lists]), 40)
                 raise DataError(f"it has no feature {name!r}, only {existing}")
-            if kind := self._types.get(name):
-                try:
-                    values = _as_type(values, kind)
-                except (ArithmeticError, ValueError, TypeError) as error:
-                    raise DataError(
-                        f"feature {name!r} does not fit {kind.arrow}: {error}"
-                    ) from None
-            sample[name] = values
-        return sample
+
+            kind = self._types.get(name)
+            try:
+                row[name] = values if kind is None else as_type(values, kind)
+            except (ArithmeticError, ValueError, TypeError) as error:
+                wanted = self._types[name].arrow
+                raise DataError(f"feature {name!r} does not fit {wanted}: {error}") from None
+        return row
+
+    def _names_to_read(self, features: Iterable[str], lists: Iterable[str]) -> list[str]:
+        options = self._options
+        if options.columns is None:
+            return sorted({*features, *lists, *self._fills})
+        names = list(options.columns)
+        if names and options.filter is not None:
+            others = (name for name in features if name not in options.columns)
+            names += filter(options.may_filter_on, others)
+        return names
 
 
-def _as_feature(value: object) -> Any:
+def _steps(features: Iterable[Any]) -> Values:
+    """Returns the steps of a feature list, stacked if they are numbers of one length."""
+    steps = [_values(feature) for feature in features]
+    shapes = {getattr(step, "shape", None) for step in steps}
+    return np.stack(steps) if len(shapes) == 1 and None not in shapes else steps
+
+
+def _as_feature(value: object) -> Values:
     if isinstance(value, str | bytes):
         return [value.encode() if isinstance(value, str) else value]
     return np.array([value], np.float32 if isinstance(value, float) else np.int64)
 
 
-def _values(feature: Any) -> Any:
+def _values(feature: Any) -> Values:
     kind = feature.WhichOneof("kind")
     if kind in _DTYPES:
         return np.array(getattr(feature, kind).value[:], _DTYPES[kind])
     return feature.bytes_list.value[:]  # A slice is a list, made at once.
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, _LIST_TYPES)
-
-
-def _is_supported(kind: pa.DataType) -> bool:
-    if _is_list(kind):
-        return _is_supported(kind.value_type)
-    return kind.id in _NUMBER_TYPES | _TEXT_TYPES or kind in (pa.binary(), pa.large_binary())
-
-
-def _as_type(values: Any, kind: _Type) -> Any:
-    if (item := kind.item) is None:
-        if len(values) != 1:
-            raise ValueError(f"it has {len(values)} values")
-        return _as_items(values, kind)[0]
-    if item.item and isinstance(values, np.ndarray) and values.ndim == 1:
-        values = values.reshape(-1, 1 if item.size is None else item.size)  # Boxes are stored flat.
-    if kind.size not in (None, len(values)):
-        raise ValueError(f"it has {len(values)} values")
-    if isinstance(values, np.ndarray):
-        if item.item:
-            if item.size not in (None, values.shape[1]):
-                raise ValueError(f"each step has {values.shape[1]} values")
-            return _as_items(values, item.item)
-        if values.ndim == 1 or values.shape[1] == 1:
-            return _as_items(values.reshape(len(values)), item)
-    if len(values) and not isinstance(values[0], bytes):
-        return [_as_type(step, item) for step in values]
-    return [] if item.item and not values else _as_items(values, item)
-
-
-def _as_items(values: Any, kind: _Type) -> Any:
-    if isinstance(values, np.ndarray) == (kind.dtype is None) and len(values):
-        raise TypeError(f"it holds {getattr(values, 'dtype', 'bytes')}")
-    if kind.dtype is None:
-        return list(map(bytes.decode, values)) if kind.is_text else list(values)
-    if (array := np.asarray(values)).dtype == kind.dtype:
-        return array
-    cast = exact.astype(array, kind.dtype)
-    if kind.dtype.kind != "f" and not np.array_equal(cast, values):
-        raise ValueError("its values would change")
-    return cast
-
-
 @cache
 def _message_class() -> Any:
-    """`SequenceExample`, whose first field is all that an `Example` has."""
+    """Builds the class of a `SequenceExample`, whose first field is all that an `Example` has."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     kinds: Any = descriptor_pb2.FieldDescriptorProto

@@ -1,4 +1,4 @@
-"""Samples that lie one after another in large files, and are found by an offset index."""
+"""What `WebDataset` and `TFRecord` share: samples in large files, found by an offset index."""
 
 from abc import abstractmethod
 from typing import Any
@@ -34,7 +34,8 @@ class ArchiveData(IndexedData):
         return f"{self._name}({self.files}, {len(self):,} samples)"
 
     @abstractmethod
-    def _spans(self, indices: np.ndarray) -> list[Span]: ...
+    def _spans(self, indices: np.ndarray) -> list[Span]:
+        """Returns the ranges of bytes that hold these samples."""
 
     def fingerprint(self) -> str:
         return f"{self._name}({self.files.fingerprint()})"
@@ -58,11 +59,10 @@ class ArchiveData(IndexedData):
     def _spans_at(self, indices: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> list[Span]:
         numbers = self._file_numbers(indices).tolist()
         files = {number: self.files[number] for number in set(numbers)}
-        places = zip(numbers, offsets.tolist(), sizes.tolist(), strict=True)
         # Nothing of an oversized record is fetched; `_oversized` makes it a bad sample.
-        return [
-            Span(files[n], at, size * (size <= self._max_record_bytes)) for n, at, size in places
-        ]
+        sizes = np.where(sizes <= self._max_record_bytes, sizes, 0)
+        places = zip(numbers, offsets.tolist(), sizes.tolist(), strict=True)
+        return [Span(files[number], offset, size) for number, offset, size in places]
 
     def _oversized(self, offset: int, size: int) -> Failure | None:
         if size <= self._max_record_bytes:
