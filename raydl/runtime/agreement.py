@@ -12,7 +12,7 @@ from typing import Any
 from raydl.errors import ArgumentError
 from raydl.order import state
 from raydl.runtime.spec import ShardSpec
-from raydl.streams.sync.peers import group_store
+from raydl.streams.sync.board import group_store
 
 _shard_numbers = itertools.count()
 

@@ -29,7 +29,12 @@ class Limits(NamedTuple):
 
 
 def limits_here() -> Limits:
-    return Limits(_affinity(0), _affinity(os.getppid()), _affinity(1), cgroups.cpu_quota())
+    return Limits(
+        own=_affinity(0),
+        parent=_affinity(os.getppid()),
+        node=_affinity(1),
+        quota=cgroups.cpu_quota(),
+    )
 
 
 def share_here(ranks: int = 1) -> int:
@@ -58,7 +63,10 @@ def ranks_on_node(environment: Mapping[str, str], world_size: int) -> int:
 
 
 def _cores_of_job(limits: Limits, environment: Mapping[str, str], ranks: int) -> int:
-    """Only the launcher that has started just these ranks can have divided cores among them."""
+    """Returns the cores that the node's ranks have together, or 0 if the launcher does not say.
+
+    Only the launcher that has started just these ranks can have divided cores among them.
+    """
     allotted = _number(environment, "SLURM_CPUS_ON_NODE")
     if ranks == _slurm_tasks(environment):
         return allotted

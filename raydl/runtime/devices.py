@@ -1,4 +1,4 @@
-"""Whether a shard's readers use a GPU, which one, and why."""
+"""Decides whether a shard's readers use a GPU, which one, and why."""
 
 import math
 import os
@@ -21,24 +21,27 @@ class Choice(NamedTuple):
 
 
 def default_device(spec: ShardSpec) -> str:
-    """Where batches go if nobody says: they stay on a GPU that was asked for by name."""
-    readers = spec.readers
-    return "cuda" if readers.device == "gpu" and readers.placement == "local" else "cpu"
+    """Returns where batches go if nobody says. They stay on a GPU that was asked for by name."""
+    if spec.readers.device == "gpu" and spec.readers.placement == "local":
+        return "cuda"
+    return "cpu"
 
 
 def choose(spec: ShardSpec, consumer_device: str) -> Choice:
+    """Chooses the readers' device, given the one that batches are delivered on."""
     readers = spec.as_it_can_run().readers
-    on_gpu = consumer_device.startswith("cuda")
+    delivers_on_gpu = consumer_device.startswith("cuda")
     if readers.device == "cpu":
         return Choice(None, 'device="cpu" is set')
     if readers.device == "gpu":
-        gpu = (
-            _first_gpu() if is_spread(readers) else _gpu_here(consumer_device if on_gpu else "cuda")
-        )
+        if is_spread(readers):
+            gpu = _first_gpu()
+        else:
+            gpu = _gpu_here(consumer_device if delivers_on_gpu else "cuda")
         return Choice(gpu, 'device="gpu" is set')
     if is_spread(readers) and not reserved(readers).get("GPU"):
         return Choice(None, "they reserve no GPU")
-    if not (on_gpu or is_spread(readers)):
+    if not (delivers_on_gpu or is_spread(readers)):
         return Choice(None, "batches stay on the CPU")
     if readers.cache:
         return Choice(None, "the cache is for CPU readers")
@@ -46,6 +49,10 @@ def choose(spec: ShardSpec, consumer_device: str) -> Choice:
         return Choice(None, obstacle)
     if is_spread(readers):
         return Choice(_first_gpu(), "they reserve a GPU, and the images are JPEGs")
+    return _choose_by_cores(spec, consumer_device)
+
+
+def _choose_by_cores(spec: ShardSpec, consumer_device: str) -> Choice:
     # Nodes may differ, but a GPU gives other bytes, so all ranks go by one rank's count.
     rank, count = agreement.first_answer(spec, "cores", _cores_a_gpu(spec))
     node = "this node" if rank == spec.rank.number else f"the node of rank {rank}"
@@ -67,12 +74,13 @@ def _cores_a_gpu(spec: ShardSpec) -> float:
         from raydl.runtime import cluster
 
         offered = cluster.resources_here()
-    on_node = min(own * ranks, offered.get("CPU") or math.inf)
-    return on_node / max(offered.get("GPU", 0), torch.cuda.device_count(), 1)
+    cores_on_node = min(own * ranks, offered.get("CPU") or math.inf)
+    gpus_on_node = max(offered.get("GPU", 0), torch.cuda.device_count(), 1)
+    return cores_on_node / gpus_on_node
 
 
 def _first_gpu() -> Gpu:
-    """Ray shows an actor only the GPUs that it has reserved."""
+    """Returns a spread reader's GPU. Ray shows an actor only those that it has reserved."""
     return Gpu("cuda:0")
 
 
@@ -86,4 +94,6 @@ def _gpu_here(device: str) -> Gpu:
             'placement="spread" with resources={"GPU": 1} for the GPUs of other nodes.'
         )
     index = torch.device(device).index
-    return Gpu(f"cuda:{torch.cuda.current_device() if index is None else index}")
+    if index is None:
+        index = torch.cuda.current_device()
+    return Gpu(f"cuda:{index}")

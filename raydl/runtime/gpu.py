@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Gpu:
+    """Names a GPU, and makes what a reader needs on it."""
+
     name: str  # torch's, as the readers see it.
 
     def backend(self, threads: int) -> Backend:
@@ -27,7 +29,7 @@ class Gpu:
         return GpuBackend(self.name, threads)
 
     def make_current(self) -> None:
-        """In a reader's own process, where torch would make a context on GPU 0 as well."""
+        """Selects it in a reader's process, or torch would make a context on GPU 0 as well."""
         import torch
 
         with self._explained():
@@ -46,5 +48,5 @@ class Gpu:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (AssertionError, AttributeError, RuntimeError) as error:  # By torch's build.
+        except (AssertionError, AttributeError, RuntimeError) as error:  # It depends on the build.
             raise GpuError(f"DALI cannot decode on {self.name}: {describe(error)}") from error

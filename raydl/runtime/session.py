@@ -1,14 +1,20 @@
-"""Whether a Ray is running, without paying for its import where none is."""
+"""Tells whether a Ray is running, without paying for its import where none is."""
 
 import sys
 import uuid
 from functools import lru_cache
+from typing import NamedTuple
 
-Session = tuple[str, str]  # The job and the node.
+
+class Session(NamedTuple):
+    """Identifies one `ray.init()`. Handles from another session are dead."""
+
+    job: str
+    node: str
 
 
 def ray_session() -> Session | None:
-    """Changes with every `ray.init()`. Handles from another session are dead."""
+    """Returns the session that this process is in, or `None` without a Ray."""
     if "ray" not in sys.modules:
         return None
     import ray.util.client
@@ -18,7 +24,7 @@ def ray_session() -> Session | None:
     if is_client():
         return _client_session(ray.util.client.ray.get_context().client_worker)
     context = ray.get_runtime_context()
-    return context.get_job_id(), context.get_node_id()
+    return Session(context.get_job_id(), context.get_node_id())
 
 
 def is_client() -> bool:
@@ -29,5 +35,5 @@ def is_client() -> bool:
 
 @lru_cache(maxsize=1)
 def _client_session(connection: object) -> Session:
-    """Asking the server for its job would cost a round trip for every batch."""
-    return uuid.uuid4().hex, "client"
+    """Makes a session up, since asking the server would cost a round trip for every batch."""
+    return Session(job=uuid.uuid4().hex, node="client")

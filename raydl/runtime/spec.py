@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ReaderConfig:
-    """How one reader works. The pipeline alone decides what it produces."""
+    """Says how one reader works. The pipeline alone decides what it produces."""
 
     readers: Readers
     threads: int
@@ -28,6 +28,8 @@ class ReaderConfig:
 
 @dataclass(frozen=True)
 class ShardSpec:
+    """Says what a shard delivers, and where its work runs."""
+
     pipeline: Pipeline
     readers: Readers
     rank: Rank
@@ -50,7 +52,7 @@ class ShardSpec:
         return self.may_start_ray or ray_session() is not None
 
     def as_it_can_run(self) -> "ShardSpec":
-        """Without Ray, there is no other node to spread readers over."""
+        """Returns the spec with local readers if there is no Ray to spread them over nodes."""
         if self.readers.placement == "local" or self.uses_ray():
             return self
         return replace(self, readers=replace(self.readers, placement="local", resources=None))

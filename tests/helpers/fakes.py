@@ -1,7 +1,8 @@
 """A shard's processes and clock as objects in this process, where a seed decides what happens when.
 
 The prefetcher, the pool, the transport, the link and the readers are the real ones. Only what lies
-below them is not: processes, the coordinator's actor, and time.
+below them is not: processes, the coordinator's actor, and time. A test's own classes must be
+defined at the top of its module.
 """
 
 import itertools
@@ -59,6 +60,8 @@ class World:
         monkeypatch.setattr(coordinator, "connect", lambda *given: FakeConnection(self, *given))
         monkeypatch.setattr(link, "ray_session", lambda: FakeConnection.session)
         monkeypatch.setattr(link._Heartbeat, "start", lambda own: self._heartbeats.append(own))
+        # Unpickling a class that was sent by value would overwrite the original's methods here.
+        monkeypatch.setattr(cloudpickle.cloudpickle, "_PICKLE_BY_VALUE_MODULES", set())
         # These would change the process that runs the tests.
         monkeypatch.setattr(shell, "_keep_freed_memory", lambda: None)
         monkeypatch.setattr(shell, "_load_kernels", lambda: None)
@@ -198,16 +201,21 @@ class FakeProcess(Process):
         self.is_frozen = False
         self.is_stuck = False
         self.last_report = None
+        self.calls_made = 0
         self.reads = 0
+        self.has_told_its_pid = False
         self._calls = deque()
         world.processes.append(self)
 
     def ask(self, method, *args):
         ticket = FakeTicket(self)
+        self.calls_made += 1
         self._calls.append((ticket, method, _sent(args)))
         return ticket
 
     def kill(self):
+        if self.shell and "_reader" in vars(self.shell):
+            self.shell._reader.close()  # Its threads.
         self.shell = None
 
     def work(self):
@@ -235,6 +243,7 @@ class FakeProcess(Process):
 class FakeTicket(Ticket):
     def __init__(self, process):
         self._process = process
+        self.is_first = not process.calls_made
         self.pickled = None
 
     def wait(self, seconds):
@@ -250,7 +259,10 @@ class FakeTicket(Ticket):
         assert self._has_ended()
         if self.pickled is None:
             raise ProcessDied("It was killed.")
-        return pickle.loads(self.pickled)
+        result = pickle.loads(self.pickled)
+        if self.is_first:
+            self._process.has_told_its_pid = True
+        return result
 
     def _has_ended(self):
         return self.pickled is not None or self._process.shell is None

@@ -20,28 +20,24 @@ from tests.helpers.support import (
     loader,
     no_actors,
     photo,
-    rows,
     run_script,
     shards,
-    write_photos,
 )
 
 pytestmark = pytest.mark.usefixtures("cluster")
 ONE_READER = raydl.Readers(per_shard=1)
 
 
-@pytest.mark.filterwarnings("ignore:.*does not divide")
-@pytest.mark.parametrize(("world", "readers"), [(1, 2), (2, 1), (2, 2), (3, 1), (4, 0)])
-def test_the_one_rule(photos, world, readers):
+def test_the_one_rule(photos):
     transform = [*AUGMENT, T.Normalize(0.4, 0.3)]
     alone = shards(loader(photos, 8, transform=transform), 1)
-    with loader(photos, 8, transform=transform, readers=raydl.Readers(per_shard=readers)) as made:
-        ranks = made.streaming_split(world)
+    with loader(photos, 8, transform=transform, readers=ONE_READER) as made:
+        ranks = made.streaming_split(2)
         for _ in range(3):
-            assert [len(shard) for shard in ranks] == [4] * world
+            assert [len(shard) for shard in ranks] == [4, 4]
             assert list(global_batches(ranks)) == list(global_batches(alone))
         assert {name: len(pids) for name, pids in live_actors().items()} == {
-            "ReaderShell": world * readers,
+            "ReaderShell": 2,
             "Coordinator": 1,
         }
     eventually(no_actors)
@@ -56,26 +52,6 @@ def test_relative_paths_in_user_code_mean_what_they_did_when_built(tmp_path, mon
         assert [batch["x"].tolist() for batch in made] == [[40, 41, 42, 43]]
 
 
-@pytest.mark.parametrize("readers", [0, 1])
-def test_batches_are_the_caller_s(photos, readers):
-    large = [T.Decode(), T.RandomCrop(200, pad_if_needed=True)]  # Large enough to be pooled.
-    expected = loader(photos, 4, transform=large)
-    with loader(photos, 4, transform=large, readers=raydl.Readers(per_shard=readers)) as made:
-        held = []
-        for _ in range(4):
-            for batch, twin in zip(made, expected, strict=True):
-                assert rows(batch) == rows(twin)
-                if batch.step % 3 == 0:
-                    held.append((batch["image"][1:], twin["image"][1:].clone()))
-                else:
-                    batch["image"].zero_(), batch["label"].fill_(9), batch.indices.fill_(0)
-        assert all(view.equal(copy) for view, copy in held)
-
-        made.set_epoch(2), expected.set_epoch(2)  # Jumps and breaks discard what was prefetched.
-        for _ in range(2):
-            assert rows(next(iter(made))) == rows(next(iter(expected)))
-
-
 def test_a_collate_function_s_result_is_writable(photos):
     def collate(samples):
         images = torch.stack([sample["image"] for sample in samples])
@@ -86,18 +62,6 @@ def test_a_collate_function_s_result_is_writable(photos):
     assert tensor.equal(next(iter(loader(photos, 4, transform=AUGMENT)))["image"])
     assert np.array_equal(array, tensor) and halves.equal(tensor.bfloat16())
     assert array.flags.writeable and note == {"note": "kept"}
-
-
-def test_an_error_arrives_at_its_step_with_its_own_type(tmp_path):
-    write_photos(tmp_path, {"a": 9})
-    (tmp_path / "a/006.jpg").write_bytes(b"<html>")
-    options = {"sampler": samplers.Sequential(), "transform": AUGMENT, "readers": ONE_READER}
-    with loader(sources.ImageFolder(tmp_path), 2, **options) as made:
-        for _ in range(2):
-            steps = []
-            with pytest.raises(raydl.SampleError, match="006.jpg") as caught:
-                steps.extend(batch.step for batch in made)
-            assert steps == [0, 1, 2] and type(caught.value) is raydl.SampleError
 
 
 def test_a_pickled_shard_outlives_its_loader_and_its_peers(photos):

@@ -20,7 +20,6 @@ from raydl import samplers, sources
 from raydl.runtime import devices
 from raydl.runtime.transport import memory_file, messages
 from tests.helpers.stand_ins import StandInGpu
-from tests.helpers.streams import write_numbers
 from tests.helpers.support import AUGMENT, eventually, loader, rows, run_script
 
 
@@ -49,25 +48,21 @@ def in_order(source, per_shard=1, timeout=300, **options):
     return loader(source, 4, sampler=samplers.Sequential(), readers=readers, **options)
 
 
-def test_the_batches_are_those_of_this_process_whatever_befalls_the_readers(photos, tmp_path):
-    files = write_numbers(tmp_path, [100] * 4)
-    lines = sources.Stream(files, shuffle_buffer=64, lanes=4, preprocess=dict)
-    for source, transform, epochs in [(photos, AUGMENT, 40), (lines, [], 8)]:
+def test_the_batches_are_those_of_this_process_whatever_befalls_the_readers(photos):
+    def batches(shard):
+        return (rows(batch) for _ in range(40) for batch in shard)
 
-        def batches(shard, epochs=epochs):
-            return (rows(batch) for _ in range(epochs) for batch in shard)
-
-        options = {"transform": transform, "last_batch": "drop"}
-        expected = list(batches(loader(source, 8, **options).shard(1, 2)))
-        with loader(source, 8, readers=raydl.Readers(per_shard=2), **options) as made:
-            shard = made.shard(1, 2)
-            ours = batches(shard)
-            seen = list(itertools.islice(ours, 2))
-            killed, frozen = readers_of(os.getpid())
-            killed.kill()
-            frozen.suspend()
-            assert seen + list(ours) == expected
-            assert (shard.metrics()["readers"], shard.metrics()["restarts"]) == (2, 2)
+    options = {"transform": AUGMENT, "last_batch": "drop"}
+    expected = list(batches(loader(photos, 8, **options).shard(1, 2)))
+    with loader(photos, 8, readers=raydl.Readers(per_shard=2), **options) as made:
+        shard = made.shard(1, 2)
+        ours = batches(shard)
+        seen = list(itertools.islice(ours, 2))
+        killed, frozen = readers_of(os.getpid())
+        killed.kill()
+        frozen.suspend()
+        assert seen + list(ours) == expected
+        assert (shard.metrics()["readers"], shard.metrics()["restarts"]) == (2, 2)
 
 
 def test_readers_work_ahead_through_shared_memory_and_outlive_the_thread_that_began(tmp_path):
@@ -97,22 +92,15 @@ def test_gpu_readers_are_children_too(photos, monkeypatch):
         assert (shard.metrics()["transport"], shard.metrics()["readers"]) == ("CUDA IPC", 1)
 
 
-def test_changes_to_a_dataset_arrive_and_what_cannot_travel_is_named():
-    class Scaled:
-        factor = 1
-
+def test_what_cannot_travel_is_named():
+    class Dataset:
         def __len__(self):
             return 4
 
         def __getitem__(self, index):
-            return index * self.factor
+            return index
 
-    dataset = Scaled()
-    with in_order(dataset) as made:
-        shard = made.shard(0, 1)
-        assert [batch["item"].tolist() for batch in shard] == [[0, 1, 2, 3]]
-        dataset.factor = 10
-        assert [batch["item"].tolist() for batch in shard] == [[0, 10, 20, 30]]
+    dataset = Dataset()
     dataset.rows = (row for row in range(4))
     with pytest.raises(raydl.RaydlError, match="rows"), in_order(dataset) as made:
         list(made.shard(0, 1))

@@ -1,34 +1,44 @@
 """Passes a consumer's counts on to Ray's metrics, which Prometheus scrapes as `ray_raydl_*`."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 from raydl.runtime.metrics.counters import COUNTS, SECONDS
 from raydl.runtime.session import Session, is_client, ray_session
+
+if TYPE_CHECKING:
+    from ray.util.metrics import Counter
 
 _SECONDS_BETWEEN = 1.0
 
 
 class Export:
+    """Sends what has been added to the counts, at most once a second unless told `at_once`."""
+
     def __init__(self) -> None:
         self._sent: dict[str, float] = {}
         self._sent_at = 0.0
 
-    def send(self, counts: Mapping[str, float], loader: str, rank: int, now: bool) -> None:
-        if not now and time.monotonic() - self._sent_at < _SECONDS_BETWEEN:
+    def send(self, counts: Mapping[str, float], loader: str, rank: int, at_once: bool) -> None:
+        if not at_once and time.monotonic() - self._sent_at < _SECONDS_BETWEEN:
             return
         self._sent_at = time.monotonic()
-        if not is_client() and (session := ray_session()):
-            for name, counter in _counters(session).items():
-                if (added := counts[name] - self._sent.get(name, 0)) > 0:
-                    counter.inc(added, {"loader": loader, "rank": str(rank)})
-                    self._sent[name] = counts[name]
+        session = ray_session()
+        if session is None or is_client():
+            return
+        for name, counter in _counters(session).items():
+            added = counts[name] - self._sent.get(name, 0)
+            if added > 0:
+                counter.inc(added, {"loader": loader, "rank": str(rank)})
+                self._sent[name] = counts[name]
 
 
 @cache
-def _counters(session: Session) -> dict[str, Any]:
+def _counters(session: Session) -> dict[str, Counter]:
     from ray.util.metrics import Counter
 
     return {

@@ -1,10 +1,9 @@
 """Answers "is loading my bottleneck?" from a consumer's figures."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from raydl.core.bad_samples import BadSample
-from raydl.runtime.metrics.counters import FAULTS, STAGES
+from raydl.runtime.metrics.counters import FAULTS, STAGES, Figures
 from raydl.runtime.spec import ShardSpec
 from raydl.transforms.map import Map
 
@@ -12,8 +11,11 @@ _HARMLESS_WAIT = 0.05
 _SECONDS_FOR_A_LARGE_PHOTO = 0.01
 _MORE_CORES = 'add cores with Readers(placement="spread", per_shard=...)'
 
+Line = tuple[str, str]  # A heading and its text.
 
-def report(figures: dict[str, Any], spec: ShardSpec) -> str:
+
+def report(figures: Figures, spec: ShardSpec) -> str:
+    """Returns the text of `stats()`."""
     title = (
         f"Rank {spec.rank.number} of {spec.rank.world_size}: {figures['batches']:,} batches, "
         f"{figures['samples']:,} samples"
@@ -21,7 +23,8 @@ def report(figures: dict[str, Any], spec: ShardSpec) -> str:
     return "\n".join([title, *(f"  {name:11} {text}" for name, text in _lines(figures))])
 
 
-def advice(figures: dict[str, Any], spec: ShardSpec, gpu_may_help: bool = False) -> str:
+def advice(figures: Figures, spec: ShardSpec, gpu_may_help: bool = False) -> str:
+    """Names the stage that takes the most time, and a setting that would help."""
     if figures["wait_share"] is None:
         return "There are too few batches to tell."
     if figures["wait_share"] < _HARMLESS_WAIT:
@@ -38,27 +41,12 @@ def advice(figures: dict[str, Any], spec: ShardSpec, gpu_may_help: bool = False)
     return f"Most time goes to {stage}: {remedy}."
 
 
-def _remedy(stage: str, figures: dict[str, Any], spec: ShardSpec) -> str:
+def _remedy(stage: str, figures: Figures, spec: ShardSpec) -> str:
     pipeline = spec.pipeline
-    more_readers = f"try Readers(per_shard={2 * figures['readers']})"
-    if stage == "read" and not figures["bytes_read"]:  # It is the user's own `__getitem__`.
-        return f"if the source decodes images, leave that to T.Decode, or {_MORE_CORES}"
     if stage == "read":
-        wrap = "" if pipeline.order.has_indices else "wrap preprocess in sources.batched, or "
-        return f"{wrap}{more_readers}, so that more reads overlap"
+        return _remedy_for_reading(figures, spec)
     if stage == "decode":
-        if figures["device"] != "cpu":
-            return more_readers
-        is_large = figures["decode_seconds"] * figures["threads"] > (
-            _SECONDS_FOR_A_LARGE_PHOTO * figures["samples"]
-        )
-        if is_large and not pipeline.chain.shrinks:
-            return "for large photos, set Decode(max_side=1024)"
-        if not spec.readers.cache:
-            return f'set Readers(cache="8GB"), or {_MORE_CORES}'
-        return (
-            f"if the second epoch misses the cache too, raise Readers(cache=...), or {_MORE_CORES}"
-        )
+        return _remedy_for_decoding(figures, spec)
     if stage == "transform" and any(isinstance(step, Map) for step in pipeline.chain.everything):
         return f"replace each Map by raydl's transforms or run it after the crop, or {_MORE_CORES}"
     if stage == "collate" and pipeline.collation.function:
@@ -68,23 +56,38 @@ def _remedy(stage: str, figures: dict[str, Any], spec: ShardSpec) -> str:
     return _MORE_CORES
 
 
-def _lines(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if figures["wait_share"] is not None:
-        share, start = figures["wait_share"], figures["startup_seconds"]
-        yield "Throughput", f"{figures['samples_per_second']:,.0f} samples a second"
-        yield "Waiting", f"{share:.0%} of the loop's time, after {start:.1f} s to start"
-    if figures["samples"]:
-        each = {name: 1e6 * figures[f"{name}_seconds"] / figures["samples"] for name in STAGES}
-        stages = ", ".join(f"{name} {time:,.{int(time < 10)}f}" for name, time in each.items())
-        yield "Stages", f"{stages} µs a sample"
+def _remedy_for_reading(figures: Figures, spec: ShardSpec) -> str:
+    if not figures["bytes_read"]:  # It is the user's own `__getitem__`.
+        return f"if the source decodes images, leave that to T.Decode, or {_MORE_CORES}"
+    remedy = f"{_more_readers(figures)}, so that more reads overlap"
+    if spec.order.has_indices:
+        return remedy
+    return f"wrap preprocess in sources.batched, or {remedy}"
+
+
+def _remedy_for_decoding(figures: Figures, spec: ShardSpec) -> str:
+    if figures["device"] != "cpu":
+        return _more_readers(figures)
+    core_seconds = figures["decode_seconds"] * figures["threads"]
+    are_large = core_seconds > _SECONDS_FOR_A_LARGE_PHOTO * figures["samples"]
+    if are_large and not spec.pipeline.chain.shrinks:
+        return "for large photos, set Decode(max_side=1024)"
+    if not spec.readers.cache:
+        return f'set Readers(cache="8GB"), or {_MORE_CORES}'
+    return f"if the second epoch misses the cache too, raise Readers(cache=...), or {_MORE_CORES}"
+
+
+def _more_readers(figures: Figures) -> str:
+    return f"try Readers(per_shard={2 * figures['readers']})"
+
+
+def _lines(figures: Figures) -> Iterator[Line]:
+    yield from _lines_on_time(figures)
     if figures["device"]:
         readers = f"{figures['readers'] or 'in this process,'} on {figures['device']}"
         megabytes = figures["bytes_read"] / 1e6
         yield "Readers", f"{readers}, threads={figures['threads']}; {megabytes:,.1f} MB read"
-    total = sum(own["rows"] for own in figures["sources"].values()) or 1
-    for name, own in figures["sources"].items():
-        passes = f"{own['passes']:,} pass{'' if own['passes'] == 1 else 'es'}"
-        yield f"Source {name}", f"{own['rows']:,} rows ({own['rows'] / total:.0%}), {passes}"
+    yield from _lines_on_sources(figures)
     if figures["backend"]:
         why = f", since {figures['device_reason']}" if figures["device_reason"] else ""
         yield "Pixels", f"{figures['backend']} back end{why}"
@@ -92,13 +95,40 @@ def _lines(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Transport", figures["transport"]
     if figures["fallback"]:
         yield "Fallback", figures["fallback"]
-    hits, misses = figures["cache_hits"], figures["cache_misses"]
-    if hits or misses:
-        yield "Cache", f"{hits:,} hits, {hits / (hits + misses):.0%} of images"
-    kept, fetched = figures["disk_cache_hit_bytes"], figures["disk_cache_miss_bytes"]
-    if kept or fetched:
-        yield "Disk cache", f"{kept / 1e6:,.1f} MB, {kept / (kept + fetched):.0%} of remote bytes"
+    yield from _lines_on_caches(figures)
     yield "Faults", ", ".join(f"{figures[name]:,} {name.replace('_', ' ')}" for name in FAULTS)
     for sample in figures["latest_bad_samples"]:
         yield "", str(BadSample(**sample))
     yield "Advice", figures["advice"]
+
+
+def _lines_on_time(figures: Figures) -> Iterator[Line]:
+    share = figures["wait_share"]
+    if share is not None:
+        start = figures["startup_seconds"]
+        yield "Throughput", f"{figures['samples_per_second']:,.0f} samples a second"
+        yield "Waiting", f"{share:.0%} of the loop's time, after {start:.1f} s to start"
+    if figures["samples"]:
+        stages = []
+        for name in STAGES:
+            microseconds = 1e6 * figures[f"{name}_seconds"] / figures["samples"]
+            decimals = 1 if microseconds < 10 else 0
+            stages.append(f"{name} {microseconds:,.{decimals}f}")
+        yield "Stages", f"{', '.join(stages)} µs a sample"
+
+
+def _lines_on_sources(figures: Figures) -> Iterator[Line]:
+    all_rows = sum(source["rows"] for source in figures["sources"].values())
+    for name, source in figures["sources"].items():
+        share = source["rows"] / max(all_rows, 1)
+        passes = "1 pass" if source["passes"] == 1 else f"{source['passes']:,} passes"
+        yield f"Source {name}", f"{source['rows']:,} rows ({share:.0%}), {passes}"
+
+
+def _lines_on_caches(figures: Figures) -> Iterator[Line]:
+    hits = figures["cache_hits"]
+    if images := hits + figures["cache_misses"]:
+        yield "Cache", f"{hits:,} hits, {hits / images:.0%} of images"
+    from_disk = figures["disk_cache_hit_bytes"]
+    if remote := from_disk + figures["disk_cache_miss_bytes"]:
+        yield "Disk cache", f"{from_disk / 1e6:,.1f} MB, {from_disk / remote:.0%} of remote bytes"

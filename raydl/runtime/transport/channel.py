@@ -23,16 +23,21 @@ Handle = object
 
 
 class Sender:
+    """The reader's end of a channel."""
+
     buffers: BufferPool | None = None  # Where to collate, so that sending needs no copy.
 
     def begin(self, lease: Lease) -> None:
-        """Before the reader starts on a call."""
+        """Prepares for a call, before the reader starts on it."""
 
     def send(self, lease: Lease, arrays: Sequence[Array]) -> list[Handle]:
+        """Returns what travels in each array's place."""
         return [each if isinstance(each, np.ndarray) else each.cpu().numpy() for each in arrays]
 
 
 class Channel:
+    """The consumer's end of a channel."""
+
     name = "reply"  # Which travels through Ray's object store, or through a socket.
     fallback: str | None = None  # Why some arrays have stayed in the reply instead.
 
@@ -40,12 +45,12 @@ class Channel:
         return None
 
     def receive(self, lease: Lease, handles: Sequence[Any]) -> list[Array]:
-        """Raises `OSError` if the reader has died, or if its memory is out of reach."""
+        """Returns the arrays. Raises `OSError` if the reader is dead or its memory out of reach."""
         return list(handles)
 
     def recall(self) -> None:
-        """The calls under way will never be received."""
+        """Notes that the calls under way will never be received."""
 
     def close(self, reader_pid: int | None) -> object:
-        """The reader has been told to end."""
+        """Frees the channel's memory. The reader has been told to end, but may still run."""
         return None

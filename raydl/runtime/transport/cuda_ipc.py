@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 _ALIGNMENT = 256
 _SMALLEST_BUFFER = 1 << 21
 
-Open = Callable[..., torch.Tensor]
-Address = tuple[Any, ...]
+Open = Callable[..., torch.Tensor]  # Opens a buffer in another process.
+IpcHandle = tuple[Any, ...]  # The arguments of that function.
 
 
 class CudaLease(NamedTuple):
@@ -37,11 +37,11 @@ class CudaLease(NamedTuple):
     slot: int
     size: int
     open: Open
-    address: Address
+    address: IpcHandle
 
 
 class Extent(NamedTuple):
-    """Where a tensor lies in a buffer, or would lie if the buffer were large enough."""
+    """Says where a tensor lies in a buffer, or would lie if the buffer were large enough."""
 
     offset: int
     shape: tuple[int, ...]
@@ -56,8 +56,13 @@ class Extent(NamedTuple):
         return buffer[self.offset : self.end].view(self.dtype).view(self.shape)
 
 
+class _Buffer(NamedTuple):
+    tensor: torch.Tensor
+    lease: CudaLease
+
+
 class CudaMemory:
-    """All that the channel asks of CUDA. Its tensors are made and used on `stream`."""
+    """Does all that the channel asks of CUDA. Its tensors are made and used on `stream`."""
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
@@ -66,19 +71,19 @@ class CudaMemory:
         return torch.cuda.stream(self._stream)
 
     def event(self) -> Event:
-        """It happens when all that was asked of the stream is done."""
+        """Returns an event that happens when all that was asked of the stream is done."""
         return self._stream.record_event()
 
-    def allocate(self, size: int) -> tuple[torch.Tensor, Open, Address]:
-        """A buffer, and how another process opens it."""
+    def allocate(self, size: int) -> tuple[torch.Tensor, Open, IpcHandle]:
+        """Returns a buffer, and how another process opens it."""
         with self.on_stream():
             buffer = torch.empty(size, dtype=torch.uint8, device=self._stream.device)
             self._stream.synchronize()  # torch may hand out memory that is still being read.
             open_it, address = reduce_tensor(buffer)
         return buffer, open_it, address
 
-    def release_for_the_dead(self, address: Address) -> None:
-        """torch keeps shared memory until its receiver lets go, which a killed one never does."""
+    def release_for_the_dead(self, address: IpcHandle) -> None:
+        """Lets go of a buffer in a killed reader's name. Until then, torch would keep it."""
         counter_file, counter_offset = address[-4:-2]
         with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # A private name.
             torch.UntypedStorage._release_ipc_counter_cuda(counter_file, counter_offset)  # noqa: SLF001
@@ -107,26 +112,27 @@ class CudaChannel(Channel):
     def __init__(self, memory: CudaMemory, slots: int) -> None:
         self._memory = memory
         self._slots = Slots(slots)
-        self._buffers: dict[int, tuple[torch.Tensor, CudaLease]] = {}
-        self._outgrown: list[tuple[torch.Tensor, CudaLease]] = []
+        self._buffers: dict[int, _Buffer] = {}  # By slot.
+        self._outgrown: list[_Buffer] = []
         self._size = _SMALLEST_BUFFER
 
     def lease(self) -> CudaLease | None:
         slot = self._slots.lend()
         if slot is None:
             return None
-        if slot not in self._buffers or self._buffers[slot][1].size < self._size:
-            if slot in self._buffers:  # A recalled lease of it may still be filled.
-                self._outgrown.append(self._buffers[slot])
-            buffer, open_it, address = self._memory.allocate(self._size)
-            self._buffers[slot] = buffer, CudaLease(slot, self._size, open_it, address)
-        return self._buffers[slot][1]
+        if slot in self._buffers and self._buffers[slot].lease.size < self._size:
+            self._outgrown.append(self._buffers.pop(slot))  # A recalled lease may still fill it.
+        if slot not in self._buffers:
+            tensor, open_it, address = self._memory.allocate(self._size)
+            self._buffers[slot] = _Buffer(tensor, CudaLease(slot, self._size, open_it, address))
+        return self._buffers[slot].lease
 
     def receive(self, lease: CudaLease | None, handles: Sequence[Any]) -> list[Array]:
-        """Copies out of the buffer, which are under way on the stream. It ends the lease."""
+        """Ends the lease. Returns copies of its tensors, which are under way on the stream."""
         if lease is None:
             return list(handles)
-        buffer, arrays = self._buffers[lease.slot][0], list(handles)
+        buffer = self._buffers[lease.slot].tensor
+        arrays = list(handles)
         with self._memory.on_stream():
             for number, extent in enumerate(handles):
                 if not isinstance(extent, Extent):
@@ -144,17 +150,18 @@ class CudaChannel(Channel):
         self._slots.recall()
 
     def close(self, reader_pid: int | None) -> threading.Thread | None:
-        """Free the buffers once the reader's process is gone, since until then it may write."""
+        """Frees the buffers once the reader's process is gone, since until then it may write."""
         if reader_pid is None:  # Then torch keeps them until the reader lets go.
             return None
         buffers = [*self._buffers.values(), *self._outgrown]
-        self._buffers, self._outgrown = {}, []
+        self._buffers = {}
+        self._outgrown = []
 
         def free() -> None:
             while _is_running(reader_pid):
                 time.sleep(0.05)
             while buffers:
-                self._memory.release_for_the_dead(buffers[-1][1].address)
+                self._memory.release_for_the_dead(buffers[-1].lease.address)
                 del buffers[-1]
 
         thread = threading.Thread(target=free, name="raydl-cuda-ipc", daemon=True)
@@ -169,7 +176,7 @@ def _pack(arrays: Sequence[Array], buffer: torch.Tensor) -> Iterator[Handle]:
             yield array
             continue
         extent = Extent(offset, tuple(array.shape), array.dtype)
-        offset = -(-extent.end // _ALIGNMENT) * _ALIGNMENT
+        offset = extent.end + -extent.end % _ALIGNMENT
         if extent.end <= len(buffer):
             extent.within(buffer).copy_(array)
             yield extent
@@ -180,6 +187,7 @@ def _pack(arrays: Sequence[Array], buffer: torch.Tensor) -> Iterator[Handle]:
 def _is_running(pid: int) -> bool:
     try:
         with open(f"/proc/{pid}/stat") as status:
-            return status.read().rpartition(")")[2].split()[0] != "Z"
+            _, _, after_the_name = status.read().rpartition(")")
     except OSError:
         return False
+    return not after_the_name.lstrip().startswith("Z")  # A zombie has freed its memory.

@@ -1,4 +1,4 @@
-"""Values that need care to cross from an actor to its consumer."""
+"""Wraps the values that need care to cross from another process: errors, and users' results."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Raised:
-    """An exception as a result. It is raised when its step's turn comes, with its own type."""
+    """Carries an exception as a result. It is raised in its step's turn, with its own type."""
 
     error: bytes
     cause: bytes | None
@@ -34,8 +34,9 @@ class Raised:
     def of(cls, error: BaseException) -> Raised:
         cause = _dumps_or_empty(error.__cause__) if error.__cause__ else None
         origin = error.__cause__ or error
-        own = isinstance(origin, RaydlError)  # Its message says it all.
-        trace = "" if own else redact("".join(traceback.format_exception(origin)))
+        trace = ""
+        if not isinstance(origin, RaydlError):  # Whose message says it all.
+            trace = redact("".join(traceback.format_exception(origin)))
         return cls(_dumps_or_empty(error), cause, describe(error), trace)
 
     def rebuild(self) -> BaseException:
@@ -53,8 +54,8 @@ def _show_with(error: BaseException, note: str) -> None:
         (error.__cause__ or error).__cause__ = Exception(note)
 
 
-class Packed(Untouched):
-    """A user's own result, with its arrays and tensors apart so that they travel fast."""
+class PickledResult(Untouched):
+    """Carries a user's own result, with its arrays and tensors apart so that they travel fast."""
 
     def __init__(self, result: Untouched) -> None:
         buffers: list[pickle.PickleBuffer] = []
@@ -71,6 +72,8 @@ class Packed(Untouched):
 
 
 class _TensorPickler(cloudpickle.CloudPickler):
+    """Pickles a plain tensor as an array, whose memory can lie outside the pickle."""
+
     def reducer_override(self, value: Any) -> Any:
         if is_tensor(value) and type(value).__name__ == "Tensor" and not vars(value):
             try:

@@ -1,10 +1,10 @@
-"""A reply on its way through a channel."""
+"""Takes the arrays out of a reply so that a channel can carry them, and puts them back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from raydl.core.tree import Tree
 from raydl.order.step_rows import StepRows
 from raydl.runtime.reader import Reply
 from raydl.runtime.transport.channel import Channel, Handle, Lease, Sender
-from raydl.runtime.transport.pickling import Packed, Raised
+from raydl.runtime.transport.pickling import PickledResult, Raised
+
+_Change = Callable[[tree.Path, Tree], Tree]
 
 
 class _Gap:
@@ -38,12 +40,15 @@ class _Arrays:
 
 
 class TravellingReply(NamedTuple):
+    """A reply whose arrays and error have been taken out."""
+
     reply: Reply
     handles: list[Handle]
     error: Raised | None
 
 
 def send(reply: Reply, sender: Sender, lease: Lease) -> TravellingReply:
+    """Runs in the reader."""
     arrays = []
 
     def take_out(_: tree.Path, leaf: Tree) -> Tree:
@@ -59,15 +64,19 @@ def send(reply: Reply, sender: Sender, lease: Lease) -> TravellingReply:
         if _are_large_arrays(leaf):
             arrays.extend(leaf.values)
             return _Arrays(len(leaf))
-        return Packed(leaf) if isinstance(leaf, Untouched) else leaf
+        if isinstance(leaf, Untouched):
+            return PickledResult(leaf)
+        return leaf
 
-    parts = [Columns(tree.map_leaves(part.fields, take_out), len(part)) for part in reply.parts]
+    parts = _map_parts(reply.parts, take_out)
+    rows = _map_rows(reply.rows, take_out)
     error = None if reply.error is None else Raised.of(reply.error)
-    rest = replace(reply, rows=_map_arrays(reply.rows, take_out), parts=parts, error=None)
+    rest = replace(reply, rows=rows, parts=parts, error=None)
     return TravellingReply(rest, sender.send(lease, arrays), error)
 
 
 def receive(sent: TravellingReply, channel: Channel, lease: Lease) -> Reply:
+    """Runs in the consumer. It meets the arrays' places in the same order as `send` did."""
     arrays = iter(channel.receive(lease, sent.handles))
 
     def put_back(_: tree.Path, leaf: Tree) -> Tree:
@@ -78,21 +87,27 @@ def receive(sent: TravellingReply, channel: Channel, lease: Lease) -> Reply:
             return PerSample([values[start:stop] for start, stop in pairwise(leaf.offsets)])
         if isinstance(leaf, _Arrays):
             return PerSample([next(arrays) for _ in range(leaf.count)])
-        return next(arrays) if leaf is _Gap else leaf
+        if leaf is _Gap:
+            return next(arrays)
+        return leaf
 
-    parts = [Columns(tree.map_leaves(p.fields, put_back), len(p)) for p in sent.reply.parts]
-    rows = _map_arrays(sent.reply.rows, put_back)
-    return replace(
-        sent.reply, rows=rows, parts=parts, error=sent.error.rebuild() if sent.error else None
-    )
+    parts = _map_parts(sent.reply.parts, put_back)
+    rows = _map_rows(sent.reply.rows, put_back)
+    error = None if sent.error is None else sent.error.rebuild()
+    return replace(sent.reply, rows=rows, parts=parts, error=error)
 
 
 def _are_large_arrays(leaf: Tree) -> bool:
-    values = leaf.values if isinstance(leaf, PerSample) else ()
-    if set(map(type, values)) != {np.ndarray}:
+    if not isinstance(leaf, PerSample) or set(map(type, leaf.values)) != {np.ndarray}:
         return False
-    return sum(each.nbytes for each in values) >= SMALLEST_POOLED * len(values)
+    return sum(array.nbytes for array in leaf.values) >= SMALLEST_POOLED * len(leaf.values)
 
 
-def _map_arrays(rows: StepRows | None, change: Callable[[tree.Path, Tree], Any]) -> StepRows | None:
-    return rows and rows.with_arrays(partial(change, ()))
+def _map_parts(parts: list[Columns], change: _Change) -> list[Columns]:
+    return [Columns(tree.map_leaves(part.fields, change), len(part)) for part in parts]
+
+
+def _map_rows(rows: StepRows | None, change: _Change) -> StepRows | None:
+    if rows is None:
+        return None
+    return rows.with_arrays(partial(change, ()))

@@ -33,7 +33,7 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class SharedLease:
-    """While it exists in the consumer, the arrays of its call stay as they are."""
+    """Keeps the arrays of one call from being overwritten, while the consumer holds it."""
 
     call: int
     others: frozenset[int]  # The earlier leases that still exist.
@@ -67,70 +67,89 @@ class Overflow:
     array: np.ndarray
 
 
+class _File(NamedTuple):
+    name: str
+    descriptor: int
+
+
 class SharedMemorySender(Sender):
     buffers: SharedBuffers
 
     def __init__(self, capacity: int = IDLE_BUFFERS) -> None:
         self.buffers = SharedBuffers(capacity)
-        self._sent: dict[int, list[np.ndarray]] = {}
+        self._sent: dict[int, list[np.ndarray]] = {}  # By call. It keeps their buffers in use.
 
     def begin(self, lease: SharedLease | None) -> None:
-        if lease:
-            for call in lease.forked:
-                self.buffers.give_up(self._sent.get(call, ()))
-            self._sent = {call: self._sent[call] for call in lease.others & self._sent.keys()}
+        if lease is None:
+            return
+        for call in lease.forked:
+            self.buffers.give_up(self._sent.get(call, ()))
+        self._sent = {call: self._sent[call] for call in lease.others & self._sent.keys()}
 
     def send(self, lease: SharedLease | None, arrays: Sequence[Array]) -> list[Handle]:
         handles = super().send(lease, arrays)
+        if lease is None:
+            return handles
         for number, array in enumerate(handles):
-            if lease and isinstance(array, np.ndarray) and array.nbytes >= SMALLEST_POOLED:
-                handles[number] = self.buffers.handle(array)
-                if isinstance(handles[number], Shared):
-                    self._sent.setdefault(lease.call, []).append(array)
-        if lease:
-            self._bundle(lease, handles)
+            if isinstance(array, np.ndarray) and array.nbytes >= SMALLEST_POOLED:
+                handles[number] = self._share(lease, array)
+        self._bundle_the_rest(lease, handles)
         return handles
 
-    def _bundle(self, lease: SharedLease, handles: list[Handle]) -> None:
+    def _share(self, lease: SharedLease, array: np.ndarray) -> Handle:
+        handle = self.buffers.handle(array)
+        if isinstance(handle, Shared):
+            self._sent.setdefault(lease.call, []).append(array)
+        return handle
+
+    def _bundle_the_rest(self, lease: SharedLease, handles: list[Handle]) -> None:
+        """Copies the numeric arrays that are still among the handles into one shared buffer."""
         arrays = {
             number: array
             for number, array in enumerate(handles)
             if isinstance(array, np.ndarray) and array.dtype.kind in "biufc"
         }
-        sizes = (-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values())
+        sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays.values())
         *offsets, total = itertools.accumulate(sizes, initial=0)
         if total < SMALLEST_POOLED:
             return
         # Rounded up, so that the buffer fits later calls. Pages that stay untouched are free.
-        memory = self.buffers.empty((1 << (total - 1).bit_length(),), np.uint8)
-        if isinstance(bundle := self.buffers.handle(memory), Shared):
-            self._sent.setdefault(lease.call, []).append(memory)
-            for (number, array), offset in zip(arrays.items(), offsets, strict=True):
-                np.ndarray(array.shape, array.dtype, memory, offset)[...] = array
-                handles[number] = Bundled(bundle, offset, array.shape, array.dtype)
+        power_of_two = 1 << (total - 1).bit_length()
+        memory = self.buffers.empty((power_of_two,), np.uint8)
+        bundle = self._share(lease, memory)
+        if not isinstance(bundle, Shared):
+            return
+        for (number, array), offset in zip(arrays.items(), offsets, strict=True):
+            np.ndarray(array.shape, array.dtype, memory, offset)[...] = array
+            handles[number] = Bundled(bundle, offset, array.shape, array.dtype)
 
 
 class SharedBuffers(BufferPool):
+    """A pool whose buffers are files in memory, which the consumer opens through /proc."""
+
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
-        self._files: dict[int, tuple[str, int]] = {}  # Name and descriptor, by address.
+        self._files: dict[int, _File] = {}  # By the address at which each is mapped.
         self._given_up: set[int] = set()  # Addresses that are never written again.
 
     def give_up(self, arrays: Iterable[np.ndarray]) -> None:
         self._given_up.update(array.ctypes.data for array in arrays)
 
     def handle(self, array: np.ndarray) -> Handle:
+        """Returns what travels in an array's place, which is itself if it lies in no file."""
         file = self._files.get(array.ctypes.data) if array.flags.c_contiguous else None
         if file is None:
             return Overflow(array) if len(self._files) >= _MOST_SHARED else array
-        name, descriptor = file
-        existing = frozenset(each for each, _ in self._files.copy().values())
-        path = f"/proc/{os.getpid()}/fd/{descriptor}"
-        return Shared(name, path, array.shape, array.dtype, existing)
+        files = self._files.copy()  # A finalizer may take one out at any time.
+        existing = frozenset(each.name for each in files.values())
+        path = f"/proc/{os.getpid()}/fd/{file.descriptor}"
+        return Shared(file.name, path, array.shape, array.dtype, existing)
 
     def _take(self, size: int) -> np.ndarray:
-        while (memory := super()._take(size)).ctypes.data in self._given_up:
+        memory = super()._take(size)
+        while memory.ctypes.data in self._given_up:
             self._given_up.remove(memory.ctypes.data)
+            memory = super()._take(size)
         return memory
 
     def _allocate(self, size: int) -> np.ndarray:
@@ -140,7 +159,7 @@ class SharedBuffers(BufferPool):
         descriptor = memory_file.create(name)
         os.ftruncate(descriptor, size)
         memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
-        self._files[memory.ctypes.data] = name, descriptor
+        self._files[memory.ctypes.data] = _File(name, descriptor)
         weakref.finalize(memory, _forget, self._files, memory.ctypes.data).atexit = False
         return memory
 
@@ -162,17 +181,18 @@ class SharedMemoryChannel(Channel):
         return lease
 
     def receive(self, lease: SharedLease, handles: Sequence[Any]) -> list[Array]:
-        bundle = next(
-            (self._open(lease, h.bundle) for h in handles if isinstance(h, Bundled)), None
-        )
-        if bundle is not None:  # Batches then get copies, and so do not keep all of it in use.
-            bundle.flags.writeable = False
-        return [
-            np.ndarray(handle.shape, handle.dtype, bundle, handle.offset)
-            if isinstance(handle, Bundled)
-            else self._open(lease, handle)
-            for handle in handles
-        ]
+        arrays: list[Array] = []
+        bundle = None
+        for handle in handles:
+            if not isinstance(handle, Bundled):
+                arrays.append(self._open(lease, handle))
+                continue
+            if bundle is None:
+                bundle = self._open(lease, handle.bundle)
+                # Batches then get copies, and so do not keep all of it in use.
+                bundle.flags.writeable = False
+            arrays.append(np.ndarray(handle.shape, handle.dtype, bundle, handle.offset))
+        return arrays
 
     def note_fork(self) -> None:
         self._forked |= frozenset(self._leases)
@@ -187,7 +207,8 @@ class SharedMemoryChannel(Channel):
         if not isinstance(handle, Shared):
             return handle
         if handle.name not in self._mapped:
-            self._mapped = {name: m for name, m in self._mapped.items() if name in handle.existing}
+            for freed in self._mapped.keys() - handle.existing:
+                del self._mapped[freed]
             self._mapped[handle.name] = _map(handle)
         # Every later view keeps `flat` alive, and the finalizer keeps the lease until then.
         flat = np.frombuffer(self._mapped[handle.name], handle.dtype, math.prod(handle.shape))
@@ -206,8 +227,8 @@ def _before_a_fork() -> None:
 os.register_at_fork(before=_before_a_fork)
 
 
-def _forget(files: dict[int, tuple[str, int]], address: int) -> None:
-    os.close(files.pop(address)[1])
+def _forget(files: dict[int, _File], address: int) -> None:
+    os.close(files.pop(address).descriptor)
 
 
 def _map(array: Shared) -> mmap.mmap:

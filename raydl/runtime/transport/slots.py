@@ -1,4 +1,4 @@
-"""Which of a fixed number of buffers a reader may fill. It knows nothing of memory or CUDA.
+"""Tracks which of a fixed number of buffers a reader may fill. It knows nothing of CUDA.
 
 free ──lend──► lent ──hold──► held ──its event has happened──► free
                 └──────────────recall─────────────────────────►
@@ -15,7 +15,7 @@ class Event(Protocol):
 
 
 class Slots:
-    """For one reader, which fills the slots in the order that they were lent."""
+    """Holds the slots of one reader, which fills them in the order that they were lent."""
 
     def __init__(self, count: int) -> None:
         self._free = deque(range(count))
@@ -23,10 +23,14 @@ class Slots:
         self._held: deque[tuple[int, Event]] = deque()
 
     def lend(self) -> int | None:
-        """A slot that the consumer is done with, or `None` if the reader has them all."""
-        while self._held and (self._held[0][1].query() or not self._free):
-            self._held[0][1].synchronize()
-            self._free.append(self._held.popleft()[0])
+        """Returns a slot that the consumer is done with, or `None` if the reader has them all."""
+        while self._held:
+            oldest, event = self._held[0]
+            if not event.query() and self._free:
+                break
+            event.synchronize()
+            self._held.popleft()
+            self._free.append(oldest)
         if not self._free:
             return None
         slot = self._free.popleft()
@@ -34,12 +38,14 @@ class Slots:
         return slot
 
     def hold(self, slot: int, until: Event) -> None:
-        """A filled slot is being copied from."""
+        """Keeps a filled slot from being lent while it is copied from."""
         self._lent.remove(slot)
         self._held.append((slot, until))
 
     def recall(self) -> None:
-        """Nobody wants what the lent slots hold. The reader may still fill them, but that comes
-        before whatever it is asked for next, so they can be lent to it again."""
+        """Frees the lent slots, whose contents nobody wants any more.
+
+        The reader may still fill them, but that comes before whatever it is asked for next.
+        """
         self._free.extend(sorted(self._lent))
         self._lent.clear()
