@@ -1,14 +1,16 @@
-"""A loader's `collate=` argument, applied to the tree of each sample."""
+"""Applies a loader's `collate=` argument: it walks the samples' tree and joins each field."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from raydl.batching.arrays import integers_as_floats, nulls_as_nan
+from raydl.batching.mismatch import Mismatch, require_alike
 from raydl.batching.results import ImageBatch, PaddedBatch, Untouched
-from raydl.batching.stacking import Mismatch, integers_as_floats, nulls_as_nan, require_alike, stack
+from raydl.batching.stacking import stack
 from raydl.core import returned, tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Columns, Jagged, PerSample, completed, field_names, rows_of
@@ -24,7 +26,9 @@ from raydl.imaging.lazy_image import for_user
 Phase = Literal["whole", "piece", "joined"]
 
 
-class Field(NamedTuple):
+class FieldInfo(NamedTuple):
+    """What a collator is told about the field that it joins."""
+
     path: Path = ()
     kind: Leaf | None = None  # From the schema, if that is known.
 
@@ -32,7 +36,7 @@ class Field(NamedTuple):
 class FieldCollator(NamedTuple):
     """A collator as the engine sees it."""
 
-    collate: Callable[[Column, Field, BufferPool], Tree]
+    collate: Callable[[Column, FieldInfo, BufferPool], Tree]
     suits: Callable[[Path, object], bool]  # Whether to take a field, given whole samples.
     row_by_row: bool = False  # Whether its results for pieces can simply be joined.
     keeps_nulls: bool = False
@@ -43,44 +47,45 @@ class FieldCollator(NamedTuple):
 
 
 class Collation:
+    """Joins samples into a batch, with a user's function or else field by field.
+
+    Args:
+        by_field: Collators for the fields that they name.
+        everywhere: A collator for all other fields that it suits. Those left over are stacked.
+        function: It takes a list of samples, and replaces all of the above.
+    """
+
     def __init__(
         self,
         by_field: Sequence[tuple[Fields, FieldCollator]] = (),
         everywhere: FieldCollator | None = None,
         function: Callable[[list[Any]], object] | None = None,
     ) -> None:
-        self._by_field, self._everywhere, self.function = by_field, everywhere, function
-        self.collators = [own for _, own in by_field] + ([everywhere] if everywhere else [])
-        self.runs_user_code = function is not None or any(c.is_user_code for c in self.collators)
-        self.user_objects: list[object] = [function] if function else []
-        self.user_objects += [own.user_object for own in self.collators if own.is_user_code]
+        self._by_field = by_field
+        self._everywhere = everywhere
+        self.function = function
+        self.collators = [collator for _, collator in by_field]
+        if everywhere:
+            self.collators.append(everywhere)
+        self.user_objects: list[object] = [] if function is None else [function]
+        self.user_objects += [each.user_object for each in self.collators if each.is_user_code]
+        self.runs_user_code = bool(self.user_objects)
         self.generators = OwnGenerators(self.user_objects)
+
+        # The pipeline sets these once it has looked at the source.
         self.as_returned = False  # Whether nothing stands between a dataset and the function.
         self.untyped_values = False  # If so, a null among numbers is NaN.
-        self.variety = Variety()  # Of text.
+        self.variety = Variety()  # How the rows of untyped values differ.
         self.missing_is_null = False  # If so, a field that a sample lacks is a null.
-        self.surveyed_fields: Sequence[str] = ()  # Of sparse samples, if they are known.
+        self.surveyed_fields: Sequence[str] = ()  # All fields of such samples, if they are known.
         self._kinds: dict[Path, Leaf] = {}
 
-    def only_stacks(self, images: Fields) -> bool:
-        named = (collator for field, collator in self._by_field if field.may_overlap(images))
-        collators = filter(None, (self._everywhere, *named))
-        return self.function is None and all(collator.row_by_row for collator in collators)
-
-    def layout_of(self, path: Path) -> str | None:
-        """That of the images at `path`, if they are simply stacked."""
-        if self.function:
-            return None
-        above = (path[:length] for length in range(1, len(path) + 1))
-        named = (own for at in above for field, own in self._by_field if field.matching(at))
-        collator = next(named, self._everywhere)
-        return collator.layout if collator else "NCHW"
-
     def check(self, fields: Schema) -> None:
-        """Refuse names that the schema lacks, and keep it for the collators."""
-        self._kinds = {_first_items(path): leaf for path, leaf in tree.leaves(fields)}
+        """Refuses names that the schema lacks, and keeps the schema for the collators."""
+        self._kinds = {_with_first_items(path): leaf for path, leaf in tree.leaves(fields)}
         for path, leaf in list(self._kinds.items()):
-            if isinstance(leaf, Image) and path[1:][-1:] == (0,):  # Such a list may be empty.
+            is_list_item = len(path) > 1 and path[-1] == 0
+            if is_list_item and isinstance(leaf, Image):  # Such a list may be empty.
                 self._kinds[path[:-1]] = leaf
         for field, _ in self._by_field:
             try:
@@ -88,41 +93,66 @@ class Collation:
             except ArgumentError as error:
                 raise ArgumentError(f"collate: {error}") from None
 
+    def only_stacks(self, images: Fields) -> bool:
+        """Returns whether these images are collated with no look at their pixels."""
+        collators = [collator for field, collator in self._by_field if field.may_overlap(images)]
+        if self._everywhere:
+            collators.append(self._everywhere)
+        return self.function is None and all(collator.row_by_row for collator in collators)
+
+    def layout_of(self, path: Path) -> str | None:
+        """Returns the layout of the images at `path`, if they are simply stacked."""
+        if self.function:
+            return None
+        for length in range(1, len(path) + 1):
+            if collator := self._named_collator(path[:length]):
+                return collator.layout
+        return self._everywhere.layout if self._everywhere else "NCHW"
+
     def ignores_cuts(self, samples: Columns) -> bool:
-        """Whether collating the samples and then cutting them gives the same batches."""
+        """Returns whether collating the samples and then cutting them gives the same batches."""
         if self.function or self.collators or not samples.is_flat:
             return False
-        lists = (leaf for _, leaf in tree.leaves(samples.fields) if isinstance(leaf, Jagged))
-        return all((each.lengths == each.lengths[:1]).all() for each in lists)
+        for _, column in tree.leaves(samples.fields):
+            if isinstance(column, Jagged):
+                lengths = column.lengths
+                if (lengths != lengths[:1]).any():
+                    return False
+        return True
 
     def is_finished(self, joined: Columns) -> bool:
-        """Whether the joined pieces of a batch need no more collating."""
+        """Returns whether the joined pieces of a batch need no more collating."""
         if self.function or self.collators:
             return False
         return not any(isinstance(leaf, PerSample) for _, leaf in tree.leaves(joined.fields))
 
     def with_same_fields(self, pieces: list[Columns]) -> list[Columns]:
-        """Gives sparse samples a null for each field that the survey or their batch has shown."""
+        """Gives each sample a null for the fields that only the survey or its batch has shown."""
         if not self.missing_is_null or self.function:
             return pieces
-        names = [*self.surveyed_fields, *(name for own in pieces for name in field_names(own))]
+        names = list(self.surveyed_fields)
+        for piece in pieces:
+            names += field_names(piece)
         return [completed(piece, names) for piece in pieces]
 
     def __call__(self, samples: Columns, pool: BufferPool, phase: Phase = "whole") -> Columns:
         if self.function is None:
-            (samples,) = self.with_same_fields([samples])
-            lists = (own for _, own in tree.leaves(samples.fields) if isinstance(own, PerSample))
-            if phase != "joined" and any(unbound.may_hold_labels(own.values) for own in lists):
-                samples = Columns.of_rows(list(map(unbound.with_class_numbers, samples.rows())))
-            fields = self._gather(samples.fields, (), _Work(len(samples), pool, phase))
-        elif phase == "piece":
+            fields = self._collate_fields(samples, _Work(len(samples), pool, phase))
+        elif phase == "piece":  # The function must see the whole slice.
             fields = PerSample(samples.rows())
         else:
-            given = returned.value_of if self.as_returned else for_user
-            fields = Untouched(self.function(list(map(given, samples.rows()))))
+            prepare = returned.value_of if self.as_returned else for_user
+            fields = Untouched(self.function(list(map(prepare, samples.rows()))))
         return Columns(fields, len(samples))
 
-    def _gather(self, column: Tree, path: Path, work: _Work) -> Tree:
+    def _collate_fields(self, samples: Columns, work: _Work) -> Tree:
+        (samples,) = self.with_same_fields([samples])
+        if work.phase != "joined" and any(map(unbound.may_hold_labels, _lists_in(samples))):
+            samples = Columns.of_rows(list(map(unbound.with_class_numbers, samples.rows())))
+        return self._collate(samples.fields, (), work)
+
+    def _collate(self, column: Tree, path: Path, work: _Work) -> Tree:
+        """Collates the part of all samples that lies at `path`, with everything below it."""
         try:
             collator = self._collator_for(path, column) if self.collators else None
             if collator is None and self._stays_whole(path):
@@ -131,7 +161,7 @@ class Collation:
                 column = self._as_numbers(column, path)
                 collator = collator or self._collator_for(path, column)
             if collator:
-                return work.run(collator, column, Field(path, self._kinds.get(_first_items(path))))
+                return work.run(collator, column, FieldInfo(path, self._kind_at(path)))
             if isinstance(column, PerSample):
                 column = _one_level_down(column, path)
             if not tree.is_branch(column):
@@ -139,111 +169,150 @@ class Collation:
         except Mismatch as error:
             where = f"in field {tree.dotted(path)!r} " if path else ""
             raise Mismatch(error.item, where + error.problem) from None
-        parts = [self._gather(child, (*path, name), work) for name, child in tree.children(column)]
-        gathered = tree.rebuild(column, parts)
-        return self._with_masks(gathered, path) if isinstance(gathered, dict) else gathered
+
+        parts = [self._collate(child, (*path, name), work) for name, child in tree.children(column)]
+        collated = tree.rebuild(column, parts)
+        if isinstance(collated, dict):
+            return self._with_masks(collated, path)
+        return collated
+
+    def _kind_at(self, path: Path) -> Leaf | None:
+        return self._kinds.get(_with_first_items(path))
 
     def _as_numbers(self, column: Tree, path: Path) -> Tree:
         """Makes NaN of nulls among numbers, and floats of integers in a field that has floats."""
-        kind = self._kinds.get(_first_items(path))
-        is_array = isinstance(kind, Array)
-        has_axes = isinstance(kind, Array) and bool(kind.shape)
+        kind = self._kind_at(path)
+        array = kind if isinstance(kind, Array) else None
         has_floats = tree.for_every_item(path) in self.variety.floats
         if isinstance(column, PerSample):
-            lacks_lists = has_axes and set(map(type, column.values)) == {type(None)}
-            column = nulls_as_nan(column, (is_array or has_floats) and not lacks_lists)
+            is_numeric = array is not None or has_floats
+            if array and array.shape and set(map(type, column.values)) == {type(None)}:
+                is_numeric = False  # These nulls stand for whole lists.
+            column = PerSample(nulls_as_nan(column.values, is_numeric))
         # NumPy takes an empty list for floats.
-        if isinstance(kind, Array) and kind.dtype == "float64" and 0 not in kind.shape:
+        if array and array.dtype == "float64" and 0 not in array.shape:
             has_floats = True
         return integers_as_floats(column) if has_floats else column
 
     def _stays_whole(self, path: Path) -> bool:
-        """Uneven records cannot be split into columns, unless a collator names one of those.
+        """Returns whether the values at `path` are delivered as a list, and not split further.
 
-        Nor can a field that the survey has missed, since nothing tells its form in other batches.
+        Uneven records cannot be split into columns, unless a collator names one of those. Nor can
+        a field that the survey has missed, since nothing tells its form in other batches.
         """
         if len(path) == 1 and self.surveyed_fields and path[0] not in self.surveyed_fields:
             return True
         if path not in self.variety.uneven:
             return False
-        inner = [own for own in self._kinds if own[: len(path)] == path and own != path]
-        places = (own[:length] for own in inner for length in range(len(path) + 1, len(own) + 1))
-        return not any(field.matching(place) for place in places for field, _ in self._by_field)
+        depth = len(path)
+        for leaf_path in self._kinds:
+            if leaf_path[:depth] != path:
+                continue
+            inner_paths = (leaf_path[:end] for end in range(depth + 1, len(leaf_path) + 1))
+            if any(map(self._named_collator, inner_paths)):
+                return False
+        return True
 
     def _with_masks(self, fields: dict[str, Tree], path: Path) -> dict[str, Tree]:
+        """Splits each padded field into its values and a field for its mask."""
         flat: dict[str, Tree] = {}
         for name, value in fields.items():
             if not isinstance(value, PaddedBatch):
                 flat[name] = value
                 continue
-            named = (own for field, own in self._by_field if field.matching((*path, name)))
-            collator = next(named, self._everywhere)
+            collator = self._named_collator((*path, name)) or self._everywhere
             mask = (collator and collator.mask_name) or f"{name}_mask"
             if mask in fields:
                 raise ArgumentError(f"Padded would overwrite the field {mask!r}. Set mask=False.")
             if mask in flat and not np.array_equal(flat[mask], value.mask):
                 raise ArgumentError(f"Fields of different lengths cannot share the mask {mask!r}.")
-            flat[name], flat[mask] = value
+            flat[name] = value.values
+            flat[mask] = value.mask
         return flat
 
-    def _collator_for(self, path: Path, column: Tree) -> FieldCollator | None:
-        for field, collator in self._by_field if path else ():
+    def _named_collator(self, path: Path) -> FieldCollator | None:
+        for field, collator in self._by_field:
             if field.matching(path):
                 return collator
-        if not (self._everywhere and path):
-            return None
-        if self._stays_whole(path):
-            is_list = self._everywhere.keeps_nulls and not self._everywhere.is_user_code
-            return self._everywhere if is_list else None
-        if tree.is_branch(column) or isinstance(column, ImageBatch):
-            return None
-        if self._everywhere.suits(path, self._telling_value(path, column)):
-            return self._everywhere
         return None
 
-    def _telling_value(self, path: Path, column: Column) -> object:
+    def _collator_for(self, path: Path, column: Tree) -> FieldCollator | None:
+        if not path:
+            return None
+        if named := self._named_collator(path):
+            return named
+        everywhere = self._everywhere
+        if everywhere is None:
+            return None
+        if self._stays_whole(path):
+            is_list = everywhere.keeps_nulls and not everywhere.is_user_code
+            return everywhere if is_list else None
+        if tree.is_branch(column) or isinstance(column, ImageBatch):
+            return None
+        if everywhere.suits(path, self._typical_value(path, column)):
+            return everywhere
+        return None
+
+    def _typical_value(self, path: Path, column: Column) -> object:
         """Returns the first value that is no null, or else one that is made after the schema."""
         if not isinstance(column, PerSample):
             return rows_of(column[:1], 1)[0]
         for value in column.values:
             if value is not None:
                 return value
-        kind = self._kinds.get(_first_items(path))
+        kind = self._kind_at(path)
         return [] if isinstance(kind, Array) and kind.shape else None
 
 
 class _Work(NamedTuple):
+    """What stays the same for all fields of one batch."""
+
     length: int
     pool: BufferPool
     phase: Phase
 
-    def run(self, collator: FieldCollator, column: Tree, field: Field) -> Tree:
-        if self.phase == ("joined" if collator.row_by_row else "piece"):
+    def run(self, collator: FieldCollator, column: Tree, field: FieldInfo) -> Tree:
+        """Runs a collator once: on each piece if it can go row by row, or else after joining."""
+        other_phase = "joined" if collator.row_by_row else "piece"
+        if self.phase == other_phase:
             return column
         if tree.is_branch(column):
             column = PerSample(rows_of(column, self.length))
         return collator.collate(column, field, self.pool)
 
 
-def _first_items(path: Path) -> Path:
-    """A schema may show one item for a list of any length, but not so for a tuple sample."""
-    return (*path[:1], *(0 if isinstance(part, int) else part for part in path[1:]))
+def _lists_in(samples: Columns) -> Iterator[list[Any]]:
+    leaves = tree.leaves(samples.fields)
+    return (column.values for _, column in leaves if isinstance(column, PerSample))
+
+
+def _with_first_items(path: Path) -> Path:
+    """Makes 0 of each list position, since a schema may show one item for a list of any length.
+
+    The first part stays, since it may be a position in a tuple sample.
+    """
+    inner = (0 if isinstance(part, int) else part for part in path[1:])
+    return (*path[:1], *inner)
 
 
 def _one_level_down(column: PerSample, path: Path) -> Tree:
-    """A list of dicts as a dict of columns, and likewise for tuples and lists."""
+    """Turns a list of dicts into a dict of columns, and likewise for tuples and lists."""
     values = column.values
-    fix = f"Keep such a field whole with collate={{{tree.dotted(path)!r}: collate.List()}}."
-    require_alike(
-        values, _outline, "structure", fix if path else "Keep the common fields with Select."
-    )
-    if not tree.is_branch(values[0]):
+    if path:
+        fix = f"Keep such a field whole with collate={{{tree.dotted(path)!r}: collate.List()}}."
+    else:
+        fix = "Keep the common fields with Select."
+    require_alike(values, _outline, "structure", fix)
+    first = values[0]
+    if not tree.is_branch(first):
         return column
-    parts = [PerSample([value[name] for value in values]) for name, _ in tree.children(values[0])]
-    return tree.rebuild(values[0], parts)
+    parts = [PerSample([value[name] for value in values]) for name, _ in tree.children(first)]
+    return tree.rebuild(first, parts)
 
 
 def _outline(node: Tree) -> object:
     if isinstance(node, dict):
         return set(node)
-    return f"a sequence of {len(node)}" if tree.is_branch(node) else "a single value"
+    if tree.is_branch(node):
+        return f"a sequence of {len(node)}"
+    return "a single value"

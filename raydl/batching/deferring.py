@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,21 @@ from raydl.core.failure import Failure
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage, Pixels, Render
 
+if TYPE_CHECKING:
+    import torch
+
 
 def deferring(render: Render) -> Render:
+    """Returns a renderer that leaves each image's deferrable operations in `Pixels.deferred`."""
+
     def render_the_rest(images: list[LazyImage]) -> list[Pixels | Failure]:
         counts = list(map(_count_before_deferred, images))
-        pairs = list(zip(images, counts, strict=True))
-        results = render([replace(each, recorded=each.recorded[:n]) for each, n in pairs])
-        for (image, count), result in zip(pairs, results, strict=True):
+        shortened = [
+            replace(image, recorded=image.recorded[:count])
+            for image, count in zip(images, counts, strict=True)
+        ]
+        results = render(shortened)
+        for image, count, result in zip(images, counts, results, strict=True):
             if isinstance(result, Pixels):
                 result.deferred = image.recorded[count:]
         return results
@@ -30,15 +38,19 @@ def deferring(render: Render) -> Render:
 
 
 def _count_before_deferred(image: LazyImage) -> int:
-    recorded, count = image.recorded, len(image.recorded)
+    """Counts the operations that the reader must run itself."""
+    recorded = image.recorded
+    count = len(recorded)
     while count and isinstance(recorded[count - 1], ops.Cover | ops.Mix):
         count -= 1
-    follows_levels = count and isinstance(recorded[count - 1], ops.Levels)
-    return count if follows_levels and not image.is_clip else len(recorded)
+    follow_levels = count > 0 and isinstance(recorded[count - 1], ops.Levels)
+    if follow_levels and not image.is_clip:
+        return count
+    return len(recorded)
 
 
 class BatchMix(NamedTuple):
-    """An `ops.Mix` within a batch."""
+    """An `ops.Mix` that finds its partner in the batch, so that those pixels travel only once."""
 
     share: float
     partner: int | np.ndarray  # How many rows away it is, or its pixels if it is in no row.
@@ -51,35 +63,46 @@ Packed = tuple[ops.Cover | BatchMix, ...]
 
 
 def pack(deferred: Sequence[ops.Op], images: Sequence[Pixels], row: int) -> Packed:
-    """One row's operations, without the pixels that its batch holds already."""
+    """Returns one row's operations, without the pixels that its batch holds already."""
+    packed: list[ops.Cover | BatchMix] = []
+    for op in deferred:
+        if isinstance(op, ops.Mix):
+            partner = _find_partner(op.other, images, row)
+            inner = pack(op.deferred, images, row)
+            packed.append(BatchMix(op.share, partner, op.levels, op.window, inner))
+            continue
+        assert isinstance(op, ops.Cover)
+        is_constant = op.patch.strides[0] == 0  # Pickling would spell out all its rows.
+        packed.append(replace(op, patch=op.patch[:1]) if is_constant else op)
+    return tuple(packed)
 
-    def packed(op: Any) -> ops.Cover | BatchMix:
-        if isinstance(op, ops.Cover):  # Pickling would spell out a constant patch.
-            return replace(op, patch=op.patch[:1]) if op.patch.strides[0] == 0 else op
-        near = (n for n in (row + 1, row - 1, row) if 0 <= n < len(images))
-        partner = next((n - row for n in near if _are_same(images[n].array, op.other)), op.other)
-        return BatchMix(op.share, partner, op.levels, op.window, pack(op.deferred, images, row))
 
-    return tuple(map(packed, deferred))
-
-
-def _are_same(one: np.ndarray, other: np.ndarray) -> bool:
-    return one.dtype == other.dtype == np.uint8 and np.array_equal(one, other)
+def _find_partner(pixels: Any, images: Sequence[Pixels], row: int) -> int | np.ndarray:
+    """Returns how many rows away these pixels lie, or else the pixels themselves."""
+    for distance in (1, -1, 0):
+        if 0 <= row + distance < len(images):
+            other = images[row + distance].array
+            if other.dtype == pixels.dtype == np.uint8 and np.array_equal(other, pixels):
+                return distance
+    return pixels
 
 
 def unpack(
-    deferred: Packed, images: Any, row: int, run: Callable[[Any, list[Any]], Any]
+    deferred: Packed,
+    images: np.ndarray | torch.Tensor,
+    row: int,
+    run: Callable[[Any, list[Any]], Any],
 ) -> list[ops.Op]:
-    """`images` are the batch's NHWC pixels, and `run(image, operations)` finishes one of them."""
+    """Undoes `pack`, given the batch's NHWC pixels. `run(image, operations)` finishes one image."""
 
     def unpacked(op: ops.Cover | BatchMix) -> ops.Op:
         if isinstance(op, ops.Cover):
             shape = (op.window.height, *op.patch.shape[1:])
             return replace(op, patch=np.broadcast_to(op.patch, shape))
-        other = images[row + op.partner] if isinstance(op.partner, int) else op.partner
+        partner: Any = images[row + op.partner] if isinstance(op.partner, int) else op.partner
         if not op.deferred:
-            return ops.Mix(op.share, other, op.levels, op.window)
-        other = run(other, [op.levels, *unpack(op.deferred, images, row, run)])
-        return ops.Mix(op.share, other, None, op.window)
+            return ops.Mix(op.share, partner, op.levels, op.window)
+        finished = run(partner, [op.levels, *unpack(op.deferred, images, row, run)])
+        return ops.Mix(op.share, finished, levels=None, window=op.window)
 
     return list(map(unpacked, deferred))

@@ -1,10 +1,10 @@
-"""What collation makes besides plain columns."""
+"""The results of collation that are no plain columns."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from raydl.imaging.ops import Levels, Op
 
 if TYPE_CHECKING:
     import torch
+
+ImageT = TypeVar("ImageT", np.ndarray, "torch.Tensor")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class ImageBatch:
 
     @property
     def form(self) -> object:
+        """Batches of one form can be joined."""
         dtype = "float32" if self.levels else schema.dtype_name(self.pixels.dtype)
         return ImageBatch, tuple(self.pixels.shape[1:]), dtype, self.frames
 
@@ -44,23 +47,28 @@ class ImageBatch:
     def join(cls, parts: Sequence[ImageBatch], pool: BufferPool | None) -> ImageBatch:
         if any(part.levels != parts[0].levels for part in parts):
             parts = [part.finished() for part in parts]
-        pixels: list[Any] = [part.pixels for part in parts]
-        if any(isinstance(each, np.ndarray) for each in pixels):
-            hosted = [Columns(on_host(each), len(each)) for each in pixels]
-            joined = replace(parts[0], pixels=columns.join(hosted, pool).fields)
-            if not any(part.deferred for part in parts):
-                return joined
-            rows = (part.deferred or [()] * len(part.pixels) for part in parts)
-            return replace(joined, deferred=tuple(own for part in rows for own in part))
+        if any(isinstance(part.pixels, np.ndarray) for part in parts):
+            return cls._join_on_host(parts, pool)
         import torch
 
         from raydl.core.cuda import on_loading_stream
 
-        with on_loading_stream(pixels[0].device):
-            return replace(parts[0], pixels=torch.cat(pixels))
+        tensors = [cast(torch.Tensor, part.pixels) for part in parts]
+        with on_loading_stream(tensors[0].device):
+            return replace(parts[0], pixels=torch.cat(tensors))
+
+    @staticmethod
+    def _join_on_host(parts: Sequence[ImageBatch], pool: BufferPool | None) -> ImageBatch:
+        arrays = [Columns(on_host(part.pixels), len(part.pixels)) for part in parts]
+        pixels = columns.join(arrays, pool).fields
+        deferred: list[Packed] = []
+        if any(part.deferred for part in parts):
+            for part in parts:
+                deferred += part.deferred or [()] * len(part.pixels)
+        return replace(parts[0], pixels=pixels, deferred=tuple(deferred))
 
     def finished(self) -> ImageBatch:
-        """With its levels applied, where it lies."""
+        """Returns the batch with its levels applied, on the device where it lies."""
         if self.levels is None:
             return self
         if isinstance(self.pixels, np.ndarray):
@@ -73,11 +81,13 @@ class ImageBatch:
         return replace(self, pixels=pixels, levels=None)
 
     def finish_on_host(self, pool: BufferPool) -> np.ndarray:
+        """Returns the pixels as the training loop gets them."""
         pixels = on_host(self.pixels)
         if self.levels is None:
             return self._in_clips(pixels)
         scaled = pool.empty(pixels.shape, np.float32)
-        images, out = (np.moveaxis(each, self.channel_axis + 1, 3) for each in (pixels, scaled))
+        images = np.moveaxis(pixels, self.channel_axis + 1, 3)
+        out = np.moveaxis(scaled, self.channel_axis + 1, 3)
         apply_levels(images, self.levels, out)
         for row, deferred in enumerate(self.deferred):
             if deferred:
@@ -85,13 +95,15 @@ class ImageBatch:
         return self._in_clips(scaled)
 
     def finish_on_device(self, pixels: torch.Tensor) -> torch.Tensor:
-        """Given its pixels there."""
+        """Returns the pixels as the training loop gets them, given a copy on its device."""
         from raydl.core.cuda import to_device
         from raydl.imaging.backends import torch_passes
 
-        def run(image: Any, operations: list[Op]) -> torch.Tensor:
-            image = to_device(image, pixels.device) if isinstance(image, np.ndarray) else image
-            return torch_passes.run([image.permute(2, 0, 1)], [operations])[0].permute(1, 2, 0)
+        def run(image: np.ndarray | torch.Tensor, operations: list[Op]) -> torch.Tensor:
+            if isinstance(image, np.ndarray):
+                image = to_device(image, pixels.device)
+            (planes,) = torch_passes.run([image.permute(2, 0, 1)], [operations])
+            return planes.permute(1, 2, 0)
 
         if self.levels is None:
             return self._in_clips(pixels)
@@ -100,19 +112,22 @@ class ImageBatch:
         out = scaled.movedim(self.channel_axis + 1, 1)
         rows = [row for row, deferred in enumerate(self.deferred) if deferred]
         passes = [unpack(self.deferred[row], images, row, run) for row in rows]
-        for row, image in zip(rows, torch_passes.run([out[n] for n in rows], passes), strict=True):
+        finished = torch_passes.run([out[row] for row in rows], passes)
+        for row, image in zip(rows, finished, strict=True):
             out[row] = image
         return self._in_clips(scaled)
 
-    def _in_clips(self, images: Any) -> Any:
-        return images.reshape(-1, self.frames, *images.shape[1:]) if self.frames else images
+    def _in_clips(self, images: ImageT) -> ImageT:
+        if not self.frames:
+            return images
+        return images.reshape(-1, self.frames, *images.shape[1:])
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter(self.finish_on_host(BufferPool(0)))
 
 
 class Untouched:
-    """What a user's own collation has made."""
+    """Wraps what a user's own collation has made, so that nothing converts it."""
 
     nbytes = 0  # Known once it has been packed for travel.
 
@@ -120,6 +135,7 @@ class Untouched:
         self.value = value
 
 
+# These two hold arrays within the engine, and tensors where the batch does.
 class PaddedBatch(NamedTuple):
     """What `Padded` gives outside a dict. `mask` is True at real values.
 

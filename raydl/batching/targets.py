@@ -1,15 +1,15 @@
-"""Makes collated columns the caller's own batch, in NumPy or in torch."""
+"""A target turns collated columns into the caller's own batch, in NumPy or in torch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from raydl.batch import Attributes, make_batch
+from raydl.batch import Attributes, Batch, TupleBatch, make_batch
 from raydl.batching.results import ImageBatch, RaggedBatch, Untouched
 from raydl.core import arguments, tree
 from raydl.core.buffers import SMALLEST_POOLED, BufferPool
@@ -27,11 +27,13 @@ if TYPE_CHECKING:
 
 
 class Converted(NamedTuple):
+    """A batch whose tensors may still be on their way to a GPU."""
+
     value: Any
     upload: Upload | None = None
 
     def hand_over(self) -> Any:
-        """In the thread that will use the value."""
+        """Returns the value. The thread that will use it must call this."""
         if self.upload:
             self.upload.hand_over()
         return self.value
@@ -39,6 +41,8 @@ class Converted(NamedTuple):
 
 @dataclass(frozen=True)
 class ToNumpy:
+    """Delivers writable arrays. Values that do not stack come in arrays of objects."""
+
     device = "cpu"
     uploads = False
 
@@ -46,26 +50,31 @@ class ToNumpy:
         return self
 
     def to_batch(self, fields: Tree, attributes: Attributes, pool: BufferPool) -> Converted:
-        def convert(_: Path, leaf: Tree) -> object:
+        if isinstance(fields, Untouched):
+            return Converted(fields.value)
+
+        def convert(_: Path, leaf: object) -> object:
             if isinstance(leaf, Untouched):
                 return leaf.value
             if isinstance(leaf, ImageBatch):
                 leaf = leaf.finish_on_host(pool)
             if isinstance(leaf, Jagged):
-                return RaggedBatch(_own(leaf.values, pool), _own(leaf.offsets, pool))
+                return RaggedBatch(_writable(leaf.values, pool), _writable(leaf.offsets, pool))
             if isinstance(leaf, PerSample):
-                own = (tree.map_leaves(row, lambda _, v: _own(v, pool)) for row in leaf.values)
-                return np.fromiter(own, object, len(leaf))
-            return _own(leaf, pool)
+                rows = (tree.map_leaves(row, writable) for row in leaf.values)
+                return np.fromiter(rows, object, len(leaf))
+            return writable(_, leaf)
 
-        arrays = tree.map_leaves(fields, convert)
-        return Converted(
-            arrays if isinstance(fields, Untouched) else make_batch(arrays, attributes)
-        )
+        def writable(_: Path, value: object) -> object:
+            return _writable(value, pool) if isinstance(value, np.ndarray) else value
+
+        return Converted(make_batch(tree.map_leaves(fields, convert), attributes))
 
 
 @dataclass(frozen=True)
 class ToTorch:
+    """Delivers tensors on a device. Values that do not stack come in lists."""
+
     device: str = "cpu"
     dtypes: Dtypes = None
     pin_memory: bool = False
@@ -76,123 +85,147 @@ class ToTorch:
         return self.device != "cpu" or self.pin_for is not None
 
     def in_this_thread(self) -> ToTorch:
-        """The same for any other thread, each of which has a current GPU of its own."""
+        """Returns a target that names this thread's current GPU, so that any thread can use it."""
         if self.device == "cpu" and not self.pin_memory:
             return self
         import torch
 
         device = torch.device(self.device)
-        if device.type != "cuda" and not (self.pin_memory and torch.cuda.is_available()):
-            return self
-        number = device.index if device.type == "cuda" else None
-        gpu = f"cuda:{torch.cuda.current_device() if number is None else number}"
-        return replace(self, device=gpu if device.type == "cuda" else self.device, pin_for=gpu)
+        if device.type == "cuda":
+            number = torch.cuda.current_device() if device.index is None else device.index
+            return replace(self, device=f"cuda:{number}", pin_for=f"cuda:{number}")
+        if self.pin_memory and torch.cuda.is_available():
+            return replace(self, pin_for=f"cuda:{torch.cuda.current_device()}")
+        return self
 
     def to_batch(self, fields: Tree, attributes: Attributes, pool: BufferPool) -> Converted:
         if isinstance(fields, Untouched):
             return self.to_tensors(fields, pool)
-        if self.dtypes is not None:
-            _check_dtypes(self.dtypes, fields)
-        return self._convert(pool, lambda own: own.batch(fields, attributes, self.dtypes))
+        if isinstance(self.dtypes, Mapping):
+            _require_fields(self.dtypes, fields)
+        return self._convert(pool, lambda maker: maker.batch(fields, attributes, self.dtypes))
 
     def to_tensors(self, fields: Tree, pool: BufferPool) -> Converted:
-        return self._convert(pool, lambda own: own.of(fields, self.dtypes))
+        """Converts a tree that is to have no attributes."""
+        return self._convert(pool, lambda maker: maker.tensors(fields, self.dtypes))
 
-    def _convert(self, pool: BufferPool, work: Callable[[_Tensors], object]) -> Converted:
+    def _convert(self, pool: BufferPool, work: Callable[[_TensorMaker], object]) -> Converted:
         if not self.uploads:
-            return Converted(work(_Tensors(pool, None)))
+            return Converted(work(_TensorMaker(pool, upload=None)))
         import torch
 
         from raydl.batching.upload import Upload
 
         pin_for = torch.device(self.pin_for) if self.pin_for else None
         with Upload(torch.device(self.device), pin_for) as upload:
-            return Converted(work(_Tensors(pool, upload, self.device != "cpu")), upload)
+            maker = _TensorMaker(pool, upload, leaves_the_host=self.device != "cpu")
+            return Converted(work(maker), upload)
 
 
 Target = ToNumpy | ToTorch
 
 
 @dataclass(slots=True)
-class _Tensors:
+class _TensorMaker:
+    """Makes the tensors of one batch."""
+
     pool: BufferPool
     upload: Upload | None  # Without one, they stay in ordinary host memory.
-    leave_the_host: bool = False
+    leaves_the_host: bool = False
 
-    def of(self, fields: Tree, dtypes: Dtypes) -> Tree:
-        def convert(path: Path, leaf: Tree) -> object:
-            return self.leaf(leaf, None if dtypes is None else _dtype_for(dtypes, path))
-
-        return tree.map_leaves(fields, convert)
-
-    def batch(self, fields: Tree, attributes: Attributes, dtypes: Dtypes) -> object:
-        batch = make_batch(self.of(fields, dtypes), attributes)
-        own = vars(batch)  # A namedtuple's fields may hide these.
+    def batch(self, fields: Tree, attributes: Attributes, dtypes: Dtypes) -> Batch | TupleBatch:
+        batch = make_batch(self.tensors(fields, dtypes), attributes)
+        stored = vars(batch)  # A namedtuple's fields may hide the attributes.
         for name in ("valid", "first", "indices"):
-            own[name] = self.leaf(own[name])
+            stored[name] = self._convert(stored[name])
         return batch
 
-    def leaf(self, leaf: Tree, dtype: torch.dtype | None = None) -> Any:
+    def tensors(self, fields: Tree, dtypes: Dtypes) -> Tree:
+        if dtypes is None:
+            return tree.map_leaves(fields, lambda _, leaf: self._convert(leaf))
+        return tree.map_leaves(fields, lambda at, leaf: self._convert(leaf, _dtype_at(at, dtypes)))
+
+    def _convert(self, leaf: Any, dtype: torch.dtype | None = None) -> object:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            leaf = self.upload.place(leaf) if self.upload else _from_numpy()(_own(leaf, self.pool))
+            if self.upload:
+                tensor = self.upload.place(leaf)
+            else:
+                tensor = _from_numpy()(_writable(leaf, self.pool))
         elif is_tensor(leaf):
-            leaf = self._placed(leaf)
-        elif isinstance(leaf, ImageBatch):
-            return self.leaf(self._images(leaf), dtype)
-        elif isinstance(leaf, PerSample):
-            return [tree.map_leaves(row, lambda _, v: self.leaf(v, dtype)) for row in leaf.values]
-        elif isinstance(leaf, Jagged):
-            return RaggedBatch(self.leaf(leaf.values, dtype), self.leaf(leaf.offsets))
+            tensor = self._placed(leaf)
         else:
-            return self._moved(leaf.value) if isinstance(leaf, Untouched) else leaf
-        return leaf if dtype is None else self._placed(leaf.to(dtype))
+            return self._convert_other(leaf, dtype)
+        if dtype is None:
+            return tensor
+        return self._placed(tensor.to(dtype))
+
+    def _convert_other(self, leaf: object, dtype: torch.dtype | None) -> object:
+        if isinstance(leaf, ImageBatch):
+            return self._convert(self._finished(leaf), dtype)
+        if isinstance(leaf, PerSample):
+
+            def convert(_: Path, value: object) -> object:
+                return self._convert(value, dtype)
+
+            return [tree.map_leaves(row, convert) for row in leaf.values]
+        if isinstance(leaf, Jagged):
+            return RaggedBatch(self._convert(leaf.values, dtype), self._convert(leaf.offsets))
+        if isinstance(leaf, Untouched):
+            return self._moved(leaf.value)
+        return leaf
 
     def _placed(self, value: Any) -> torch.Tensor:
         return self.upload.place(value) if self.upload else value.cpu()
 
-    def _images(self, images: ImageBatch) -> np.ndarray | torch.Tensor:
-        """They leave the host as uint8, a quarter of their final size."""
-        if not self.leave_the_host:
-            return images.finish_on_host(self.pool)
-        return images.finish_on_device(self._placed(images.pixels))
+    def _finished(self, images: ImageBatch) -> np.ndarray | torch.Tensor:
+        """Images leave the host as uint8, at a quarter of their final size."""
+        if self.leaves_the_host:
+            return images.finish_on_device(self._placed(images.pixels))
+        return images.finish_on_host(self.pool)
 
-    def _moved(self, value: object) -> object:
-        """A user's own kind of batch. One that can stay is not even rebuilt."""
+    def _moved(self, batch: object) -> object:
+        """Moves the tensors in a user's own kind of batch. One that can stay is not rebuilt."""
         if not self.upload:
-            return value
-        return tree.map_leaves(value, lambda _, v: self._placed(v) if is_tensor(v) else v)
+            return batch
+
+        def move(_: Path, value: object) -> object:
+            return self._placed(value) if is_tensor(value) else value
+
+        return tree.map_leaves(batch, move)
 
 
 @cache
 def _from_numpy() -> Callable[[np.ndarray], torch.Tensor]:
+    """Imports torch once, and not for each array."""
     import torch
 
     return torch.from_numpy
 
 
-def _own(value: object, pool: BufferPool) -> Any:
-    """Arrays in the object store, and views of a source's data, are read-only."""
-    if not isinstance(value, np.ndarray) or value.flags.writeable:
-        return value
-    if value.nbytes < SMALLEST_POOLED:
-        return value.copy()
-    own = pool.empty(value.shape, value.dtype)
-    own[...] = value
-    return own
+def _writable(array: np.ndarray, pool: BufferPool) -> np.ndarray:
+    """Copies an array that is read-only, as those in the object store and a source's data are."""
+    if array.flags.writeable:
+        return array
+    if array.nbytes < SMALLEST_POOLED:
+        return array.copy()
+    copy = pool.empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
-def _dtype_for(dtypes: Dtypes, path: Path) -> torch.dtype | None:
+def _dtype_at(path: Path, dtypes: torch.dtype | Mapping[Any, torch.dtype]) -> torch.dtype | None:
+    """A mapping names a field by its dotted path, or by the first part of that."""
     if not isinstance(dtypes, Mapping):
         return dtypes
-    return dtypes.get(tree.dotted(path), dtypes.get(path[0]))  # type: ignore[arg-type]
+    return dtypes.get(tree.dotted(path), dtypes.get(path[0]))
 
 
-def _check_dtypes(dtypes: Dtypes, fields: Tree) -> None:
-    if isinstance(dtypes, Mapping):
-        paths = [path for path, _ in tree.leaves(fields)]
-        known = {*map(tree.dotted, paths), *(path[0] for path in paths)}
-        if unknown := [name for name in dtypes if name not in known]:
-            raise ArgumentError(
-                f"dtypes names {arguments.listed(unknown)}, but the fields are "
-                f"{arguments.listed([tree.dotted(path) for path in paths], 40)}."
-            )
+def _require_fields(names: Iterable[str], fields: Tree) -> None:
+    paths = [path for path, _ in tree.leaves(fields)]
+    dotted_paths = list(map(tree.dotted, paths))
+    known = {*dotted_paths, *(path[0] for path in paths)}
+    if unknown := [name for name in names if name not in known]:
+        raise ArgumentError(
+            f"dtypes names {arguments.listed(unknown)}, but the fields are "
+            f"{arguments.listed(dotted_paths, 40)}."
+        )

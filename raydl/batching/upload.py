@@ -10,11 +10,15 @@ from raydl.core.cuda import loading_stream, on_loading_stream, pinned
 
 
 class Upload:
-    """Any thread can make a batch's tensors, within `with`. Their user then calls `hand_over`."""
+    """One batch's transfer. Any thread can make its tensors, within `with`.
+
+    The thread that uses them then calls `hand_over`.
+    """
 
     def __init__(self, device: torch.device, pin_for: torch.device | None) -> None:
         """`pin_for` is the GPU in whose context host memory is pinned."""
-        self._device, self._pin_for = device, pin_for
+        self._device = device
+        self._pin_for = pin_for
         self._made: list[torch.Tensor] = []
         self._done: torch.cuda.Event | None = None
         self._contexts = ExitStack()
@@ -31,7 +35,7 @@ class Upload:
         self._contexts.close()
 
     def place(self, value: np.ndarray | torch.Tensor) -> torch.Tensor:
-        """Every tensor that the caller will get must pass through here."""
+        """Returns the value on the device. All the caller's tensors must come from here."""
         if self._pin_for is not None and (isinstance(value, np.ndarray) or value.is_cpu):
             value = pinned(value)
         tensor = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
@@ -40,10 +44,10 @@ class Upload:
         return tensor
 
     def hand_over(self) -> None:
-        """Make the calling thread's stream wait for the tensors, and count as their user."""
+        """Makes the calling thread's stream wait for the tensors, and count as their user."""
         if self._done is not None:
-            callers = torch.cuda.current_stream(self._device)
-            callers.wait_event(self._done)
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(self._done)
             for tensor in self._made:
-                tensor.record_stream(callers)
+                tensor.record_stream(stream)
         self._made.clear()

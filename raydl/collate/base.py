@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from raydl.batching.collation import Collation, Field, FieldCollator
+from raydl.batching.arrays import numeric
+from raydl.batching.collation import Collation, FieldCollator, FieldInfo
 from raydl.batching.results import Untouched
-from raydl.batching.stacking import numeric
 from raydl.batching.targets import ToTorch
 from raydl.core import arguments, schema, tree
 from raydl.core.buffers import BufferPool
@@ -47,7 +47,7 @@ class BuiltInCollator(Collator):
     _keeps_nulls: ClassVar[bool] = False
 
     @abstractmethod
-    def _collate(self, column: Column, field: Field, pool: BufferPool) -> Tree: ...
+    def _collate(self, column: Column, field: FieldInfo, pool: BufferPool) -> Tree: ...
 
     def _suits(self, path: Path, value: object) -> bool:
         return _has_axes(path, value)
@@ -62,7 +62,7 @@ class BuiltInCollator(Collator):
         if isinstance(items[0], dict | tuple):
             fields = Collation(everywhere=self._for_engine())(Columns.of_rows(items), pool).fields
         else:
-            fields = self._collate(PerSample(items), Field(), pool)
+            fields = self._collate(PerSample(items), FieldInfo(), pool)
         return ToTorch().to_tensors(fields, pool).value
 
 
@@ -97,7 +97,7 @@ def _for_engine(collator: Collator) -> FieldCollator:
     )
 
 
-def _call_user_code(collator: Collator, column: Column, field: Field, pool: BufferPool) -> Tree:
+def _call_user_code(collator: Collator, column: Column, field: FieldInfo, pool: BufferPool) -> Tree:
     def packed(_: Path, leaf: object) -> object:
         is_array = isinstance(leaf, np.ndarray) or schema.is_tensor(leaf)
         array = numeric(leaf) if is_array else None

@@ -2,9 +2,10 @@ from typing import Any
 
 import numpy as np
 
-from raydl.batching.collation import Field, FieldCollator
+from raydl.batching.collation import FieldCollator, FieldInfo
+from raydl.batching.image_stacking import as_pixels, stack_images
+from raydl.batching.mismatch import Mismatch, require_alike
 from raydl.batching.results import ImageBatch
-from raydl.batching.stacking import Mismatch, as_pixels, require_alike, stack_images
 from raydl.collate.base import BuiltInCollator
 from raydl.core import arguments, schema
 from raydl.core.buffers import BufferPool
@@ -44,7 +45,9 @@ class Images(BuiltInCollator):
         is_named = bool(_IMAGE.matching(path)) and not is_branch(value)
         return is_named or (isinstance(value, Pixels) and value.is_photo)
 
-    def _collate(self, column: Column, field: Field, pool: BufferPool) -> np.ndarray | ImageBatch:
+    def _collate(
+        self, column: Column, field: FieldInfo, pool: BufferPool
+    ) -> np.ndarray | ImageBatch:
         values = rows_of(column, len(column))
         images = [self._check(item, value) for item, value in enumerate(values)]
         require_alike(values, _layout, "layout", "Make them agree with Decode(), or permute them.")

@@ -2,8 +2,8 @@ from typing import Any
 
 import numpy as np
 
-from raydl.batching.collation import Field
-from raydl.batching.stacking import is_empty_list, numeric, typed_empties
+from raydl.batching.arrays import is_empty_list, numeric, typed_empties
+from raydl.batching.collation import FieldInfo
 from raydl.collate.base import BuiltInCollator
 from raydl.core import exact, schema, tree
 from raydl.core.buffers import BufferPool
@@ -30,7 +30,7 @@ class List(BuiltInCollator):
             return not any(_is_image(leaf) for _, leaf in tree.leaves(value))
         return _holds_only_bytes(value)
 
-    def _collate(self, column: Column, field: Field, pool: BufferPool) -> PerSample:
+    def _collate(self, column: Column, field: FieldInfo, pool: BufferPool) -> PerSample:
         values = typed_empties(rows_of(column, len(column)), field.kind)
         own: list[Any] = [
             [] if is_empty_list(value) else tree.map_leaves(value, _own) for value in values

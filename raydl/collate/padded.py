@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from raydl.batching.collation import Field, FieldCollator
+from raydl.batching.arrays import as_arrays, as_jagged, is_empty_list
+from raydl.batching.collation import FieldCollator, FieldInfo
+from raydl.batching.mismatch import Mismatch, require_alike
 from raydl.batching.results import PaddedBatch
-from raydl.batching.stacking import Mismatch, as_arrays, as_jagged, is_empty_list, require_alike
 from raydl.collate.base import BuiltInCollator
 from raydl.core import arguments, schema, silence, tv_tensors
 from raydl.core.buffers import BufferPool
@@ -65,7 +66,9 @@ class Padded(BuiltInCollator):
         name = self.mask if isinstance(self.mask, str) else None
         return super()._for_engine()._replace(mask_name=name)
 
-    def _collate(self, column: Column, field: Field, pool: BufferPool) -> PaddedBatch | np.ndarray:
+    def _collate(
+        self, column: Column, field: FieldInfo, pool: BufferPool
+    ) -> PaddedBatch | np.ndarray:
         if isinstance(column, Jagged) and self.dims in (None, [0]):
             padded = self._pad_rows(column, pool)
         elif self.dims in (None, [0]) and (vectors := vectors_in(column)):
@@ -180,7 +183,7 @@ def _empty_along(dims: list[int], value: object, array: np.ndarray) -> np.ndarra
     return array.reshape([0 if axis in dims else side for axis, side in enumerate(array.shape)])
 
 
-def _axes_to_pad(field: Field, value: object, arrays: list[np.ndarray]) -> list[int]:
+def _axes_to_pad(field: FieldInfo, value: object, arrays: list[np.ndarray]) -> list[int]:
     """By the field's role or its schema, so that they are the same in every batch."""
     count = arrays[0].ndim
     if isinstance(value, Pixels) or schema.is_pillow_image(value) or _is_typed_as_planes(value):

@@ -1,5 +1,5 @@
-from raydl.batching.collation import Field
-from raydl.batching.stacking import as_arrays, as_jagged
+from raydl.batching.arrays import as_arrays, as_jagged
+from raydl.batching.collation import FieldInfo
 from raydl.collate.base import BuiltInCollator
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Jagged, rows_of
@@ -14,7 +14,7 @@ class Ragged(BuiltInCollator):
         torch.nn.EmbeddingBag(1000, 16, include_last_offset=True)(*batch["ids"])
     """
 
-    def _collate(self, column: Column, field: Field, pool: BufferPool) -> Jagged:
+    def _collate(self, column: Column, field: FieldInfo, pool: BufferPool) -> Jagged:
         if isinstance(column, Jagged):
             return column
         return as_jagged(as_arrays(rows_of(column, len(column))))

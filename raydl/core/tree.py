@@ -29,7 +29,7 @@ EVERY_ITEM = _Wildcard.EVERY_ITEM
 
 
 def is_branch(node: object) -> bool:
-    """A list of numbers or strings is one value, such as token IDs; other lists are structure."""
+    """Returns whether a node has children. A list of numbers or strings is a single value."""
     if not isinstance(node, _CONTAINERS):
         return False
     if not isinstance(node, list):
@@ -39,12 +39,13 @@ def is_branch(node: object) -> bool:
     return not (node is None or isinstance(node, numbers.Number | np.bool_ | str | list | tuple))
 
 
-def children(branch: Any) -> Iterator[tuple[Any, Any]]:
+def children(branch: Tree) -> Iterator[tuple[Any, Tree]]:
+    """Yields each child with its key or position."""
     return iter(branch.items()) if isinstance(branch, dict) else enumerate(branch)
 
 
-def rebuild(branch: object, values: list[Any]) -> Any:
-    """A branch of the same kind and keys, with other values."""
+def rebuild(branch: object, values: list[Tree]) -> Tree:
+    """Returns a branch of the same type and keys, with other children."""
     if isinstance(branch, dict):
         return dict(zip(branch, values, strict=True))
     if hasattr(branch, "_fields"):
@@ -53,6 +54,7 @@ def rebuild(branch: object, values: list[Any]) -> Any:
 
 
 def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yields each leaf with its path."""
     if not is_branch(tree):
         yield path, tree
         return
@@ -64,6 +66,7 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(tree: Tree, change: Callable[[Path, Any], Any], path: Path = ()) -> Tree:
+    """Returns a copy of the tree with `change(path, leaf)` in the place of each leaf."""
     if isinstance(tree, dict):
         return {name: map_leaves(node, change, (*path, name)) for name, node in tree.items()}
     if isinstance(tree, _CONTAINERS) and is_branch(tree):
@@ -108,10 +111,13 @@ def get(tree: Tree, path: Path) -> Tree:
 
 
 def update(tree: Tree, path: Path, change: Callable[[Any], Any]) -> Tree:
-    """A copy of the tree with `change` applied to the part at `path`."""
+    """Returns a copy of the tree with `change` applied to the part at `path`."""
     if not path:
         return change(tree)
-    parts = [update(c, path[1:], change) if name == path[0] else c for name, c in children(tree)]
+    parts = [
+        update(child, path[1:], change) if name == path[0] else child
+        for name, child in children(tree)
+    ]
     return rebuild(tree, parts)
 
 
@@ -121,25 +127,34 @@ def with_value(tree: Tree, path: Path, value: object) -> Tree:
 
 
 def combine(trees: list[Tree], merge: Callable[[Path, list[Any]], Any], path: Path = ()) -> Tree:
-    """One tree from several of the same shape, by merging the leaves that stand at each place."""
+    """Makes one tree of several with the same shape, by merging the leaves at each path."""
     if not any(map(is_branch, trees)):
         return merge(path, trees)
-    keys = [{name for name, _ in children(each)} if is_branch(each) else None for each in trees]
+    keys = list(map(_keys_of, trees))
     if any(own != keys[0] for own in keys):
         raise ArgumentError(
             f"Samples differ in structure at {dotted(path) or 'the top'!r}: {keys}."
         )
-    names = [name for name, _ in children(trees[0])]
-    return rebuild(trees[0], [combine([t[n] for t in trees], merge, (*path, n)) for n in names])
+    parts = [
+        combine([each[name] for each in trees], merge, (*path, name))
+        for name, _ in children(trees[0])
+    ]
+    return rebuild(trees[0], parts)
+
+
+def _keys_of(node: Tree) -> set[str | int] | None:
+    return {name for name, _ in children(node)} if is_branch(node) else None
 
 
 def as_sample(value: object) -> Sample:
-    """What a user's code returned, with a dict or a tuple at the top."""
+    """Turns what a user's code has returned into a tree with a dict or a tuple at the top."""
     if isinstance(value, dict | tuple):
         return value
     if isinstance(value, Mapping):
         return dict(value)
-    return tuple(value) if isinstance(value, list) and is_branch(value) else {"item": value}
+    if isinstance(value, list) and is_branch(value):
+        return tuple(value)
+    return {"item": value}
 
 
 def for_every_item(path: Path) -> Path:
@@ -180,21 +195,9 @@ class Fields:
         return repr(self.names[0] if len(self.names) == 1 else list(self.names))
 
     def matching(self, path: Path) -> tuple[str, ...]:
-        """Those of the names that lead to `path`."""
+        """Returns those of the names that lead to `path`."""
         if path not in self._matches:
-            spellings = {
-                "." + dotted(path),
-                "." + dotted(tuple(part for part in path if not isinstance(part, int))),
-                "." + dotted(tuple("*" if isinstance(part, int) else part for part in path)),
-            }
-            if path == (0,):
-                spellings.add(".image")  # As in the (image, label) pairs of torch datasets.
-            self._matches[path] = tuple(
-                name
-                for name in self.names
-                if name == dotted(path)
-                or (not name.isdigit() and any(s.endswith("." + name) for s in spellings))
-            )
+            self._matches[path] = tuple(name for name in self.names if _leads_to(name, path))
         return self._matches[path]
 
     def covers(self, path: Path) -> bool:
@@ -202,14 +205,13 @@ class Fields:
         return any(self.matching(path[:length]) for length in range(1, len(path) + 1))
 
     def may_overlap(self, other: "Fields") -> bool:
-        """Whether one may name a part of what the other names, judging by the names alone."""
-        ours, theirs = (
-            {part for name in f.names for part in name.split(".")} for f in (self, other)
-        )
+        """Returns whether both may name the same part, judging by the names alone."""
+        ours = {part for name in self.names for part in name.split(".")}
+        theirs = {part for name in other.names for part in name.split(".")}
         return not ours.isdisjoint(theirs)
 
     def replace(self, tree: Tree, change: Callable[[Path, Any], Any]) -> Tree:
-        """A copy of the tree with `change` applied to each part named. Every name must exist."""
+        """Returns a copy with `change` applied to each named part. Every name must exist."""
         found: set[str] = set()
         changed = self._replace(tree, change, (), found)
         if len(found) == len(self.names):
@@ -219,12 +221,14 @@ class Fields:
             self.require(found, tree)
         return Fields(clips).replace(tree, change)
 
-    def first(self, tree: Tree) -> Any:
+    def first(self, tree: Tree) -> Tree:
+        """Returns the first named part. Every name must exist."""
         found: list[Any] = []
         self.replace(tree, lambda _, part: found.append(part))
         return found[0]
 
     def require(self, found: set[str], tree: Tree) -> None:
+        """Raises if any name is not among those `found` in the tree."""
         if missing := [name for name in self.names if name not in found]:
             existing = [dotted(path) for path, _ in leaves(tree)]
             raise ArgumentError(
@@ -243,3 +247,16 @@ class Fields:
             elif isinstance(child, _CONTAINERS) and is_branch(child):
                 parts[name] = self._replace(child, change, here, found)
         return parts if isinstance(branch, dict) else rebuild(branch, list(parts.values()))
+
+
+def _leads_to(name: str, path: Path) -> bool:
+    if name == dotted(path):
+        return True
+    if name.isdigit():  # It is a position in a tuple sample, and not in every list.
+        return False
+    if name == "image" and path == (0,):  # As in the (image, label) pairs of torch datasets.
+        return True
+    without_positions = tuple(part for part in path if not isinstance(part, int))
+    with_stars = tuple("*" if isinstance(part, int) else part for part in path)
+    spellings = (path, without_positions, with_stars)
+    return any(f".{dotted(spelling)}".endswith(f".{name}") for spelling in spellings)

@@ -1,4 +1,4 @@
-"""Stored samples as they are after `Decode`, so that a hit in the cache reads no file.
+"""Caches stored samples as they are after `Decode`, so that a hit reads no file.
 
 An entry holds a sample without its pixels, the keys of those, and the versions of its files. If a
 file has another version, or an image did not fit, the sample is read as usual.
@@ -15,23 +15,24 @@ import numpy as np
 import xxhash
 
 from raydl.core import tree
-from raydl.core.columns import Columns, Row
+from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure, is_transient
 from raydl.data.base import IndexedData
 from raydl.imaging.cache import decoded_images
 from raydl.imaging.cache.store import Cache
 from raydl.imaging.encoded import Encoded
+from raydl.imaging.lazy_image import LazyImage
 from raydl.imaging.materializing import lazy_images_in
 from raydl.storage.context import ReadContext
 from raydl.storage.stores import Version
 from raydl.storage.versions import Versions
 from raydl.transforms.internal.chain import Chain
 
-_ALWAYS_SMALL = 8192
+_ENTRY_BYTES_ALWAYS_ALLOWED = 8192
 
 
 class CachedData(IndexedData):
-    """`read` gives what `decoding` makes of the samples of `data`."""
+    """Wraps a source. Its `read` returns what the steps of `decoding` make of the samples."""
 
     def __init__(
         self,
@@ -41,8 +42,11 @@ class CachedData(IndexedData):
         versions: Versions,
         counts: Counter[str],
     ) -> None:
-        self._data, self._decoding, self._cache = data, decoding, cache
-        self._versions, self._counts = versions, counts
+        self._data = data
+        self._decoding = decoding
+        self._cache = cache
+        self._versions = versions
+        self._counts = counts
         self._identity = _identity((data, decoding.transforms))
         self.traits = data.traits
 
@@ -59,35 +63,41 @@ class CachedData(IndexedData):
         return self._data.fingerprint()
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
+        traits = self._data.traits
         # Going over all the files only to find that their disk is quick would double that work.
-        stores = {span.file.store for own in self._data.files_of(indices[:1]) for span in own}
-        if self._data.traits.has_domains or any(map(context.fetcher.works_ahead, stores)):
+        stores = {span.file.store for spans in self._data.files_of(indices[:1]) for span in spans}
+        may_be_slow = traits.has_domains or any(map(context.fetcher.works_ahead, stores))
+        if may_be_slow:
             self._versions.start(self._data.files_of(indices))
-        elif not self._data.traits.is_chunked:
+        elif not traits.is_chunked:
             return
-        missing = indices[[key not in self._cache for key in self._keys(indices)]]
-        if len(missing):
-            self._data.prefetch(missing, context)
+        is_missing = [key not in self._cache for key in self._cache_keys(indices)]
+        if any(is_missing):
+            self._data.prefetch(indices[is_missing], context)
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        names, versions = self._keys(indices), self._versions.of(self._data.files_of(indices))
-        rows = list(map(self._recall, names, versions))
-        if missing := [number for number, row in enumerate(rows) if row is None]:
-            raw = self._data.read(indices[missing], keys[missing], context).rows()
-            record = partial(self._decoding.record, raw, [0] * len(raw), lambda _: [])
-            opened = context.retries.retrying(record, "what a transform needs", is_transient)
-            for number, before, after in zip(missing, raw, opened, strict=True):
+        cache_keys = self._cache_keys(indices)
+        versions = self._versions.of(self._data.files_of(indices))
+        rows = list(map(self._recall, cache_keys, versions))
+        missing = [number for number, row in enumerate(rows) if row is None]
+        if missing:
+            stored = self._data.read(indices[missing], keys[missing], context).rows()
+            record = partial(self._decoding.record, stored, [0] * len(stored), render=lambda _: [])
+            recorded = context.retries.retrying(record, "what a transform needs", is_transient)
+            for number, before, after in zip(missing, stored, recorded, strict=True):
                 rows[number] = after
                 if None not in versions[number] and not _refers_to_a_file(before):
-                    self._remember(names[number], versions[number], after)
-        return Columns.of_rows(rows)  # type: ignore[arg-type]
+                    self._remember(cache_keys[number], versions[number], after)
+        return Columns(PerSample(rows), len(rows))
 
-    def _keys(self, indices: np.ndarray) -> list[bytes]:
+    def _cache_keys(self, indices: np.ndarray) -> list[bytes]:
         ids = self._data.sample_ids(indices).tolist()
         return [xxhash.xxh3_128_digest(self._identity, each) for each in ids]
 
     def _recall(self, key: bytes, versions: Sequence[Version]) -> Row | None:
-        if (entry := self._cache.get(key)) is None:
+        """Returns the cached sample, if its files are unchanged and all its pixels are there."""
+        entry = self._cache.get(key)
+        if entry is None:
             return None
         stored_versions, sample, images = pickle.loads(entry.data)
         if stored_versions != versions:
@@ -100,29 +110,41 @@ class CachedData(IndexedData):
         return sample
 
     def _remember(self, key: bytes, versions: Sequence[Version], sample: Row) -> None:
-        """The pixels follow when the sample is rendered."""
-        found = [] if isinstance(sample, Failure) else lazy_images_in(sample)
-        images = [each for _, each in found if isinstance(each.origin, Encoded)]
-        size = sum(map(decoded_images.decoded_bytes, images))
-        if not (
-            size and all(map(decoded_images.is_cacheable, images)) and self._cache.has_room(size)
-        ):
+        """Stores a sample without its pixels. Those follow when it is rendered."""
+        if isinstance(sample, Failure):
             return
-        files = [image.origin for image in images]
-        for image in images:  # Its key stands in for its file.
-            image.origin = decoded_images.key_of(image)  # type: ignore[assignment]
-        entry = pickle.dumps((versions, sample, images), pickle.HIGHEST_PROTOCOL)
-        for image, file in zip(images, files, strict=True):
-            image.origin = file
-        before = self._cache.get(key)
-        is_new = before is None or before.tobytes() != entry
+        images = [image for _, image in lazy_images_in(sample) if isinstance(image.origin, Encoded)]
+        pixel_bytes = sum(map(decoded_images.decoded_bytes, images))
+        if not pixel_bytes or not all(map(decoded_images.is_cacheable, images)):
+            return
+        if not self._cache.has_room(pixel_bytes):
+            return
+
+        entry = _pickled_without_pixels(versions, sample, images)
         # Larger fields, such as a mask for each object, would crowd the images out.
-        if is_new and len(entry) <= max(size // 2, _ALWAYS_SMALL):
-            self._cache.put(key, np.frombuffer(entry, np.uint8).reshape(1, -1, 1), replace=True)
+        if len(entry) > max(pixel_bytes // 2, _ENTRY_BYTES_ALWAYS_ALLOWED):
+            return
+        earlier = self._cache.get(key)
+        if earlier is None or earlier.tobytes() != entry:
+            as_image = np.frombuffer(entry, np.uint8).reshape(1, -1, 1)
+            self._cache.put(key, as_image, replace=True)
+
+
+def _pickled_without_pixels(
+    versions: Sequence[Version], sample: Row, images: list[LazyImage]
+) -> bytes:
+    """In the pickle, each image's key in the cache stands in for its file."""
+    files = [image.origin for image in images]
+    for image in images:
+        image.origin = decoded_images.key_of(image)  # type: ignore[assignment]
+    entry = pickle.dumps((versions, sample, images), pickle.HIGHEST_PROTOCOL)
+    for image, file in zip(images, files, strict=True):
+        image.origin = file
+    return entry
 
 
 def _identity(value: object) -> bytes:
-    """Equal only where every option is. Readers that disagree on it just share fewer entries."""
+    """Hashes a value with all its options. Readers that disagree on it only share fewer entries."""
     state = xxhash.xxh3_128()
     try:
         pickle.dump(value, SimpleNamespace(write=state.update), pickle.HIGHEST_PROTOCOL)
@@ -132,5 +154,5 @@ def _identity(value: object) -> bytes:
 
 
 def _refers_to_a_file(sample: Row) -> bool:
-    """As Hugging Face's images may. Such a file could change unseen."""
+    """Hugging Face's images may hold only a path. Such a file could change unseen."""
     return any(path[-1:] == ("bytes",) and leaf is None for path, leaf in tree.leaves(sample))

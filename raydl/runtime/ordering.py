@@ -11,6 +11,7 @@ from raydl.streams.order import StreamOrder
 
 
 def order_of(source: Source | StreamSource, sampler: object, batch_size: int, seed: int) -> Order:
+    """Returns the order of a loader. Without a sampler, it chooses one that suits the source."""
     if isinstance(source, StreamSource):
         if sampler is not None:
             raise ArgumentError("A stream has no indices for a sampler to choose.")

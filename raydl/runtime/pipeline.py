@@ -10,7 +10,7 @@ import numpy as np
 
 from raydl.batch import Attributes
 from raydl.batching.collation import Collation, Phase
-from raydl.batching.stacking import Mismatch
+from raydl.batching.mismatch import Mismatch
 from raydl.core import arguments, returned, schema
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns, PerSample, Row
@@ -29,7 +29,7 @@ from raydl.order.step_rows import StepRows
 from raydl.runtime import sample_rates
 from raydl.runtime.widening import transformed_examples
 from raydl.storage.pickling import MapsByPath
-from raydl.transforms.internal import files
+from raydl.transforms.internal import checking, files
 from raydl.transforms.internal.chain import Chain
 from raydl.transforms.internal.context import SamplePlace
 from raydl.transforms.internal.lazy_fields import lazy_fields
@@ -96,7 +96,7 @@ class Pipeline(MapsByPath):
         fields = None
         if stored_fields is not None:
             example = cache(data.example)
-            fields = self.chain.check(stored_fields, example)
+            fields = checking.check(self.chain, stored_fields, example)
             self.lazy_fields = lazy_fields(self.chain, stored_fields, example)
         sample_rates.learn(self.chain, data)
 

@@ -1,4 +1,4 @@
-"""A reader: rows, transform, collate. It is the same in an actor and in the caller's process."""
+"""A reader reads, transforms and collates rows. It is the same wherever it runs."""
 
 import copy
 import os
@@ -23,9 +23,10 @@ from raydl.core.timing import timed
 from raydl.data.base import Data, IndexedData
 from raydl.errors import PathError, TooManyBadSamples
 from raydl.imaging.cache.store import Cache
+from raydl.imaging.lazy_image import Render
 from raydl.imaging.renderer import Renderer, cpu_backend
 from raydl.imaging.stacks import Stacks
-from raydl.order.base import Request
+from raydl.order.base import Order, Request
 from raydl.order.step_rows import StepRows
 from raydl.readers import cache_bytes, is_spread
 from raydl.runtime import sample_rates
@@ -46,7 +47,7 @@ class Reply:
     """What a reader has made of the steps of one request."""
 
     rows: StepRows | None = None
-    # The columns of each step, or of all steps together where that gives the same batches.
+    # If it `is_cut`, there is a part for each step. Otherwise one part holds all steps.
     parts: list[Columns] = field(default_factory=list)
     is_cut: bool = True
     bad: dict[int, list[BadSample]] = field(default_factory=dict)  # By step.
@@ -57,65 +58,78 @@ class Reply:
     backend: str | None = None
 
     def piece(self, step: int) -> tuple[Columns, StepRows] | None:
-        """`None` if an error came first."""
-        if self.rows is None or len(self.parts) <= (step if self.is_cut else 0):
+        """Returns one step's columns and rows, or `None` if an error came before that step."""
+        part = step if self.is_cut else 0
+        if self.rows is None or part >= len(self.parts):
             return None
-        columns = self.parts[step] if self.is_cut else self.parts[0][self.rows.span(step)]
+        columns = self.parts[part]
+        if not self.is_cut:
+            columns = columns[self.rows.span(step)]
         return columns, self.rows.cut(step, step + 1)
 
 
 class Reader:
+    """Answers requests for the rows of some steps. Asked twice, it gives the same reply."""
+
     def __init__(self, pipeline: Pipeline, config: ReaderConfig, buffers: BufferPool) -> None:
-        order, gpu = pipeline.order, config.gpu
+        order = pipeline.order
+        readers = config.readers
         _require_local_paths(order.data)
         sample_rates.learn(pipeline.chain, order.data)  # If the driver could not reach the data.
-        self.context = ReadContext(
-            order.window_steps, RetryPolicy.within(config.readers.timeout), config.readers
-        )
-        self._opener = Opener(self.context.fetcher)
-        self.context.lazy_fields = pipeline.lazy_fields
-        self.context.as_returned = pipeline.collation.as_returned
-        image_cache = _open_cache(order.data, cache_bytes(config.readers))
-        self.renderer = Renderer(
-            partial(gpu.backend, config.threads) if gpu else partial(cpu_backend, config.use_dali),
-            1 if gpu else config.threads,  # There, DALI has the threads.
-            image_cache,
-        )
-        is_over_network = is_spread(config.readers) and not gpu
-        self._render = deferring(self.renderer) if is_over_network else self.renderer
-        self._pipeline, self._data = pipeline, order.data
-        self._phase, self._buffers = config.phase, buffers
+
+        self._pipeline = pipeline
+        self._data = order.data
+        self._phase = config.phase
+        self._buffers = buffers
+        self._needs_places = pipeline.chain.needs_places
         self._errors = ErrorBudget(pipeline.max_error_rate)
         self._counts: Counter[str] = Counter()
-        self._needs_places = pipeline.chain.needs_places
+
+        self.context = ReadContext(order.window_steps, RetryPolicy.within(readers.timeout), readers)
+        self.context.lazy_fields = pipeline.lazy_fields
+        self.context.as_returned = pipeline.collation.as_returned
+        self._opener = Opener(self.context.fetcher)
         self._versions = Versions(self.context.fetcher.works_ahead)
+
+        image_cache = _open_cache(order.data, cache_bytes(readers))
+        self.renderer = _renderer(config, image_cache)
+        self._render: Render = self.renderer
+        if is_spread(readers) and not config.gpu:  # Its pixels cross the network.
+            self._render = deferring(self.renderer)
+
         self._steps_cached = 0  # The transforms that the rows have been through when they are read.
-        data, decoding = order.data, pipeline.chain.decoding()
-        is_stored = (
-            isinstance(data, IndexedData)
-            and data.traits.is_fixed_by_files
-            and not pipeline.lazy_fields
-        )
-        if image_cache and decoding.transforms and is_stored:
-            assert isinstance(data, IndexedData)
-            order, self._steps_cached = copy.copy(order), len(decoding.transforms)
-            order.data = CachedData(
-                data, decoding, image_cache, self._versions, self.renderer.counts
-            )
+        if image_cache:
+            order = self._with_cached_samples(order, image_cache)
         self._rows = order.row_reader(self.context, self._errors, self._is_good)
 
+    def _with_cached_samples(self, order: Order, cache: Cache) -> Order:
+        """Returns an order whose samples come decoded from the cache, if they can be kept there."""
+        data = order.data
+        if not isinstance(data, IndexedData) or not data.traits.is_fixed_by_files:
+            return order
+        decoding = self._pipeline.chain.decoding()
+        if not decoding.transforms or self._pipeline.lazy_fields:
+            return order
+        self._steps_cached = len(decoding.transforms)
+        order = copy.copy(order)
+        order.data = CachedData(data, decoding, cache, self._versions, self.renderer.counts)
+        return order
+
     def read(self, request: Request) -> Reply:
-        """The same again if asked twice."""
-        reply, started = Reply(), time.perf_counter()
+        """An error is returned in the reply, after the steps that came before it."""
+        started = time.perf_counter()
+        reply = Reply()
         try:
             if isinstance(request, changes.Edited):
                 changes.apply(request.edits, self._pipeline.user_objects())
                 request = request.request
             with self._opener.in_use():
-                self._fill(reply, request)
+                samples, rows = self._read_and_transform(request, reply)
+                self._add_parts(reply, samples, rows)
         except Exception as error:
             reply.error = error
-        reply.seconds, reply.counts = time.perf_counter() - started, self._take_counts()
+        reply.seconds = time.perf_counter() - started
+        reply.counts = self._take_counts()
         reply.backend = self.renderer.backend_name
         return reply
 
@@ -125,91 +139,120 @@ class Reader:
         vars(self).pop("_rows", None)  # It may hold the cache, which ends with its last holder.
         self.context.close()
 
-    def _fill(self, reply: Reply, request: Request) -> None:
-        pipeline, seed = self._pipeline, self._pipeline.order.seed
+    def _read_and_transform(self, request: Request, reply: Reply) -> tuple[Columns, StepRows]:
         with timed(self._counts, "read"):
-            samples, rows, reply.progress, own = self._rows.read(request)
-        if pipeline.has_work_on(samples):
-            places = _places(rows) if self._needs_places else ()
-            bounds = rows.bounds if own is None else ()
-            samples = self._transform(samples, rows.keys(seed), rows.indices, bounds, places)
-        if own is not None:
-            samples, rows = samples[np.flatnonzero(own)], rows.keeping(own)
-        failures = samples.failures()
-        if failures:  # Substitutes are written into these.
-            rows = replace(rows, indices=rows.indices.copy(), valid=rows.valid.copy())
-        reply.rows, reply.is_cut = rows, not pipeline.collation.ignores_cuts(samples)
+            samples, rows, progress, is_requested = self._rows.read(request)
+        reply.progress = progress
+        if self._pipeline.has_work_on(samples):
+            keys = rows.keys(self._pipeline.order.seed)
+            bounds = rows.bounds if is_requested is None else ()
+            samples = self._transform(samples, keys, rows.indices, self._places(rows), bounds)
+        if is_requested is None:
+            return samples, rows
+        # The other rows were read only to be mixed with these.
+        return samples[np.flatnonzero(is_requested)], rows.keeping(is_requested)
 
-        count = len(rows.steps)
-        for start in range(count if reply.is_cut else 1):
-            stop = start + 1 if reply.is_cut else count
-            span = slice(rows.bounds[start], rows.bounds[stop])
-            part, step = samples[span], rows.cut(start, stop)
-            if failures:
-                part = self._replace_bad(part, step, step.keys(seed))
+    def _add_parts(self, reply: Reply, samples: Columns, rows: StepRows) -> None:
+        """Replaces bad samples and collates, step by step unless that makes no difference."""
+        pipeline = self._pipeline
+        has_failures = bool(samples.failures())
+        if has_failures:  # Substitutes are written into these.
+            rows = replace(rows, indices=rows.indices.copy(), valid=rows.valid.copy())
+        reply.rows = rows
+        reply.is_cut = not pipeline.collation.ignores_cuts(samples)
+
+        steps = len(rows.steps)
+        for start in range(steps if reply.is_cut else 1):
+            stop = start + 1 if reply.is_cut else steps
+            part = samples[rows.bounds[start] : rows.bounds[stop]]
+            part_rows = rows.cut(start, stop)
+            if has_failures:
+                part = self._replace_bad(part, part_rows)
             if notes := self._errors.take_notes():
                 reply.bad[start] = notes
             if pipeline.order.has_indices:  # A stream's rows were counted when they were read.
                 self._errors.judge(len(part))
             if len(part):
-                part = pipeline.with_meta(part, step)
+                part = pipeline.with_meta(part, part_rows)
                 with timed(self._counts, "collate"):
-                    part = pipeline.collate(part, step, self._buffers, self._phase)
+                    part = pipeline.collate(part, part_rows, self._buffers, self._phase)
             reply.parts.append(part)
 
     def _transform(
         self,
-        raw: Columns,
+        samples: Columns,
         keys: np.ndarray,
         indices: np.ndarray,
+        places: Sequence[SamplePlace],
         bounds: Sequence[int] = (),
-        places: Sequence[SamplePlace] = (),
     ) -> Columns:
         """With the `bounds` of the batches, images may be rendered straight into those."""
 
         def transform(rows: slice) -> Columns:
-            pipeline, stacks = self._pipeline, None
+            stacks = None
             if bounds and rows == slice(None):
-                stacks = Stacks(bounds, pipeline.collation.layout_of, self._buffers)
-            given = (raw[rows], keys[rows], self._render, stacks, self._steps_cached, places[rows])
-            work = partial(pipeline.transform, *given)
+                stacks = Stacks(bounds, self._pipeline.collation.layout_of, self._buffers)
+            work = partial(
+                self._pipeline.transform,
+                samples[rows],
+                keys[rows],
+                self._render,
+                stacks=stacks,
+                start=self._steps_cached,
+                places=places[rows],
+            )
             return self.context.retries.retrying(work, "what a transform needs", is_transient)
 
         with timed(self._counts, "transform"):
             return self.context.marked(indices, transform)
 
-    def _is_good(self, row: Columns) -> bool:
-        return not self._pipeline.transform(row, np.zeros(1, np.uint64), self.renderer).failures()
+    def _places(self, rows: StepRows) -> list[SamplePlace]:
+        """Returns each row's place in the run, or nothing if no transform asks for that."""
+        if not self._needs_places:
+            return []
+        epochs = np.repeat(rows.epochs, rows.counts).tolist()
+        steps = np.repeat(rows.steps, rows.counts).tolist()
+        return list(map(SamplePlace, epochs, steps, rows.positions.tolist(), rows.valid.tolist()))
 
-    def _replace_bad(self, samples: Columns, rows: StepRows, keys: np.ndarray) -> Columns:
+    def _is_good(self, row: Columns) -> bool:
+        transformed = self._pipeline.transform(row, np.zeros(1, np.uint64), self.renderer)
+        return not transformed.failures()
+
+    def _replace_bad(self, samples: Columns, rows: StepRows) -> Columns:
+        """Puts a good sample in the place of each bad one, and notes that in `rows`."""
+        keys = rows.keys(self._pipeline.order.seed)
         replaced = list(samples.rows())
         for row, failure in samples.failures().items():
             index = int(rows.indices[row])
-            if rows.valid[row] or self._pipeline.max_error_rate is None:  # A filler counts once.
+            # A filler repeats a sample that has been counted already.
+            if rows.valid[row] or self._pipeline.max_error_rate is None:
                 self._errors.note(self._data.error(index, failure))
-            own = slice(row, row + 1)
             rows.valid[row] = False
-            places = _places(rows)[own] if self._needs_places else ()
-            rows.indices[row], replaced[row] = self._substitute(index, keys[own], places)
+            only_it = slice(row, row + 1)
+            other, sample = self._substitute(index, keys[only_it], self._places(rows)[only_it])
+            rows.indices[row] = other
+            replaced[row] = sample
         return Columns.of_rows(replaced)
 
     def _substitute(
         self, index: int, key: np.ndarray, places: Sequence[SamplePlace]
     ) -> tuple[int, Row]:
-        """A good, transformed sample to stand in for a bad one."""
+        """Returns a good, transformed sample to stand in for a bad one, with its index."""
         tried = 0
-        for other, raw in self._rows.substitutes(index, key):
-            (sample,) = self._transform(raw, key, np.array([other]), (), places).rows()
+        latest_error = None
+        for other, candidate in self._rows.substitutes(index, key):
+            (sample,) = self._transform(candidate, key, np.array([other]), places).rows()
             if not isinstance(sample, Failure):
                 return other, sample
-            tried, latest = tried + 1, self._data.error(other, sample)
+            tried += 1
+            latest_error = self._data.error(other, sample)
         raise TooManyBadSamples(
             f"No good sample follows sample {index} within {tried}, so nothing can replace it. "
-            f"{latest}"
+            f"{latest_error or ''}"
         )
 
     def _take_counts(self) -> dict[str, float]:
-        """What has happened since the last time."""
+        """Returns what has been counted since the last call."""
         counts: dict[str, float] = {
             **self.context.take_counts(),
             **self.renderer.counts,
@@ -222,34 +265,38 @@ class Reader:
         return counts
 
 
-def _places(rows: StepRows) -> list[SamplePlace]:
-    epochs, steps = (np.repeat(each, rows.counts).tolist() for each in (rows.epochs, rows.steps))
-    return list(map(SamplePlace, epochs, steps, rows.positions.tolist(), rows.valid.tolist()))
+def _renderer(config: ReaderConfig, cache: Cache | None) -> Renderer:
+    if config.gpu:  # There, DALI has the threads.
+        return Renderer(partial(config.gpu.backend, config.threads), threads=1, cache=cache)
+    return Renderer(partial(cpu_backend, config.use_dali), config.threads, cache)
 
 
 def _open_cache(data: Data, size: int) -> Cache | None:
-    """Loaders of one source share it, unless another installation's decoders would fill it."""
+    """Loaders of one source share a cache, unless another installation's decoders would fill it."""
     if not size:
         return None
-    return Cache(f"{hashed(repr(data), data.fingerprint(), sys.prefix, os.geteuid()):016x}", size)
+    name = hashed(repr(data), data.fingerprint(), sys.prefix, os.geteuid())
+    return Cache(f"{name:016x}", size)
 
 
 def _require_local_paths(data: Data) -> None:
-    """Otherwise every sample would be missing, and would count as a bad one."""
+    """Refuses a node that lacks the data. There, every sample would count as a bad one."""
     for path in data.local_paths():
-        if not os.path.exists(path) or (os.path.isdir(path) and _is_empty(path)):
-            session = ray_session()
-            node = f"node {socket.gethostname()}" + (f" (Ray node {session[1]})" if session else "")
-            raise PathError(
-                f"{path} is missing or empty on {node}, where a reader runs. Mount it on every "
-                "node, copy it there, or use a URI such as s3://."
-            )
+        if os.path.exists(path) and not _is_empty_folder(path):
+            continue
+        node = f"node {socket.gethostname()}"
+        if session := ray_session():
+            node += f" (Ray node {session[1]})"
+        raise PathError(
+            f"{path} is missing or empty on {node}, where a reader runs. Mount it on every "
+            "node, copy it there, or use a URI such as s3://."
+        )
 
 
-def _is_empty(folder: str) -> bool:
-    """As a mount point is, when nothing is mounted on it."""
+def _is_empty_folder(path: str) -> bool:
+    """A mount point is one when nothing is mounted on it."""
     try:
-        with os.scandir(folder) as entries:
+        with os.scandir(path) as entries:
             return next(entries, None) is None
     except OSError:
         return False

@@ -13,13 +13,12 @@ from raydl.core.columns import Columns
 from raydl.core.randomness import derive
 from raydl.data.base import Data, IndexedData
 from raydl.errors import RaydlError
-from raydl.imaging.renderer import cpu_backend
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 from raydl.streams.base import StreamData
 from raydl.transforms.base import BuiltInTransform, step_of
 from raydl.transforms.decode_audio import DecodeAudio
-from raydl.transforms.internal.chain import Chain
+from raydl.transforms.internal.chain import Chain, render_on_the_cpu
 
 _MOST_TRIED = 64
 
@@ -29,18 +28,20 @@ def learn(chain: Chain, data: Data) -> None:
     places = [place for place, each in enumerate(chain.transforms) if _keeps_a_rate(each)]
     if not places or chain.sample_rates:
         return
-    render = cpu_backend(use_dali=False).render
+    head = chain.transforms[: places[-1] + 1]
     context = ReadContext(retries=RetryPolicy(0))
     # What goes wrong here is reported when the sample's turn comes.
     with contextlib.closing(context), contextlib.suppress(RaydlError, OSError):
         for sample in _first_samples(data, context):
-            head = Chain(chain.transforms[: places[-1] + 1])
-            if not head.run(sample, np.zeros(1, np.uint64), render).failures():
-                chain.sample_rates.update(head.sample_rates)
+            trial = Chain(head)  # A new one, since a bad sample may have left its rates behind.
+            result = trial.run(sample, np.zeros(1, np.uint64), render_on_the_cpu)
+            if not result.failures():
+                chain.sample_rates.update(trial.sample_rates)
                 return
 
 
 def _keeps_a_rate(transform: BuiltInTransform) -> bool:
+    """Returns whether it is, or holds, a `DecodeAudio` that does not resample."""
     steps = (transform, *step_of(transform).inner)
     return any(isinstance(step, DecodeAudio) and step.sample_rate is None for step in steps)
 

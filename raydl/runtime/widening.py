@@ -11,35 +11,41 @@ import numpy as np
 
 from raydl.core import tree
 from raydl.core.columns import Columns, Jagged, Row, completed, field_names
-from raydl.core.failure import Failure, attempt
+from raydl.core.failure import SAMPLE_ERRORS, Failure
 from raydl.core.schema import Schema
 from raydl.core.tree import Path, Tree
 from raydl.core.variety import Picker, Variety
 from raydl.data.base import Data
 from raydl.errors import DataError
-from raydl.imaging.renderer import cpu_backend
-from raydl.transforms.dali import Dali
-from raydl.transforms.internal.chain import Chain
+from raydl.transforms.internal.chain import Chain, render_on_the_cpu
 
 
 def transformed_examples(data: Data, fields: Schema | None, chain: Chain) -> list[Row]:
     """Returns samples that show how the rows differ once they are transformed."""
-    rows = copy.deepcopy(list(data.traits.varied_rows))  # A transform may change them in place.
-    has_records = any(len(path) > 1 for path, _ in tree.leaves(fields or {}))
-    if not rows and has_records and data.traits.row_noun != "line":  # The JSON members of a tar.
-        first_rows = data.example_rows()
-        if not Variety.of(first_rows).is_uniform:
-            rows = list(filter(Picker(1).accepts, first_rows))
-    if not rows or any(isinstance(step, Dali) for step in chain.everything):
+    rows = _varied_rows(data, fields)
+    if not rows or chain.needs_dali:
         return []
     keys = np.zeros(len(rows), np.uint64)
-    render = cpu_backend(use_dali=False).render
-    transformed = attempt(chain.run, Columns.of_rows(rows), keys, render)
-    if isinstance(transformed, Failure):
+    try:
+        transformed = chain.run(Columns.of_rows(rows), keys, render_on_the_cpu)
+    except SAMPLE_ERRORS:  # The readers report it, if it happens to them too.
         return []
     if data.traits.missing_is_null:
         transformed = completed(transformed, field_names(transformed))
     return [row for row in transformed.rows() if not isinstance(row, Failure)]
+
+
+def _varied_rows(data: Data, fields: Schema | None) -> list[Row]:
+    """Returns stored rows that show all the ways in which the first rows differ."""
+    if data.traits.varied_rows:
+        return copy.deepcopy(list(data.traits.varied_rows))  # A transform may work in place.
+    has_records = any(len(path) > 1 for path, _ in tree.leaves(fields or {}))
+    if not has_records or data.traits.row_noun == "line":
+        return []
+    first_rows = data.example_rows()  # Nothing has surveyed the JSON members of a tar.
+    if Variety.of(first_rows).is_uniform:
+        return []
+    return list(filter(Picker(1).accepts, first_rows))
 
 
 class Widening:

@@ -160,19 +160,23 @@ class DecodeAudio(BuiltInTransform):
 
 
 def require_clips_before_their_sounds(transforms: Sequence[BuiltInTransform]) -> None:
-    """A sound can start with its clip only while the clip is cut but not yet decoded."""
+    """Refuses steps that would put a sound out of step with the clip from the same file.
+
+    A sound can start with its clip only while the clip is cut, but not yet decoded.
+    """
     renames = [each for each in transforms if isinstance(each, Rename)]
-    copies = [names for each in renames for names in each.names.values()]
-    for place, sound in enumerate(transforms):
+    copies = [names for rename in renames for names in rename.names.values()]
+    for sound_place, sound in enumerate(transforms):
         if not (isinstance(sound, DecodeAudio) and sound._follows_clips):  # noqa: SLF001
             continue
-        shared = [name for names in copies if _takes_any(sound.field, names) for name in names]
-        for other, clip in enumerate(transforms):
-            if not (isinstance(clip, DecodeVideo) and _takes_any(clip.field, shared)):
+        same_file = [name for names in copies if _takes_any(sound.field, names) for name in names]
+        for clip_place, clip in enumerate(transforms):
+            if not (isinstance(clip, DecodeVideo) and _takes_any(clip.field, same_file)):
                 continue
-            is_decoded = any(isinstance(each, Map) for each in transforms[other:place])
-            both_start_at_zero = sound.start.is_zero and clip.start.is_zero
-            if (other > place or is_decoded) and not both_start_at_zero:
+            if sound.start.is_zero and clip.start.is_zero:
+                continue
+            is_decoded = any(isinstance(each, Map) for each in transforms[clip_place:sound_place])
+            if clip_place > sound_place or is_decoded:
                 raise ArgumentError(
                     "The sound would be out of step with the clip from the same file. Put "
                     "DecodeAudio straight after DecodeVideo, or give it a start in seconds."

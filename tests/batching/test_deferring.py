@@ -9,8 +9,8 @@ import torch
 from raydl import collate
 from raydl import transforms as T
 from raydl.batching.deferring import deferring
+from raydl.batching.image_stacking import stack_images
 from raydl.batching.results import ImageBatch
-from raydl.batching.stacking import stack_images
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns
 from raydl.imaging.renderer import cpu_backend

@@ -12,7 +12,7 @@ from PIL import Image
 
 from raydl import _native, collate, sources
 from raydl import transforms as T
-from raydl.batching import stacking
+from raydl.batching import image_stacking
 from raydl.core.failure import Failure
 from raydl.imaging import native, ops
 from raydl.imaging.backends.native import NativeBackend
@@ -276,7 +276,7 @@ def test_images_are_written_straight_into_the_batch(monkeypatch, layout, nested)
     steps = [*AUGMENT, T.Normalize(0.5, 0.2)]
     options = {"transform": steps, "collate": layout and collate.Images(layout)}
     with monkeypatch.context() as patch:
-        patch.setattr(stacking, "_copy_image", None)
+        patch.setattr(image_stacking, "copy_image", None)
         ours = list(map(rows, loader(samples, 5, **options)))
     monkeypatch.setattr(native, "IS_BUILT", False)
     assert ours == list(map(rows, loader(samples, 5, **options)))

@@ -18,7 +18,7 @@ from raydl.sources import File
 from testbed import http
 from testbed.programs import ffmpeg
 from testbed.writers import write_tar
-from tests.helpers.support import encode, loader, photo
+from tests.helpers.support import encode, loader, photo, rows
 from tests.media.files import H264, error, make, played, table
 
 CLIP = T.DecodeVideo(frames=8, start=500)
@@ -293,3 +293,13 @@ def test_a_file_is_a_plain_value_that_hides_secrets():
             File(path)
     with pytest.raises(TypeError, match="pyarrow or fsspec"):
         File("a.mp4", filesystem="s3")
+
+
+def test_files_and_draws_are_the_same_through_reader_actors(cluster, movies):
+    paths = sorted(movies.rglob("*.mp4"))[:4]
+    samples = [{"video": File(path), "data": File(path)} for path in paths]
+    noise = T.Map(lambda columns, rng: {"noise": rng.normal(2)}, batched=True, columns=[])
+    steps = [noise, T.Map(dict), T.DecodeVideo(frames=2), T.RandomCrop(16)]
+    expected = list(map(rows, loader(samples, 2, transform=steps)))
+    with loader(samples, 2, transform=steps, readers=raydl.Readers(per_shard=2)) as made:
+        assert list(map(rows, made)) == expected

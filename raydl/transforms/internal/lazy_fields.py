@@ -45,7 +45,7 @@ def _steps_before_decoder(chain: Chain, name: str) -> Chain | None:
             if not isinstance(transform, DecodeVideo):
                 continue
             if any(transform.field.matching((alias,)) for alias in aliases):
-                return Chain(chain.transforms[:place])
+                return chain.head(place)
     return None
 
 
