@@ -25,6 +25,8 @@ from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.padding import fill_for
 
+_ROUNDING = 1e-3  # A point on the edge of its image stays.
+
 
 class _Tile(NamedTuple):
     labelled: LabelledImage
@@ -53,7 +55,8 @@ class Mosaic(BuiltInTransform):
 
     The four are neighbours in the global batch, and each is first fitted into half of `size`.
     Other fields stay the sample's own. A sample without three real, good neighbours is fitted
-    into `size` alone. Follow it with `SanitizeBoundingBoxes`.
+    into `size` alone. A keypoint that an earlier crop has cut off stays outside the mosaic. Follow
+    it with `SanitizeBoundingBoxes`.
 
     Example:
         [T.Decode(boxes="boxes", per_box=["labels"]), T.Mosaic(640), T.SanitizeBoundingBoxes()]
@@ -167,7 +170,10 @@ class Mosaic(BuiltInTransform):
         for part, tile in zip(parts, tiles, strict=True):
             for op in (*tile.moves(), self._padding_around(tile.window)):
                 part = part.moved_by(op)
-            values.append(part.value)
+            if isinstance(part, Keypoints):
+                values.append(self._off_other_tiles(part.value, tile.window))
+            else:
+                values.append(part.value)
         if all(isinstance(value, list | tuple) for value in values):
             return [entry for value in values for entry in value]
         arrays = [np.asarray(value) for value in values if len(value)]
@@ -180,6 +186,13 @@ class Mosaic(BuiltInTransform):
         if is_one_skeleton:
             return np.stack(arrays)
         return np.concatenate(arrays)
+
+    def _off_other_tiles(self, points: np.ndarray, window: ops.Crop) -> np.ndarray:
+        """Puts at (-1, -1) the points that had left their image, and would now lie on another."""
+        whole = ops.Crop(0, 0, *self.size)
+        points = points.copy()
+        points[_lie_in(whole, points) & ~_lie_in(window, points), :2] = -1
+        return points
 
     def _padding_around(self, window: ops.Crop) -> ops.Pad:
         height, width = self.size
@@ -216,6 +229,16 @@ class Mosaic(BuiltInTransform):
             tile.window.cut(canvas)[:] = finished
         assert canvas is not None
         return canvas
+
+
+def _lie_in(window: ops.Crop, points: np.ndarray) -> np.ndarray:
+    x = points[..., 0] - window.left
+    y = points[..., 1] - window.top
+    return (
+        (x > -_ROUNDING)
+        & (x < window.width + _ROUNDING)
+        & ((y > -_ROUNDING) & (y < window.height + _ROUNDING))
+    )
 
 
 def _draw_centre(side: int, draws: Draws) -> int:

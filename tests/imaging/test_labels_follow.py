@@ -126,6 +126,15 @@ def test_markers_are_where_the_labels_say_after_random_chains():
     assert checked > 400
 
 
+def test_a_keypoint_that_was_cut_off_lands_on_no_other_tile_of_a_mosaic():
+    sample = {"image": encode(photo(64, 64)), "points": np.array([[[16, 16], [40, 16]]], "float32")}
+    steps = [T.Decode(keypoints="points"), T.Crop(0, 0, 32, 32), T.Mosaic(64)]
+    (batch,) = loader([sample] * 8, 8, transform=steps, collate=list)
+    points = np.concatenate([each["points"] for each in batch])
+    kept, cut_off = ((points >= 0) & (points < 64)).all(axis=-1).T
+    assert kept.all() and not cut_off.any()
+
+
 def test_the_marker_check_can_fail():
     for name, wrong in {"boxes": 9, "centres": 9}.items():
         (sample,) = apply([DECODE], [marked()])
