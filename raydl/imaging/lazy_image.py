@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
     from raydl.media.video import Clip
 
-MASK, MASKS = "mask", "masks"  # The modes of labels of shape (H, W) and (N, H, W).
+MASK = "mask"  # The mode of labels of shape (H, W).
+MASKS = "masks"  # The mode of labels of shape (N, H, W).
 _MODE_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 

@@ -7,7 +7,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, GeometricTransform
+from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.padding import fill_for
 
 
@@ -33,7 +33,7 @@ class RandomAffine(GeometricTransform):
         fill: float | Sequence[float] = 0,
         center: Sequence[float] | None = None,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(field, shared)

@@ -25,7 +25,7 @@ from raydl.imaging.labels.rebinding import with_new_pixels
 from raydl.imaging.lazy_image import Pixels
 from raydl.imaging.materializing import Rendered, materialize
 from raydl.imaging.ops import Size
-from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, FieldNames, Step, for_each_leaf
 from raydl.transforms.internal.context import TransformContext
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Albumentations(BuiltInTransform):
         self,
         pipeline: albumentations.Compose | albumentations.BasicTransform,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
     ) -> None:
         if not hasattr(pipeline, "set_random_seed"):
             raise ArgumentTypeError(

@@ -24,7 +24,7 @@ from raydl.imaging.materializing import materialize
 from raydl.imaging.renderer import cpu_backend
 from raydl.transforms.internal.context import TransformContext
 
-Field = str | int | list[str | int] | list[str]
+FieldNames = str | int | list[str | int] | list[str]  # What a `field=` argument takes.
 
 
 class Step(NamedTuple):
@@ -137,7 +137,7 @@ class ImageTransform(BuiltInTransform):
 
     _is_geometric: ClassVar[bool] = False
 
-    def __init__(self, field: Field, shared: bool = True) -> None:
+    def __init__(self, field: FieldNames, shared: bool = True) -> None:
         self._fields = Fields(field)
         self._shared = arguments.flag("shared", shared)
 

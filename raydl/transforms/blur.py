@@ -5,7 +5,7 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import FieldNames, ImageTransform
 
 
 class GaussianBlur(ImageTransform):
@@ -22,7 +22,7 @@ class GaussianBlur(ImageTransform):
         kernel_size: int | Sequence[int],
         sigma: float | Sequence[float] = (0.1, 2.0),
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(field, shared)

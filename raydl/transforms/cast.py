@@ -11,7 +11,7 @@ from raydl.imaging import ops
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.bound_field import BoundField, is_label
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import BuiltInTransform, Field, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, FieldNames, for_each_leaf
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.mask_values import with_mask_values
 
@@ -25,7 +25,7 @@ class Cast(BuiltInTransform):
         T.Cast(torch.float32, field=["points", "price"])
     """
 
-    def __init__(self, dtype: object, field: Field = "image") -> None:
+    def __init__(self, dtype: object, field: FieldNames = "image") -> None:
         self.dtype = schema.dtype_name(dtype)
         if self.dtype == "bfloat16":
             raise ArgumentError("NumPy has no bfloat16. Use iter_torch_batches(dtypes=...).")

@@ -4,7 +4,7 @@ from raydl.core import schema
 from raydl.core.randomness import Draws
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import FieldNames, ImageTransform
 from raydl.transforms.internal.colour import luma_of, require_grey_or_colour
 
 Range = float | Sequence[float] | None
@@ -28,7 +28,7 @@ class ColorJitter(ImageTransform):
         saturation: Range = None,
         hue: Range = None,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(field, shared)

@@ -6,7 +6,7 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError, DataError
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, GeometricTransform
+from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.padding import fill_for, padding_op
 
 
@@ -17,7 +17,7 @@ class CenterCrop(GeometricTransform):
         transform = [T.Decode(), T.Resize(256), T.CenterCrop(224)]
     """
 
-    def __init__(self, size: int | Sequence[int], *, field: Field = "image") -> None:
+    def __init__(self, size: int | Sequence[int], *, field: FieldNames = "image") -> None:
         super().__init__(field)
         self.size = options.size("size", size)
 
@@ -44,7 +44,7 @@ class RandomCrop(GeometricTransform):
         fill: float | Sequence[float] = 0,
         padding_mode: str = "constant",
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(field, shared)
@@ -95,7 +95,7 @@ class RandomResizedCrop(GeometricTransform):
         interpolation: object = "bilinear",
         antialias: bool | None = True,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(field, shared)
@@ -135,7 +135,7 @@ class Crop(GeometricTransform):
     """
 
     def __init__(
-        self, top: int, left: int, height: int, width: int, *, field: Field = "image"
+        self, top: int, left: int, height: int, width: int, *, field: FieldNames = "image"
     ) -> None:
         super().__init__(field)
         self.top = arguments.integer("top", top, None)

@@ -14,7 +14,7 @@ from raydl.imaging.labels.rebinding import with_new_pixels
 from raydl.imaging.lazy_image import LazyImage
 from raydl.imaging.materializing import materialize
 from raydl.transforms.base import (
-    Field,
+    FieldNames,
     ImageTransform,
     for_each_leaf,
 )
@@ -38,7 +38,7 @@ class Dali(ImageTransform):
     _record_on_columns = None  # type: ignore[assignment]  # It renders, and one sample may fail.
     _needs_the_cpu = True
 
-    def __init__(self, fn: ops.DaliFunction, field: Field = "image") -> None:
+    def __init__(self, fn: ops.DaliFunction, field: FieldNames = "image") -> None:
         super().__init__(field)
         self.fn = require_function(fn)
         self._define = partial(_without_random_operators, fn)

@@ -17,7 +17,7 @@ from raydl.imaging.labels.binding import Binding, Names
 from raydl.imaging.labels.bound_field import ImageRef, ReturnedImage
 from raydl.imaging.labels.moving import Moves, id_of_returned, move_labels
 from raydl.imaging.lazy_image import LazyImage, image_kind, is_no_images
-from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, FieldNames, Step, for_each_image, for_each_leaf
 from raydl.transforms.internal import files
 from raydl.transforms.internal.context import TransformContext
 
@@ -70,7 +70,7 @@ class Decode(BuiltInTransform):
 
     def __init__(
         self,
-        field: Field = "image",
+        field: FieldNames = "image",
         mode: str = "RGB",
         exif: bool = True,
         max_side: int | None = None,

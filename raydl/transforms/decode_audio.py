@@ -19,7 +19,7 @@ from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded
 from raydl.imaging.lazy_image import LazyImage, is_no_images
-from raydl.transforms.base import BuiltInTransform, Field, Step
+from raydl.transforms.base import BuiltInTransform, FieldNames, Step
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.media import Start, content_of, decode_each, require_a_file
@@ -55,7 +55,7 @@ class DecodeAudio(BuiltInTransform):
 
     def __init__(
         self,
-        field: Field = "audio",
+        field: FieldNames = "audio",
         sample_rate: int | None = None,
         mono: bool = True,
         seconds: float | None = None,

@@ -17,7 +17,7 @@ from raydl.imaging import encoded, ops
 from raydl.imaging.labels.binding import Binding, Names
 from raydl.imaging.labels.bound_field import ImageRef
 from raydl.imaging.lazy_image import LazyImage, is_no_images
-from raydl.transforms.base import BuiltInTransform, Field, Step, for_each_image, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, FieldNames, Step, for_each_image, for_each_leaf
 from raydl.transforms.internal import files
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.media import Start, content_of, decode_each, require_a_file
@@ -47,7 +47,7 @@ class DecodeVideo(BuiltInTransform):
 
     def __init__(
         self,
-        field: Field = "video",
+        field: FieldNames = "video",
         frames: int = 16,
         stride: int = 1,
         start: str | int = "random",

@@ -7,7 +7,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws, uniforms
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import FieldNames, ImageTransform
 from raydl.transforms.internal.padding import fill_for
 
 _ATTEMPTS = 10  # To draw a rectangle that fits.
@@ -32,7 +32,7 @@ class RandomErasing(ImageTransform):
         value: float | Sequence[float] | str = 0,
         inplace: bool = False,  # torchvision's; it changes nothing here.
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(field, shared)

@@ -4,13 +4,13 @@ from raydl.core import arguments
 from raydl.core.randomness import Draws
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, GeometricTransform
+from raydl.transforms.base import FieldNames, GeometricTransform
 
 
 class _RandomFlip(GeometricTransform):
     _random = "draws"
 
-    def __init__(self, p: float = 0.5, *, field: Field = "image", shared: bool = True) -> None:
+    def __init__(self, p: float = 0.5, *, field: FieldNames = "image", shared: bool = True) -> None:
         super().__init__(field, shared)
         self.p = arguments.number("p", p, 0, 1)
 

@@ -6,7 +6,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import FieldNames, ImageTransform
 from raydl.transforms.internal.colour import ToneChange, luma_of, require_grey_or_colour
 
 
@@ -17,7 +17,7 @@ class Grayscale(ImageTransform):
         T.Grayscale(num_output_channels=3)
     """
 
-    def __init__(self, num_output_channels: int = 1, *, field: Field = "image") -> None:
+    def __init__(self, num_output_channels: int = 1, *, field: FieldNames = "image") -> None:
         super().__init__(field)
         self.num_output_channels = arguments.choice(
             "num_output_channels", num_output_channels, (1, 3)
@@ -38,7 +38,7 @@ class RandomGrayscale(ToneChange):
         T.RandomGrayscale(p=0.2)
     """
 
-    def __init__(self, p: float = 0.1, *, field: Field = "image", shared: bool = True) -> None:
+    def __init__(self, p: float = 0.1, *, field: FieldNames = "image", shared: bool = True) -> None:
         super().__init__(p, field=field, shared=shared)
 
     def _op(self, image: LazyImage) -> ops.Op:

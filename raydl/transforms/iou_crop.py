@@ -14,7 +14,7 @@ from raydl.imaging import ops
 from raydl.imaging.labels.bound_field import LostBinding
 from raydl.imaging.labels.boxes import Boxes
 from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, labelled_images_in
-from raydl.transforms.base import BuiltInTransform, Field, Step, as_images
+from raydl.transforms.base import BuiltInTransform, FieldNames, Step, as_images
 
 _MOST_OPTIONS_TRIED = 50
 _DEFAULT_OPTIONS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
@@ -46,7 +46,7 @@ class RandomIoUCrop(BuiltInTransform):
         sampler_options: Sequence[float] | None = None,
         trials: int = 40,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
     ) -> None:
         self.min_scale, self.max_scale = arguments.interval(
             "The scales", (min_scale, max_scale), 0, 1

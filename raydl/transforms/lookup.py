@@ -10,7 +10,7 @@ from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.bound_field import BoundField
-from raydl.transforms.base import BuiltInTransform, Field
+from raydl.transforms.base import BuiltInTransform, FieldNames
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.mask_values import with_mask_values
 
@@ -31,7 +31,7 @@ class Lookup(BuiltInTransform):
 
     _makes_images = False
 
-    def __init__(self, table: object, field: Field, default: float | None = None) -> None:
+    def __init__(self, table: object, field: FieldNames, default: float | None = None) -> None:
         if isinstance(table, set | frozenset):
             raise ArgumentTypeError("A set has no order to number it by. Pass sorted(table).")
         if not isinstance(table, Mapping):

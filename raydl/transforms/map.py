@@ -25,7 +25,7 @@ from raydl.imaging.materializing import Rendered, materialize
 from raydl.storage.lazy_file import LazyFile
 from raydl.transforms.base import (
     BuiltInTransform,
-    Field,
+    FieldNames,
     Step,
     step_of,
 )
@@ -61,7 +61,7 @@ class Map(BuiltInTransform):
     def __init__(
         self,
         fn: Callable[..., Any],
-        field: Field | None = None,
+        field: FieldNames | None = None,
         *,
         shared: bool = True,
         batched: bool = False,
@@ -120,12 +120,12 @@ class Map(BuiltInTransform):
             return map_labelled_images(samples, self.field, partial(self._run_with_labels, context))
         if self._column_map:
             return _run_batched(self._column_map, self._renames, samples, context)
-        settled = materialize(samples, context.render, self.field, Rendered)
+        rendered = materialize(samples, context.render, self.field, Rendered)
         with self._generators.borrowed():
-            return super()._run(settled, context)
+            return super()._run(rendered, context)
 
     def _apply(self, sample: Tree, key: int, number: int) -> Sample:
-        def call(path: Path, part: Rendered) -> Any:
+        def call(path: Path, part: Rendered) -> Tree:
             own = hashed(str(self._random), key, number, "" if self._shared else tree.dotted(path))
             seed_globals(own)
             self._generators.seed(own)
@@ -185,8 +185,12 @@ def _run_batched(
     def finished(result: Sample, row: int) -> Sample:
         part = parts[row]
         result = _retyped(part.after, result)
+        before = part.before
         whole = function.names is None
-        result = rebind(part.before, part.after, result, whole, renames)
+        if not whole:  # A column that the function does not return stays, and is not missing.
+            renamed = {name.partition(".")[0] for name in renames}
+            before = {name: before[name] for name in before if name in result or name in renamed}
+        result = rebind(before, part.after, result, whole, renames)
         return function.merged(samples[row], result)
 
     for row, result in zip(good_rows, results, strict=True):
@@ -199,7 +203,7 @@ def _has_bound_fields(sample: Row) -> bool:
 
 
 def _leaves_labels(sample: Tree, path: Path, part: Rendered) -> bool:
-    """Whether an image in this part of the sample has labels outside of it."""
+    """Returns whether an image in this part of the sample has labels outside of it."""
     if not unbound.may_hold_labels([sample], BoundField):
         return False
     if unbound.MAIN_IMAGE.matching(path):
@@ -217,7 +221,7 @@ def _leaves_labels(sample: Tree, path: Path, part: Rendered) -> bool:
 def _retyped(given: Tree, result: Tree) -> Tree:
     """Typed labels lose their type in a column, and get it back in their row."""
 
-    def retyped(path: Path, leaf: Any) -> Any:
+    def retyped(path: Path, leaf: Tree) -> Tree:
         model = tree.get(given, path) if tree.has(given, path) else None
         is_label = tv_tensors.kind_of(model) in tv_tensors.LABELS
         return tv_tensors.like(model, leaf) if is_label and isinstance(leaf, np.ndarray) else leaf

@@ -21,7 +21,7 @@ from raydl.imaging.labels.masks import Masks
 from raydl.imaging.labels.per_box import require_per_box_fields
 from raydl.imaging.lazy_image import LazyImage, Pixels, Render
 from raydl.imaging.materializing import render_in_place
-from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, FieldNames, Step, as_images, for_each_leaf
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.padding import fill_for
 
@@ -69,7 +69,7 @@ class Mosaic(BuiltInTransform):
         size: int | Sequence[int],
         fill: float | Sequence[float] = 0,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
     ) -> None:
         self.size = options.size("size", size)
         self.fill = options.per_channel("fill", fill)

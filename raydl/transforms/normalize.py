@@ -5,7 +5,7 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field
+from raydl.transforms.base import FieldNames
 from raydl.transforms.to_float import ToFloat
 
 _LARGEST_STD = 10  # A larger one would leave nothing of values between 0 and 1.
@@ -24,7 +24,7 @@ class Normalize(ToFloat):
         std: float | Sequence[float],
         inplace: bool = False,  # torchvision's; here there is never a copy to save.
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
     ) -> None:
         super().__init__(field=field)
         self.mean = options.per_channel("mean", mean)

@@ -4,12 +4,12 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, GeometricTransform
+from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.padding import fill_for, padding_op
 
 
 class _Padding(GeometricTransform):
-    def __init__(self, fill: float | Sequence[float], padding_mode: str, field: Field) -> None:
+    def __init__(self, fill: float | Sequence[float], padding_mode: str, field: FieldNames) -> None:
         super().__init__(field)
         self.fill = options.per_channel("fill", fill)
         self.padding_mode = arguments.choice("padding_mode", padding_mode, options.PADDING_MODES)
@@ -34,7 +34,7 @@ class Pad(_Padding):
         fill: float | Sequence[float] = 0,
         padding_mode: str = "constant",
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
     ) -> None:
         self.padding = options.padding(padding)
         super().__init__(fill, padding_mode, field)
@@ -56,7 +56,7 @@ class PadToMultiple(_Padding):
         fill: float | Sequence[float] = 0,
         padding_mode: str = "constant",
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
     ) -> None:
         self.multiple = options.size("multiple", multiple)
         super().__init__(fill, padding_mode, field)

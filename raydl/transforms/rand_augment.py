@@ -5,7 +5,7 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field
+from raydl.transforms.base import FieldNames
 from raydl.transforms.internal.policy import Limits, Policy
 
 
@@ -24,7 +24,7 @@ class RandAugment(Policy):
         interpolation: object = "nearest",
         fill: float | Sequence[float] | None = None,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         self.num_ops = arguments.integer("num_ops", num_ops)

@@ -9,7 +9,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, GeometricTransform
+from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.padding import fill_for
 
 
@@ -32,7 +32,7 @@ class RandomRotation(GeometricTransform):
         center: Sequence[float] | None = None,
         fill: float | Sequence[float] = 0,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(field, shared)
@@ -86,7 +86,7 @@ class Rotate90(GeometricTransform):
         T.Rotate90(-1, field="side_camera")
     """
 
-    def __init__(self, k: int = 1, *, field: Field = "image") -> None:
+    def __init__(self, k: int = 1, *, field: FieldNames = "image") -> None:
         super().__init__(field)
         self.k = arguments.integer("k", k, None) % 4
 

@@ -4,7 +4,7 @@ from raydl.core import arguments
 from raydl.core.randomness import Draws
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, GeometricTransform
+from raydl.transforms.base import FieldNames, GeometricTransform
 
 
 class ScaleJitter(GeometricTransform):
@@ -25,7 +25,7 @@ class ScaleJitter(GeometricTransform):
         interpolation: object = "bilinear",
         antialias: bool | None = True,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(field, shared)

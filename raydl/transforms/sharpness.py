@@ -1,7 +1,7 @@
 from raydl.core import arguments
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field
+from raydl.transforms.base import FieldNames
 from raydl.transforms.internal.colour import ToneChange
 
 
@@ -17,7 +17,7 @@ class RandomAdjustSharpness(ToneChange):
         sharpness_factor: float,
         p: float = 0.5,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         self.sharpness_factor = arguments.number("sharpness_factor", sharpness_factor, 0)

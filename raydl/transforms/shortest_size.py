@@ -5,7 +5,7 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, GeometricTransform
+from raydl.transforms.base import FieldNames, GeometricTransform
 
 
 class RandomShortestSize(GeometricTransform):
@@ -24,7 +24,7 @@ class RandomShortestSize(GeometricTransform):
         interpolation: object = "bilinear",
         antialias: bool | None = True,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(field, shared)

@@ -2,7 +2,7 @@ from raydl.core import arguments, schema
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field
+from raydl.transforms.base import FieldNames
 from raydl.transforms.internal.colour import ToneChange
 
 
@@ -14,7 +14,7 @@ class RandomSolarize(ToneChange):
     """
 
     def __init__(
-        self, threshold: float, p: float = 0.5, *, field: Field = "image", shared: bool = True
+        self, threshold: float, p: float = 0.5, *, field: FieldNames = "image", shared: bool = True
     ) -> None:
         self.threshold = arguments.number("threshold", threshold)
         super().__init__(p, field=field, shared=shared)

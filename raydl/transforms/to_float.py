@@ -4,7 +4,7 @@ from raydl.core import schema
 from raydl.core.randomness import Draws
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import FieldNames, ImageTransform
 
 
 class ToFloat(ImageTransform):
@@ -14,7 +14,7 @@ class ToFloat(ImageTransform):
         transform = [T.Decode(), T.Resize((224, 224)), T.ToFloat()]
     """
 
-    def __init__(self, *, field: Field = "image") -> None:
+    def __init__(self, *, field: FieldNames = "image") -> None:
         super().__init__(field)
 
     def _kind(self, before: schema.Image) -> schema.Image:

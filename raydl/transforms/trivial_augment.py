@@ -3,7 +3,7 @@ from collections.abc import Iterator, Sequence
 from raydl.core.randomness import Draws
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field
+from raydl.transforms.base import FieldNames
 from raydl.transforms.internal.policy import Limits, Policy
 
 
@@ -20,7 +20,7 @@ class TrivialAugmentWide(Policy):
         interpolation: object = "nearest",
         fill: float | Sequence[float] | None = None,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill, field, shared)

@@ -12,7 +12,7 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labelled_images
 from raydl.imaging.labels.moving import as_copy
 from raydl.imaging.materializing import render_in_place
-from raydl.transforms.base import Field, Step, for_each_image
+from raydl.transforms.base import FieldNames, Step, for_each_image
 from raydl.transforms.internal.container import Container, Transforms
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.steps import Steps
@@ -31,7 +31,7 @@ class Views(Container):
         [T.Decode(), T.Views({"weak": crop, "strong": [*crop, T.RandAugment()]})]
     """
 
-    def __init__(self, views: Mapping[str, Transforms], field: Field = "image") -> None:
+    def __init__(self, views: Mapping[str, Transforms], field: FieldNames = "image") -> None:
         if not isinstance(views, Mapping) or set(map(type, views)) != {str}:
             raise ArgumentTypeError(f'Views takes a dict like {{"weak": steps}}, not {views!r}.')
         self.views = {name: Steps(steps, repr(name)) for name, steps in views.items()}

@@ -4,7 +4,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, GeometricTransform
+from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.padding import fill_for, padding_op
 
 
@@ -23,7 +23,7 @@ class RandomZoomOut(GeometricTransform):
         side_range: Sequence[float] = (1.0, 4.0),
         p: float = 0.5,
         *,
-        field: Field = "image",
+        field: FieldNames = "image",
         shared: bool = True,
     ) -> None:
         super().__init__(field, shared)

@@ -438,6 +438,12 @@ def test_dropping_labels_or_adding_other_fields_is_ordinary(move):
     assert np.array_equal(result["boxes"], mirrored(marked()["boxes"]))
 
 
+def test_a_column_that_a_batched_map_only_reads_is_not_missing():
+    widths = T.Map(lambda c: {"widths": c["boxes"][..., 2]}, batched=True, columns=["boxes"])
+    (result,) = apply([BOXED, widths, MIRROR], [marked()])
+    assert np.array_equal(result["boxes"], mirrored(marked()["boxes"]))
+
+
 def test_changed_classes_under_a_new_name_are_not_parted_from_their_boxes():
     move = T.Map(lambda s: {name: s[name] for name in s if name != "labels"} | {"classes": [4, 5]})
     with pytest.raises(ValueError, match=r"renames=\{'labels': 'classes'\}"):

@@ -12,7 +12,7 @@ from raydl import transforms as T
 from tests.helpers.pixels import apply
 from tests.helpers.support import loader
 from tests.helpers.torchvision_features import NEEDS_KEYPOINTS
-from tests.imaging.test_followers import BOXES, FILE, HEIGHT, PAIRS, WIDTH
+from tests.imaging.test_bound_fields import BOXES, FILE, HEIGHT, PAIRS, WIDTH
 
 FLIP = T.RandomHorizontalFlip(1)
 SHARES = BOXES / np.float32([WIDTH, HEIGHT] * 2)

@@ -18,7 +18,7 @@ from raydl import collate, sources
 from raydl import transforms as T
 from tests.helpers.pixels import apply, assert_close
 from tests.helpers.support import encode, loader, photo
-from tests.imaging.test_followers import BOXES, HEIGHT, MASKS, PAIRS, WIDTH
+from tests.imaging.test_bound_fields import BOXES, HEIGHT, MASKS, PAIRS, WIDTH
 
 pytest.importorskip("torchvision", "0.23")  # For keypoints and turned boxes.
 

@@ -8,7 +8,7 @@ from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, ImageTransform
+from raydl.transforms.base import FieldNames, ImageTransform
 
 _LUMA = (0.2989, 0.587, 0.114)
 
@@ -30,7 +30,7 @@ class ToneChange(ImageTransform):
 
     _random = "draws"
 
-    def __init__(self, p: float = 0.5, *, field: Field = "image", shared: bool = True) -> None:
+    def __init__(self, p: float = 0.5, *, field: FieldNames = "image", shared: bool = True) -> None:
         super().__init__(field, shared)
         self.p = arguments.number("p", p, 0, 1)
 

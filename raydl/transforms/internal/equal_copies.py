@@ -9,11 +9,11 @@ from raydl.transforms.rename import Rename
 
 
 def refuse_equal_copies(transforms: Sequence[BuiltInTransform]) -> None:
-    for place, transform in enumerate(transforms):
+    for index, transform in enumerate(transforms):
         if not isinstance(transform, Rename):
             continue
         for names in transform.names.values():
-            if len(names) > 1 and _are_drawn_alike(names, transforms[place + 1 :]):
+            if len(names) > 1 and _are_drawn_alike(names, transforms[index + 1 :]):
                 raise ArgumentError(
                     f"The copies {arguments.listed(names)} get the same random draws, and so come "
                     "out identical. For different ones, use T.Views, or set shared=False. For "

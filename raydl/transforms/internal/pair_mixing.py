@@ -17,7 +17,7 @@ from raydl.imaging.labels.labelled_image import labelled_images_in
 from raydl.imaging.labels.moving import as_lazy_image
 from raydl.imaging.lazy_image import LazyImage
 from raydl.imaging.materializing import render_in_place
-from raydl.transforms.base import BuiltInTransform, Field, Step, as_images, for_each_leaf
+from raydl.transforms.base import BuiltInTransform, FieldNames, Step, as_images, for_each_leaf
 from raydl.transforms.internal.context import TransformContext
 
 
@@ -31,8 +31,8 @@ class PairMixing(BuiltInTransform):
         alpha: float = 1.0,
         *,
         num_classes: int,
-        label: Field = "label",
-        field: Field = "image",
+        label: FieldNames = "label",
+        field: FieldNames = "image",
     ) -> None:
         self.alpha = arguments.number("alpha", alpha, 1e-3)
         self.num_classes = arguments.integer("num_classes", num_classes, 1)

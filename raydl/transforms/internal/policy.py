@@ -10,7 +10,7 @@ from raydl.core import arguments, schema
 from raydl.core.randomness import Draws
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
-from raydl.transforms.base import Field, GeometricTransform
+from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.colour import luma_of, require_grey_or_colour
 from raydl.transforms.internal.padding import fill_for
 from raydl.transforms.rotation import rotation_matrix
@@ -37,7 +37,7 @@ class Policy(GeometricTransform):
     _random = "draws"
 
     def __init__(
-        self, bins: int, interpolation: object, fill: object, field: Field, shared: bool
+        self, bins: int, interpolation: object, fill: object, field: FieldNames, shared: bool
     ) -> None:
         super().__init__(field, shared)
         self.num_magnitude_bins = arguments.integer("num_magnitude_bins", bins, 2)

@@ -39,16 +39,16 @@ class Steps:
         """This many neighbours in the global batch must be transformed together."""
         return math.lcm(*(step_of(each).group for each in self.everything))
 
-    def check_step(self, place: int, fields: Schema) -> Schema | None:
+    def check_step(self, index: int, fields: Schema) -> Schema | None:
         try:
-            return self.steps[place].check(fields)
+            return self.steps[index].check(fields)
         except ArgumentError as error:
-            raise prefixed(self._name(place), error) from None
+            raise prefixed(self._name(index), error) from None
 
     def check_all(self, fields: Schema) -> Schema | None:
         """Returns the schema after all steps, or `None` if only running them can tell."""
-        for place in range(len(self.steps)):
-            if (after := self.check_step(place, fields)) is None:
+        for index in range(len(self.steps)):
+            if (after := self.check_step(index, fields)) is None:
                 return None
             fields = after
         return fields
@@ -65,17 +65,17 @@ class Steps:
         self, outer: TransformContext, start: int = 0
     ) -> Iterator[tuple[Step, TransformContext]]:
         within = f"{outer.name}: " if outer.name else ""
-        for place, step in enumerate(self.steps[start:], start):
-            name = within + self._name(place)
-            yield step, outer._replace(number=self.number_of(place), name=name)
+        for index, step in enumerate(self.steps[start:], start):
+            name = within + self._name(index)
+            yield step, outer._replace(number=self.number_of(index), name=name)
 
-    def number_of(self, place: int) -> int:
+    def number_of(self, index: int) -> int:
         """Counts the earlier steps that are random in the same way as this one."""
-        kind = self.steps[place].random
-        return sum(earlier.random == kind for earlier in self.steps[:place])
+        kind = self.steps[index].random
+        return sum(earlier.random == kind for earlier in self.steps[:index])
 
-    def _name(self, place: int) -> str:
-        return f"{self._label}[{place}], {self.steps[place].name}"
+    def _name(self, index: int) -> str:
+        return f"{self._label}[{index}], {self.steps[index].name}"
 
 
 def _as_list(transform: object) -> list[object]:

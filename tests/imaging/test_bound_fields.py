@@ -178,7 +178,7 @@ def test_a_palette_png_is_a_mask_of_labels():
     assert batch["mask"].shape == (2, 33, 50) and batch["mask"].unique().tolist() == [0, 7, 200]
 
 
-def test_each_view_and_each_copy_has_its_own_followers():
+def test_each_view_and_each_copy_has_its_own_labels():
     views = {"cams": [SAMPLE, SAMPLE], "pair": (FILE, {"boxes": BOXES})}
     steps = [
         T.Decode(["image", "pair.0"], boxes="boxes"),
@@ -217,6 +217,6 @@ def test_bindings_outlast_a_map():
         ({"labels": ["a"]}, "1 entries for 3 boxes"),
     ],
 )
-def test_followers_that_do_not_fit(change, message):
+def test_labels_that_do_not_fit(change, message):
     with pytest.raises(ValueError, match=message):
         apply([DECODE, T.SanitizeBoundingBoxes()], [{**SAMPLE, **change}])
