@@ -16,7 +16,7 @@ from raydl import transforms as T
 from raydl.core.randomness import Draws
 from raydl.errors import MissingExtraError
 from raydl.imaging import ops
-from raydl.transforms import auto_augment
+from raydl.transforms.internal.policy import _NAMES
 from tests.helpers.pixels import (
     NEEDS_LANCZOS,
     apply,
@@ -81,7 +81,7 @@ def test_each_step_of_a_policy_at_each_magnitude(policy, number, monkeypatch):
         "Identity",
     ]
     theirs = getattr(v2, policy)()
-    assert set(names) == theirs._AUGMENTATION_SPACE.keys() and len(auto_augment._NAMES) == 14
+    assert set(names) == theirs._AUGMENTATION_SPACE.keys() and len(_NAMES) == 14
     magnitudes, is_signed = theirs._AUGMENTATION_SPACE[names[number]]
     for magnitude, sign in ((0, 1), (9, 1), (17, -1), (30, 1), (30, -1)):
         monkeypatch.setattr(Draws, "below", lambda _, n, m=magnitude: number if n == 14 else m)
