@@ -42,7 +42,7 @@ def fit(monkeypatch):
         trainer = TorchTrainer(function, train_loop_config=config, datasets=loaders)
         pickled = cloudpickle.dumps(trainer._get_train_func())
         shards = {
-            name: cloudpickle.loads(cloudpickle.dumps(each.streaming_split(1)[0]))
+            name: cloudpickle.loads(cloudpickle.dumps(each.iterator()))
             for name, each in loaders.items()
         }
         monkeypatch.setattr(ray.train, "get_dataset_shard", shards.get)
