@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -18,6 +19,7 @@ from raydl.core.tree import Sample, Tree
 
 Row = Sample | Failure
 _LONG_ROW = 128  # From this many values on, copying each row beats indexing each value.
+_VALUES_MEASURED = 16
 
 
 class SparseRow(dict[str, Any]):
@@ -147,6 +149,10 @@ class Columns:
     def rows(self) -> list[Row]:
         return rows_of(self.fields, self.length)
 
+    def approximate_bytes(self) -> int:
+        """Returns the size of the values. That of Python objects is judged from a few of them."""
+        return sum(_approximate_bytes(leaf) for _, leaf in tree.leaves(self.fields))
+
     def failures(self) -> dict[int, Failure]:
         """The bad samples, by row."""
         rows = self.fields.values if isinstance(self.fields, PerSample) else ()
@@ -240,6 +246,16 @@ def join_at(placed_parts: Iterable[tuple[np.ndarray, Columns]]) -> Columns:
     order = np.empty_like(places)
     order[places] = np.arange(len(places))
     return join(parts)[order]
+
+
+def _approximate_bytes(value: object) -> int:
+    if isinstance(value, Jagged):
+        return value.values.nbytes
+    if isinstance(value, PerSample):
+        some = value.values[:: len(value) // _VALUES_MEASURED + 1]
+        measured = sum(_approximate_bytes(leaf) for each in some for _, leaf in tree.leaves(each))
+        return measured * len(value) // max(len(some), 1)
+    return getattr(value, "nbytes", None) or sys.getsizeof(value)
 
 
 def _run_length(order: np.ndarray, total: int) -> int:

@@ -4,7 +4,7 @@ import numbers
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 LARGEST_EXACT = 1 << 53  # float64 holds every integer up to this one.
 
@@ -20,7 +20,7 @@ class Rounded(ArithmeticError):
         return f"{self.args[1]} would round the integer {self.value}"
 
 
-def as_array(values: ArrayLike) -> np.ndarray:
+def as_array(values: object) -> np.ndarray:
     """NumPy would make floats of integers beside a float, and of 2**63 beside a small integer."""
     array = np.asarray(values)
     if array.dtype.kind != "f" or hasattr(values, "dtype") or not is_large(array).any():

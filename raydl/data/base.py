@@ -1,4 +1,7 @@
-"""What the engine asks of data. Every public source holds one of these."""
+"""Defines what the engine asks of data.
+
+A public source is the user's handle. It holds one `Data`, which the engine and the readers use.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from contextlib import closing, suppress
 import numpy as np
 import pyarrow as pa
 
-from raydl.core import arguments, exact, schema
+from raydl.core import arguments, columns, exact, schema
 from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import derive
@@ -28,6 +31,10 @@ from raydl.storage.retries import RetryPolicy
 
 ROWS_FOR_AN_EXAMPLE = 16
 _TRIES_FOR_AN_EXAMPLE = 8
+_ROWS_A_READ_OF_A_COLUMN = 256
+# Saved states hold the sizes of chunks, so these never change.
+_NOMINAL_CHUNKS = 256
+_LARGEST_NOMINAL_CHUNK = 1024
 
 
 class Data(ABC):
@@ -41,24 +48,26 @@ class Data(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """What the samples are, but not where: saved states stay valid when the data moves."""
+        """Says what the samples are, but not where, so that states stay valid if the data moves."""
 
     @abstractmethod
     def example(self) -> Sample | None:
-        """A typical good sample from the start. Bad ones are reported when their turn comes."""
+        """Returns a typical good sample from the start. A bad one is reported in its turn."""
 
     @abstractmethod
     def example_rows(self) -> list[Row]:
-        """A few rows from the start, or none if they cannot be read here."""
+        """Returns a few rows from the start, or none if this process cannot read them."""
 
     def inner_sources(self) -> Sequence[Data]:
         """Returns the sources that this one takes its rows from."""
         return ()
 
     def content(self) -> str | None:
-        """What else tells this data from other data. States of format 1 do not hold it."""
+        """Says what else tells this data from other data. States of format 1 do not hold it."""
         contents = [source.content() for source in self.inner_sources()]
-        return ", ".join(map(str, contents)) if any(contents) else None
+        if not any(contents):
+            return None
+        return ", ".join(map(str, contents))
 
     def user_objects(self) -> list[object]:
         """Returns the user's datasets and functions that make its samples."""
@@ -89,70 +98,91 @@ class Data(ABC):
         return units
 
     def schema(self) -> Schema | None:
-        """`None` if it cannot be told."""
+        """Returns the fields and their kinds, or `None` if no sample can be read to tell."""
         example = self.example()
-        return None if example is None else schema.infer(example)
+        if example is None:
+            return None
+        return schema.infer(example)
 
     def local_paths(self) -> list[str]:
-        """Files or folders on the local disk that every reader's node must have."""
+        """Returns the local files or folders that every reader's node must have."""
         if sources := self.inner_sources():
             return [path for source in sources for path in source.local_paths()]
         return [path for listing in self.listings() for path in listing.local_paths()]
 
     def listings(self) -> list[Listing]:
-        """The files that were listed when the source was built."""
+        """Returns the files that were listed when the source was built."""
         return [listing for source in self.inner_sources() for listing in source.listings()]
 
     def file_of(self, index: int) -> str | None:
-        """Where a sample is stored, for error messages."""
+        """Says where a sample is stored, for error messages."""
         return None
 
     def error(self, index: int, failure: Failure) -> SampleError:
+        """Returns the error that reports a bad sample to the user."""
         return failure.of_sample(index, self.file_of(index))
 
 
 class IndexedData(Data):
+    """Samples that can be read in any order."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        """The samples at `indices`. `keys` seed whatever user code runs for each."""
+        """Reads the samples at `indices`. `keys` seed whatever user code runs for each."""
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
-        """Start any slow reads that these samples will need, without waiting."""
+        """Starts any slow reads that these samples will need, without waiting."""
 
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
-        """For each stored sample. A span with a length stands for a file that is read in parts."""
+        """Returns each sample's files. A span with a length is of a file that is read in parts."""
         return [[] for _ in indices]
 
     def sample_ids(self, indices: np.ndarray) -> np.ndarray:
-        """Numbers that are equal where a subset repeats a sample."""
+        """Returns a number for each sample, which is equal where a subset repeats one."""
         return indices
 
     def chunks(self) -> Chunks:
-        """For `Blocks`. Samples that are not stored together count as even runs."""
-        size = min(max(len(self) // 256, 1), 1024)
-        return Chunks(np.diff(np.arange(0, len(self), size), append=len(self)))
-
-    def stored_column(self, name: str) -> np.ndarray | None:
-        """One field of every sample, if that can be had without reading whole samples."""
-        return None
+        """Returns the runs that `Blocks` shuffles. Data without chunks is cut into even runs."""
+        size = min(max(len(self) // _NOMINAL_CHUNKS, 1), _LARGEST_NOMINAL_CHUNK)
+        starts = np.arange(0, len(self), size)
+        return Chunks(np.diff(starts, append=len(self)))
 
     def column(self, name: str) -> np.ndarray:
-        if (stored := self.stored_column(name)) is not None:
+        """Returns one field of every sample, in the quickest way that there is."""
+        stored = self.stored_column(name)
+        if stored is not None:
             return stored
+        return self.column_of_samples(name)
+
+    def stored_column(self, name: str) -> np.ndarray | None:
+        """Returns one field of every sample, if that can be had without reading whole samples."""
+        return None
+
+    def column_of_samples(self, name: str) -> np.ndarray:
+        """Reads every sample, and keeps one field of each."""
+        if not len(self):
+            return as_column([])
         field = Fields(name)
-        values: list[object] = []
-        with closing(ReadContext()) as context:
-            for indices in np.array_split(np.arange(len(self)), len(self) // 256 + 1):
-                values += map(field.first, self.samples(indices, context))
-        return as_column(values)
+        order = np.arange(len(self))
+        if self.traits.is_chunked:
+            order = self.chunks().indices()
+        parts = []
+        with closing(ReadContext(window_steps=1)) as context:
+            for start in range(0, len(self), _ROWS_A_READ_OF_A_COLUMN):
+                indices = order[start : start + _ROWS_A_READ_OF_A_COLUMN]
+                parts.append((indices, _only(field, self._read_good(indices, context))))
+        values = columns.join_at(parts)
+        if isinstance(values.fields, np.ndarray):
+            return values.fields
+        return as_column(values.rows())
 
     def example_rows(self) -> list[Row]:
-        first = np.arange(min(len(self), ROWS_FOR_AN_EXAMPLE))
+        indices = np.arange(min(len(self), ROWS_FOR_AN_EXAMPLE))
         with closing(ReadContext(retries=RetryPolicy(0))) as context, suppress(StorageError):
-            return self.read(first, derive(0, first), context).rows()
+            return self.read(indices, derive(0, indices), context).rows()
         return []
 
     def example(self) -> Sample | None:
@@ -169,48 +199,63 @@ class IndexedData(Data):
         return None
 
     def samples(self, indices: np.ndarray, context: ReadContext) -> list[Sample]:
-        """Outside a run. A bad one is raised."""
-        rows = self.read(indices, derive(0, indices), context).rows()
-        context.end_call(1)
-        samples = []
-        for index, row in zip(indices.tolist(), rows, strict=True):
-            if isinstance(row, Failure):
-                raise self.error(index, row)
-            samples.append(row)
+        """Reads samples outside a run. It raises for a bad one."""
+        rows = self._read_good(indices, context).rows()
+        return [row for row in rows if not isinstance(row, Failure)]
+
+    def _read_good(self, indices: np.ndarray, context: ReadContext) -> Columns:
+        samples = self.read(indices, derive(0, indices), context)
+        context.end_call(steps=1)
+        for row, failure in samples.failures().items():
+            raise self.error(int(indices[row]), failure)
         return samples
 
 
+def _only(field: Fields, samples: Columns) -> Columns:
+    """Returns the values of one field, in place of the samples."""
+    if samples.is_flat:
+        return Columns(field.first(samples.fields), len(samples))
+    return Columns.of_rows([field.first(sample) for sample in samples.rows()])
+
+
 def typical(rows: Sequence[Row]) -> Sample | None:
-    """One with the commonest fields, whose nulls are filled from the others."""
+    """Returns a good row with the commonest fields, whose nulls are filled from the others."""
     good = [row for row in rows if not isinstance(row, Failure)]
     records = [row for row in good if isinstance(row, dict)]
     if not records:
-        return good[0] if good else None
+        return next(iter(good), None)
     counts = Counter(map(frozenset, records))
     best = max(records, key=lambda row: (counts[frozenset(row)], len(row)))
 
-    def filled(name: str) -> object:
+    def typical_value(name: str) -> object:
         values = [row[name] for row in (best, *records) if row.get(name) is not None]
-        return (
-            typical(values) if values and isinstance(values[0], dict) else next(iter(values), None)
-        )
+        if not values:
+            return None
+        if isinstance(values[0], dict):
+            return typical(values)
+        return values[0]
 
-    return {name: filled(name) for name in best}
+    return {name: typical_value(name) for name in best}
 
 
 def as_column(values: Sequence[object]) -> np.ndarray:
-    """Numbers and equal arrays stack; anything else gives an array of objects."""
+    """Stacks numbers, or arrays of one shape. Other values give an array of objects."""
     kinds = {schema.kind_of(value) for value in values}
     shapes = {kind.shape if isinstance(kind, schema.Array) else None for kind in kinds}
     if len(shapes) == 1 and None not in shapes:
         with suppress(exact.Rounded):
-            return exact.as_array([exact.as_array(value) for value in values])  # type: ignore[arg-type]
+            return exact.as_array([exact.as_array(value) for value in values])
     return np.fromiter(values, object, len(values))
 
 
 def column_holding(name: str, stored: Sequence[str], *others: str) -> str:
-    """The stored column that a name, or a dotted path, leads into."""
-    top = name if name in stored else name.partition(".")[0]
+    """Returns the stored column that a name, or a dotted path, leads into.
+
+    `others` are further fields, which only the error lists.
+    """
+    if name in stored:
+        return name
+    top = name.partition(".")[0]
     if top not in stored:
         raise no_such_column(name, [*stored, *others])
     return top

@@ -1,10 +1,15 @@
-"""Samples that a user's code produces."""
+"""Reads samples that a user's function or dataset produces.
+
+The code runs with its random generators seeded for each sample, so that a sample does not depend on
+the reader or the batch that it is in.
+"""
 
 import operator
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,13 +30,23 @@ from raydl.storage.context import ReadContext
 _GETTERS = {"__getitem__", "__getitems__"}
 
 
+class MapStyleDataset(Protocol):
+    """Any object that is indexed by number. It may also have `__getitems__`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> object: ...
+
+
 class FunctionData(IndexedData):
+    """Calls a function for each index."""
+
     def __init__(self, get: Callable[[int], object], length: int, schema: object) -> None:
         self._get = get
         self._generators = OwnGenerators(get)
         self._length = length
         self._declared = None if schema is None else Declared(schema)
-        self._token = uuid.uuid4().hex
+        self._token = uuid.uuid4().hex  # Names what a `ReadContext` keeps for this source.
         self.traits = Traits(can_be_as_returned=schema is None)
 
     def __len__(self) -> int:
@@ -45,20 +60,26 @@ class FunctionData(IndexedData):
         return fingerprint.of_object(self._get, name="Function")
 
     def schema(self) -> Schema | None:
-        return self._declared.fields if self._declared else super().schema()
+        if self._declared:
+            return self._declared.fields
+        return super().schema()
 
     def user_objects(self) -> list[object]:
         return [self._get]
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        if context.is_a_trial:
-            context.enter_once(self._token, handles.left_unopened(self.user_objects()))
-        samples = self._read(indices, keys, context)
+        self._undo_if_a_trial(context)
+        samples = self._read_each(indices, keys, context)
         if len(indices) and self._generators.were_made_by_first_use():
-            return self._read(indices, keys, context)
+            return self._read_each(indices, keys, context)  # Now they can be seeded.
         return samples
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+    def _undo_if_a_trial(self, context: ReadContext) -> None:
+        """Sees to it that a look at some samples leaves no open file in the user's objects."""
+        if context.is_a_trial:
+            context.enter_once(self._token, handles.left_unopened(self.user_objects()))
+
+    def _read_each(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         def read(index: int, key: int) -> Row:
             work = partial(attempt, self._sample, index, key, context)
             return context.retries.retrying(work, f"sample {index}", is_transient)
@@ -69,21 +90,30 @@ class FunctionData(IndexedData):
     def _sample(self, index: int, key: int, context: ReadContext) -> Sample:
         user_code.seed_globals(key)
         self._generators.seed(key)
-        return self._conform(self._get(index), context)
+        return self._as_sample(self._get(index), context)
 
-    def _conform(self, value: object, context: ReadContext) -> Sample:
+    def _as_sample(self, value: object, context: ReadContext) -> Sample:
         if context.as_returned:
             return returned.as_sample(value)
         sample = tree.as_sample(value)
-        return self._declared.conform(sample) if self._declared else sample
+        if self._declared:
+            return self._declared.conform(sample)
+        return sample
+
+
+@dataclass
+class Trust:
+    """What one reader has learnt about a dataset's `__getitems__`."""
+
+    stands_in_for_getitem: bool
 
 
 class DatasetData(FunctionData):
-    """An object with `__len__` and `__getitem__`, and perhaps `__getitems__`."""
+    """Reads a map-style dataset, through `__getitems__` where that gives the same samples."""
 
-    def __init__(self, dataset: Any, schema: object = None) -> None:
+    def __init__(self, dataset: MapStyleDataset, schema: object = None) -> None:
         super().__init__(partial(operator.getitem, dataset), len(dataset), schema)
-        self._dataset = dataset
+        self._dataset: Any = dataset
 
     def __repr__(self) -> str:
         return f"{type(self._dataset).__name__}({len(self):,} samples)"
@@ -105,19 +135,74 @@ class DatasetData(FunctionData):
                 "set_epoch to go on counting."
             )
 
-    def _read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        if self._generators:  # They need a seed for each sample.
-            return super()._read(indices, keys, context)
-        batched = context.remembered(self._token, partial(_Batched, self._dataset))
-        work = partial(attempt, batched.get, indices.tolist())
-        values = context.retries.retrying(work, "a batch of samples", is_transient)
-        if values is None or isinstance(values, Failure):  # One by one, the bad sample is found.
-            return super()._read(indices, keys, context)
-        return Columns.of_rows([attempt(self._conform, value, context) for value in values])
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        samples = self.read_together(indices, context)
+        if isinstance(samples, Columns):
+            return samples
+        return self.read_one_by_one(indices, keys, context)  # This also finds a bad sample.
+
+    def read_one_by_one(
+        self, indices: np.ndarray, keys: np.ndarray, context: ReadContext
+    ) -> Columns:
+        return super().read(indices, keys, context)
+
+    def read_together(self, indices: np.ndarray, context: ReadContext) -> Columns | Failure | None:
+        """Calls `__getitems__` once. Returns `None` if that cannot stand in for `__getitem__`."""
+        trust = context.remembered(self._token, lambda: Trust(uses_getitems(self._dataset)))
+        # Generators need a seed for each sample.
+        if not trust.stands_in_for_getitem or not len(indices) or self._generators:
+            return None
+        self._undo_if_a_trial(context)
+        call = partial(self._call_getitems, indices.tolist(), trust)
+        result = context.retries.retrying(call, "a batch of samples", is_transient)
+        if not trust.stands_in_for_getitem:
+            return None
+        if isinstance(result, Failure):
+            return result
+        if self._generators.were_made_by_first_use():
+            return None
+        return self._samples_in(result, len(indices), trust, context)
+
+    def _call_getitems(self, indices: list[int], trust: Trust) -> object:
+        with user_code.borrowed_globals():
+            before = user_code.global_states()
+            result = attempt(self._dataset.__getitems__, indices)
+            # Random draws need a seed for each sample, or they would depend on the rank's slice.
+            if user_code.have_changed(before):
+                trust.stands_in_for_getitem = False
+        return result
+
+    def _samples_in(
+        self, result: object, count: int, trust: Trust, context: ReadContext
+    ) -> Columns | Failure | None:
+        """Makes samples of what `__getitems__` has returned, if it is a list of them."""
+        if not isinstance(result, list) or len(result) != count:
+            trust.stands_in_for_getitem = False
+            return None
+        if _may_be_collated(result):
+            return None
+        return Columns.of_rows([attempt(self._as_sample, value, context) for value in result])
+
+
+def uses_getitems(dataset: object) -> bool:
+    """Tells whether it has a `__getitems__` that no subclass's own `__getitem__` overrules."""
+    for kind in type(dataset).__mro__:
+        if getters := vars(kind).keys() & _GETTERS:
+            return "__getitems__" in getters and callable(getattr(dataset, "__getitems__", None))
+    return False
+
+
+def _may_be_collated(values: list[object]) -> bool:
+    """Tells whether the list could also be one of columns, as `[features, labels]` is for two."""
+    return all(
+        (isinstance(value, list) and len(value) == len(values))
+        or tuple(getattr(value, "shape", ()))[:1] == (len(values),)
+        for value in values
+    )
 
 
 def _content_of(dataset: Any) -> str | None:
-    """Of the datasets that are known to hold an order of their own."""
+    """Describes the rows of the datasets that are known to hold an order of their own."""
     if hugging_face.is_dataset(dataset):
         return f"rows #{hugging_face.digest(dataset)}"
     kinds = {(kind.__module__, kind.__name__) for kind in type(dataset).__mro__}
@@ -127,35 +212,3 @@ def _content_of(dataset: Any) -> str | None:
     if ("torch.utils.data.dataset", "ConcatDataset") in kinds:
         return ", ".join(filter(None, map(_content_of, dataset.datasets))) or None
     return None
-
-
-class _Batched:
-    """`__getitems__`, for as long as it can stand in for `__getitem__`."""
-
-    def __init__(self, dataset: object) -> None:
-        # An inherited one would not know of a subclass's own `__getitem__`.
-        methods = (vars(kind).keys() & _GETTERS for kind in type(dataset).__mro__)
-        is_current = "__getitems__" in next(filter(None, methods), ())
-        self._get = getattr(dataset, "__getitems__", None) if is_current else None
-
-    def get(self, indices: list[int]) -> list[object] | None:
-        if self._get is None or not indices:
-            return None
-        with user_code.borrowed_globals():
-            before = user_code.global_states()
-            values = self._get(indices)
-            # Random draws need a seed for each sample, or they would depend on the rank's slice.
-            has_drawn = user_code.have_changed(before)
-        if has_drawn or not isinstance(values, list) or len(values) != len(indices):
-            self._get = None
-            return None
-        return None if _may_be_collated(values) else values
-
-
-def _may_be_collated(values: list[object]) -> bool:
-    """As `[features, labels]` is, for two indices."""
-    return all(
-        (isinstance(value, list) and len(value) == len(values))
-        or tuple(getattr(value, "shape", ()))[:1] == (len(values),)
-        for value in values
-    )

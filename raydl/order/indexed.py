@@ -35,6 +35,7 @@ from raydl.order.step_rows import StepRows
 from raydl.storage.context import ReadContext
 
 _MOST_SUBSTITUTES_TRIED = 10_000
+_UNREADABLE_ROWS_OF_A_BAD_CHUNK = 16
 _STEPS_PER_HINT = 16  # One step in this many is enough to show which chunks a lane will need.
 
 
@@ -288,9 +289,23 @@ class IndexedRowReader(RowReader):
     def substitutes(self, index: int, key: np.ndarray) -> Iterator[tuple[int, Columns]]:
         """Yields the samples that follow the bad one in the source."""
         size = len(self._data)
-        for distance in range(1, min(size, _MOST_SUBSTITUTES_TRIED) + 1):
+
+        def ahead(distance: int) -> tuple[int, Columns]:
             other = (index + distance) % size
-            yield other, self._read(np.array([other]), key)
+            return other, self._read(np.array([other]), key)
+
+        unreadable = 0
+        for distance in range(1, min(size, _MOST_SUBSTITUTES_TRIED) + 1):
+            other, sample = ahead(distance)
+            yield other, sample
+            unreadable += len(sample.failures())
+            is_in_a_bad_chunk = unreadable == distance == _UNREADABLE_ROWS_OF_A_BAD_CHUNK
+            if is_in_a_bad_chunk and self._data.traits.is_chunked:
+                # Otherwise each of its rows would try all the others, and a large one has no end.
+                leap = 2 * distance
+                while leap < size:
+                    yield ahead(leap)
+                    leap *= 2
 
     def _read(self, indices: np.ndarray, keys: np.ndarray) -> Columns:
         def read(rows: slice) -> Columns:

@@ -121,8 +121,9 @@ class Prefetcher:
         if not changed:
             return True
         objects_in_source = len(order.data.user_objects())
-        if not order.has_indices and any(number < objects_in_source for number, _ in changed):
-            return False  # The lanes hold rows that are made already.
+        keeps_rows = not order.has_indices or order.data.traits.is_chunked
+        if keeps_rows and any(number < objects_in_source for number, _ in changed):
+            return False  # The lanes or chunks hold rows that are made already.
         if self.pool.works_ahead:  # Otherwise the reader has the user's very objects.
             edits = snapshot.as_edits(changed)
             if edits is None:

@@ -18,8 +18,8 @@ from raydl.core.splitting import split_indices
 from raydl.core.strings import Strings
 from raydl.data.base import IndexedData
 from raydl.data.subset import SubsetData
-from raydl.data.user_data import DatasetData
-from raydl.errors import ArgumentError, OutOfRangeError
+from raydl.data.user_source import data_of_source, sample_through_getitems
+from raydl.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from raydl.redaction import redact
 from raydl.storage.context import ReadContext
 from raydl.storage.pickling import MapsByPath
@@ -27,10 +27,16 @@ from raydl.streams.base import StreamData
 
 
 class Source(ABC):
-    """Samples that can be read in any order. Subclass it with `__len__` and `__getitem__`.
+    """Samples that can be read in any order.
 
-    A subclass may also have `__getitems__(indices)`, which returns a list of samples; a `schema`,
-    as `Function` takes it; and a `fingerprint`, by which a saved state knows the data.
+    A subclass has `__len__`, and `__getitem__` or `__getitems__` or both. `__getitems__(indices)`
+    returns a list of samples, a dict of columns, or an Arrow batch or table. It may also have:
+
+    - `chunks`: the lengths of the runs of rows that are stored together. `__getitems__` is then
+      asked for a whole chunk at a time, and the default sampler is `Blocks`.
+    - `schema`, as `Function` takes it.
+    - `fingerprint`, by which a saved state knows the data.
+    - `file_of(index)`, which names a bad sample's file.
 
     Example:
         class Squares(sources.Source):
@@ -48,9 +54,10 @@ class Source(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
 
-    @abstractmethod
     def __getitem__(self, index: int) -> Any:
-        """The raw sample: a dict, a tuple or a single value."""
+        """Returns the raw sample: a dict, a tuple or a single value."""
+        _require_a_getter(self)
+        return sample_through_getitems(self, _checked_index(index, len(self)))
 
     def __repr__(self) -> str:
         return redact(repr(data_of(self)))
@@ -59,11 +66,14 @@ class Source(ABC):
         return notebook.as_html(repr(self), summary(self))
 
     def column(self, name: str) -> np.ndarray:
-        """One field of every sample, such as the labels for a sampler."""
-        return data_of(self).column(name)
+        """Returns one field of every sample, such as the labels for a sampler.
+
+        A subclass that can read one field alone may override it. Its subsets then use that.
+        """
+        return data_of(self).column_of_samples(name)
 
     def subset(self, indices: ArrayLike) -> Selection:
-        """A source of just these samples, in this order."""
+        """Returns a source of just these samples, in this order."""
         chosen = arguments.integers("indices", indices)
         arguments.check_in_range("indices", chosen, len(self))
         return Selection(self, chosen)
@@ -71,7 +81,7 @@ class Source(ABC):
     def split(
         self, fractions: Sequence[float], stratify: str | ArrayLike | None = None, seed: int = 0
     ) -> list[Selection]:
-        """Disjoint random subsets that together hold every sample.
+        """Returns disjoint random subsets that together hold every sample.
 
         `stratify` is a field's name, or a label for each sample. Each class is then divided in
         the same proportions.
@@ -81,6 +91,8 @@ class Source(ABC):
 
 
 class BuiltInSource(Source, MapsByPath):
+    """A source of raydl's own, which leaves the reading to the `IndexedData` that it holds."""
+
     def __init__(self, data: IndexedData) -> None:
         self._data = data
 
@@ -88,14 +100,16 @@ class BuiltInSource(Source, MapsByPath):
         return len(self._data)
 
     def __getitem__(self, index: int) -> Any:
-        index = operator.index(index)
-        if not -len(self) <= index < len(self):
-            raise OutOfRangeError(f"Index {index} is outside a source of {len(self)} samples.")
+        index = _checked_index(index, len(self))
         if self not in _CONTEXTS:
             _CONTEXTS[self] = ReadContext(window_steps=1)
             _CONTEXTS[self].is_a_trial = False  # It is never closed.
-        (sample,) = self._data.samples(np.array([index % len(self)]), _CONTEXTS[self])
+        (sample,) = self._data.samples(np.array([index]), _CONTEXTS[self])
         return sample
+
+    def column(self, name: str) -> np.ndarray:
+        """Returns one field of every sample, such as the labels for a sampler."""
+        return self._data.column(name)
 
 
 # So that a loop over `source[i]` reads each chunk once, while sources stay plain data.
@@ -175,11 +189,25 @@ def stream_summary(stream: StreamSource) -> dict[str, object]:
 
 
 def data_of(source: Source) -> IndexedData:
-    """A source as the engine sees it."""
+    """Returns a source as the engine sees it."""
     if isinstance(source, BuiltInSource):
         return source._data  # noqa: SLF001
-    stated = getattr(source, "schema", None)
-    return DatasetData(source, stated() if inspect.ismethod(stated) else stated)
+    _require_a_getter(source)
+    has_own_column = type(source).column is not Source.column and inspect.ismethod(source.column)
+    return data_of_source(source, source.column if has_own_column else None)
+
+
+def _require_a_getter(source: Source) -> None:
+    if type(source).__getitem__ is Source.__getitem__ and not hasattr(source, "__getitems__"):
+        raise ArgumentTypeError(f"{type(source).__name__} needs __getitem__ or __getitems__.")
+
+
+def _checked_index(index: int, length: int) -> int:
+    """Returns the index, counted from the start if it is negative."""
+    index = operator.index(index)
+    if not -length <= index < length:
+        raise OutOfRangeError(f"Index {index} is outside a source of {length} samples.")
+    return index % length
 
 
 def common_classes(parts: Sequence[Any]) -> list[str] | None:

@@ -24,7 +24,7 @@ _MOST_REMEMBERED = 256
 
 @dataclass
 class _Held:
-    table: Future[pa.Table]
+    chunk: Future[Any]  # An Arrow table, or anything else that has `nbytes`.
     last_used: int | None = None  # The steps read by the end of that call. None during it.
     size: int = 0
 
@@ -97,21 +97,32 @@ class ReadContext:
     def start_chunk(self, name: Hashable, load: Callable[[], pa.Table], remote: bool) -> None:
         if name not in self._chunks:
             self._chunks[name] = _Held(self._pools[remote].submit(load))
+        self._mark_as_in_use(name)
+
+    def load_chunk(self, name: Hashable, load: Callable[[], object]) -> None:
+        """Does what `start_chunk` does, but at once and in this thread."""
+        if name not in self._chunks:
+            loaded: Future[object] = Future()
+            loaded.set_result(load())
+            self._chunks[name] = _Held(loaded)
+        self._mark_as_in_use(name)
+
+    def _mark_as_in_use(self, name: Hashable) -> None:
         self._chunks[name].last_used = None
         self._chunks.move_to_end(name)
 
-    def chunk(self, name: Hashable) -> pa.Table:
+    def chunk(self, name: Hashable) -> Any:
         """A chunk that was started."""
         held = self._chunks[name]
         try:
-            table = held.table.result()
+            chunk = held.chunk.result()
         except Exception:
             del self._chunks[name]  # The next batch tries again.
             raise
         if not held.size:
-            held.size = table.nbytes
+            held.size = chunk.nbytes
             self._bytes += held.size
-        return table
+        return chunk
 
     def trim(self) -> None:
         while self._chunks:

@@ -58,6 +58,16 @@ def test_times_inside_structs_and_lists(join):
     assert torch.cat(batch["at"]["many"]).tolist() == [expected] * 4
 
 
+@JOINS
+def test_times_in_records_in_lists_of_lists(join):
+    def nested(unit):
+        kind = pa.list_(pa.list_(pa.struct({"start": pa.timestamp(unit)})))
+        return table([[[{"start": DAY}]]] * 2, kind)
+
+    found = {int(value[0][0]["start"]) for value in column(join([nested("s"), nested("ms")]))}
+    assert found == {pa.scalar(DAY, pa.timestamp("ms")).value}
+
+
 def test_units_pass_through_subsets_and_nesting():
     seconds, millis, micros = (table([DAY] * 2, pa.timestamp(u)) for u in ("s", "ms", "us"))
     inner = sources.Concat([seconds, millis])

@@ -38,11 +38,14 @@ class Nulls(NamedTuple):
     way_out: str = "Give fill_null= a value for it, or a float type in columns=."  # For the error.
 
 
-def to_columns(table: pa.Table, nulls: Nulls) -> Columns:
-    """Converts a whole table. It copies no numbers where NumPy can use Arrow's memory."""
+def to_columns(table: pa.Table, nulls: Nulls, path: Path = ()) -> Columns:
+    """Converts a whole table, whose columns lie at `path` in the samples.
+
+    It copies no numbers where NumPy can use Arrow's memory.
+    """
     refuse_pickles(table.schema)
     fields = {
-        name: _convert(array, (name,), nulls)
+        name: _convert(array, (*path, name), nulls)
         for name, array in zip(table.schema.names, _arrays(table), strict=True)
     }
     return Columns(fields, table.num_rows)
