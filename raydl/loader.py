@@ -1,4 +1,4 @@
-"""Checks a user's arguments and joins the parts."""
+"""The entry point. `Loader` checks a user's arguments, joins the parts, and makes shards."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from raydl.display.plan import PicturedPlan
 from raydl.errors import ArgumentError, ArgumentTypeError, warn
 from raydl.integrations import trainers
 from raydl.integrations.ray_train.dataset import TrainDataset
-from raydl.order.base import Rank
+from raydl.order.base import Order, Rank
 from raydl.order.plan import Plan
 from raydl.order.slicing import LAST_BATCH_POLICIES, SLICINGS, Slice
 from raydl.readers import Readers
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 
 class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
-    """Says what the batches are. Iterate over it, or give it to a Ray trainer as a dataset.
+    """Defines a job's batches. Iterate over it, or give it to a Ray trainer as a dataset.
 
     Args:
         source: One of `raydl.sources`, any object with `__len__` and `__getitem__`, or an
@@ -101,36 +101,33 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         seed = arguments.integer("seed", seed, None)
         self._last_batch = arguments.choice("last_batch", last_batch, LAST_BATCH_POLICIES)
         self._replicas = arguments.integer("replicas", replicas, 1)
-        self._readers = Readers() if readers is None else readers
-        if not isinstance(self._readers, Readers):
-            raise ArgumentTypeError(f"readers must be a raydl.Readers, not {readers!r}.")
+        self._readers = _checked_readers(readers)
         meta = arguments.names("meta", meta)
         for name in meta:
             arguments.choice("meta", name, batch.ATTRIBUTES)
-
-        arguments.choice("on_error", on_error, ("raise", "replace"))
+        replaces = arguments.choice("on_error", on_error, ("raise", "replace")) == "replace"
         max_error_rate = arguments.number("max_error_rate", max_error_rate, 0, 1)
+
         self._source = adapted(source)
-        self._order = order = order_of(self._source, sampler, batch_size, seed)
-        if "global_size" in meta and (on_error == "replace" or not order.knows_global_size):
-            raise ArgumentError("meta cannot hold global_size here: readers do not know it.")
-        if "indices" in meta and not order.has_indices:
-            raise ArgumentError("A stream has no indices for meta to hold.")
-        self._slicing = arguments.choice("slicing", slicing or order.slicing, SLICINGS)
-        if order.has_indices:
-            order.sampling().check_last_batch(last_batch)
-        if last_batch == "drop" and not order.may_fill_a_batch():
-            raise ArgumentError(
-                f'last_batch="drop" leaves no step: an epoch has fewer than {batch_size} samples. '
-                "Lower global_batch_size, or keep the short batch."
-            )
-        ceiling = max_error_rate if on_error == "replace" else None
-        self._pipeline = Pipeline(order, Chain(transform), collation_of(collate), meta, ceiling)
+        self._order = order_of(self._source, sampler, batch_size, seed)
+        _check_meta(meta, self._order, replaces)
+        self._slicing = arguments.choice("slicing", slicing or self._order.slicing, SLICINGS)
+        _check_last_batch(last_batch, self._order)
+
+        self._pipeline = Pipeline(
+            self._order,
+            Chain(transform),
+            collation_of(collate),
+            meta,
+            max_error_rate=max_error_rate if replaces else None,
+        )
         self._pipeline.check()
         if self._readers.cache and not self._pipeline.chain.decodes:
             warn("The cache holds what T.Decode makes of files, but transform has no such step.")
+
         is_wrapped = isinstance(self._source, MapStyle | Iterable)
-        self._own = Consumer(self._whole(), source if is_wrapped else self._source)
+        dataset = source if is_wrapped else self._source
+        self._own = Consumer(self._unsplit_spec(), dataset)  # It serves `iter(loader)`.
         epoch_calls.notice_own_calls(self._pipeline.user_objects())
         self._links: list[CoordinatorLink] = []
         self._consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
@@ -138,7 +135,7 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         trainers.adapt()
 
     def __iter__(self) -> Iterator[BatchT]:
-        """One epoch of whole global batches, as torch tensors."""
+        """Yields one epoch of whole global batches, as torch tensors."""
         trainers.adapt()
         if self._readers.device == "gpu" and "ray.train" in sys.modules:
             from raydl.integrations.ray_train import worker
@@ -147,7 +144,7 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         return self._own.one_pass(ToTorch(devices.default_device(self._own.spec)), as_it_is)
 
     def __len__(self) -> int:
-        """The steps in an epoch."""
+        """Returns the number of steps in an epoch."""
         trainers.adapt()
         return self._own.num_steps()
 
@@ -155,16 +152,21 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         return True
 
     def __repr__(self) -> str:
-        sampler = f", sampler={self._order.sampler_name}" if self._order.sampler_name else ""
-        return f"Loader({self._source!r}, global_batch_size={self._order.batch_size}{sampler})"
+        shown = f"{self._source!r}, global_batch_size={self._order.batch_size}"
+        if self._order.sampler_name:
+            shown += f", sampler={self._order.sampler_name}"
+        return f"Loader({shown})"
 
     def _repr_html_(self) -> str:
-        source, tracker = self._source, self._own.tracker
+        source = self._source
+        tracker = self._own.tracker
         if isinstance(source, StreamSource):
-            about, steps = stream_summary(source), "unknown"
+            about = stream_summary(source)
+            steps = "unknown"
         else:
+            about = summary(source)
             count = self._order.sampling().num_steps(tracker.epoch, self._last_batch == "drop")
-            about, steps = summary(source), "endless" if count is None else f"{count:,}"
+            steps = "endless" if count is None else f"{count:,}"
         shown = {
             "source": repr(source),
             **about,
@@ -172,7 +174,7 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
             "global batch size": self._order.batch_size,
             "steps per epoch": steps,
             "transform": dict(enumerate(map(repr, self._pipeline.chain.transforms))),
-            "position": "epoch {}, step {}".format(*tracker.position),
+            "position": f"epoch {tracker.position.epoch}, step {tracker.position.step}",
         }
         return notebook.as_html("Loader", shown)
 
@@ -190,54 +192,55 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
 
     @property
     def sampler(self) -> SimpleNamespace:
-        """Only for loops that call `loader.sampler.set_epoch(epoch)`, as Lightning's does."""
+        """A stand-in, for loops that call `loader.sampler.set_epoch(epoch)`, as Lightning does."""
         return SimpleNamespace(set_epoch=self.set_epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next `iter(loader)`."""
+        """Chooses the epoch of the next `iter(loader)`."""
         self._own.set_epoch(epoch)
         if self._trainer_shard:
             self._trainer_shard.set_epoch(epoch)
 
     def state_dict(self, after: object = None) -> dict[str, Any]:
-        """The position of `iter(loader)`, or of a trainer that has it; see `Shard.state_dict`."""
+        """Returns the position of `iter(loader)`, or of its trainer; see `Shard.state_dict`."""
         return (self._trainer_shard or self._own).state_dict(after)
 
     def load_state_dict(
         self, state: dict[str, Any], strict: bool = True, *, rebatch: bool = False
     ) -> None:
-        """Start the next `iter(loader)` at a saved position; see `Shard.load_state_dict`."""
+        """Starts the next `iter(loader)` at a saved position; see `Shard.load_state_dict`."""
         self._own.load_state_dict(state, strict, rebatch)
         if self._trainer_shard:
             self._trainer_shard.load_state_dict(state, strict, rebatch=rebatch)
 
     def stats(self) -> str:
-        """Whether `iter(loader)` keeps its caller waiting, and why; see `Shard.stats`."""
+        """Says whether `iter(loader)` keeps its caller waiting, and why; see `Shard.stats`."""
         return (self._trainer_shard or self._own).stats()
 
     def metrics(self) -> dict[str, Any]:
-        """The figures of `stats()`."""
+        """Returns the figures of `stats()`."""
         return (self._trainer_shard or self._own).metrics()
 
     def plan(self, epoch: int = 0) -> Plan:
-        """An epoch's global batches as indices, with no Ray and no sample read."""
-        epoch, drop = arguments.integer("epoch", epoch), self._last_batch == "drop"
+        """Returns an epoch's global batches as indices. It needs no Ray and reads no sample."""
+        epoch = arguments.integer("epoch", epoch)
+        drop = self._last_batch == "drop"
         return PicturedPlan(self._order.sampling(), epoch, drop, self._source)
 
     def show(self, n: int = 16) -> Image:
-        """A Pillow image of the first `n` transformed samples, with their labels and boxes.
+        """Returns a Pillow image of the first `n` transformed samples, with their labels and boxes.
 
         It reads them in this process, undoes any normalization, and moves no position.
         """
         from raydl.display import grid
 
         n = arguments.integer("n", n, 1)
-        return grid.draw(self._whole(), n, getattr(self._source, "classes", []))
+        return grid.draw(self._unsplit_spec(), n, getattr(self._source, "classes", []))
 
     def streaming_split(
         self, n: int, *, equal: bool = True, locality_hints: Sequence[str] | None = None
     ) -> list[Shard[BatchT]]:
-        """`n` picklable shards that share one coordinator. Ray Train calls this by itself.
+        """Returns `n` picklable shards that share a coordinator. Ray Train calls this by itself.
 
         All have the same number of steps, whatever `equal` says. `locality_hints`, the node of
         each consumer, tell how many shards share a node's cores.
@@ -246,21 +249,26 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         nodes = [""] * n if locality_hints is None else list(locality_hints)
         if len(nodes) != n:
             raise ArgumentError(f"locality_hints names {len(nodes)} nodes for {n} shards.")
-        parts, sharing = self._slices(n, self._replicas), Counter(nodes)
-        name = _coordinator_name() if self._order.uses_coordinator(parts[0]) else None
-        specs = [self._spec(Rank(r, n, parts[r]), sharing[nodes[r]], name) for r in range(n)]
+        parts = self._slices(n, self._replicas)
+        coordinator = _coordinator_name() if self._order.uses_coordinator(parts[0]) else None
+        shards_on = Counter(nodes)
+        specs = [
+            self._spec(Rank(number, n, part), shards_on[node], coordinator)
+            for number, (part, node) in enumerate(zip(parts, nodes, strict=True))
+        ]
         if not self._order.has_indices and (link := link_for(specs[0])):
-            # Held here, it outlives the first rank to finish, whose lanes the others ask about.
+            # The other ranks ask about the lanes of the first to finish, so the loader keeps a
+            # stream's coordinator alive.
             link.connect()
             self._links.append(link)
-        return list(map(self._shard, specs))
+        return [self._shard(spec) for spec in specs]
 
     def iterator(self) -> Shard[BatchT]:
-        """One shard of whole global batches."""
-        return self._shard(self._whole())
+        """Returns one shard of whole global batches."""
+        return self._shard(self._unsplit_spec())
 
     def shard(self, rank: int, world_size: int) -> Shard[BatchT]:
-        """One rank's shard, for a process that builds its own loader, as under `torchrun`.
+        """Returns one rank's shard, for a process that builds its own loader, as under `torchrun`.
 
         It starts no Ray. Where none runs, its readers are children of this process.
         """
@@ -270,16 +278,16 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         return self._separate_shard(rank, world_size, self._replicas)
 
     def to_ray_dataset(self, epoch: int = 0) -> Dataset:
-        """An epoch's samples, transformed and in order, as a lazy Ray dataset."""
+        """Returns an epoch's samples, transformed and in order, as a lazy Ray dataset."""
         from raydl.integrations.ray_data.dataset import to_dataset
 
         # A Ray Data task has one CPU.
         readers = replace(self._readers, per_shard=0, threads=1, device="cpu")
-        spec = replace(self._whole(), readers=readers, coordinator=None)
+        spec = replace(self._unsplit_spec(), readers=readers, coordinator=None)
         return to_dataset(spec, arguments.integer("epoch", epoch))
 
     def close(self) -> None:
-        """End the readers of this loader and of its shards in this process."""
+        """Ends the readers of this loader and of its shards in this process."""
         for consumer in [self._own, *self._consumers]:
             consumer.close()
         self._links.clear()
@@ -308,14 +316,17 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         shard.__setstate__({"_consumer": Consumer(spec, self.dataset)})
 
     def _separate_shard(self, rank: int, world_size: int, replicas: int) -> Shard[BatchT]:
-        neighbours = cores.ranks_on_node(os.environ, world_size)
-        own = Rank(rank, world_size, self._slices(world_size, replicas)[rank])
-        return self._shard(replace(self._spec(own, neighbours, None), may_start_ray=False))
+        """Returns the shard of a rank that has no coordinator in common with the others."""
+        part = self._slices(world_size, replicas)[rank]
+        shards_on_node = cores.ranks_on_node(os.environ, world_size)
+        spec = self._spec(Rank(rank, world_size, part), shards_on_node, coordinator=None)
+        return self._shard(replace(spec, may_start_ray=False))
 
     def _slices(self, world_size: int, replicas: int) -> list[Slice]:
+        """Returns each rank's slice, after checking that the batch suits this world."""
         batch_size = self._order.batch_size
-        count, odd = divmod(world_size, replicas)
-        if odd:
+        count, left_over = divmod(world_size, replicas)
+        if left_over:
             raise ArgumentError(f"replicas={replicas} does not divide {world_size} ranks.")
         if batch_size < count:
             raise ArgumentError(
@@ -332,18 +343,34 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         return [self._slice(rank // replicas, count) for rank in range(world_size)]
 
     def _slice(self, number: int, count: int) -> Slice:
-        batch_size, lanes = self._order.batch_size, self._order.lanes
-        group = self._pipeline.chain.group
-        return Slice(number, count, batch_size, self._slicing, self._last_batch, lanes, group)
+        return Slice(
+            number=number,
+            count=count,
+            batch_size=self._order.batch_size,
+            slicing=self._slicing,
+            last_batch=self._last_batch,
+            lanes=self._order.lanes,
+            group=self._pipeline.chain.group,
+        )
 
-    def _whole(self) -> ShardSpec:
-        part = self._slice(0, 1)
-        plans_apart = self._readers.per_shard != 0 and self._order.uses_coordinator(part)
-        return self._spec(Rank(0, 1, part), 1, _coordinator_name() if plans_apart else None)
+    def _unsplit_spec(self) -> ShardSpec:
+        """Returns the spec of a single shard that gets whole global batches."""
+        part = self._slice(number=0, count=1)
+        coordinator = None
+        if self._readers.per_shard != 0 and self._order.uses_coordinator(part):
+            coordinator = _coordinator_name()
+        rank = Rank(number=0, world_size=1, part=part)
+        return self._spec(rank, shards_on_node=1, coordinator=coordinator)
 
-    def _spec(self, rank: Rank, neighbours: int, coordinator: str | None) -> ShardSpec:
-        name = self.name or "loader"
-        return ShardSpec(self._pipeline, self._readers, rank, neighbours, coordinator, name=name)
+    def _spec(self, rank: Rank, shards_on_node: int, coordinator: str | None) -> ShardSpec:
+        return ShardSpec(
+            pipeline=self._pipeline,
+            readers=self._readers,
+            rank=rank,
+            shards_on_node=shards_on_node,
+            coordinator=coordinator,
+            name=self.name or "loader",
+        )
 
     def _shard(self, spec: ShardSpec) -> Shard[BatchT]:
         from raydl.integrations.ray_data.shard import Shard
@@ -351,6 +378,31 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
         consumer = Consumer(spec, self.dataset)
         self._consumers.add(consumer)
         return Shard(consumer)
+
+
+def _checked_readers(readers: object) -> Readers:
+    if readers is None:
+        return Readers()
+    if not isinstance(readers, Readers):
+        raise ArgumentTypeError(f"readers must be a raydl.Readers, not {readers!r}.")
+    return readers
+
+
+def _check_meta(meta: Sequence[str], order: Order, replaces_bad_samples: bool) -> None:
+    if "global_size" in meta and (replaces_bad_samples or not order.knows_global_size):
+        raise ArgumentError("meta cannot hold global_size here: readers do not know it.")
+    if "indices" in meta and not order.has_indices:
+        raise ArgumentError("A stream has no indices for meta to hold.")
+
+
+def _check_last_batch(policy: str, order: Order) -> None:
+    if order.has_indices:
+        order.sampling().check_last_batch(policy)
+    if policy == "drop" and not order.may_fill_a_batch():
+        raise ArgumentError(
+            f'last_batch="drop" leaves no step: an epoch has fewer than {order.batch_size} '
+            "samples. Lower global_batch_size, or keep the short batch."
+        )
 
 
 def _coordinator_name() -> str:

@@ -53,6 +53,24 @@ def test_a_stage_with_a_counter(tmp_path, repeat):
     assert "'count'" in failure(loader(stream, 8))
 
 
+def test_a_packer_must_not_carry_rows_over_to_its_next_call():
+    def packer(carries_over):
+        tokens = []
+
+        def pack(row):
+            if not carries_over:
+                tokens.clear()
+            tokens.extend(row["ids"])
+            while len(tokens) >= 2:
+                yield {"ids": [tokens.pop(0), tokens.pop(0)]}
+
+        return loader(sources.Preprocess(many, [pack]), 32)
+
+    many = sources.Table({"ids": [list(range(n, n + 3)) for n in range(401)]})
+    assert "keeps state between calls" in failure(packer(carries_over=True), steps=16)
+    check(packer(carries_over=False), steps=4, worlds=[2])
+
+
 def test_state_in_a_class_is_found_and_left_as_it_was():
     class Counted:
         calls = 0

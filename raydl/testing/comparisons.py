@@ -94,19 +94,26 @@ def check(
     spec = _spec_of(first)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RaydlWarning)  # They would be about these small worlds.
+        start = _current_state(first)
+        has_own_states = _saves_own_states(spec)
         job = Job(spec)
-        samples = _Reference(job, steps, _current_state(first), _saves_own_states(spec))
+        samples = _Reference(job, steps, start, compares_states=not has_own_states)
         samples.compare(_Comparison("A second run", _UNSEEDED))
         if spec.order.has_indices:
             _compare_sampler(job, [step.at for step in samples.steps])
         if first is not loader:
             rebuilt = Job(_spec_of(_built(loader)))
             samples.compare(_Comparison("A loader built again", _UNSTABLE_CONSTRUCTOR), rebuilt)
-        samples.compare_all(worlds, readers, resume_at, _HIDDEN_STATE)
-        if job.has_own_collation:
-            batches = _Reference(Job(spec, collates=True), steps, samples.start, True)
+        samples.compare_readers(readers, _HIDDEN_STATE)
+        samples.compare_worlds(worlds, _HIDDEN_STATE)
+        cause = _WRONG_STATE_DICT if has_own_states else _HIDDEN_STATE
+        samples.compare_resumes([1, *worlds], resume_at, cause)
+
+        if job.has_own_collation:  # It may depend on the slice, so only one rank is compared.
+            batches = _Reference(Job(spec, collates=True), steps, start, compares_states=False)
             batches.compare(_Comparison("A second run", _IMPURE_COLLATION))
-            batches.compare_all([], readers, None, _IMPURE_COLLATION)
+            batches.compare_readers(readers, _IMPURE_COLLATION)
+            batches.compare_resumes(worlds=[1], stops=None, cause=_IMPURE_COLLATION)
 
 
 class _Comparison(NamedTuple):
@@ -126,29 +133,26 @@ class _Comparison(NamedTuple):
 class _Reference:
     """The steps that one rank gets from one reader, with which other runs are compared."""
 
-    def __init__(self, job: Job, steps: int, start: str | None, states_may_differ: bool) -> None:
-        self.start = start
+    def __init__(self, job: Job, steps: int, start: str | None, compares_states: bool) -> None:
         self.steps = job.run(steps, start)
         self._job = job
-        self._states_may_differ = states_may_differ
+        self._start = start
+        self._compares_states = compares_states
         if not self.steps:
             raise ArgumentError("The loader has no batch to check.")
 
-    def compare_all(
-        self, worlds: list[int], readers: list[int], resume_at: list[int] | None, cause: str
-    ) -> None:
-        for count in readers:
+    def compare_readers(self, counts: list[int], cause: str) -> None:
+        for count in counts:
             self.compare(_Comparison(f"A run with {count} readers", cause, readers=count))
+
+    def compare_worlds(self, worlds: list[int], cause: str) -> None:
         for world in worlds:
             self.compare(_Comparison(f"A run on {world} ranks", cause, world=world))
-        if cause == _HIDDEN_STATE and self._states_may_differ:
-            cause = _WRONG_STATE_DICT
-        self._compare_resumes([1, *worlds], resume_at, cause)
 
     def compare(self, comparison: _Comparison, job: Job | None = None) -> list[Step]:
         """Makes the run, and returns its steps if they are the reference's."""
         expected = self.steps[comparison.skipped :]
-        state = comparison.state or self.start
+        state = comparison.state or self._start
         try:
             found = (job or self._job).run(
                 len(expected), state, comparison.world, comparison.readers
@@ -162,7 +166,7 @@ class _Reference:
                 raise comparison.failure(f"differs from the first run at {where}{detail}")
         return found
 
-    def _compare_resumes(self, worlds: list[int], stops: list[int] | None, cause: str) -> None:
+    def compare_resumes(self, worlds: list[int], stops: list[int] | None, cause: str) -> None:
         """Each resume loads what the run before it saved, as in a job that restarts often."""
         if stops is None:
             stops = self._default_stops()
@@ -194,7 +198,7 @@ class _Reference:
             if difference := values.first_difference(ours, theirs):
                 row = "" if position == WHOLE_BATCH else f", position {position}"
                 return f"{row}, field {_described(difference)}"
-        if self._states_may_differ:
+        if not self._compares_states:
             return None
         for state in set(found.states) - set(expected.states):
             ours = values.record(json.loads(expected.states[0]))
@@ -245,7 +249,7 @@ def _built(loader: object) -> Loader[object]:
 
 
 def _spec_of(loader: Loader[object]) -> ShardSpec:
-    return loader._whole()  # noqa: SLF001
+    return loader._unsplit_spec()  # noqa: SLF001
 
 
 def _current_state(loader: Loader[object]) -> str | None:

@@ -56,8 +56,9 @@ class Job:
                 stack.enter_context(closing(self._consumer(number, world, readers)))
                 for number in range(world)
             ]
-            for rank in ranks if state else ():
-                rank.load_state_dict(json.loads(str(state)), strict=True, rebatch=False)
+            if state is not None:
+                for rank in ranks:
+                    rank.load_state_dict(json.loads(state), strict=True, rebatch=False)
             taken: list[Step] = []
             while len(taken) < steps:
                 one_pass = self._one_pass(ranks, steps - len(taken))
