@@ -5,6 +5,7 @@ process calls `fork_client` as it starts. The fork gets its command, environment
 namespaces, and each of the two ends when the other does. raydl itself is always imported afresh.
 """
 
+import atexit
 import contextlib
 import copy
 import ctypes
@@ -83,6 +84,9 @@ class HiddenPackages:
 
 def main():
     _die_with_parent()
+    exit_code = 1
+    # It runs after all other exit handlers, and spares each fork a second of unloading libraries.
+    atexit.register(lambda: os._exit(exit_code))
     original_path = list(sys.path)
     for name in PRELOADED:
         importlib.import_module(name)
@@ -105,7 +109,13 @@ def main():
     sys.path[:] = [*vendored, *request["import_path"]]
     for seed in reseed:
         seed()
-    _run(request["command"])
+    try:
+        _run(request["command"])
+        exit_code = 0
+    except SystemExit as request_to_exit:
+        if not isinstance(request_to_exit.code, int | None):
+            raise
+        exit_code = request_to_exit.code or 0
 
 
 def _accept_in_a_fork(listener):
