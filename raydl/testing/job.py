@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
     at: Position
     rows: dict[int, values.Fields]  # The valid rows, by position in the global batch.
-    states: list[str]  # What each rank saved after the step, as JSON.
+    states: list[str]  # What the ranks saved after the step, as JSON.
 
 
 class RanksDisagree(Exception):
@@ -59,9 +59,14 @@ class Job:
             if state is not None:
                 for rank in ranks:
                     rank.load_state_dict(json.loads(state), strict=True, rebatch=False)
+            savers = ranks
+            if not ranks[0].spec.order.has_indices:
+                # With no others to ask, a stream's rank reads all lanes to save a state. So only
+                # one rank saves, and runs of other lengths choose another.
+                savers = [ranks[steps % world]]
             taken: list[Step] = []
             while len(taken) < steps:
-                one_pass = self._one_pass(ranks, steps - len(taken))
+                one_pass = self._one_pass(ranks, savers, steps - len(taken))
                 if not one_pass:
                     break
                 taken += one_pass
@@ -77,7 +82,9 @@ class Job:
             ShardSpec(spec.pipeline, settings, rank, name="check", pool_factory=CopiesPool)
         )
 
-    def _one_pass(self, ranks: list[Consumer], most_steps: int) -> list[Step]:
+    def _one_pass(
+        self, ranks: list[Consumer], savers: list[Consumer], most_steps: int
+    ) -> list[Step]:
         passes = [rank.one_pass(ToNumpy(), self._record) for rank in ranks]
         taken: list[Step] = []
         while len(taken) < most_steps:
@@ -89,7 +96,7 @@ class Job:
             if len(delivered) < len(ranks) or any(each.at != at for each in delivered):
                 raise RanksDisagree(f"only some ranks have epoch {at.epoch}, step {at.step}")
             rows = {position: row for each in delivered for position, row in each.rows.items()}
-            taken.append(Step(at, rows, [json.dumps(rank.state_dict()) for rank in ranks]))
+            taken.append(Step(at, rows, [json.dumps(rank.state_dict()) for rank in savers]))
         return taken
 
     def _record(self, delivery: Delivery) -> Step:

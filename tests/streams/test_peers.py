@@ -36,6 +36,7 @@ def test_ranks_that_cannot_talk_read_the_other_lanes_themselves(tmp_path, policy
     folder = write_numbers(tmp_path, COUNTS)
     build = lambda: stream(folder, 8, {"last_batch": policy}, lanes=4, shuffle_buffer=24)  # noqa: E731
     check_resumes_anywhere(build, 20)
+    assert run_on(shards(build(), 4), 20) == run_on(shards(build(), 1), 20)  # All ranks' states.
     one_after_another = [list(shard) for shard in shards(build(), 3)]
     assert len(set(map(len, one_after_another))) == 1
     assert sorted(n for own in one_after_another for n in numbers(own)) == sorted(numbers(build()))
