@@ -11,6 +11,7 @@ from raydl.batching.arrays import integers_as_floats, nulls_as_nan
 from raydl.batching.mismatch import Mismatch, require_alike
 from raydl.batching.results import ImageBatch, PaddedBatch, Untouched
 from raydl.batching.stacking import stack
+from raydl.batching.uniform_rows import stack_if_uniform
 from raydl.core import returned, tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Columns, Jagged, PerSample, completed, field_names, rows_of
@@ -108,6 +109,14 @@ class Collation:
             if collator := self._named_collator(path[:length]):
                 return collator.layout
         return self._everywhere.layout if self._everywhere else "NCHW"
+
+    def stacked_if_uniform(self, samples: Columns) -> Columns | None:
+        """Returns whole rows as columns, if collating them needs no look at any one of them."""
+        has_rules = self.function or self.collators or self.untyped_values or self.missing_is_null
+        if has_rules or not isinstance(samples.fields, PerSample):
+            return None
+        fields = stack_if_uniform(samples.fields.values)
+        return None if fields is None else Columns(fields, len(samples))
 
     def ignores_cuts(self, samples: Columns) -> bool:
         """Returns whether collating the samples and then cutting them gives the same batches."""

@@ -49,6 +49,10 @@ class ToNumpy:
     def in_this_thread(self) -> ToNumpy:
         return self
 
+    def plain_conversion(self) -> Callable[[np.ndarray], object] | None:
+        """Returns all that is done to a numeric array of the caller's own, if that is little."""
+        return np.asarray
+
     def to_batch(self, fields: Tree, attributes: Attributes, pool: BufferPool) -> Converted:
         if isinstance(fields, Untouched):
             return Converted(fields.value)
@@ -59,14 +63,14 @@ class ToNumpy:
             if isinstance(leaf, ImageBatch):
                 leaf = leaf.finish_on_host(pool)
             if isinstance(leaf, Jagged):
-                return RaggedBatch(_writable(leaf.values, pool), _writable(leaf.offsets, pool))
+                return RaggedBatch(_own(leaf.values, pool), _own(leaf.offsets, pool))
             if isinstance(leaf, PerSample):
                 rows = (tree.map_leaves(row, writable) for row in leaf.values)
                 return np.fromiter(rows, object, len(leaf))
             return writable(_, leaf)
 
         def writable(_: Path, value: object) -> object:
-            return _writable(value, pool) if isinstance(value, np.ndarray) else value
+            return _own(value, pool) if isinstance(value, np.ndarray) else value
 
         return Converted(make_batch(tree.map_leaves(fields, convert), attributes))
 
@@ -83,6 +87,11 @@ class ToTorch:
     @property
     def uploads(self) -> bool:
         return self.device != "cpu" or self.pin_for is not None
+
+    def plain_conversion(self) -> Callable[[np.ndarray], object] | None:
+        if self.uploads or self.dtypes is not None:
+            return None
+        return _from_numpy()
 
     def in_this_thread(self) -> ToTorch:
         """Returns a target that names this thread's current GPU, so that any thread can use it."""
@@ -150,7 +159,7 @@ class _TensorMaker:
             if self.upload:
                 tensor = self.upload.place(leaf)
             else:
-                tensor = _from_numpy()(_writable(leaf, self.pool))
+                tensor = _from_numpy()(_own(leaf, self.pool))
         elif is_tensor(leaf):
             tensor = self._placed(leaf)
         else:
@@ -202,12 +211,17 @@ def _from_numpy() -> Callable[[np.ndarray], torch.Tensor]:
     return torch.from_numpy
 
 
-def _writable(array: np.ndarray, pool: BufferPool) -> np.ndarray:
-    """Copies an array that is read-only, as those in the object store and a source's data are."""
+def _own(array: np.ndarray, pool: BufferPool) -> np.ndarray:
+    """Returns an array that the caller may keep and change.
+
+    Those in the object store and a source's data are read-only. A small view is copied too, or
+    keeping a batch's labels would keep all that has travelled with them.
+    """
+    if array.nbytes < SMALLEST_POOLED:
+        is_own = array.base is None and array.flags.writeable
+        return array if is_own else array.copy()
     if array.flags.writeable:
         return array
-    if array.nbytes < SMALLEST_POOLED:
-        return array.copy()
     copy = pool.empty(array.shape, array.dtype)
     copy[...] = array
     return copy

@@ -1,8 +1,10 @@
 """Batch memory that is used again, since page faults cost more than filling it does."""
 
+import itertools
 import math
 import weakref
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,6 +12,8 @@ from numpy.typing import DTypeLike
 IDLE_BUFFERS = 16
 SMALLEST_POOLED = 1 << 18
 _ALIGNMENT = 64
+
+Layout = tuple[tuple[int, ...], np.dtype]  # An array's shape and dtype.
 
 
 class BufferPool:
@@ -34,6 +38,21 @@ class BufferPool:
         lease = np.frombuffer(memory[:size].data, dtype)
         weakref.finalize(lease, self._idle.append, memory).atexit = False
         return lease.reshape(shape)
+
+    def empty_together(self, layouts: Sequence[Layout]) -> list[np.ndarray]:
+        """Returns arrays that lie in one buffer, which comes back when all of them are gone."""
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]
+        aligned = (size + -size % _ALIGNMENT for size in sizes)
+        *offsets, total = itertools.accumulate(aligned, initial=0)
+        if total < SMALLEST_POOLED:
+            return [np.empty(shape, dtype) for shape, dtype in layouts]
+        # Rounded up, so that the buffer fits later calls. Pages that stay untouched are free.
+        power_of_two = 1 << (total - 1).bit_length()
+        memory = self.empty((power_of_two,), np.uint8)
+        return [
+            np.ndarray(shape, dtype, memory, offset)
+            for (shape, dtype), offset in zip(layouts, offsets, strict=True)
+        ]
 
     def _take(self, size: int) -> np.ndarray:
         for _ in range(len(self._idle)):

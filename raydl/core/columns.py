@@ -204,39 +204,69 @@ def rows_of(column: Tree, length: int) -> list[Any]:
 def join(
     parts: Sequence[Columns], pool: BufferPool | None = None, order: np.ndarray | None = None
 ) -> Columns:
-    """The rows of all parts, one part after another, or those of them that `order` names.
+    """Concatenates the parts. With `order`, keeps only those rows, in that order.
 
-    No dtype changes here, or a batch's would depend on which other rows travelled with it.
+    Large results lie in the `pool`'s memory. No dtype changes here, or a batch's would depend on
+    which other rows travelled with it.
     """
-    if len(parts) == 1:
-        return parts[0] if order is None else parts[0][order]
+    if len(parts) == 1 and order is None:
+        return parts[0]
     lengths = list(map(len, parts))
     total = sum(lengths)
-    run = 1 if order is None else _run_length(order, total)
-    runs = None if order is None else order[::run] // run
+    outputs = {}
+    run = 1
+    runs = order
+    if order is not None:
+        run = _run_length(order, total)
+        runs = order if run == 1 else order[::run] // run
+        if pool:
+            outputs = _outputs_for(parts[0].fields, len(order), pool)
 
-    def joined(nodes: list[Tree]) -> Tree:
-        first, form = nodes[0], _form(nodes[0])
-        if form is None or list(map(_form, nodes[1:])).count(form) < len(nodes) - 1:
+    def joined(nodes: list[Tree], path: tree.Path) -> Tree:
+        first = nodes[0]
+        if len(nodes) > 1 and not _have_one_form(nodes):
             leaf = PerSample([row for rows in map(rows_of, nodes, lengths) for row in rows])
         elif isinstance(first, np.ndarray):
+            if runs is not None:
+                return gather(nodes, runs, outputs.get(path), run)
             shape = first.shape[1:]
             out = pool.empty((total, *shape), first.dtype) if pool and shape else None
-            array = np.concatenate(nodes, out=out)
-            if runs is None:
-                return array
-            # Now, while it is in the CPU's cache.
-            taken = array.reshape(total // run, run, *shape).take(runs, axis=0)
-            return taken.reshape(len(runs) * run, *shape)
-        elif not tree.is_branch(first):
-            leaf = first.join(nodes, pool)
+            return np.concatenate(nodes, out=out)
+        elif tree.is_branch(first):
+            names = [name for name, _ in tree.children(first)]
+            children = [joined([node[name] for node in nodes], (*path, name)) for name in names]
+            return tree.rebuild(first, children)
         else:
-            return tree.rebuild(
-                first, [joined([node[n] for node in nodes]) for n, _ in tree.children(first)]
-            )
+            leaf = first if len(nodes) == 1 else first.join(nodes, pool)
         return leaf if order is None else leaf[order]
 
-    return Columns(joined([part.fields for part in parts]), total if order is None else len(order))
+    fields = joined([part.fields for part in parts], ())
+    return Columns(fields, total if order is None else len(order))
+
+
+def gather(
+    arrays: Sequence[np.ndarray], rows: np.ndarray, out: np.ndarray | None = None, run: int = 1
+) -> np.ndarray:
+    """Takes rows of the concatenated arrays. With `run`, each number stands for so many rows."""
+    # One column at a time, so that the concatenation is still in the CPU's cache.
+    whole = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+    shape = whole.shape[1:]
+    if out is None:
+        out = np.empty((len(rows) * run, *shape), whole.dtype)
+    by_run = whole.reshape(len(whole) // run, run, *shape)
+    # In its default mode, `take` would fill a temporary array first.
+    by_run.take(rows, axis=0, out=out.reshape(len(rows), run, *shape), mode="clip")
+    return out
+
+
+def _outputs_for(fields: Tree, rows: int, pool: BufferPool) -> dict[tree.Path, np.ndarray]:
+    """Returns an empty array of so many rows for each numeric column."""
+    layouts = {
+        path: ((rows, *leaf.shape[1:]), leaf.dtype)
+        for path, leaf in tree.leaves(fields)
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+    }
+    return dict(zip(layouts, pool.empty_together(list(layouts.values())), strict=True))
 
 
 def join_at(placed_parts: Iterable[tuple[np.ndarray, Columns]]) -> Columns:
@@ -274,6 +304,11 @@ def _pick(node: Tree, rows: slice | np.ndarray) -> Tree:
     if tree.is_branch(node):
         return tree.rebuild(node, [_pick(child, rows) for child in node])
     return node[rows]
+
+
+def _have_one_form(nodes: list[Tree]) -> bool:
+    forms = list(map(_form, nodes))
+    return forms[0] is not None and forms.count(forms[0]) == len(forms)
 
 
 def _form(node: Tree) -> object:

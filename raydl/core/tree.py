@@ -14,6 +14,7 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 Path = tuple[str | int, ...]
 Tree = Any  # Any part of one, down to a leaf.
 Sample = dict[str, Any] | tuple[Any, ...]
+_SAMPLES = (dict, tuple)
 _CONTAINERS = (dict, tuple, list)
 
 
@@ -148,7 +149,7 @@ def _keys_of(node: Tree) -> set[str | int] | None:
 
 def as_sample(value: object) -> Sample:
     """Turns what a user's code has returned into a tree with a dict or a tuple at the top."""
-    if isinstance(value, dict | tuple):
+    if isinstance(value, _SAMPLES):
         return value
     if isinstance(value, Mapping):
         return dict(value)

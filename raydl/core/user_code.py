@@ -17,27 +17,28 @@ _ONE_AT_A_TIME = threading.RLock()
 def seed_globals(key: int) -> None:
     random.seed(key)
     np.random.seed([1, key & 0xFFFFFFFF, key >> 32])  # Without the 1, it would echo `random`.
-    _torch_generator().manual_seed(key)
+    torch_generator().manual_seed(key)
 
 
 def global_states() -> GlobalStates:
     numpy: Any = np.random.get_state(legacy=False)
     if "key" in numpy["state"]:  # From a list, it is restored ten times as fast.
         numpy["state"]["key"] = numpy["state"]["key"].tolist()
-    return random.getstate(), numpy, _torch_generator().get_state()
+    return random.getstate(), numpy, torch_generator().get_state()
 
 
 def restore_globals(states: GlobalStates) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
-    _torch_generator().set_state(states[2])
+    torch_generator().set_state(states[2])
 
 
-def have_changed(states: GlobalStates) -> bool:
-    """Whether anything has drawn from the generators since."""
+def have_changed(states: GlobalStates, ignoring_torch: bool = False) -> bool:
+    """Returns whether anything has drawn from the generators since."""
     python, numpy, torch = global_states()
-    same = python == states[0] and pickle.dumps(numpy) == pickle.dumps(states[1])
-    return not (same and torch.equal(states[2]))
+    if python != states[0] or pickle.dumps(numpy) != pickle.dumps(states[1]):
+        return True
+    return not ignoring_torch and not torch.equal(states[2])
 
 
 @contextmanager
@@ -60,12 +61,12 @@ def name_of_global(value: object) -> str | None:
 
 def global_of(library: str) -> object:
     if library == "torch":
-        return _torch_generator()
+        return torch_generator()
     draw: Any = random.randint if library == "random" else np.random.randint
     return draw.__self__
 
 
-def _torch_generator() -> Any:
+def torch_generator() -> Any:
     import torch  # Even if the user's code has not yet: it may do so in the middle of a call.
 
     return torch.default_generator  # Not torch.manual_seed, which reseeds every GPU as well.

@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raydl.core import columns
 from raydl.core.columns import Columns
@@ -55,8 +54,7 @@ class ChunkedTables(ChunkedData[pa.Table]):
         # Joining in Arrow is quicker for small values, but it copies large ones.
         if first.chunk.get_total_buffer_size() >= _BYTES_OF_A_LARGE_ROW * first.chunk.num_rows:
             return self._convert_then_join(wanted)
-        # A slice keeps its whole chunk in memory, which only a window does anyway.
-        return self._join_then_convert(wanted, len(indices), may_slice=bool(context.window_steps))
+        return self._join_then_convert(wanted, len(indices), context)
 
     def _start_loading(self, chunk: int, name: Hashable, context: ReadContext) -> None:
         context.start_chunk(name, partial(self._load, chunk, self._names, context), self._is_remote)
@@ -67,8 +65,10 @@ class ChunkedTables(ChunkedData[pa.Table]):
         )
 
     def _join_then_convert(
-        self, wanted: Iterable[WantedRows[pa.Table]], count: int, may_slice: bool
+        self, wanted: Iterable[WantedRows[pa.Table]], count: int, context: ReadContext
     ) -> Columns:
+        # A slice keeps its whole chunk in memory, which only a window does anyway.
+        may_slice = bool(context.window_steps)
         parts: list[pa.Table] = []
         rows_in_parts = 0
         order = np.empty(count, np.int64)  # For each place, its row among those of all the parts.
@@ -82,8 +82,7 @@ class ChunkedTables(ChunkedData[pa.Table]):
             order[each.places] = rows_in_parts + within_part
             parts.append(part)
             rows_in_parts += len(part)
-        table = pc.take(pa.concat_tables(parts), order, boundscheck=False)
-        return arrow.to_columns(table, self._nulls)
+        return arrow.take(pa.concat_tables(parts), order, self._nulls, context.buffers)
 
 
 def _dense_run(rows: np.ndarray, length: int) -> slice | None:

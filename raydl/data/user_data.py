@@ -22,6 +22,7 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Sample
 from raydl.data import hugging_face
 from raydl.data.base import IndexedData
+from raydl.data.sample_seeding import SampleSeeding
 from raydl.data.traits import Traits
 from raydl.errors import ArgumentError
 from raydl.storage import handles
@@ -80,17 +81,29 @@ class FunctionData(IndexedData):
             context.enter_once(self._token, handles.left_unopened(self.user_objects()))
 
     def _read_each(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        def read(index: int, key: int) -> Row:
-            work = partial(attempt, self._sample, index, key, context)
-            return context.retries.retrying(work, f"sample {index}", is_transient)
+        seeding = context.remembered((self._token, "seeding"), SampleSeeding)
+        index_list = indices.tolist()
+        key_list = keys.tolist()
 
+        def unseeded(index: int) -> Sample:
+            return self._as_sample(self._get(index), context)
+
+        def seeded(index: int, key: int) -> Sample:
+            user_code.seed_globals(key)
+            self._generators.seed(key)
+            if not seeding.is_watching:
+                return unseeded(index)
+            with seeding.watching():
+                return unseeded(index)
+
+        rows: list[Row] = []
         with self._generators.borrowed():
-            return Columns.of_rows(list(map(read, indices.tolist(), keys.tolist())))
-
-    def _sample(self, index: int, key: int, context: ReadContext) -> Sample:
-        user_code.seed_globals(key)
-        self._generators.seed(key)
-        return self._as_sample(self._get(index), context)
+            if seeding.needs_only_torch and not self._generators:
+                rows += seeding.read_with_torch_alone(unseeded, index_list, key_list)
+            for index, key in zip(index_list[len(rows) :], key_list[len(rows) :], strict=True):
+                work = partial(attempt, seeded, index, key)
+                rows.append(context.retries.retrying(work, f"sample {index}", is_transient))
+        return Columns.of_rows(rows)
 
     def _as_sample(self, value: object, context: ReadContext) -> Sample:
         if context.as_returned:

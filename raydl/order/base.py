@@ -8,7 +8,7 @@ halves. In the shard, its `Dispatcher` says what to ask of each reader. In a rea
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -209,10 +209,11 @@ class Dispatcher(ABC):
         """Takes in what a reader has found out."""
 
     @abstractmethod
-    def confirm(self, at: Position, arrived: Mapping[int, StepRows]) -> Verdict | None:
+    def confirm(self, at: Position, arrived: Collection[int], planned_size: int) -> Verdict | None:
         """Returns `None` if the epoch has no such step.
 
-        `arrived` has the step's rows from each reader that had any.
+        `arrived` has the readers that had rows for it, and `planned_size` its global size as they
+        know it.
         """
 
     @abstractmethod

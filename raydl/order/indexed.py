@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -169,12 +169,11 @@ class IndexedDispatcher(Dispatcher):
         upcoming = later.indices if later else rows.indices[:0]
         return Requests(stops, {reader: IndexedRequest(rows, upcoming)})
 
-    def confirm(self, at: Position, arrived: Mapping[int, StepRows]) -> Verdict:
+    def confirm(self, at: Position, arrived: Collection[int], planned_size: int) -> Verdict:
         if self._plans_alone:
             self._plans_alone = False
             self._ask_ahead()
-        any_rows = next(iter(arrived.values()))
-        return Verdict(global_size=any_rows.global_sizes[0])
+        return Verdict(planned_size)
 
     def describe(self, requests: Requests) -> str:
         indices = []
@@ -272,11 +271,15 @@ class IndexedRowReader(RowReader):
     def __init__(self, order: IndexedOrder, context: ReadContext) -> None:
         self._data = order.data
         self._seed = order.seed
+        self._runs_user_code = bool(order.data.user_objects())
         self._context = context
 
     def read(self, request: IndexedRequest) -> RawRows:
         rows, own = request.rows.with_partners()
-        keys = rows.keys(self._seed)
+        # Only a user's code needs them, and they cost as much as gathering a few columns.
+        keys = (
+            rows.keys(self._seed) if self._runs_user_code else np.zeros(len(rows.valid), np.uint64)
+        )
         try:
             for indices in (rows.indices, request.upcoming):
                 if len(indices):

@@ -18,6 +18,7 @@ _INDICES_PER_PAGE = 1 << 18
 _INDICES_PER_RANK = 1 << 11  # So that calls to the coordinator grow with indices, not with ranks.
 _FEWEST_STEPS_PER_PAGE = 8
 _MOST_STEPS_PER_PAGE = 256
+_MOST_QUICK_STEPS_PER_PAGE = 2048
 
 
 class Page(NamedTuple):
@@ -43,7 +44,8 @@ class Sampling:
         """Returns how many steps are worth computing, or sending, at once."""
         indices = max(_INDICES_PER_PAGE, _INDICES_PER_RANK * ranks)
         steps = indices // self.batch_size
-        return min(max(steps, _FEWEST_STEPS_PER_PAGE), _MOST_STEPS_PER_PAGE)
+        most = _MOST_QUICK_STEPS_PER_PAGE if self.schedule.is_quick else _MOST_STEPS_PER_PAGE
+        return min(max(steps, _FEWEST_STEPS_PER_PAGE), most)
 
     def epoch(self, number: int) -> Epoch:
         return Epoch(number, self.size, self.batch_size, self.seed)
@@ -72,9 +74,20 @@ class Sampling:
         is_short = has_last_batch and len(batches[-1].indices) < self.batch_size
         if drop and is_short and not self.schedule.has_budget:
             batches = batches[:-1]
-        for step, batch in enumerate(batches[:count], start):
-            self._check(batch.indices, Position(epoch, step))
+        if not self._are_sound([batch.indices for batch in batches[:count]]):
+            for step, batch in enumerate(batches[:count], start):
+                self._check(batch.indices, Position(epoch, step))
         return Page(batches[:count], ends_epoch=len(batches) <= count)
+
+    def _are_sound(self, batches: list[np.ndarray]) -> bool:
+        """Makes the tests of `_check` on many batches at once."""
+        if not batches:
+            return True
+        sizes = list(map(len, batches))
+        if min(sizes) == 0 or max(sizes) > self.batch_size:
+            return False
+        indices = np.concatenate(batches)
+        return bool(indices.min() >= 0 and indices.max() < self.size)
 
     def _check(self, indices: np.ndarray, at: Position) -> None:
         name = f"The sampler's batch at epoch {at.epoch}, step {at.step}"

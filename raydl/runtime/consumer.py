@@ -23,12 +23,13 @@ from raydl.errors import ArgumentTypeError, RaydlError, warn
 from raydl.order.position import PassTracker, Position
 from raydl.order.slicing import Rebatched, Slice
 from raydl.runtime import agreement, devices
+from raydl.runtime.delivery import Delivery
 from raydl.runtime.devices import Choice
 from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.metrics import report
 from raydl.runtime.metrics.counters import Figures, Metrics
 from raydl.runtime.metrics.prometheus import Export
-from raydl.runtime.prefetcher import Delivery, Prefetcher
+from raydl.runtime.prefetcher import Prefetcher
 from raydl.runtime.session import Session, ray_session
 from raydl.runtime.spec import ShardSpec
 from raydl.runtime.widening import Widening
@@ -37,6 +38,8 @@ from raydl.storage.pickling import MapsByPath
 T = TypeVar("T")
 Finish = Callable[[Delivery], T]  # What the caller's own thread makes of each batch.
 as_it_is: Finish[Any] = attrgetter("batch")
+# No Ray is shut down this quickly, and asking about it costs as much as a small batch does.
+_SECONDS_OF_ONE_RAY = 1e-3
 
 
 class Delivered(NamedTuple):
@@ -132,6 +135,7 @@ class Consumer(MapsByPath):
         if self._prefetcher is None:
             self._use_device(devices.choose(self.spec, target.device))
             self._update_user_objects(at.epoch)
+        self._close_if_ray_has_ended()
         delivery = self._running_prefetcher().take(at, self.spec.rank.part, target)
         return None if delivery is None else delivery.batch
 
@@ -179,6 +183,8 @@ class Consumer(MapsByPath):
                 )
             asked_at = time.perf_counter()
             away = 0.0 if yielded_at is None else asked_at - yielded_at
+            if yielded_at is None or away > _SECONDS_OF_ONE_RAY:
+                self._close_if_ray_has_ended()
             delivery = self._running_prefetcher().take(at, part, target, prefetch)
             if delivery is None:
                 self.tracker.position = Position(epoch + 1, 0)
@@ -230,18 +236,19 @@ class Consumer(MapsByPath):
 
     def _note_delivery(self, delivery: Delivery, part: Slice) -> int:
         """Counts a batch and settles its `global_size`. Returns how many of its rows are valid."""
-        rows = delivery.rows
+        valid = delivery.valid
         pipeline = self.spec.pipeline
-        self._metrics.add_bad(delivery.bad)
-        if rows.drawn is not None:
-            self._metrics.add_drawn(rows.drawn[rows.valid])
+        if delivery.bad:
+            self._metrics.add_bad(delivery.bad)
+        if pipeline.order.data.mixed and (drawn := delivery.rows.drawn) is not None:
+            self._metrics.add_drawn(drawn[valid])
         if self._widening:
-            self._widening.see(delivery.columns.fields, rows.indices)
-        valid_rows = int(np.count_nonzero(rows.valid))
+            self._widening.see(delivery.fields, delivery.rows.indices)
+        valid_rows = int(np.count_nonzero(valid))
         global_size = delivery.global_size
         if pipeline.max_error_rate is not None:  # Other ranks may have replaced bad samples.
             global_size = valid_rows if part.count == 1 else None
-        self.latest = Delivered(rows.valid, global_size)
+        self.latest = Delivered(valid, global_size)
         if not pipeline.collation.function:
             # Not as an attribute, since a namedtuple may have a field of that name.
             vars(delivery.batch)["global_size"] = global_size
@@ -277,12 +284,15 @@ class Consumer(MapsByPath):
             self._close_prefetcher()
             self.spec = replace(self.spec, gpu=choice.gpu)
 
+    def _close_if_ray_has_ended(self) -> None:
+        session = self._prefetcher_session
+        is_own = self._prefetcher and self._prefetcher_pid == os.getpid()
+        if is_own and session and session != ray_session():
+            self.close()  # Its actors have ended with it.
+
     def _running_prefetcher(self) -> Prefetcher:
         if self._prefetcher_pid != os.getpid():  # A fork has none of the prefetcher's threads.
             self._prefetcher = None
-        session = self._prefetcher_session
-        if self._prefetcher and session and session != ray_session():
-            self.close()  # Its actors have ended with their Ray.
         if self._prefetcher is None:
             self._prefetcher_pid = os.getpid()
             self._prefetcher = self._start_prefetcher()

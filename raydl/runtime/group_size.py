@@ -14,7 +14,7 @@ from raydl.runtime.reader import Reply
 _SECONDS_A_CALL = 0.05  # For each reader that has a piece of the steps.
 _MOST_SECONDS_A_CALL = 0.25  # Plain columns get this many, since picking them has more fixed costs.
 _BYTES_A_CALL = 24 << 20
-_STEPS_A_CALL = 128
+_STEPS_A_CALL = 512
 _STEPS_IN_ANY_WINDOW = 16  # So many may travel together, however small the shuffle's window.
 
 

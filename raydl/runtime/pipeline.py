@@ -25,6 +25,7 @@ from raydl.errors import ArgumentError, DataError
 from raydl.imaging.lazy_image import Render
 from raydl.imaging.stacks import Stacks
 from raydl.order.base import Order
+from raydl.order.position import Position
 from raydl.order.step_rows import StepRows
 from raydl.runtime import sample_rates
 from raydl.runtime.widening import transformed_examples
@@ -191,8 +192,12 @@ class Pipeline(MapsByPath):
             global_size=step.global_sizes[0],
             epoch=position.epoch,
             step=position.step,
-            seed=key("batch", self.order.seed, *position) >> 32,
+            seed=self.seed_of(position),
         )
+
+    def seed_of(self, at: Position) -> int:
+        """Returns `Batch.seed`."""
+        return key("batch", self.order.seed, *at) >> 32
 
     def with_meta(self, samples: Columns, rows: StepRows) -> Columns:
         """Adds the attributes that are delivered as fields too, with a value for each row."""

@@ -8,49 +8,35 @@ normalizes the batches that have arrived, unless they are tiny.
 
 import math
 from collections import deque
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from raydl.batching.targets import Target
 from raydl.core import changes
-from raydl.core.bad_samples import BadSample
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
-from raydl.core.columns import Columns
 from raydl.core.failure import Failure
 from raydl.errors import RaydlError, StorageError, TooManyBadSamples
 from raydl.order.base import Dispatcher, Request, Requests
 from raydl.order.position import Position
 from raydl.order.slicing import Slice
-from raydl.order.step_rows import StepRows
 from raydl.readers import idle_seconds
 from raydl.runtime import idle
 from raydl.runtime.crash_search import MOST_DEATHS, CrashSearch
+from raydl.runtime.delivery import Delivery
 from raydl.runtime.group_size import GroupSize
 from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.metrics.counters import Metrics
 from raydl.runtime.pipeline import Pipeline
+from raydl.runtime.plain_steps import PlainSteps
 from raydl.runtime.pools.base import Call, CallLost
 from raydl.runtime.pools.opening import open_pool
 from raydl.runtime.raw_batch import RawBatch
 from raydl.runtime.reader import Reply
 from raydl.runtime.spec import ShardSpec
 
-_STEPS_A_LOOK = 8  # Looking for the coordinator's answer costs as much as a small step does.
+_STEPS_A_LOOK = 32  # Looking for the coordinator's answer costs as much as several small steps.
 # A smaller field is copied faster than two threads can hand the GIL back and forth.
 _BYTES_FOR_A_THREAD = 1 << 16
-
-
-class Delivery(NamedTuple):
-    """A finished batch, with what is known about it."""
-
-    batch: Any  # Whatever the target or the user's `collate` function makes.
-    columns: Columns
-    rows: StepRows
-    after: Position  # Where the run goes on.
-    global_size: int | None
-    bad: Sequence[BadSample]
-    transfer_seconds: float
 
 
 class _SentGroup(NamedTuple):
@@ -61,7 +47,7 @@ class _SentGroup(NamedTuple):
 
 
 class _ArrivedGroup(NamedTuple):
-    batches: deque[RawBatch]  # Those that are not delivered yet.
+    steps: deque[RawBatch] | PlainSteps  # Those that are not delivered yet.
     converting: Future[None] | None  # If the transfer thread has them.
 
 
@@ -175,10 +161,9 @@ class Prefetcher:
                 return None
             self._work_ahead(prefetch)
             self._receive_group(target)
-        batches, converting = self._arrived[0]
+        steps, converting = self._arrived[0]
         is_first_of_group = not self._is_within_group
-        raw = batches.popleft()
-        steps_left = len(batches)
+        steps_left = len(steps) - 1
         self._is_within_group = steps_left > 0
         if not steps_left:
             self._arrived.popleft()
@@ -187,9 +172,12 @@ class Prefetcher:
         # Looking for replies costs as much as a small step does, so it is done twice a group.
         if steps_left in (0, self._group_size.steps // 2) and self._next_group_is_here():
             self._receive_group(target)
+        if isinstance(steps, PlainSteps):
+            verdict = self._dispatcher.confirm(steps.at, steps.readers, steps.planned_size)
+            return steps.deliver(verdict.global_size) if verdict else None
         if converting:
             converting.result()
-        return self._deliver(raw, target)
+        return self._deliver(steps.popleft(), target)
 
     def _send_group(self, needed: bool) -> bool:
         """Returns False if there is nothing to ask for. See `Dispatcher.requests` for `needed`."""
@@ -226,16 +214,23 @@ class Prefetcher:
 
     def _receive_group(self, target: Target) -> None:
         requests, calls = self._sent.popleft()
-        batches = list(map(RawBatch, requests.stops, requests.stops[1:]))
-        is_piece = bool(self.pool.cuts)
+        stops = requests.stops
+        replies = {}
         for call in calls:
             reply = self._receive(call, requests)
-            if len(batches) > 1 and not self.pool.works_ahead and _is_of_one_step(reply.error):
-                self._group_size.go_singly_until(requests.stops[-1])
+            if len(stops) > 2 and not self.pool.works_ahead and _is_of_one_step(reply.error):
+                self._group_size.go_singly_until(stops[-1])
                 raise CallLost("the steps before an error come first")
+            replies[call.reader] = reply
+        self._group_size.adapt(reply, first_step=stops[0])
+        if plain := PlainSteps.if_possible(stops, replies, self._spec.pipeline, target):
+            self._arrived.append(_ArrivedGroup(plain, converting=None))
+            return
+
+        batches = list(map(RawBatch, stops, stops[1:]))
+        for reader, reply in replies.items():
             for step, batch in enumerate(batches):
-                batch.add(call.reader, reply, step, is_piece)
-        self._group_size.adapt(reply, first_step=requests.stops[0])
+                batch.add(reader, reply, step, is_piece=bool(self.pool.cuts))
         converting = self._convert_ahead(batches, target)
         self._arrived.append(_ArrivedGroup(deque(batches), converting))
 
@@ -265,7 +260,7 @@ class Prefetcher:
 
     def _deliver(self, raw: RawBatch, target: Target) -> Delivery | None:
         raw.raise_any_error()
-        verdict = self._dispatcher.confirm(raw.at, raw.rows)
+        verdict = self._dispatcher.confirm(raw.at, raw.rows, raw.planned_size)
         if verdict is None:
             return None
         for reader, request in verdict.fillers.items():
@@ -273,8 +268,7 @@ class Prefetcher:
             reply = self._receive(self._send(reader, request), requests)
             raw.add(reader, reply, step=0, is_piece=bool(self.pool.cuts))
         raw.convert(self._spec.pipeline, target, self._buffers)  # Unless that is done already.
-        batch, columns, rows = raw.hand_over()
-        return Delivery(batch, columns, rows, raw.after, verdict.global_size, raw.bad, raw.seconds)
+        return raw.hand_over(verdict.global_size)
 
     def _note_deaths(self, lost: CallLost, search: CrashSearch, at: Position) -> None:
         """Counts the deaths, and raises an error once trying again makes no sense."""

@@ -9,6 +9,7 @@ from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns, join
 from raydl.order.position import Position
 from raydl.order.step_rows import StepRows
+from raydl.runtime.delivery import Delivery
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.reader import Reply
 
@@ -82,8 +83,13 @@ class RawBatch:
             del self.errors[1:]
             raise self.errors.pop()  # In no variable, since its traceback holds this frame.
 
-    def hand_over(self) -> tuple[object, Columns, StepRows]:
-        """Returns the batch, its columns and its rows. Only the caller holds its memory then."""
+    @property
+    def planned_size(self) -> int:
+        """The step's real rows on all ranks, as far as its readers know."""
+        return next((rows.global_sizes[0] for rows in self.rows.values()), 0)
+
+    def hand_over(self, global_size: int | None) -> Delivery:
+        """Returns the converted batch. Only the caller holds its memory then."""
         self.raise_any_error()
         assert self._converted and self._joined
         batch = self._converted.hand_over()
@@ -91,4 +97,14 @@ class RawBatch:
         self._pieces = {}
         self._joined = None
         self._converted = None
-        return batch, columns, rows
+        return Delivery(
+            batch=batch,
+            fields=columns.fields,
+            valid=rows.valid,
+            rows_by_reader=[rows],
+            number=0,
+            after=self.after,
+            global_size=global_size,
+            bad=self.bad,
+            transfer_seconds=self.seconds,
+        )

@@ -88,6 +88,8 @@ class Reader:
         self.context = ReadContext(order.window_steps, RetryPolicy.within(readers.timeout), readers)
         self.context.lazy_fields = pipeline.lazy_fields
         self.context.as_returned = pipeline.collation.as_returned
+        if not pipeline.chain.decodes:  # Otherwise the few shared buffers are for the pixels.
+            self.context.buffers = buffers
         self._opener = Opener(self.context.fetcher)
         self._versions = Versions(self.context.fetcher.works_ahead)
 
@@ -159,9 +161,15 @@ class Reader:
         if has_failures:  # Substitutes are written into these.
             rows = replace(rows, indices=rows.indices.copy(), valid=rows.valid.copy())
         reply.rows = rows
-        reply.is_cut = not pipeline.collation.ignores_cuts(samples)
-
         steps = len(rows.steps)
+        with timed(self._counts, "collate"):
+            stacked = pipeline.collation.stacked_if_uniform(samples)
+        if stacked is None:
+            reply.is_cut = not pipeline.collation.ignores_cuts(samples)
+        else:
+            samples = stacked
+            reply.is_cut = steps == 1  # Or `per_shard=0` would begin to run user code ahead.
+
         for start in range(steps if reply.is_cut else 1):
             stop = start + 1 if reply.is_cut else steps
             part = samples[rows.bounds[start] : rows.bounds[stop]]

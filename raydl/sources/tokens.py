@@ -24,6 +24,7 @@ from raydl.storage.splits import SplitArgument
 from raydl.storage.threads import in_parallel
 
 _MOST_UNUSED = 0.25  # Of all tokens.
+_TOKENS_AT_ONCE = 1 << 16
 
 
 class Tokens(BuiltInSource):
@@ -123,7 +124,7 @@ class TokensData(IndexedData):
             context.fetcher.start(self._spans(indices))
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        rows = np.empty((len(indices), self._length), np.int64)
+        rows = context.buffers.empty((len(indices), self._length), np.int64)
         files = chunk_of(self._starts[1:], indices)
         if self.files.store.is_remote:
             stored = context.fetcher.read(self._spans(indices))
@@ -132,10 +133,9 @@ class TokensData(IndexedData):
         else:
             for file in np.unique(files).tolist():
                 own = np.flatnonzero(files == file)
-                rows[own] = windows = self._windows(file, context)[
-                    indices[own] - self._starts[file]
-                ]
-                context.fetcher.count_bytes(windows.nbytes)
+                windows = self._windows(file, context)
+                _copy_rows(windows, indices[own] - self._starts[file], rows, own)
+                context.fetcher.count_bytes(len(own) * self._length * windows.itemsize)
         return Columns({"input_ids": rows}, len(indices))
 
     def _windows(self, number: int, context: ReadContext) -> np.ndarray:
@@ -154,6 +154,15 @@ class TokensData(IndexedData):
                 Span(self.files[file], offset + int(index - self._starts[file]) * size, size)
             )
         return spans
+
+
+def _copy_rows(stored: np.ndarray, rows: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
+    """Sets `out[places] = stored[rows]`, in pieces that stay in the CPU's cache."""
+    at_once = max(_TOKENS_AT_ONCE // stored.shape[1], 1)
+    is_all = len(places) == len(out)  # Then a slice lets NumPy widen them in one pass.
+    for start in range(0, len(rows), at_once):
+        some = slice(start, start + at_once)
+        out[some if is_all else places[some]] = stored[rows[some]]
 
 
 def _map(file: File) -> mmap.mmap:

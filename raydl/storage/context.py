@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from raydl.core.buffers import BufferPool
 from raydl.readers import Readers, disk_cache_bytes
 from raydl.storage.disk_cache import DiskCache
 from raydl.storage.fetcher import Fetcher, Span
@@ -48,6 +49,7 @@ class ReadContext:
         self.retries = self.fetcher.retries
         self.window_steps = window_steps
         self.lazy_fields: Collection[str] = ()  # A source may leave these as `LazyFile`s.
+        self.buffers = BufferPool(0)  # Rows that are gathered into these travel with no copy.
         self.as_returned = False  # Whether samples go to `collate` as the user's code made them.
         self.is_a_trial = readers is None  # Whether it only looks at some samples, outside a run.
         self._entered: set[Hashable] = set()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,6 @@ from raydl.order.base import Dispatcher, Link, Rank, Requests, Verdict
 from raydl.order.lane_layout import lanes_of
 from raydl.order.position import Position
 from raydl.order.slicing import Rebatched, Slice
-from raydl.order.step_rows import StepRows
 from raydl.streams.cursors import LaneCursor
 from raydl.streams.row_reader import StreamRequest
 from raydl.streams.sync.peers import CoordinatedPeers, Peers, SeparatePeers
@@ -64,7 +63,7 @@ class StreamDispatcher(Dispatcher):
     def note(self, epoch: int, progress: Progress) -> None:
         self._sync.add(self._lanes_of(epoch, self._part), progress)
 
-    def confirm(self, at: Position, arrived: Mapping[int, StepRows]) -> Verdict | None:
+    def confirm(self, at: Position, arrived: Collection[int], planned_size: int) -> Verdict | None:
         if self._order.data.repeat:
             return Verdict(self._part.batch_size)
         if not self.has_step(at, self._part):
@@ -152,7 +151,7 @@ class StreamDispatcher(Dispatcher):
         )
 
     def _requests_for_fillers(
-        self, at: Position, arrived: Mapping[int, StepRows]
+        self, at: Position, arrived: Collection[int]
     ) -> dict[int, StreamRequest]:
         """A reader without rows did not know that the step exists, so it has made no fillers."""
         empty = {}

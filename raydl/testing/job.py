@@ -11,7 +11,7 @@ from raydl.order.base import Rank
 from raydl.order.position import Position
 from raydl.readers import Readers
 from raydl.runtime.consumer import Consumer
-from raydl.runtime.prefetcher import Delivery
+from raydl.runtime.delivery import Delivery
 from raydl.runtime.spec import ShardSpec
 from raydl.testing import values
 from raydl.testing.copies import CopiesPool, Original

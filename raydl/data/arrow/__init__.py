@@ -1,6 +1,7 @@
 """Converts between Arrow, NumPy and Python values, and changes no value on the way."""
 
 from raydl.data.arrow.from_python import array_of, as_arrow, table_of, transposed
+from raydl.data.arrow.taking import take
 from raydl.data.arrow.to_numpy import Nulls, null_paths, one_column, pick, to_columns
 from raydl.data.arrow.types import (
     cast,
@@ -25,6 +26,7 @@ __all__ = [
     "plain_type",
     "refuse_pickles",
     "table_of",
+    "take",
     "to_columns",
     "transposed",
 ]

@@ -26,7 +26,7 @@ from raydl.integrations.ray_train import fresh_start, worker
 from raydl.order.position import Position
 from raydl.runtime import devices
 from raydl.runtime.consumer import Consumer, Finish, as_it_is
-from raydl.runtime.prefetcher import Delivery
+from raydl.runtime.delivery import Delivery
 
 T = TypeVar("T")
 

@@ -5,9 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
-from raydl.core import tree
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.order.base import Request
 from raydl.runtime import cores
@@ -88,13 +85,7 @@ class LocalPool(Pool):
         return Call(reader, request)
 
     def receive(self, call: Call, describe: Describe) -> Reply:
-        reply = self._reader.read(call.request)
-        if not reply.is_cut and reply.rows and len(reply.rows.steps) > 1:
-            # Each batch then gets a copy, and so does not keep all of these steps in memory.
-            for _, leaf in tree.leaves([part.fields for part in reply.parts]):
-                if isinstance(leaf, np.ndarray):
-                    leaf.flags.writeable = False
-        return reply
+        return self._reader.read(call.request)
 
     def close(self) -> None:
         self._reader.close()

@@ -2,14 +2,13 @@
 
 That saves the copy into the object store and the copy out of it. Each call tells the reader which
 earlier calls the consumer still awaits or holds arrays of, and all other memory is used again.
-Other arrays, such as a table's columns, are copied into one bundle if there is enough of them.
+Arrays that were made elsewhere are copied into one shared buffer, if there is enough of them.
 The memory has no name, so it ends with the last of the two.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
 import mmap
 import os
 import uuid
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
     from raydl.runtime.transport.channel import Array
 
 _MOST_SHARED = 32  # Each takes file descriptors. Further batches stay in the reply.
-_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -40,21 +38,18 @@ class SharedLease:
     forked: frozenset[int]  # Those that a child process has inherited, and may keep for good.
 
 
-@dataclass(frozen=True)
-class Shared:
-    """Travels in an array's place."""
+class Buffer(NamedTuple):
+    """One of a reader's shared buffers."""
 
     name: str
     path: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
     existing: frozenset[str]  # The names of all the reader's buffers.
 
 
-class Bundled(NamedTuple):
-    """Travels in the place of an array that was copied into a bundle."""
+class Shared(NamedTuple):
+    """Travels in an array's place."""
 
-    bundle: Shared
+    buffer: Buffer
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -70,6 +65,7 @@ class Overflow:
 class _File(NamedTuple):
     name: str
     descriptor: int
+    size: int
 
 
 class SharedMemorySender(Sender):
@@ -90,38 +86,36 @@ class SharedMemorySender(Sender):
         handles = super().send(lease, arrays)
         if lease is None:
             return handles
-        for number, array in enumerate(handles):
-            if isinstance(array, np.ndarray) and array.nbytes >= SMALLEST_POOLED:
-                handles[number] = self._share(lease, array)
-        self._bundle_the_rest(lease, handles)
-        return handles
-
-    def _share(self, lease: SharedLease, array: np.ndarray) -> Handle:
-        handle = self.buffers.handle(array)
-        if isinstance(handle, Shared):
-            self._sent.setdefault(lease.call, []).append(array)
-        return handle
-
-    def _bundle_the_rest(self, lease: SharedLease, handles: list[Handle]) -> None:
-        """Copies the numeric arrays that are still among the handles into one shared buffer."""
-        arrays = {
+        arrays_by_number = {
             number: array
             for number, array in enumerate(handles)
             if isinstance(array, np.ndarray) and array.dtype.kind in "biufc"
         }
-        sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays.values())
-        *offsets, total = itertools.accumulate(sizes, initial=0)
-        if total < SMALLEST_POOLED:
+        self._copy_into_shared_memory(arrays_by_number)
+        found = self.buffers.handles(list(arrays_by_number.values()))
+        for (number, array), handle in zip(arrays_by_number.items(), found, strict=True):
+            handles[number] = handle
+            if isinstance(handle, Shared):
+                self._sent.setdefault(lease.call, []).append(array)
+        return handles
+
+    def _copy_into_shared_memory(self, arrays: dict[int, np.ndarray]) -> None:
+        """Replaces those that do not lie there yet, unless they are too small to be worth it."""
+        outside = {
+            number: array
+            for number, array in arrays.items()
+            if self.buffers.start_of_file(array) is None
+        }
+        if sum(array.nbytes for array in outside.values()) < SMALLEST_POOLED:
             return
-        # Rounded up, so that the buffer fits later calls. Pages that stay untouched are free.
-        power_of_two = 1 << (total - 1).bit_length()
-        memory = self.buffers.empty((power_of_two,), np.uint8)
-        bundle = self._share(lease, memory)
-        if not isinstance(bundle, Shared):
+        if not self.buffers.has_room():
             return
-        for (number, array), offset in zip(arrays.items(), offsets, strict=True):
-            np.ndarray(array.shape, array.dtype, memory, offset)[...] = array
-            handles[number] = Bundled(bundle, offset, array.shape, array.dtype)
+        copies = self.buffers.empty_together(
+            [(each.shape, each.dtype) for each in outside.values()]
+        )
+        for (number, array), copy in zip(outside.items(), copies, strict=True):
+            copy[...] = array
+            arrays[number] = copy
 
 
 class SharedBuffers(BufferPool):
@@ -133,17 +127,42 @@ class SharedBuffers(BufferPool):
         self._given_up: set[int] = set()  # Addresses that are never written again.
 
     def give_up(self, arrays: Iterable[np.ndarray]) -> None:
-        self._given_up.update(array.ctypes.data for array in arrays)
+        starts = map(self.start_of_file, arrays)
+        self._given_up.update(start for start in starts if start is not None)
 
-    def handle(self, array: np.ndarray) -> Handle:
-        """Returns what travels in an array's place, which is itself if it lies in no file."""
-        file = self._files.get(array.ctypes.data) if array.flags.c_contiguous else None
-        if file is None:
-            return Overflow(array) if len(self._files) >= _MOST_SHARED else array
-        files = self._files.copy()  # A finalizer may take one out at any time.
-        existing = frozenset(each.name for each in files.values())
-        path = f"/proc/{os.getpid()}/fd/{file.descriptor}"
-        return Shared(file.name, path, array.shape, array.dtype, existing)
+    def has_room(self) -> bool:
+        """Returns whether a further buffer may be a shared one."""
+        return bool(self._idle) or len(self._files) < _MOST_SHARED
+
+    def start_of_file(self, array: np.ndarray) -> int | None:
+        """Returns the address of the file in which the array lies without gaps, if any."""
+        if not array.flags.c_contiguous:
+            return None
+        address = array.ctypes.data
+        for start, file in self._files.copy().items():  # A finalizer may take one out at any time.
+            if start <= address < start + file.size:
+                return start
+        return None
+
+    def handles(self, arrays: Sequence[np.ndarray]) -> list[Handle]:
+        """Returns what travels in each array's place, which is itself if it lies in no file."""
+        files = self._files.copy()
+        existing = frozenset(file.name for file in files.values())
+        buffers = {
+            start: Buffer(file.name, f"/proc/{os.getpid()}/fd/{file.descriptor}", existing)
+            for start, file in files.items()
+        }
+        handles: list[Handle] = []
+        for array in arrays:
+            start = self.start_of_file(array)
+            if start is not None:
+                offset = array.ctypes.data - start
+                handles.append(Shared(buffers[start], offset, array.shape, array.dtype))
+            elif array.nbytes >= SMALLEST_POOLED:
+                handles.append(Overflow(array))
+            else:
+                handles.append(array)
+        return handles
 
     def _take(self, size: int) -> np.ndarray:
         memory = super()._take(size)
@@ -159,7 +178,7 @@ class SharedBuffers(BufferPool):
         descriptor = memory_file.create(name)
         os.ftruncate(descriptor, size)
         memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
-        self._files[memory.ctypes.data] = _File(name, descriptor)
+        self._files[memory.ctypes.data] = _File(name, descriptor, size)
         weakref.finalize(memory, _forget, self._files, memory.ctypes.data).atexit = False
         return memory
 
@@ -181,39 +200,36 @@ class SharedMemoryChannel(Channel):
         return lease
 
     def receive(self, lease: SharedLease, handles: Sequence[Any]) -> list[Array]:
+        opened: dict[str, np.ndarray] = {}
         arrays: list[Array] = []
-        bundle = None
         for handle in handles:
-            if not isinstance(handle, Bundled):
-                arrays.append(self._open(lease, handle))
-                continue
-            if bundle is None:
-                bundle = self._open(lease, handle.bundle)
-                # Batches then get copies, and so do not keep all of it in use.
-                bundle.flags.writeable = False
-            arrays.append(np.ndarray(handle.shape, handle.dtype, bundle, handle.offset))
+            if isinstance(handle, Shared):
+                name = handle.buffer.name
+                if name not in opened:
+                    opened[name] = self._open(lease, handle.buffer)
+                arrays.append(np.ndarray(handle.shape, handle.dtype, opened[name], handle.offset))
+            elif isinstance(handle, Overflow):
+                self.fallback = (
+                    f"Some batches are copied in place of being shared: more than {_MOST_SHARED} "
+                    "arrays of one reader were held at once."
+                )
+                arrays.append(handle.array)
+            else:
+                arrays.append(handle)
         return arrays
 
     def note_fork(self) -> None:
         self._forked |= frozenset(self._leases)
 
-    def _open(self, lease: SharedLease, handle: Shared | Overflow | np.ndarray) -> np.ndarray:
-        if isinstance(handle, Overflow):
-            self.fallback = (
-                f"Some batches are copied in place of being shared: more than {_MOST_SHARED} "
-                "arrays of one reader were held at once."
-            )
-            return handle.array
-        if not isinstance(handle, Shared):
-            return handle
-        if handle.name not in self._mapped:
-            for freed in self._mapped.keys() - handle.existing:
+    def _open(self, lease: SharedLease, buffer: Buffer) -> np.ndarray:
+        if buffer.name not in self._mapped:
+            for freed in self._mapped.keys() - buffer.existing:
                 del self._mapped[freed]
-            self._mapped[handle.name] = _map(handle)
-        # Every later view keeps `flat` alive, and the finalizer keeps the lease until then.
-        flat = np.frombuffer(self._mapped[handle.name], handle.dtype, math.prod(handle.shape))
-        weakref.finalize(flat, id, lease).atexit = False
-        return flat.reshape(handle.shape)
+            self._mapped[buffer.name] = _map(buffer)
+        # Every later view keeps `memory` alive, and the finalizer keeps the lease until then.
+        memory = np.frombuffer(self._mapped[buffer.name], np.uint8)
+        weakref.finalize(memory, id, lease).atexit = False
+        return memory
 
 
 _CHANNELS: weakref.WeakSet[SharedMemoryChannel] = weakref.WeakSet()
@@ -231,11 +247,11 @@ def _forget(files: dict[int, _File], address: int) -> None:
     os.close(files.pop(address).descriptor)
 
 
-def _map(array: Shared) -> mmap.mmap:
-    descriptor = os.open(array.path, os.O_RDWR)
+def _map(buffer: Buffer) -> mmap.mmap:
+    descriptor = os.open(buffer.path, os.O_RDWR)
     try:
-        if array.name not in os.readlink(f"/proc/self/fd/{descriptor}"):
-            raise OSError(f"{array.path} belongs to another process by now")
+        if buffer.name not in os.readlink(f"/proc/self/fd/{descriptor}"):
+            raise OSError(f"{buffer.path} belongs to another process by now")
         return mmap.mmap(descriptor, 0)
     finally:
         os.close(descriptor)

@@ -41,7 +41,7 @@ def test_memory_is_reused_but_never_while_awaited_or_held(seed):
     awaited, held, names = [], [], set()
     for value in range(250):
         awaited.append((value, *call(sender, channel, value)))
-        names.add(awaited[-1][2].name)
+        names.add(awaited[-1][2].buffer.name)
         if chance.random() < 0.05:
             awaited.clear()
         if len(awaited) > 2:
@@ -69,9 +69,9 @@ def test_a_hoarder_gets_ordinary_arrays_and_no_descriptor_stays():
 def test_with_a_real_reader(cluster, monkeypatch, reachable):
     mapped, map_it = [], shared_memory._map
 
-    def spy(array):
-        mapped.append(array.name)
-        return map_it(array if reachable else Shared("another", *list(vars(array).values())[1:]))
+    def spy(buffer):
+        mapped.append(buffer.name)
+        return map_it(buffer if reachable else buffer._replace(name="another"))
 
     monkeypatch.setattr(shared_memory, "_map", spy)
     source = sources.Function(lambda index: np.full(1 << 20, index, np.uint8), 200)
@@ -96,12 +96,12 @@ def test_a_forked_child_keeps_its_batch():
     child = fork.Process(target=lambda own: later.wait() and os._exit(own.max()), args=(array,))
     child.start()
     del array
-    names = {call(sender, channel, 2)[1].name for _ in range(9)}
+    names = {call(sender, channel, 2)[1].buffer.name for _ in range(9)}
     later.set(), child.join()
     assert child.exitcode == 1 and len(names) == 1
 
 
-def test_small_arrays_travel_in_one_bundle_that_is_used_again():
+def test_small_arrays_travel_in_one_buffer_that_is_used_again():
     sender, channel, names = SharedMemorySender(4), SharedMemoryChannel(), set()
 
     def arrays_of(value):
@@ -113,13 +113,22 @@ def test_small_arrays_travel_in_one_bundle_that_is_used_again():
         lease = channel.lease()
         sender.begin(lease)
         handles = sender.send(lease, arrays_of(value))
-        names |= {handle.bundle.name for handle in handles[:-1]}
+        names |= {handle.buffer.name for handle in handles[:-1]}
         held = [*held[-1:], (value, channel.receive(lease, handles))]
         for expected, arrays in held:
-            assert not arrays[0].flags.writeable
             for found, sent in zip(arrays, arrays_of(expected), strict=True):
                 np.testing.assert_array_equal(found, sent, strict=True)
     assert len(names) <= 4
+
+
+def test_columns_that_were_made_in_shared_memory_travel_as_they_lie():
+    sender, channel = SharedMemorySender(4), SharedMemoryChannel()
+    lease = channel.lease()
+    columns = sender.buffers.empty_together([((50_001,), np.dtype(kind)) for kind in ("i8", "?")])
+    received = channel.receive(lease, sender.send(lease, columns))
+    for column, arrived in zip(columns, received, strict=True):
+        column[:] = np.arange(50_001) % 3
+        np.testing.assert_array_equal(arrived, column, strict=True)
 
 
 def test_large_arrays_of_several_shapes_arrive_whole_and_writable(cluster):
