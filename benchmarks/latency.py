@@ -1,4 +1,4 @@
-"""Where fixed costs show: small batches, the end of an epoch, and the first batch."""
+"""Where fixed costs show: the end of an epoch, and the first batch."""
 
 import subprocess
 import sys
@@ -6,64 +6,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
-
-import raydl
 from benchmarks import image_peers as peers
 from benchmarks import images
 from benchmarks.harness import CORES, Comparison, compare, start_ray, turns
-from benchmarks.rates import duration, endless, steady_rate
+from benchmarks.rates import duration
 from benchmarks.settings import Settings
-from raydl import sources
 
-SMALL_BATCH, TABLE_ROWS = 32, 2_000_000
 IMPORTING = "import torch, in a new process"
-
-
-class _Rows:
-    """Takes a list of indices."""
-
-    def __init__(self, columns: dict[str, np.ndarray]) -> None:
-        self.columns = columns
-
-    def __len__(self) -> int:
-        return len(self.columns["label"])
-
-    def __getitem__(self, indices: list[int]) -> dict[str, np.ndarray]:
-        rows = np.array(indices)
-        return {name: column.take(rows, 0) for name, column in self.columns.items()}
-
-
-def small_batches(settings: Settings) -> list[Comparison]:
-    chance = np.random.default_rng(0)
-    columns = {
-        "features": chance.random((TABLE_ROWS, 32), np.float32),
-        "user": chance.integers(1 << 20, size=TABLE_ROWS),
-        "label": chance.integers(2, size=TABLE_ROWS),
-    }
-    data, workers = _Rows(columns), {"persistent_workers": True, "prefetch_factor": 8}
-    # Whole batches are indexed at once, and small arrays cross a pipe faster than tensors do.
-    batches = BatchSampler(RandomSampler(data), SMALL_BATCH, drop_last=False)
-    theirs = partial(DataLoader, data, None, sampler=batches, collate_fn=dict)
-    ours = partial(raydl.Loader, sources.Table(columns), global_batch_size=SMALL_BATCH)
-    peer = f"DataLoader, {CORES} workers"
-    loaders = {
-        peer: theirs(num_workers=CORES, **workers),
-        "DataLoader, no workers": theirs(),
-        "raydl": ours(),
-        "raydl, per_shard=0": ours(readers=raydl.Readers(per_shard=0)),
-    }
-
-    def rate(loader: DataLoader | raydl.Loader) -> float:
-        batches = endless(loader)
-        if isinstance(loader, DataLoader):
-            batches = ({k: torch.from_numpy(v) for k, v in batch.items()} for batch in batches)
-        return steady_rate(batches, lambda batch: len(batch["label"]), 1000, 1000, settings.seconds)
-
-    contenders = {name: partial(rate, loader) for name, loader in loaders.items()}
-    return [compare("A table, batch 32", contenders, peer, settings.few_rounds, "rows a second")]
 
 
 def pause(settings: Settings) -> list[Comparison]:
@@ -109,7 +58,7 @@ def first_batch(settings: Settings) -> list[Comparison]:
             took, epoch = _first_batch(builders[name])
             times[name].append(took)
             alive.append(epoch)
-            time.sleep(0.5)  # Lets its prefetching finish.
+            time.sleep(3)  # Lets what it does in the background finish.
         del alive, epoch  # While their Ray still runs.
     return [
         Comparison("The first batch", "seconds", images.RAY_DATA, first).show(),

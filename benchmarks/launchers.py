@@ -11,9 +11,9 @@ import numpy as np
 import raydl
 from benchmarks import images
 from benchmarks.harness import CORES, Comparison, compare
-from benchmarks.latency import SMALL_BATCH, TABLE_ROWS
 from benchmarks.rates import Touch, endless, steady_rate
 from benchmarks.settings import Settings
+from benchmarks.small_batches import SMALL_BATCH, TABLE_ROWS
 from raydl import sources
 from raydl.runtime.spec import ShardSpec
 

@@ -17,7 +17,8 @@ from benchmarks.rates import endless, steady_rate
 from benchmarks.ray_data import warm_workers
 from benchmarks.settings import Settings
 from benchmarks.table_peers import BATCH_SIZE, BUFFER, Batch
-from raydl import samplers, sources
+from raydl import collate, samplers, sources
+from raydl import transforms as T
 
 ROWS, FILES, GROUPS_A_FILE = 2_000_000, 16, 4
 BURST = 2 * BUFFER // BATCH_SIZE  # Batches that may arrive together.
@@ -89,6 +90,41 @@ def race(
     best = max(ray_data, key=result.ratio)
     print(f"  => raydl: {result.ratio('raydl', best):.2f}x the fastest Ray Data ({best})")
     return result
+
+
+def wide(settings: Settings, rows: int = 200_000) -> list[Comparison]:
+    """What one batched `Map` on two of 100 columns costs. 20 of the columns are ragged."""
+    chance = np.random.default_rng(0)
+    columns = {f"f{n}": pa.array(chance.random(rows, np.float32)) for n in range(80)}
+    for number in range(20):
+        offsets = np.append(0, np.cumsum(chance.integers(0, 20, rows)))
+        items = chance.integers(1 << 20, size=offsets[-1])
+        columns[f"ids{number}"] = pa.ListArray.from_arrays(offsets, items)
+    file = settings.scratch / "wide.parquet"
+    pq.write_table(pa.table(columns), file, rows // 16)
+
+    def add_ratio(batch: dict[str, Any]) -> dict[str, Any]:
+        return {"ratio": batch["f0"] / (batch["f1"] + 1)}
+
+    build = partial(
+        raydl.Loader,
+        sources.Parquet([file] * 16),
+        global_batch_size=1024,
+        collate={f"ids{number}": collate.Ragged() for number in range(20)},
+    )
+    plain = "Without the Map"
+    loaders = {
+        plain: build(),
+        "raydl, Map(columns=...)": build(
+            transform=T.Map(add_ratio, batched=True, columns=["f0", "f1"])
+        ),
+    }
+
+    def rate(loader: raydl.Loader) -> float:
+        return steady_rate(endless(loader), lambda b: len(b["f0"]), 200, 200, settings.seconds)
+
+    contenders = {name: partial(rate, loader) for name, loader in loaders.items()}
+    return [compare("100 columns, 20 ragged", contenders, plain, settings.rounds, "rows a second")]
 
 
 def bytes_read(settings: Settings, epochs: int = 4) -> None:

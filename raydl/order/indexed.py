@@ -161,11 +161,11 @@ class IndexedDispatcher(Dispatcher):
         if len(self._queued) > self._groups_per_round:
             later = self._queued[self._groups_per_round].rows
         rows, after = self._queued.popleft()
-        self._groups_dealt += 1
         stops = [*map(Position, rows.epochs, rows.steps), after]
         if self._cuts:
             return Requests(stops, self._divided_among_readers(rows, later))
         reader = self._groups_dealt % self._groups_per_round
+        self._groups_dealt += 1
         upcoming = later.indices if later else rows.indices[:0]
         return Requests(stops, {reader: IndexedRequest(rows, upcoming)})
 

@@ -14,7 +14,7 @@ from raydl.runtime import cluster
 from raydl.runtime.cluster import Actor
 from raydl.runtime.crash_search import Marker, Report
 from raydl.runtime.pools.launcher import Launcher, P, Process, ProcessDied, T, Ticket
-from raydl.runtime.pools.shell import ReaderShell
+from raydl.runtime.pools.shell import ReaderShell, import_ahead
 from raydl.runtime.session import ray_session
 from raydl.runtime.spec import ReaderConfig, ShardSpec
 
@@ -36,6 +36,7 @@ class CrashLog:
 
 ReaderActor: Any = ray.remote(ReaderShell)
 CrashLogActor: Any = ray.remote(CrashLog)
+ImportAhead: Any = ray.remote(max_retries=0)(import_ahead)
 
 
 class ActorTicket(Ticket[T]):
@@ -91,6 +92,13 @@ class ActorLauncher(Launcher):
         if config.gpu and not is_spread(config.readers):
             options["runtime_env"] = {"env_vars": _same_gpus_as_here()}
         return ActorProcess(ReaderActor.options(**options).remote(self._pipeline, config))
+
+    def warm_a_spare(self) -> None:
+        """Ray gives a new actor an idle worker, and keeps one for each unreserved CPU."""
+        spec = self._spec
+        if not spec.gpu and not is_spread(spec.readers):
+            needs_torch = bool(spec.pipeline.user_objects())
+            ImportAhead.options(**cluster.on_this_node()).remote(needs_torch)
 
     def marker(self, reader: int, start: int) -> Marker:
         if self._log is None:

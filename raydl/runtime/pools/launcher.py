@@ -69,6 +69,9 @@ class Launcher(ABC):
     def last_report(self, reader: int, dead: Process) -> Report | None:
         """Returns the last report of the `dead` process, which was that reader."""
 
+    def warm_a_spare(self) -> None:
+        """Prepares a process for the next reader: a dead one's successor, or another loader's."""
+
     def end_search(self) -> None:
         """Frees whatever collected the reports, since no reader is being watched."""
 

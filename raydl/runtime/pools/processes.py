@@ -160,6 +160,8 @@ class ProcessPool(Pool):
         running = self._readers[reader]
         if running.pid is None:
             running.pid = self._await(reader, running.address, lambda: "its address").pid
+            if all(each.pid for each in self._readers.values()):  # So that it delays no start.
+                self._launcher.warm_a_spare()
 
     def _await(self, reader: int, ticket: Ticket[T], describe: Describe) -> T:
         def has_ended(seconds: float) -> bool:
