@@ -88,7 +88,11 @@ def cluster(pytestconfig, fork_server):
     notice_soon["metrics_report_interval_ms"] = 2000
     head = {"num_cpus": 2, "object_store_memory": 1 << 30, "include_dashboard": False}
     head["include_log_monitor"] = False  # It would poll the logs of every worker there ever was.
-    nodes = Cluster(True, head_node_args={**head, "_system_config": notice_soon})
+    with pytest.MonkeyPatch.context() as patch:
+        # Ray Train asks a dashboard whether its controller lives, and removes its workers if not.
+        # This Ray has none, and that of another test process would say no.
+        patch.setenv("RAY_API_SERVER_ADDRESS", "disabled://")
+        nodes = Cluster(True, head_node_args={**head, "_system_config": notice_soon})
     ray.init(nodes.address, logging_level=logging.ERROR, log_to_driver=False)
     yield nodes
     ray.shutdown()

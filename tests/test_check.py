@@ -61,12 +61,12 @@ def test_a_packer_must_not_carry_rows_over_to_its_next_call():
             if not carries_over:
                 tokens.clear()
             tokens.extend(row["ids"])
-            while len(tokens) >= 2:
-                yield {"ids": [tokens.pop(0), tokens.pop(0)]}
+            while len(tokens) >= 5:
+                yield {"ids": [tokens.pop(0) for _ in range(5)]}
 
         return loader(sources.Preprocess(many, [pack]), 32)
 
-    many = sources.Table({"ids": [list(range(n, n + 3)) for n in range(401)]})
+    many = sources.Table({"ids": [list(range(n, n + 7)) for n in range(401)]})
     assert "keeps state between calls" in failure(packer(carries_over=True), steps=16)
     check(packer(carries_over=False), steps=4, worlds=[2])
 

@@ -11,6 +11,7 @@ import pytest
 import raydl
 from raydl import samplers, sources
 from raydl import transforms as T
+from raydl.runtime import group_size
 from raydl.runtime.crash_search import CrashSearch, Marker
 from tests.helpers.fakes import Crash, FakeProcess, Stuck
 from tests.helpers.streams import numbers, stream, write_numbers
@@ -195,7 +196,8 @@ def test_the_search_for_a_crash_takes_few_runs_and_few_reports(guilty, left):
     assert search.culprit == guilty + 7 and len(reports) < 1000
 
 
-def test_losing_every_reader_at_once_is_one_event(world):
+def test_losing_every_reader_at_once_is_one_event(world, monkeypatch):
+    monkeypatch.setattr(group_size, "_STEPS_A_CALL", 8)  # Or all steps may be read before that.
     with loader(range(4000), 4, readers=raydl.Readers(per_shard=12)) as made:
         batches = iter(made)
         seen = [next(batches).indices.tolist() for _ in range(30)]

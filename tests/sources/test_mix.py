@@ -1,5 +1,6 @@
 import itertools
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -96,11 +97,14 @@ def test_a_nested_mix_resumes_anywhere(tmp_path, until):
     def noisy(row):
         return {"n": row["n"] + 1000 * np.random.randint(9)} if row["n"] % 5 else None
 
+    for name, counts in {"a": [9] * 16, "b": [31], "c": [7, 8]}.items():
+        write_numbers(tmp_path / name, counts)
+
     def build():
         repeat = until == "endless"
-        first = files(tmp_path / "a", [9] * 16, repeat=repeat, preprocess=noisy)
-        second = files(tmp_path / "b", [31], repeat=repeat)
-        inner = [second, files(tmp_path / "c", [7, 8], repeat=True) if repeat else table(23)]
+        stream = partial(sources.Stream, shuffle_buffer=16, repeat=repeat)
+        first = stream(tmp_path / "a", preprocess=noisy)
+        inner = [stream(tmp_path / "b"), stream(tmp_path / "c") if repeat else table(23)]
         rule = "shortest" if repeat else until
         return loader(sources.Mix([first, sources.Mix(inner, [2, 1], "longest")], [3, 2], rule), 9)
 

@@ -51,6 +51,8 @@ HIDDEN = {
     "transformers": ["torch", "torchvision", "PIL", "accelerate", "datasets"],
     "lightning": ["torch"],
 }
+# raydl waits for the import of these, so they must come back through the import system.
+WATCHED = ["accelerate.accelerator", "lightning.pytorch.trainer.trainer", "transformers.trainer"]
 _NAMESPACES = ["user", "net", "uts", "pid", "mnt"]  # Those of testbed/hosts.py, in joining order.
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -64,6 +66,8 @@ class HiddenPackages:
         for package in HIDDEN:
             names = [name for name in sys.modules if f"{name}.".startswith(f"{package}.")]
             self._modules[package] = {name: sys.modules.pop(name) for name in names}
+        for name in WATCHED:
+            self._modules[name] = {name: self._modules[name.partition(".")[0]].pop(name)}
 
     def find_spec(self, name, path=None, target=None):
         if not self._modules.get(name):
@@ -76,10 +80,14 @@ class HiddenPackages:
         return None
 
     def exec_module(self, placeholder):
-        for package in HIDDEN[placeholder.__name__]:
+        name = placeholder.__name__
+        for package in HIDDEN.get(name, []):
             if self._modules[package]:
                 importlib.import_module(package)
-        sys.modules.update(self._modules[placeholder.__name__])
+        sys.modules.update(self._modules[name])
+        for watched in WATCHED:
+            if watched.startswith(f"{name}."):
+                importlib.import_module(watched)
 
 
 def main():
