@@ -1,4 +1,4 @@
-"""Random clips, consecutive frames and audio files, against DataLoaders."""
+"""Random clips, consecutive frames, audio files and segments of them, against DataLoaders."""
 
 import io
 import itertools
@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -28,6 +28,7 @@ VIDEOS, LENGTH, HEIGHT, WIDTH, GOP = 16, 300, 360, 640, 60
 FRAMES, STRIDE, SIDE, CLIPS_A_BATCH = 16, 2, 224, 8
 SPAN = (FRAMES - 1) * STRIDE + 1
 RATE, SOUNDS_A_BATCH = 16_000, 32
+RECORDINGS, RECORDING_SECONDS, SEGMENTS = 4, 15 * 60, 25_600
 AUGMENT = v2.Compose([v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()])
 
 
@@ -76,7 +77,7 @@ def clip_by_torchcodec(path: str) -> torch.Tensor:
 
 
 class _Files:
-    def __init__(self, paths: list[str], load: Callable[[str], Any]) -> None:
+    def __init__(self, paths: list[Any], load: Callable[[Any], Any]) -> None:
         self._paths, self._load = paths, load
 
     def __len__(self) -> int:
@@ -164,26 +165,69 @@ def _padded(sounds: list[torch.Tensor]) -> dict[str, torch.Tensor]:
     return {"audio": values, "audio_mask": torch.from_numpy(mask)}
 
 
+def _voice(length: int, chance: np.random.Generator) -> np.ndarray:
+    time = np.arange(length) / RATE
+    voice = np.sin(900 * time + 30 * np.sin(5 * time)) * np.sin(7 * time) / 3
+    return voice + chance.normal(0, 0.01, length)
+
+
 def audio(settings: Settings) -> list[Comparison]:
-    """Utterances of 2 to 15 seconds, padded, with a mask."""
+    utterances = [_utterances(kind, settings) for kind in ("wav", "flac", "mp3")]
+    return [*utterances, *(_segments(kind, settings) for kind in ("wav", "flac"))]
 
-    def race(kind: str) -> Comparison:
-        chance = np.random.default_rng(0)
-        paths = [str(Path(settings.scratch, f"{number}.{kind}")) for number in range(64)]
-        for path in paths:
-            time = np.arange(chance.integers(2 * RATE, 15 * RATE)) / RATE
-            voice = np.sin(900 * time + 30 * np.sin(5 * time)) * np.sin(7 * time) / 3
-            soundfile.write(path, voice + chance.normal(0, 0.01, len(time)), RATE)
-        files = _Files(paths * 400, _sound)
-        peer = partial(_data_loader, files, SOUNDS_A_BATCH, shuffle=True, collate_fn=_padded)
-        ours = raydl.Loader(
-            sources.Table({"path": paths * 400}, files={"audio": "{path}"}),
-            global_batch_size=SOUNDS_A_BATCH,
-            transform=[T.Select("audio"), T.DecodeAudio()],
-            collate={"audio": collate.Padded()},
-        )
-        peers = {"DataLoader, soundfile": peer(), "The same, no workers": peer(workers=0)}
-        with ours:
-            return _race(kind.upper(), {**peers, "raydl": ours}, "files", settings, 8)
 
-    return list(map(race, ["wav", "flac", "mp3"]))
+def _utterances(kind: str, settings: Settings) -> Comparison:
+    """Whole files of 2 to 15 seconds."""
+    chance = np.random.default_rng(0)
+    paths = [str(Path(settings.scratch, f"{number}.{kind}")) for number in range(64)]
+    for path in paths:
+        soundfile.write(path, _voice(chance.integers(2 * RATE, 15 * RATE), chance), RATE)
+    source = sources.Table({"path": paths * 400}, files={"audio": "{path}"})
+    files = _Files(paths * 400, _sound)
+    return _race_sounds(kind.upper(), source, T.DecodeAudio(), files, "files", settings)
+
+
+class _Segment(NamedTuple):
+    path: str
+    start: float
+    seconds: float
+
+
+def _segment(segment: _Segment) -> torch.Tensor:
+    start = round(segment.start * RATE)
+    length = round(segment.seconds * RATE)
+    return torch.from_numpy(soundfile.read(segment.path, length, start=start, dtype="float32")[0])
+
+
+def _segments(kind: str, settings: Settings) -> Comparison:
+    """Parts of 2 to 10 seconds, anywhere in recordings of 15 minutes."""
+    chance = np.random.default_rng(0)
+    paths = [Path(settings.scratch, f"long{number}.{kind}") for number in range(RECORDINGS)]
+    soundfile.write(paths[0], _voice(RECORDING_SECONDS * RATE, chance), RATE)
+    for path in paths[1:]:
+        path.write_bytes(paths[0].read_bytes())
+    table = {
+        "path": [str(paths[number % RECORDINGS]) for number in range(SEGMENTS)],
+        "start": chance.uniform(0, RECORDING_SECONDS - 10, SEGMENTS).tolist(),
+        "seconds": chance.uniform(2, 10, SEGMENTS).tolist(),
+    }
+    source = sources.Table(table, files={"audio": "{path}"})
+    step = T.DecodeAudio(start="start", seconds="seconds")
+    files = _Files(list(map(_Segment, *table.values())), _segment)
+    return _race_sounds(f"Segments of {kind.upper()}", source, step, files, "segments", settings)
+
+
+def _race_sounds(
+    title: str, source: Any, step: T.DecodeAudio, files: _Files, unit: str, settings: Settings
+) -> Comparison:
+    """Both sides pad the sounds, and give a mask."""
+    peer = partial(_data_loader, files, SOUNDS_A_BATCH, shuffle=True, collate_fn=_padded)
+    peers = {"DataLoader, soundfile": peer(), "The same, no workers": peer(workers=0)}
+    ours = raydl.Loader(
+        source,
+        global_batch_size=SOUNDS_A_BATCH,
+        transform=[step, T.Select("audio")],
+        collate={"audio": collate.Padded()},
+    )
+    with ours:
+        return _race(title, {**peers, "raydl": ours}, unit, settings, 8)

@@ -31,11 +31,15 @@ _READ_AHEAD = (32 << 10, 4 << 20)  # It doubles for as long as reading goes stra
 class ContentFile(io.RawIOBase):
     """FFmpeg takes any error for damage or the file's end, so a storage error is kept for later."""
 
-    def __init__(self, content: Content) -> None:
+    def __init__(self, content: Content, size: int | None = None) -> None:
+        """With a `size`, the file seems to end there."""
+        self.content = content
+        self.size = len(content) if size is None else size
         self.error: Exception | None = None
         self.blank: Sequence[range] = ()  # These parts read as zeros, and are not fetched.
-        self._content, self._size, self._position = content, len(content), 0
-        self._held_at, self._held = 0, b""
+        self._position = 0
+        self._held_at = 0
+        self._held = b""
 
     def readable(self) -> bool:
         return True
@@ -47,7 +51,7 @@ class ContentFile(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max((0, self._position, self._size)[whence] + offset, 0)
+        self._position = max((0, self._position, self.size)[whence] + offset, 0)
         return self._position
 
     def read(self, size: int = -1) -> bytes:
@@ -60,25 +64,34 @@ class ContentFile(io.RawIOBase):
         return data
 
     def at(self, start: int, size: int) -> bytes:
-        if isinstance(self._content, bytes):
-            return self._content[start : start + size]
-        end = self._held_at + len(self._held)
-        if not self.error and (start < self._held_at or min(start + size, self._size) > end):
-            least, most = _READ_AHEAD
-            ahead = min(2 * len(self._held), most) if self._held_at <= start <= end else least
-            try:
-                self._held_at, self._held = start, self._content[start : start + max(size, ahead)]
-            except Exception as error:
-                self.error = error
-        return b"" if self.error else self._held[(at := start - self._held_at) : at + size]
+        stop = min(start + size, self.size)
+        if isinstance(self.content, bytes):
+            return self.content[start:stop]
+        if start < stop and (start < self._held_at or stop > self._held_at + len(self._held)):
+            self._fetch(start, stop)
+        if self.error or start >= stop:
+            return b""
+        return self._held[start - self._held_at : stop - self._held_at]
+
+    def _fetch(self, start: int, stop: int) -> None:
+        if self.error:
+            return
+        ahead, most = _READ_AHEAD
+        if self._held_at <= start <= self._held_at + len(self._held):
+            ahead = min(max(2 * len(self._held), ahead), most)
+        try:
+            self._held = self.content[start : max(stop, start + ahead)]
+            self._held_at = start
+        except Exception as error:
+            self.error = error
 
 
 @contextlib.contextmanager
 def demuxed(
-    content: Content, max_pixels: int = MAX_FRAME_PIXELS
+    content: Content, max_pixels: int = MAX_FRAME_PIXELS, size: int | None = None
 ) -> Iterator[tuple[InputContainer, ContentFile]]:
     check_length(content)
-    file = ContentFile(content)
+    file = ContentFile(content, size)
     options = {"max_pixels": str(max_pixels), "threads": "1"}  # Opening may decode some frames.
     with as_bad_media(file):
         try:
@@ -91,6 +104,12 @@ def demuxed(
             ) from None
         with container:
             yield container, file
+
+
+def packet_of(data: bytes) -> av.Packet:
+    packet = av.Packet(len(data))  # Only memory of FFmpeg's own has the padding that it needs.
+    packet.update(data)
+    return packet
 
 
 def packets_in(container: InputContainer, stream: Stream) -> Iterator[av.Packet]:

@@ -20,10 +20,9 @@ from av.video.frame import PictureType
 from av.video.stream import VideoStream
 
 from raydl.errors import BadMedia
-from raydl.media import Content, Limits
+from raydl.media import Content, Limits, indexes
 from raydl.media.demuxing import ContentFile, demuxed, packets_in
 from raydl.media.framing import sample_data
-from raydl.storage import index_cache
 from raydl.storage.index_cache import Index
 
 KIND = "frames2"  # The number is the version of the stored form.
@@ -89,15 +88,8 @@ class FrameIndex:
 def index_of(content: Content, limits: Limits) -> FrameIndex:
     if isinstance(content, bytes):
         return scan(content, limits)
-    index = FrameIndex.from_stored(
-        index_cache.cached(
-            f"{KIND}-{content.offset}",
-            content.file,
-            lambda: scan(content, limits).stored(),
-            bool,
-            index_cache.warn_of_unsaved,
-        )
-    )
+    stored = indexes.cached(KIND, content, lambda: scan(content, limits).stored())
+    index = FrameIndex.from_stored(stored)
     limits.check(index.track.height * index.track.width, index.track.seconds)
     return index
 

@@ -34,23 +34,25 @@ def is_video(file: bytes) -> bool:
     return is_movie or is_avi or file.startswith((_EBML, _FLV, _MXF, _MPEG_PACK))
 
 
-def without_trailing_tags(content: Content) -> Content:
-    """Removes an APE tag, and any ID3v1 tag after it, from the end of an MP3 or AAC file.
+def end_of_sound(content: Content, head: bytes) -> int:
+    """Returns where the APE tag of an MP3 or AAC file begins, or else the file's size.
 
     FFmpeg would look for frames in the tag, and a cover picture has bytes that pass for some.
     """
-    if not content[:3].startswith((b"ID3", b"\xff")):
-        return content
+    if not head.startswith((b"ID3", b"\xff")):
+        return len(content)
     end = len(content)
-    if content[-ID3V1_SIZE:].startswith(b"TAG"):
+    tail = content[-(_APE_FOOTER.size + ID3V1_SIZE) :]
+    if tail[-ID3V1_SIZE:].startswith(b"TAG"):
         end -= ID3V1_SIZE
-    footer = content[max(end - _APE_FOOTER.size, 0) : end]
+        tail = tail[:-ID3V1_SIZE]
+    footer = tail[-_APE_FOOTER.size :]
     if len(footer) < _APE_FOOTER.size or not footer.startswith(b"APETAGEX"):
-        return content
+        return len(content)
     _, size, flags = _APE_FOOTER.unpack(footer)
     if flags & _APE_HAS_HEADER:
         size += _APE_FOOTER.size
-    return content[: end - size] if size < end else content
+    return end - size if size < end else len(content)
 
 
 def check_length(content: Content) -> None:

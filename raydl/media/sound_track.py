@@ -3,21 +3,27 @@
 Codecs fill up their last frame, and taggers append to files. Neither is part of the sound.
 """
 
+import contextlib
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import av
+import numpy as np
 from av.audio.stream import AudioStream
 from av.container import InputContainer
+from av.stream import Discard
 
 from raydl.errors import BadMedia
-from raydl.media import Limits
-from raydl.media.demuxing import ContentFile, packets_in
+from raydl.media import Content, Limits
+from raydl.media.demuxing import ContentFile, demuxed, packets_in
 from raydl.media.framing import ID3V1_SIZE
 
 HIGHEST_RATE = 768_000
 MOST_VALUES = 1 << 30
+FLAC_CHECKS = {"err_detect": "crccheck+explode"}
+# In these, a demuxer finds the next frame from any byte, but no time without reading up to it.
+_SOUGHT_BY_BYTE = ("mp3", "aac", "ac3", "eac3", "flac", "mpeg", "mpegts")
 _LONGEST_MP3_FRAME = 1441
 _LONGEST_VORBIS_BLOCK = 8192
 _SECONDS_OF_PADDING = 0.1  # A header may count the encoder's delay and padding.
@@ -31,13 +37,27 @@ def check_size(length: int, channels: int, rate: int) -> None:
         raise BadMedia(f"it has more than {MOST_VALUES:,} values, or {HIGHEST_RATE:,} Hz")
 
 
+def joined(frames: Sequence[av.AudioFrame]) -> np.ndarray:
+    """Returns the values of some frames, in the shape (channels, samples)."""
+    whole: av.AudioFrame | None = frames[0]
+    if len(frames) > 1:
+        fifo = av.AudioFifo()
+        for frame in frames:
+            frame.pts = None
+            fifo.write(frame)
+        whole = fifo.read()
+    assert whole is not None
+    values = whole.to_ndarray()
+    return values if whole.format.is_planar else values.reshape(whole.samples, -1).T
+
+
 class SoundTrack:
-    """The first audio track of an open container. It can be read once."""
+    """The first audio track of an open container. It can be read from its start once."""
 
     def __init__(self, container: InputContainer, file: ContentFile) -> None:
         if not container.streams.audio or container.streams.audio[0].codec_context is None:
             raise BadMedia("it has no audio track")
-        self._container = container
+        self.container = container
         self._file = file
         self._stream = container.streams.audio[0]
         self._format = container.format.name.partition(",")[0]
@@ -46,7 +66,20 @@ class SoundTrack:
         self._has_xing_header = False
         self._last_padding = 0
         self._junk_at: int | None = None  # The first of the latest packets that hold no frame.
+        self.mark = 0  # About where the latest frame lies: a byte, or a time in the track's unit.
         _refuse_what_decodes_to_noise(self._stream, self._format)
+        self._stream.codec_context.thread_count = 1
+        if self._codec == "flac":
+            self._stream.codec_context.options = dict(FLAC_CHECKS)
+        if self._format == "mov":  # Then the bytes of the other tracks are skipped.
+            for stream in container.streams:
+                if stream.index != self._stream.index:
+                    stream.discard = Discard.all
+
+    @property
+    def rough_seconds(self) -> float:
+        """How long the file says that it lasts, or 0."""
+        return self._stated_seconds or (self.container.duration or 0) / av.time_base
 
     @property
     def misleading_junk_at(self) -> int | None:
@@ -59,8 +92,8 @@ class SoundTrack:
     def read(self, limits: Limits, until: float) -> av.AudioFrame:
         """Returns at least the first `until` seconds, as one frame."""
         limits.check(0, min(self._stated_seconds, until))
-        fifo = _gathered(self._frames(), limits, until)
-        length = self._real_length(fifo.samples, fifo.sample_rate)
+        fifo = _gathered(self.frames(), limits, until)
+        length = self.real_length(fifo.samples, fifo.sample_rate)
         whole = fifo.read(length) if length > 0 else None
         if whole is None:
             raise BadMedia("its audio track has no samples")
@@ -84,7 +117,7 @@ class SoundTrack:
     def _is_ogg_vorbis(self) -> bool:
         return self._format == "ogg" and self._codec == "vorbis"
 
-    def _real_length(self, decoded: int, rate: int) -> int:
+    def real_length(self, decoded: int, rate: int) -> int:
         """Only the container knows how much of the last frame is real."""
         stated = round(self._stated_seconds * rate)
         if self._format in ("mov", "caf"):
@@ -97,17 +130,42 @@ class SoundTrack:
             return stated
         return decoded - self._last_padding
 
-    def _frames(self) -> Iterator[av.AudioFrame]:
-        decoder = self._stream.codec_context
-        decoder.thread_count = 1
-        if self._codec == "flac":
-            decoder.options = {"err_detect": "crccheck+explode"}
-        packets = packets_in(self._container, self._stream)
+    def frames(self) -> Iterator[av.AudioFrame]:
+        """Yields all frames from the start."""
+        packets = self._packets()
         if self._format == "mp3":
             return self._mp3_frames(packets)
+        return itertools.chain.from_iterable(map(self._stream.codec_context.decode, packets))
+
+    def frames_from(self, mark: int) -> Iterator[av.AudioFrame]:
+        """Yields whatever decodes after a seek to a `mark`. Any of it may be wrong."""
+        decoder = self._stream.codec_context
+        with contextlib.suppress(av.FFmpegError):
+            for packet in self._packets_from(mark):
+                try:
+                    frames = decoder.decode(packet)
+                except av.InvalidDataError:
+                    continue
+                yield from frames
+
+    def _packets_from(self, mark: int) -> Iterator[av.Packet]:
+        if self._format in _SOUGHT_BY_BYTE:
+            self.container.seek(mark, unsupported_byte_offset=True)
+            return self._packets()
+        if self._format == "mov" or len(self.container.streams) == 1:
+            self.container.seek(mark, stream=self._stream)
+        else:  # Only the video's keyframes are listed.
+            self.container.seek(int(mark * (self._stream.time_base or 0) * av.time_base))
+        return itertools.dropwhile(lambda packet: (packet.pts or 0) < mark, self._packets())
+
+    def _packets(self) -> Iterator[av.Packet]:
+        packets = packets_in(self.container, self._stream)
         if self._format == "caf" or self._is_ogg_vorbis:
             packets = self._with_the_last_frame_whole(packets)
-        return itertools.chain.from_iterable(map(decoder.decode, packets))
+        is_by_byte = self._format in _SOUGHT_BY_BYTE
+        for packet in packets:
+            self.mark = (packet.pos if is_by_byte else packet.pts) or self.mark
+            yield packet
 
     def _mp3_frames(self, packets: Iterator[av.Packet]) -> Iterator[av.AudioFrame]:
         """What is no frame is padding at the file's end, and damage anywhere else."""
@@ -133,7 +191,7 @@ class SoundTrack:
             self._junk_at = end
 
     def _with_the_last_frame_whole(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
-        """FFmpeg miscounts the padding of these formats, so `_real_length` cuts it off instead."""
+        """FFmpeg miscounts the padding of these formats, so `real_length` cuts it off instead."""
         for packet, following in itertools.pairwise(itertools.chain(packets, [None])):
             assert packet is not None
             is_last = following is not None and not following.size
@@ -145,6 +203,13 @@ class SoundTrack:
                 skipped.update(bytes(data))
                 packet.set_sidedata(skipped)
             yield packet
+
+
+@contextlib.contextmanager
+def opened_track(content: Content, end: int) -> Iterator[SoundTrack]:
+    """Opens the first audio track of a file that ends at the byte `end`."""
+    with demuxed(content, size=end) as (container, file):
+        yield SoundTrack(container, file)
 
 
 def _gathered(frames: Iterator[av.AudioFrame], limits: Limits, until: float) -> av.AudioFifo:

@@ -17,7 +17,7 @@ from av.video.reformatter import VideoReformatter
 
 from raydl.errors import BadMedia
 from raydl.media import Content, Limits, hdr
-from raydl.media.demuxing import ContentFile, as_bad_media, demuxed
+from raydl.media.demuxing import ContentFile, as_bad_media, demuxed, packet_of
 from raydl.media.frame_index import FrameIndex, index_of, is_keyframe, packets_of
 
 _MOST_PREFETCHED = 32 << 20
@@ -303,6 +303,4 @@ class Decoder:
         data = self._file.at(start, stop - start)
         if len(data) < stop - start:
             raise BadMedia("the file is cut off")
-        packet = av.Packet(len(data))  # Only memory of FFmpeg's own has the padding that it needs.
-        packet.update(data)
-        return packet
+        return packet_of(data)

@@ -9,9 +9,8 @@ from typing import IO, cast
 
 import numpy as np
 
-from raydl.media import Content, Limits
-from raydl.media.demuxing import ContentFile, as_bad_media
-from raydl.media.sound_track import check_size
+from raydl.media import Content
+from raydl.media.demuxing import ContentFile
 
 _BYTES_A_VALUE = 2
 _RIFF_HEADER = 8
@@ -28,35 +27,32 @@ class Wav:
     rate: int
 
     @classmethod
-    def of(cls, content: Content, limits: Limits, until: float) -> Wav | None:
+    def of(cls, file: ContentFile, until: float) -> Wav | None:
         """Returns its first `until` seconds, if it is a 16-bit WAV file that has all of those."""
-        file = ContentFile(content)
+        if file.at(0, 4) != b"RIFF":
+            return None
         try:
-            with as_bad_media(file), wave.open(cast(IO[bytes], file), "rb") as sound:
+            with wave.open(cast(IO[bytes], file), "rb") as sound:
                 header = sound.getparams()
                 offset = file.tell()
                 riff_end = _RIFF_HEADER + int.from_bytes(file.at(4, 4), "little")
         except (wave.Error, EOFError, RuntimeError):  # The last is for a chunk that is too long.
-            if file.error:
-                raise
             return None
         rate = header.framerate
         frame_bytes = _BYTES_A_VALUE * header.nchannels
-        fits = 0 < frame_bytes * header.nframes <= len(content)
+        fits = 0 < frame_bytes * header.nframes <= file.size
         if header.sampwidth != _BYTES_A_VALUE or not rate or not fits:
             return None
 
-        limits.check(0, min(header.nframes / rate, until))
         length = math.ceil(min(header.nframes, until * rate))
-        check_size(length, header.nchannels, rate)
-        if offset + frame_bytes * length > min(riff_end, len(content)):
+        if offset + frame_bytes * length > min(riff_end, file.size):
             return None
-        return cls(content, offset, header.nchannels, length, rate)
+        return cls(file.content, offset, header.nchannels, length, rate)
 
     def values(self, start: int, stop: int) -> np.ndarray:
         """Returns the stored integers, in the shape (channels, samples)."""
         frame_bytes = _BYTES_A_VALUE * self.channels
         first_byte = self.offset + frame_bytes * start
-        end_byte = self.offset + frame_bytes * min(stop, self.length)
+        end_byte = self.offset + frame_bytes * stop
         data = self.content[first_byte:end_byte]
         return np.frombuffer(data, "<i2").reshape(-1, self.channels).T

@@ -5,7 +5,7 @@ reader or batch they fall to.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -23,13 +23,14 @@ from raydl.transforms.internal.chain import Chain, render_on_the_cpu
 _MOST_TRIED = 64
 
 
-def learn(chain: Chain, data: Data) -> None:
+def learn(chain: Chain, data: Data, lazy_fields: Collection[str]) -> None:
     """Fills `chain.sample_rates` from the first good sample, if this process can read one."""
     places = [place for place, each in enumerate(chain.transforms) if _keeps_a_rate(each)]
     if not places or chain.sample_rates:
         return
     head = chain.transforms[: places[-1] + 1]
     context = ReadContext(retries=RetryPolicy(0))
+    context.lazy_fields = lazy_fields
     # What goes wrong here is reported when the sample's turn comes.
     with contextlib.closing(context), contextlib.suppress(RaydlError, OSError):
         for sample in _first_samples(data, context):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -22,7 +23,13 @@ from raydl.imaging.lazy_image import LazyImage, is_no_images
 from raydl.transforms.base import BuiltInTransform, FieldNames, Step
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.internal.context import TransformContext
-from raydl.transforms.internal.media import Start, content_of, decode_each, require_a_file
+from raydl.transforms.internal.media import (
+    Seconds,
+    Start,
+    content_of,
+    decode_each,
+    require_a_file,
+)
 from raydl.transforms.map import Map
 from raydl.transforms.rename import Rename
 
@@ -33,18 +40,19 @@ if TYPE_CHECKING:
 class DecodeAudio(BuiltInTransform):
     """Audio files, or the sound of videos, to float32 samples. Needs `raydl[video]`.
 
-    It also takes Hugging Face's audio columns, decoded or not.
+    Of a long file, only the part to keep is read. It also takes Hugging Face's audio columns,
+    decoded or not.
 
     Args:
         sample_rate: Resample to this. Without it, all sounds of a field must have one rate.
         mono: True gives the mean of the channels, with shape (samples,). False gives (channels,
             samples).
-        seconds: Keep exactly this much. A sound that ends sooner is padded with silence, where the
-            mask of `collate.Padded` is False.
+        seconds: Keep exactly this much, or as much as the field of this name says. A sound that
+            ends sooner is padded with silence, where the mask of `collate.Padded` is False.
         start: Where that part begins: "random", "center", a time in seconds, or a field with one.
             By default it is 0. If `DecodeVideo` has cut a clip from the same file, the default and
             "random" mean the clip's first frame.
-        max_seconds: A sound of which more would have to be decoded is a bad sample.
+        max_seconds: A sample that keeps more than this is a bad one. Its file may be longer.
 
     Example:
         transform, collator = [T.DecodeAudio(sample_rate=16_000)], {"audio": collate.Padded()}
@@ -58,7 +66,7 @@ class DecodeAudio(BuiltInTransform):
         field: FieldNames = "audio",
         sample_rate: int | None = None,
         mono: bool = True,
-        seconds: float | None = None,
+        seconds: float | str | None = None,
         *,
         start: str | float | None = None,
         max_seconds: float = media.MAX_AUDIO_SECONDS,
@@ -68,13 +76,15 @@ class DecodeAudio(BuiltInTransform):
         self.sample_rate = arguments.optional_integer("sample_rate", sample_rate, 1)
         self.mono = arguments.flag("mono", mono)
         self._limits = media.Limits(seconds=arguments.number("max_seconds", max_seconds, 0))
-        self.seconds = None
-        if seconds is not None:
-            self.seconds = arguments.number("seconds", seconds, 1e-3, self._limits.seconds)
+        self.seconds = None if seconds is None else Seconds(seconds, self._limits.seconds)
         self.start = Start(0 if start is None else start, in_frames=False)
         if self.start.needs_length and seconds is None:
             raise ArgumentError(f"start={start!r} needs seconds, the length of the part to keep.")
         self._follows_clips = seconds is not None and start in (None, "random")
+
+    @property
+    def _keeps_a_part(self) -> bool:
+        return self.seconds is not None or not self.start.is_zero
 
     def _step(self) -> Step:
         return super()._step()._replace(pads_sounds=self.seconds is not None)
@@ -90,6 +100,8 @@ class DecodeAudio(BuiltInTransform):
             return schema.Array("float32", (None,) if self.mono else (None, None))
 
         self.start.check(fields)
+        if self.seconds is not None:
+            self.seconds.check(fields)
         return self.field.replace(fields, decoded)
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
@@ -99,63 +111,75 @@ class DecodeAudio(BuiltInTransform):
         def decoded(path: Path, part: Tree) -> Tree:
             if isinstance(part, list) and (tree.is_branch(part) or not part):
                 return [decoded(path, each) for each in part]
-            samples, rate = self._part_of(part, sample, Draws(key, context.number, "sound"))
+            seconds = None if self.seconds is None else self.seconds.given(sample)
+            draws = Draws(key, context.number, "sound")
+            samples, rate = self._part_of(part, sample, seconds, draws)
             if self.sample_rate is None:
                 _require_one_rate(context, path, rate)
-            return self._converted(samples, rate)
+            return self._converted(samples, rate, seconds)
 
         return self.field.replace(sample, decoded)
 
-    def _part_of(self, value: object, sample: Sample, draws: Draws) -> tuple[np.ndarray, int]:
+    def _part_of(
+        self, value: object, sample: Sample, seconds: float | None, draws: Draws
+    ) -> tuple[np.ndarray, int]:
         """Returns the part to keep, as (channels, samples), and its rate."""
-        if self.seconds is None:
-            sound = self._open(value, until=math.inf)
-            first = _sample_at(self.start.given(sample), sound)
-            return sound.part(first, sound.length), sound.rate
+        if seconds is None:
+            start = self.start.given(sample)
+            with self._open(value, start, math.inf) as sound:
+                return sound.part(_sample_at(start, sound), sound.length), sound.rate
 
         clip_start = _start_of_clip(value, sample) if self._follows_clips else None
         if clip_start is not None:
-            sound = self._open(value, until=max(clip_start, 0) + self.seconds)
-            first = round(clip_start * sound.rate)
+            start = max(clip_start, 0)
         elif self.start.needs_length:
-            sound = self._open(value, until=math.inf)
-            first = self.start.chosen(sound.length - round(self.seconds * sound.rate), draws)
+            start = math.inf
         else:
             start = self.start.given(sample)
-            sound = self._open(value, until=start + self.seconds)
-            first = _sample_at(start, sound)
 
-        count = round(self.seconds * sound.rate)
-        if first >= 0:
-            return sound.part(first, first + count), sound.rate
-        delay = min(-first, count)  # The sound track begins after the clip does.
-        return np.pad(sound.part(0, count - delay), ((0, 0), (delay, 0))), sound.rate
+        with self._open(value, start, start + seconds) as sound:
+            count = round(seconds * sound.rate)
+            if clip_start is not None:
+                first = round(clip_start * sound.rate)
+            elif self.start.needs_length:
+                first = self.start.chosen(sound.length - count, draws)
+            else:
+                first = _sample_at(start, sound)
+            if first >= 0:
+                return sound.part(first, first + count), sound.rate
+            delay = min(-first, count)  # The sound track begins after the clip does.
+            return np.pad(sound.part(0, count - delay), ((0, 0), (delay, 0))), sound.rate
 
-    def _open(self, value: Any, until: float) -> Sound:
+    def _open(
+        self, value: Any, start: float, stop: float
+    ) -> contextlib.AbstractContextManager[Sound]:
         from raydl.media import audio
 
         if hasattr(value, "get_all_samples"):  # torchcodec's decoder, as Hugging Face gives it.
             found = value.get_all_samples()
             samples = audio.as_floats(np.asarray(found.data))
-            return audio.Sound.of_samples(samples, found.sample_rate)
-        if _is_decoded(value):
+            rate = found.sample_rate
+        elif _is_decoded(value):
             rate = arguments.integer("sampling_rate", value["sampling_rate"], 1)
-            return audio.Sound.of_samples(audio.from_array(value["array"]), rate)
-        return audio.open_sound(content_of(encoded.unwrapped(value)), self._limits, until)
+            samples = audio.from_array(value["array"])
+        else:
+            content = content_of(encoded.unwrapped(value))
+            return audio.open_sound(content, self._limits, audio.Needed(start, stop))
+        return contextlib.nullcontext(audio.Sound.of_samples(samples, rate))
 
-    def _converted(self, samples: np.ndarray, rate: int) -> np.ndarray:
+    def _converted(self, samples: np.ndarray, rate: int, seconds: float | None) -> np.ndarray:
         from raydl.media import audio
 
         new_rate = self.sample_rate or rate
-        is_whole = self.seconds is not None and samples.shape[1] == round(self.seconds * rate)
+        is_whole = seconds is not None and samples.shape[1] == round(seconds * rate)
         if self.mono and len(samples) > 1:
             samples = samples.mean(axis=0, keepdims=True)
         samples = audio.resampled(samples, rate, new_rate)
         if self.mono:
             samples = samples[0]
-        if self.seconds is None:
+        if seconds is None:
             return samples
-        sound = silence.padded(samples, round(self.seconds * new_rate))
+        sound = silence.padded(samples, round(seconds * new_rate))
         return np.asarray(sound) if is_whole else sound  # Rounding may cost it a sample or two.
 
 

@@ -1,4 +1,4 @@
-"""Chooses the fields whose files a source leaves unread, so that only their clips are read."""
+"""Chooses the fields whose files a source leaves unread, so that only parts of them are read."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,14 @@ import numpy as np
 
 from raydl.core import schema, tree
 from raydl.core.schema import Schema
-from raydl.core.tree import Sample
+from raydl.core.tree import Fields, Sample
 from raydl.imaging.lazy_image import Pixels
 from raydl.storage import listing
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.lazy_file import LazyFile
 from raydl.storage.stores import LOCAL
-from raydl.transforms.base import step_of
+from raydl.transforms.base import BuiltInTransform, step_of
+from raydl.transforms.decode_audio import DecodeAudio
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.internal.chain import Chain
 from raydl.transforms.map import Map
@@ -22,7 +23,7 @@ from raydl.transforms.rename import Rename
 def lazy_fields(
     chain: Chain, fields: Schema, example: Callable[[], Sample | None]
 ) -> frozenset[str]:
-    """Returns the fields of bytes that reach a `DecodeVideo` without being needed whole."""
+    """Returns the fields of bytes that reach a decoder of parts without being needed whole."""
     if not isinstance(fields, dict):
         return frozenset()
     lazy = set()
@@ -36,16 +37,23 @@ def lazy_fields(
 
 
 def _steps_before_decoder(chain: Chain, name: str) -> Chain | None:
-    """Returns `None` if no `DecodeVideo` takes the field."""
+    """Returns `None` if no step decodes a part of the field."""
     aliases = {name}
     for place, outer in enumerate(chain.transforms):
         for transform in (outer, *step_of(outer).inner):
             if isinstance(transform, Rename):
                 aliases |= {new for old in aliases for new in transform.names.get(old, ())}
-            if not isinstance(transform, DecodeVideo):
-                continue
-            if any(transform.field.matching((alias,)) for alias in aliases):
+            field = _field_read_in_part(transform)
+            if field is not None and any(field.matching((alias,)) for alias in aliases):
                 return chain.head(place)
+    return None
+
+
+def _field_read_in_part(transform: BuiltInTransform) -> Fields | None:
+    if isinstance(transform, DecodeVideo):
+        return transform.field
+    if isinstance(transform, DecodeAudio) and transform._keeps_a_part:  # noqa: SLF001
+        return transform.field
     return None
 
 

@@ -1,4 +1,4 @@
-"""What `DecodeVideo` and `DecodeAudio` share: their input, and where in it to start."""
+"""What `DecodeVideo` and `DecodeAudio` share: their input, and which part of it to keep."""
 
 import numbers
 from collections.abc import Callable
@@ -14,6 +14,8 @@ from raydl.storage.lazy_file import LazyFile
 from raydl.storage.threads import in_parallel
 from raydl.transforms.internal import files
 from raydl.transforms.internal.context import TransformContext
+
+_FEWEST_SECONDS = 1e-3
 
 
 class Start:
@@ -49,15 +51,50 @@ class Start:
         """Returns the number that the argument or the sample's field states."""
         if self._field is None:
             return self._checked(self._start)
-        value = self._field.first(sample)
-        if not isinstance(value, numbers.Real) and getattr(value, "ndim", None) == 0:
-            value = value.item()
-        return self._checked(value)
+        return self._checked(_number_in(self._field, sample))
 
     def _checked(self, value: object) -> float:
         if self._in_frames:
             return arguments.integer("start", value)
         return arguments.number("start", value, 0)
+
+
+class Seconds:
+    """The `seconds` argument: a number, or the name of a field that holds one."""
+
+    def __init__(self, seconds: str | float, most: float) -> None:
+        self._most = most
+        self._seconds = seconds if isinstance(seconds, str) else self._checked(seconds)
+        self._field = Fields(seconds) if isinstance(seconds, str) else None
+
+    def __repr__(self) -> str:
+        return repr(self._seconds)
+
+    def check(self, fields: Schema) -> None:
+        if self._field is None:
+            return
+        try:
+            self._field.first(fields)
+        except ArgumentError as error:
+            raise ArgumentError(f"seconds is a number or a field, but {error}") from None
+
+    def given(self, sample: Sample) -> float:
+        if self._field is None:
+            return self._checked(self._seconds)
+        return self._checked(_number_in(self._field, sample))
+
+    def _checked(self, value: object) -> float:
+        seconds = arguments.number("seconds", value, _FEWEST_SECONDS)
+        if seconds > self._most:
+            raise ArgumentError(f"seconds is {seconds:g}, more than max_seconds={self._most:g}.")
+        return seconds
+
+
+def _number_in(field: Fields, sample: Sample) -> object:
+    value = field.first(sample)
+    if not isinstance(value, numbers.Real) and getattr(value, "ndim", None) == 0:
+        return value.item()
+    return value
 
 
 def decode_each(
