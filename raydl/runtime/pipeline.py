@@ -84,6 +84,7 @@ class Pipeline(MapsByPath):
         if traits.conflict and not self.chain.transforms:
             raise DataError(traits.conflict)
 
+        sample_rates.learn_in_streams(data)
         changes_samples = bool(self.chain.transforms or self.meta)
         collation.untyped_values = traits.untyped_values
         collation.missing_is_null = traits.missing_is_null
@@ -99,7 +100,7 @@ class Pipeline(MapsByPath):
             example = cache(data.example)
             fields = checking.check(self.chain, stored_fields, example)
             self.lazy_fields = lazy_fields(self.chain, stored_fields, example)
-        sample_rates.learn(self.chain, data)
+        sample_rates.learn(self.chain, data, self.lazy_fields)
 
         examples = []
         if traits.untyped_values and not collation.function:

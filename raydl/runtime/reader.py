@@ -75,7 +75,9 @@ class Reader:
         order = pipeline.order
         readers = config.readers
         _require_local_paths(order.data)
-        sample_rates.learn(pipeline.chain, order.data)  # If the driver could not reach the data.
+        # These do something only if the driver could not reach the data.
+        sample_rates.learn_in_streams(order.data)
+        sample_rates.learn(pipeline.chain, order.data, pipeline.lazy_fields)
 
         self._pipeline = pipeline
         self._data = order.data

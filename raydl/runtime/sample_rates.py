@@ -16,8 +16,7 @@ from raydl.errors import RaydlError
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 from raydl.streams.base import StreamData
-from raydl.transforms.base import BuiltInTransform, step_of
-from raydl.transforms.decode_audio import DecodeAudio
+from raydl.transforms.decode_audio import keeps_a_rate
 from raydl.transforms.internal.chain import Chain, render_on_the_cpu
 
 _MOST_TRIED = 64
@@ -25,9 +24,9 @@ _MOST_TRIED = 64
 
 def learn(chain: Chain, data: Data, lazy_fields: Collection[str]) -> None:
     """Fills `chain.sample_rates` from the first good sample, if this process can read one."""
-    places = [place for place, each in enumerate(chain.transforms) if _keeps_a_rate(each)]
-    if not places or chain.sample_rates:
+    if not chain.lacks_sample_rates:
         return
+    places = [place for place, each in enumerate(chain.transforms) if keeps_a_rate(each)]
     head = chain.transforms[: places[-1] + 1]
     context = ReadContext(retries=RetryPolicy(0))
     context.lazy_fields = lazy_fields
@@ -41,10 +40,13 @@ def learn(chain: Chain, data: Data, lazy_fields: Collection[str]) -> None:
                 return
 
 
-def _keeps_a_rate(transform: BuiltInTransform) -> bool:
-    """Returns whether it is, or holds, a `DecodeAudio` that does not resample."""
-    steps = (transform, *step_of(transform).inner)
-    return any(isinstance(step, DecodeAudio) and step.sample_rate is None for step in steps)
+def learn_in_streams(data: Data) -> None:
+    """Does the same for the transforms among a stream's preprocess functions."""
+    for inner in data.inner_sources():
+        learn_in_streams(inner)
+    if isinstance(data, StreamData) and data.lacks_sample_rates():
+        with contextlib.suppress(OSError):
+            data.first_rows()  # Their chains keep the first rates that they meet.
 
 
 def _first_samples(data: Data, context: ReadContext) -> Iterator[Columns]:

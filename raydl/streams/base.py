@@ -118,6 +118,10 @@ class StreamData(Data):
     def unify_types(self) -> None:
         """Is called by whoever takes the rows whole, and so needs one type for each field."""
 
+    def lacks_sample_rates(self) -> bool:
+        """Returns whether its own functions have yet to see which rate its sounds must have."""
+        return False
+
     def named_streams(self) -> list[tuple[str, StreamData]]:
         """Returns the streams whose files and code a state checks, with a stable name for each."""
         return [("", self)]

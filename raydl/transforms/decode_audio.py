@@ -20,7 +20,7 @@ from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded
 from raydl.imaging.lazy_image import LazyImage, is_no_images
-from raydl.transforms.base import BuiltInTransform, FieldNames, Step
+from raydl.transforms.base import BuiltInTransform, FieldNames, Step, step_of
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.media import (
@@ -181,6 +181,12 @@ class DecodeAudio(BuiltInTransform):
             return samples
         sound = silence.padded(samples, round(seconds * new_rate))
         return np.asarray(sound) if is_whole else sound  # Rounding may cost it a sample or two.
+
+
+def keeps_a_rate(transform: BuiltInTransform) -> bool:
+    """Returns whether it is, or holds, a `DecodeAudio` that does not resample."""
+    steps = (transform, *step_of(transform).inner)
+    return any(isinstance(step, DecodeAudio) and step.sample_rate is None for step in steps)
 
 
 def require_clips_before_their_sounds(transforms: Sequence[BuiltInTransform]) -> None:

@@ -27,13 +27,13 @@ SEEKING = {
     "a.flac": "",
     "24.flac": "-ac 2 -sample_fmt s32 -frame_size 1000 -ar 11000",
     "a.mp3": "-q:a 2 -compression_level 9",
-    "a.ts": f"{PICTURE} -c:v libx264 -c:a aac -aac_pns 0 -aac_coder fast",
     "a.mp4": f"{PICTURE} -aac_pns 0 -aac_coder fast",
     "a.mkv": f"{PICTURE} -c:a flac",
 }
-# A seek in Ogg reads more than these short files have. The others make up noise as they decode.
+# Opening Ogg or MPEG-TS reads much of so short a file. The others make up noise as they decode.
 OTHERS = {
     "a.ogg": "-c:a libvorbis",
+    "a.ts": f"{PICTURE} -c:v libx264 -c:a aac -aac_pns 0 -aac_coder fast",
     "a.m4a": "-aac_coder fast -b:a 24k",
     "a.ac3": "-ar 32000 -b:a 48k",
 }

@@ -70,6 +70,18 @@ def test_readers_find_the_first_rate_where_the_driver_cannot_reach_the_files(tmp
         next(iter(shards(made, 2)[1]))
 
 
+@pytest.mark.parametrize("kind", ["Preprocess", "Stream"])
+def test_a_second_rate_is_refused_among_preprocess_functions(tmp_path, kind):
+    source = as_stream(sounds(*[8000, 44_100] * 4), tmp_path)  # Each lane has one rate.
+    if kind == "Preprocess":
+        source = sources.Preprocess(source, [T.DecodeAudio()])
+    else:
+        source = sources.Stream(tmp_path, shuffle_buffer=0, lanes=2, preprocess=[T.DecodeAudio()])
+    second = shards(loader(source, 2, on_error="replace"), 2)[1]
+    with pytest.raises(ArgumentError, match="44,100 Hz.*8,000 Hz"):
+        next(iter(second))
+
+
 def test_each_field_and_each_loader_has_a_rate_of_its_own():
     narrow, wide = (sample["audio"] for sample in sounds(8000, 48_000))
     step = T.DecodeAudio(["input", "target"])

@@ -30,7 +30,7 @@ from raydl.streams.cursors import Cursor, LaneCursor, check_counts
 from raydl.streams.rows import COUNT, Chunk
 from raydl.streams.stages import preprocess
 from raydl.streams.stages.base import Block
-from raydl.streams.stages.functions import Function, user_objects_of
+from raydl.streams.stages.functions import Function, lack_sample_rates, user_objects_of
 from raydl.streams.stages.shuffle import Shuffle
 from raydl.streams.stages.stream_blocks import StreamBlocks
 
@@ -117,6 +117,9 @@ class PreprocessData(StreamData):
         settings = {"shuffle_buffer": self._shuffle_buffer, "lanes": self._lanes}
         own = fingerprint.of_call("Preprocess", settings | settings_of(self._functions))
         return f"{own} of {self._source.fingerprint()}"
+
+    def lacks_sample_rates(self) -> bool:
+        return lack_sample_rates(self._functions)
 
     def user_objects(self) -> list[object]:
         return [*self._source.user_objects(), *user_objects_of(self._functions)]

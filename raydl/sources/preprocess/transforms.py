@@ -27,6 +27,9 @@ class Transforms(ColumnsFunction):
     def user_objects(self) -> list[object]:
         return self._chain.user_objects
 
+    def lacks_sample_rates(self) -> bool:
+        return self._chain.lacks_sample_rates
+
 
 def _why_only_in_a_loader(transform: BuiltInTransform) -> str | None:
     step = step_of(transform)

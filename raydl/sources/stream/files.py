@@ -33,7 +33,7 @@ from raydl.streams.stages.files import (
     as_block,
     row_error,
 )
-from raydl.streams.stages.functions import Function, user_objects_of
+from raydl.streams.stages.functions import Function, lack_sample_rates, user_objects_of
 from raydl.streams.stages.pieces import Head, Pieces
 from raydl.streams.stages.preprocess import Preprocess, sections_of
 from raydl.streams.stages.shuffle import Shuffle
@@ -121,6 +121,9 @@ class FileStream(StreamData):
 
     def content(self) -> str:
         return f"{type(self.format).__name__}({self.format.options.describe()})"
+
+    def lacks_sample_rates(self) -> bool:
+        return lack_sample_rates(self._functions)
 
     def user_objects(self) -> list[object]:
         return user_objects_of(self._functions)

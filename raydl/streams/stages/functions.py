@@ -62,8 +62,16 @@ class ColumnsFunction(ABC):
     def user_objects(self) -> list[object]:
         """Returns the user's own functions within it."""
 
+    @abstractmethod
+    def lacks_sample_rates(self) -> bool:
+        """Returns whether it has yet to see which rate its sounds must have."""
+
 
 Function: TypeAlias = RowFunction | batched | ColumnsFunction
+
+
+def lack_sample_rates(functions: Sequence[Function]) -> bool:
+    return any(each.lacks_sample_rates() for each in functions if isinstance(each, ColumnsFunction))
 
 
 def user_objects_of(functions: Sequence[Function]) -> list[object]:

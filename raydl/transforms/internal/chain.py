@@ -23,6 +23,7 @@ from raydl.storage import handles
 from raydl.transforms.base import step_of
 from raydl.transforms.dali import Dali
 from raydl.transforms.decode import Decode
+from raydl.transforms.decode_audio import keeps_a_rate
 from raydl.transforms.internal.context import SamplePlace, TransformContext
 from raydl.transforms.internal.steps import Steps
 from raydl.transforms.map import Map
@@ -43,6 +44,10 @@ class Chain(Steps):
     @property
     def user_objects(self) -> list[object]:
         return [step.fn for step in self.everything if isinstance(step, Map)]
+
+    @property
+    def lacks_sample_rates(self) -> bool:
+        return not self.sample_rates and any(map(keeps_a_rate, self.transforms))
 
     @property
     def decodes(self) -> bool:
