@@ -36,7 +36,7 @@ def races(settings: Settings) -> list[Comparison]:
     slow = partial(raydl.Loader, sources.Function(slow_read, 10_000), global_batch_size=1)
     return [
         _race("Photos", of_photos, lambda b: images.touch(b["image"]), 2 * CORES, settings),
-        _race("A table, batch 32", of_rows, lambda batch: len(batch["x"]), 1000, settings),
+        _race("A table, batch 32", of_rows, lambda batch: len(batch["x"]), 4096 * CORES, settings),
         _race("A slow read beside a slow step", slow, _slow_step, 4, settings),
     ]
 

@@ -90,8 +90,9 @@ def _race(
     title: str, passes: Mapping[str, Callable[[], Iterable[Any]]], touch: Touch, settings: Settings
 ) -> Comparison:
     def rate(name: str) -> float:
-        # As many batches as raydl's readers can have made ahead go by untimed.
-        return steady_rate(passes[name](), touch, 1024 * CORES, 1024, settings.seconds)
+        # What the workers have made ahead while idle goes by untimed.
+        skipped = 6144 * CORES if name == "raydl" else 16 * CORES
+        return steady_rate(passes[name](), touch, skipped, 1024, settings.seconds)
 
     contenders = {name: partial(rate, name) for name in passes}
     return compare(title, contenders, WITH_WORKERS, settings.rounds, "rows a second")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Generic, TypedDict
 
 import numpy as np
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 ATTRIBUTES = ("indices", "valid", "first", "global_size", "epoch", "step", "seed")
+_LATER = "_attributes_to_make"
 
 ArrayT = TypeVar("ArrayT", default="torch.Tensor")
 
@@ -43,6 +44,17 @@ class _WithAttributes(Generic[ArrayT]):
     step: int
     seed: int
 
+    if not TYPE_CHECKING:  # Or a checker would accept any name.
+
+        def __getattr__(self, name: str) -> object:
+            """Runs only for an attribute that is missing. See `make_attributes_later`."""
+            if name in ATTRIBUTES and name in (attributes := attributes_in(self)):
+                return attributes[name]
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attributes_in(self)
+
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
         """Returns a batch whose tensors are on `device`, those among the attributes included."""
 
@@ -52,7 +64,7 @@ class _WithAttributes(Generic[ArrayT]):
             return value.to(device=device, non_blocking=non_blocking)
 
         fields = tree.map_leaves(self, move)
-        attributes = tree.map_leaves(vars(self), move)
+        attributes = tree.map_leaves(attributes_in(self), move)
         return make_batch(fields, attributes)  # type: ignore[return-value]
 
     def copy(self) -> Self:
@@ -97,16 +109,38 @@ BatchT = TypeVar("BatchT", covariant=True, default=Batch)
 
 
 def make_batch(fields: tree.Sample, attributes: Mapping[str, object]) -> Batch | TupleBatch:
-    batch: Batch | TupleBatch
-    if isinstance(fields, dict):
-        batch = Batch(fields)
-    elif hasattr(fields, "_fields"):
-        sample_type = getattr(fields, "_sample_type", type(fields))
-        batch = tuple.__new__(_named_batch_type(sample_type), fields)
-    else:
-        batch = TupleBatch(fields)
+    batch = Batch(fields) if isinstance(fields, dict) else batch_maker(fields)(fields)
     vars(batch).update(attributes)
     return batch
+
+
+def batch_maker(like: tree.Sample) -> Callable[[Sequence[object]], Batch | TupleBatch]:
+    """Returns a function that makes a batch with the fields of `like`, given their values."""
+    if isinstance(like, dict):
+        names = list(like)
+        return lambda values: Batch(zip(names, values))  # noqa: B905  Checking is slow.
+    if hasattr(like, "_fields"):
+        sample_type = getattr(like, "_sample_type", type(like))
+        return partial(tuple.__new__, _named_batch_type(sample_type))
+    return TupleBatch
+
+
+def make_attributes_later(
+    batch: Batch | TupleBatch, make: Callable[[int], Mapping[str, object]], number: int
+) -> None:
+    """Has `make(number)` called at their first use. They cost as much as a few small fields do."""
+    batch.__dict__[_LATER] = (make, number)
+
+
+def attributes_in(batch: _WithAttributes[Any]) -> dict[str, Any]:
+    """Returns the batch's attributes, also those that a namedtuple's fields hide."""
+    attributes = vars(batch)
+    if later := attributes.get(_LATER):
+        make, number = later
+        for name, value in make(number).items():
+            attributes.setdefault(name, value)
+        attributes.pop(_LATER, None)
+    return attributes
 
 
 @lru_cache(64)
@@ -114,7 +148,7 @@ def _named_batch_type(sample_type: Any) -> type[TupleBatch]:
     """Returns a `TupleBatch` that is also the samples' namedtuple, whose fields come first."""
 
     def reduce(batch: TupleBatch) -> tuple[object, ...]:
-        return make_batch, (sample_type._make(batch), vars(batch))
+        return make_batch, (sample_type._make(batch), attributes_in(batch))
 
     members = {"_sample_type": sample_type, "__reduce__": reduce}
     return type(sample_type.__name__, (sample_type, TupleBatch), members)

@@ -220,11 +220,7 @@ def _own(array: np.ndarray, pool: BufferPool) -> np.ndarray:
     if array.nbytes < SMALLEST_POOLED:
         is_own = array.base is None and array.flags.writeable
         return array if is_own else array.copy()
-    if array.flags.writeable:
-        return array
-    copy = pool.empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy
+    return array if array.flags.writeable else pool.copy(array, array.dtype)
 
 
 def _dtype_at(path: Path, dtypes: torch.dtype | Mapping[Any, torch.dtype]) -> torch.dtype | None:

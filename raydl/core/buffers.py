@@ -39,6 +39,11 @@ class BufferPool:
         weakref.finalize(lease, self._idle.append, memory).atexit = False
         return lease.reshape(shape)
 
+    def copy(self, array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+        copy = self.empty(array.shape, dtype)
+        copy[...] = array
+        return copy
+
     def empty_together(self, layouts: Sequence[Layout]) -> list[np.ndarray]:
         """Returns arrays that lie in one buffer, which comes back when all of them are gone."""
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]

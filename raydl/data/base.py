@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 
 import numpy as np
@@ -45,6 +45,8 @@ class Data(ABC):
 
     traits = Traits()
     mixed: Sequence[str] = ()  # The names of the sources of a mix, which `Rows.drawn` tells of.
+    # The real dtypes of the fields that `read` leaves narrower if `context.may_narrow` is set.
+    wide_dtypes: Mapping[str, np.dtype] = {}
 
     @abstractmethod
     def fingerprint(self) -> str:

@@ -34,8 +34,9 @@ class PlannedRows(NamedTuple):
 
     def rows(self, part: Slice) -> StepRows:
         sizes = self.sizes.tolist()
-        positions_by_step = [part.positions(size) for size in sizes]
-        counts = [len(positions) for positions in positions_by_step]
+        positions_by_size = {size: part.positions(size) for size in set(sizes)}
+        positions_by_step = list(map(positions_by_size.__getitem__, sizes))
+        counts = list(map(len, positions_by_step))
         positions = np.concatenate(positions_by_step)
         valid = positions < np.repeat(self.sizes, counts)
         if self.real_sizes is not None:
@@ -88,20 +89,14 @@ class Planner:
         if not batches:
             return PlannedRows(start, after, sizes, indices=np.empty(0, np.int64))
 
-        indices = []
-        began = []
-        for batch in batches:
-            own = part.rows(len(batch.indices))
-            indices.append(batch.indices[own])
-            if batch.began is not None:
-                began.append(batch.began[own])
-        planned = PlannedRows(start, after, sizes, np.concatenate(indices))
+        indices = _own_values([batch.indices for batch in batches], sizes, part)
+        planned = PlannedRows(start, after, sizes, indices)
         if part.group > 1:
             groups = [_groups(batch, part) for batch in batches]
             planned = planned._replace(groups=np.concatenate(groups))
-        if began:
+        if began := [batch.began for batch in batches if batch.began is not None]:
             real_sizes = np.array([len(batch.real()) for batch in batches], np.int32)
-            planned = planned._replace(began=np.concatenate(began), real_sizes=real_sizes)
+            planned = planned._replace(began=_own_values(began, sizes, part), real_sizes=real_sizes)
         return planned
 
     def _sampling_of(self, epoch: int, part: Slice) -> Sampling:
@@ -123,6 +118,14 @@ class Planner:
                 self._pages.popitem(last=False)
         self._pages.move_to_end(key)
         return self._pages[key]
+
+
+def _own_values(by_step: list[np.ndarray], sizes: np.ndarray, part: Slice) -> np.ndarray:
+    """Returns a slice's values of some steps, given those of the whole global batches."""
+    if part.count == 1 and (sizes == part.batch_size).all():
+        return np.concatenate(by_step)
+    rows_by_size = {size: part.rows(size) for size in np.unique(sizes).tolist()}
+    return np.concatenate([values[rows_by_size[len(values)]] for values in by_step])
 
 
 def _groups(batch: GlobalBatch, part: Slice) -> np.ndarray:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from raydl.batch import Batch, TupleBatch
+from raydl.batch import Batch, TupleBatch, attributes_in
 from raydl.batching.targets import Target
 from raydl.core import arguments, epoch_calls, own_generators
 from raydl.errors import ArgumentTypeError, RaydlError, warn
@@ -38,8 +38,8 @@ from raydl.storage.pickling import MapsByPath
 T = TypeVar("T")
 Finish = Callable[[Delivery], T]  # What the caller's own thread makes of each batch.
 as_it_is: Finish[Any] = attrgetter("batch")
-# No Ray is shut down this quickly, and asking about it costs as much as a small batch does.
-_SECONDS_OF_ONE_RAY = 1e-3
+# A process neither forks nor restarts Ray this quickly, and asking costs as much as a small batch.
+_SECONDS_OF_NO_CHANGE = 1e-4
 
 
 class Delivered(NamedTuple):
@@ -135,7 +135,6 @@ class Consumer(MapsByPath):
         if self._prefetcher is None:
             self._use_device(devices.choose(self.spec, target.device))
             self._update_user_objects(at.epoch)
-        self._close_if_ray_has_ended()
         delivery = self._running_prefetcher().take(at, self.spec.rank.part, target)
         return None if delivery is None else delivery.batch
 
@@ -183,12 +182,14 @@ class Consumer(MapsByPath):
                 )
             asked_at = time.perf_counter()
             away = 0.0 if yielded_at is None else asked_at - yielded_at
-            if yielded_at is None or away > _SECONDS_OF_ONE_RAY:
-                self._close_if_ray_has_ended()
-            delivery = self._running_prefetcher().take(at, part, target, prefetch)
+            prefetcher = self._prefetcher
+            if prefetcher is None or yielded_at is None or away > _SECONDS_OF_NO_CHANGE:
+                prefetcher = self._running_prefetcher()
+            delivery = prefetcher.take(at, part, target, prefetch)
+            del prefetcher  # Or a paused generator would keep its readers.
             if delivery is None:
                 self.tracker.position = Position(epoch + 1, 0)
-                self._export_metrics(at_once=True)
+                self._export_metrics()
                 return
             valid_rows = self._note_delivery(delivery, part)
             self._latest_position = at
@@ -196,13 +197,12 @@ class Consumer(MapsByPath):
             ready = [finish(delivery)]  # In a list, so that a paused generator does not hold it.
             yielded_at = time.perf_counter()
             transfer = delivery.transfer_seconds + (yielded_at - arrived_at)
-            self._metrics.add_batch(
-                valid_rows, away=away, waited=yielded_at - asked_at, transfer=transfer
-            )
+            self._metrics.add_batch(valid_rows, away, yielded_at - asked_at, transfer)
             at = delivery.after
             del delivery
             self.tracker.position = at
-            self._export_metrics(at_once=at.epoch != epoch)
+            if at.epoch != epoch or yielded_at > self._export.due_at:
+                self._export_metrics()
             yield ready.pop()
 
     def _begin_pass(self, choice: Choice, drop_last: bool) -> tuple[Position, Slice]:
@@ -243,7 +243,7 @@ class Consumer(MapsByPath):
         if pipeline.order.data.mixed and (drawn := delivery.rows.drawn) is not None:
             self._metrics.add_drawn(drawn[valid])
         if self._widening:
-            self._widening.see(delivery.fields, delivery.rows.indices)
+            self._widening.see(delivery.fields, delivery.rows_by_reader[0].indices)
         valid_rows = int(np.count_nonzero(valid))
         global_size = delivery.global_size
         if pipeline.max_error_rate is not None:  # Other ranks may have replaced bad samples.
@@ -269,8 +269,8 @@ class Consumer(MapsByPath):
             'which gets a filler. Mask it with batch.valid, or set last_batch="drop".',
         )
 
-    def _export_metrics(self, at_once: bool) -> None:
-        self._export.send(self._metrics.counts, self.spec.name, self.spec.rank.number, at_once)
+    def _export_metrics(self) -> None:
+        self._export.send(self._metrics.counts, self.spec.name, self.spec.rank.number)
 
     def _position_after(self, batch: object) -> Position:
         epoch, step = _position_of(batch)
@@ -284,15 +284,12 @@ class Consumer(MapsByPath):
             self._close_prefetcher()
             self.spec = replace(self.spec, gpu=choice.gpu)
 
-    def _close_if_ray_has_ended(self) -> None:
-        session = self._prefetcher_session
-        is_own = self._prefetcher and self._prefetcher_pid == os.getpid()
-        if is_own and session and session != ray_session():
-            self.close()  # Its actors have ended with it.
-
     def _running_prefetcher(self) -> Prefetcher:
         if self._prefetcher_pid != os.getpid():  # A fork has none of the prefetcher's threads.
             self._prefetcher = None
+        session = self._prefetcher_session
+        if self._prefetcher and session and session != ray_session():
+            self.close()  # Its actors have ended with their Ray.
         if self._prefetcher is None:
             self._prefetcher_pid = os.getpid()
             self._prefetcher = self._start_prefetcher()
@@ -343,8 +340,8 @@ def _widening_for(spec: ShardSpec) -> Widening | None:
 
 def _position_of(batch: Any) -> Position:
     try:
-        if isinstance(batch, Batch | TupleBatch) and "step" in vars(batch):
-            return Position(int(vars(batch)["epoch"]), int(vars(batch)["step"]))
+        if isinstance(batch, Batch | TupleBatch) and "step" in (own := attributes_in(batch)):
+            return Position(int(own["epoch"]), int(own["step"]))
         return Position(int(batch["epoch"][0]), int(batch["step"][0]))
     except (LookupError, TypeError):
         raise ArgumentTypeError(

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from raydl.batch import Attributes
 from raydl.core.bad_samples import BadSample
+from raydl.core.randomness import key
 from raydl.core.tree import Tree
 from raydl.order.position import Position
 from raydl.order.step_rows import StepRows
@@ -18,7 +20,7 @@ class Delivery:
 
     Attributes:
         batch: Whatever the target or the user's `collate` function has made.
-        fields: The same values before they became the caller's.
+        fields: The columns that the batch was made from, for the first of `rows_by_reader`.
         valid: False for each filler. The caller has another copy.
         rows_by_reader: The rows of the steps that have travelled with this one.
         number: Which of those steps it is.
@@ -37,6 +39,23 @@ class Delivery:
 
     @property
     def rows(self) -> StepRows:
-        """This step's rows. Cutting them out costs a fifth of a small batch, and few need them."""
-        cuts = [rows.cut(self.number, self.number + 1) for rows in self.rows_by_reader]
-        return StepRows.merge(cuts)
+        """This step's rows. Few need them, and a small batch costs little more than they do."""
+        return rows_of_step(self.rows_by_reader, self.number)
+
+
+def rows_of_step(rows_by_reader: Sequence[StepRows], number: int) -> StepRows:
+    return StepRows.merge([rows.cut(number, number + 1) for rows in rows_by_reader])
+
+
+def attributes_of(step: StepRows, seed: int, has_indices: bool) -> Attributes:
+    """Returns the attributes of one step's batch, given the loader's seed."""
+    position = step.at(0)
+    return Attributes(
+        indices=step.indices.copy() if has_indices else None,
+        valid=step.valid.copy(),
+        first=step.first(),
+        global_size=step.global_sizes[0],
+        epoch=position.epoch,
+        step=position.step,
+        seed=key("batch", seed, *position) >> 32,
+    )

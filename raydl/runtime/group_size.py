@@ -14,7 +14,8 @@ from raydl.runtime.reader import Reply
 _SECONDS_A_CALL = 0.05  # For each reader that has a piece of the steps.
 _MOST_SECONDS_A_CALL = 0.25  # Plain columns get this many, since picking them has more fixed costs.
 _BYTES_A_CALL = 24 << 20
-_STEPS_A_CALL = 512
+_STEPS_A_CALL = 128
+_PLAIN_STEPS_A_CALL = 2048  # These become batches only as they are delivered.
 _STEPS_IN_ANY_WINDOW = 16  # So many may travel together, however small the shuffle's window.
 
 
@@ -27,16 +28,16 @@ class GroupSize:
         self._is_in_this_process = not pool.works_ahead
         self._readers_a_step = max(len(pool.cuts) - 1, 1)
         self._single_until = Position(0, 0)
-        self._most_steps = _STEPS_A_CALL
+        self._most_steps = _PLAIN_STEPS_A_CALL
         if window_steps and self._is_in_this_process:
             # A group holds all its chunks at once, here in the caller's memory.
-            self._most_steps = min(max(window_steps // 2, _STEPS_IN_ANY_WINDOW), _STEPS_A_CALL)
+            self._most_steps = min(max(window_steps // 2, _STEPS_IN_ANY_WINDOW), self._most_steps)
 
     def go_singly_until(self, position: Position) -> None:
         self.steps = 1
         self._single_until = position
 
-    def adapt(self, reply: Reply, first_step: Position) -> None:
+    def adapt(self, reply: Reply, first_step: Position, is_plain: bool) -> None:
         # In this process a call is free, and only plain columns are quicker in groups.
         if self._is_in_this_process and (reply.is_cut or first_step < self._single_until):
             self.steps = 1
@@ -56,7 +57,8 @@ class GroupSize:
         affordable = min(seconds_a_call / seconds_a_step, _BYTES_A_CALL / bytes_a_step)
         # At most by half or double, since one call may have paid for the chunks of many.
         gradual = min(max(affordable, self.steps / 2), 2 * self.steps)
-        self.steps = int(max(min(gradual, self._most_steps), 1))
+        most = self._most_steps if is_plain else min(self._most_steps, _STEPS_A_CALL)
+        self.steps = int(max(min(gradual, most), 1))
 
 
 def _rough_bytes(fields: Tree) -> int:

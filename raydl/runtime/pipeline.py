@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -25,9 +25,9 @@ from raydl.errors import ArgumentError, DataError
 from raydl.imaging.lazy_image import Render
 from raydl.imaging.stacks import Stacks
 from raydl.order.base import Order
-from raydl.order.position import Position
 from raydl.order.step_rows import StepRows
 from raydl.runtime import sample_rates
+from raydl.runtime.delivery import attributes_of
 from raydl.runtime.widening import transformed_examples
 from raydl.storage.pickling import MapsByPath
 from raydl.transforms.internal import checking, files
@@ -67,6 +67,13 @@ class Pipeline(MapsByPath):
         if not self.chain.decodes_jpegs(self.order.data.example()):
             return "the first sample has no JPEG that a GPU could decode"
         return None
+
+    @cached_property
+    def wide_dtypes(self) -> Mapping[str, np.dtype]:
+        """The dtypes of the fields that travel narrower, since no reader looks at their values."""
+        if self.chain.transforms or self.collation.function or self.collation.collators:
+            return {}
+        return self.order.data.wide_dtypes
 
     def user_objects(self) -> list[object]:
         """Returns the user's datasets and functions, those of the source first."""
@@ -185,20 +192,14 @@ class Pipeline(MapsByPath):
 
     def attributes(self, step: StepRows) -> Attributes:
         """Returns those of one step's batch."""
-        position = step.at(0)
-        return Attributes(
-            indices=step.indices.copy() if self.order.has_indices else None,
-            valid=step.valid.copy(),
-            first=step.first(),
-            global_size=step.global_sizes[0],
-            epoch=position.epoch,
-            step=position.step,
-            seed=self.seed_of(position),
-        )
+        return attributes_of(step, self.order.seed, self.order.has_indices)
 
-    def seed_of(self, at: Position) -> int:
-        """Returns `Batch.seed`."""
-        return key("batch", self.order.seed, *at) >> 32
+    def widened(self, columns: Columns, pool: BufferPool) -> Columns:
+        """Gives the fields that have travelled narrow their real dtypes."""
+        wide = {
+            name: pool.copy(columns.fields[name], dtype) for name, dtype in self.wide_dtypes.items()
+        }
+        return Columns(columns.fields | wide, len(columns)) if wide else columns
 
     def with_meta(self, samples: Columns, rows: StepRows) -> Columns:
         """Adds the attributes that are delivered as fields too, with a value for each row."""

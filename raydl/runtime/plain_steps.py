@@ -1,113 +1,131 @@
 """Delivers a group of steps that needs nothing but cutting, as those of tables and tokens do.
 
 A `RawBatch` can do the same, but it asks for each step what the fields are, and how to join and
-convert them. For a small batch, that takes three times as long as the work. Here it is asked once.
+convert them. For a small batch, that takes longer than the work itself. Here it is asked once.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
-from raydl.batch import make_batch
+from raydl.batch import batch_maker, make_attributes_later
 from raydl.batching.targets import Target
 from raydl.core import tree
-from raydl.core.buffers import SMALLEST_POOLED
+from raydl.core.buffers import SMALLEST_POOLED, BufferPool
 from raydl.order.position import Position
-from raydl.runtime.delivery import Delivery
+from raydl.order.step_rows import StepRows
+from raydl.runtime.delivery import Delivery, attributes_of, rows_of_step
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.reader import Reply
 
+Convert = Callable[[np.ndarray], object]
+
 
 class PlainSteps:
-    """Consecutive steps whose fields are all numeric arrays, with rows from every reader."""
+    """Consecutive steps whose fields are all numeric arrays, with rows from every reader.
+
+    Each field is a chain of `map`s that yields its value for each step, so no Python runs for it.
+
+    Attributes:
+        number: That of the next step, counted from 0.
+        planned_sizes: Each step's real rows on all ranks, as far as the readers know.
+    """
 
     def __init__(
         self,
         stops: list[Position],
         replies: Mapping[int, Reply],
         pipeline: Pipeline,
-        convert: Callable[[np.ndarray], object],
+        convert: Convert,
+        buffers: BufferPool,
     ) -> None:
         self.readers = sorted(replies)
-        self._stops = stops
-        self._pipeline = pipeline
-        self._convert = convert
-        self._number = 0  # Of the next step.
-
+        self.stops = stops
+        self.number = 0
         in_order = [replies[reader] for reader in self.readers]
-        self._rows = [reply.rows for reply in in_order if reply.rows]
-        self._template = in_order[0].parts[0].fields
-        # Each of these lists has an array from every reader.
-        self._fields = [
-            [reply.parts[0].fields[name] for reply in in_order]
-            for name, _ in tree.children(self._template)
-        ]
-        self._valid = [rows.valid for rows in self._rows]
-        self._first = [rows.first() for rows in self._rows]
-        self._indices = [rows.indices for rows in self._rows]
+        # Copies, or a batch that is kept would keep its readers' memory in use.
+        self._rows = [reply.rows.with_arrays(np.copy) for reply in in_order if reply.rows]
+        self.planned_sizes = self._rows[0].global_sizes
+        self._spans = [list(map(slice, rows.bounds, rows.bounds[1:])) for rows in self._rows]
+
+        self._fields = in_order[0].parts[0].fields
+        values = []
+        for name, first_piece in tree.children(self._fields):
+            arrays = self._cut([reply.parts[0].fields[name] for reply in in_order])
+            if name in pipeline.wide_dtypes:
+                arrays = map(partial(buffers.copy, dtype=pipeline.wide_dtypes[name]), arrays)
+            elif self._needs_copies(first_piece):
+                arrays = map(np.ndarray.copy, arrays)
+            values.append(map(convert, arrays))
+        self._batches = map(batch_maker(self._fields), zip(*values, strict=True))
+        self._valid = self._cut([rows.valid for rows in self._rows])
+        order = pipeline.order
+        self._attributes = partial(_attributes, self._rows, order.seed, order.has_indices, convert)
 
     @classmethod
     def if_possible(
-        cls, stops: list[Position], replies: Mapping[int, Reply], pipeline: Pipeline, target: Target
+        cls,
+        stops: list[Position],
+        replies: Mapping[int, Reply],
+        pipeline: Pipeline,
+        target: Target,
+        buffers: BufferPool,
     ) -> PlainSteps | None:
         convert = target.plain_conversion()
         steps = len(stops) - 1
         forms = [_plain_form(reply, steps, len(replies)) for reply in replies.values()]
         if convert is None or forms[0] is None or forms.count(forms[0]) < len(forms):
             return None
-        return cls(stops, replies, pipeline, convert)
+        return cls(stops, replies, pipeline, convert, buffers)
 
     def __len__(self) -> int:
         """Returns how many steps are left."""
-        return len(self._stops) - 1 - self._number
-
-    @property
-    def at(self) -> Position:
-        """The position of the next step."""
-        return self._stops[self._number]
-
-    @property
-    def planned_size(self) -> int:
-        """The next step's real rows on all ranks, as far as its readers know."""
-        return self._rows[0].global_sizes[self._number]
+        return len(self.stops) - 1 - self.number
 
     def deliver(self, global_size: int | None) -> Delivery:
         """Makes the batch of the next step."""
         started = time.perf_counter()
-        number = self._number
-        self._number += 1
-        convert = self._convert
-        at = self._stops[number]
-        spans = [rows.span(number) for rows in self._rows]
-
-        arrays = [_cut(pieces, spans) for pieces in self._fields]
-        valid = _cut(self._valid, spans)
-        has_indices = self._pipeline.order.has_indices
-        attributes = {
-            "indices": convert(_cut(self._indices, spans)) if has_indices else None,
-            "valid": convert(valid.copy()),
-            "first": convert(_cut(self._first, spans)),
-            "global_size": global_size,
-            "epoch": at.epoch,
-            "step": at.step,
-            "seed": self._pipeline.seed_of(at),
-        }
-        batch = make_batch(tree.rebuild(self._template, list(map(convert, arrays))), attributes)
-        fields = tree.rebuild(self._template, arrays)
-        after = self._stops[number + 1]
+        number = self.number
+        self.number = number + 1
+        batch = next(self._batches)
+        make_attributes_later(batch, self._attributes, number)
+        valid = next(self._valid)
+        after = self.stops[number + 1]
         seconds = time.perf_counter() - started
-        return Delivery(batch, fields, valid, self._rows, number, after, global_size, (), seconds)
+        # Keyword arguments are slower.
+        return Delivery(
+            batch, self._fields, valid, self._rows, number, after, global_size, (), seconds
+        )
+
+    def _cut(self, pieces: list[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yields each step's rows of one array, given each reader's piece of it."""
+        views = [
+            map(piece.__getitem__, spans) for piece, spans in zip(pieces, self._spans, strict=True)
+        ]
+        if len(views) == 1:
+            return views[0]
+        return map(np.concatenate, zip(*views, strict=True))
+
+    def _needs_copies(self, piece: np.ndarray) -> bool:
+        """Keeping a small view would keep all the other steps in memory."""
+        if len(self.readers) > 1:  # Joining has made a copy.
+            return False
+        is_small = piece.nbytes < SMALLEST_POOLED * len(self.planned_sizes)
+        return is_small or not piece.flags.writeable
 
 
-def _cut(pieces: list[np.ndarray], spans: list[slice]) -> np.ndarray:
-    """Joins one step's rows. A small array is a copy, so that keeping it keeps no other step."""
-    if len(spans) > 1:
-        return np.concatenate([piece[span] for piece, span in zip(pieces, spans, strict=True)])
-    view = pieces[0][spans[0]]
-    return view if view.nbytes >= SMALLEST_POOLED and view.flags.writeable else view.copy()
+def _attributes(
+    rows_by_reader: list[StepRows], seed: int, has_indices: bool, convert: Convert, number: int
+) -> dict[str, object]:
+    attributes = attributes_of(rows_of_step(rows_by_reader, number), seed, has_indices)
+    return {
+        name: convert(value) if isinstance(value, np.ndarray) else value
+        for name, value in attributes.items()
+    }
 
 
 def _plain_form(reply: Reply, steps: int, readers: int) -> object:

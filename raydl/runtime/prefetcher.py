@@ -9,7 +9,7 @@ normalizes the batches that have arrived, unless they are tiny.
 import math
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from raydl.batching.targets import Target
 from raydl.core import changes
@@ -34,7 +34,8 @@ from raydl.runtime.raw_batch import RawBatch
 from raydl.runtime.reader import Reply
 from raydl.runtime.spec import ShardSpec
 
-_STEPS_A_LOOK = 32  # Looking for the coordinator's answer costs as much as several small steps.
+_STEPS_A_LOOK = 8  # Looking for the coordinator's answer costs as much as a small step does.
+_PLAIN_STEPS_A_LOOK = 32 * _STEPS_A_LOOK
 # A smaller field is copied faster than two threads can hand the GIL back and forth.
 _BYTES_FOR_A_THREAD = 1 << 16
 
@@ -82,6 +83,7 @@ class Prefetcher:
         self._sent: deque[_SentGroup] = deque()
         self._arrived: deque[_ArrivedGroup] = deque()
         self._is_within_group = False  # Whether the first of those has begun to be delivered.
+        self._quiet_steps = 0  # The next so many of it are for `_take_quietly`.
         has_processes = self.pool.works_ahead or (link is not None and spec.order.has_indices)
         seconds = idle_seconds(spec.readers) if has_processes else math.inf
         self._idle_timer = idle.IdleTimer(seconds, self._end_idle_processes)
@@ -93,6 +95,8 @@ class Prefetcher:
         """
         with self._idle_timer.lock:
             try:
+                if self._quiet_steps and self._expected == (at, part, target):
+                    return self._take_quietly(part, target)
                 return self._take(at, part, target, prefetch)
             finally:
                 self._idle_timer.note_use()
@@ -125,6 +129,15 @@ class Prefetcher:
         self._transfer_thread.shutdown()
         self.pool.close()
 
+    def _take_quietly(self, part: Slice, target: Target) -> Delivery | None:
+        """Delivers a plain step before which nothing is to be sent or received."""
+        self._expected = None
+        self._quiet_steps -= 1
+        delivery = self._deliver_plain(cast(PlainSteps, self._arrived[0].steps))
+        if delivery:
+            self._expected = (delivery.after, part, target)
+        return delivery
+
     def _take(self, at: Position, part: Slice, target: Target, prefetch: int) -> Delivery | None:
         must_seek = self._expected != (at, part, target)
         self._expected = None  # Until this succeeds, so that an error or Ctrl-C leads to a seek.
@@ -153,6 +166,7 @@ class Prefetcher:
     def _forget_groups(self) -> None:
         self._sent.clear()
         self._arrived.clear()
+        self._quiet_steps = 0
         self._is_within_group = False
 
     def _next(self, target: Target, prefetch: int) -> Delivery | None:
@@ -173,8 +187,8 @@ class Prefetcher:
         if steps_left in (0, self._group_size.steps // 2) and self._next_group_is_here():
             self._receive_group(target)
         if isinstance(steps, PlainSteps):
-            verdict = self._dispatcher.confirm(steps.at, steps.readers, steps.planned_size)
-            return steps.deliver(verdict.global_size) if verdict else None
+            self._quiet_steps = max(steps_left - 1, 0) % _PLAIN_STEPS_A_LOOK
+            return self._deliver_plain(steps)
         if converting:
             converting.result()
         return self._deliver(steps.popleft(), target)
@@ -222,8 +236,9 @@ class Prefetcher:
                 self._group_size.go_singly_until(stops[-1])
                 raise CallLost("the steps before an error come first")
             replies[call.reader] = reply
-        self._group_size.adapt(reply, first_step=stops[0])
-        if plain := PlainSteps.if_possible(stops, replies, self._spec.pipeline, target):
+        plain = PlainSteps.if_possible(stops, replies, self._spec.pipeline, target, self._buffers)
+        self._group_size.adapt(reply, first_step=stops[0], is_plain=plain is not None)
+        if plain:
             self._arrived.append(_ArrivedGroup(plain, converting=None))
             return
 
@@ -257,6 +272,11 @@ class Prefetcher:
             for batch in batches:
                 batch.join(pipeline, self._buffers)
         return self._transfer_thread.submit(_convert, batches, pipeline, target, self._buffers)
+
+    def _deliver_plain(self, steps: PlainSteps) -> Delivery | None:
+        at = steps.stops[steps.number]
+        verdict = self._dispatcher.confirm(at, steps.readers, steps.planned_sizes[steps.number])
+        return None if verdict is None else steps.deliver(verdict.global_size)
 
     def _deliver(self, raw: RawBatch, target: Target) -> Delivery | None:
         raw.raise_any_error()

@@ -60,7 +60,7 @@ class RawBatch:
             columns = join(pieces, buffers)
             if self._is_in_pieces and not pipeline.collation.is_finished(columns):
                 columns = pipeline.collate(columns, rows, buffers, "joined")
-            self._joined = (columns, rows)
+            self._joined = (pipeline.widened(columns, buffers), rows)
         except Exception as error:
             self.errors.append(error)
         self.seconds += time.perf_counter() - started

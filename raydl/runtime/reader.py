@@ -89,6 +89,7 @@ class Reader:
 
         self.context = ReadContext(order.window_steps, RetryPolicy.within(readers.timeout), readers)
         self.context.lazy_fields = pipeline.lazy_fields
+        self.context.may_narrow = bool(pipeline.wide_dtypes)
         self.context.as_returned = pipeline.collation.as_returned
         if not pipeline.chain.decodes:  # Otherwise the few shared buffers are for the pixels.
             self.context.buffers = buffers

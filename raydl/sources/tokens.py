@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from raydl.core import arguments, schema
-from raydl.core.columns import Columns
+from raydl.core.columns import Columns, gather
 from raydl.core.schema import Schema
 from raydl.data.base import IndexedData
 from raydl.data.chunks import chunk_of
@@ -24,7 +24,6 @@ from raydl.storage.splits import SplitArgument
 from raydl.storage.threads import in_parallel
 
 _MOST_UNUSED = 0.25  # Of all tokens.
-_TOKENS_AT_ONCE = 1 << 16
 
 
 class Tokens(BuiltInSource):
@@ -74,6 +73,8 @@ class TokensData(IndexedData):
             self._layouts = in_parallel(partial(layout_of, fetcher, dtype), listed)
         self._starts = np.cumsum([0, *(each.tokens // length for each in self._layouts)])
         self._token = uuid.uuid4().hex
+        self._stored_dtype = np.result_type(*{each.dtype for each in self._layouts})
+        self.wide_dtypes = {"input_ids": np.dtype(np.int64)}
         self._refuse_short_files()
 
     def _refuse_short_files(self) -> None:
@@ -124,7 +125,8 @@ class TokensData(IndexedData):
             context.fetcher.start(self._spans(indices))
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        rows = context.buffers.empty((len(indices), self._length), np.int64)
+        dtype = self._stored_dtype if context.may_narrow else np.int64
+        rows = context.buffers.empty((len(indices), self._length), dtype)
         files = chunk_of(self._starts[1:], indices)
         if self.files.store.is_remote:
             stored = context.fetcher.read(self._spans(indices))
@@ -134,7 +136,11 @@ class TokensData(IndexedData):
             for file in np.unique(files).tolist():
                 own = np.flatnonzero(files == file)
                 windows = self._windows(file, context)
-                _copy_rows(windows, indices[own] - self._starts[file], rows, own)
+                wanted = indices[own] - self._starts[file]
+                if len(own) == len(rows) and windows.dtype == rows.dtype and windows.flags.aligned:
+                    gather([windows], wanted, out=rows)
+                else:
+                    rows[own] = windows[wanted]
                 context.fetcher.count_bytes(len(own) * self._length * windows.itemsize)
         return Columns({"input_ids": rows}, len(indices))
 
@@ -154,15 +160,6 @@ class TokensData(IndexedData):
                 Span(self.files[file], offset + int(index - self._starts[file]) * size, size)
             )
         return spans
-
-
-def _copy_rows(stored: np.ndarray, rows: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
-    """Sets `out[places] = stored[rows]`, in pieces that stay in the CPU's cache."""
-    at_once = max(_TOKENS_AT_ONCE // stored.shape[1], 1)
-    is_all = len(places) == len(out)  # Then a slice lets NumPy widen them in one pass.
-    for start in range(0, len(rows), at_once):
-        some = slice(start, start + at_once)
-        out[some if is_all else places[some]] = stored[rows[some]]
 
 
 def _map(file: File) -> mmap.mmap:

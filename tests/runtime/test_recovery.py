@@ -197,7 +197,7 @@ def test_the_search_for_a_crash_takes_few_runs_and_few_reports(guilty, left):
 
 
 def test_losing_every_reader_at_once_is_one_event(world, monkeypatch):
-    monkeypatch.setattr(group_size, "_STEPS_A_CALL", 8)  # Or all steps may be read before that.
+    monkeypatch.setattr(group_size, "_PLAIN_STEPS_A_CALL", 8)  # Or all may be read by then.
     with loader(range(4000), 4, readers=raydl.Readers(per_shard=12)) as made:
         batches = iter(made)
         seen = [next(batches).indices.tolist() for _ in range(30)]

@@ -17,16 +17,17 @@ _SECONDS_BETWEEN = 1.0
 
 
 class Export:
-    """Sends what has been added to the counts, at most once a second unless told `at_once`."""
+    """Sends what has been added to the counts. `due_at` is a time of `perf_counter`."""
 
     def __init__(self) -> None:
         self._sent: dict[str, float] = {}
-        self._sent_at = 0.0
+        self.due_at = 0.0
 
-    def send(self, counts: Mapping[str, float], loader: str, rank: int, at_once: bool) -> None:
-        if not at_once and time.monotonic() - self._sent_at < _SECONDS_BETWEEN:
-            return
-        self._sent_at = time.monotonic()
+    def __reduce__(self) -> tuple[object, ...]:
+        return Export, (), {"_sent": self._sent}  # Another node has another clock.
+
+    def send(self, counts: Mapping[str, float], loader: str, rank: int) -> None:
+        self.due_at = time.perf_counter() + _SECONDS_BETWEEN
         session = ray_session()
         if session is None or is_client():
             return
