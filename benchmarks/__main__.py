@@ -62,6 +62,7 @@ PARTS: dict[str, Callable[[Settings], list[Comparison] | None]] = {
     "tokenized": language.tokenized,
     "tokens": language.token_files,
     "resume": language.resume_and_memory,
+    "long-documents": language.long_documents,
     "samplers": samplers.races,
     "coordinator": coordinator.load,
     "memory": memory.readers,

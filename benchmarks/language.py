@@ -25,6 +25,7 @@ from examples import corpus
 from raydl import sources
 
 FILES, VOCABULARY = 16, 16_000
+LONG_DOCUMENT = 10_000  # Tokens.
 TOKENS = "tokens a second"
 
 
@@ -46,6 +47,17 @@ def _write_tokenized(folder: Path, documents: int = 2000) -> list[Path]:
         table = pa.table({"input_ids": pa.ListArray.from_arrays(offsets, tokens)})
         (folder / name).mkdir(exist_ok=True)
         pq.write_table(table, folder / name / f"{number:02}.parquet", row_group_size=1000)
+    return [folder / "a", folder / "b"]
+
+
+def _write_long_documents(folder: Path, documents: int = 64) -> list[Path]:
+    chance = np.random.default_rng(0)
+    offsets = np.arange(documents + 1) * LONG_DOCUMENT
+    for name, number in itertools.product("ab", range(FILES)):
+        tokens = chance.integers(VOCABULARY, size=offsets[-1], dtype=np.int32)
+        table = pa.table({"input_ids": pa.ListArray.from_arrays(offsets, tokens)})
+        (folder / name).mkdir(exist_ok=True)
+        pq.write_table(table, folder / name / f"{number:02}.parquet", row_group_size=16)
     return [folder / "a", folder / "b"]
 
 
@@ -168,21 +180,13 @@ def resume_and_memory(settings: Settings, late: int = 20_000) -> list[Comparison
         "Tokens": partial(_windows, path),
     }
 
-    def first_batch(make: Callable[..., raydl.Loader], state: dict[str, Any] | None) -> float:
-        with make(copies=50) as loader:
-            if state:
-                loader.load_state_dict(state)
-            return duration(lambda: next(iter(loader)))
-
     results = []
     for name, make in makers.items():
-        with make(copies=50) as loader:
-            for _ in itertools.islice(loader, late):
-                pass
-            state = loader.state_dict()
+        large = partial(make, copies=50)
+        state = _state_at(late, large)
         starts = {
-            "A fresh start": partial(first_batch, make, None),
-            f"raydl, resumed at step {late:,}": partial(first_batch, make, state),
+            "A fresh start": partial(_first_batch, large, None),
+            f"raydl, resumed at step {late:,}": partial(_first_batch, large, state),
         }
         results.append(
             compare(f"{name}: the first batch", starts, "A fresh start", settings.rounds, "seconds")
@@ -191,3 +195,46 @@ def resume_and_memory(settings: Settings, late: int = 20_000) -> list[Comparison
     for (name, make), copies in itertools.product(makers.items(), (1, 10)):
         show_peak(f"{name}, {copies} times the data", make(copies=copies), steps=3000)
     return results
+
+
+def long_documents(settings: Settings, late: int = 1200) -> list[Comparison]:
+    """One reader has all 64 lanes. By step `late`, each has nearly used up its first window."""
+    folders = _write_long_documents(settings.scratch)
+    streams = [
+        sources.Stream(sorted(folder.iterdir()) * 4, shuffle_buffer=256, repeat=True, lanes=64)
+        for folder in folders
+    ]
+
+    def make(documents: object) -> raydl.Loader:
+        rows = sources.Pack(documents, LENGTH, eos=EOS)
+        return raydl.Loader(rows, global_batch_size=64, readers=raydl.Readers(per_shard=1))
+
+    alone = partial(make, streams[0])
+    mixed = partial(make, sources.Mix(streams, WEIGHTS))
+    starts = {
+        "Without Mix": partial(_first_batch, alone, None),
+        "raydl": partial(_first_batch, mixed, None),
+        f"raydl, resumed at step {late:,}": partial(_first_batch, mixed, _state_at(late, mixed)),
+    }
+    title = f"Packed documents of {LONG_DOCUMENT:,} tokens in 64 lanes"
+    result = compare(
+        f"{title}: the first batch", starts, "Without Mix", settings.few_rounds, "seconds"
+    )
+    print("\nPeak memory of each reader")
+    show_peak(f"{title}, without Mix", alone(), steps=500)
+    show_peak(title, mixed(), steps=500)
+    return [result]
+
+
+def _state_at(step: int, make: Callable[[], raydl.Loader]) -> dict[str, Any]:
+    with make() as loader:
+        for _ in itertools.islice(loader, step):
+            pass
+        return loader.state_dict()
+
+
+def _first_batch(make: Callable[[], raydl.Loader], state: dict[str, Any] | None) -> float:
+    with make() as loader:
+        if state:
+            loader.load_state_dict(state)
+        return duration(lambda: next(iter(loader)))

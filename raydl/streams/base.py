@@ -58,9 +58,9 @@ class LaneSpec:
         return self.widths[self.number]
 
     @property
-    def rows_at_once(self) -> int:
-        """A good size of chunk, for streams that can choose. It must decide no order."""
-        if self.narrow and self.shuffles:  # Narrowed rows are small.
+    def rows_a_window(self) -> int:
+        """The rows between two cursors, for streams that can choose. It must decide no order."""
+        if self.narrow and self.shuffles:
             return 256
         return max(4 * self.width, 16)
 
@@ -99,7 +99,10 @@ class StreamData(Data):
 
     @abstractmethod
     def open(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
-        """Yields a lane's rows from a cursor on, and then an empty chunk that marks its end."""
+        """Yields a lane's rows from a cursor on, and then an empty chunk that marks its end.
+
+        A chunk's rows are the last of those that its cursor describes.
+        """
 
     @abstractmethod
     def check_cursor(self, cursor: Cursor) -> None:
@@ -168,20 +171,28 @@ class StreamData(Data):
 
 
 class ChunkStream(StreamData):
-    """A stream without a shuffle stage, which can resume at the start of each of its chunks."""
+    """A stream without a shuffle stage, which can resume at each chunk that has a cursor."""
 
     @abstractmethod
-    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
-        """Yields the chunks from `at.first` on. They may be empty."""
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor | None]]:
+        """Yields the chunks from `at.first` on. They may be empty.
+
+        A chunk without a cursor goes on with the window of the one before it.
+        """
 
     def open(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
-        start = at.start
+        start = at.start  # Of the window.
+        stop = at.start
+        first: Cursor = ()
         if not at.is_end:
             for rows, cursor in self._chunks(lane, at):
+                if cursor is not None:
+                    start = stop
+                    first = cursor
                 if count := len(rows.ids):
-                    yield Chunk(rows, LaneCursor.one(start, count, cursor))
-                    start += count
-        yield Chunk(Rows.none(), LaneCursor.end(start))
+                    stop += count
+                    yield Chunk(rows, LaneCursor.one(start, stop - start, first))
+        yield Chunk(Rows.none(), LaneCursor.end(stop))
 
     def _good(self, rows: Rows, lane: LaneSpec) -> Rows:
         """Returns the good rows, narrowed, and reports the others."""

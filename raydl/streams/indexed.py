@@ -18,6 +18,7 @@ from raydl.order.lane_layout import default_lanes
 from raydl.storage.context import ReadContext
 from raydl.streams.base import ChunkStream, LaneSpec
 from raydl.streams.cursors import Cursor, LaneCursor, check_counts
+from raydl.streams.read_ahead import ReadAhead
 from raydl.streams.rows import Chunk, Rows
 
 # A small source gets few lanes, and so few short batches at their ends.
@@ -28,7 +29,7 @@ _PROBED_ROWS = 16
 class _Read(NamedTuple):
     """Samples to read together."""
 
-    place: int  # Of the first of them in the pass.
+    cursor: Cursor | None  # None if they go on with the window of the read before.
     indices: np.ndarray
 
 
@@ -73,18 +74,20 @@ class IndexedStream(ChunkStream):
     def check_cursor(self, cursor: Cursor) -> None:
         check_counts(cursor, 1)
 
-    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor | None]]:
         seed = key("indexed", lane.seed, lane.epoch)
         places = self._places_of(lane)
         if at.first:
             places = range(at.first[0], places.stop)
+        ahead = ReadAhead(lane)
         if self._data.traits.is_chunked:
             reads = self._by_chunk(places, seed)
         else:
-            reads = self._by_sample(places, seed, lane)
-        for place, indices in reads:
-            samples = self._read(indices, seed, lane.context)
-            yield Chunk(self._good(Rows(samples, indices), lane), (place,))
+            reads = self._by_sample(places, seed, lane, ahead)
+        for cursor, indices in reads:
+            rows = self._good(Rows(self._read(indices, seed, lane.context), indices), lane)
+            ahead.note(rows)
+            yield Chunk(rows, cursor)
 
     def _places_of(self, lane: LaneSpec) -> range:
         """Returns the lane's stretch of the pass, which is in proportion to its width."""
@@ -104,12 +107,16 @@ class IndexedStream(ChunkStream):
         finally:
             context.forget_chunks()
 
-    def _by_sample(self, places: range, seed: int, lane: LaneSpec) -> Iterator[_Read]:
-        for place in places[:: lane.rows_at_once]:
-            indices = np.arange(place, min(place + lane.rows_at_once, places.stop))
+    def _by_sample(
+        self, places: range, seed: int, lane: LaneSpec, ahead: ReadAhead
+    ) -> Iterator[_Read]:
+        for place in places[:: lane.rows_a_window]:
+            indices = np.arange(place, min(place + lane.rows_a_window, places.stop))
             if lane.shuffles:
                 indices = permute(indices, len(self._data), seed)
-            yield _Read(place, indices)
+            for chunk in ahead.chunks_of(range(len(indices))):
+                cursor = None if chunk.start else (place,)
+                yield _Read(cursor, indices[chunk.start : chunk.stop])
 
     def _by_chunk(self, places: range, seed: int) -> Iterator[_Read]:
         """Shuffles the source's chunks, and the rows within each."""
@@ -125,5 +132,5 @@ class IndexedStream(ChunkStream):
             stop = min(int(ends_in_pass[turn]), places.stop)
             within = permute(np.arange(place, stop) - start_in_pass, sizes[chunk], key(seed, chunk))
             indices = stored_starts[chunk] + within
-            yield _Read(place, indices if members is None else members[indices])
+            yield _Read((place,), indices if members is None else members[indices])
             place = stop

@@ -16,7 +16,7 @@ class LaneReader:
     def __init__(self, chunks: Iterator[Chunk[LaneCursor]], cursor: LaneCursor) -> None:
         self._chunks = chunks
         self._rows = Rows.none()
-        self.cursor = cursor._replace(length=0)  # Of the rows that it holds.
+        self.cursor = cursor._replace(length=0)  # It ends with the rows that are held.
         self._unreported: list[LaneCursor] = []
 
     def take(self, start: int, stop: int) -> list[Rows]:
@@ -24,7 +24,7 @@ class LaneReader:
         parts = []
         # It also reaches `stop`, where a state that is saved after these rows will point.
         while self.reach(start) and start < stop:
-            first = self.cursor.start
+            first = self.cursor.stop - len(self._rows.ids)
             end = min(stop, self.cursor.stop)
             parts.append(self._rows.pick(slice(start - first, end - first)))
             start = end

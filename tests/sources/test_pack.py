@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import signal
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -121,6 +122,48 @@ def test_a_packed_mix_resumes_anywhere(tmp_path, monkeypatch, cuts, repeat):
         return loader(sources.Pack(mix, 16, split=cuts, pad=PAD), 8)
 
     check_resumes_anywhere(build, 34, size=1200)
+
+
+@pytest.mark.parametrize("until", ["shortest", "longest"])
+def test_how_far_the_sources_read_ahead_changes_no_batch_and_no_state(tmp_path, monkeypatch, until):
+    monkeypatch.setattr("raydl.sources.pack.source._TOKENS_AT_ONCE", 200)
+    lengths = np.random.default_rng(0).integers(-2, 9, 1200).clip(0)
+    write_documents(tmp_path, documents(lengths[:900]), 4, "parquet")
+
+    def build():
+        table = sources.Table({"input_ids": documents(lengths[900:], 1000)})
+        inner = sources.Mix([table, sources.Stream(tmp_path, shuffle_buffer=24, lanes=2)])
+        mix = sources.Mix([sources.Stream(tmp_path, shuffle_buffer=24), inner], [0.6, 0.4], until)
+        return loader(sources.Pack(mix, 64), 4, last_batch="pad")
+
+    def run(first_rows, size):
+        monkeypatch.setattr("raydl.streams.read_ahead._FIRST_ROWS", first_rows)
+        monkeypatch.setattr("raydl.streams.read_ahead._BYTES_OVER_ALL_LANES", size)
+        return side_by_side(split(build(), 1))
+
+    whole_windows = run(256, 1 << 30)
+    assert run(1, 200) == whole_windows
+    for step in range(1, len(whole_windows) - 1, 5):
+        _, state = whole_windows[step]
+        assert side_by_side(split(build(), 1), 1, state) == [whole_windows[step + 1]]
+
+
+def test_a_mix_of_long_documents_reads_few_of_them_ahead():
+    class Books:
+        def __len__(self):
+            return 100_000
+
+        def __getitem__(self, index):
+            return {"input_ids": np.full(10_000, index, np.int32)}
+
+    made = loader(sources.Pack(sources.Mix([Books(), Books()]), 2048), 64)
+    tracemalloc.start()
+    try:
+        next(iter(made))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 250e6  # 256 documents for each of the 64 lanes would take 650 MB.
 
 
 @pytest.mark.parametrize("cuts", [True, False])

@@ -23,6 +23,7 @@ from raydl.sources.mix.shares import Shares
 from raydl.storage.context import ReadContext
 from raydl.streams.base import ChunkStream, LaneSpec, StreamData
 from raydl.streams.cursors import Cursor, LaneCursor
+from raydl.streams.read_ahead import ReadAhead
 from raydl.streams.rows import ROW_BITS, Chunk, Rows, count_rows
 
 
@@ -147,23 +148,31 @@ class MixData(ChunkStream):
         for source, own in zip(self._sources, cursor, strict=True):
             Input.check_cursor(source, own)
 
-    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor | None]]:
         weights = [self._weights[domain] for domain in self._domains]
         shares = Shares(weights, lane.number, lanes=len(lane.widths))
         inputs = self._open_inputs(lane, at)
-        size = lane.rows_at_once
-        for start in itertools.count(at.start, size):
-            cursor = tuple(each.cursor() for each in inputs)
-            places = shares.places(start, size)
-            taken = [each.take(len(own)) for each, own in zip(inputs, places, strict=True)]
-            if self.repeat or self._until == "shortest":
-                filled = _first_unfilled(places, taken, size)
-            else:
-                filled = _fill_until_the_longest_ends(inputs, places, taken, size)
-            if filled:
-                yield Chunk(self._interleaved(taken, places, filled, lane), cursor)
-            if filled < size:
-                return
+        ahead = ReadAhead(lane)
+        for start in itertools.count(at.start, lane.rows_a_window):
+            cursor: Cursor | None = tuple(each.cursor() for each in inputs)
+            for wanted in ahead.chunks_of(range(start, start + lane.rows_a_window)):
+                rows = self._draw(inputs, shares, wanted, lane)
+                ahead.note(rows)
+                yield Chunk(rows, cursor)
+                if len(rows.ids) < len(wanted):
+                    return
+                cursor = None
+
+    def _draw(self, inputs: list[Input], shares: Shares, wanted: range, lane: LaneSpec) -> Rows:
+        """Returns the lane's rows of these numbers, which are fewer if it ends first."""
+        size = len(wanted)
+        places = shares.places(wanted.start, size)
+        taken = [each.take(len(own)) for each, own in zip(inputs, places, strict=True)]
+        if self.repeat or self._until == "shortest":
+            filled = _first_unfilled(places, taken, size)
+        else:
+            filled = _fill_until_the_longest_ends(inputs, places, taken, size)
+        return self._interleaved(taken, places, filled, lane) if filled else Rows.none()
 
     def _open_inputs(self, lane: LaneSpec, at: LaneCursor) -> list[Input]:
         cursors = at.first or [()] * len(self._sources)

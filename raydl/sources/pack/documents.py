@@ -52,7 +52,7 @@ class Documents:
         while not self._at.is_end and not self._at.holding(document):
             self._load_chunk()
         if not self._at.is_end:
-            self._next_token = int(self._tokens.offsets[document - self._at.start]) + token
+            self._next_token = int(self._tokens.offsets[document - self._first_document]) + token
 
     @staticmethod
     def check_cursor(source: StreamData, cursor: Cursor) -> None:
@@ -65,7 +65,7 @@ class Documents:
         if not self._has_token():
             return None
         in_chunk = self._document_of(self._next_token)
-        document = self._at.start + in_chunk
+        document = self._first_document + in_chunk
         token = self._next_token - int(self._tokens.offsets[in_chunk])
         window = self._at.holding(document)
         assert window
@@ -117,6 +117,7 @@ class Documents:
         self._tokens: Jagged = only_tokens(None, rows.columns).fields
         if self._eos is not None:
             self._tokens = _with_eos(self._tokens, self._eos)
+        self._first_document = self._at.stop - len(rows.ids)
         self._ids = rows.ids
         self._drawn = rows.drawn
         self._next_token = 0
