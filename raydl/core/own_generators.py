@@ -57,9 +57,9 @@ class OwnGenerators:
             _seed(generator, hashed("held", key, number))
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def borrowed(self, with_torch: bool = True) -> Iterator[None]:
         """Restores these and the global generators, which the training loop may draw from too."""
-        with user_code.borrowed_globals():
+        with user_code.borrowed_globals(with_torch):
             restorers = list(map(_restorer, self._generators)) if self else []
             try:
                 yield

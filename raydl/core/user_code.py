@@ -14,23 +14,26 @@ GlobalStates = tuple[Any, ...]
 _ONE_AT_A_TIME = threading.RLock()
 
 
-def seed_globals(key: int) -> None:
+def seed_globals(key: int, with_torch: bool = True) -> None:
     random.seed(key)
     np.random.seed([1, key & 0xFFFFFFFF, key >> 32])  # Without the 1, it would echo `random`.
-    torch_generator().manual_seed(key)
+    if with_torch:
+        torch_generator().manual_seed(key)
 
 
-def global_states() -> GlobalStates:
+def global_states(with_torch: bool = True) -> GlobalStates:
     numpy: Any = np.random.get_state(legacy=False)
     if "key" in numpy["state"]:  # From a list, it is restored ten times as fast.
         numpy["state"]["key"] = numpy["state"]["key"].tolist()
-    return random.getstate(), numpy, torch_generator().get_state()
+    torch = torch_generator().get_state() if with_torch else None
+    return random.getstate(), numpy, torch
 
 
 def restore_globals(states: GlobalStates) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
-    torch_generator().set_state(states[2])
+    if states[2] is not None:
+        torch_generator().set_state(states[2])
 
 
 def have_changed(states: GlobalStates, ignoring_torch: bool = False) -> bool:
@@ -42,9 +45,9 @@ def have_changed(states: GlobalStates, ignoring_torch: bool = False) -> bool:
 
 
 @contextmanager
-def borrowed_globals() -> Iterator[None]:
+def borrowed_globals(with_torch: bool = True) -> Iterator[None]:
     with _ONE_AT_A_TIME:
-        states = global_states()
+        states = global_states(with_torch)
         try:
             yield
         finally:

@@ -71,6 +71,12 @@ class Data(ABC):
             return None
         return ", ".join(map(str, contents))
 
+    def imports_torch(self) -> bool:
+        """Returns whether reading it will import torch, to seed it for the user's code."""
+        if inner := self.inner_sources():
+            return any(source.imports_torch() for source in inner)
+        return bool(self.user_objects())
+
     def user_objects(self) -> list[object]:
         """Returns the user's datasets and functions that make its samples."""
         return [each for source in self.inner_sources() for each in source.user_objects()]

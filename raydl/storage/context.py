@@ -51,6 +51,7 @@ class ReadContext:
         self.lazy_fields: Collection[str] = ()  # A source may leave these as `LazyFile`s.
         self.buffers = BufferPool(0)  # Rows that are gathered into these travel with no copy.
         self.may_narrow = False  # See `Data.wide_dtypes`.
+        self.shares_process = True  # With a training loop, whose random generators must not change.
         self.as_returned = False  # Whether samples go to `collate` as the user's code made them.
         self.is_a_trial = readers is None  # Whether it only looks at some samples, outside a run.
         self._entered: set[Hashable] = set()

@@ -18,7 +18,7 @@ from raydl import transforms as T
 from raydl.streams.stages import shuffle
 from testbed.writers import write_all, write_parquet
 from tests.helpers.streams import numbers, side_by_side, split, stream, write_numbers
-from tests.helpers.support import AUGMENT, IN_PROCESS, eventually, no_actors, rows
+from tests.helpers.support import AUGMENT, IN_PROCESS, eventually, no_actors, rows, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(gets a filler|ends the stream)")
 
@@ -261,3 +261,23 @@ def test_a_window_is_in_the_order_of_its_hashes(bits):
         hashes = np.stack([np.unique(chance.integers(1 << bits, size=999, dtype="u8"))[:size]] * 3)
         hashes = chance.permuted(hashes, axis=1)
         assert np.array_equal(shuffle._argsort(hashes), np.argsort(hashes))
+
+
+def test_torch_is_imported_only_by_a_function_and_is_seeded_even_then(tmp_path):
+    script = """
+import sys, raydl
+def draw(row):
+    if row["n"] < 5:
+        return {"x": float("torch" in sys.modules)}
+    import torch
+    return {"x": torch.rand(()).item()}
+rows = raydl.sources.Stream(sys.argv[1], shuffle_buffer=0, preprocess=draw, lanes=1)
+made = raydl.Loader(rows, global_batch_size=2, readers=raydl.Readers(per_shard=0))
+for _ in range(2):
+    print([row["x"] for row in made.iterator().iter_rows()])
+    made.set_epoch(0)
+"""
+    output = run_script(script, write_numbers(tmp_path, [5, 3]))
+    first, second = map(json.loads, output.splitlines())
+    assert first[:5] == [0] * 5 and second[:5] == [1] * 5
+    assert first[5:] == second[5:] and len(set(first[5:])) == 3

@@ -97,7 +97,9 @@ class ActorLauncher(Launcher):
         """Ray gives a new actor an idle worker, and keeps one for each unreserved CPU."""
         spec = self._spec
         if not spec.gpu and not is_spread(spec.readers):
-            needs_torch = bool(spec.pipeline.user_objects())
+            pipeline = spec.pipeline
+            has_user_steps = bool(pipeline.chain.user_objects or pipeline.collation.user_objects)
+            needs_torch = has_user_steps or pipeline.order.data.imports_torch()
             ImportAhead.options(**cluster.on_this_node()).remote(needs_torch)
 
     def marker(self, reader: int, start: int) -> Marker:

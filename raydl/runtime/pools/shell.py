@@ -90,6 +90,7 @@ class ReaderShell:
     def _reader(self) -> Reader:
         buffers = self._sender.buffers or BufferPool(IDLE_BUFFERS)
         reader = Reader(self._pipeline, self._config, buffers)
+        reader.context.shares_process = False
         gc.freeze()  # Or every full collection would go over all the imported modules again.
         return reader
 

@@ -124,6 +124,9 @@ class PreprocessData(StreamData):
     def user_objects(self) -> list[object]:
         return [*self._source.user_objects(), *user_objects_of(self._functions)]
 
+    def imports_torch(self) -> bool:
+        return True
+
     def time_units(self) -> dict[Path, TimeUnit]:
         stored = self._source.time_units()
         return {path: unit._replace(is_certain=False) for path, unit in stored.items()}

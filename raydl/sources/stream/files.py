@@ -33,7 +33,12 @@ from raydl.streams.stages.files import (
     as_block,
     row_error,
 )
-from raydl.streams.stages.functions import Function, lack_sample_rates, user_objects_of
+from raydl.streams.stages.functions import (
+    ColumnsFunction,
+    Function,
+    lack_sample_rates,
+    user_objects_of,
+)
 from raydl.streams.stages.pieces import Head, Pieces
 from raydl.streams.stages.preprocess import Preprocess, sections_of
 from raydl.streams.stages.shuffle import Shuffle
@@ -128,6 +133,11 @@ class FileStream(StreamData):
     def user_objects(self) -> list[object]:
         return user_objects_of(self._functions)
 
+    def imports_torch(self) -> bool:
+        """Plain functions seldom need it, and it would double the memory of their readers."""
+        has_transforms = any(isinstance(each, ColumnsFunction) for each in self._functions)
+        return has_transforms or self.format.runs_user_code
+
     def probed_rows(self, context: ReadContext) -> list[object] | None:
         if not (self._functions or self.format.runs_user_code):
             return None
@@ -197,6 +207,7 @@ class FileStream(StreamData):
             error=self.error,
             on_scan=on_scan,
             field_names=names if names or self.format.stored_names else None,
+            spares_torch=not self.imports_torch(),
         )
 
 

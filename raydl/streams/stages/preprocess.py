@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,6 +40,8 @@ class Preprocess:
         on_scan: Is told of the bad rows, and, with `counts_rows`, how many rows were read.
         field_names: If given, a row that lacks one of these gets a null.
         sharers: How many lanes divide the rows of the same files.
+        spares_torch: Whether to leave torch unimported, and so unseeded, until a function imports
+            it. That block is then read and run again.
     """
 
     blocks: Stage[Block]
@@ -51,6 +54,7 @@ class Preprocess:
     field_names: Sequence[str] | None = None
     narrow: Narrow | None = None
     sharers: int = 1
+    spares_torch: bool = False
 
     def open(self, cursor: Cursor) -> Iterator[Chunk[Cursor]]:
         stage = self.blocks
@@ -115,9 +119,15 @@ class _Apply:
         read_again = (next(self._blocks.open(block.cursor)) for _ in itertools.count())
         tries = itertools.chain([block], read_again)
         whole = self._whole
-        result, failures = with_retries(
-            lambda: self._run(next(tries)), block.read_from, whole.context
-        )
+
+        def run() -> tuple[Block, list[tuple[int, Failure]]]:
+            with_torch = not whole.spares_torch or "torch" in sys.modules
+            outcome = self._run(next(tries), with_torch)
+            if not with_torch and "torch" in sys.modules:
+                return self._run(next(tries), with_torch=True)
+            return outcome
+
+        result, failures = with_retries(run, block.read_from, whole.context)
         bad = [whole.error(row_id, failure) for row_id, failure in failures]
         if self._counts_rows:
             whole.on_scan(len(block.ids), bad)
@@ -125,10 +135,10 @@ class _Apply:
             whole.on_scan(0, bad)
         return result
 
-    def _run(self, block: Block) -> tuple[Block, list[tuple[int, Failure]]]:
+    def _run(self, block: Block, with_torch: bool) -> tuple[Block, list[tuple[int, Failure]]]:
         whole = self._whole
         work = BlockWork(block, whole.context.marker)
-        with self._seeded(block.key):
+        with self._seeded(block.key, with_torch):
             work.apply(self._functions)
         if not self._is_last:
             return work.result(), work.failures
@@ -144,12 +154,14 @@ class _Apply:
         return result, work.failures + unfit
 
     @contextlib.contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
-        if not self._functions:  # Seeding would import torch.
+    def _seeded(self, seed: int, with_torch: bool) -> Iterator[None]:
+        if not self._functions:
             yield
             return
-        with self._generators.borrowed():
-            seed_globals(seed)
+        with contextlib.ExitStack() as restoring:
+            if self._whole.context.shares_process:
+                restoring.enter_context(self._generators.borrowed(with_torch))
+            seed_globals(seed, with_torch)
             self._generators.seed(seed)
             yield
 
