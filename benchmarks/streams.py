@@ -41,6 +41,12 @@ def filtered(files: list[Path], **options: Any) -> raydl.Loader:
     return raydl.Loader(rows, global_batch_size=peers.BATCH_SIZE, **options)
 
 
+def filtered_by_expression(files: list[Path], **options: Any) -> raydl.Loader:
+    keep = pc.field("f0") < KEPT
+    rows = sources.Stream(files, shuffle_buffer=peers.BUFFER, filter=keep, lanes=4)
+    return raydl.Loader(rows, global_batch_size=peers.BATCH_SIZE, **options)
+
+
 def parquet(settings: Settings) -> list[Comparison]:
     files = tables.write_rows(settings.scratch / "rows")
     keep = ray.data.expressions.col("f0") < KEPT  # `map_batches` takes more CPU time.
@@ -51,7 +57,8 @@ def parquet(settings: Settings) -> list[Comparison]:
         for tasks in (1, 2)
     }
     loop = partial(peers.plain_loop, keep=lambda columns: columns["f0"] < KEPT)
-    return [tables.race("Filtered, shuffled Parquet", files, ray_data, loop, filtered, settings)]
+    ours = {"raydl": filtered, "raydl, filter=": filtered_by_expression}
+    return [tables.race("Filtered, shuffled Parquet", files, ray_data, loop, ours, settings)]
 
 
 class Histories(IterableDataset):

@@ -59,7 +59,7 @@ def shuffled(settings: Settings) -> list[Comparison]:
     def ours(copies: list[Path], **options: Any) -> raydl.Loader:
         return make_loader(sources.Parquet(copies), **options)
 
-    return [race("Shuffled Parquet", files, ray_data, peers.plain_loop, ours, settings)]
+    return [race("Shuffled Parquet", files, ray_data, peers.plain_loop, {"raydl": ours}, settings)]
 
 
 def race(
@@ -67,15 +67,15 @@ def race(
     files: list[Path],
     ray_data: dict[str, Callable[[], Iterable[Batch]]],
     loop: Callable[[list[Path]], Iterable[Batch]],
-    make: Callable[..., raydl.Loader],
+    makers: dict[str, Callable[..., raydl.Loader]],
     settings: Settings,
 ) -> Comparison:
     @cache
-    def loader(per_shard: int | None) -> raydl.Loader:  # Built late, to count as start-up.
-        return make(files * 8 * CORES, readers=raydl.Readers(per_shard=per_shard))
+    def loader(name: str, per_shard: int | None) -> raydl.Loader:  # Late, to count as start-up.
+        return makers[name](files * 8 * CORES, readers=raydl.Readers(per_shard=per_shard))
 
-    def ours(per_shard: int | None) -> Iterator[Batch]:
-        yield from endless(loader(per_shard))
+    def ours(name: str, per_shard: int | None) -> Iterator[Batch]:
+        yield from endless(loader(name, per_shard))
 
     def rate(name: str) -> float:
         if name in ray_data:
@@ -83,12 +83,14 @@ def race(
         return steady_rate(passes[name](), touch, BURST, BURST, 1.5 * settings.seconds)
 
     # raydl goes first, or its readers would take over Ray Data's warm workers.
-    passes = {"raydl": partial(ours, None), "raydl, per_shard=0": partial(ours, 0)}
+    passes = {name: partial(ours, name, None) for name in makers}
+    passes["raydl, per_shard=0"] = partial(ours, "raydl", 0)
     passes |= {LOOP: partial(loop, files), **ray_data}
     contenders = {name: partial(rate, name) for name in passes}
     result = compare(title, contenders, LOOP, settings.few_rounds, "rows a second")
     best = max(ray_data, key=result.ratio)
-    print(f"  => raydl: {result.ratio('raydl', best):.2f}x the fastest Ray Data ({best})")
+    for name in makers:
+        print(f"  => {name}: {result.ratio(name, best):.2f}x the fastest Ray Data ({best})")
     return result
 
 

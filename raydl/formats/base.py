@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from raydl.core.columns import Row
@@ -29,13 +30,19 @@ class Parsed(NamedTuple):
     """The rows of one block."""
 
     rows: pa.Table | list[Row]
-    numbers: Sequence[int]  # Of each row in its file; lines, in a text file.
+    numbers: Sequence[int] | np.ndarray  # Of each row in its file; lines, in a text file.
 
-    def take(self, places: list[int]) -> "Parsed":
-        numbers = [self.numbers[place] for place in places]
+    def numbers_as_array(self) -> np.ndarray:
+        if isinstance(self.numbers, range):  # NumPy would go through it number by number.
+            return np.arange(self.numbers.start, self.numbers.stop, self.numbers.step)
+        return np.asarray(self.numbers, np.int64)
+
+    def take(self, places: Sequence[int] | np.ndarray) -> "Parsed":
+        chosen = np.asarray(places, np.int64)
+        numbers = self.numbers_as_array()[chosen]
         if isinstance(self.rows, list):
-            return Parsed([self.rows[place] for place in places], numbers)
-        return Parsed(self.rows.take(pa.array(places, pa.int64())), numbers)
+            return Parsed([self.rows[place] for place in chosen.tolist()], numbers)
+        return Parsed(self.rows.take(chosen), numbers)
 
 
 class Found(NamedTuple):

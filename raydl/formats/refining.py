@@ -15,14 +15,14 @@ from raydl.formats.options import ColumnTypes, Options
 _ROW = "raydl row number"
 
 
-def matching(rows: pa.Table | list[Row], options: Options) -> list[int]:
+def matching(rows: pa.Table | list[Row], options: Options) -> np.ndarray:
     """Returns the places of the rows that pass the filter. Bad rows pass, to be reported."""
     bad = []
     if isinstance(rows, list):
         good = {place: row for place, row in enumerate(rows) if isinstance(row, dict)}
         bad = [place for place in range(len(rows)) if place not in good]
         if not good:
-            return bad
+            return np.array(bad, np.int64)
         columns = arrow.transposed(good.values(), options.may_filter_on)
         table = arrow.as_arrow({**columns, _ROW: list(good)})
     else:
@@ -33,7 +33,7 @@ def matching(rows: pa.Table | list[Row], options: Options) -> list[int]:
     except (pa.ArrowException, TypeError) as error:
         reason = str(error).partition(" in ")[0].partition("\n")[0]
         raise ArgumentError(f"filter={options.filter} does not fit the columns: {reason}") from None
-    return sorted([*bad, *kept.tolist()])
+    return np.sort(np.append(kept, bad) if bad else kept, kind="stable")  # Quick if it is sorted.
 
 
 def refine_table(table: pa.Table, options: Options) -> pa.Table:

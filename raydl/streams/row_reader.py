@@ -84,7 +84,7 @@ class StreamRowReader(RowReader):
         gathered = self._gather(request)
         if request.pads:
             gathered = self._with_fillers(gathered, request)
-        rows = Rows.join(gathered.parts, gathered.order)
+        rows = Rows.join(gathered.parts, gathered.order, self._context.buffers)
 
         step_of_row = gathered.slots // self._batch_size
         positions = gathered.slots - step_of_row * self._batch_size

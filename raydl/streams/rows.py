@@ -9,6 +9,7 @@ import numpy as np
 from typing_extensions import NamedTuple
 
 from raydl.core import columns
+from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns
 from raydl.core.failure import Failure
 from raydl.errors import SampleError
@@ -23,7 +24,7 @@ PASS = 1
 Narrow = Callable[[Columns], Columns]
 # Is told how many rows were read, and which of them were bad.
 OnScan = Callable[[int, list[SampleError]], None]
-At = TypeVar("At")
+At = TypeVar("At", covariant=True)
 
 
 class Rows(NamedTuple):
@@ -45,11 +46,13 @@ class Rows(NamedTuple):
         return cls(Columns.of_rows([]), np.empty(0, np.int64))
 
     @classmethod
-    def join(cls, parts: Sequence[Rows], order: np.ndarray | None = None) -> Rows:
+    def join(
+        cls, parts: Sequence[Rows], order: np.ndarray | None = None, pool: BufferPool | None = None
+    ) -> Rows:
         """Concatenates the parts. With `order`, keeps only those rows, in that order."""
         if not parts:
             return cls.none()
-        values = columns.join([part.columns for part in parts], order=order)
+        values = columns.join([part.columns for part in parts], pool, order)
         ids = _joined([part.ids for part in parts], order)
         if parts[0].drawn is None:
             return cls(values, ids)

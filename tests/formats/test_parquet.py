@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -216,3 +217,15 @@ def test_scattered_reads_of_large_data_warn_and_stay_bounded(tmp_path, monkeypat
     batch = next(iter(made))
     assert batch["x"].equal(batch.indices)
     assert len(made._own._prefetcher.pool._reader.context._chunks) <= 2
+
+
+def test_a_stream_filters_row_groups_of_several_blocks(tmp_path):
+    numbers = np.arange(50_000)
+    keys = np.random.default_rng(0).random(50_000)
+    keys[8000:17_000] = 1  # A whole block is left out.
+    path = write_parquet(tmp_path / "a.parquet", {"n": numbers, "key": keys}, row_group_size=20_000)
+    stream = sources.Stream(path, shuffle_buffer=0, columns=["n"], filter=pc.field("key") < 0.7)
+    batches = list(loader(stream, 1000))
+    assert list(batches[0]) == ["n"]
+    found = np.concatenate([batch["n"][batch.valid] for batch in batches])
+    np.testing.assert_array_equal(found, numbers[keys < 0.7])

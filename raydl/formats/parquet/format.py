@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,13 @@ _ROWS_A_BLOCK = 8192
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 # A record for each row group. `number` is its place in its file.
 ROW_GROUP = np.dtype([(name, np.int64) for name in ("file", "number", "rows", "decoded_bytes")])
+
+
+class _Group(NamedTuple):
+    """A decoded row group."""
+
+    table: pa.Table
+    kept: np.ndarray | None  # The rows that pass the filter, if there is one.
 
 
 class ParquetFormat(Format):
@@ -54,6 +62,9 @@ class ParquetFormat(Format):
         self._types, conflict = self._common_types(footers, needed)
         self.traits = replace(self.traits, conflict=conflict)
         self.nulls = self._nulls_in(footers)
+        kinds = self.arrow_types()
+        are_numbers = len(kinds) == len(self.names) and arrow.is_numeric(pa.schema(kinds))
+        self._are_plain_numbers = are_numbers and not (conflict or options.fill_null)
         first_schema = next((footer.schema for footer in footers.values()), None)
         self.class_label = hugging_face.stored_class_label(first_schema, self.names)
         if footers:
@@ -66,6 +77,18 @@ class ParquetFormat(Format):
 
     def stored_blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
         return itertools.islice(self._all_blocks(number, fetcher), start, None)
+
+    def filtered(self, parsed: Parsed) -> Parsed:
+        """The filter has run on the whole row group, since each run has a high fixed cost."""
+        return parsed
+
+    def typed(self, parsed: Parsed) -> Parsed:
+        """Numbers have their types since they were read."""
+        if isinstance(parsed.rows, list) or not self._are_plain_numbers:
+            return super().typed(parsed)
+        if parsed.rows.num_columns == len(self.names):
+            return parsed
+        return parsed._replace(rows=parsed.rows.select(self.names))
 
     def open(self, file: File, fetcher: Fetcher) -> ParquetFile:
         return ParquetFile(file, fetcher, self.options, self._unpack)
@@ -91,7 +114,7 @@ class ParquetFormat(Format):
         """Reads some columns of a row group of file `number`, as the options want them."""
         table = self._stored(opened, number, group, names)
         if self.options.filter is not None:
-            table = table.take(pa.array(refining.matching(table, self.options), pa.int64()))
+            table = table.take(refining.matching(table, self.options))
         fills = {
             path: value
             for path, value in (self.options.fill_null or {}).items()
@@ -106,13 +129,19 @@ class ParquetFormat(Format):
         candidates = self.candidates(opened, number)
         first_row = 0
         for group, rows in enumerate(opened.rows):
-            read_group = cache(partial(self._stored, opened, number, group, self.names))
+            read_group = cache(partial(self._read_group, opened, number, group))
             for start in range(0, rows, _ROWS_A_BLOCK):
                 if group in candidates:
                     yield partial(_block_of, read_group, first_row, start)
                 else:
                     yield _no_rows  # It still counts, so that cursors do not depend on pruning.
             first_row += rows
+
+    def _read_group(self, opened: ParquetFile, number: int, group: int) -> _Group:
+        table = self._stored(opened, number, group, self.names)
+        if self.options.filter is None:
+            return _Group(table, kept=None)
+        return _Group(table, refining.matching(table, self.options))
 
     def _common_types(
         self, footers: dict[int, Footer], names: list[str]
@@ -191,9 +220,14 @@ def _row_groups(footers: dict[int, Footer]) -> np.ndarray:
     return np.array(groups, ROW_GROUP)
 
 
-def _block_of(read_group: Callable[[], pa.Table], first_row: int, start: int) -> Parsed:
-    table = read_group().slice(start, _ROWS_A_BLOCK)
-    return Parsed(table, range(first_row + start, first_row + start + table.num_rows))
+def _block_of(read_group: Callable[[], _Group], first_row: int, start: int) -> Parsed:
+    table, kept = read_group()
+    stop = min(start + _ROWS_A_BLOCK, table.num_rows)
+    if kept is None:
+        return Parsed(table.slice(start, stop - start), range(first_row + start, first_row + stop))
+    rows = kept[slice(*np.searchsorted(kept, [start, stop]))]
+    block = pc.take(table.slice(start, stop - start), rows - start, boundscheck=False)
+    return Parsed(block, first_row + rows)
 
 
 def _no_rows() -> Parsed:

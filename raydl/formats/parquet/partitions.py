@@ -20,7 +20,7 @@ def prune_partitions(files: Listing, options: Options) -> tuple[Listing, dict[st
     if options.filter is None or not partitions:
         return files, partitions
     try:
-        kept = refining.matching(pa.table(partitions), options)
+        kept = refining.matching(pa.table(partitions), options).tolist()
     except ArgumentError:  # It needs stored columns too.
         return files, partitions
     if not kept:

@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from raydl.core.failure import Failure, is_transient
 from raydl.core.own_generators import OwnGenerators
 from raydl.core.randomness import key
@@ -126,7 +124,7 @@ class FileBlocks:
 def as_block(rows: FileRows, format: Format) -> Block:
     return Block(
         values=rows.parsed.rows,
-        ids=_as_array(rows.parsed.numbers) + (rows.file << ROW_BITS),
+        ids=rows.parsed.numbers_as_array() + (rows.file << ROW_BITS),
         cursor=tuple(rows.cursor),
         key=key("preprocess", rows.pass_key, rows.file, rows.cursor.block),
         read_from=str(format.files[rows.file]),
@@ -148,9 +146,3 @@ def with_retries(work: Callable[[], T], read_from: str, context: ReadContext) ->
 def row_error(format: Format, row_id: int, failure: Failure) -> SampleError:
     file, number = divmod(row_id, 1 << ROW_BITS)
     return failure.of_sample(number, str(format.files[file]))
-
-
-def _as_array(numbers: Sequence[int]) -> np.ndarray:
-    if isinstance(numbers, range):  # NumPy would go through it number by number.
-        return np.arange(numbers.start, numbers.stop, numbers.step)
-    return np.array(numbers, np.int64)
