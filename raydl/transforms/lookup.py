@@ -1,10 +1,11 @@
 import itertools
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
 from raydl.core import arguments, exact, schema, tree
-from raydl.core.columns import Columns, Jagged, PerSample, Row
+from raydl.core.columns import Column, Columns, Jagged, PerSample, Row, StoredList
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
@@ -15,6 +16,7 @@ from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.mask_values import with_mask_values
 
 _NESTED = (list, dict, tuple, np.ndarray, BoundField)
+_ENTRY_TYPES = (str, bytes, int, float, np.generic, type(None))
 _MOST_IDS_COUNTED = 1 << 16
 _LARGE = 1024  # From this many values on, as in a mask, each ID is looked up only once.
 
@@ -64,18 +66,32 @@ class Lookup(BuiltInTransform):
         return self.field.replace(sample, lambda _, part: self._look_up(part))
 
     def _takes_columns(self, columns: Columns) -> bool:
-        return columns.is_flat
+        leaves = tree.leaves(_by_field(columns.fields))
+        return all(_are_simple(leaf.values) for _, leaf in leaves if isinstance(leaf, PerSample))
 
     def _run_on_columns(self, columns: Columns, keys: np.ndarray, number: int) -> Columns:
         def numbers(_: Path, leaf: object) -> Tree:
             if isinstance(leaf, Jagged):
                 return Jagged(self._look_up(leaf.values), leaf.offsets)
             if isinstance(leaf, PerSample):
-                return self._numbers(leaf.values)
+                return self._look_up_each(leaf.values)
             return self._look_up(leaf)
 
-        fields = self.field.replace(columns.fields, lambda _, part: tree.map_leaves(part, numbers))
+        fields = _by_field(columns.fields)
+        fields = self.field.replace(fields, lambda _, part: tree.map_leaves(part, numbers))
         return Columns(fields, len(columns))
+
+    def _look_up_each(self, values: list[Any]) -> Column:
+        """Looks up the values of all rows together. They are what `_are_simple` accepts."""
+        first = next(iter(values), None)
+        if isinstance(first, list):
+            entries = list(itertools.chain.from_iterable(values))
+            return Jagged.of(self._numbers(entries), list(map(len, values)))
+        if not isinstance(first, np.ndarray):
+            return self._numbers(values)
+        if vectors := Jagged.of_vectors(PerSample(values)):
+            return Jagged(self._array(vectors.values), vectors.offsets)
+        return PerSample(list(map(self._array, values)))
 
     def _look_up(self, part: Tree) -> Tree:
         if isinstance(part, list) and not (part and _is_nested(part[0])):
@@ -101,7 +117,7 @@ class Lookup(BuiltInTransform):
     def _numbers(self, values: list[Hashable]) -> np.ndarray:
         table = self._table
         try:
-            return np.array(list(map(table.__getitem__, values)), self._dtype)
+            return np.fromiter(map(table.__getitem__, values), self._dtype, len(values))
         except KeyError:
             pass
         if bytes in set(map(type, values)):
@@ -121,6 +137,26 @@ def _numbered(entries: object) -> dict[Hashable, int]:
     if len(table) < len(entries):
         raise ArgumentError(f"table has {len(entries) - len(table)} repeated entries.")
     return table
+
+
+def _by_field(fields: Tree) -> Tree:
+    """Makes a column of each field of whole rows, if they are dicts with the same keys."""
+    if not isinstance(fields, PerSample):
+        return fields
+    rows = fields.values
+    if set(map(type, rows)) != {dict} or len(set(map(tuple, rows))) > 1:
+        return fields
+    return {name: PerSample([row[name] for row in rows]) for name in rows[0]}
+
+
+def _are_simple(values: list[Any]) -> bool:
+    """Tells whether they are all entries, all lists of entries, or all arrays."""
+    types = set(map(type, values))
+    if types == {np.ndarray}:
+        return True
+    if types <= {list, StoredList}:
+        types = {type(each[0]) for each in values if each}
+    return all(issubclass(each, _ENTRY_TYPES) for each in types)
 
 
 def _is_nested(item: object) -> bool:

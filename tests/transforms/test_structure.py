@@ -160,6 +160,20 @@ def test_select_and_rename():
 
 
 @pytest.mark.parametrize("wrap", [sources.Table, lambda data: list(sources.Table(data))])
+def test_lookup_gives_lists_of_any_length_their_numbers(wrap):
+    data = {"words": [["b", "a", "?"], [], ["a"]], "ids": [[7], [9, 7], []], "n": [4, 5, 6]}
+    steps = [T.Lookup(["a", "b"], "words", default=-1), T.Lookup([9, 7], "ids")]
+    padded = dict.fromkeys(["words", "ids"], collate.Padded(value=-9, mask=False))
+    order = samplers.Sequential()
+    (batch,) = loader(wrap(data), 3, transform=steps, collate=padded, sampler=order)
+    assert {name: values.tolist() for name, values in batch.items()} == {
+        "words": [[1, 0, -1], [-9, -9, -9], [0, -9, -9]],
+        "ids": [[1, -9], [0, 1], [-9, -9]],
+        "n": [4, 5, 6],
+    }
+
+
+@pytest.mark.parametrize("wrap", [sources.Table, lambda data: list(sources.Table(data))])
 def test_cast_and_lookup_agree_on_columns_and_rows(wrap):
     data = {"x": [1.9, -2.5], "word": ["b", "?"], "raw": [b"a", b"b"], "ids": [[10, 30], [20, 10]]}
     steps = [
