@@ -95,22 +95,20 @@ def race(
 
 
 def wide(settings: Settings, rows: int = 200_000) -> list[Comparison]:
-    """What one batched `Map` on two of 100 columns costs. 20 of the columns are ragged."""
+    """What one batched `Map` on two of 100 columns in memory costs. 20 of the columns are ragged."""
     chance = np.random.default_rng(0)
     columns = {f"f{n}": pa.array(chance.random(rows, np.float32)) for n in range(80)}
     for number in range(20):
         offsets = np.append(0, np.cumsum(chance.integers(0, 20, rows)))
         items = chance.integers(1 << 20, size=offsets[-1])
         columns[f"ids{number}"] = pa.ListArray.from_arrays(offsets, items)
-    file = settings.scratch / "wide.parquet"
-    pq.write_table(pa.table(columns), file, rows // 16)
 
     def add_ratio(batch: dict[str, Any]) -> dict[str, Any]:
         return {"ratio": batch["f0"] / (batch["f1"] + 1)}
 
     build = partial(
         raydl.Loader,
-        sources.Parquet([file] * 16),
+        sources.Table(pa.table(columns)),
         global_batch_size=1024,
         collate={f"ids{number}": collate.Ragged() for number in range(20)},
     )
