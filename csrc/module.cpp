@@ -9,6 +9,7 @@
 #include <climits>
 #include <mutex>
 
+#include "chunks.h"
 #include "passes.h"
 #include "render.h"
 #include "sequences.h"
@@ -66,6 +67,16 @@ Task as_task(const nb::tuple& given) {
         nb::cast<std::pair<std::vector<float>, std::vector<float>>>(given[7]);
   }
   return task;
+}
+
+template <typename T>
+using Dense = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+void find_array_chunks(Dense<const int64_t> ends, Dense<const int64_t> indices,
+                       Dense<int64_t> chunks) {
+  require(indices.size() == chunks.size(), "each index needs a result");
+  nb::gil_scoped_release unlocked;
+  find_chunks(ends.data(), ends.size(), indices.data(), indices.size(), chunks.data());
 }
 
 class Kernels : public Passes {
@@ -130,6 +141,8 @@ NB_MODULE(_native, module) {
       .def("sharpen", &Kernels::sharpen, unlocked)
       .def("warp", &Kernels::warp<uint8_t>, unlocked)
       .def("warp", &Kernels::warp<float>, unlocked);
+
+  module.def("find_chunks", &raydl::find_array_chunks, nb::arg(), nb::arg(), nb::arg().noconvert());
 
   using raydl::Playback;
   nb::class_<Playback>(module, "Playback")

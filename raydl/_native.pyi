@@ -43,6 +43,9 @@ class Kernels:
         self, pixels: Image, inverse: Floats, is_bilinear: bool, fill: Floats, out: Image, /
     ) -> None: ...
 
+def find_chunks(ends: np.ndarray, indices: np.ndarray, chunks: np.ndarray, /) -> None:
+    """csrc/chunks.h describes it."""
+
 class Playback:
     """csrc/sequences.h describes it."""
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raydl.core import compiled
+
 
 class Chunks(NamedTuple):
     """How a source's samples are stored together."""
@@ -34,10 +36,10 @@ class Chunks(NamedTuple):
 
 def chunk_of(ends: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """For each index, how many of the chunks' `ends` it has reached. None reaches the last."""
-    if len(indices) > 32 * len(ends):  # A table is then quicker than a search.
-        bits = int(ends[-1] // (4 * len(ends))).bit_length()
-        firsts = np.searchsorted(ends, np.arange((ends[-1] >> bits) + 1) << bits, side="right")
-        if np.diff(firsts, append=len(ends)).max() <= 1:
-            chunks = firsts.take(indices >> bits)
-            return np.add(chunks, indices >= ends.take(chunks), out=chunks)
-    return np.searchsorted(ends, indices, side="right")
+    if not compiled.IS_BUILT:
+        return np.searchsorted(ends, indices, side="right")
+    from raydl import _native
+
+    chunks = np.empty(len(indices), np.int64)
+    _native.find_chunks(ends, indices, chunks)
+    return chunks

@@ -9,13 +9,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from operator import methodcaller
 
 import numpy as np
 
 from raydl.batch import batch_maker, make_attributes_later
 from raydl.batching.targets import Target
 from raydl.core import tree
-from raydl.core.buffers import SMALLEST_POOLED, BufferPool
+from raydl.core.buffers import SMALLEST_POOLED
 from raydl.order.position import Position
 from raydl.order.step_rows import StepRows
 from raydl.runtime.delivery import Delivery, attributes_of, rows_of_step
@@ -41,7 +42,6 @@ class PlainSteps:
         replies: Mapping[int, Reply],
         pipeline: Pipeline,
         convert: Convert,
-        buffers: BufferPool,
     ) -> None:
         self.readers = sorted(replies)
         self.stops = stops
@@ -57,7 +57,7 @@ class PlainSteps:
         for name, first_piece in tree.children(self._fields):
             arrays = self._cut([reply.parts[0].fields[name] for reply in in_order])
             if name in pipeline.wide_dtypes:
-                arrays = map(partial(buffers.copy, dtype=pipeline.wide_dtypes[name]), arrays)
+                arrays = map(methodcaller("astype", pipeline.wide_dtypes[name]), arrays)
             elif self._needs_copies(first_piece):
                 arrays = map(np.ndarray.copy, arrays)
             values.append(map(convert, arrays))
@@ -73,14 +73,13 @@ class PlainSteps:
         replies: Mapping[int, Reply],
         pipeline: Pipeline,
         target: Target,
-        buffers: BufferPool,
     ) -> PlainSteps | None:
         convert = target.plain_conversion()
         steps = len(stops) - 1
         forms = [_plain_form(reply, steps, len(replies)) for reply in replies.values()]
         if convert is None or forms[0] is None or forms.count(forms[0]) < len(forms):
             return None
-        return cls(stops, replies, pipeline, convert, buffers)
+        return cls(stops, replies, pipeline, convert)
 
     def __len__(self) -> int:
         """Returns how many steps are left."""

@@ -236,7 +236,7 @@ class Prefetcher:
                 self._group_size.go_singly_until(stops[-1])
                 raise CallLost("the steps before an error come first")
             replies[call.reader] = reply
-        plain = PlainSteps.if_possible(stops, replies, self._spec.pipeline, target, self._buffers)
+        plain = PlainSteps.if_possible(stops, replies, self._spec.pipeline, target)
         self._group_size.adapt(reply, first_step=stops[0], is_plain=plain is not None)
         if plain:
             self._arrived.append(_ArrivedGroup(plain, converting=None))
