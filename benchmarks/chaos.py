@@ -20,6 +20,7 @@ from testbed.kills import EVENTS, kill_and_compare
 
 STORE_BYTES = 300 << 20
 AUGMENT = [T.Decode(), T.RandomResizedCrop(32), T.RandomHorizontalFlip()]
+CALM_SECONDS = 5  # Between kills, so that a spare reader is ready, as in a long job.
 
 
 def kills(photos: sources.ImageFolder, scratch: Path, count: int) -> None:
@@ -27,7 +28,7 @@ def kills(photos: sources.ImageFolder, scratch: Path, count: int) -> None:
         (scratch / f"{number}.csv").write_text("n\n" + "\n".join(map(str, range(30 + 3 * number))))
     rows = sources.Stream(scratch / "*.csv", shuffle_buffer=64)
     for name, source, transform in [("Images", photos, AUGMENT), ("A stream", rows, [])]:
-        stalls, epochs = kill_and_compare(source, transform, -(-count // 2), seed=0)
+        stalls, epochs = kill_and_compare(source, transform, -(-count // 2), 0, CALM_SECONDS)
         killed = sum(stall.kills for stall in stalls)
         print(f"{name}: {killed} kills over {epochs} epochs, output identical", flush=True)
         for kind in ("all", *EVENTS):

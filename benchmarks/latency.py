@@ -58,7 +58,9 @@ def first_batch(settings: Settings) -> list[Comparison]:
             took, epoch = _first_batch(builders[name])
             times[name].append(took)
             alive.append(epoch)
-            time.sleep(3)  # Lets what it does in the background finish.
+            if times is first:
+                _train_on(epoch, seconds=5)
+            time.sleep(1.5)  # Lets what it does in the background finish.
         del alive, epoch  # While their Ray still runs.
     return [
         Comparison("The first batch", "seconds", images.RAY_DATA, first).show(),
@@ -74,6 +76,13 @@ def _first_batch(build: Callable[[], peers.Epoch]) -> tuple[float, peers.Epoch]:
     took = time.perf_counter() - started
     list(batches)
     return took, epoch
+
+
+def _train_on(epoch: peers.Epoch, seconds: float) -> None:
+    """A second loader is mostly one for validation, which starts after some training."""
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        list(epoch())
 
 
 def _importing_torch() -> float:

@@ -95,7 +95,7 @@ def race(
 
 
 def wide(settings: Settings, rows: int = 200_000) -> list[Comparison]:
-    """What one batched `Map` on two of 100 columns in memory costs. 20 of the columns are ragged."""
+    """What one batched `Map` on two of 100 columns in memory costs, of which 20 are ragged."""
     chance = np.random.default_rng(0)
     columns = {f"f{n}": pa.array(chance.random(rows, np.float32)) for n in range(80)}
     for number in range(20):

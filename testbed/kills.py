@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -19,14 +20,27 @@ import raydl
 
 EVENTS = ("one", "several", "during recovery")
 _ACTORS = {"ReaderShell": 2, "Coordinator": 1}
-_TITLES = tuple(f"ray::{kind}" for kind in _ACTORS)
+_SPARE = "SpareReader"
+_TITLES = tuple(f"ray::{kind}" for kind in [*_ACTORS, _SPARE])
 _BATCH_SIZE = 16
 
 
 def actor_pids(kind: str) -> list[int]:
-    """Of the actors of one class on the Ray that this process started."""
-    actors = ray._private.state.actors().values()
-    return sorted(a["Pid"] for a in actors if a["State"] == "ALIVE" and a["ActorClassName"] == kind)
+    """Of the actors of one class on the Ray that this process started.
+
+    A spare counts as a reader once it has become one.
+    """
+    kinds = {kind, _SPARE} if kind == "ReaderShell" else {kind}
+    spares = getattr(sys.modules.get("raydl.runtime.pools.spare"), "spares", {})
+    waiting = {each.actor._actor_id.hex() for each in spares.values() if each.actor}
+    actors = ray._private.state.actors()
+    return sorted(
+        actor["Pid"]
+        for actor_id, actor in actors.items()
+        if actor["State"] == "ALIVE"
+        and actor["ActorClassName"] in kinds
+        and actor_id not in waiting
+    )
 
 
 class Stall(NamedTuple):
@@ -63,10 +77,11 @@ def _strike(victims: list[int], alive: list[int], again: bool, delay: float) -> 
 
 
 def kill_and_compare(
-    source: Any, transform: list, kills: int, seed: int
+    source: Any, transform: list, kills: int, seed: int, calm_seconds: float = 0
 ) -> tuple[list[Stall], int]:
     """Two ranks run until `kills` actors have died. Returns the stalls, and the epochs run.
 
+    Before each event they run for `calm_seconds`.
     Raises if a batch or a saved state differs from that of an undisturbed run.
     """
     warnings.filterwarnings("ignore", ".*gets a filler")
@@ -94,6 +109,9 @@ def kill_and_compare(
         step()
         events = itertools.cycle(EVENTS)
         while sum(stall.kills for stall in stalls) < kills:
+            calm_until = time.monotonic() + calm_seconds
+            while time.monotonic() < calm_until:
+                step()
             alive = [pid for kind, count in _ACTORS.items() for pid in _once_started(kind, count)]
             event = next(events)
             victims = chance.sample(alive, chance.randint(2, 3) if event == "several" else 1)

@@ -1,5 +1,6 @@
 import gc
 import logging
+import math
 import os
 import socket
 import subprocess
@@ -83,6 +84,9 @@ def cluster(pytestconfig, fork_server):
     import ray
     from ray.cluster_utils import Cluster
 
+    from raydl.runtime.pools import processes
+
+    processes.SECONDS_TO_A_SPARE = math.inf  # Or a test's actors would depend on its speed.
     ray.cloudpickle.register_pickle_by_value(tests)  # Or each actor would import pytest and torch.
     notice_soon = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
     notice_soon["metrics_report_interval_ms"] = 2000

@@ -16,6 +16,7 @@ import ray
 import raydl
 from raydl import samplers, sources
 from raydl.runtime import coordinator
+from raydl.runtime.pools import processes
 from testbed.kills import EVENTS, actor_pids, kill_and_compare
 from tests.helpers.streams import split, stream, write_numbers
 from tests.helpers.support import eventually, loader, no_actors, rows
@@ -203,3 +204,54 @@ time.sleep(120)
                 eventually(lambda: len(actor_pids("Coordinator")) == 2)
         finally:
             job.kill()
+
+
+class CannotArrive:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index
+
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def test_a_spare_becomes_the_next_reader_and_ends_with_the_last_loader(monkeypatch):
+    def spare_pids():
+        return [
+            actor["Pid"]
+            for actor in ray._private.state.actors().values()
+            if (actor["State"], actor["ActorClassName"]) == ("ALIVE", "SpareReader")
+        ]
+
+    def waiting_spare():
+        def has_come():
+            list(first)
+            return set(spare_pids()) - set(actor_pids("ReaderShell"))
+
+        eventually(has_come)
+        (pid,) = has_come()
+        return pid
+
+    def served_by(made):
+        return {pid for batch in made for pid in batch["item"].tolist()}
+
+    monkeypatch.setattr(processes, "SECONDS_TO_A_SPARE", 0)
+    pids = sources.Function(lambda _: os.getpid(), 40)
+    with in_order(pids) as first:
+        pid = waiting_spare()
+        with in_order(pids) as second:
+            assert served_by(second) == {pid}
+
+        eventually(lambda: pid not in spare_pids())
+        pid = waiting_spare()
+        os.kill(*served_by(first), signal.SIGKILL)
+        eventually(lambda: served_by(first) == {pid})
+
+        waiting_spare()
+        with in_order(CannotArrive()) as broken:
+            with pytest.raises(raydl.RaydlError, match="(?s)could not start.*no number"):
+                list(broken)
+        waiting_spare()
+    eventually(lambda: not spare_pids())

@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any, Concatenate, cast
 
 import ray
-from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
 
 from raydl.readers import is_spread, reserved
 from raydl.runtime import cluster
 from raydl.runtime.cluster import Actor
 from raydl.runtime.crash_search import Marker, Report
+from raydl.runtime.pools import spare
 from raydl.runtime.pools.launcher import Launcher, P, Process, ProcessDied, T, Ticket
-from raydl.runtime.pools.shell import ReaderShell, import_ahead
+from raydl.runtime.pools.shell import ReaderShell
 from raydl.runtime.session import ray_session
 from raydl.runtime.spec import ReaderConfig, ShardSpec
 
@@ -36,12 +37,12 @@ class CrashLog:
 
 ReaderActor: Any = ray.remote(ReaderShell)
 CrashLogActor: Any = ray.remote(CrashLog)
-ImportAhead: Any = ray.remote(max_retries=0)(import_ahead)
 
 
 class ActorTicket(Ticket[T]):
-    def __init__(self, ref: ray.ObjectRef) -> None:
+    def __init__(self, ref: ray.ObjectRef, beginning: ray.ObjectRef | None) -> None:
         self._ref = ref
+        self._beginning = beginning
 
     def wait(self, seconds: float) -> bool:
         ready, _ = ray.wait([self._ref], timeout=seconds)
@@ -49,21 +50,32 @@ class ActorTicket(Ticket[T]):
 
     def result(self) -> T:
         try:
+            self._require_a_beginning()
             return cast(T, cluster.value_of(self._ref))
         except _DEATHS as error:
             could_not_start = getattr(error, "actor_init_failed", False)
             raise ProcessDied(str(error), could_not_start) from None
 
+    def _require_a_beginning(self) -> None:
+        """A spare lives on if it cannot load its pipeline, where another actor would die."""
+        if self._beginning is not None:
+            try:
+                cluster.value_of(self._beginning)
+            except RayTaskError as error:
+                raise ProcessDied(str(error), could_not_start=True) from None
+
 
 class ActorProcess(Process):
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: Actor, beginning: ray.ObjectRef | None = None) -> None:
         self._actor = actor
+        self._beginning = beginning  # The call that has made a reader of a spare.
         self._session = ray_session()
 
     def ask(
         self, method: Callable[Concatenate[ReaderShell, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> ActorTicket[T]:
-        return ActorTicket(getattr(self._actor, method.__name__).remote(*args, **kwargs))
+        ref = getattr(self._actor, method.__name__).remote(*args, **kwargs)
+        return ActorTicket(ref, self._beginning)
 
     def kill(self) -> None:
         if ray_session() == self._session:  # Otherwise it has ended with its Ray.
@@ -78,6 +90,8 @@ class ActorLauncher(Launcher):
         # Through the object store, the readers of a node share the source's arrays.
         self._pipeline: ray.ObjectRef | None = ray.put(spec.pipeline)
         self._log: Actor | None = None
+        self._can_use_a_spare = not spec.gpu and not is_spread(spec.readers)
+        self._spare: spare.Spare | None = None
 
     def room(self) -> int:
         spec = self._spec
@@ -88,19 +102,22 @@ class ActorLauncher(Launcher):
         return max(places // spec.rank.world_size, 1)
 
     def start(self, config: ReaderConfig) -> ActorProcess:
+        if self._can_use_a_spare and (actor := spare.take()):
+            return ActorProcess(actor, beginning=actor.begin.remote(self._pipeline, config))
         options = cluster.reader_options(config.readers)
         if config.gpu and not is_spread(config.readers):
             options["runtime_env"] = {"env_vars": _same_gpus_as_here()}
         return ActorProcess(ReaderActor.options(**options).remote(self._pipeline, config))
 
-    def warm_a_spare(self) -> None:
-        """Ray gives a new actor an idle worker, and keeps one for each unreserved CPU."""
-        spec = self._spec
-        if not spec.gpu and not is_spread(spec.readers):
-            pipeline = spec.pipeline
+    def keep_a_spare(self) -> None:
+        if self._can_use_a_spare:
+            pipeline = self._spec.pipeline
             has_user_steps = bool(pipeline.chain.user_objects or pipeline.collation.user_objects)
-            needs_torch = has_user_steps or pipeline.order.data.imports_torch()
-            ImportAhead.options(**cluster.on_this_node()).remote(needs_torch)
+            self._spare = spare.keep_one(has_user_steps or pipeline.order.data.imports_torch())
+
+    def rest(self) -> None:
+        super().rest()
+        self._spare = None
 
     def marker(self, reader: int, start: int) -> Marker:
         if self._log is None:
@@ -132,7 +149,7 @@ class ActorLauncher(Launcher):
         )
 
     def close(self) -> None:
-        self._log = None
+        self.rest()
         self._pipeline = None
 
 

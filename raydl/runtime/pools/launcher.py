@@ -69,7 +69,7 @@ class Launcher(ABC):
     def last_report(self, reader: int, dead: Process) -> Report | None:
         """Returns the last report of the `dead` process, which was that reader."""
 
-    def warm_a_spare(self) -> None:
+    def keep_a_spare(self) -> None:
         """Prepares a process for the next reader: a dead one's successor, or another loader's."""
 
     def end_search(self) -> None:
@@ -79,5 +79,9 @@ class Launcher(ABC):
         """Completes "Waiting for ..." for a reader that has not started."""
         return f"reader {reader} to start on this node, which may be overloaded."
 
-    def close(self) -> None:
+    def rest(self) -> None:
+        """Ends all processes that are no readers, since the readers have ended."""
         self.end_search()
+
+    def close(self) -> None:
+        self.rest()

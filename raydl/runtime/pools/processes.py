@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _SECONDS_TO_FAIL = 0.2  # For a call to a dead process. They pass while the first new reader starts.
 _SECONDS_BETWEEN_CHECKS = 1  # Of whether a reader that is waited for has been frozen.
+SECONDS_TO_A_SPARE = 3.0
 
 
 @dataclass
@@ -69,6 +70,7 @@ class ProcessPool(Pool):
         threads = thread_count(spec.readers, room, self.count)
         self.config = spec.reader_config(threads, "piece" if self.cuts else "whole")
         self._readers: dict[int, RunningReader] = {}
+        self._spare_due_at: float | None = None
         self._shares_memory = not is_spread(spec.readers)
         self._finalizer = weakref.finalize(self, _close, self._readers, launcher, os.getpid())
         self._finalizer.atexit = False
@@ -110,6 +112,7 @@ class ProcessPool(Pool):
             )
             raise CallLost(str(error)) from None
         self.fallback = self.fallback or call.channel.fallback
+        self._keep_a_spare()
         return reply
 
     def forget_calls(self) -> None:
@@ -118,7 +121,7 @@ class ProcessPool(Pool):
 
     def stop_readers(self) -> None:
         _end_all(self._readers)
-        self._launcher.end_search()
+        self._launcher.rest()
 
     def close(self) -> None:
         self._finalizer()
@@ -138,6 +141,7 @@ class ProcessPool(Pool):
         else:
             channel = Channel()
             self.transport = self._launcher.transport
+        self._spare_due_at = None
         process = self._launcher.start(self.config)
         self._readers[reader] = RunningReader(process, process.ask(ReaderShell.address), channel)
 
@@ -147,6 +151,15 @@ class ProcessPool(Pool):
         old.end()
         self._start(reader)
         return old.process
+
+    def _keep_a_spare(self) -> None:
+        """Waits until the readers have worked for a while, so that a short use pays nothing."""
+        now = time.monotonic()
+        if self._spare_due_at is not None:
+            if now < self._spare_due_at:
+                return
+            self._launcher.keep_a_spare()
+        self._spare_due_at = now + SECONDS_TO_A_SPARE
 
     def _stop_sharing_memory(self, reason: str) -> None:
         self._shares_memory = False
@@ -160,8 +173,6 @@ class ProcessPool(Pool):
         running = self._readers[reader]
         if running.pid is None:
             running.pid = self._await(reader, running.address, lambda: "its address").pid
-            if all(each.pid for each in self._readers.values()):  # So that it delays no start.
-                self._launcher.warm_a_spare()
 
     def _await(self, reader: int, ticket: Ticket[T], describe: Describe) -> T:
         def has_ended(seconds: float) -> bool:

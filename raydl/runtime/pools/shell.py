@@ -104,14 +104,6 @@ class ReaderShell:
         return CudaSender(self._config.gpu.memory())
 
 
-def import_ahead(torch: bool) -> None:
-    """Imports what a reader needs, in a process that may become one."""
-    for name in ("raydl.collate", "raydl.samplers", "raydl.sources", "raydl.transforms"):
-        importlib.import_module(name)
-    if torch:
-        importlib.import_module("torch")
-
-
 def _enter(folder: str | None) -> None:
     """Changes to the loader's working folder, unless the job has a `working_dir` on every node."""
     has_its_own = ray_session() and ray.get_runtime_context().runtime_env.get("working_dir")
