@@ -44,6 +44,17 @@ class Failure:
     error: Exception
     file: str | None = None  # One that the sample refers to, and its source does not know of.
 
+    def __post_init__(self) -> None:
+        # A traceback holds the frames that hold this failure, and their whole batch. Only a full
+        # garbage collection would free that cycle. For a damaged file, the message says it all.
+        if not isinstance(self.error, BadImage | BadMedia):
+            return
+        link: BaseException | None = self.error
+        while link is not None and link.__traceback__:
+            link.__traceback__ = None
+            link.__context__ = None
+            link = link.__cause__
+
     def of_sample(self, index: int, file: str | None) -> SampleError:
         files = ", ".join(filter(None, (file, self.file)))
         error = SampleError(index, files or None, describe(self.error))
@@ -61,11 +72,16 @@ def is_transient(error: Exception) -> bool:
     )
 
 
+def is_fault_of_sample(error: Exception) -> bool:
+    is_of_machine = isinstance(error, MemoryError | PermissionError | StorageError)
+    return not (is_of_machine or is_transient(error))
+
+
 def attempt(function: Callable[..., Any], *arguments: object) -> Any:
     """The result, or a `Failure`. What is no fault of the sample is raised."""
     try:
         return function(*arguments)
     except Exception as error:
-        if isinstance(error, MemoryError | PermissionError | StorageError) or is_transient(error):
+        if not is_fault_of_sample(error):
             raise
         return Failure(error)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from raydl.core.failure import Failure, attempt
+from raydl.core.failure import is_fault_of_sample
 from raydl.core.tree import Tree
 from raydl.errors import BadImage, describe
 from raydl.imaging.jpeg import damage
@@ -193,15 +193,13 @@ def _without_rows_below(file: Encoded, window: Crop) -> bytes:
 
 def pillow_pixels(image: Image.Image, mode: str, dtype: str = "uint8") -> np.ndarray:
     """Returns an HWC array in one of the modes of `CHANNELS`. Pillow may decode it only now."""
-    pixels = attempt(_converted, image, mode, dtype)
-    if not isinstance(pixels, Failure):
-        return pixels
-    error = pixels.error
-    if isinstance(error, BadImage):
-        raise error
-    raise BadImage(
-        f"the {image.format or 'Pillow'} image is damaged ({describe(error)})"
-    ) from error
+    try:
+        return _converted(image, mode, dtype)
+    except Exception as error:
+        if isinstance(error, BadImage) or not is_fault_of_sample(error):
+            raise
+        kind = image.format or "Pillow"
+        raise BadImage(f"the {kind} image is damaged ({describe(error)})") from error
 
 
 def _converted(image: Image.Image, mode: str, dtype: str) -> np.ndarray:
