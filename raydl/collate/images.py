@@ -49,9 +49,31 @@ class Images(BuiltInCollator):
         self, column: Column, field: FieldInfo, pool: BufferPool
     ) -> np.ndarray | ImageBatch:
         values = rows_of(column, len(column))
+        if self._are_ready_tensors(values):
+            return _stack_tensors(values, self._pool)
         images = [self._check(item, value) for item, value in enumerate(values)]
         require_alike(values, _layout, "layout", "Make them agree with Decode(), or permute them.")
         return stack_images(images, self.layout, self._pool)
+
+    def _are_ready_tensors(self, values: list[Any]) -> bool:
+        """Returns whether they are plain tensors that are alike and already in the layout."""
+        first = values[0]
+        if self.layout != "NCHW" or not schema.is_tensor(first):
+            return False
+        import torch
+
+        if not channels_first(first.shape) or first.dtype not in (torch.uint8, torch.float32):
+            return False
+        self._check(0, first)
+        return all(
+            type(each) is torch.Tensor
+            and each.is_cpu
+            and not each.requires_grad
+            and each.dtype == first.dtype
+            and each.shape == first.shape
+            and each.is_contiguous()
+            for each in values
+        )
 
     def _check(self, item: int, value: object) -> Pixels:
         kind = None if isinstance(value, Pixels) else schema.kind_of(value)
@@ -65,6 +87,15 @@ class Images(BuiltInCollator):
             fix = "Add ToFloat()" if self.dtype == "float32" else "Remove ToFloat() or Normalize()"
             raise Mismatch(item, f"has dtype {image.dtype}, not {self.dtype}. {fix}.")
         return image
+
+
+def _stack_tensors(images: list[Any], pool: BufferPool) -> np.ndarray:
+    """torch copies on all its threads, where one would not fill the memory's bandwidth."""
+    import torch
+
+    stacked = pool.empty((len(images), *images[0].shape), schema.dtype_name(images[0].dtype))
+    torch.stack(images, out=torch.from_numpy(stacked))
+    return stacked
 
 
 def _layout(value: Any) -> str:

@@ -27,6 +27,14 @@ def test_images_from_either_layout(layout, dtype):
         assert batch.equal(expected) and batch.is_contiguous() and batch.dtype == dtype
 
 
+def test_tensors_with_gradients_or_other_strides_are_stacked_too():
+    images = [chw(torch.float32) for _ in range(3)]
+    expected = torch.stack(images)
+    interleaved = images[2].permute(1, 2, 0).contiguous().permute(2, 0, 1)
+    for last in (images[2].clone().requires_grad_(), interleaved, images[2].numpy()):
+        assert collate.Images()([*images[:2], last]).equal(expected)
+
+
 def test_images_as_a_data_loader_s_collate_fn():
     pairs = [(chw(height=200, width=200), n, f"n{n}") for n in range(12)]
     collator = pickle.loads(pickle.dumps(collate.Images()))
