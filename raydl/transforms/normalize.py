@@ -1,10 +1,8 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from raydl.core import schema
-from raydl.core.randomness import Draws
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
-from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames
 from raydl.transforms.to_float import ToFloat
 
@@ -44,10 +42,11 @@ class Normalize(ToFloat):
         options.for_channels("std", self.std, before.channels)
         return schema.Image(before.channels, "float32")
 
-    def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
-        yield from super()._ops(image, draws)
-        mean = options.for_channels("mean", self.mean, image.kind.channels)
-        std = options.for_channels("std", self.std, image.kind.channels)
+    def _levels(self, before: schema.Image) -> ops.Levels:
+        mean = options.for_channels("mean", self.mean, before.channels)
+        std = options.for_channels("std", self.std, before.channels)
         gain = tuple(1 / s for s in std)
         bias = tuple(-m * g for m, g in zip(mean, gain, strict=True))
-        yield ops.Levels(gain, bias)
+        normalizing = ops.Levels(gain, bias)
+        to_float = super()._levels(before)
+        return to_float.then(normalizing) if to_float else normalizing
