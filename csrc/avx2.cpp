@@ -129,13 +129,25 @@ void weigh(const Taps& taps, const uint8_t* in, ptrdiff_t in_step, int length, u
   loop(taps, in, in_step, length, out, out_step);
 }
 
+AVX2_INLINE __m256 scaled(const uint8_t* in, const float* gain, const float* bias) {
+  const Vector bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)in));
+  const __m256 product = _mm256_mul_ps(_mm256_cvtepi32_ps(bytes), _mm256_loadu_ps(gain));
+  return _mm256_add_ps(product, _mm256_loadu_ps(bias));
+}
+
 AVX2 void scale(const uint8_t* in, const float* gain, const float* bias, int length, float* out) {
   if (length < 8) return kPortable.scale(in, gain, bias, length, out);
   for (int start = 0; start < length; start += 8) {
     const int at = std::min(start, length - 8);
-    const Vector bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)(in + at)));
-    const __m256 scaled = _mm256_mul_ps(_mm256_cvtepi32_ps(bytes), _mm256_loadu_ps(gain + at));
-    _mm256_storeu_ps(out + at, _mm256_add_ps(scaled, _mm256_loadu_ps(bias + at)));
+    _mm256_storeu_ps(out + at, scaled(in + at, gain + at, bias + at));
+  }
+}
+
+AVX2 void scale_to_memory(const uint8_t* in, const float* gain, const float* bias, int length,
+                          float* out) {
+  if (length % 8 || uintptr_t(out) % sizeof(Vector)) return scale(in, gain, bias, length, out);
+  for (int at = 0; at < length; at += 8) {
+    _mm256_stream_ps(out + at, scaled(in + at, gain + at, bias + at));
   }
 }
 
@@ -186,6 +198,55 @@ AVX2 bool inverse_dct(int16_t* blocks, int pairs, const int16_t* quantization, u
       const Vector bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(rows[n], rows[n + 1]), 0xD8);
       store_halves(out + n * out_step, out + (n + 1) * out_step,
                    _mm256_xor_si256(bytes, _mm256_set1_epi8(-128)));
+    }
+  }
+  return _mm256_testz_si256(magnitudes, _mm256_set1_epi16(-dct::kTooLarge));
+}
+
+template <int kShift>
+AVX2_INLINE Vector negated_and_rounded(Vector sums) {
+  return _mm256_srai_epi32(_mm256_sub_epi32(_mm256_set1_epi32(1 << (kShift - 1)), sums), kShift);
+}
+
+template <int kSide>
+AVX2 bool reduced_dct(int16_t* blocks, int pairs, const int16_t* quantization, uint8_t* out,
+                      ptrdiff_t out_step) {
+  using Reduced = dct::Reduced<kSide>;
+  constexpr int kFirstShift = dct::kFirstShift + Reduced::kExtraShift;
+  constexpr int kSecondShift = dct::kSecondShift + Reduced::kExtraShift;
+  const Vector zero = _mm256_setzero_si256();
+  Vector magnitudes = zero;
+  for (int pair = 0; pair < pairs; ++pair, blocks += 128, out += 2 * kSide) {
+    Vector rows[8];
+    for (int n = 0; n < 8; ++n) {
+      const Vector steps = _mm256_broadcastsi128_si256(load_half(quantization + 8 * n));
+      rows[n] = _mm256_mullo_epi16(load(blocks + 16 * n), steps);
+      store(blocks + 16 * n, zero);
+    }
+    for (int y = 0; y < kSide; ++y) {
+      const int16_t* factors = Reduced::kNegated[y];
+      Vector low = zero, high = zero;
+      for (int k = 0; k < 4; ++k) {
+        const int a = factors[k], b = factors[k + 4];
+        low = _mm256_add_epi32(low, dot(_mm256_unpacklo_epi16(rows[k], rows[k + 4]), a, b));
+        high = _mm256_add_epi32(high, dot(_mm256_unpackhi_epi16(rows[k], rows[k + 4]), a, b));
+      }
+      const Vector row = _mm256_packs_epi32(negated_and_rounded<kFirstShift>(low),
+                                            negated_and_rounded<kFirstShift>(high));
+      magnitudes = _mm256_or_si256(magnitudes, _mm256_abs_epi16(row));
+
+      Vector terms[4];  // With two samples, each is there twice.
+      for (int x = 0; x < 4; ++x) {
+        const __m128i across = load_half(Reduced::kNegated[x % kSide]);
+        terms[x] = _mm256_madd_epi16(row, _mm256_broadcastsi128_si256(across));
+      }
+      const Vector sums = negated_and_rounded<kSecondShift>(_mm256_hadd_epi32(
+          _mm256_hadd_epi32(terms[0], terms[1]), _mm256_hadd_epi32(terms[2], terms[3])));
+      const __m128i left = _mm256_castsi256_si128(sums), right = _mm256_extracti128_si256(sums, 1);
+      const __m128i words =
+          _mm_packs_epi32(kSide == 2 ? _mm_unpacklo_epi64(left, right) : left, right);
+      const __m128i bytes = _mm_xor_si128(_mm_packs_epi16(words, words), _mm_set1_epi8(-128));
+      std::memcpy(out + y * out_step, &bytes, 2 * kSide);
     }
   }
   return _mm256_testz_si256(magnitudes, _mm256_set1_epi16(-dct::kTooLarge));
@@ -253,14 +314,22 @@ AVX2 void split(const uint8_t* __restrict in, int length, uint8_t* __restrict ou
   }
 }
 
-constexpr Primitives kAvx2 = {transpose, weigh, scale, inverse_dct, upsample, to_rgb, split};
-
 }  // namespace
 
 const Primitives* avx2() {
   const bool has_all = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
                        __builtin_cpu_supports("fma");
-  return has_all ? &kAvx2 : nullptr;
+  static const Primitives primitives = {
+      transpose,
+      weigh,
+      nullptr,
+      scale,
+      scale_to_memory,
+      {kPortable.inverse_dcts[0], reduced_dct<2>, reduced_dct<4>, inverse_dct},
+      upsample,
+      to_rgb,
+      split};
+  return has_all ? &primitives : nullptr;
 }
 
 }  // namespace raydl

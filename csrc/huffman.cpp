@@ -1,18 +1,31 @@
 #include "huffman.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace raydl {
 
-bool HuffmanTable::build(const HuffmanSpec& spec, bool is_dc) {
-  is_dc_ = is_dc;
-  const uint8_t* symbols = spec.symbols;
+bool HuffmanTable::build(const HuffmanSpec& spec, Use use) {
+  if (!spec.counts) return false;
+  // Most cameras and programs use the standard's tables, so the last file often had the same.
+  const int count = std::accumulate(spec.counts, spec.counts + 16, 0);
+  if (is_built_ && use == use_ && std::equal(counts_, counts_ + 16, spec.counts) &&
+      std::equal(all_symbols_, all_symbols_ + count, spec.symbols)) {
+    return true;
+  }
+  is_built_ = false;
+  use_ = use;
+  std::copy_n(spec.counts, 16, counts_);
+  std::copy_n(spec.symbols, count, all_symbols_);
+
+  const uint8_t* symbols = all_symbols_;
   for (int length = 1, code = 0; length <= 16; ++length, code *= 2) {
     first_[length] = code, stop_[length] = code += spec.counts[length - 1];
     symbols_[length] = symbols, symbols += spec.counts[length - 1];
     if (code >= 1 << length) return false;
   }
-  if (is_dc && std::any_of(spec.symbols, symbols, [](int size) { return size > 15; })) return false;
+  const auto is_no_size = [](int symbol) { return symbol > 15; };
+  if (use == Use::kDc && std::any_of(spec.symbols, spec.symbols + count, is_no_size)) return false;
 
   // The bit after the code is the value's sign, which the look-up takes in as well.
   Symbol* next = quick_;
@@ -25,7 +38,8 @@ bool HuffmanTable::build(const HuffmanSpec& spec, bool is_dc) {
     }
   }
   std::fill(next, std::end(quick_), Symbol{0});
-  if (!is_dc) build_strides();
+  if (use == Use::kAc) build_strides();
+  is_built_ = true;
   return true;
 }
 
@@ -39,14 +53,18 @@ Symbol HuffmanTable::slow(uint64_t word) const {
   return Symbol::of(1, Symbol::kInvalid, 0);
 }
 
-// No symbol takes more than 27 bits, and none in an AC table more than 26.
+// A symbol takes at most 27 bits in a DC table, 26 in an AC table, and 30 in a progressive one.
 Symbol HuffmanTable::describe(int length, int code, bool is_positive) const {
   const int symbol = symbols_[length][code - first_[length]], zeros = symbol >> 4,
             size = symbol & 15;
-  if (size > (is_dc_ ? 11 : 10) || (!size && zeros % 15)) {
+  const bool is_dc = use_ == Use::kDc;
+  if (use_ == Use::kProgressiveAc && !size && zeros < 15) {
+    return Symbol::of(length + zeros, Symbol::kEndOfBlock, (1 << zeros) - (code << zeros));
+  }
+  if (size > (is_dc ? 11 : 10) || (!size && zeros % 15)) {
     return Symbol::of(length, Symbol::kInvalid, 0);
   }
-  const int advance = is_dc_ ? 0 : symbol ? zeros + 1 : Symbol::kEndOfBlock;
+  const int advance = is_dc ? 0 : symbol ? zeros + 1 : Symbol::kEndOfBlock;
   return Symbol::of(length + size, advance, (is_positive ? 0 : 1 - (1 << size)) - (code << size));
 }
 

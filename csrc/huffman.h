@@ -32,12 +32,19 @@ struct Stride {
 
 class HuffmanTable {
  public:
-  // False if libjpeg might refuse the table.
-  bool build(const HuffmanSpec& spec, bool is_dc);
+  // In a progressive scan, the end of a block has a value: the number of blocks that it ends.
+  enum class Use { kDc, kAc, kProgressiveAc };
+
+  // False if the table is missing, or libjpeg might refuse it.
+  bool build(const HuffmanSpec& spec, Use use);
 
   // These look at the top bits of `word`. The quick answer for a long code is zero.
   Symbol quick(uint64_t word) const { return quick_[word >> (64 - kQuickBits)]; }
   [[gnu::cold, gnu::pure]] Symbol slow(uint64_t word) const;
+  Symbol resolved(Symbol quick, uint64_t word) const {
+    return __builtin_expect(quick.packed, 1) ? quick : slow(word);
+  }
+  Symbol look_up(uint64_t word) const { return resolved(quick(word), word); }
   Stride stride(uint64_t word) const { return strides_[kStrides + (word >> (64 - kStrideBits))]; }
 
  private:
@@ -50,7 +57,9 @@ class HuffmanTable {
   Stride strides_[2 * kStrides];  // The table for `n` bits starts at 2 to the `n`.
   int first_[17], stop_[17];      // The codes of each length.
   const uint8_t* symbols_[17];
-  bool is_dc_;
+  Use use_;
+  bool is_built_ = false;
+  uint8_t counts_[16], all_symbols_[256];  // What it was built from.
 };
 
 }  // namespace raydl

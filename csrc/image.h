@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <stdexcept>
 
 namespace raydl {
@@ -43,20 +44,26 @@ struct Image {
 };
 
 // Grows as needed and keeps nothing, since page faults cost more than the kernels do.
+// It starts on a cache line, so that fewer vectors straddle two.
 template <typename T>
 class Scratch {
  public:
   T* reserve(size_t size) {
     if (size > size_) {
       size_ = 0;
-      data_.reset(new T[size]());
+      data_.reset(new (kCacheLine) T[size]());
       size_ = size;
     }
     return data_.get();
   }
 
  private:
-  std::unique_ptr<T[]> data_;
+  static constexpr std::align_val_t kCacheLine{64};
+  struct Free {
+    void operator()(T* data) const { ::operator delete[](data, kCacheLine); }
+  };
+
+  std::unique_ptr<T[], Free> data_;
   size_t size_ = 0;
 };
 

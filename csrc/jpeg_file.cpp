@@ -1,6 +1,7 @@
 // Stricter than libjpeg: whatever that might refuse, mend or guess at is declined here.
 #include "jpeg_file.h"
 
+#include <algorithm>
 #include <cstring>
 #include <numeric>
 
@@ -10,6 +11,7 @@ namespace {
 enum Marker {
   kBaseline = 0xC0,
   kExtended = 0xC1,
+  kProgressive = 0xC2,
   kHuffmanTables = 0xC4,
   kRestart0 = 0xD0,
   kStartOfImage = 0xD8,
@@ -22,7 +24,10 @@ enum Marker {
   kApp15 = 0xEF,
   kComment = 0xFE,
 };
-constexpr int kLongestSide = 65500;  // libjpeg's limit.
+constexpr int kLongestSide = 65500;       // libjpeg's limit.
+constexpr size_t kLargestFile = 1 << 29;  // Any position in it, in bits, fits a checkpoint.
+constexpr size_t kMostScans = 64;
+constexpr int kHighestLowBit = 5;  // No coefficient then overflows 16 bits.
 
 struct Bytes {
   const uint8_t* data;
@@ -38,37 +43,65 @@ struct Bytes {
 
 int big_endian(const uint8_t* bytes) { return bytes[0] << 8 | bytes[1]; }
 
-class HeaderParser {
- public:
-  explicit HeaderParser(JpegFile& file) : file_(file) {}
+// Leaves `rest` at the marker that ends the scan. The whole scan is checked, so that a crop does
+// not decide whether a file is declined for this.
+bool unstuff(Bytes& rest, uint8_t* out, std::vector<size_t>& intervals) {
+  size_t size = 0;
+  intervals = {0};
+  while (const void* found = std::memchr(rest.data, 0xFF, rest.size)) {
+    const size_t plain = static_cast<const uint8_t*>(found) - rest.data;
+    std::memcpy(out + size, rest.take(plain), plain);
+    size += plain;
+    if (rest.size < 2) return false;
+    if (rest.data[1] == 0) {
+      out[size++] = 0xFF;
+    } else {
+      const int restart = kRestart0 + (intervals.size() - 1) % 8;
+      intervals.push_back(size);
+      if (rest.data[1] != restart) return true;
+    }
+    rest.take(2);
+  }
+  return false;
+}
 
-  // Leaves `rest` at the coded data.
-  bool parse(Bytes& rest) {
+class Parser {
+ public:
+  // The coded data goes to `coded`, which has room for the whole file.
+  Parser(JpegFile& file, uint8_t* coded) : file_(file), coded_(coded) {}
+
+  bool parse(Bytes rest) {
     const uint8_t* start = rest.take(2);
     if (!start || start[0] != 0xFF || start[1] != kStartOfImage) return false;
-    while (const uint8_t* head = rest.take(4)) {
-      if (head[0] != 0xFF || big_endian(head + 2) < 2) return false;
-      const size_t size = big_endian(head + 2) - 2;
+    while (const uint8_t* marker = rest.take(2)) {
+      if (marker[0] != 0xFF) return false;
+      if (marker[1] == kEndOfImage) return is_complete();
+      const uint8_t* length = rest.take(2);
+      if (!length || big_endian(length) < 2) return false;
+      const size_t size = big_endian(length) - 2;
       const Bytes body = {rest.take(size), size};
       if (!body.data) return false;
-      if (head[1] == kStartOfScan) return scan(body);
-      if (!segment(head[1], body)) return false;
+      if (!(marker[1] == kStartOfScan ? scan(body, rest) : segment(marker[1], body))) return false;
     }
     return false;
   }
 
  private:
   bool segment(int marker, Bytes body) {
+    const bool may_precede_a_later_scan = marker == kHuffmanTables || marker == kRestartInterval;
+    if (!file_.scans.empty() && (is_complete() || !may_precede_a_later_scan)) return false;
     switch (marker) {
       case kBaseline:
       case kExtended:
+      case kProgressive:
+        file_.is_progressive = marker == kProgressive;
         return frame(body);
       case kHuffmanTables:
         return huffman_tables(body);
       case kQuantizationTables:
         return quantization_tables(body);
       case kRestartInterval:
-        if (body.size == 2) file_.restart_interval = big_endian(body.data);
+        if (body.size == 2) next_scan_.restart_interval = big_endian(body.data);
         return body.size == 2;
       case kApp14:  // Adobe's says what the colours are, and 1 is YCbCr.
         if (body.size >= 12 && !std::memcmp(body.data, "Adobe", 5)) is_ycc_ &= body.data[11] == 1;
@@ -93,7 +126,8 @@ class HeaderParser {
       const int count = std::accumulate(head + 1, head + 17, 0);
       const uint8_t* symbols = body.take(count);
       if (head[0] & ~0x11 || count > 256 || !symbols) return false;
-      (head[0] >> 4 ? file_.ac_tables : file_.dc_tables)[head[0] & 1] = {head + 1, symbols};
+      HuffmanSpec* tables = head[0] >> 4 ? next_scan_.ac_tables : next_scan_.dc_tables;
+      tables[head[0] & 1] = {head + 1, symbols};
     }
     return !body.size;
   }
@@ -106,72 +140,104 @@ class HeaderParser {
     return !body.size;
   }
 
-  bool scan(Bytes body) {
-    const int count = file_.component_count;
-    if (!frame_components_ || body.size != 4u + 2 * count || body.data[0] != count) return false;
-    for (int n = 0; n < count; ++n) {
-      if (!component(n, frame_components_ + 3 * n, body.data + 1 + 2 * n)) return false;
+  bool scan(Bytes body, Bytes& rest) {
+    if (!frame_components_ || file_.scans.size() == kMostScans) return false;
+    if (file_.scans.empty() && !components()) return false;
+    Scan& scan = file_.scans.emplace_back(next_scan_);
+    if (body.size < 6 || body.size != 4u + 2 * body.data[0]) return false;
+    scan.components = {body.data[1] - frame_components_[0], body.data[0]};
+    if (!scan.components.lies_in(file_.component_count)) return false;
+    body.take(1);
+    for (int n = scan.components.start; n < scan.components.stop(); ++n) {
+      const uint8_t* own = body.take(2);
+      if (own[0] != frame_components_[3 * n] || own[1] & ~0x11) return false;
+      scan.dc_table_of[n] = own[1] >> 4, scan.ac_table_of[n] = own[1] & 1;
     }
-    const uint8_t* spectrum = body.data + 1 + 2 * count;
-    return spectrum[0] == 0 && spectrum[1] == 63 && spectrum[2] == 0 && (count == 1 || is_ycc_);
+    return spectrum(body.data, scan) && coded_data(rest, scan);
   }
 
-  bool component(int number, const uint8_t* in_frame, const uint8_t* in_scan) {
-    Component& own = file_.components[number];
-    // Names other than 0, 1, 2 or 1, 2, 3 may mean other colours.
-    const int name = in_frame[0], first_name = frame_components_[0];
-    if (in_scan[0] != name || first_name > 1 || name != first_name + number) return false;
+  bool components() {
+    for (int number = 0; number < file_.component_count; ++number) {
+      const uint8_t* in_frame = frame_components_ + 3 * number;
+      Component& own = file_.components[number];
+      // Names other than 0, 1, 2 or 1, 2, 3 may mean other colours.
+      const int first_name = frame_components_[0];
+      if (first_name > 1 || in_frame[0] != first_name + number) return false;
 
-    const int sampling = in_frame[1];
-    if (sampling != 0x11 && (number || (sampling != 0x21 && sampling != 0x22))) return false;
-    if (file_.component_count > 1) own.across = sampling >> 4, own.down = sampling & 15;
+      const int sampling = in_frame[1];
+      if (sampling != 0x11 && (number || (sampling != 0x21 && sampling != 0x22))) return false;
+      if (file_.component_count > 1) own.across = sampling >> 4, own.down = sampling & 15;
 
-    if (in_scan[1] & ~0x11 || in_frame[2] > 3 || !quantization_[in_frame[2]]) return false;
-    own.dc_table = in_scan[1] >> 4, own.ac_table = in_scan[1] & 1;
-    for (int n = 0; n < 64; ++n) own.quantization[kZigzag[n]] = quantization_[in_frame[2]][n];
-    return file_.dc_tables[own.dc_table].counts && file_.ac_tables[own.ac_table].counts;
+      if (in_frame[2] > 3 || !quantization_[in_frame[2]]) return false;
+      for (int n = 0; n < 64; ++n) own.quantization[kZigzag[n]] = quantization_[in_frame[2]][n];
+      std::fill_n(bits_left_[number], 64, kAllBits);
+    }
+    return file_.component_count == 1 || is_ycc_;
   }
+
+  // Reads which bits of which coefficients the scan gives. They must be the next ones that are due.
+  bool spectrum(const uint8_t* bytes, Scan& scan) {
+    const int high_bit = bytes[2] >> 4;
+    scan.band = {bytes[0], bytes[1] + 1 - bytes[0]};
+    scan.low_bit = bytes[2] & 15;
+    scan.is_refinement = high_bit > 0;
+    if (!scan.band.lies_in(64) || scan.low_bit > kHighestLowBit) return false;
+    if (scan.is_refinement && scan.low_bit != high_bit - 1) return false;
+    if (!file_.is_progressive) {
+      const bool has_all =
+          scan.band.length == 64 && scan.components.length == file_.component_count;
+      if (!has_all || bytes[2]) return false;
+    } else if (scan.band.start == 0) {
+      if (scan.band.length > 1) return false;
+    } else if (scan.components.length > 1 || bits_left_[scan.components.start][0] == kAllBits) {
+      return false;
+    }
+    for (int component = scan.components.start; component < scan.components.stop(); ++component) {
+      for (int n = scan.band.start; n < scan.band.stop(); ++n) {
+        if (bits_left_[component][n] != (scan.is_refinement ? high_bit : kAllBits)) return false;
+        bits_left_[component][n] = uint8_t(scan.low_bit);
+      }
+    }
+    return true;
+  }
+
+  bool coded_data(Bytes& rest, Scan& scan) {
+    const bool is_luma_alone = scan.components.stop() == 1;
+    scan.units_down = is_luma_alone ? ceil_div(file_.height, 8) : file_.mcus_down();
+    scan.units_across = is_luma_alone ? ceil_div(file_.width, 8) : file_.mcus_across();
+    const int units = scan.units_down * scan.units_across;
+    if (!scan.restart_interval) scan.restart_interval = units;
+
+    if (!unstuff(rest, coded_, scan.intervals)) return false;
+    scan.data = coded_;
+    coded_ += scan.intervals.back();
+    // No DC value takes under a bit. This keeps a few bytes from asking for much memory.
+    const size_t fewest_bits = scan.band.start ? 0 : size_t(units) * scan.components.length;
+    return 8 * scan.intervals.back() >= fewest_bits &&
+           scan.intervals.size() == 1u + ceil_div(units, scan.restart_interval);
+  }
+
+  bool is_complete() const {
+    const auto has_bits_left = [](const auto& own) { return *std::max_element(own, own + 64) > 0; };
+    return !file_.scans.empty() && std::none_of(bits_left_, bits_left_ + 3, has_bits_left);
+  }
+
+  static constexpr uint8_t kAllBits = 0xFF;
 
   JpegFile& file_;
+  uint8_t* coded_;
+  Scan next_scan_;  // Holds the tables and the restart interval that are in force.
   const uint8_t* frame_components_ = nullptr;
   const uint8_t* quantization_[4] = {};
+  uint8_t bits_left_[3][64] = {};  // Of each coefficient, that no scan has given yet.
   bool is_ycc_ = true;
 };
-
-// The whole scan is checked, so that a crop does not decide whether a file is declined for this.
-bool unstuff(Bytes rest, uint8_t* out, std::vector<size_t>& intervals) {
-  size_t size = 0;
-  intervals = {0};
-  while (const void* found = std::memchr(rest.data, 0xFF, rest.size)) {
-    const size_t plain = static_cast<const uint8_t*>(found) - rest.data;
-    std::memcpy(out + size, rest.take(plain), plain);
-    size += plain;
-    const uint8_t* marker = rest.take(2);
-    if (!marker) return false;
-    if (marker[1] == 0) {
-      out[size++] = 0xFF;
-      continue;
-    }
-    const int restart = kRestart0 + (intervals.size() - 1) % 8;
-    intervals.push_back(size);
-    if (marker[1] != restart) return marker[1] == kEndOfImage;
-  }
-  return false;
-}
 
 }  // namespace
 
 bool read_jpeg(const uint8_t* data, size_t size, Scratch<uint8_t>& scratch, JpegFile& file) {
-  Bytes rest = {data, size};
-  if (!HeaderParser(file).parse(rest)) return false;
-  uint8_t* scan = scratch.reserve(rest.size + kScanPadding);
-  if (!unstuff(rest, scan, file.intervals)) return false;
-  file.scan = scan;
-  const int mcus = file.mcu_count();
-  // No block takes under two bits. This keeps a few bytes from asking for much memory.
-  if (4 * file.intervals.back() < size_t(mcus) * file.component_count) return false;
-  if (!file.restart_interval) file.restart_interval = mcus;
-  return file.intervals.size() == 1u + ceil_div(mcus, file.restart_interval);
+  if (size >= kLargestFile) return false;
+  return Parser(file, scratch.reserve(size + kScanPadding)).parse({data, size});
 }
 
 }  // namespace raydl

@@ -1,4 +1,4 @@
-// The structure of an ordinary JPEG file: baseline, 8 bits, one scan, and nothing out of place.
+// The structure of an ordinary JPEG file: baseline or progressive, and nothing out of place.
 #pragma once
 
 #include <vector>
@@ -21,25 +21,37 @@ struct HuffmanSpec {
 
 struct Component {
   int across = 1, down = 1;  // Its blocks in a minimum coded unit (MCU).
-  int dc_table = 0, ac_table = 0;
   int16_t quantization[64] = {};
+};
+
+struct Scan {
+  Range components;
+  HuffmanSpec dc_tables[2], ac_tables[2];
+  int dc_table_of[3] = {}, ac_table_of[3] = {};  // By component.
+
+  Range band;                  // The coefficients that it codes, in the zigzag order.
+  int low_bit = 0;             // The lowest of their bits that it gives.
+  bool is_refinement = false;  // Whether earlier scans gave all the higher ones.
+
+  // A unit is an MCU, or a block if the scan has one component.
+  int units_down = 0, units_across = 0;
+  int restart_interval = 0;  // In units. Without restart markers, it is all of them.
+
+  // The coded data without its markers and stuffed bytes, and then `kScanPadding` bytes more.
+  const uint8_t* data = nullptr;
+  std::vector<size_t> intervals;  // Where each starts in `data`, and where the last ends.
 };
 
 struct JpegFile {
   int height = 0, width = 0;
   int component_count = 0;  // Grey, or Y, Cb and Cr.
   Component components[3];
-  HuffmanSpec dc_tables[2], ac_tables[2];
-  int restart_interval = 0;  // In MCUs. Without restart markers, it is all of them.
+  bool is_progressive = false;
+  std::vector<Scan> scans;  // Together they give each bit of each coefficient once.
 
-  // The coded data without its markers and stuffed bytes, and then `kScanPadding` bytes more.
-  const uint8_t* scan = nullptr;
-  std::vector<size_t> intervals;  // Where each starts in `scan`, and where the last ends.
-
-  int mcu_height() const { return 8 * components[0].down; }
-  int mcu_width() const { return 8 * components[0].across; }
-  int mcus_across() const { return ceil_div(width, mcu_width()); }
-  int mcu_count() const { return mcus_across() * ceil_div(height, mcu_height()); }
+  int mcus_down() const { return ceil_div(height, 8 * components[0].down); }
+  int mcus_across() const { return ceil_div(width, 8 * components[0].across); }
+  int mcu_count() const { return mcus_down() * mcus_across(); }
 };
 
 // More than the longest MCU, so that the end of the data is checked once for each.

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -38,6 +39,8 @@ namespace {
 
 // One huge image must not leave its working memory behind.
 constexpr int64_t kMostPixelsKept = 1 << 24;
+// More than one core can count on finding in a cache again.
+constexpr int64_t kMostFloatsCached = 1 << 22;
 
 Axis as_axis(nb::handle value) {
   const auto [start, length, size, kept_start, kept_length, flip] =
@@ -45,26 +48,40 @@ Axis as_axis(nb::handle value) {
   return {{start, length}, size, {kept_start, kept_length}, flip != 0};
 }
 
-// The tuple keeps the memory of the file and the arrays alive.
-Task as_task(const nb::tuple& given) {
-  require(given.size() == 8, "a task has 8 parts");
+Index as_index(const nb::bytes& given) {
+  Index index(given.size() / sizeof(Checkpoint));
+  std::copy_n(given.c_str(), index.size() * sizeof(Checkpoint), (char*)index.data());
+  return index;
+}
+
+nb::bytes as_bytes(const Index& index) {
+  return nb::bytes(index.data(), index.size() * sizeof(Checkpoint));
+}
+
+// The tuple keeps the memory of the file and the arrays alive. A file's index goes to `index`.
+Task as_task(const nb::tuple& given, Index& index) {
+  require(given.size() == 7, "a task has 7 parts");
   Task task;
-  if (nb::isinstance<nb::bytes>(given[0])) {
-    const auto file = nb::borrow<nb::bytes>(given[0]);
-    task.source = Jpeg{(const uint8_t*)file.data(), file.size(), nb::cast<bool>(given[1])};
+  if (nb::isinstance<nb::tuple>(given[0])) {
+    const auto jpeg = nb::borrow<nb::tuple>(given[0]);
+    require(jpeg.size() == 4, "a JPEG has 4 parts");
+    const auto file = nb::cast<nb::bytes>(jpeg[0]);
+    index = as_index(nb::cast<nb::bytes>(jpeg[3]));
+    task.source = Jpeg{(const uint8_t*)file.data(), file.size(), nb::cast<int>(jpeg[1]),
+                       nb::cast<bool>(jpeg[2]), &index};
   } else {
     task.source = nb::cast<Image<const uint8_t>>(given[0]);
   }
-  task.down = as_axis(given[2]), task.across = as_axis(given[3]);
-  const int radius = nb::cast<int>(given[4]);
+  task.down = as_axis(given[1]), task.across = as_axis(given[2]);
+  const int radius = nb::cast<int>(given[3]);
   require(radius >= 1 && radius <= 3, "there is no such filter");
-  task.filter = Filter(radius), task.antialias = nb::cast<bool>(given[5]);
-  if (given[7].is_none()) {
-    task.target = nb::cast<Image<uint8_t>>(given[6]);
+  task.filter = Filter(radius), task.antialias = nb::cast<bool>(given[4]);
+  if (given[6].is_none()) {
+    task.target = nb::cast<Image<uint8_t>>(given[5]);
   } else {
-    task.target = nb::cast<Image<float>>(given[6]);
+    task.target = nb::cast<Image<float>>(given[5]);
     std::tie(task.gain, task.bias) =
-        nb::cast<std::pair<std::vector<float>, std::vector<float>>>(given[7]);
+        nb::cast<std::pair<std::vector<float>, std::vector<float>>>(given[6]);
   }
   return task;
 }
@@ -79,44 +96,92 @@ void find_array_chunks(Dense<const int64_t> ends, Dense<const int64_t> indices,
   find_chunks(ends.data(), ends.size(), indices.data(), indices.size(), chunks.data());
 }
 
+// The best that the processor has, up to what is named.
+const Primitives& primitives_up_to(const std::string& name) {
+  require(name == "avx512" || name == "avx2" || name == "portable", "no such instructions");
+  if (name == "avx512" && avx512()) return *avx512();
+  if (name != "portable" && avx2()) return *avx2();
+  return kPortable;
+}
+
+// A measure of the working memory that a task needs.
+int64_t stored_pixels(const Task& task) {
+  const Jpeg* jpeg = std::get_if<Jpeg>(&task.source);
+  const int shrink = jpeg ? jpeg->shrink : 1;
+  return int64_t(task.down.window.length) * task.across.window.length * shrink * shrink;
+}
+
+void mark_if_outgrowing_the_cache(std::vector<Task>& tasks) {
+  int64_t floats = 0;
+  for (const Task& task : tasks) {
+    if (const auto* out = std::get_if<Image<float>>(&task.target)) {
+      floats += int64_t(out->height) * out->width * out->channels;
+    }
+  }
+  for (Task& task : tasks) task.outgrows_the_cache = floats > kMostFloatsCached;
+}
+
 class Kernels : public Passes {
  public:
-  explicit Kernels(bool portable)
-      : Passes(!portable && avx2()), primitives_(!portable && avx2() ? *avx2() : kPortable) {}
+  explicit Kernels(const std::string& instructions)
+      : Passes(&primitives_up_to(instructions) != &kPortable),
+        primitives_(primitives_up_to(instructions)) {}
 
-  std::pair<std::vector<int>, double> render(const std::vector<nb::tuple>& given) {
+  nb::tuple render(const std::vector<nb::tuple>& given) {
     std::vector<Task> tasks;
-    for (const nb::tuple& each : given) tasks.push_back(as_task(each));
+    std::vector<Index> indexes(given.size());
+    std::vector<bool> had_index;
+    for (size_t n = 0; n < given.size(); ++n) {
+      tasks.push_back(as_task(given[n], indexes[n]));
+      had_index.push_back(!indexes[n].empty());
+    }
+    mark_if_outgrowing_the_cache(tasks);
+    std::vector<bool> is_done;
+    const double seconds = run(tasks, is_done);
 
+    nb::list declined;
+    nb::dict new_indexes;
+    for (size_t n = 0; n < tasks.size(); ++n) {
+      if (!is_done[n]) {
+        declined.append(n);
+      } else if (!had_index[n] && !indexes[n].empty()) {
+        new_indexes[nb::int_(n)] = as_bytes(indexes[n]);
+      }
+    }
+    return nb::make_tuple(declined, new_indexes, seconds);
+  }
+
+  nb::bytes make_index(const nb::bytes& file) {
+    const auto* data = (const uint8_t*)file.data();
+    const size_t size = file.size();
+    Index index;
+    {
+      nb::gil_scoped_release unlocked;
+      std::lock_guard one_at_a_time(mutex_);
+      if (!renderer_) renderer_.emplace(primitives_);
+      index = renderer_->make_index(data, size).value_or(Index());
+      if (size > kMostPixelsKept) renderer_.reset();
+    }
+    return as_bytes(index);
+  }
+
+ private:
+  // Returns the seconds spent on decoding.
+  double run(const std::vector<Task>& tasks, std::vector<bool>& is_done) {
     nb::gil_scoped_release unlocked;
     std::lock_guard one_at_a_time(mutex_);
     if (!renderer_) renderer_.emplace(primitives_);
     renderer_->decode_seconds = 0;
-    std::vector<int> declined;
     int64_t largest = 0;
-    for (size_t n = 0; n < tasks.size(); ++n) {
-      const Task& task = tasks[n];
-      if (!renderer_->render(task)) declined.push_back(int(n));
-      largest = std::max(largest, int64_t(task.down.window.length) * task.across.window.length);
+    for (const Task& task : tasks) {
+      is_done.push_back(renderer_->render(task));
+      largest = std::max(largest, stored_pixels(task));
     }
     const double seconds = renderer_->decode_seconds;
     if (largest > kMostPixelsKept) renderer_.reset();
-    return {declined, seconds};
+    return seconds;
   }
 
-  bool is_sound_jpeg(const nb::bytes& file) {
-    const auto* data = (const uint8_t*)file.data();
-    const size_t size = file.size();
-
-    nb::gil_scoped_release unlocked;
-    std::lock_guard one_at_a_time(mutex_);
-    if (!renderer_) renderer_.emplace(primitives_);
-    const bool is_sound = renderer_->is_sound(data, size);
-    if (size > kMostPixelsKept) renderer_.reset();
-    return is_sound;
-  }
-
- private:
   const Primitives& primitives_;
   std::optional<Renderer> renderer_;
   std::mutex mutex_;
@@ -129,9 +194,9 @@ NB_MODULE(_native, module) {
   using raydl::Kernels;
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<Kernels>(module, "Kernels")
-      .def(nb::init<bool>(), nb::arg("portable") = false)
+      .def(nb::init<const std::string&>(), nb::arg("instructions") = "avx512")
       .def("render", &Kernels::render)
-      .def("is_sound_jpeg", &Kernels::is_sound_jpeg)
+      .def("make_index", &Kernels::make_index)
       .def("look_up", &Kernels::look_up, unlocked)
       .def("count", &Kernels::count, unlocked)
       .def("grey", &Kernels::grey, unlocked)

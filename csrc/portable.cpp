@@ -77,6 +77,50 @@ bool inverse_dct(int16_t* blocks, int pairs, const int16_t* quantization, uint8_
   return magnitudes < dct::kTooLarge;
 }
 
+template <int kSide>
+bool reduced_dct(int16_t* blocks, int pairs, const int16_t* quantization, uint8_t* out,
+                 ptrdiff_t out_step) {
+  using Reduced = dct::Reduced<kSide>;
+  const auto transform = [](const int16_t (&in)[8], int output, int shift) {
+    shift += Reduced::kExtraShift;
+    uint32_t sum = 1 << (shift - 1);  // It wraps as a vector's does.
+    for (int k = 0; k < 8; ++k) sum -= in[k] * Reduced::kNegated[output][k];
+    return int16_t(std::clamp(int32_t(sum) >> shift, INT16_MIN, INT16_MAX));
+  };
+  int magnitudes = 0;
+  for (int block = 0; block < 2 * pairs; ++block) {
+    const int16_t* in = blocks + block / 2 * 128 + block % 2 * 8;
+    int16_t rows[kSide][8];
+    for (int x = 0; x < 8; ++x) {
+      int16_t column[8];
+      for (int y = 0; y < 8; ++y) column[y] = int16_t(in[16 * y + x] * quantization[8 * y + x]);
+      for (int y = 0; y < kSide; ++y) {
+        rows[y][x] = transform(column, y, dct::kFirstShift);
+        magnitudes |= std::abs(rows[y][x]);
+      }
+    }
+    for (int y = 0; y < kSide; ++y) {
+      uint8_t* to = out + y * out_step + kSide * block;
+      for (int x = 0; x < kSide; ++x)
+        to[x] = saturate(transform(rows[y], x, dct::kSecondShift) + 128);
+    }
+  }
+  std::fill_n(blocks, 128 * pairs, 0);
+  return magnitudes < dct::kTooLarge;
+}
+
+bool block_means(int16_t* blocks, int pairs, const int16_t* quantization, uint8_t* out, ptrdiff_t) {
+  constexpr int kWrapsInLibjpeg = 512;
+  int magnitudes = 0;
+  for (int block = 0; block < 2 * pairs; ++block) {
+    const int mean = (blocks[block / 2 * 128 + block % 2 * 8] * quantization[0] + 4) >> 3;
+    magnitudes |= std::abs(mean);
+    out[block] = saturate(mean + 128);
+  }
+  std::fill_n(blocks, 128 * pairs, 0);
+  return magnitudes < kWrapsInLibjpeg;
+}
+
 void upsample(const uint8_t* near, const uint8_t* far, int length, int even_bias, int odd_bias,
               uint8_t* out) {
   const auto blend = [=](int n) { return 3 * near[n] + far[n]; };
@@ -105,6 +149,9 @@ void split(const uint8_t* __restrict in, int length, uint8_t* __restrict out,
 
 }  // namespace
 
-const Primitives kPortable = {transpose, weigh, scale, inverse_dct, upsample, to_rgb, split};
+const Primitives kPortable = {
+    transpose, weigh,  nullptr,
+    scale,     scale,  {block_means, reduced_dct<2>, reduced_dct<4>, inverse_dct},
+    upsample,  to_rgb, split};
 
 }  // namespace raydl

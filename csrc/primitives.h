@@ -1,4 +1,4 @@
-// The inner loops. Each exists in plain C++ and in AVX2, and both give the same bytes.
+// The inner loops. Each exists in plain C++ and in AVX2, some in AVX-512, and all give one result.
 #pragma once
 
 #include "taps.h"
@@ -20,6 +20,24 @@ constexpr int kOdd[4][4] = {{11363, 9633, 6437, 2260},        // Of inputs 1, 3,
                             {2260, -6436, 9633, -11363}};
 // No photo gets this far in the first pass. From here on, libjpeg-turbo's own sums overflow.
 constexpr int kTooLarge = 1 << 14;
+
+// libjpeg's transforms to 4 and to 2 samples, multiplied out. They are negated to fit 16 bits.
+template <int kSide>
+struct Reduced;
+template <>
+struct Reduced<4> {
+  static constexpr int kExtraShift = 1;
+  static constexpr int16_t kNegated[4][8] = {{-16384, -20995, -15137, -7373, 0, 4926, 6270, 4176},
+                                             {-16384, -8697, 15137, 17799, 0, -11893, -6270, 1730},
+                                             {-16384, 8697, 15137, -17799, 0, 11893, -6270, -1730},
+                                             {-16384, 20995, -15137, 7373, 0, -4926, 6270, -4176}};
+};
+template <>
+struct Reduced<2> {
+  static constexpr int kExtraShift = 2;
+  static constexpr int16_t kNegated[2][8] = {{-32768, -29692, 0, 10426, 0, -6967, 0, 5906},
+                                             {-32768, 29692, 0, -10426, 0, 6967, 0, -5906}};
+};
 }  // namespace dct
 
 // JFIF's conversion, with 16 bits of fraction.
@@ -36,12 +54,22 @@ struct Primitives {
   void (*weigh)(const Taps& taps, const uint8_t* in, ptrdiff_t in_step, int length, uint8_t* out,
                 ptrdiff_t out_step);
 
+  // Resizes planar images across. It may be null, or return false for taps that it cannot do.
+  bool (*weigh_across)(const Taps& taps, bool mirror, const Image<const uint8_t>& in,
+                       const Image<uint8_t>& out);
+
   // out[n] = in[n] * gain[n] + bias[n], rounded twice.
   void (*scale)(const uint8_t* in, const float* gain, const float* bias, int length, float* out);
+  // The same, but it may write past the cache, and so need not read `out` first. Other threads
+  // see the result only after a fence.
+  void (*scale_to_memory)(const uint8_t* in, const float* gain, const float* bias, int length,
+                          float* out);
 
   // Each pair of blocks is 8 rows of 16 coefficients, and is left as zeros. False on overflow.
-  bool (*inverse_dct)(int16_t* blocks, int pairs, const int16_t* quantization, uint8_t* out,
-                      ptrdiff_t out_step);
+  using InverseDct = bool (*)(int16_t* blocks, int pairs, const int16_t* quantization, uint8_t* out,
+                              ptrdiff_t out_step);
+  InverseDct inverse_dcts[4];  // To 1, 2, 4 and 8 samples a side.
+  InverseDct inverse_dct_to(int side) const { return inverse_dcts[__builtin_ctz(side)]; }
 
   // Doubles `length` samples of chroma. Both rows are read from index -1 to `length`.
   void (*upsample)(const uint8_t* near, const uint8_t* far, int length, int even_bias, int odd_bias,
@@ -58,5 +86,7 @@ extern const Primitives kPortable;
 
 // Null if this processor lacks AVX2, BMI2 or FMA.
 const Primitives* avx2();
+// Null if it lacks those, or AVX-512 with VBMI and VNNI.
+const Primitives* avx512();
 
 }  // namespace raydl

@@ -1,5 +1,6 @@
 #include "render.h"
 
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <type_traits>
@@ -81,13 +82,11 @@ std::optional<Renderer::Source> Renderer::read(const Task& task, Range rows, Ran
   }
   require(channels == 1 || channels == 3, "a JPEG decodes to one or three channels");
   const Jpeg& jpeg = std::get<Jpeg>(task.source);
+  require(jpeg.shrink > 0 && 8 % jpeg.shrink == 0, "a JPEG shrinks by 1, 2, 4 or 8");
   const auto started = std::chrono::steady_clock::now();
-  auto image = decoder_.decode(jpeg.data, jpeg.size, rows, columns, channels);
+  const auto image = decoder_.decode(jpeg, rows, columns, channels);
   decode_seconds +=
       std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
-  if (image && jpeg.as_bgr) {
-    image->data = image->at(0, 0, channels - 1), image->channel_step = -image->channel_step;
-  }
   return image;
 }
 
@@ -111,6 +110,7 @@ void Renderer::write(const Task& task, const Source& in, const Image<float>& out
   require(task.gain.size() == size_t(out.channels) && task.bias.size() == size_t(out.channels),
           "floats need a gain and a bias for each channel");
   const int length = out.run_length();
+  const auto scale = task.outgrows_the_cache ? primitives_.scale_to_memory : primitives_.scale;
   float *gain = factors_.reserve(2 * size_t(length)), *bias = gain + length;
   for (int run = 0; run < out.runs(); ++run) {
     for (int n = 0; n < length; ++n) {
@@ -118,9 +118,10 @@ void Renderer::write(const Task& task, const Source& in, const Image<float>& out
       gain[n] = task.gain[channel], bias[n] = task.bias[channel];
     }
     for (int row = 0; row < out.height; ++row) {
-      primitives_.scale(in.at(row, 0, run), gain, bias, length, out.at(row, 0, run));
+      scale(in.at(row, 0, run), gain, bias, length, out.at(row, 0, run));
     }
   }
+  if (task.outgrows_the_cache) std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 }  // namespace raydl

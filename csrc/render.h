@@ -16,19 +16,14 @@ struct Axis {
   bool is_flipped;
 };
 
-struct Jpeg {
-  const uint8_t* data;
-  size_t size;
-  bool as_bgr;
-};
-
 struct Task {
   std::variant<Jpeg, Image<const uint8_t>> source;
   Axis down, across;
   Filter filter;
   bool antialias;
   std::variant<Image<uint8_t>, Image<float>> target;
-  std::vector<float> gain, bias;  // For a target of floats: one of each for a channel.
+  std::vector<float> gain, bias;    // For a target of floats: one of each for a channel.
+  bool outgrows_the_cache = false;  // Whether those floats are part of a batch that does.
 };
 
 // Keeps its working memory between images. It is for one thread at a time.
@@ -41,7 +36,9 @@ class Renderer {
   // Throws `std::invalid_argument` if the sizes in the task do not fit together.
   bool render(const Task& task);
 
-  bool is_sound(const uint8_t* data, size_t size) { return decoder_.is_sound(data, size); }
+  std::optional<Index> make_index(const uint8_t* data, size_t size) {
+    return decoder_.make_index(data, size);
+  }
 
   double decode_seconds = 0;
 

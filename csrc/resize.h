@@ -14,6 +14,9 @@ class Resizer {
               const Image<uint8_t>& out);
 
  private:
+  void resize_transposed(const Image<const uint8_t>& in, const Taps& across, bool mirror,
+                         const Image<uint8_t>& out);
+
   const Primitives& primitives_;
   Scratch<uint8_t> columns_, resized_columns_, rows_;
 };

@@ -1,58 +1,56 @@
-// Entropy decoding: from a JPEG's coded data to the coefficients of some of its blocks.
+// Entropy decoding of a baseline JPEG: from its one scan to the coefficients of some of its blocks.
 #pragma once
 
-#include "huffman.h"
+#include "bits.h"
+#include "coefficients.h"
 
 namespace raydl {
 
-// Blocks lie in pairs, side by side, so that one vector holds a row of both.
-constexpr int kPairSize = 128;
-
 class ScanReader {
  public:
-  // False if a Huffman table is unusable. `file` must stay as it is while it is read.
-  bool open(const JpegFile& file, bool use_bmi2);
+  explicit ScanReader(bool use_bmi2) : use_bmi2_(use_bmi2) {}
 
-  // Decodes a run of MCUs that lies after any earlier one. False if the data is irregular.
-  //
-  // `rows` has, for each component, one or two rows of blocks, which must hold zeros.
-  bool read(Range mcus, int16_t* const (&rows)[3][2]);
+  // False if a Huffman table or the index is unusable. Both arguments must outlive the reading.
+  bool open(const JpegFile& file, Index& index);
 
-  // Passes over all that is left. False if the data is irregular.
+  // Decodes a run of MCUs in one row, after any earlier run. False if the data is irregular.
+  bool read(Range mcus, const Coefficients& out);
+
+  // Passes over all that is left, unless the index was full. False if the data is irregular.
   //
   // The codes fall back into step after lost bytes, so the loss shows only when the data runs out.
   bool finish();
 
  private:
-  struct Bits {
-    uint64_t word;  // The next bit is at the top.
-    const uint8_t* next;
-    unsigned count;
-
-    inline void refill();
-    inline void drop(unsigned bits);
-    inline int16_t take(Symbol symbol);
-  };
   struct Block {  // Of an MCU.
     int component, row, column, across;
     const HuffmanTable *dc, *ac;
+    int16_t* out;  // The row of blocks that it goes to.
   };
-  using Rows = int16_t* const (*)[2];
 
   template <bool kKeep>
-  inline bool walk(int count, Rows rows, int done);
+  inline bool walk(int count, int done);
   template <bool kKeep>
-  inline bool walk_to(int stop, Rows rows);
-  inline bool advance(Range mcus, Rows rows);
-  bool advance_with_bmi2(Range mcus, Rows rows);
+  inline bool walk_to(int stop);
+  inline bool advance(Range mcus);
+  bool advance_with_bmi2(Range mcus);
   void begin_interval(int number);
   void end_interval();
 
-  const JpegFile* file_ = nullptr;
-  bool use_bmi2_ = false;
+  int mcu_of_checkpoint(int number) const;
+  void add_checkpoint();
+  void jump_towards(int mcu);
+
+  const bool use_bmi2_;
+  const Scan* scan_ = nullptr;
   HuffmanTable dc_tables_[2], ac_tables_[2];
   Block blocks_[6];
   int block_count_ = 0;
+
+  Index* index_ = nullptr;
+  bool has_index_ = false;
+  int checkpoints_a_row_ = 0;
+  int next_checkpoint_ = 0;  // The MCU at which one is due.
 
   Bits bits_;
   int mcu_ = 0, interval_ = 0;

@@ -1,15 +1,21 @@
 """The compiled kernels in csrc/. Every image is an HWC view of planar or interleaved memory."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 # The window's start and length, its size once resized, the start and length kept of that, and
 # whether to flip.
 Axis = tuple[int, int, int, int, int, int]
+Jpeg = tuple[
+    bytes,  # The file.
+    int,  # It is decoded 1, 2, 4 or 8 times smaller than it is stored.
+    bool,  # Whether it decodes to BGR.
+    bytes,  # Its index, or nothing. With that, only the data of the window is read.
+]
 Task = tuple[
-    bytes | np.ndarray,  # A JPEG file, or uint8 pixels.
-    bool,  # Whether a file decodes to BGR.
+    Jpeg | np.ndarray,  # The pixels of an array are uint8.
     Axis,  # Down.
     Axis,  # Across.
     int,  # The filter's radius: 1 is bilinear, 2 bicubic and 3 Lanczos.
@@ -22,12 +28,14 @@ Image = np.ndarray
 Floats = Sequence[float]
 
 class Kernels:
-    def __init__(self, portable: bool = False) -> None: ...
-    def render(self, tasks: Sequence[Task]) -> tuple[list[int], float]:
-        """The numbers of the files that it declined, and the seconds spent on decoding."""
+    def __init__(self, instructions: Literal["avx512", "avx2", "portable"] = "avx512") -> None:
+        """Uses the best instructions that the processor has, up to these."""
 
-    def is_sound_jpeg(self, file: bytes, /) -> bool:
-        """Whether `render` would find all of the file's coded data in order. It makes no pixels."""
+    def render(self, tasks: Sequence[Task]) -> tuple[list[int], dict[int, bytes], float]:
+        """The numbers of the declined files, the indexes it made, and the seconds of decoding."""
+
+    def make_index(self, file: bytes, /) -> bytes:
+        """Passes over a JPEG and makes no pixels. The index is empty unless all is in order."""
 
     # csrc/passes.h describes these. Each writes into its last argument.
     def look_up(self, pixels: Image, tables: Image, out: Image, /) -> None: ...

@@ -12,7 +12,7 @@ from raydl.imaging import ops
 from raydl.imaging.fusion import Frame
 
 if TYPE_CHECKING:
-    from raydl._native import Kernels, Task
+    from raydl._native import Jpeg, Kernels, Task
 
 IS_BUILT = importlib.util.find_spec("raydl._native") is not None
 _of_thread = threading.local()
@@ -35,11 +35,7 @@ def can_read(pixels: np.ndarray) -> bool:
 
 
 def task(
-    source: bytes | np.ndarray,
-    frame: Frame,
-    out: np.ndarray,
-    levels: ops.Levels | None = None,
-    as_bgr: bool = False,
+    source: Jpeg | np.ndarray, frame: Frame, out: np.ndarray, levels: ops.Levels | None = None
 ) -> Task:
     """Describes a frame to the kernels, without its transposing. They have no nearest filter."""
     window = frame.window
@@ -47,7 +43,6 @@ def task(
     trim = frame.trim or ops.Crop(0, 0, window.height, window.width)
     return (
         source,
-        as_bgr,
         (window.top, window.height, resize.height, trim.top, trim.height, frame.vertical),
         (window.left, window.width, resize.width, trim.left, trim.width, frame.horizontal),
         ops.FILTER_RADII[resize.filter],

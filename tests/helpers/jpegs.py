@@ -15,7 +15,9 @@ def between(chance, low, high):
 
 
 def random_jpeg(chance, smallest=5, largest=150):
-    height, width = (between(chance, smallest, chance.choice([20, largest])) for _ in range(2))
+    height, width = (
+        between(chance, smallest, chance.choice([smallest + 15, largest])) for _ in range(2)
+    )
     image = photo(height, width, between(chance, 0, 1000))
     if chance.random() < 0.2:  # Hard edges and noise give the longest codes, and full blocks.
         image = Image.fromarray(255 * chance.integers(0, 2, (height, width, 3), np.uint8))
@@ -30,6 +32,7 @@ def random_jpeg(chance, smallest=5, largest=150):
         quality=int(chance.choice([1, 30, 75, 90, 95, 100])),
         subsampling=between(chance, 0, 2),
         optimize=chance.random() < 0.5,
+        progressive=chance.random() < 0.35,
         **restarts[between(chance, 0, 3)],
     )
 
@@ -54,10 +57,12 @@ def random_steps(chance, size, filters=("bilinear", "bicubic")):
     return [*steps, ops.Flip(chance.random() < 0.5, chance.random() < 0.3)]
 
 
-def picture(origin, steps, mode="RGB"):
+def picture(origin, steps, mode="RGB", shrink=1):
     if isinstance(origin, bytes):
         file = read_header(origin)
         made = LazyImage(file, mode, file.size, schema.Image(CHANNELS[mode]))
+        if shrink > 1:
+            made = made.shrunk(ops.Shrink(file.size, shrink))
     else:
         made = LazyImage(origin, "", origin.shape[:2], schema.Image(origin.shape[2]))
     for op in steps:

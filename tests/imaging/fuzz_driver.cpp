@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <random>
 
 #include "passes.h"
 #include "render.h"
@@ -12,7 +13,7 @@
 using namespace raydl;
 
 struct Case {
-  int file_size, channels, radius, antialias, is_planar, other_height, other_width;
+  int file_size, shrink, channels, radius, antialias, is_planar, other_height, other_width;
   struct {
     int start, length, size, kept_start, kept_length, is_flipped;
     operator Axis() const {
@@ -60,6 +61,15 @@ std::vector<uint8_t> filtered(const Case& given, std::vector<uint8_t> pixels, bo
   return pixels;
 }
 
+void spoil(Index& index, unsigned seed) {
+  std::minstd_rand chance(seed);
+  const uint32_t most = index.back().position + 64;
+  for (Checkpoint& each : index) {
+    each = {uint32_t(chance() % most), {int16_t(chance())}, uint16_t(chance() % 3)};
+  }
+  if (chance() % 8 == 0) index.pop_back();
+}
+
 Result run(const Case& given, const std::vector<uint8_t>& file, const Primitives& primitives) {
   // New each time, since memory left from a larger image would hide an overrun.
   const auto renderer = [&] { return std::make_unique<Renderer>(primitives); };
@@ -68,7 +78,8 @@ Result run(const Case& given, const std::vector<uint8_t>& file, const Primitives
   std::vector<uint8_t> memory;
   const auto out = image_in(memory, height, width, given.channels, given.is_planar);
   Result result;
-  Task task = {Jpeg{file.data(), file.size(), false},
+  Index index;
+  Task task = {Jpeg{file.data(), file.size(), given.shrink, false, &index},
                given.down,
                given.across,
                filter,
@@ -76,9 +87,18 @@ Result run(const Case& given, const std::vector<uint8_t>& file, const Primitives
                out,
                {},
                {}};
-  const bool is_sound = renderer()->is_sound(file.data(), file.size());
+  const bool is_sound = renderer()->make_index(file.data(), file.size()).has_value();
   if (!renderer()->render(task)) return result;
-  if (!is_sound) std::abort();
+  if (!is_sound || index.empty()) std::abort();
+
+  // The index is now full, and must give the same pixels. A wrong one may give any.
+  const std::vector<uint8_t> without_index = memory;
+  std::fill(memory.begin(), memory.end(), 0);
+  if (!renderer()->render(task) || memory != without_index) std::abort();
+  spoil(index, given.other_height * 71 + given.other_width);
+  renderer()->render(task);
+  std::copy(without_index.begin(), without_index.end(), memory.begin());
+
   for (int n = 0; n < height * width * given.channels; ++n) {
     const int pixel = n / given.channels;
     result.pixels.push_back(*out.at(pixel / width, pixel % width, n % given.channels));
@@ -103,14 +123,19 @@ int main() {
     std::vector<uint8_t> file(given.file_size);
     if (!file.empty() && !std::fread(file.data(), file.size(), 1, stdin)) return EXIT_FAILURE;
     const Result portable = run(given, file, kPortable);
-    const Result fast = avx2() ? run(given, file, *avx2()) : portable;
-    if (fast.pixels != portable.pixels || fast.resized_again != portable.resized_again ||
-        fast.filtered != portable.filtered) {
-      std::fputs("AVX2 and the portable code differ\n", stderr);
-      return EXIT_FAILURE;
+    for (const Primitives* primitives : {avx2(), avx512()}) {
+      if (!primitives) continue;
+      const Result fast = run(given, file, *primitives);
+      if (fast.pixels != portable.pixels || fast.resized_again != portable.resized_again ||
+          fast.filtered != portable.filtered) {
+        std::fputs("The vector code and the portable code differ\n", stderr);
+        return EXIT_FAILURE;
+      }
     }
-    std::putchar(!fast.pixels.empty());
-    if (!fast.pixels.empty()) std::fwrite(fast.pixels.data(), fast.pixels.size(), 1, stdout);
+    std::putchar(!portable.pixels.empty());
+    if (!portable.pixels.empty()) {
+      std::fwrite(portable.pixels.data(), portable.pixels.size(), 1, stdout);
+    }
     std::fflush(stdout);
   }
 }

@@ -106,9 +106,9 @@ def claimed_size(data):
 
 def ask(driver, chance, data, job):
     out = np.empty((*job.frame.size, CHANNELS[job.mode]), np.uint8)
-    _, _, down, across, radius, antialias, *_ = native.task(data, job.frame, out)
+    _, down, across, radius, antialias, *_ = native.task(out, job.frame, out)
     others = [between(chance, 0, 1), between(chance, 1, 70), between(chance, 1, 70)]
-    case = [len(data), out.shape[2], radius, antialias, *others, *down, *across]
+    case = [len(data), job.origin.shrink, out.shape[2], radius, antialias, *others, *down, *across]
     driver.stdin.write(struct.pack(f"{len(case)}i", *case) + data)
     driver.stdin.flush()
     verdict = driver.stdout.read(1)
@@ -129,12 +129,16 @@ def test_mutated_files(driver, monkeypatch):
         data = mutated(chance, original)
         # Where Python would refuse a file first, the kernels still get it, for their bounds' sake.
         size = claimed_size(data)
-        steps = random_steps(chance, size or claimed_size(original))
-        wanted = picture(data if size else original, steps, "L" if number % 8 == 0 else "RGB")
+        mode = "L" if number % 8 == 0 else "RGB"
+        can_shrink = mode == "RGB" and min(size or claimed_size(original)) >= 8
+        shrink = int(chance.choice([1, 1, 2, 4, 8])) if can_shrink else 1
+        wanted = picture(data if size else original, [], mode, shrink)
+        for op in random_steps(chance, wanted.size):
+            wanted = wanted.then(op)
         job = Job.of(wanted)
         pixels = ask(driver, chance, data, job)
         outcomes["declined" if pixels is None else "decoded"] += 1
-        if pixels is not None and size and job.jpeg:
+        if pixels is not None and size and job.origin.height_at:
             (expected,) = reference.render([wanted])
             assert not isinstance(expected, Failure), (SEED, number)
             assert np.array_equal(pixels, expected.array), (SEED, number)

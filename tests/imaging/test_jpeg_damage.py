@@ -1,7 +1,9 @@
 """A JPEG that has lost bytes is bad on every back end and under every crop. Untidy ones load."""
 
+import gc
 import io
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -83,7 +85,7 @@ def backends():
 @pytest.fixture(params=["native", "portable", "DALI", "Pillow", "gpu"])
 def backend(request, backends, monkeypatch):
     if request.param == "portable":
-        portable = _native.Kernels(portable=True)
+        portable = _native.Kernels("portable")
         monkeypatch.setattr(native, "kernels", lambda: portable)
         return backends["native"]
     if request.param == "DALI":  # As it is installed without a compiler.
@@ -181,6 +183,22 @@ def test_every_way_to_decode_finds_a_cut(tmp_path, kind, options):
     steps = [T.Decode(**options), T.Crop(0, 0, 4, 4)]
     with pytest.raises(raydl.SampleError, match="b.jpg.*the JPEG image is damaged"):
         list(loader(sources.ImageFolder(tmp_path), 2, transform=steps))
+
+
+@pytest.mark.parametrize(
+    "data", [cut(SOUND["4:2:0"]), cut(encode(GRAINY, "PNG"))], ids=["JPEG", "PNG"]
+)
+def test_a_bad_image_does_not_keep_its_batch_alive(data):
+    gc.disable()
+    try:
+        pixels = np.zeros((4, 4, 3), np.uint8)
+        neighbour = weakref.ref(pixels)
+        bad, good = NativeBackend().render([picture(data, []), picture(pixels, [])])
+        del pixels, good
+        assert neighbour() is None
+        assert isinstance(bad.error, BadImage)
+    finally:
+        gc.enable()
 
 
 def test_a_mask_with_a_cut_is_bad():

@@ -1,4 +1,4 @@
-"""The native back end gives the reference's bytes, with AVX2 and without."""
+"""The native back end gives the reference's bytes, with every set of instructions."""
 
 import io
 import struct
@@ -13,11 +13,15 @@ from PIL import Image
 from raydl import _native, collate, sources
 from raydl import transforms as T
 from raydl.batching import image_stacking
+from raydl.core.buffers import BufferPool
 from raydl.core.failure import Failure
 from raydl.imaging import native, ops
+from raydl.imaging.backends import base
 from raydl.imaging.backends.native import NativeBackend
 from raydl.imaging.backends.reference import ReferenceBackend
 from raydl.imaging.fusion import Frame
+from raydl.imaging.jpeg import indexes
+from raydl.imaging.levels import apply_levels
 from tests.helpers.jpegs import between, picture, random_jpeg, random_steps, random_window
 from tests.helpers.pixels import NEEDS_LANCZOS
 from tests.helpers.support import AUGMENT, encode, loader, photo, real_data, rows
@@ -25,18 +29,22 @@ from tests.helpers.support import AUGMENT, encode, loader, photo, real_data, row
 LEVELS = ops.Levels((0.017, -0.3, 1 / 255), (-2.1, 0.0, 0.4))
 
 
-@pytest.fixture(params=["fastest", "portable"])
+@pytest.fixture(params=["avx512", "avx2", "portable"])
 def kernels(request, monkeypatch):
-    own = _native.Kernels(portable=request.param == "portable")
+    own = _native.Kernels(request.param)
     monkeypatch.setattr(native, "kernels", lambda: own)
+    monkeypatch.setattr(indexes, "of_process", indexes.Indexes())
     return own
 
 
 def assert_same(pictures, decodes_all=True):
     backend = NativeBackend()
-    results = [
-        each if isinstance(each, Failure) else each.chw() for each in backend.render(pictures)
-    ]
+    with pytest.MonkeyPatch.context() as patch:
+        if decodes_all:
+            patch.setattr(base, "decode_with_pillow", None)
+        results = [
+            each if isinstance(each, Failure) else each.chw() for each in backend.render(pictures)
+        ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native, "IS_BUILT", False)
         for ours, theirs, own in zip(
@@ -58,6 +66,21 @@ def test_generated_jpegs(kernels, mode):
         size = picture(file, []).size
         pictures += [picture(file, random_steps(chance, size), mode) for _ in range(4)]
     assert_same(pictures)
+
+
+@pytest.mark.parametrize("shrink", [2, 4, 8])
+def test_shrunk_jpegs_have_the_pixels_of_pillow_s_draft(kernels, monkeypatch, shrink):
+    monkeypatch.setattr(base, "decode_with_pillow", None)
+    chance = np.random.default_rng(shrink)
+    for _ in range(60):
+        file = random_jpeg(chance, smallest=40, largest=200)
+        draft = Image.open(io.BytesIO(file))
+        draft.draft("RGB", (draft.width // shrink, draft.height // shrink))
+        expected = np.asarray(draft.convert("RGB"))
+        size = expected.shape[:2]
+        for window in (random_window(chance, size), ops.Crop(0, 0, *size)):
+            (ours,) = NativeBackend().render([picture(file, [window], shrink=shrink)])
+            assert np.array_equal(ours.array, window.cut(expected))
 
 
 @pytest.mark.parametrize("subsampling", [0, 1, 2])
@@ -111,6 +134,16 @@ def test_the_weights_of_every_scale(filter, antialias):
     assert_same([picture(noise[:, :a], [ops.Resize(4, b, filter, antialias)]) for a, b in sizes])
 
 
+@pytest.mark.parametrize("filter", ["bilinear", "bicubic"])
+def test_planes_resize_at_every_scale(kernels, filter):
+    planes = 255 * np.random.default_rng(0).integers(0, 2, (3, 7, 400), np.uint8)
+    pictures = []
+    for width in range(1, 400):
+        steps = [ops.Resize(5, 70, filter, width % 3 > 0), ops.Flip(width % 2 == 0, False)]
+        pictures.append(picture(planes.transpose(1, 2, 0)[:, :width], steps))
+    assert_same(pictures)
+
+
 def test_many_channels_each_resize_as_one_does(kernels):
     pixels = np.random.default_rng(0).integers(0, 256, (40, 50, 7), np.uint8)
     for size in [(33, 64), (9, 1)]:
@@ -118,6 +151,16 @@ def test_many_channels_each_resize_as_one_does(kernels):
         (ours,) = NativeBackend().render([picture(pixels, steps)])
         planes = ReferenceBackend().render([picture(pixels[..., [n]], steps) for n in range(7)])
         assert np.array_equal(ours.array, np.dstack([plane.array for plane in planes]))
+
+
+@pytest.mark.parametrize(("width", "offset"), [(224, 0), (224, 1), (223, 0)])
+def test_the_levels_of_a_batch_that_outgrows_the_cache(kernels, width, offset):
+    planes = np.random.default_rng(0).integers(0, 256, (30, 3, 224, width), np.uint8)
+    memory = BufferPool(0).empty((planes.size + offset,), np.float32)
+    out = memory[offset:].reshape(planes.shape).transpose(0, 2, 3, 1)
+    images = planes.transpose(0, 2, 3, 1)
+    apply_levels(images, LEVELS, out)
+    assert np.array_equal(out, images * np.float32(LEVELS.gain) + np.float32(LEVELS.bias))
 
 
 def test_longer_chains(kernels):
@@ -196,7 +239,6 @@ def test_other_files_go_to_the_reference():
     image, whole = photo(60, 80), encode(photo(60, 80))
     scan = whole.index(b"\xff\xda") + 200
     files = [
-        encode(image, progressive=True),
         encode(image.convert("CMYK")),
         encode(image, keep_rgb=True),
         encode(image, qtables=[[300] * 64] * 2),
@@ -209,19 +251,20 @@ def test_other_files_go_to_the_reference():
     for file in files:
         size = picture(file, []).size
         corner = Frame(ops.Crop(size[0] - 9, 0, 9, 4))
-        assert native.kernels().render([native.task(file, corner, out)])[0] == [0]
+        assert native.kernels().render([native.task((file, 1, False, b""), corner, out)])[0] == [0]
     files += [whole, encode(image, "PNG"), whole[: scan + 100]]
     assert_same([picture(file, [ops.Resize(20, 30, "bilinear", True)]) for file in files], False)
 
 
-def test_a_few_bytes_that_claim_a_huge_image_are_declined_before_allocating():
-    file = encode(photo(8, 8))
-    at = file.index(b"\xff\xc0") + 5
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_few_bytes_that_claim_a_huge_image_are_declined_before_allocating(progressive):
+    file = encode(photo(8, 8), progressive=progressive)
+    at = picture(file, []).origin.height_at
     huge = file[:at] + struct.pack(">HH", 65000, 65000) + file[at + 4 :]
     frame = Frame(
         ops.Crop(0, 0, 65000, 65000), ops.Resize(2, 2, "bilinear", True), ops.Crop(0, 0, 2, 2)
     )
-    task = native.task(huge, frame, ops.empty_planes((2, 2, 3), np.uint8))
+    task = native.task((huge, 1, False, b""), frame, ops.empty_planes((2, 2, 3), np.uint8))
     assert native.kernels().render([task])[0] == [0]
 
 
@@ -232,20 +275,23 @@ def test_a_few_bytes_that_claim_a_huge_image_are_declined_before_allocating():
         (0, np.zeros((8, 8, 4), np.uint8)),
         (0, np.zeros((8, 8, 3), np.int16)),
         (0, np.zeros((8, 16, 3), np.uint8)[:, ::2]),
-        (2, (-1, 8, 4, 0, 4, 0)),
-        (2, (2**31 - 1, 8, 4, 0, 4, 0)),
-        (3, (0, 0, 4, 0, 4, 0)),
-        (3, (0, 8, 4, 1, 4, 0)),
-        (3, (0, 8, 5, 0, 5, 0)),
-        (4, 0),
-        (6, np.zeros((4, 4, 3), np.float32)),
-        (6, np.broadcast_to(np.zeros((4, 4, 3), np.uint8), (4, 4, 3))),
-        (7, ((1.0,) * 3, (0.0,) * 3)),
+        (0, (encode(photo(8, 8)), 0, False, b"")),
+        (0, (encode(photo(8, 8)), 3, False, b"")),
+        (0, (encode(photo(8, 8)), 1)),
+        (1, (-1, 8, 4, 0, 4, 0)),
+        (1, (2**31 - 1, 8, 4, 0, 4, 0)),
+        (2, (0, 0, 4, 0, 4, 0)),
+        (2, (0, 8, 4, 1, 4, 0)),
+        (2, (0, 8, 5, 0, 5, 0)),
+        (3, 0),
+        (5, np.zeros((4, 4, 3), np.float32)),
+        (5, np.broadcast_to(np.zeros((4, 4, 3), np.uint8), (4, 4, 3))),
+        (6, ((1.0,) * 3, (0.0,) * 3)),
     ],
 )
 def test_sizes_that_do_not_fit_are_refused(place, value):
     axis, out = (0, 8, 4, 0, 4, 0), np.zeros((4, 4, 3), np.uint8)
-    task = [np.zeros((8, 8, 3), np.uint8), False, axis, axis, 1, True, out, None]
+    task = [np.zeros((8, 8, 3), np.uint8), axis, axis, 1, True, out, None]
     assert native.kernels().render([tuple(task)])[0] == []
     task[place] = value
     with pytest.raises((ValueError, TypeError, RuntimeError)):
@@ -256,7 +302,8 @@ def test_other_threads_run_meanwhile():
     out = ops.empty_planes((300, 300, 3), np.uint8)
     marks = [np.full((1, 1, 1), n, np.uint8) for n in range(3)]
     begin, end = (native.task(mark, Frame.whole((1, 1)), marks[0]) for mark in marks[1:])
-    work = [native.task(encode(photo(300, 300)), Frame.whole((300, 300)), out)] * 500
+    jpeg = (encode(photo(300, 300)), 1, False, b"")
+    work = [native.task(jpeg, Frame.whole((300, 300)), out)] * 500
     thread = threading.Thread(target=lambda: native.kernels().render([begin, *work, end]))
     seen = set()
     thread.start()

@@ -15,18 +15,20 @@ from raydl.imaging.backends import kernels
 from raydl.imaging.backends.base import Job
 from raydl.imaging.backends.native_passes import Canvas, warp
 from raydl.imaging.backends.reference import ReferenceBackend
-from raydl.imaging.encoded import CHANNELS, Encoded
+from raydl.imaging.encoded import CHANNELS, Encoded, is_decoded_whole
 from raydl.imaging.fusion import Frame
+from raydl.imaging.jpeg import damage, indexes
 from raydl.imaging.lazy_image import Pixels
 
 if TYPE_CHECKING:
-    from raydl._native import Task
+    from raydl._native import Jpeg, Task
 
 
 class _Started(NamedTuple):
     task: Task  # The part of a job that the compiled call does.
     rest: Job  # What is left of the job after that.
     out: np.ndarray  # Where the task puts its result.
+    key: bytes  # That of its file's index, if it has a file.
 
 
 class NativeBackend(ReferenceBackend):
@@ -36,9 +38,12 @@ class NativeBackend(ReferenceBackend):
         if jobs[0].custom:
             return super().run(jobs)
         started = {n: each for n, job in enumerate(jobs) if (each := self._start(job))}
-        declined, seconds = native.kernels().render([each.task for each in started.values()])
+        tasks = [each.task for each in started.values()]
+        declined, new_indexes, seconds = native.kernels().render(tasks)
         self.counts["decode_seconds"] += seconds  # type: ignore[assignment]
         numbers = list(started)
+        for place, index in new_indexes.items():
+            indexes.of_process.add(started[numbers[place]].key, index)
         for place in declined:
             del started[numbers[place]]
 
@@ -54,10 +59,13 @@ class NativeBackend(ReferenceBackend):
         frame = job.frame
         passes = job.passes
         origin = job.origin
+        source: Jpeg | np.ndarray
+        key = b""
         if isinstance(origin, Encoded):
-            if job.jpeg is None:
+            if job.jpeg is None and not _can_shrink(origin, job.mode):
                 return None
-            source: bytes | np.ndarray = origin.data
+            key = indexes.key_of(origin.data)
+            source = (origin.data, origin.shrink, job.mode == "BGR", indexes.of_process.get(key))
             channels = CHANNELS[job.mode]
         elif native.can_read(origin) and (frame.resize or job.slot) and not _is_nearest(frame):
             source = origin
@@ -84,11 +92,11 @@ class NativeBackend(ReferenceBackend):
             out = ops.empty_planes(shape, np.float32 if levels else np.uint8)
         if passes is not job.passes or slot is not job.slot:
             job = job._replace(passes=passes, slot=slot)
-        task = native.task(source, frame, out, levels, as_bgr=job.mode == "BGR")
-        return _Started(task, job, out)
+        return _Started(native.task(source, frame, out, levels), job, out, key)
 
     def _complete(self, started: _Started) -> Pixels:
-        _, job, pixels = started
+        job = started.rest
+        pixels = started.out
         if job.slot:
             return Pixels(pixels, job.last_levels, job.mode, job.slot)
         return self._finish_passes(job, pixels)
@@ -118,6 +126,16 @@ class NativeBackend(ReferenceBackend):
         out = ops.empty_planes((*frame.size, window.shape[2]), np.uint8)
         native.kernels().render([native.task(source, whole, out)])
         return out.transpose(1, 0, 2) if frame.transposed else out
+
+
+def _can_shrink(file: Encoded, mode: str) -> bool:
+    """Returns whether libjpeg alone would shrink the file, as the native decoder does.
+
+    Pillow makes grey from the shrunk colours, and chooses other scales for a sliver.
+    """
+    is_scaled_by_libjpeg = 1 < file.shrink <= damage.MOST_SHRINK
+    is_sliver = (min(file.size) - 1) * file.shrink < damage.MOST_SHRINK
+    return is_scaled_by_libjpeg and not is_sliver and is_decoded_whole(file, mode)
 
 
 def _is_nearest(frame: Frame) -> bool:

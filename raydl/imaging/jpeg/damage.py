@@ -13,6 +13,7 @@ import simplejpeg
 
 from raydl.errors import BadImage
 from raydl.imaging import native
+from raydl.imaging.jpeg import indexes
 from raydl.imaging.jpeg.structure import END, START, JpegStructure
 
 _STRAY_BYTES = re.compile(r"(\d+) extraneous bytes")
@@ -26,7 +27,7 @@ def require_intact(data: bytes) -> None:
     """Raises `BadImage` if the file is a JPEG whose coded data is incomplete or unreadable."""
     if not data.startswith(START):
         return
-    if native.IS_BUILT and native.kernels().is_sound_jpeg(data):
+    if native.IS_BUILT and _is_vouched_for(data):
         return
     if not _first_complaint(data):
         return
@@ -46,6 +47,15 @@ def decode_if_flawless(data: bytes, mode: str, shrink: int) -> np.ndarray | None
         )
     except (ValueError, KeyError):  # It has no name for some kinds of subsampling.
         return None
+
+
+def _is_vouched_for(data: bytes) -> bool:
+    """Returns whether the native decoder finds the file sound, or has done so before."""
+    key = indexes.key_of(data)
+    index = indexes.of_process.get(key) or native.kernels().make_index(data)
+    if index:
+        indexes.of_process.add(key, index)
+    return bool(index)
 
 
 def _first_complaint(data: bytes) -> str | None:
