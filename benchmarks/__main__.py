@@ -43,6 +43,7 @@ PARTS: dict[str, Callable[[Settings], list[Comparison] | None]] = {
     "float32": images.float32,
     "cached": images.cached,
     "validation": images.validation,
+    "jpegs": images.other_jpegs,
     "large": images.large,
     "kernels": kernels.races,
     "formats": formats.from_disk,

@@ -8,13 +8,9 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
-import torch
-from torchvision.transforms import v2
 
 from benchmarks.harness import CORES
-from benchmarks.image_peers import SIDE, Epoch, Work, in_workers
+from benchmarks.image_peers import Epoch, Work
 from benchmarks.kernels import cropped_files, rendered
 
 
@@ -53,16 +49,3 @@ def native(work: Work) -> Epoch:
                 yield ahead.popleft().result()
 
     return epoch
-
-
-def drafting(work: Work) -> Epoch:
-    """Pillow, at a quarter of the size and only down to each crop's last row."""
-    from raydl.imaging import encoded
-    from raydl.imaging.ops import Crop
-
-    def decode(path: str) -> int:
-        file = encoded.read_header(Path(path).read_bytes())
-        window = v2.RandomResizedCrop(SIDE).make_params([torch.empty(0, 756, 1008)])
-        return len(encoded.decode_with_pillow(file._replace(shrink=4), "RGB", Crop(**window)))
-
-    return in_workers(work, decode)

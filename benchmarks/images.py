@@ -4,6 +4,7 @@ import itertools
 import os
 import pwd
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +42,17 @@ RIVALS = {
 }
 
 
+class DecodeUnseen(T.Decode):
+    """Gives each file a new ending, so that raydl has no index for it, as in a first epoch."""
+
+    def _open(self, value: bytes) -> tuple:
+        return super()._open(value + os.urandom(8))
+
+
+# The photos repeat, so the second of these is timed with an index for each.
+OURS_BY_EPOCH = {"raydl, first epoch": DecodeUnseen, "raydl, later epochs": T.Decode}
+
+
 def augmentation(normalize: bool = False, field: str = "image") -> list:
     steps = [T.Decode(field), T.RandomResizedCrop(peers.SIDE, field=field)]
     steps.append(T.RandomHorizontalFlip(field=field))
@@ -48,7 +60,10 @@ def augmentation(normalize: bool = False, field: str = "image") -> list:
 
 
 def raydl_epoch(
-    source: sources.Source, work: peers.Work, cache: str | None = None, max_side: int | None = None
+    source: sources.Source,
+    work: peers.Work,
+    decode: T.Decode | None = None,
+    cache: str | None = None,
 ) -> peers.Epoch:
     steps = (
         [T.Resize(256), T.CenterCrop(peers.SIDE)]
@@ -58,7 +73,7 @@ def raydl_epoch(
     loader = raydl.Loader(
         source,
         global_batch_size=work.batch_size,
-        transform=[T.Decode(max_side=max_side), *steps],
+        transform=[decode or T.Decode(), *steps],
         readers=raydl.Readers(cache=cache),
     )
     return lambda: (batch["image"] for batch in loader)
@@ -97,6 +112,17 @@ def float32(settings: Settings) -> list[Comparison]:
     return [_uncached(title, RIVALS, settings, settings.few_rounds, normalize=True)]
 
 
+def other_jpegs(settings: Settings) -> list[Comparison]:
+    """The same photos as cameras and as websites store them."""
+    comparisons = []
+    for kind, is_progressive in [("4:2:0", False), ("progressive 4:2:0", True)]:
+        folder = settings.scratch / kind.replace(":", "")
+        own = replace(settings, photos=_saved_again(settings.photos, folder, is_progressive))
+        title = f"Random crops of {kind} files, uint8"
+        comparisons.append(_uncached(title, {PEER: peers.data_loader}, own, own.few_rounds))
+    return comparisons
+
+
 def validation(settings: Settings) -> list[Comparison]:
     # One stands for the threaded peers, which run the same kernels. Ray Data is behind them.
     rivals = {k: v for k, v in RIVALS.items() if k not in ("Grain", "torchdata nodes", RAY_DATA)}
@@ -125,11 +151,16 @@ def large(settings: Settings) -> list[Comparison]:
     source, work = repeated(_enlarged(settings.photos, settings.scratch), BATCHES, batch_size=4)
     peer = "DataLoader, decoding at a quarter scale"
     epochs = {
-        f"{CEILING}: decoding alone": ceilings.drafting(work),
         peer: peers.data_loader_drafting(work),
-        "raydl, max_side=1024": raydl_epoch(source, work, max_side=1024),
+        **_ours(source, work, max_side=1024),
     }
-    return [_race("12-megapixel JPEGs", epochs, peer, settings, settings.few_rounds)]
+    return [_race("12-megapixel JPEGs, max_side=1024", epochs, peer, settings, settings.few_rounds)]
+
+
+def _ours(source: sources.Source, work: peers.Work, **options: int) -> dict[str, peers.Epoch]:
+    return {
+        name: raydl_epoch(source, work, decode(**options)) for name, decode in OURS_BY_EPOCH.items()
+    }
 
 
 def _uncached(
@@ -142,7 +173,7 @@ def _uncached(
     source, work = repeated(settings.photos, BATCHES, **kind)
     epochs = {name: rivals[name](work) for name in ([PEER] if settings.quick else rivals)}
     # raydl goes first, or its readers would take over Ray Data's warm workers.
-    return _race(title, {"raydl": raydl_epoch(source, work)} | epochs, PEER, settings, rounds)
+    return _race(title, _ours(source, work) | epochs, PEER, settings, rounds)
 
 
 def _race(
@@ -156,6 +187,14 @@ def _race(
 
     contenders = {name: partial(rate, name) for name in epochs}
     return compare(title, contenders, peer, rounds, "images a second")
+
+
+def _saved_again(photos: sources.Source, folder: Path, progressive: bool) -> sources.ImageFolder:
+    folder.mkdir()
+    for number, path in enumerate(list(photos.paths)[:: len(photos) // MOST_PHOTOS + 1]):
+        image = Image.open(path).convert("RGB")
+        image.save(folder / f"{number}.jpg", quality=90, subsampling=2, progressive=progressive)
+    return sources.ImageFolder(folder)
 
 
 def _enlarged(photos: sources.Source, folder: Path) -> sources.ImageFolder:
