@@ -70,6 +70,7 @@ nav:
       - Notebooks and command line: exploring.md
       - Clusters and GPUs: clusters.md
       - Performance: performance.md
+      - Benchmarks: benchmarks.md
   - Reference:
       - Glossary: glossary.md
       - API reference: api.md

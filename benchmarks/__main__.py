@@ -1,4 +1,4 @@
-"""Every figure of docs/performance.md, in one run: `make bench`."""
+"""Every figure of docs/benchmarks.md, in one run: `make bench`."""
 
 import argparse
 import contextlib

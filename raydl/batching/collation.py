@@ -63,6 +63,7 @@ class Collation:
         function: Callable[[list[Any]], object] | None = None,
     ) -> None:
         self._by_field = by_field
+        self._named: dict[Path, FieldCollator | None] = {}  # What `by_field` has for each path.
         self._everywhere = everywhere
         self.function = function
         self.collators = [collator for _, collator in by_field]
@@ -240,10 +241,10 @@ class Collation:
         return flat
 
     def _named_collator(self, path: Path) -> FieldCollator | None:
-        for field, collator in self._by_field:
-            if field.matching(path):
-                return collator
-        return None
+        if path not in self._named:
+            matching = (collator for field, collator in self._by_field if field.matching(path))
+            self._named[path] = next(matching, None)
+        return self._named[path]
 
     def _collator_for(self, path: Path, column: Tree) -> FieldCollator | None:
         if not path:

@@ -205,7 +205,8 @@ def _convert_list(array: pa.Array, path: Path) -> Column:
             return items.reshape(len(array), size, *items.shape[1:])
         lengths = array.is_valid().to_numpy(zero_copy_only=False) * size
     else:
-        lengths = array.value_lengths().fill_null(0).to_numpy()
+        stored = array.value_lengths()
+        lengths = (stored.fill_null(0) if array.null_count else stored).to_numpy()
     if isinstance(items, np.ndarray):
         return Jagged.of(items, lengths)
 
