@@ -19,6 +19,7 @@ import socket
 import struct
 import sys
 from fcntl import F_DUPFD, fcntl
+from importlib.metadata import version
 
 PRELOADED = [
     "ray",
@@ -27,9 +28,6 @@ PRELOADED = [
     "ray.dashboard.agent",
     "ray.dashboard.modules.job.job_agent",
     "ray.dashboard.modules.reporter.reporter_agent",
-    "ray.train.torch",
-    "ray.train.v2._internal.execution.controller.controller",
-    "ray.tune",
     "pyarrow.csv",
     "pyarrow.json",
     "pyarrow.parquet",
@@ -39,6 +37,13 @@ PRELOADED = [
     "transformers.trainer",
     "lightning",
 ]
+# In Ray 2.51 these seed the generator of Ray's IDs, so that all forks would get the same ID.
+if tuple(map(int, version("ray").split(".")[:2])) >= (2, 61):
+    PRELOADED += [
+        "ray.train.torch",
+        "ray.train.v2._internal.execution.controller.controller",
+        "ray.tune",
+    ]
 # raydl looks for these packages in `sys.modules`, so a fork must not have them there until it
 # imports them. Each one comes with the packages that it would import.
 HIDDEN = {
