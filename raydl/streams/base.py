@@ -19,6 +19,7 @@ from raydl.streams.cursors import Cursor, LaneCursor, check_counts
 from raydl.streams.rows import Chunk, Narrow, OnScan, Rows, ignore_scan
 
 _BLOCKS_FOR_AN_EXAMPLE = 4
+_CHUNK_BYTES_OVER_ALL_LANES = 12 << 20
 
 
 class Share(NamedTuple):
@@ -63,6 +64,11 @@ class LaneSpec:
         if self.narrow and self.shuffles:
             return 256
         return max(4 * self.width, 16)
+
+    @property
+    def bytes_a_chunk(self) -> int:
+        """How much a stage should prepare at once, where it can choose. It decides no cursor."""
+        return _CHUNK_BYTES_OVER_ALL_LANES // len(self.widths)
 
     def window_size(self, shuffle_buffer: int) -> int:
         """Returns this lane's part of a shuffle buffer, which is a whole number of steps."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from raydl.streams.base import LaneSpec, StreamData
 from raydl.streams.cursors import LaneCursor, check_counts
 from raydl.streams.rows import Chunk, Rows, count_rows
@@ -24,11 +26,18 @@ class LaneReader:
         parts = []
         # It also reaches `stop`, where a state that is saved after these rows will point.
         while self.reach(start) and start < stop:
-            first = self.cursor.stop - len(self._rows.ids)
             end = min(stop, self.cursor.stop)
-            parts.append(self._rows.pick(slice(start - first, end - first)))
+            parts.append(self._pick(start, end))
             start = end
         return parts
+
+    def _pick(self, start: int, stop: int) -> Rows:
+        held = len(self._rows.ids)
+        first = self.cursor.stop - held
+        is_short_tail = stop == self.cursor.stop and stop - start <= held // 4
+        if is_short_tail:  # It is copied, since a view would keep its chunk beside the next one.
+            return self._rows.pick(np.arange(start - first, held))
+        return self._rows.pick(slice(start - first, stop - first))
 
     def take_progress(self) -> list[LaneCursor]:
         """Returns the cursors that it has reached since the last call."""

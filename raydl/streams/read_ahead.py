@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from raydl.streams.base import LaneSpec
 from raydl.streams.rows import Rows
 
-_BYTES_OVER_ALL_LANES = 16 << 20
 _FIRST_ROWS = 4
 _MOST_GROWTH = 4  # A few short documents say little about the next.
 
@@ -14,7 +13,7 @@ class ReadAhead:
     """Cuts one lane's windows into chunks, whose size follows that of the latest rows."""
 
     def __init__(self, lane: LaneSpec) -> None:
-        self._bytes = _BYTES_OVER_ALL_LANES // len(lane.widths)
+        self._bytes = lane.bytes_a_chunk
         self._is_bounded = lane.narrow is not None  # Otherwise a window is only a few steps.
         self._rows = _FIRST_ROWS if self._is_bounded else lane.rows_a_window
 

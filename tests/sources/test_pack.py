@@ -124,8 +124,8 @@ def test_a_packed_mix_resumes_anywhere(tmp_path, monkeypatch, cuts, repeat):
     check_resumes_anywhere(build, 34, size=1200)
 
 
-@pytest.mark.parametrize("until", ["shortest", "longest"])
-def test_how_far_the_sources_read_ahead_changes_no_batch_and_no_state(tmp_path, monkeypatch, until):
+@pytest.mark.parametrize(("until", "cuts"), [("shortest", False), ("longest", True)])
+def test_the_size_of_chunks_changes_no_batch_and_no_state(tmp_path, monkeypatch, until, cuts):
     monkeypatch.setattr("raydl.sources.pack.source._TOKENS_AT_ONCE", 200)
     lengths = np.random.default_rng(0).integers(-2, 9, 1200).clip(0)
     write_documents(tmp_path, documents(lengths[:900]), 4, "parquet")
@@ -134,11 +134,11 @@ def test_how_far_the_sources_read_ahead_changes_no_batch_and_no_state(tmp_path, 
         table = sources.Table({"input_ids": documents(lengths[900:], 1000)})
         inner = sources.Mix([table, sources.Stream(tmp_path, shuffle_buffer=24, lanes=2)])
         mix = sources.Mix([sources.Stream(tmp_path, shuffle_buffer=24), inner], [0.6, 0.4], until)
-        return loader(sources.Pack(mix, 64), 4, last_batch="pad")
+        return loader(sources.Pack(mix, 64, split=cuts), 4, last_batch="pad")
 
     def run(first_rows, size):
         monkeypatch.setattr("raydl.streams.read_ahead._FIRST_ROWS", first_rows)
-        monkeypatch.setattr("raydl.streams.read_ahead._BYTES_OVER_ALL_LANES", size)
+        monkeypatch.setattr("raydl.streams.base._CHUNK_BYTES_OVER_ALL_LANES", size)
         return side_by_side(split(build(), 1))
 
     whole_windows = run(256, 1 << 30)

@@ -1,5 +1,9 @@
 """Cuts a window of documents into pieces, and builds padded rows from those."""
 
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +24,16 @@ class Pieces(NamedTuple):
     starts: np.ndarray  # Where each piece begins in the window.
     lengths: np.ndarray
     rows: np.ndarray  # The row that each piece goes into.
+
+    def in_groups(self, rows: int) -> Iterator[Pieces]:
+        """Yields the pieces of so many rows at a time."""
+        first_rows = np.arange(0, self.rows[-1] + 1, rows)
+        bounds = [*np.searchsorted(self.rows, first_rows).tolist(), len(self.rows)]
+        offsets = np.append(0, np.cumsum(self.lengths))
+        for start, stop in itertools.pairwise(bounds):
+            own = slice(start, stop)
+            tokens = self.tokens[offsets[start] : offsets[stop]]
+            yield Pieces(tokens, self.starts[own], self.lengths[own], self.rows[own])
 
 
 def end_to_end(window: Span, length: int) -> Pieces:

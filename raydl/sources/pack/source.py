@@ -15,14 +15,15 @@ from raydl.errors import ArgumentError, ArgumentTypeError, SampleError
 from raydl.sources.adapting import adapted, as_stream
 from raydl.sources.base import StreamSource
 from raydl.sources.pack import pieces
-from raydl.sources.pack.documents import Documents
+from raydl.sources.pack.documents import Documents, Span
 from raydl.sources.pack.tokens import only_tokens
 from raydl.streams.base import ChunkStream, LaneSpec, StreamData
 from raydl.streams.cursors import Cursor, LaneCursor
-from raydl.streams.rows import COUNT, Chunk
+from raydl.streams.rows import COUNT, Chunk, Rows
 
 _LONGEST = 1 << 24
 _TOKENS_AT_ONCE = 1 << 16
+_BYTES_A_TOKEN = 12  # Half of what the three fields take, since each chunk has a high fixed cost.
 # Whole documents are fitted within a window of rows. These decide the order, so they never change.
 _WINDOW_TOKENS = 1 << 20
 _FEWEST_WINDOW_ROWS = 32
@@ -122,25 +123,33 @@ class PackData(ChunkStream):
     def check_cursor(self, cursor: Cursor) -> None:
         Documents.check_cursor(self._source, cursor)
 
-    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor]]:
+    def _chunks(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[Cursor | None]]:
         inner = replace(lane, is_nested=True, narrow=partial(only_tokens, self._field))
         documents = Documents(self._source, inner, self._eos, at.first or ())
-        tokens_a_window = self._rows_a_window(lane) * self._length
+        rows_a_chunk = max(lane.bytes_a_chunk // _BYTES_A_TOKEN // self._length, 1)
         while cursor := documents.cursor():
-            if self._split:
-                window = documents.take(tokens_a_window, cut_at_multiples_of=1)
-                placed = pieces.end_to_end(window, self._length)
-            else:
-                window = documents.take(tokens_a_window, cut_at_multiples_of=self._length)
-                document, token, *_ = cursor
-                seed = key("pack", lane.seed, lane.epoch, lane.number, document, token)
-                placed = pieces.fitted(window, self._length, seed)
-            rows = pieces.as_rows(placed, window, self._length, self._pad)
-            if rows.drawn is not None and not self.mixed:
-                rows.drawn[..., COUNT] = 1  # As one source of a mix, it counts its own rows.
-            if lane.narrow:
-                rows = self._good(rows, lane)
-            yield Chunk(rows, cursor)
+            window, placed = self._next_window(documents, cursor, lane)
+            for part in placed.in_groups(rows_a_chunk):
+                yield Chunk(self._as_rows(part, window, lane), cursor)
+                cursor = None
+
+    def _next_window(
+        self, documents: Documents, cursor: Cursor, lane: LaneSpec
+    ) -> tuple[Span, pieces.Pieces]:
+        tokens_a_window = self._rows_a_window(lane) * self._length
+        if self._split:
+            window = documents.take(tokens_a_window, cut_at_multiples_of=1)
+            return window, pieces.end_to_end(window, self._length)
+        window = documents.take(tokens_a_window, cut_at_multiples_of=self._length)
+        document, token, *_ = cursor
+        seed = key("pack", lane.seed, lane.epoch, lane.number, document, token)
+        return window, pieces.fitted(window, self._length, seed)
+
+    def _as_rows(self, placed: pieces.Pieces, window: Span, lane: LaneSpec) -> Rows:
+        rows = pieces.as_rows(placed, window, self._length, self._pad)
+        if rows.drawn is not None and not self.mixed:
+            rows.drawn[..., COUNT] = 1  # As one source of a mix, it counts its own rows.
+        return self._good(rows, lane) if lane.narrow else rows
 
     def _rows_a_window(self, lane: LaneSpec) -> int:
         if not self._split:

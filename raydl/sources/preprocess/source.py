@@ -176,8 +176,8 @@ class PreprocessData(StreamData):
             sharers=len(lane.widths) + 1,  # A block of a tiny source may span many passes.
         )
         buffer = self._shuffle_buffer if lane.shuffles else 0
-        shuffle = Shuffle(rows, lane.window_size(buffer), key(seed, "shuffle") if buffer else None)
-        chunks = shuffle.open(at)
+        shuffle_seed = key(seed, "shuffle") if buffer else None
+        chunks = Shuffle(rows, lane.window_size(buffer), shuffle_seed, lane.bytes_a_chunk).open(at)
         return chunks if self.mixed else map(_each_row_counted, chunks)
 
     def _varied_blocks(self) -> list[Block]:

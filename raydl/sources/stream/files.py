@@ -102,7 +102,7 @@ class FileStream(StreamData):
 
         buffer = self._shuffle_buffer if lane.shuffles else 0
         seed = key("lane", lane.seed, lane.epoch, lane.number) if buffer else None
-        chunks = Shuffle(rows, lane.window_size(buffer), seed).open(at)
+        chunks = Shuffle(rows, lane.window_size(buffer), seed, lane.bytes_a_chunk).open(at)
         return map(_with_drawn, chunks) if lane.is_mixed else chunks
 
     def scan(

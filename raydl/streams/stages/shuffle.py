@@ -17,10 +17,13 @@ from raydl.streams.stages.base import Stage, in_same_pass
 class Shuffle:
     """Without a `seed` it keeps the order, and its windows only mark where a lane can resume."""
 
-    def __init__(self, chunks: Stage[Chunk[Cursor]], window_size: int, seed: int | None) -> None:
+    def __init__(
+        self, chunks: Stage[Chunk[Cursor]], window_size: int, seed: int | None, bytes_a_chunk: int
+    ) -> None:
         self._chunks = chunks
         self._window_size = window_size
         self._seed = seed
+        self._bytes_a_chunk = bytes_a_chunk
 
     def open(self, at: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
         start = at.start
@@ -28,8 +31,7 @@ class Shuffle:
         ahead: Chunk[Cursor] | None = None  # The rows that are read, but in no window yet.
         while ahead := ahead or next(chunks, None):
             first = ahead.cursor
-            # All the windows that a chunk holds go at once, so small ones cost no more a row.
-            wanted = max(len(ahead.rows.ids) // self._window_size, 1) * self._window_size
+            wanted = self._windows_at_once(ahead.rows) * self._window_size
             parts: list[Rows] = []
             count = 0
             while count < wanted and ahead and in_same_pass(ahead.cursor, first):
@@ -43,6 +45,14 @@ class Shuffle:
             yield Chunk(self._shuffled(parts, start), cursor)
             start += count
         yield Chunk(Rows.none(), LaneCursor.end(start))
+
+    def _windows_at_once(self, rows: Rows) -> int:
+        """Small windows go together, so that they cost no more a row than large ones."""
+        windows = len(rows.ids) // self._window_size
+        if windows > 1 and self._seed is not None:  # Shuffling copies them.
+            affordable = windows * self._bytes_a_chunk // max(rows.columns.approximate_bytes(), 1)
+            windows = min(windows, affordable)
+        return max(windows, 1)
 
     def _shuffled(self, parts: list[Rows], start: int) -> Rows:
         rows = Rows.join(parts, self._order(start, count_rows(parts)))
