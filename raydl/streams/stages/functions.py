@@ -104,7 +104,7 @@ class BlockWork:
         # are the block's own.
         self._origins: np.ndarray | None = None
         self._is_batched = False  # Then the origins are unknown, and all count as the first row.
-        if isinstance(block.values, list):
+        if isinstance(block.values, list) and set(map(type, block.values)) != {dict}:
             self._keep(block.values, None)
 
     def apply(self, functions: Sequence[Function]) -> None:
