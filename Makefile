@@ -57,7 +57,7 @@ test-cuda:
 	$(PYTHON) -m benchmarks.cuda
 
 fuzz: setup
-	FUZZ_CASES=$(or $(CASES),200000) FUZZ_SEED=$(or $(SEED),$$(date +%s)) $(BIN)/python -m pytest tests/imaging/test_fuzzing.py $(ARGS)
+	FUZZ_CASES=$(or $(CASES),200000) FUZZ_SEED=$(or $(SEED),$$(date +%s)) $(BIN)/python -m pytest tests/imaging/test_fuzzing.py tests/formats/test_tfrecord_blocks.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

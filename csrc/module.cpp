@@ -10,6 +10,7 @@
 #include <climits>
 #include <mutex>
 
+#include "bind_examples.h"
 #include "chunks.h"
 #include "passes.h"
 #include "render.h"
@@ -219,4 +220,5 @@ NB_MODULE(_native, module) {
       .def_ro("chosen_in", &Playback::chosen_in)
       .def_ro("turn", &Playback::turn);
   module.def("play_sequences", &raydl::play_sequences, unlocked);
+  module.def("read_features", &raydl::read_features);
 }

@@ -68,3 +68,7 @@ class Playback:
 def play_sequences(
     lengths: Sequence[int], positions: int, key: int, shuffle: bool, steps: int, /
 ) -> Playback: ...
+def read_features(
+    examples: Sequence[bytes], names: Sequence[str], are_text: Sequence[bool], /
+) -> list[tuple[int, bytearray | list[bytes] | list[str], list[int]]] | None:
+    """Each feature's kind, values and ends, as in csrc/examples.h. `None` if it declines."""

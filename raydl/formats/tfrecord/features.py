@@ -60,7 +60,7 @@ def as_type(values: Values, kind: FeatureType) -> object:
     if (item := kind.item) is None:
         if len(values) != 1:
             raise ValueError(f"it has {len(values)} values")
-        return _as_items(values, kind)[0]
+        return as_items(values, kind)[0]
     if item.item and isinstance(values, np.ndarray) and values.ndim == 1:
         values = values.reshape(-1, 1 if item.size is None else item.size)  # Boxes are stored flat.
     if kind.size not in (None, len(values)):
@@ -69,15 +69,15 @@ def as_type(values: Values, kind: FeatureType) -> object:
         if item.item:
             if item.size not in (None, values.shape[1]):
                 raise ValueError(f"each step has {values.shape[1]} values")
-            return _as_items(values, item.item)
+            return as_items(values, item.item)
         if values.ndim == 1 or values.shape[1] == 1:
-            return _as_items(values.reshape(len(values)), item)
+            return as_items(values.reshape(len(values)), item)
     if len(values) and not isinstance(values[0], bytes):
         return [as_type(step, item) for step in values]
-    return [] if item.item and not values else _as_items(values, item)
+    return [] if item.item and not values else as_items(values, item)
 
 
-def _as_items(values: Values, kind: FeatureType) -> Values:
+def as_items(values: Values, kind: FeatureType) -> Values:
     """Gives each value a type that is no list."""
     holds_numbers = isinstance(values, np.ndarray)
     wants_numbers = kind.dtype is not None

@@ -8,10 +8,11 @@ from typing import Any
 from raydl.core.columns import Row
 from raydl.data.traits import Traits
 from raydl.errors import DataError
-from raydl.formats.base import Format, LazyBlock, Record, in_blocks, one_by_one
+from raydl.formats.base import Format, LazyBlock, Parsed, Record, in_blocks, one_by_one
 from raydl.formats.opening import open_plain
 from raydl.formats.options import Options
 from raydl.formats.tfrecord import proto
+from raydl.formats.tfrecord.blocks import BlockParser
 from raydl.formats.tfrecord.features import check_types
 from raydl.formats.tfrecord.framing import FOOTER, HEADER, checksum, length_in
 from raydl.storage.fetcher import Fetcher
@@ -25,11 +26,11 @@ class TFRecordFormat(Format):
         super().__init__(files, options)
         check_types(options.columns)
         self._parse_example = proto.Parser(options)
+        self._parse_examples = BlockParser(options)
 
     def stored_blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
         records = self._records(self.files[number], fetcher)
-        blocks = in_blocks(records, one_by_one(self.parse, self.traits.row_noun))
-        return itertools.islice(blocks, start, None)
+        return itertools.islice(in_blocks(records, self._parse_block), start, None)
 
     def parse(self, body: bytes) -> Row:
         """Makes a row of a record's data and footer."""
@@ -38,11 +39,18 @@ class TFRecordFormat(Format):
             raise DataError("its checksum is wrong")
         return self._parse_example(data)
 
-    def _refine_row(self, row: Any) -> Row:
+    def typed(self, parsed: Parsed) -> Parsed:
         """Only drops the filter's features, since parsing has filled and typed the others."""
-        if self.options.filter is None:
-            return row
+        return parsed if self.options.filter is None else super().typed(parsed)
+
+    def _refine_row(self, row: Any) -> Row:
         return {name: row[name] for name in self.options.columns or row}
+
+    def _parse_block(self, records: list[Record]) -> Parsed:
+        rows = self._parse_examples([record.raw for record in records])
+        if rows is None:
+            return one_by_one(self.parse, self.traits.row_noun)(records)
+        return Parsed(rows, range(records[0].number, records[-1].number + 1))
 
     def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:
         plain = open_plain(file, fetcher)
