@@ -52,6 +52,10 @@ class _WithAttributes(Generic[ArrayT]):
                 return attributes[name]
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
+    def __dir__(self) -> list[str]:
+        attributes_in(self)
+        return list(super().__dir__())
+
     def __getstate__(self) -> dict[str, Any]:
         return attributes_in(self)
 

@@ -82,7 +82,7 @@ class ChunkedTables(ChunkedData[pa.Table]):
             order[each.places] = rows_in_parts + within_part
             parts.append(part)
             rows_in_parts += len(part)
-        return arrow.take(pa.concat_tables(parts), order, self._nulls, context.buffers)
+        return arrow.take(pa.concat_tables(parts), order, self._nulls, context.buffers_for_reads)
 
 
 def _dense_run(rows: np.ndarray, length: int) -> slice | None:

@@ -39,7 +39,7 @@ class GroupSize:
 
     def adapt(self, reply: Reply, first_step: Position, is_plain: bool) -> None:
         # In this process a call is free, and only plain columns are quicker in groups.
-        if self._is_in_this_process and (reply.is_cut or first_step < self._single_until):
+        if first_step < self._single_until or (self._is_in_this_process and reply.is_cut):
             self.steps = 1
             return
         if reply.rows is None or not reply.parts:

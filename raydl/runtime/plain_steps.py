@@ -24,6 +24,7 @@ from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.reader import Reply
 
 Convert = Callable[[np.ndarray], object]
+_STEPS_A_COPY = 32
 
 
 class PlainSteps:
@@ -47,24 +48,24 @@ class PlainSteps:
         self.stops = stops
         self.number = 0
         in_order = [replies[reader] for reader in self.readers]
-        # Copies, or a batch that is kept would keep its readers' memory in use.
-        self._rows = [reply.rows.with_arrays(np.copy) for reply in in_order if reply.rows]
+        self._rows = [reply.rows for reply in in_order if reply.rows]
         self.planned_sizes = self._rows[0].global_sizes
         self._spans = [list(map(slice, rows.bounds, rows.bounds[1:])) for rows in self._rows]
 
         self._fields = in_order[0].parts[0].fields
         values = []
-        for name, first_piece in tree.children(self._fields):
+        for name, _ in tree.children(self._fields):
             arrays = self._cut([reply.parts[0].fields[name] for reply in in_order])
             if name in pipeline.wide_dtypes:
                 arrays = map(methodcaller("astype", pipeline.wide_dtypes[name]), arrays)
-            elif self._needs_copies(first_piece):
+            elif len(in_order) == 1:  # Keeping a view would keep all the other steps in memory.
                 arrays = map(np.ndarray.copy, arrays)
             values.append(map(convert, arrays))
         self._batches = map(batch_maker(self._fields), zip(*values, strict=True))
         self._valid = self._cut([rows.valid for rows in self._rows])
         order = pipeline.order
-        self._attributes = partial(_attributes, self._rows, order.seed, order.has_indices, convert)
+        self._attributes_of_rows = partial(_attributes, order.seed, order.has_indices, convert)
+        self._attributes = self._attributes_from(0)
 
     @classmethod
     def if_possible(
@@ -91,7 +92,9 @@ class PlainSteps:
         number = self.number
         self.number = number + 1
         batch = next(self._batches)
-        make_attributes_later(batch, self._attributes, number)
+        if number and number % _STEPS_A_COPY == 0:
+            self._attributes = self._attributes_from(number)
+        make_attributes_later(batch, self._attributes, number % _STEPS_A_COPY)
         valid = next(self._valid)
         after = self.stops[number + 1]
         seconds = time.perf_counter() - started
@@ -99,6 +102,12 @@ class PlainSteps:
         return Delivery(
             batch, self._fields, valid, self._rows, number, after, global_size, (), seconds
         )
+
+    def _attributes_from(self, start: int) -> Callable[[int], dict[str, object]]:
+        """It holds a copy of a few steps' rows, which is all that a batch then keeps in memory."""
+        stop = min(start + _STEPS_A_COPY, len(self.planned_sizes))
+        copies = [rows.cut(start, stop).with_arrays(np.copy) for rows in self._rows]
+        return partial(self._attributes_of_rows, copies)
 
     def _cut(self, pieces: list[np.ndarray]) -> Iterator[np.ndarray]:
         """Yields each step's rows of one array, given each reader's piece of it."""
@@ -109,16 +118,9 @@ class PlainSteps:
             return views[0]
         return map(np.concatenate, zip(*views, strict=True))
 
-    def _needs_copies(self, piece: np.ndarray) -> bool:
-        """Keeping a small view would keep all the other steps in memory."""
-        if len(self.readers) > 1:  # Joining has made a copy.
-            return False
-        is_small = piece.nbytes < SMALLEST_POOLED * len(self.planned_sizes)
-        return is_small or not piece.flags.writeable
-
 
 def _attributes(
-    rows_by_reader: list[StepRows], seed: int, has_indices: bool, convert: Convert, number: int
+    seed: int, has_indices: bool, convert: Convert, rows_by_reader: list[StepRows], number: int
 ) -> dict[str, object]:
     attributes = attributes_of(rows_of_step(rows_by_reader, number), seed, has_indices)
     return {
@@ -139,8 +141,7 @@ def _plain_form(reply: Reply, steps: int, readers: int) -> object:
     for name, array in tree.children(fields):
         if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc":
             return None
-        needs_a_copy = readers > 1 or not array.flags.writeable
-        if needs_a_copy and array.nbytes * readers >= SMALLEST_POOLED * steps:
+        if array.nbytes * readers >= SMALLEST_POOLED * steps:
             return None  # The transfer thread makes large copies, in pooled memory.
         form.append((name, array.dtype, array.shape[1:]))
     return form

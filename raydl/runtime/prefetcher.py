@@ -232,7 +232,8 @@ class Prefetcher:
         replies = {}
         for call in calls:
             reply = self._receive(call, requests)
-            if len(stops) > 2 and not self.pool.works_ahead and _is_of_one_step(reply.error):
+            may_hide_steps = not reply.parts or not self.pool.works_ahead
+            if len(stops) > 2 and may_hide_steps and _is_of_one_step(reply.error):
                 self._group_size.go_singly_until(stops[-1])
                 raise CallLost("the steps before an error come first")
             replies[call.reader] = reply

@@ -13,9 +13,9 @@ from functools import partial
 import numpy as np
 
 from raydl.batching.deferring import deferring
-from raydl.core import changes
+from raydl.core import changes, tree
 from raydl.core.bad_samples import BadSample, ErrorBudget
-from raydl.core.buffers import BufferPool
+from raydl.core.buffers import SMALLEST_POOLED, BufferPool
 from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure, is_transient
 from raydl.core.randomness import key as hashed
@@ -65,6 +65,11 @@ class Reply:
         columns = self.parts[part]
         if not self.is_cut:
             columns = columns[self.rows.span(step)]
+            if len(self.rows.steps) > 1:
+                # The batch then gets a copy, and so does not keep the other steps in memory.
+                for _, leaf in tree.leaves(columns.fields):
+                    if isinstance(leaf, np.ndarray) and leaf.nbytes >= SMALLEST_POOLED:
+                        leaf.flags.writeable = False
         return columns, self.rows.cut(step, step + 1)
 
 
@@ -93,6 +98,8 @@ class Reader:
         self.context.as_returned = pipeline.collation.as_returned
         if not pipeline.chain.decodes:  # Otherwise the few shared buffers are for the pixels.
             self.context.buffers = buffers
+            if order.has_indices:
+                self.context.buffers_for_reads = buffers
         self._opener = Opener(self.context.fetcher)
         self._versions = Versions(self.context.fetcher.works_ahead)
 

@@ -95,7 +95,7 @@ class TableData(IndexedData):
                 context.fetcher.start(Span(file) for file in files if file)
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        columns = arrow.take(self._table, indices, self._nulls, context.buffers)
+        columns = arrow.take(self._table, indices, self._nulls, context.buffers_for_reads)
         errors: dict[int, Exception] = {}
         for field, files in self._files(indices).items():
             found = iter(context.files(field, [Span(file) for file in files if file]))

@@ -126,7 +126,7 @@ class TokensData(IndexedData):
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         dtype = self._stored_dtype if context.may_narrow else np.int64
-        rows = context.buffers.empty((len(indices), self._length), dtype)
+        rows = context.buffers_for_reads.empty((len(indices), self._length), dtype)
         files = chunk_of(self._starts[1:], indices)
         if self.files.store.is_remote:
             stored = context.fetcher.read(self._spans(indices))

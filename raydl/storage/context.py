@@ -50,6 +50,7 @@ class ReadContext:
         self.window_steps = window_steps
         self.lazy_fields: Collection[str] = ()  # A source may leave these as `LazyFile`s.
         self.buffers = BufferPool(0)  # Rows that are gathered into these travel with no copy.
+        self.buffers_for_reads = BufferPool(0)  # The same, unless what is read stays in a lane.
         self.may_narrow = False  # See `Data.wide_dtypes`.
         self.shares_process = True  # With a training loop, whose random generators must not change.
         self.as_returned = False  # Whether samples go to `collate` as the user's code made them.

@@ -5,6 +5,8 @@ import pickle
 import random
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -99,16 +101,58 @@ def rarely_drawing(index):
     return python, numpy, torch.rand(()), torch.initial_seed() % 1000
 
 
-def test_a_dataset_that_seldom_draws_is_seeded_like_any_other(monkeypatch):
-    def values(batch_size):
-        made = loader(Slices(rarely_drawing), batch_size, sampler=samplers.Sequential())
-        return list(map(described, made))
+def rarely_peeking(index):
+    return int(np.random.get_state()[1][1]) if index > 500 else 0
+
+
+def restoring(index):
+    state = random.getstate()
+    value = random.random()
+    random.setstate(state)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("make", "is_spared"), [(rarely_drawing, True), (rarely_peeking, False), (restoring, False)]
+)
+def test_sparing_a_dataset_its_seeds_changes_no_sample(monkeypatch, make, is_spared):
+    def values():
+        return list(map(described, loader(Slices(make), 16, sampler=samplers.Sequential())))
 
     seeds = []
     seed = random.seed
     monkeypatch.setattr(random, "seed", lambda key: seeds.append(key) or seed(key))
-    monkeypatch.setattr("raydl.data.sample_seeding._SECONDS_OF_A_CHEAP_SAMPLE", 60)
-    lazily = values(16)
-    assert len(seeds) < 500
-    monkeypatch.setattr("raydl.data.sample_seeding._SECONDS_OF_A_CHEAP_SAMPLE", 0)
-    assert lazily == values(16)
+    found = values()
+    assert (len(seeds) < 500) == is_spared
+    monkeypatch.setattr("raydl.data.sample_seeding._CALLS_OF_A_CHEAP_SAMPLE", 0)
+    assert found == values()
+
+
+@pytest.mark.parametrize("per_shard", [0, 1])
+@pytest.mark.parametrize("width", [1, 1 << 14])
+def test_a_kept_field_keeps_no_other_step_in_memory(world, per_shard, width):
+    table = sources.Table({"x": np.zeros((400, width), np.float32)})
+    with loader(table, 4, readers=raydl.Readers(per_shard=per_shard)) as made:
+        for batch in list(made.iterator().iter_batches())[10:]:
+            memory = batch["x"]
+            while isinstance(memory.base, np.ndarray):
+                memory = memory.base
+            assert memory.nbytes <= 2 * batch["x"].nbytes
+
+
+def fails_late(row):
+    if row["n"] == 1500:
+        raise ValueError("late")
+    return row
+
+
+@pytest.mark.parametrize("per_shard", [0, 2])
+def test_the_steps_before_a_stream_s_error_arrive(world, tmp_path, per_shard):
+    pq.write_table(pa.table({"n": np.arange(2000)}), tmp_path / "rows.parquet", 100)
+    stream = sources.Stream(tmp_path, shuffle_buffer=0, lanes=1, preprocess=fails_late)
+    seen = []
+    with loader(stream, 4, readers=raydl.Readers(per_shard=per_shard)) as made:
+        with pytest.raises(raydl.SampleError, match="late"):
+            for batch in made:
+                seen += batch["n"].tolist()
+    assert seen == list(range(len(seen))) and len(seen) >= 1396
