@@ -28,6 +28,9 @@ PRELOADED = [
     "ray.dashboard.agent",
     "ray.dashboard.modules.job.job_agent",
     "ray.dashboard.modules.reporter.reporter_agent",
+    "ray.train.torch",
+    "ray.train.v2._internal.execution.controller.controller",
+    "ray.tune",
     "pyarrow.csv",
     "pyarrow.json",
     "pyarrow.parquet",
@@ -37,13 +40,9 @@ PRELOADED = [
     "transformers.trainer",
     "lightning",
 ]
-# In Ray 2.51 these seed the generator of Ray's IDs, so that all forks would get the same ID.
-if tuple(map(int, version("ray").split(".")[:2])) >= (2, 61):
-    PRELOADED += [
-        "ray.train.torch",
-        "ray.train.v2._internal.execution.controller.controller",
-        "ray.tune",
-    ]
+# Ray 2.51 reads its job's ID and seeds its own IDs when it is imported, which a fork would inherit.
+if tuple(map(int, version("ray").split(".")[:2])) < (2, 61):
+    PRELOADED = [name for name in PRELOADED if not name.startswith("ray")]
 # raydl looks for these packages in `sys.modules`, so a fork must not have them there until it
 # imports them. Each one comes with the packages that it would import.
 HIDDEN = {
