@@ -55,7 +55,7 @@ def open_sound(content: Content, limits: Limits, needed: Needed) -> Iterator[Sou
     with as_bad_media(file):
         if wav := Wav.of(file, needed.stop):
             yield _read_in_parts(wav, wav.values, limits)
-        elif needed != Needed() and (flac := Flac.of(file)):
+        elif flac := Flac.of(file):
             yield _read_in_parts(flac, partial(_flac_values, flac, file, limits), limits)
         else:
             with _opened_by_ffmpeg(file, limits, needed) as sound:
@@ -180,9 +180,12 @@ def _channels_first(values: np.ndarray) -> np.ndarray:
 
 def as_floats(values: np.ndarray) -> np.ndarray:
     """Integers are scaled so that their range is -1 to 1."""
-    scale = 0.5 ** (8 * values.itemsize - 1) if values.dtype.kind in "iu" else 1
-    floats = np.multiply(values, scale, dtype=np.float32, order="C")
-    return floats - 1 if values.dtype.kind == "u" else floats
+    floats = values.astype(np.float32, order="C")
+    if values.dtype.kind in "iu":
+        floats *= 0.5 ** (8 * values.itemsize - 1)
+    if values.dtype.kind == "u":
+        floats -= 1
+    return floats
 
 
 def resampled(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
