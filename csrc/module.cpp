@@ -203,6 +203,7 @@ NB_MODULE(_native, module) {
       .def("grey", &Kernels::grey, unlocked)
       .def("saturate", &Kernels::saturate, unlocked)
       .def("shift_hue", &Kernels::shift_hue, unlocked)
+      .def("from_yuv", &Kernels::from_yuv, unlocked)
       .def("blur", &Kernels::blur, unlocked)
       .def("sharpen", &Kernels::sharpen, unlocked)
       .def("warp", &Kernels::warp<uint8_t>, unlocked)

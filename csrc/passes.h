@@ -26,6 +26,12 @@ class Passes {
   void saturate(In in, Luma luma, float factor, float rest, Out out) const;
   void shift_hue(In in, float sixths, Out out) const;
 
+  // A video's 4:2:0 planes to RGB, with the roundings of FFmpeg on x86. The matrix holds eight
+  // times the luma of black, and then gains in 8192ths: of luma, of V for red, of U and of V for
+  // green, and of U for blue.
+  using YuvMatrix = std::array<int16_t, 6>;
+  void from_yuv(In luma, In u, In v, YuvMatrix matrix, Out out) const;
+
   void blur(In in, const std::vector<float>& down, const std::vector<float>& across, Out out) const;
   void sharpen(In in, float rest, Out out) const;
 

@@ -180,7 +180,7 @@ def _end_of_metadata(file: ContentFile) -> int | None:
 
 def _count_sync_codes(data: bytes) -> int:
     values = np.frombuffer(data, np.uint8)
-    return np.count_nonzero((values[:-1] == 0xFF) & (values[1:] | 1 == 0xF9))
+    return int(np.count_nonzero((values[:-1] == 0xFF) & (values[1:] | 1 == 0xF9)))
 
 
 def _crc8_of_byte(value: int) -> int:

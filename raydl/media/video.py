@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
 from raydl.errors import BadMedia
-from raydl.media import Content, Limits, hdr
+from raydl.media import Content, Limits
 from raydl.media.demuxing import ContentFile, as_bad_media, demuxed, packet_of
 from raydl.media.frame_index import FrameIndex, index_of, is_keyframe, packets_of
+from raydl.media.rgb import RgbConverter
 
 _MOST_PREFETCHED = 32 << 20
 _FIRST_STEP_BACK = 16  # In frames.
@@ -48,6 +48,11 @@ class Video:
         if not len(self.index.packets):
             return np.arange(len(self.index))
         return np.maximum.accumulate(self.frame_of)[self.index.packets]
+
+    @property
+    def is_upright(self) -> bool:
+        track = self.index.track
+        return not (track.transposed or track.vertical or track.horizontal)
 
     def upright(self, pixels: np.ndarray) -> np.ndarray:
         track = self.index.track
@@ -164,33 +169,30 @@ class Decoder:
     def __init__(self, video: Video, wanted: Collection[int] | None = None) -> None:
         self.video, self._wanted = video, wanted
         self.position = -1  # The number of the last frame.
-        self._pixels = np.empty(0)
         self._run: _Run | None = None
         self._has_false_keyframes = False
         self._file = ContentFile(video.content)
-        self._reformatter = VideoReformatter()
+        self._as_rgb = RgbConverter(video.index.track)
 
     def reaches(self, number: int) -> bool:
         """Without seeking."""
         index = self.video.index
         if self._run is None or number < self.position:
             return False
-        if number == self.position + 1 or not len(index.packets) or self._has_false_keyframes:
+        if number <= self.position + 1 or not len(index.packets) or self._has_false_keyframes:
             return True
         return index.keyframes[number] <= index.packets[self.position]
 
-    def frame(self, number: int) -> np.ndarray:
-        """RGB pixels, HWC and as stored."""
-        if number == self.position:
-            return self._pixels
+    def frame(self, number: int, out: np.ndarray | None = None) -> np.ndarray:
+        """Returns RGB pixels, HWC and as stored. They may be `out`, an HWC view of planes."""
         try:
             with as_bad_media(self._file):
-                self._pixels = self._as_rgb(self._find(number))
+                pixels = self._as_rgb(self._find(number), out)
         except BadMedia:
             self.close()
             raise
         self.position = number
-        return self._pixels
+        return pixels
 
     def close(self) -> None:
         if self._run:
@@ -221,19 +223,6 @@ class Decoder:
             if earlier < start:
                 start = earlier
                 yield start
-
-    def _as_rgb(self, frame: av.VideoFrame) -> np.ndarray:
-        track = self.video.index.track
-        is_hdr = track.transfer in hdr.TRANSFERS
-        rgb = self._reformatter.reformat(
-            frame,
-            track.width,
-            track.height,
-            "rgb48le" if is_hdr else "rgb24",
-            src_color_range=frame.color_range,
-            threads=1,
-        ).to_ndarray()
-        return hdr.tone_mapped(rgb, track.transfer) if is_hdr else rgb
 
     def _frames_from(self, start: int) -> Generator[_Decoded]:
         is_tagged = len(self.video.index.packets) > 0

@@ -188,7 +188,7 @@ def test_a_stored_index_of_version_1_is_used(recording, monkeypatch):
         **{"starts": "i1", "checksums": "u1", "marks": "i1", "stamp": "i1", "ffmpeg": "U0"},
         **{"rate": "i0", "channels": "i0", "length": "i0", "is_whole": "b0", "end": "i0"},
     }
-    monkeypatch.setattr(indexes, "_latest", type(indexes._latest)())
+    monkeypatch.setattr(indexes, "_latest", indexes._Latest())
     again, count = parts(path, [50])
     assert np.array_equal(again, expected)
     assert count < path.stat().st_size / 3

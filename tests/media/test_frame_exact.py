@@ -11,7 +11,7 @@ import pytest
 import raydl
 from raydl import sources
 from raydl import transforms as T
-from raydl.media import Limits, frame_index
+from raydl.media import Limits, frame_index, indexes
 from raydl.storage.index_cache import _load
 from testbed.programs import ffmpeg
 from tests.helpers.support import REPOSITORY, loader
@@ -195,13 +195,14 @@ def test_an_index_is_built_once_and_again_when_its_file_changes(tmp_path, monkey
     assert len(sources.Frames(make(path, count=13))) == 13
 
 
-def test_an_index_of_format_1_is_built_again(tmp_path):
+def test_an_index_of_format_1_is_built_again(tmp_path, monkeypatch):
     stored = REPOSITORY / "tests/fixtures/frame_index_v1"
     path = shutil.copy(stored / "video.mp4", tmp_path)
     expected = first_batch(table(path), T.DecodeVideo(start=0))["video"]
     (current,) = Path(os.environ["XDG_CACHE_HOME"]).rglob("frames2-*")
     old = {**np.load(stored / "index.npz"), "stamp": np.load(current)["stamp"]}
     np.savez(current.with_name(current.name.replace("frames2", "frames1")), **old)
+    monkeypatch.setattr(indexes, "_latest", indexes._Latest())  # As in a new process.
     current.unlink()
     assert np.array_equal(first_batch(table(path), T.DecodeVideo(start=0))["video"], expected)
     assert len(sources.Frames(path)) == len(old["keyframes"]) == 14

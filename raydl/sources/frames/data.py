@@ -6,8 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from raydl.batching.image_stacking import copy_image
 from raydl.core import fingerprint, schema
-from raydl.core.columns import Columns, Row
+from raydl.core.buffers import BufferPool
+from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Leaf
 from raydl.data.base import IndexedData, no_such_column
@@ -76,20 +78,24 @@ class FramesData(IndexedData):
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         pool = context.remembered(self._token, _Decoders)
-        rows: dict[int, Row] = {}
-        unique = np.unique(indices)
-        places = zip(unique.tolist(), *(own.tolist() for own in self._places(unique)), strict=True)
-        for index, video, frame in places:
-            rows[index] = attempt(self._sample, pool, video, frame, context.fetcher)
-        pool.end_call()
-        return Columns.of_rows([rows[index] for index in indices.tolist()])
+        stack = _Stack(len(indices), context.buffers)
+        videos, frames = (numbers.tolist() for numbers in self._places(indices))
 
-    def _sample(self, pool: "_Decoders", video: int, frame: int, fetcher: Fetcher) -> Row:
-        decoder = pool.nearest(video, frame)
-        if decoder is None:
-            decoder = pool.add(video, Decoder(self._video(video, fetcher)))
-        pixels = decoder.video.upright(decoder.frame(frame))
-        return {"image": pixels.transpose(2, 0, 1), "video": video, "frame": frame}
+        def sample(row: int) -> Row:
+            video = videos[row]
+            frame = frames[row]
+            decoder = pool.nearest(video, frame)
+            if decoder is None:
+                decoder = pool.add(video, Decoder(self._video(video, context.fetcher)))
+            return {"image": stack.decode(decoder, frame, row), "video": video, "frame": frame}
+
+        # In this order, each decoder goes straight on.
+        samples = {row: attempt(sample, row) for row in np.argsort(indices).tolist()}
+        pool.end_call()
+        if stack.is_full:
+            numbers = {"video": PerSample(videos), "frame": PerSample(frames)}
+            return Columns({"image": stack.array, **numbers}, len(indices))
+        return Columns.of_rows([samples[row] for row in range(len(indices))])
 
     def _video(self, number: int, fetcher: Fetcher) -> Video:
         return Video.of(LazyFile(Span(self.files[number]), fetcher), self._limits)
@@ -97,6 +103,35 @@ class FramesData(IndexedData):
     def _places(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         videos = np.searchsorted(self._starts, indices, "right") - 1
         return videos, indices - self._starts[videos]
+
+
+class _Stack:
+    """Lets frames be decoded straight into the batch, if they have the size of the first."""
+
+    def __init__(self, length: int, buffers: BufferPool) -> None:
+        self.array: np.ndarray | None = None
+        self._length = length
+        self._filled = 0
+        self._buffers = buffers
+
+    @property
+    def is_full(self) -> bool:
+        return self.array is not None and self._filled == self._length
+
+    def decode(self, decoder: Decoder, frame: int, row: int) -> np.ndarray:
+        """Returns the upright frame as CHW."""
+        video = decoder.video
+        if self.array is None:
+            self.array = self._buffers.empty((self._length, 3, *video.index.size), np.uint8)
+        if self.array.shape[2:] != video.index.size:
+            return video.upright(decoder.frame(frame)).transpose(2, 0, 1)
+        image = self.array[row]
+        out = image.transpose(1, 2, 0) if video.is_upright else None
+        pixels = decoder.frame(frame, out)
+        if pixels is not out:
+            copy_image(video.upright(pixels).transpose(2, 0, 1), image)
+        self._filled += 1
+        return image
 
 
 class _Decoders:
