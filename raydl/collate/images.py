@@ -1,3 +1,4 @@
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from raydl.errors import ArgumentError
 from raydl.imaging.lazy_image import Pixels, channels_first
 
 _IMAGE = Fields("image")
+_DTYPES = ("uint8", "float32")
 
 
 class Images(BuiltInCollator):
@@ -34,7 +36,7 @@ class Images(BuiltInCollator):
     def __init__(self, layout: str = "NCHW", dtype: object = None, buffers: int = 2) -> None:
         self.layout = arguments.choice("layout", layout, ("NCHW", "NHWC"))
         self.dtype = None if dtype is None else schema.dtype_name(dtype)
-        arguments.choice("dtype", self.dtype, (None, "uint8", "float32"))
+        arguments.choice("dtype", self.dtype, (None, *_DTYPES))
         self.buffers = arguments.integer("buffers", buffers)
         self._pool = BufferPool(self.buffers)
 
@@ -50,34 +52,30 @@ class Images(BuiltInCollator):
     ) -> np.ndarray | ImageBatch:
         values = rows_of(column, len(column))
         if self._are_ready_tensors(values):
-            return _stack_tensors(values, self._pool)
+            # If torch refuses them, as for their sizes, the general way mends or explains it.
+            with contextlib.suppress(RuntimeError):
+                return _stack_tensors(values, self._pool)
         images = [self._check(item, value) for item, value in enumerate(values)]
         require_alike(values, _layout, "layout", "Make them agree with Decode(), or permute them.")
         return stack_images(images, self.layout, self._pool)
 
     def _are_ready_tensors(self, values: list[Any]) -> bool:
-        """Returns whether they are plain tensors that are alike and already in the layout."""
+        """Returns whether they are plain tensors of one dtype, and the first is in the layout."""
         first = values[0]
         if self.layout != "NCHW" or not schema.is_tensor(first):
             return False
         import torch
 
-        if not channels_first(first.shape) or first.dtype not in (torch.uint8, torch.float32):
+        dtype = first.dtype
+        if schema.dtype_name(dtype) not in ([self.dtype] if self.dtype else _DTYPES):
             return False
-        self._check(0, first)
-        return all(
-            type(each) is torch.Tensor
-            and each.is_cpu
-            and not each.requires_grad
-            and each.dtype == first.dtype
-            and each.shape == first.shape
-            and each.is_contiguous()
-            for each in values
-        )
+        if not (channels_first(first.shape) and first.is_contiguous() and first.numel()):
+            return False
+        return all(type(each) is torch.Tensor and each.dtype is dtype for each in values)
 
     def _check(self, item: int, value: object) -> Pixels:
         kind = None if isinstance(value, Pixels) else schema.kind_of(value)
-        if isinstance(kind, schema.Array) and kind.dtype not in ("uint8", "float32"):
+        if isinstance(kind, schema.Array) and kind.dtype not in _DTYPES:
             raise Mismatch(item, f'has dtype {kind.dtype}. Cast("float32") makes it an image.')
         try:
             image = as_pixels(value)
