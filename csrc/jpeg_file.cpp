@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <string_view>
 
 namespace raydl {
 namespace {
@@ -42,6 +43,15 @@ struct Bytes {
 };
 
 int big_endian(const uint8_t* bytes) { return bytes[0] << 8 | bytes[1]; }
+
+// libjpeg ignores such a segment, but Pillow refuses the file.
+bool is_metadata_cut_short(Bytes body) {
+  const std::string_view text((const char*)body.data, body.size);
+  const auto is_cut = [&](std::string_view name, size_t fewest_bytes) {
+    return text.size() < fewest_bytes && text.substr(0, name.size()) == name;
+  };
+  return is_cut("JFIF", 14) || is_cut("Adobe", 12) || is_cut("ICC_PROFILE", 14);
+}
 
 // Leaves `rest` at the marker that ends the scan. The whole scan is checked, so that a crop does
 // not decide whether a file is declined for this.
@@ -90,6 +100,7 @@ class Parser {
   bool segment(int marker, Bytes body) {
     const bool may_precede_a_later_scan = marker == kHuffmanTables || marker == kRestartInterval;
     if (!file_.scans.empty() && (is_complete() || !may_precede_a_later_scan)) return false;
+    if (is_metadata_cut_short(body)) return false;
     switch (marker) {
       case kBaseline:
       case kExtended:

@@ -240,6 +240,7 @@ def test_other_files_go_to_the_reference():
     scan = whole.index(b"\xff\xda") + 200
     files = [
         encode(image.convert("CMYK")),
+        whole[:2] + b"\xff\xe2\0\x0eICC_PROFILE\0" + whole[2:],
         encode(image, keep_rgb=True),
         encode(image, qtables=[[300] * 64] * 2),
         encode(photo(9, 4), subsampling=2),
