@@ -11,10 +11,10 @@ import raydl
 from raydl import collate, sources
 from raydl import transforms as T
 from raydl.errors import ArgumentError
-from raydl.media import audio, demuxing, indexes
+from raydl.media import audio, demuxing, indexes, sound_index
 from testbed import http
 from testbed.programs import ffmpeg
-from tests.helpers.support import loader
+from tests.helpers.support import REPOSITORY, loader
 from tests.media.files import decoded, first_batch, wav
 
 RATE, SECONDS = 16_000, 64
@@ -192,3 +192,14 @@ def test_a_stored_index_of_version_1_is_used(recording, monkeypatch):
     again, count = parts(path, [50])
     assert np.array_equal(again, expected)
     assert count < path.stat().st_size / 3
+
+
+def test_the_sample_of_a_version_1_index_still_opens():
+    folder = REPOSITORY / "tests/fixtures/sound_index_v1"
+    sound = (folder / "sweep.mp3").read_bytes()
+    with np.load(folder / "index.npz") as arrays:
+        stored = sound_index.SoundIndex.from_stored(dict(arrays))
+    fresh = sound_index.scan(sound, len(sound), until=100)
+    assert (stored.rate, stored.channels, stored.length, stored.is_whole) == (8000, 1, 24000, True)
+    assert np.array_equal(stored.starts, fresh.starts) and np.array_equal(stored.marks, fresh.marks)
+    assert stored.serves(until=100) == (stored.ffmpeg == fresh.ffmpeg)
