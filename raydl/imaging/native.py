@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import importlib.util
 import threading
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from raydl.core import compiled
 from raydl.imaging import ops
 from raydl.imaging.fusion import Frame
 
 if TYPE_CHECKING:
     from raydl._native import Jpeg, Kernels, Task
 
-IS_BUILT = importlib.util.find_spec("raydl._native") is not None
+IS_BUILT = compiled.IS_BUILT
 _of_thread = threading.local()
 
 
