@@ -200,6 +200,10 @@ def check_accelerate(training, folder):
 if __name__ == "__main__":  # Under torchrun: each trainer is given a whole loader.
     import sys
 
+    # Transformers 4.57 loads an optimizer onto "cpu:0", which torch 2.6 does not know.
+    torch.serialization.register_package(
+        11, lambda _: None, lambda storage, location: storage if location == "cpu:0" else None
+    )
     root = Path(sys.argv[1])
     evaluation = make_loaders(root)["eval"]
     for kind in ("table", "stream"):
