@@ -94,7 +94,9 @@ class Worker:
 def test_local_batches_stay_on_their_host_and_the_coordinator_s_host_may_vanish(head, many_photos):
     def build(readers):
         transform = [T.Decode(), T.RandomResizedCrop(64), NORMALIZE]
-        return loader(many_photos, 8, transform=transform, readers=readers)
+        # With the default sampler, a rank would have its whole epoch's plan from the start.
+        sampler = raydl.samplers.Subset(range(len(many_photos)), shuffle=True)
+        return loader(many_photos, 8, transform=transform, sampler=sampler, readers=readers)
 
     def job(hosts):
         doomed, other = hosts.add(2)
