@@ -263,7 +263,7 @@ def test_a_tokenizer_goes_to_each_reader_once_and_kills_change_no_token(cluster,
             seen.append((rows(batch), made.state_dict()))
             if batch.step == 2:
                 os.kill(actor_pids("ReaderShell")[0], signal.SIGKILL)
-            if batch.step == 14:
+            if batch.step >= 14 and made.metrics()["restarts"]:  # Prefetching may hide the death.
                 break
         assert made.metrics()["restarts"] == 1
     copies = (tmp_path / "log/copies").read_text().splitlines()
