@@ -76,9 +76,11 @@ class PlainSteps:
         target: Target,
     ) -> PlainSteps | None:
         convert = target.plain_conversion()
+        if convert is None:
+            return None
         steps = len(stops) - 1
         forms = [_plain_form(reply, steps, len(replies)) for reply in replies.values()]
-        if convert is None or forms[0] is None or forms.count(forms[0]) < len(forms):
+        if forms[0] is None or forms.count(forms[0]) < len(forms):
             return None
         return cls(stops, replies, pipeline, convert)
 

@@ -33,12 +33,7 @@ class Start:
         return repr(self._start)
 
     def check(self, fields: Schema) -> None:
-        if self._field is None:
-            return
-        try:
-            self._field.first(fields)
-        except ArgumentError as error:
-            raise ArgumentError(f'start is "random", "center" or a field, but {error}') from None
+        _require_field(self._field, fields, rule='start is "random", "center" or a field')
 
     def chosen(self, slack: int, draws: Draws) -> int:
         """Returns a start from 0 to `slack`. It is for a start that `needs_length`."""
@@ -71,12 +66,7 @@ class Seconds:
         return repr(self._seconds)
 
     def check(self, fields: Schema) -> None:
-        if self._field is None:
-            return
-        try:
-            self._field.first(fields)
-        except ArgumentError as error:
-            raise ArgumentError(f"seconds is a number or a field, but {error}") from None
+        _require_field(self._field, fields, rule="seconds is a number or a field")
 
     def given(self, sample: Sample) -> float:
         if self._field is None:
@@ -88,6 +78,16 @@ class Seconds:
         if seconds > self._most:
             raise ArgumentError(f"seconds is {seconds:g}, more than max_seconds={self._most:g}.")
         return seconds
+
+
+def _require_field(field: Fields | None, fields: Schema, rule: str) -> None:
+    """Refuses an argument that names a field which the samples lack."""
+    if field is None:
+        return
+    try:
+        field.first(fields)
+    except ArgumentError as error:
+        raise ArgumentError(f"{rule}, but {error}") from None
 
 
 def _number_in(field: Fields, sample: Sample) -> object:
