@@ -78,7 +78,7 @@ class FramesData(IndexedData):
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         pool = context.remembered(self._token, _Decoders)
-        stack = _Stack(len(indices), context.buffers)
+        stack = _Stack(len(indices), context.buffers_for_reads)
         videos, frames = (numbers.tolist() for numbers in self._places(indices))
 
         def sample(row: int) -> Row:
