@@ -88,7 +88,10 @@ wheel: $(WHEEL_TOOLS)/installed
 
 # torchcodec needs the libraries of FFmpeg, from the system or from where `tools` puts them.
 bench: tools
-	@$(BIN)/pip show --quiet torchcodec 2>/dev/null || $(BIN)/pip install --editable ".[bench]"
+	@$(BIN)/pip show --quiet zephon 2>/dev/null || $(BIN)/pip install --editable ".[bench]"
+	@# Its own requirements pin an older NumPy and Transformers, which its shards do not need.
+	@$(BIN)/pip show --quiet mosaicml-streaming 2>/dev/null || $(BIN)/pip install --no-deps \
+		mosaicml-streaming brotli catalogue cramjam python-snappy zstd
 	@$(BIN)/python -m compileall -q raydl
 	LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(abspath .venv/tools/lib)" \
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)

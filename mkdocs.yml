@@ -64,6 +64,8 @@ nav:
       - Vision: vision.md
       - Video and audio: video.md
       - Language models: language.md
+      - Fine-tuning: finetuning.md
+      - Steering a run: steering.md
   - Running jobs:
       - Resume: resume.md
       - Faults: faults.md

@@ -1,6 +1,7 @@
-"""Language-model data: mixing, tokenizing and packing, token files, late resumes and memory."""
+"""Language-model data: mixing, tokenizing and packing, chats, token files, resumes and memory."""
 
 import itertools
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
@@ -15,6 +16,7 @@ from tokenizers import Tokenizer
 from torch.utils.data import DataLoader
 
 import raydl
+from benchmarks import chat_peers, zephon_peer
 from benchmarks import language_peers as peers
 from benchmarks.harness import CEILING, CORES, Comparison, compare
 from benchmarks.language_peers import BATCH_SIZE, BUFFER, EOS, LENGTH, WEIGHTS
@@ -23,6 +25,7 @@ from benchmarks.rates import duration, endless, steady_rate
 from benchmarks.settings import Settings
 from examples import corpus
 from raydl import sources
+from raydl import transforms as T
 
 FILES, VOCABULARY = 16, 16_000
 LONG_DOCUMENT = 10_000  # Tokens.
@@ -39,7 +42,7 @@ def _corpus() -> tuple[list[str], list[str], Tokenizer]:
         return prose, code, corpus.train_tokenizer(prose + code, VOCABULARY)
 
 
-def _write_tokenized(folder: Path, documents: int = 2000) -> list[Path]:
+def write_tokenized(folder: Path, documents: int = 2000) -> list[Path]:
     chance = np.random.default_rng(0)
     for name, number in itertools.product("ab", range(FILES)):
         offsets = np.cumsum([0, *chance.lognormal(6.4, 1, documents).astype(int) + 1])
@@ -66,14 +69,30 @@ def _write_tokens(path: Path, count: int = 1 << 28) -> Path:
     return path
 
 
+def _write_chats(folder: Path, count: int = 8000) -> Path:
+    """Chats of one to three rounds and about 600 tokens. Each fits into a row."""
+    prose, code = corpus.documents()
+    questions = [text[:300] for text in prose]
+    answers = [text[:1500] for text in code]
+    chance = np.random.default_rng(0)
+    folder.mkdir()
+    for number in range(FILES):
+        with (folder / f"{number:02}.jsonl").open("w") as file:
+            for _ in range(count // FILES):
+                messages = []
+                for _ in range(chance.integers(1, 4)):
+                    question = questions[chance.integers(len(questions))]
+                    answer = answers[chance.integers(len(answers))]
+                    messages.append({"role": "user", "content": question})
+                    messages.append({"role": "assistant", "content": answer})
+                print(json.dumps({"messages": messages}), file=file)
+    return folder
+
+
 def _packed(
     folders: list[Path], tokenizer: Tokenizer | None = None, copies: int = 1, **options: Any
 ) -> raydl.Loader:
-    def tokenize(rows: pa.RecordBatch) -> dict[str, Any]:  # Local, so readers import no peer.
-        encoded = tokenizer.encode_batch_fast(rows["text"].to_pylist())
-        return {"input_ids": [each.ids for each in encoded]}
-
-    functions = [sources.batched(tokenize)] if tokenizer else []
+    functions = [T.Tokenize(tokenizer)] if tokenizer else []
     streams = [
         sources.Stream(
             sorted(folder.iterdir()) * copies,
@@ -142,12 +161,41 @@ def text(settings: Settings) -> list[Comparison]:
         name: lambda: DataLoader(calls, None, sampler=order, **alone),
         "Hugging Face datasets": partial(peers.hugging_face, folders, tokenizer, CORES),
         "Grain": partial(peers.grain_rows, folders, tokenizer, CORES),
+        "Zephon": partial(zephon_peer.text, folders, tokenizer),
     }
     return _race("Mix, tokenize and pack text", passes, 200, settings)
 
 
+def chats(settings: Settings, burst: int = 128) -> list[Comparison]:
+    """The peers get a template with marks, which is faster for them. Padding does not count."""
+    folder = _write_chats(settings.scratch / "chats")
+    marked = chat_peers.chat_tokenizer(_corpus()[2], chat_peers.MARKED)
+    chat = T.Chat(marked, chat_template=chat_peers.UNMARKED)
+
+    def make() -> raydl.Loader:
+        stream = sources.Stream(folder, shuffle_buffer=BUFFER, repeat=True, preprocess=[chat])
+        rows = sources.Pack(stream, LENGTH, split=False, too_long="truncate")
+        return raydl.Loader(rows, global_batch_size=BATCH_SIZE)
+
+    def count_tokens(batch: Any) -> int:
+        np.asarray(batch["labels"])[:, ::512].sum()
+        return np.count_nonzero(batch["input_ids"])
+
+    def rate(batches: Callable[[], Iterable[Any]]) -> float:
+        return steady_rate(batches(), count_tokens, burst // 2, burst, 2 * settings.seconds)
+
+    contenders = {
+        "raydl": partial(rate, partial(_closing, make)),
+        "Zephon": partial(rate, partial(zephon_peer.chats, folder, marked)),
+        "TRL, its preparation alone": chat_peers.Trl(folder, marked).rate,
+    }
+    with mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"):
+        title = "Apply a chat template, tokenize and pack"
+        return [compare(title, contenders, "Zephon", settings.few_rounds, TOKENS)]
+
+
 def tokenized(settings: Settings) -> list[Comparison]:
-    folders = _write_tokenized(settings.scratch)
+    folders = write_tokenized(settings.scratch)
     passes = {"raydl": partial(_closing, partial(_packed, folders))}
     for workers in (CORES, 0):
         passes |= {
@@ -157,6 +205,7 @@ def tokenized(settings: Settings) -> list[Comparison]:
             ),
         }
     passes["Grain, its own packing"] = partial(peers.grain_rows, folders, None, CORES, True)
+    passes["Zephon"] = partial(zephon_peer.tokenized, folders)
     return _race("Mix and pack tokenized Parquet", passes, 200, settings)
 
 
@@ -173,7 +222,7 @@ def token_files(settings: Settings) -> list[Comparison]:
 
 
 def resume_and_memory(settings: Settings, late: int = 20_000) -> list[Comparison]:
-    folders = _write_tokenized(settings.scratch)
+    folders = write_tokenized(settings.scratch)
     path = _write_tokens(settings.scratch / "tokens.bin")
     makers = {
         "Packed Parquet": partial(_packed, folders, lanes=4),

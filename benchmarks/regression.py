@@ -21,7 +21,7 @@ import numpy as np
 import ray
 
 import raydl
-from benchmarks import formats, images, streams, structured, tables
+from benchmarks import formats, images, language, steering, streams, structured, tables
 from benchmarks.harness import compare, start_ray
 from benchmarks.rates import endless, steady_rate
 from examples import next_item
@@ -64,7 +64,12 @@ def _cameras(root: Path) -> Work:
 
 def _histories(root: Path) -> Work:
     loader = next_item.make_loader(root / "histories", streams.HISTORIES_A_BATCH)
-    return loader, lambda batch: len(batch["items"]), 200
+    return loader, lambda batch: len(batch["items"]), 1800  # Readers work hundreds of steps ahead.
+
+
+def _packed(root: Path) -> Work:
+    loader = steering.make_loader([root / "a", root / "b"])
+    return loader, lambda batch: len(batch["input_ids"]), 1000
 
 
 WORK: dict[str, Callable[[Path], Work]] = {
@@ -79,6 +84,7 @@ WORK: dict[str, Callable[[Path], Work]] = {
     "parquet": lambda root: (tables.make_loader(sources.Parquet(root / "rows")), tables.touch, 976),
     "filtered": lambda root: (streams.filtered([root / "rows"]), tables.touch, 690),
     "tfrecord": _histories,
+    "packed": _packed,
 }
 
 
@@ -143,6 +149,7 @@ def main() -> None:
         formats.write_formats(images.photos_in(options.data, scratch), root / "images")
         tables.write_rows(root / "rows")
         next_item.write_histories(root / "histories", files=16, histories=5000)
+        language.write_tokenized(root)
         start_ray()
         trees = {options.ref: root / "earlier", "this checkout": REPOSITORY}
         pipes = {name: stack.enter_context(side(tree, root)) for name, tree in trees.items()}

@@ -1,4 +1,7 @@
-"""What index arithmetic costs: seeking, memory, and indices a second at two sizes."""
+"""What index arithmetic costs: seeking, memory, and indices a second at two sizes.
+
+It also shows how evenly the ranks share the tokens of a step.
+"""
 
 import itertools
 import tracemalloc
@@ -12,9 +15,10 @@ import raydl
 from benchmarks.harness import Comparison, compare
 from benchmarks.rates import duration, repeated_rate
 from benchmarks.settings import Settings
-from raydl import samplers
+from raydl import samplers, sources
 
 SIZE, BATCH_SIZE = 1_280_000, 4096
+RANKS = 8
 PEER = "torch RandomSampler, batched"
 
 
@@ -74,7 +78,41 @@ def seeking() -> None:
         print(f"  Sequences of {shortest} to {longest} frames: {took:.1f} s", flush=True)
 
 
+def largest_over_mean(sampler: samplers.Sampler, batch_size: int, slicing: str) -> float:
+    """Returns the tokens of each step's largest slice over those of its mean one, in an epoch."""
+    lengths = sampler.lengths
+    readers = raydl.Readers(per_shard=0)
+    options = {"sampler": sampler, "slicing": slicing, "readers": readers}
+    loader = raydl.Loader(sources.Table({"n": lengths}), global_batch_size=batch_size, **options)
+    tokens = np.array(
+        [[float(batch["n"].sum()) for batch in loader.shard(rank, RANKS)] for rank in range(RANKS)]
+    )
+    return tokens.max(axis=0).sum() / tokens.mean(axis=0).sum()
+
+
+def balance() -> None:
+    lengths = np.random.default_rng(0).lognormal(6, 0.9, 20_480).clip(16, 4096).round()
+
+    class ShuffledWithLengths(samplers.Shuffled):
+        def __init__(self) -> None:
+            self.lengths = lengths
+
+    cases = [
+        ("Shuffled, 8 rows a rank", ShuffledWithLengths(), 64),
+        ("Shuffled, 32 rows a rank", ShuffledWithLengths(), 256),
+        ("Bucketed, 8 rows a rank", samplers.Bucketed(lengths), 64),
+        ("Bucketed, 128 rows a rank", samplers.Bucketed(lengths), 1024),
+        ("Bucketed, 32,768 tokens a rank", samplers.Bucketed(lengths, RANKS * 32_768), 1024),
+    ]
+    print(f"\nTokens of the largest of {RANKS} slices over the mean: contiguous, balanced")
+    for name, sampler, batch_size in cases:
+        before = largest_over_mean(sampler, batch_size, "contiguous")
+        after = largest_over_mean(sampler, batch_size, "balanced")
+        print(f"  {name}: {before:.3f}, {after:.3f}", flush=True)
+
+
 def races(settings: Settings) -> list[Comparison]:
     seeking()
+    balance()
     small = throughput(SIZE, settings.few_rounds, settings.seconds / 2)
     return [small, throughput(10 * SIZE, 1, 0)]  # One such epoch takes seconds.

@@ -14,7 +14,6 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import ray.train
 import ray.train.torch
 import torch
@@ -24,17 +23,14 @@ from torch import nn
 import raydl
 from examples import checkpoints, corpus
 from raydl import sources
+from raydl import transforms as T
 
 LENGTH, BATCH_SIZE, WIDTH, HEADS = 64, 8, 64, 2
 STEPS, STEPS_A_CHECKPOINT, KILL_AT = 40, 10, 25
 
 
 def make_loader(folder: Path, tokenizer: Tokenizer, **options: Any) -> raydl.Loader:
-    @sources.batched
-    def tokenize(rows: pa.RecordBatch) -> dict[str, Any]:
-        encoded = tokenizer.encode_batch_fast(rows["text"].to_pylist())
-        return {"input_ids": [each.ids for each in encoded]}
-
+    tokenize = T.Tokenize(tokenizer)
     prose, code = (
         sources.Stream(folder / name, shuffle_buffer=1000, repeat=True, preprocess=[tokenize])
         for name in ("prose", "code")
@@ -57,14 +53,17 @@ class TinyGpt(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, vocabulary))
 
     def forward(
-        self, input_ids: torch.Tensor, position_ids: torch.Tensor, segment_ids: torch.Tensor
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor,
+        segment_ids: torch.Tensor,
+        labels: torch.Tensor,
     ) -> torch.Tensor:
         """The loss. A token sees, and predicts, only tokens of its own document."""
         visible = (segment_ids[:, :, None] == segment_ids[:, None, :]).tril()
         hidden = self.tokens(input_ids) + self.positions(position_ids)
         for block in self.blocks:
             hidden = block(hidden, src_mask=~visible.repeat_interleave(HEADS, dim=0))
-        labels = input_ids.masked_fill(position_ids == 0, -100)
         return nn.functional.cross_entropy(self.head(hidden[:, :-1]).mT, labels[:, 1:])
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import ray.train
+import torch
 import transformers
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.huggingface.transformers import RayTrainReportCallback, prepare_trainer
@@ -75,9 +76,17 @@ class Crash(transformers.TrainerCallback):
             os._exit(1)
 
 
+class WaitForTheCheckpoint(transformers.TrainerCallback):
+    """Every rank reports a copy of the shared folder, which rank 0 may still be writing."""
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        torch.distributed.barrier()
+
+
 def train(config: dict[str, Any]) -> None:
     shards = map(ray.train.get_dataset_shard, ("train", "eval"))
     trainer = make_trainer(*(shard.iter_torch_batches() for shard in shards), config["folder"])
+    trainer.add_callback(WaitForTheCheckpoint())
     trainer.add_callback(RayTrainReportCallback())
     checkpoint = ray.train.get_checkpoint()
     trainer.add_callback(Crash(None if checkpoint else config["crash_at"]))

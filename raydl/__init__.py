@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raydl import collate, errors, samplers, sources, testing, transforms
     from raydl.batch import Batch, TupleBatch
+    from raydl.data.origins import Origin
     from raydl.errors import RaydlError, RaydlWarning, SampleError, StateMismatchError
     from raydl.integrations.ray_data.shard import Passes, Shard
     from raydl.loader import Loader
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Batch",
     "Loader",
+    "Origin",
     "Passes",
     "Plan",
     "RaydlError",
@@ -38,6 +40,7 @@ _HOMES = {
     **dict.fromkeys(["RaydlError", "RaydlWarning", "SampleError", "StateMismatchError"], "errors"),
     **dict.fromkeys(["Passes", "Shard"], "integrations.ray_data.shard"),
     "Loader": "loader",
+    "Origin": "data.origins",
     "Plan": "order.plan",
     "Readers": "readers",
 }

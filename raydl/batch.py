@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Generic, TypedDict
 
@@ -16,7 +17,7 @@ from raydl.core.schema import is_tensor
 if TYPE_CHECKING:
     import torch
 
-ATTRIBUTES = ("indices", "valid", "first", "global_size", "epoch", "step", "seed")
+ATTRIBUTES = ("indices", "valid", "first", "global_size", "epoch", "step", "seed", "ends_step")
 _LATER = "_attributes_to_make"
 
 ArrayT = TypeVar("ArrayT", default="torch.Tensor")
@@ -32,6 +33,7 @@ class Attributes(TypedDict):
     epoch: int
     step: int
     seed: int
+    ends_step: bool
 
 
 class _WithAttributes(Generic[ArrayT]):
@@ -43,6 +45,7 @@ class _WithAttributes(Generic[ArrayT]):
     epoch: int
     step: int
     seed: int
+    ends_step: bool
 
     if not TYPE_CHECKING:  # Or a checker would accept any name.
 
@@ -85,11 +88,12 @@ class Batch(_WithAttributes[ArrayT], dict[Any, Any]):
         indices: Where each row lies in the source. `None` for a stream.
         valid: False for a filler row, which a metric should leave out.
         first: True where a row is the first frame of a sequence.
-        global_size: The valid rows on all ranks together, for weighting a loss. `None` where
-            it would need a wait for other ranks.
+        global_size: The step's valid rows on all ranks together, for weighting a loss. `None`
+            where it would need a wait for other ranks.
         epoch: The epoch's number, from 0.
-        step: The batch's number within its epoch, from 0.
+        step: The global batch's number within its epoch, from 0.
         seed: A 32-bit seed for this step, the same on every rank.
+        ends_step: False for each micro-batch but the last of its step, and otherwise True.
 
     Example:
         correct += (model(batch["image"]).argmax(1) == batch["label"])[batch.valid].sum()
@@ -116,6 +120,24 @@ def make_batch(fields: tree.Sample, attributes: Mapping[str, object]) -> Batch |
     batch = Batch(fields) if isinstance(fields, dict) else batch_maker(fields)(fields)
     vars(batch).update(attributes)
     return batch
+
+
+class _List(list[Any]):
+    """A list that can have an attribute."""
+
+
+def as_micro_batch(result: Any, attributes: Mapping[str, Any]) -> Any:
+    """Returns a collate function's result with `ends_step`, without which no loop could use it.
+
+    A plain dict or tuple becomes a batch, with all attributes.
+    """
+    if type(result) is dict or type(result) is tuple or hasattr(result, "_make"):
+        return make_batch(result, attributes)
+    if type(result) is list:
+        result = _List(result)
+    with suppress(AttributeError):  # Then `meta` is the way.
+        result.ends_step = attributes["ends_step"]
+    return result
 
 
 def batch_maker(like: tree.Sample) -> Callable[[Sequence[object]], Batch | TupleBatch]:

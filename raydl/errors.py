@@ -107,7 +107,7 @@ class SampleError(RaydlError):
     """One sample could not be read or transformed.
 
     `index` is its place in the loader's source, `file` the file it lies in (or `None`), and
-    `cause` says what went wrong.
+    `cause` says what went wrong. In a `Mix` of named sources, `source` is the name of its own.
 
     Example:
         try:
@@ -116,15 +116,18 @@ class SampleError(RaydlError):
             print(error.index, error.file, error.cause)
     """
 
-    def __init__(self, index: int, file: str | None, cause: str) -> None:
+    def __init__(self, index: int, file: str | None, cause: str, source: str | None = None) -> None:
         where = f" ({file})" if file else ""
+        if source:
+            where += f" of source {source}"
         super().__init__(f"Sample {index}{where} is bad: {cause}")
         self.index = index
         self.file = file
         self.cause = redact(cause)
+        self.source = source
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.index, self.file, self.cause), self.__dict__
+        return type(self), (self.index, self.file, self.cause, self.source), self.__dict__
 
 
 class StateMismatchError(RaydlError, ValueError):

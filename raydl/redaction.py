@@ -44,6 +44,8 @@ _SECRETS = [
         rf"\burl: [^\s?'\"]*\?(?P<secret>{_TO_THE_END})",
         _query(_SCHEME, start=r"(?=[\w.-]+=)"),
         rf"[?&](?:{_SECRET_NAME})=(?P<secret>{_TO_THE_END})",
+        # A token of the Hugging Face Hub.
+        r"\bhf_(?P<secret>[a-z0-9]{30,})\b",
     )
 ]
 

@@ -21,7 +21,7 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 512
 
     def __init__(self, root: Path, tls: ssl.SSLContext | None = None) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.root, self._scheme = root, "https" if tls else "http"
@@ -33,6 +33,7 @@ class Server(ThreadingHTTPServer):
         self.authorization: str | None = None
         # For the next requests: a status, "drop", "delay", "truncate", or None for no fault.
         self.faults: deque[int | str | None] = deque()
+        self.fault_headers: dict[str, str] = {}  # Sent with a status from `faults`.
         self.delay = 0.3
         self.sent: list[tuple[str, int]] = []  # The path and body size of each good response.
         self.connections = 0
@@ -54,7 +55,7 @@ class Server(ThreadingHTTPServer):
         super().server_close()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     server: Server
@@ -78,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "drop":
             self.close_connection = True
         elif isinstance(fault, int):
-            self._answer(fault)
+            self._answer(fault, server.fault_headers)
         elif url.path.startswith(("/moved/", "/loop")):
             self._answer(302, {"Location": self.path.removeprefix("/moved")})
         elif (query.get("Signature"), login) != (server.signature, server.authorization):

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from raydl.batching import image_inputs
 from raydl.batching.arrays import integers_as_floats, nulls_as_nan
 from raydl.batching.mismatch import Mismatch, require_alike
 from raydl.batching.results import ImageBatch, PaddedBatch, Untouched
@@ -32,6 +33,8 @@ class FieldInfo(NamedTuple):
 
     path: Path = ()
     kind: Leaf | None = None  # From the schema, if that is known.
+    is_named: bool = False  # Whether the collator was given for this field, and not for all.
+    samples: Columns | None = None  # With all their fields.
 
 
 class FieldCollator(NamedTuple):
@@ -54,6 +57,7 @@ class Collation:
         by_field: Collators for the fields that they name.
         everywhere: A collator for all other fields that it suits. Those left over are stacked.
         function: It takes a list of samples, and replaces all of the above.
+        into_one_row: It replaces them too. It takes the samples, and a mask of the real ones.
     """
 
     def __init__(
@@ -61,14 +65,18 @@ class Collation:
         by_field: Sequence[tuple[Fields, FieldCollator]] = (),
         everywhere: FieldCollator | None = None,
         function: Callable[[list[Any]], object] | None = None,
+        into_one_row: Callable[[Columns, np.ndarray], Tree] | None = None,
     ) -> None:
         self._by_field = by_field
         self._named: dict[Path, FieldCollator | None] = {}  # What `by_field` has for each path.
         self._everywhere = everywhere
         self.function = function
+        self.into_one_row = into_one_row
+        self.takes_whole_samples = bool(function or into_one_row)
         self.collators = [collator for _, collator in by_field]
         if everywhere:
             self.collators.append(everywhere)
+        self.is_chosen = bool(self.takes_whole_samples or self.collators)  # By the user.
         self.user_objects: list[object] = [] if function is None else [function]
         self.user_objects += [each.user_object for each in self.collators if each.is_user_code]
         self.runs_user_code = bool(self.user_objects)
@@ -80,15 +88,17 @@ class Collation:
         self.variety = Variety()  # How the rows of untyped values differ.
         self.missing_is_null = False  # If so, a field that a sample lacks is a null.
         self.surveyed_fields: Sequence[str] = ()  # All fields of such samples, if they are known.
+        self.listed_fields: Sequence[str] = ()  # See `Traits`.
         self._kinds: dict[Path, Leaf] = {}
 
     def check(self, fields: Schema) -> None:
         """Refuses names that the schema lacks, and keeps the schema for the collators."""
         self._kinds = {_with_first_items(path): leaf for path, leaf in tree.leaves(fields)}
         for path, leaf in list(self._kinds.items()):
-            is_list_item = len(path) > 1 and path[-1] == 0
-            if is_list_item and isinstance(leaf, Image):  # Such a list may be empty.
-                self._kinds[path[:-1]] = leaf
+            # A list of images, or of lists of those, may be empty.
+            while isinstance(leaf, Image) and len(path) > 1 and path[-1] == 0:
+                path = path[:-1]
+                self._kinds[path] = leaf
         for field, _ in self._by_field:
             try:
                 field.first(fields)
@@ -100,11 +110,11 @@ class Collation:
         collators = [collator for field, collator in self._by_field if field.may_overlap(images)]
         if self._everywhere:
             collators.append(self._everywhere)
-        return self.function is None and all(collator.row_by_row for collator in collators)
+        return not self.takes_whole_samples and all(collator.row_by_row for collator in collators)
 
     def layout_of(self, path: Path) -> str | None:
         """Returns the layout of the images at `path`, if they are simply stacked."""
-        if self.function:
+        if self.takes_whole_samples:
             return None
         for length in range(1, len(path) + 1):
             if collator := self._named_collator(path[:length]):
@@ -113,15 +123,15 @@ class Collation:
 
     def stacked_if_uniform(self, samples: Columns) -> Columns | None:
         """Returns whole rows as columns, if collating them needs no look at any one of them."""
-        has_rules = self.function or self.collators or self.untyped_values or self.missing_is_null
-        if has_rules or not isinstance(samples.fields, PerSample):
+        has_rules = self.is_chosen or self.untyped_values or self.missing_is_null
+        if has_rules or self.listed_fields or not isinstance(samples.fields, PerSample):
             return None
         fields = stack_if_uniform(samples.fields.values)
         return None if fields is None else Columns(fields, len(samples))
 
     def ignores_cuts(self, samples: Columns) -> bool:
         """Returns whether collating the samples and then cutting them gives the same batches."""
-        if self.function or self.collators or not samples.is_flat:
+        if self.is_chosen or not samples.is_flat:
             return False
         for _, column in tree.leaves(samples.fields):
             if isinstance(column, Jagged):
@@ -132,22 +142,34 @@ class Collation:
 
     def is_finished(self, joined: Columns) -> bool:
         """Returns whether the joined pieces of a batch need no more collating."""
-        if self.function or self.collators:
+        if self.is_chosen:
             return False
         return not any(isinstance(leaf, PerSample) for _, leaf in tree.leaves(joined.fields))
 
     def with_same_fields(self, pieces: list[Columns]) -> list[Columns]:
         """Gives each sample a null for the fields that only the survey or its batch has shown."""
-        if not self.missing_is_null or self.function:
+        if not self.missing_is_null or self.takes_whole_samples:
             return pieces
         names = list(self.surveyed_fields)
         for piece in pieces:
             names += field_names(piece)
         return [completed(piece, names) for piece in pieces]
 
-    def __call__(self, samples: Columns, pool: BufferPool, phase: Phase = "whole") -> Columns:
-        if self.function is None:
-            fields = self._collate_fields(samples, _Work(len(samples), pool, phase))
+    def __call__(
+        self,
+        samples: Columns,
+        pool: BufferPool,
+        phase: Phase = "whole",
+        valid: np.ndarray | None = None,
+    ) -> Columns:
+        """Collates the samples. If some may be fillers, `valid` marks the others."""
+        if self.into_one_row and phase == "piece":
+            fields = samples.fields
+        elif self.into_one_row:
+            are_real = np.ones(len(samples), bool) if valid is None else valid
+            fields = self.into_one_row(samples, are_real)
+        elif self.function is None:
+            fields = self._collate_fields(samples, _Work(samples, pool, phase))
         elif phase == "piece":  # The function must see the whole slice.
             fields = PerSample(samples.rows())
         else:
@@ -156,6 +178,7 @@ class Collation:
         return Columns(fields, len(samples))
 
     def _collate_fields(self, samples: Columns, work: _Work) -> Tree:
+        image_inputs.refuse_undecoded(samples)
         (samples,) = self.with_same_fields([samples])
         if work.phase != "joined" and any(map(unbound.may_hold_labels, _lists_in(samples))):
             samples = Columns.of_rows(list(map(unbound.with_class_numbers, samples.rows())))
@@ -171,7 +194,9 @@ class Collation:
                 column = self._as_numbers(column, path)
                 collator = collator or self._collator_for(path, column)
             if collator:
-                return work.run(collator, column, FieldInfo(path, self._kind_at(path)))
+                is_named = collator is not self._everywhere
+                field = FieldInfo(path, self._kind_at(path), is_named, work.samples)
+                return work.run(collator, column, field)
             if isinstance(column, PerSample):
                 column = _one_level_down(column, path)
             if not tree.is_branch(column):
@@ -212,7 +237,8 @@ class Collation:
         """
         if len(path) == 1 and self.surveyed_fields and path[0] not in self.surveyed_fields:
             return True
-        if path not in self.variety.uneven:
+        is_listed = len(path) == 1 and path[0] in self.listed_fields
+        if not is_listed and path not in self.variety.uneven:
             return False
         depth = len(path)
         for leaf_path in self._kinds:
@@ -277,9 +303,13 @@ class Collation:
 class _Work(NamedTuple):
     """What stays the same for all fields of one batch."""
 
-    length: int
+    samples: Columns
     pool: BufferPool
     phase: Phase
+
+    @property
+    def length(self) -> int:
+        return len(self.samples)
 
     def run(self, collator: FieldCollator, column: Tree, field: FieldInfo) -> Tree:
         """Runs a collator once: on each piece if it can go row by row, or else after joining."""

@@ -122,6 +122,12 @@ class ImageBatch:
             return images
         return images.reshape(-1, self.frames, *images.shape[1:])
 
+    def __getitem__(self, rows: slice) -> ImageBatch:
+        whole = self.finished() if self.deferred else self  # An image may be mixed with the next.
+        frames = self.frames or 1
+        start, stop, _ = rows.indices(len(self.pixels) // frames)
+        return replace(whole, pixels=whole.pixels[start * frames : stop * frames])
+
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter(self.finish_on_host(BufferPool(0)))
 

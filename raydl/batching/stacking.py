@@ -36,6 +36,8 @@ def stack(column: Column | ImageBatch, pool: BufferPool) -> Stacked:
     if isinstance(column, np.ndarray):
         return _widen_integers(column)
     if isinstance(column, PerSample):
+        if column.values and column.is_plain:
+            return column
         return _stack_values(column.values, pool)
     if not isinstance(column, Jagged):
         return column  # A reader has stacked it already.

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from raydl.batch import Attributes, Batch, TupleBatch, make_batch
+from raydl.batch import Attributes, as_micro_batch, make_batch
+from raydl.batching.micro_batches import MicroBatches
 from raydl.batching.results import ImageBatch, RaggedBatch, Untouched
 from raydl.core import arguments, tree
 from raydl.core.buffers import SMALLEST_POOLED, BufferPool
@@ -56,6 +57,9 @@ class ToNumpy:
     def to_batch(self, fields: Tree, attributes: Attributes, pool: BufferPool) -> Converted:
         if isinstance(fields, Untouched):
             return Converted(fields.value)
+        if isinstance(fields, MicroBatches):
+            parts = fields.with_attributes(attributes)
+            return Converted([self._micro_batch(*part, pool) for part in parts])
 
         def convert(_: Path, leaf: object) -> object:
             if isinstance(leaf, Untouched):
@@ -73,6 +77,11 @@ class ToNumpy:
             return _own(value, pool) if isinstance(value, np.ndarray) else value
 
         return Converted(make_batch(tree.map_leaves(fields, convert), attributes))
+
+    def _micro_batch(self, fields: Tree, attributes: Attributes, pool: BufferPool) -> object:
+        if isinstance(fields, Untouched):
+            return as_micro_batch(fields.value, attributes)
+        return self.to_batch(fields, attributes, pool).value
 
 
 @dataclass(frozen=True)
@@ -110,9 +119,13 @@ class ToTorch:
     def to_batch(self, fields: Tree, attributes: Attributes, pool: BufferPool) -> Converted:
         if isinstance(fields, Untouched):
             return self.to_tensors(fields, pool)
-        if isinstance(self.dtypes, Mapping):
-            _require_fields(self.dtypes, fields)
+        if isinstance(fields, MicroBatches):
+            return self._convert(pool, lambda maker: maker.batches(fields, attributes, self.dtypes))
         return self._convert(pool, lambda maker: maker.batch(fields, attributes, self.dtypes))
+
+    def to_micro_batch(self, result: Untouched, own: Attributes, pool: BufferPool) -> Converted:
+        """Converts what a function has made of one micro-batch."""
+        return self._convert(pool, lambda maker: maker.batch(result, own, self.dtypes))
 
     def to_tensors(self, fields: Tree, pool: BufferPool) -> Converted:
         """Converts a tree that is to have no attributes."""
@@ -142,12 +155,18 @@ class _TensorMaker:
     upload: Upload | None  # Without one, they stay in ordinary host memory.
     leaves_the_host: bool = False
 
-    def batch(self, fields: Tree, attributes: Attributes, dtypes: Dtypes) -> Batch | TupleBatch:
-        batch = make_batch(self.tensors(fields, dtypes), attributes)
-        stored = vars(batch)  # A namedtuple's fields may hide the attributes.
+    def batch(self, fields: Tree, attributes: Attributes, dtypes: Dtypes) -> object:
+        converted: dict[str, Any] = dict(attributes)
         for name in ("valid", "first", "indices"):
-            stored[name] = self._convert(stored[name])
-        return batch
+            converted[name] = self._convert(converted[name])
+        if isinstance(fields, Untouched):  # Only a micro-batch's comes here.
+            return as_micro_batch(self.tensors(fields, dtypes), converted)
+        if isinstance(dtypes, Mapping):
+            _require_fields(dtypes, fields)
+        return make_batch(self.tensors(fields, dtypes), converted)
+
+    def batches(self, step: MicroBatches, attributes: Attributes, dtypes: Dtypes) -> list[object]:
+        return [self.batch(*part, dtypes) for part in step.with_attributes(attributes)]
 
     def tensors(self, fields: Tree, dtypes: Dtypes) -> Tree:
         if dtypes is None:
@@ -172,6 +191,8 @@ class _TensorMaker:
         if isinstance(leaf, ImageBatch):
             return self._convert(self._finished(leaf), dtype)
         if isinstance(leaf, PerSample):
+            if leaf.is_plain:
+                return list(leaf.values)
 
             def convert(_: Path, value: object) -> object:
                 return self._convert(value, dtype)

@@ -1,4 +1,4 @@
-"""Look at data, check it, and see how fast it loads."""
+"""Look at data, check it, see how fast it loads, and replay a step of a run."""
 
 import argparse
 import json
@@ -7,12 +7,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from raydl.cli import bench, check, detect, inspect, preview, target
+from raydl.cli import bench, check, detect, inspect, preview, replay, target
 from raydl.core.notebook import one_line, printable
 from raydl.errors import ArgumentError, DataError, RaydlError, SampleError, TooManyBadSamples
 from raydl.redaction import redact, redact_causes
 
-_COMMANDS = {"inspect": inspect, "check": check, "preview": preview, "bench": bench}
+_COMMANDS = {
+    "inspect": inspect,
+    "check": check,
+    "preview": preview,
+    "bench": bench,
+    "replay": replay,
+}
 _BAD_DATA = (DataError, SampleError, TooManyBadSamples)
 _EXIT_CODES = "exit codes: 0 success, 1 bad samples, 2 unusable path or arguments, 130 interrupted"
 
@@ -26,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             result = command.run(options)
     except (RaydlError, OSError) as error:
         message = str(error)
-        if isinstance(error, ArgumentError):
+        if isinstance(error, ArgumentError) and command is not replay:
             message = target.with_options_named(message)
         _say(message)
         if options.json:
@@ -70,7 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     for name, command in _COMMANDS.items():
         about = command.__doc__
         own = commands.add_parser(name, help=about, description=about, epilog=_EXIT_CODES)
-        target.add_arguments(own, detect.FORMATS)
+        if command is not replay:  # It opens a loader, not a path.
+            target.add_arguments(own, detect.FORMATS)
         own.add_argument("--json", action="store_true", help="print the result as JSON")
         command.add_arguments(own)
     return parser

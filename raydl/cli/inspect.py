@@ -15,6 +15,7 @@ from raydl.errors import ArgumentError
 from raydl.imaging.encoded import read_header
 from raydl.media import Limits
 from raydl.sources.base import BuiltInSource, stream_summary, summary
+from raydl.sources.detection import DetectionData
 from raydl.sources.stream.source import Stream
 from raydl.storage.threads import in_parallel
 
@@ -34,6 +35,9 @@ def run(options: Namespace) -> dict[str, Any]:
     )
     if options.label:
         facts["classes"] = _classes(found, options.label)
+    elif isinstance(found.data, DetectionData):
+        counts = found.data.object_counts().tolist()
+        facts["classes"] = dict(zip(found.data.classes(), counts, strict=True))
     elif found.format == "parquet" and not isinstance(
         source, Stream
     ):  # It reads one column cheaply.
@@ -44,13 +48,13 @@ def run(options: Namespace) -> dict[str, Any]:
         "format": found.format,
         "source": "Table" if type(source) is BuiltInSource else type(source).__name__,
         "samples": facts.get("samples"),
-        "files": len(found.files),
-        "bytes": int(found.files.sizes.sum()),
+        "files": sum(map(len, found.listings)),
+        "bytes": sum(int(files.sizes.sum()) for files in found.listings),
         "schema": facts["schema"],
         "classes": facts.get("classes", {}),
         "image_sizes": _image_sizes(found),
         "video_sizes": _video_sizes(found),
-        "skipped": {each.path: each.reason for each in found.files.skipped},
+        "skipped": {each.path: each.reason for files in found.listings for each in files.skipped},
     }
 
 
@@ -84,7 +88,9 @@ def _is_a_label(kind: str | None) -> bool:
 
 def _classes(found: Found, name: str) -> dict[str, int]:
     if isinstance(found.source, Stream):
-        raise ArgumentError(f"--label needs random access, and {found.files} can only be streamed.")
+        raise ArgumentError(
+            f"--label needs random access, and {found.listings[0]} can only be streamed."
+        )
     labels = found.source.column(name)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels  # TFRecord has only lists.
     if labels.ndim > 1 or (labels.dtype == object and not isinstance(labels[0], str | None)):

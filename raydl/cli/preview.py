@@ -19,12 +19,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> dict[str, Any]:
     found = open_data(Target.of(options))
-    from PIL import Image
-
     if not (found.image_fields or found.video_fields):
-        raise ArgumentError(f"There are no images or videos in {found.files}. Try `raydl inspect`.")
-    if Image.registered_extensions().get(options.output.suffix.lower()) not in Image.SAVE:
-        raise ArgumentError(f"{options.output} is not the name of an image, such as grid.png.")
+        raise ArgumentError(
+            f"There are no images or videos in {found.listings[0]}. Try `raydl inspect`."
+        )
+    require_an_image_name(options.output)
     loader = Loader(
         found.source,
         global_batch_size=arguments.integer("--count", options.count, 1),
@@ -36,6 +35,13 @@ def run(options: Namespace) -> dict[str, Any]:
     grid = loader.show(options.count)
     grid.save(options.output)
     return {"output": str(options.output), "width": grid.width, "height": grid.height}
+
+
+def require_an_image_name(path: Path) -> None:
+    from PIL import Image
+
+    if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE:
+        raise ArgumentError(f"{path} is not the name of an image, such as grid.png.")
 
 
 def as_text(result: dict[str, Any]) -> str:

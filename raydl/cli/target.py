@@ -1,4 +1,4 @@
-"""The options that all commands share, which say what data to open."""
+"""The options that say what data to open."""
 
 import re
 from argparse import ArgumentParser, Namespace

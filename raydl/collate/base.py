@@ -66,12 +66,35 @@ class BuiltInCollator(Collator):
         return ToTorch().to_tensors(fields, pool).value
 
 
+class SampleCollator(ABC):
+    """It makes one row of whole samples. Called on a list of them, it is a torch `collate_fn`."""
+
+    @abstractmethod
+    def _join(self, samples: Columns, valid: np.ndarray) -> dict[str, Tree]:
+        """Returns the batch's fields. `valid` is False for each filler."""
+
+    def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
+        if not len(samples):
+            raise ArgumentError(f"{type(self).__name__} got an empty list; a batch needs a sample.")
+        rows = Columns.of_rows(list(map(tree.as_sample, samples)))
+        pool = BufferPool(0)
+        batch = Collation(into_one_row=self._join)(rows, pool)
+        return ToTorch().to_tensors(batch.fields, pool).value
+
+    def __repr__(self) -> str:
+        return arguments.as_call(self)
+
+
 def collation_of(collate: object) -> Collation:
     """A loader's `collate=` argument as the engine sees it."""
+    if isinstance(collate, SampleCollator) and type(collate).__call__ is SampleCollator.__call__:
+        return Collation(into_one_row=collate._join)  # noqa: SLF001
     if isinstance(collate, Collator):
         return Collation(everywhere=_for_engine(collate))
     if isinstance(collate, Mapping):
         for field, collator in collate.items():
+            if isinstance(collator, SampleCollator):
+                raise ArgumentTypeError(f"{collator!r} joins all fields. Pass it as collate=.")
             if not isinstance(collator, Collator):
                 raise ArgumentTypeError(
                     f"collate[{field!r}] must be a collator, like Padded(), not {collator!r}."

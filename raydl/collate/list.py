@@ -32,11 +32,11 @@ class List(BuiltInCollator):
 
     def _collate(self, column: Column, field: FieldInfo, pool: BufferPool) -> PerSample:
         values = typed_empties(rows_of(column, len(column)), field.kind)
+        if isinstance(field.kind, schema.Image) or any(map(_is_list_of_images, values)):
+            return PerSample(list(map(_own_images, values)))
         own: list[Any] = [
             [] if is_empty_list(value) else tree.map_leaves(value, _own) for value in values
         ]
-        if isinstance(field.kind, schema.Image) or any(map(_is_list_of_images, values)):
-            return PerSample(own)
         # Where the schema does not know the type of an empty list, its neighbours decide.
         dtype = next((each.dtype for each in own if isinstance(each, np.ndarray)), np.int64)
         for row, value in enumerate(values):
@@ -55,7 +55,16 @@ def _is_image(value: object) -> bool:
 
 
 def _is_list_of_images(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and _is_image(value[0])
+    if not (isinstance(value, list) and tree.is_branch(value)):
+        return False
+    return _is_image(value[0]) or any(map(_is_list_of_images, value))
+
+
+def _own_images(value: object) -> Any:
+    """Lists of images stay lists at any depth, even when they are empty."""
+    if isinstance(value, list):
+        return list(map(_own_images, value))
+    return tree.map_leaves(value, _own)
 
 
 def _holds_only_bytes(value: object) -> bool:

@@ -1,3 +1,4 @@
+import copy
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -7,12 +8,13 @@ import numpy as np
 
 from raydl.batching.arrays import as_arrays, as_jagged, is_empty_list
 from raydl.batching.collation import FieldCollator, FieldInfo
+from raydl.batching.filler_labels import IGNORED
 from raydl.batching.mismatch import Mismatch, require_alike
 from raydl.batching.results import PaddedBatch
 from raydl.collate.base import BuiltInCollator
-from raydl.core import arguments, schema, silence, tv_tensors
+from raydl.core import arguments, schema, silence, tree, tv_tensors
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Column, Jagged, rows_of, vectors_in
+from raydl.core.columns import Column, Jagged, PerSample, rows_of, vectors_in
 from raydl.errors import ArgumentError
 from raydl.imaging.labels.unbound import ClassNumbers
 from raydl.imaging.lazy_image import Pixels, channels_first
@@ -20,6 +22,7 @@ from raydl.imaging.lazy_image import Pixels, channels_first
 _LONG_ROW = 2048  # From this many values on, copying row by row is quicker.
 _IMAGE_NAMES = {"image", "images", "img", "pixel", "pixels", "photo", "jpg", "png"}
 _POINT_NAMES = {"keypoints", "kpts", "points", "boxes", "joints", "landmarks", "pose", "poses"}
+_OTHER_OF_A_PAIR: dict[str | int, str] = {"chosen": "rejected", "rejected": "chosen"}
 
 
 class Padded(BuiltInCollator):
@@ -28,11 +31,14 @@ class Padded(BuiltInCollator):
     Sequences, such as tokens and boxes, are padded along their first axis; images along their
     height and width. Outside a dict, the result is the pair `(values, mask)`.
 
+    The `chosen` and `rejected` of a preference pair, as `Chat` gives them, get one width.
+
     Args:
         side: Where the padding goes, "right" or "left".
         max_length: Longer rows are cut to this.
         keep: Which end of a cut row stays, "start" or "end".
-        value: What to pad with.
+        value: What to pad with, by default 0. `labels` with a value for each of the `input_ids`
+            get -100, unless a value is given for that very field.
         multiple: The padded length is rounded up to a multiple of this.
         mask: A name for the mask, such as "attention_mask". False leaves it out.
         dims: The axes of a sample to pad, where neither the schema nor the field's role tells.
@@ -47,7 +53,7 @@ class Padded(BuiltInCollator):
         side: str = "right",
         max_length: int | None = None,
         keep: str = "start",
-        value: float = 0,
+        value: float | None = None,
         multiple: int = 1,
         mask: bool | str = True,
         dims: Sequence[int] | None = None,
@@ -55,9 +61,11 @@ class Padded(BuiltInCollator):
         self.side = arguments.choice("side", side, ("right", "left"))
         self.max_length = arguments.optional_integer("max_length", max_length, 1)
         self.keep = arguments.choice("keep", keep, ("start", "end"))
-        if value == value and not isinstance(value, bool):  # NaN and False are fine as they are.
+        if value == value and not isinstance(value, bool | None):  # NaN and False are fine too.
             arguments.number("value", value)
-        self.value = value
+        self.value = 0 if value is None else value
+        self._states_value = value is not None
+        self._least_length = 0
         self.multiple = arguments.integer("multiple", multiple, 1)
         self.mask = mask if mask and isinstance(mask, str) else arguments.flag("mask", mask)
         self.dims = None if dims is None else sorted(arguments.integers("dims", dims).tolist())
@@ -69,6 +77,29 @@ class Padded(BuiltInCollator):
     def _collate(
         self, column: Column, field: FieldInfo, pool: BufferPool
     ) -> PaddedBatch | np.ndarray:
+        return self._suited_to(field)._pad(column, field, pool)  # noqa: SLF001
+
+    def _suited_to(self, field: FieldInfo) -> "Padded":
+        """Returns a copy with the settings that the field's neighbours call for, if any do."""
+        if not field.path or self.dims not in (None, [0]):
+            return self
+        *parents, name = field.path
+        changes = {}
+        if name == "labels" and not (field.is_named and self._states_value):
+            lengths = _token_counts(field, (*parents, "input_ids"))
+            if lengths and lengths == _token_counts(field, field.path):
+                changes["value"] = IGNORED
+        if parents and parents[-1] in _OTHER_OF_A_PAIR:
+            lengths = _token_counts(field, (*parents[:-1], _OTHER_OF_A_PAIR[parents[-1]], name))
+            longest = max(lengths, default=0)
+            changes["_least_length"] = min(longest, self.max_length or longest)
+        if not changes:
+            return self
+        suited = copy.copy(self)
+        vars(suited).update(changes)
+        return suited
+
+    def _pad(self, column: Column, field: FieldInfo, pool: BufferPool) -> PaddedBatch | np.ndarray:
         if isinstance(column, Jagged) and self.dims in (None, [0]):
             padded = self._pad_rows(column, pool)
         elif self.dims in (None, [0]) and (vectors := vectors_in(column)):
@@ -153,7 +184,7 @@ class Padded(BuiltInCollator):
         )
 
     def _rounded(self, length: int) -> int:
-        return -(-int(length) // self.multiple) * self.multiple
+        return -(-max(int(length), self._least_length) // self.multiple) * self.multiple
 
     def _filled(self, shape: tuple[int, ...], dtype: np.dtype, pool: BufferPool) -> np.ndarray:
         padded = pool.empty(shape, dtype)
@@ -168,6 +199,27 @@ class Padded(BuiltInCollator):
                 f"Padded(value={self.value}) does not fit in {dtype}. Cast the field."
             )
         return value
+
+
+def _token_counts(field: FieldInfo, path: tree.Path) -> list[int]:
+    """Returns each sample's length at `path`, or nothing unless all have signed integers there."""
+    if field.samples is None:
+        return []
+    column = field.samples.fields
+    for name in path:
+        nodes = column.values if isinstance(column, PerSample) else [column]
+        if not all(tree.has(node, (name,)) for node in nodes):
+            return []
+        parts = [node[name] for node in nodes]
+        column = PerSample(parts) if isinstance(column, PerSample) else parts[0]
+    lengths = []
+    for kind in map(schema.kind_of, rows_of(column, len(field.samples))):
+        if not isinstance(kind, schema.Array) or len(kind.shape) != 1:
+            return []
+        if kind.shape[0] and not kind.dtype.startswith("int"):
+            return []
+        lengths.append(kind.shape[0] or 0)
+    return lengths
 
 
 def _counted_from_the_start(dims: list[int], shape: tuple[int, ...]) -> list[int]:

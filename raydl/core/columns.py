@@ -66,6 +66,11 @@ class PerSample:
             return PerSample(self.values[rows])
         return PerSample(list(map(self.values.__getitem__, rows.tolist())))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has only strings, bytes and nulls, which need no conversion."""
+        return set(map(type, self.values)) <= {str, bytes, type(None)}
+
 
 @dataclass(frozen=True)
 class Jagged:
@@ -143,8 +148,8 @@ class Columns:
     @property
     def is_flat(self) -> bool:
         """Whether all fields are in the tree, and none is inside a row's own list or dict."""
-        lists = (leaf.values for _, leaf in tree.leaves(self.fields) if isinstance(leaf, PerSample))
-        return all(set(map(type, values)) <= {str, bytes, type(None)} for values in lists)
+        leaves = tree.leaves(self.fields)
+        return all(leaf.is_plain for _, leaf in leaves if isinstance(leaf, PerSample))
 
     def rows(self) -> list[Row]:
         return rows_of(self.fields, self.length)

@@ -16,10 +16,14 @@ def digest(*arrays: np.ndarray) -> str:
     return state.hexdigest()
 
 
+def of_text(text: str) -> str:
+    return digest(np.frombuffer(text.encode(), np.uint8))
+
+
 def shorten(text: str, longest: int = _LONGEST_SHOWN) -> str:
     if len(text) <= longest:
         return text
-    return f"{text[: longest - 16]}...#{digest(np.frombuffer(text.encode(), np.uint8))}"
+    return f"{text[: longest - 16]}...#{of_text(text)}"
 
 
 def of_call(name: str, parameters: dict[str, Any]) -> str:

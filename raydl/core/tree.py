@@ -35,9 +35,17 @@ def is_branch(node: object) -> bool:
         return False
     if not isinstance(node, list):
         return True
-    while isinstance(node, list | tuple) and node:
-        node = node[0]
-    return not (node is None or isinstance(node, numbers.Number | np.bool_ | str | list | tuple))
+    first = _first_item(node)
+    return not (first is None or isinstance(first, numbers.Number | np.bool_ | str | list | tuple))
+
+
+def _first_item(nested: Sequence[Any]) -> object:
+    """Returns the first item of nested lists that is no list, or an empty list if there is none."""
+    for item in nested:
+        first = _first_item(item) if isinstance(item, list | tuple) else item
+        if not isinstance(first, list | tuple):
+            return first
+    return nested
 
 
 def children(branch: Tree) -> Iterator[tuple[Any, Tree]]:

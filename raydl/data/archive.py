@@ -43,6 +43,9 @@ class ArchiveData(IndexedData):
     def listings(self) -> list[Listing]:
         return [self.files]
 
+    def file_starts(self) -> np.ndarray:
+        return self._starts
+
     def file_of(self, index: int) -> str:
         return str(self.files[self._file_numbers(index)])
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
 
 import numpy as np
@@ -19,15 +19,18 @@ from raydl.core.failure import Failure
 from raydl.core.randomness import derive
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Path, Sample
-from raydl.data import time_units
+from raydl.data import origins, time_units
 from raydl.data.chunks import Chunks
+from raydl.data.origins import UNNAMED, Origin
 from raydl.data.time_units import TimeUnit
 from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, SampleError, StorageError
+from raydl.redaction import redact
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
 from raydl.storage.listing import Listing
 from raydl.storage.retries import RetryPolicy
+from raydl.storage.stores import Commit
 
 ROWS_FOR_AN_EXAMPLE = 16
 _TRIES_FOR_AN_EXAMPLE = 8
@@ -70,6 +73,12 @@ class Data(ABC):
         if not any(contents):
             return None
         return ", ".join(map(str, contents))
+
+    def former_contents(self) -> dict[str, str]:
+        """Maps what earlier releases gave as `content`, where that differs, to what it is now."""
+        return {
+            old: new for each in self.inner_sources() for old, new in each.former_contents().items()
+        }
 
     def imports_torch(self) -> bool:
         """Returns whether reading it will import torch, to seed it for the user's code."""
@@ -122,6 +131,11 @@ class Data(ABC):
         """Returns the files that were listed when the source was built."""
         return [listing for source in self.inner_sources() for listing in source.listings()]
 
+    def commits(self) -> list[Commit]:
+        """Returns the commits that were pinned when the source was built."""
+        holders = self.inner_sources() or self.listings()
+        return [commit for holder in holders for commit in holder.commits()]
+
     def file_of(self, index: int) -> str | None:
         """Says where a sample is stored, for error messages."""
         return None
@@ -129,6 +143,14 @@ class Data(ABC):
     def error(self, index: int, failure: Failure) -> SampleError:
         """Returns the error that reports a bad sample to the user."""
         return failure.of_sample(index, self.file_of(index))
+
+    @abstractmethod
+    def origins_of(self, ids: np.ndarray) -> list[Origin]:
+        """Says where the rows are stored, given their indices or a stream's IDs."""
+
+    @abstractmethod
+    def ids_of(self, wanted: Sequence[Origin]) -> np.ndarray:
+        """Returns the rows that have these origins. One of another source or file is an error."""
 
 
 class IndexedData(Data):
@@ -147,6 +169,32 @@ class IndexedData(Data):
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         """Returns each sample's files. A span with a length is of a file that is read in parts."""
         return [[] for _ in indices]
+
+    def file_starts(self) -> np.ndarray | None:
+        """If it has the rows of its listed files in turn, returns each one's start, and the end."""
+        return None
+
+    def origins_of(self, ids: np.ndarray) -> list[Origin]:
+        starts = self.file_starts()
+        if starts is None:
+            files = [redact(file) if file else None for file in map(self.file_of, ids.tolist())]
+            return [Origin(UNNAMED, *place) for place in zip(files, ids.tolist(), strict=True)]
+        numbers = np.searchsorted(starts, ids, side="right") - 1
+        return origins.in_files(self.listings()[0], numbers, rows=ids - starts[numbers])
+
+    def ids_of(self, wanted: Sequence[Origin]) -> np.ndarray:
+        starts = self.file_starts()
+        if starts is not None:
+            numbers = origins.files_named(self.listings()[0], wanted)
+            return np.asarray(starts[numbers] + origins.rows_of(wanted, np.diff(starts)[numbers]))
+        indices = origins.rows_of(wanted, len(self))
+        for origin, own in zip(wanted, self.origins_of(indices), strict=True):
+            if origin.file and origins.last_part(origin.file) != origins.last_part(own.file):
+                raise ArgumentError(
+                    f"An origin names the file {origin.file!r}, but sample {own.row} of {self!r} "
+                    f"has {own.file or 'none'}."
+                )
+        return indices
 
     def sample_ids(self, indices: np.ndarray) -> np.ndarray:
         """Returns a number for each sample, which is equal where a subset repeats one."""
@@ -167,6 +215,10 @@ class IndexedData(Data):
 
     def stored_column(self, name: str) -> np.ndarray | None:
         """Returns one field of every sample, if that can be had without reading whole samples."""
+        return None
+
+    def lengths_of(self, field: str, indices: np.ndarray) -> np.ndarray | None:
+        """Returns the length of a field's list in each of these samples, if an index has it."""
         return None
 
     def column_of_samples(self, name: str) -> np.ndarray:
@@ -196,9 +248,14 @@ class IndexedData(Data):
     def example(self) -> Sample | None:
         if self.traits.fields_may_differ:
             return typical(self.example_rows())
+        return self._first_good_sample()
+
+    def _first_good_sample(self, lazy_fields: Collection[str] = ()) -> Sample | None:
+        """The files of the `lazy_fields` are left unread."""
         for index in range(min(len(self), _TRIES_FOR_AN_EXAMPLE)):
             try:
                 with closing(ReadContext(retries=RetryPolicy(0))) as context:
+                    context.lazy_fields = lazy_fields
                     return self.samples(np.array([index]), context)[0]
             except StorageError:  # Perhaps only the readers can reach the data.
                 break
@@ -267,6 +324,13 @@ def column_holding(name: str, stored: Sequence[str], *others: str) -> str:
     if top not in stored:
         raise no_such_column(name, [*stored, *others])
     return top
+
+
+def require_columns(names: list[str], existing: Sequence[str]) -> list[str]:
+    for name in names:
+        if name not in existing:
+            raise no_such_column(name, existing)
+    return names
 
 
 def no_such_column(name: str, existing: Sequence[str]) -> ArgumentError:

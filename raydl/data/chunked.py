@@ -69,6 +69,12 @@ class ChunkedData(IndexedData, Generic[ChunkT]):
             if context.window_steps is None:
                 context.trim()
 
+    def _load_ahead(self, indices: np.ndarray, context: ReadContext) -> None:
+        """Starts on the chunks of these rows, unless they may be more than memory holds."""
+        chunks = np.flatnonzero(np.bincount(self._chunk_of(indices))).tolist()
+        if context.window_steps or len(chunks) <= LOADS_AT_ONCE:
+            self._start(chunks, context)
+
     def _start(self, chunks: list[int], context: ReadContext) -> None:
         for chunk in chunks:
             self._start_loading(chunk, (self._token, chunk), context)

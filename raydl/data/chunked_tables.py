@@ -12,9 +12,9 @@ import pyarrow as pa
 from raydl.core import columns
 from raydl.core.columns import Columns
 from raydl.data import arrow
-from raydl.data.base import column_holding
+from raydl.data.base import column_holding, require_columns
 from raydl.data.chunked import ChunkedData, WantedRows
-from raydl.storage.context import LOADS_AT_ONCE, ReadContext
+from raydl.storage.context import ReadContext
 from raydl.storage.threads import in_parallel
 
 _BYTES_OF_A_LARGE_ROW = 8192
@@ -35,19 +35,32 @@ class ChunkedTables(ChunkedData[pa.Table]):
     def _load(self, chunk: int, names: list[str], context: ReadContext) -> pa.Table:
         """Reads the named columns of a chunk."""
 
-    def stored_column(self, name: str) -> np.ndarray:
-        top = column_holding(name, self._names)
+    def _can_take(self) -> bool:
+        """Tells whether `_take` can read single rows, which spares loading their chunks."""
+        return False
+
+    def _take(self, indices: np.ndarray, context: ReadContext) -> Columns:
+        """Reads just these rows, for a sampler that does not keep to chunks."""
+        raise NotImplementedError
+
+    def whole_columns(self, names: list[str]) -> pa.Table:
+        """Reads some columns of all the rows."""
         with contextlib.closing(ReadContext()) as context:
-            load = partial(self._load, names=[top], context=context)
-            tables = in_parallel(load, range(len(self._starts) - 1))
-        return arrow.one_column(arrow.to_columns(pa.concat_tables(tables), self._nulls), name)
+            load = partial(self._load, names=require_columns(names, self._names), context=context)
+            return pa.concat_tables(in_parallel(load, range(len(self._starts) - 1)))
+
+    def stored_column(self, name: str) -> np.ndarray:
+        table = self.whole_columns([column_holding(name, self._names)])
+        return arrow.one_column(arrow.to_columns(table, self._nulls), name)
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
-        chunks = np.flatnonzero(np.bincount(self._chunk_of(indices))).tolist()
-        if context.window_steps or len(chunks) <= LOADS_AT_ONCE:
-            self._start(chunks, context)
+        if context.window_steps is None and self._can_take():
+            return
+        self._load_ahead(indices, context)
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        if context.window_steps is None and self._can_take():
+            return self._take(indices, context)
         others = self._wanted_rows(indices, context)
         first = next(others)
         wanted = itertools.chain([first], others)

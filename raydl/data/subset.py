@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import numpy as np
 
 from raydl.core import fingerprint
@@ -6,6 +8,7 @@ from raydl.core.schema import Schema
 from raydl.core.tree import Sample
 from raydl.data.base import IndexedData
 from raydl.data.chunks import Chunks
+from raydl.data.origins import Origin
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
 
@@ -27,6 +30,9 @@ class SubsetData(IndexedData):
     def stored_column(self, name: str) -> np.ndarray | None:
         stored = self._parent.stored_column(name)
         return None if stored is None else stored[self._indices]
+
+    def lengths_of(self, field: str, indices: np.ndarray) -> np.ndarray | None:
+        return self._parent.lengths_of(field, self._indices[indices])
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         return self._parent.read(self._indices[indices], keys, context)
@@ -52,6 +58,12 @@ class SubsetData(IndexedData):
 
     def file_of(self, index: int) -> str | None:
         return self._parent.file_of(int(self._indices[index]))
+
+    def origins_of(self, ids: np.ndarray) -> list[Origin]:
+        return self._parent.origins_of(self._indices[ids])
+
+    def ids_of(self, wanted: Sequence[Origin]) -> np.ndarray:
+        return np.flatnonzero(np.isin(self._indices, self._parent.ids_of(wanted)))
 
     def schema(self) -> Schema | None:
         return self._parent.schema()

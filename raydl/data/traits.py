@@ -24,6 +24,7 @@ class Traits:
     varied_rows: tuple[Row, ...] = ()  # Untyped rows that show the known ways in which rows differ.
     integer_fields: tuple[str, ...] = ()  # Untyped fields that have held only integers so far.
     has_domains: bool = False  # The last field is `domain`, which a `Mix` or `Concat` added.
+    listed_fields: tuple[str, ...] = ()  # A batch lists each row's value of these as it is.
     can_be_as_returned: bool = False  # The source heeds `ReadContext.as_returned`.
 
     # How the rows are stored.
@@ -51,6 +52,7 @@ class Traits:
                 if all(name in part.integer_fields for part in parts)
             ),
             has_domains=all(part.has_domains for part in parts),
+            listed_fields=tuple({name: None for part in parts for name in part.listed_fields}),
             can_be_as_returned=all(part.can_be_as_returned for part in parts),
             row_noun=nouns.pop() if len(nouns) == 1 else cls.row_noun,
             is_chunked=any(part.is_chunked for part in parts),

@@ -10,47 +10,46 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from raydl.batching.collation import Collation
 from raydl.batching.targets import ToNumpy
 from raydl.display.colours import colour
 from raydl.display.lettering import lettered
 from raydl.display.sketch import Panel, Sketch
 from raydl.errors import ArgumentError
-from raydl.readers import Readers
 from raydl.runtime.consumer import Consumer
+from raydl.runtime.delivery import Delivery
+from raydl.runtime.replay import Replay, in_this_process
 from raydl.runtime.spec import ShardSpec
 from raydl.storage import handles
-from raydl.transforms.internal.chain import Chain
 
 _SIDE, _CAPTION, _GAP, _MOST_COLUMNS = 224, 20, 6, 6
 
 
+_Sample = tuple[int | None, tuple[Panel, ...]]  # Its index, and its images.
+
+
 def _sketching(spec: ShardSpec, count: int) -> ShardSpec:
-    """For this process and without DALI, which a driver need not be able to run."""
-    pipeline, part = spec.pipeline, spec.rank.part
-    chain = Chain([*pipeline.chain.transforms, Sketch()])
+    part = spec.rank.part
     if spec.order.has_indices:  # Only the head of a large batch is needed.
         first = spec.order.sampling().page(0, 0, 1, part.last_batch == "drop").batches
         rows = len(first[0].indices) if first else 0
         part = replace(part, count=max(rows // count, 1), slicing="contiguous")
-    return ShardSpec(
-        replace(
-            pipeline,
-            chain=chain,
-            collation=Collation(function=list),
-            meta=(),
-            usual_fields=frozenset(),
-        ),
-        Readers(per_shard=0, device="cpu", timeout=spec.readers.timeout),
-        replace(spec.rank, part=part),
-        use_dali=False,
-    )
+    return in_this_process(replace(spec, rank=replace(spec.rank, part=part)), [Sketch()])
 
 
 def draw(spec: ShardSpec, count: int, classes: Sequence[str]) -> Image.Image:
+    """Draws the first samples of a run."""
     unopened = handles.left_unopened(spec.pipeline.user_objects())
     with unopened, contextlib.closing(Consumer(_sketching(spec, count))) as consumer:
         samples = list(itertools.islice(_samples(consumer), count))
+    return _grid(samples, classes)
+
+
+def draw_step(replay: Replay, positions: Sequence[int], classes: Sequence[str]) -> Image.Image:
+    delivery = replay.samples([Sketch()])
+    return _grid(_valid_samples(delivery, positions, replay.has_indices), classes)
+
+
+def _grid(samples: list[_Sample], classes: Sequence[str]) -> Image.Image:
     if not samples:
         raise ArgumentError("There is no sample to show.")
     tiles = [
@@ -73,11 +72,15 @@ def draw(spec: ShardSpec, count: int, classes: Sequence[str]) -> Image.Image:
     return grid
 
 
-def _samples(consumer: Consumer) -> Iterator[tuple[int | None, tuple[Panel, ...]]]:
+def _samples(consumer: Consumer) -> Iterator[_Sample]:
     has_indices = consumer.spec.order.has_indices
     for delivery in consumer.one_pass(ToNumpy(), lambda delivery: delivery):
-        for row in np.flatnonzero(delivery.rows.valid):
-            yield delivery.rows.indices[row] if has_indices else None, delivery.batch[row]
+        yield from _valid_samples(delivery, range(len(delivery.valid)), has_indices)
+
+
+def _valid_samples(delivery: Delivery, rows: Sequence[int], has_indices: bool) -> list[_Sample]:
+    indices = delivery.rows.indices if has_indices else [None] * len(delivery.valid)
+    return [(indices[row], delivery.batch[row]) for row in rows if delivery.valid[row]]
 
 
 def _caption(panel: Panel, index: int | None, classes: Sequence[str]) -> str:

@@ -4,6 +4,8 @@ Saved cursors count these blocks, so their sizes never change. A lane that resum
 cursor without parsing them.
 """
 
+import copy
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
@@ -24,6 +26,7 @@ from raydl.storage.listing import Listing
 
 ROWS_A_BLOCK = 1024
 BYTES_A_BLOCK = 4 << 20
+BY_OFFSET = 1 << 39  # A row's number with this bit is its byte offset. See `Format.true_number`.
 
 
 class Parsed(NamedTuple):
@@ -43,6 +46,32 @@ class Parsed(NamedTuple):
         if isinstance(self.rows, list):
             return Parsed([self.rows[place] for place in chosen.tolist()], numbers)
         return Parsed(self.rows.take(chosen), numbers)
+
+    def pick(self, rows: range) -> "Parsed":
+        cut = slice(rows.start, rows.stop, rows.step)
+        if isinstance(self.rows, list) or rows.step == 1:
+            return Parsed(self.rows[cut], self.numbers[cut])
+        return Parsed(self.rows.take(np.array(rows, np.int64)), self.numbers[cut])
+
+    def rough_size(self) -> int:
+        if isinstance(self.rows, pa.Table):
+            return self.rows.nbytes
+        some = self.rows[::64]
+        return len(repr(some)) * len(self.rows) // max(len(some), 1)
+
+
+class Stretch(NamedTuple):
+    """What a lane reads in one go.
+
+    Attributes:
+        file: Its number in the listing.
+        place: Its number among the files that the pass has, which decides the random values.
+        grains: Unless it is the whole file, the part of it. See `Format.grains`.
+    """
+
+    file: int
+    place: int
+    grains: range | None = None
 
 
 class Found(NamedTuple):
@@ -64,9 +93,14 @@ class Record(NamedTuple):
 
 
 class Format(ABC):
-    """Some files of one format, and how to read each from start to end."""
+    """Some files of one format, and how to read each from start to end.
+
+    Attributes:
+        thinning: Blocks and read buffers are so many times smaller than usual.
+    """
 
     runs_user_code = False
+    thinning = 1
     traits = Traits(row_noun="row")
     stored_names: Collection[str] = ()  # The keys that a survey has seen, if rows may lack some.
     nulls = arrow.Nulls(as_gaps=True)  # For the blocks that are tables.
@@ -90,6 +124,43 @@ class Format(ABC):
     @abstractmethod
     def stored_blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
         """Yields the blocks of file `number` as they are stored, from block `start` on."""
+
+    def thinned(self, thinning: int) -> "Format":
+        thin = copy.copy(self)
+        thin.thinning = thinning
+        return thin
+
+    def held_bytes(self) -> int:
+        """Returns about how much each lane holds, however much the format is thinned."""
+        return 0
+
+    def has_only_numbers(self) -> bool:
+        """Returns whether a row costs far less to read than a lane costs to keep."""
+        return False
+
+    def grains(self) -> np.ndarray:
+        """Returns for each file how many pieces it has that can be read on their own."""
+        return np.ones(len(self.files), np.int64)
+
+    def blocks_of(self, stretch: Stretch, fetcher: Fetcher, start: int) -> Iterator[LazyBlock]:
+        """Does for a stretch what `blocks` does for a file."""
+        if stretch.grains is None:
+            return self.blocks(stretch.file, fetcher, start)
+        blocks = itertools.islice(
+            self._stored_within(stretch.file, stretch.grains, fetcher), start, None
+        )
+        return (partial(self._refined, each) for each in blocks)
+
+    def _stored_within(self, number: int, grains: range, fetcher: Fetcher) -> Iterator[LazyBlock]:
+        return self.stored_blocks(number, fetcher)
+
+    def true_number(self, file: int, number: int) -> int:
+        """Returns a row's number in its file, given the one that `Parsed` has. It may read."""
+        return number
+
+    def given_numbers(self, file: int, number: int) -> list[int]:
+        """Returns all that `Parsed` may have for a row with this true number. It may read."""
+        return [number]
 
     def _refined(self, block: LazyBlock) -> Parsed:
         return self.typed(self.filtered(block()))
@@ -115,19 +186,21 @@ class Format(ABC):
 
 
 def in_blocks(
-    records: Iterable[Record], parse: Callable[[list[Record]], Parsed]
+    records: Iterable[Record], parse: Callable[[list[Record]], Parsed], thinning: int = 1
 ) -> Iterator[LazyBlock]:
-    return (partial(parse, block) for block in grouped(records))
+    return (partial(parse, block) for block in grouped(records, thinning))
 
 
-def grouped(records: Iterable[Record]) -> Iterator[list[Record]]:
+def grouped(records: Iterable[Record], thinning: int = 1) -> Iterator[list[Record]]:
     """Yields the records of each block."""
     block: list[Record] = []
     size = 0
+    most_rows = max(ROWS_A_BLOCK // thinning, 1)
+    most_bytes = BYTES_A_BLOCK // thinning
     for record in records:
         block.append(record)
         size += record.size
-        if len(block) == ROWS_A_BLOCK or size >= BYTES_A_BLOCK:
+        if len(block) == most_rows or size >= most_bytes:
             yield block
             block = []
             size = 0
@@ -149,4 +222,7 @@ def _attempt(parse: Callable[[Any], Row], row_noun: str, raw: object, number: in
     try:
         return raw if isinstance(raw, Failure) else parse(raw)
     except Exception as error:
-        return Failure(DataError(f"{row_noun} {number}: {describe(error)}"))
+        place = f"the {row_noun} at byte {number - BY_OFFSET}"
+        if number < BY_OFFSET:
+            place = f"{row_noun} {number}"
+        return Failure(DataError(f"{place}: {describe(error)}"))

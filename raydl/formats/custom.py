@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raydl.core import tree
 from raydl.core.columns import Row
-from raydl.formats.base import Format, LazyBlock, Parsed
+from raydl.formats.base import BYTES_A_BLOCK, Format, LazyBlock, Parsed
 from raydl.formats.opening import open_plain
 from raydl.formats.options import Options
 from raydl.storage.fetcher import Fetcher
@@ -26,6 +26,9 @@ class CustomFormat(Format):
     def __init__(self, files: Listing, options: Options, parse: Parse) -> None:
         super().__init__(files, options)
         self.parse = parse
+
+    def held_bytes(self) -> int:
+        return min(int(self.files.sizes.max()), BYTES_A_BLOCK)
 
     def stored_blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
         return itertools.islice(self._all_blocks(number, fetcher), start, None)

@@ -15,6 +15,9 @@ from raydl.storage.range_file import RangeFile
 _CODECS = {"gzip": "gzip", "zlib": "gzip", "zstd": "zstd", "bzip2": "bz2"}
 _BYTES_A_REMOTE_READ = 4 << 20
 _BYTES_A_LOCAL_READ = 256 << 10
+_FEWEST_BYTES_A_REMOTE_READ = 512 << 10
+_FEWEST_BYTES_A_READ = 2 << 10
+_BYTES_BUFFERED = 64 << 10
 
 
 def codec_of(stored: RangeFile, file: File) -> str | None:
@@ -28,12 +31,30 @@ def codec_of(stored: RangeFile, file: File) -> str | None:
     return name and _CODECS[name]
 
 
-def open_plain(file: File, fetcher: Fetcher) -> io.BufferedReader:
-    read_size = _BYTES_A_REMOTE_READ if file.store.is_remote else _BYTES_A_LOCAL_READ
+def open_plain(file: File, fetcher: Fetcher, thinning: int = 1) -> io.BufferedReader:
+    read_size = _read_size(file, thinning)
     stored = RangeFile(file, fetcher, read_size)
     codec = codec_of(stored, file)
     plain = pa.CompressedInputStream(stored, codec) if codec else stored
-    return io.BufferedReader(_Plain(plain, file), buffer_size=1 << 16)
+    return io.BufferedReader(_Plain(plain, file), buffer_size=min(read_size, _BYTES_BUFFERED))
+
+
+def can_open_within(file: File, fetcher: Fetcher) -> bool:
+    return file.store.has_ranges(file.path) and not codec_of(RangeFile(file, fetcher), file)
+
+
+def open_within(file: File, fetcher: Fetcher, span: range, thinning: int) -> io.BufferedReader:
+    """Opens a file at the start of a span of bytes, and reads little beyond its end."""
+    read_size = min(_read_size(file, thinning), max(len(span) // 8, _FEWEST_BYTES_A_READ))
+    stored = RangeFile(file, fetcher, read_size)
+    stored.seek(span.start)
+    return io.BufferedReader(_Plain(stored, file), buffer_size=min(read_size, _BYTES_BUFFERED))
+
+
+def _read_size(file: File, thinning: int) -> int:
+    if file.store.is_remote:
+        return max(_BYTES_A_REMOTE_READ // thinning, _FEWEST_BYTES_A_REMOTE_READ)
+    return max(_BYTES_A_LOCAL_READ // thinning, _FEWEST_BYTES_A_READ)
 
 
 class _Plain(io.RawIOBase):

@@ -1,13 +1,15 @@
 """Applies `filter`, `fill_null` and `columns`, in that order, to tables and to rows alike."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydl.core import arguments
+from raydl.core import arguments, tree
 from raydl.core.columns import Row
+from raydl.core.tree import Path
 from raydl.data import arrow
 from raydl.errors import ArgumentError, DataError, describe
 from raydl.formats.options import ColumnTypes, Options
@@ -54,6 +56,26 @@ def refine_table(table: pa.Table, options: Options) -> pa.Table:
     if options.columns is None and all(map(pa.types.is_primitive, table.schema.types)):
         return table
     return _typed(table, options.columns or dict.fromkeys(table.column_names))
+
+
+def filled(table: pa.Table, options: Options) -> pa.Table:
+    """Applies those entries of `fill_null` that lead into the table's columns."""
+    fills = {
+        path: value
+        for path, value in (options.fill_null or {}).items()
+        if _column_of(path, table.column_names)[0] is not None
+    }
+    return refine_table(table, Options(fill_null=fills)) if fills else table
+
+
+def unfilled(with_nulls: Iterable[Path], options: Options) -> arrow.Nulls:
+    """Makes floats of the fields that are stored with nulls, unless `fill_null` covers them."""
+    fills = options.fill_null or {}
+
+    def is_filled(path: Path) -> bool:
+        return any(tree.dotted(path[:length]) in fills for length in range(1, len(path) + 1))
+
+    return arrow.Nulls({path for path in with_nulls if not is_filled(path)})
 
 
 def refine_row(row: Any, options: Options) -> Row:

@@ -72,6 +72,11 @@ def read_header(data: bytes) -> Encoded:
     return Encoded(data, stored_size(image), _file_orientation(image, data))
 
 
+def header_of_jpeg(start: bytes) -> Encoded | None:
+    """Reads the header from a file's first bytes. Returns `None` unless they hold a JPEG's."""
+    return _plain_jpeg(start + b"\xff\xd9")
+
+
 def check_pixel_count(size: Size, most: int) -> None:
     if size[0] * size[1] > most:
         raise BadImage(
@@ -200,6 +205,14 @@ def pillow_pixels(image: Image.Image, mode: str, dtype: str = "uint8") -> np.nda
             raise
         kind = image.format or "Pillow"
         raise BadImage(f"the {kind} image is damaged ({describe(error)})") from error
+
+
+def on_background(rgba: np.ndarray, colour: tuple[int, ...]) -> Image.Image:
+    """Returns the image as it looks in front of this RGB colour."""
+    from PIL import Image
+
+    front = Image.fromarray(rgba)
+    return Image.alpha_composite(Image.new("RGBA", front.size, (*colour, 255)), front)
 
 
 def _converted(image: Image.Image, mode: str, dtype: str) -> np.ndarray:

@@ -221,9 +221,11 @@ def for_user(sample: tree.Tree) -> tree.Tree:
 
 
 def is_no_images(leaf: object) -> bool:
-    """Returns whether a value, or a schema's leaf, is an empty list, as in `{"images": []}`."""
+    """Returns whether a value, or a schema's leaf, is an empty list or a list of only those."""
     if isinstance(leaf, list):
-        return not leaf
+        return all(map(is_no_images, leaf))
+    if isinstance(leaf, schema.Array) and leaf.dtype == "float64":  # As NumPy types empty lists.
+        return leaf.shape[-1:] == (0,)
     return isinstance(leaf, schema.Array | np.ndarray) and leaf.shape == (0,)
 
 

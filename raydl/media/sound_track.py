@@ -23,11 +23,12 @@ HIGHEST_RATE = 768_000
 MOST_VALUES = 1 << 30
 FLAC_CHECKS = {"err_detect": "crccheck+explode"}
 # In these, a demuxer finds the next frame from any byte, but no time without reading up to it.
-_SOUGHT_BY_BYTE = ("mp3", "aac", "ac3", "eac3", "flac", "mpeg", "mpegts")
+_SOUGHT_BY_BYTE = ("mp3", "aac", "ac3", "eac3", "flac", "wv", "mpeg", "mpegts")
 _LONGEST_MP3_FRAME = 1441
 _LONGEST_VORBIS_BLOCK = 8192
 _SECONDS_OF_PADDING = 0.1  # A header may count the encoder's delay and padding.
 _EXACTLY_COUNTED = ("flac", "nistsphere", "au", "wv", "tta")
+_WMA_NOISE_PERIOD = 8192  # In samples.
 _ALAC_BITS = slice(17, 18)
 _SKIPPED_SAMPLES = struct.Struct("<II")  # At the start and at the end of a packet.
 
@@ -152,11 +153,24 @@ class SoundTrack:
         if self._format in _SOUGHT_BY_BYTE:
             self.container.seek(mark, unsupported_byte_offset=True)
             return self._packets()
+        if self._codec in ("wmav1", "wmav2"):
+            mark = self._where_noise_restarts(mark)
         if self._format == "mov" or len(self.container.streams) == 1:
             self.container.seek(mark, stream=self._stream)
         else:  # Only the video's keyframes are listed.
             self.container.seek(int(mark * (self._stream.time_base or 0) * av.time_base))
         return itertools.dropwhile(lambda packet: (packet.pts or 0) < mark, self._packets())
+
+    def _where_noise_restarts(self, mark: int) -> int:
+        """Returns a time just before the last packet at which a new WMA decoder is in step.
+
+        At low bit rates, the decoder adds noise from a table that it goes round and round.
+        """
+        first = self._stream.start_time or 0
+        samples_a_tick = float(self._stream.time_base or 1) * self._stream.codec_context.sample_rate
+        ticks_a_period = _WMA_NOISE_PERIOD / samples_a_tick
+        periods = (mark - first) // ticks_a_period
+        return first + int(periods * ticks_a_period) - 1  # Timestamps are rounded.
 
     def _packets(self) -> Iterator[av.Packet]:
         packets = packets_in(self.container, self._stream)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -17,6 +18,7 @@ import numpy as np
 from raydl.core.bad_samples import ErrorBudget
 from raydl.core.columns import Columns
 from raydl.data.base import Data
+from raydl.data.origins import NO_IDS
 from raydl.errors import warn
 from raydl.order import state
 from raydl.order.plan import Sampling
@@ -62,6 +64,17 @@ class Rank:
     number: int
     world_size: int
     part: Slice
+    mesh_group: tuple[int, ...] = ()  # The `data_parallel_group`, if a device mesh has stated it.
+
+    @property
+    def replicas(self) -> int:
+        """How many ranks get each slice."""
+        return max(self.world_size // self.part.count, 1)
+
+    @property
+    def data_parallel_group(self) -> Sequence[int]:
+        """A rank for each slice, with this one among them."""
+        return self.mesh_group or range(self.number % self.replicas, self.world_size, self.replicas)
 
 
 class Requests(NamedTuple):
@@ -71,10 +84,14 @@ class Requests(NamedTuple):
     by_reader: dict[int, Request]
 
 
+class StaleRequests(Exception):
+    """The dispatcher has found that the requests from this step on asked for the wrong rows."""
+
+
 class Verdict(NamedTuple):
     """The dispatcher's confirmation that a step exists."""
 
-    global_size: int | None  # `None` where it would need a wait for other ranks.
+    global_size: int
     fillers: Mapping[int, Request] = {}  # What to ask of the readers that had no row for the step.
 
 
@@ -95,15 +112,19 @@ class Order(ABC):
         has_indices: Whether a step's rows are known without reading. Then no rank needs to hear
             from another.
         why_no_length: The message for `len()` where an epoch has no known length.
+        latest_version: The `order_version` of a run that starts now.
         lanes: How many lanes the global batch has, or 0 if any position may hold any row.
         slicing: The loader's default for how ranks divide a global batch.
         window_steps: A chunk that is not read for this many steps is not needed again.
         knows_global_size: Whether a reader can tell how many rows a step has on all ranks.
         shuffles: Whether the rows are known to be shuffled.
+        excluded: The indices or IDs of the rows that no batch may hold, in ascending order.
+        has_uncounted_fillers: Whether only a row's own rank knows that it has become a filler.
     """
 
     has_indices: ClassVar[bool]
     why_no_length: ClassVar[str]
+    latest_version: ClassVar[int] = state.ORDER_VERSION
     data: Data
     batch_size: int
     seed: int
@@ -114,6 +135,8 @@ class Order(ABC):
     knows_global_size = True
     sampler_name: str | None = None
     shuffles: bool
+    excluded = NO_IDS
+    has_uncounted_fillers = False
 
     @abstractmethod
     def describe_run(self, batch_size: int) -> Fingerprint:
@@ -127,12 +150,25 @@ class Order(ABC):
     def why_no_rebatch(self, begun: Rebatched) -> str | None:
         """Returns the reason, if such an epoch cannot go on with this order's batch size."""
 
+    def exclude(self, ids: np.ndarray) -> None:
+        self.excluded = np.unique(ids)
+
+    def remixed(self, saved: SavedState) -> SavedState:
+        """Returns the state from which this order's data goes on, if it is a changed mix."""
+        return saved
+
+    def regrown(self, saved: SavedState) -> SavedState:
+        """Returns a state with this order's lanes, if its batch is larger and can have more."""
+        return saved
+
     def locate(
         self, saved: SavedState, strict: bool, rebatch: bool
     ) -> tuple[Position, Rebatched | None]:
         """Checks a saved state, and returns where it goes on and how its epoch was rebatched."""
         saved_size = state.batch_size_of(saved) if rebatch else self.batch_size
-        at = state.load(saved, self.describe_run(saved_size), self.probes, strict)
+        run = self.describe_run(saved_size)
+        saved = state.with_current_content(saved, run, self.data)
+        at = state.load(saved, run, self.latest_version, self.probes, strict)
         if at.step == 0:
             return at, None
         if saved_size == self.batch_size:
@@ -174,6 +210,10 @@ class Order(ABC):
         """Returns what a new coordinator holds. Its repr says what it is asked about."""
 
     @abstractmethod
+    def relay(self, coordinator: Link, slices: range) -> object:
+        """Returns what answers in the coordinator's place for some of very many slices."""
+
+    @abstractmethod
     def dispatcher(self, rank: Rank, link: Link | None, timeout: float) -> Dispatcher:
         """Returns the half that works in a shard."""
 
@@ -205,12 +245,23 @@ class Dispatcher(ABC):
         it also does so in place of a wait or an error.
         """
 
+    def without_rows(self, request: Request) -> Request:
+        """Returns a request that only moves its reader on. An order with indices needs none."""
+        raise NotImplementedError
+
+    def history(self, at: Position) -> object:
+        """Returns whatever a loaded state has decided about a step's rows, besides its `Slice`."""
+        return None
+
+    def follow(self, at: Position, progress: Sequence[Progress]) -> None:
+        """Stands for `note` and `confirm` at a step that a replica's readers have read."""
+
     def note(self, epoch: int, progress: Progress) -> None:
         """Takes in what a reader has found out."""
 
     @abstractmethod
     def confirm(self, at: Position, arrived: Collection[int], planned_size: int) -> Verdict | None:
-        """Returns `None` if the epoch has no such step.
+        """Returns `None` if the epoch has no such step, and may raise `StaleRequests`.
 
         `arrived` has the readers that had rows for it, and `planned_size` its global size as they
         know it.
@@ -223,6 +274,10 @@ class Dispatcher(ABC):
     @abstractmethod
     def num_steps(self, epoch: int, part: Slice) -> int | None:
         """Returns `None` if the epoch is endless, or if only reading it can tell."""
+
+    @abstractmethod
+    def short_steps(self, epoch: int, part: Slice) -> list[int]:
+        """Returns the rows of each step that is not full, in an epoch that has a length."""
 
     @abstractmethod
     def is_endless(self, epoch: int) -> bool: ...
@@ -240,6 +295,13 @@ class Dispatcher(ABC):
 
     def restore(self, saved: SavedState, at: Position, part: Slice) -> None:
         """Takes from a state whatever it holds besides its position."""
+
+    def begin_pass(self, at: Position, has_changed: bool) -> None:
+        """`has_changed` says that the user's objects are known to differ from the last pass."""
+
+    def keeping_its_place(self) -> AbstractContextManager[None]:
+        """Within this, a `seek` leaves the loaded state and the pass under way as they are."""
+        return nullcontext()
 
     def forget(self) -> None:
         """Lets go of all that is under way."""

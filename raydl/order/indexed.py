@@ -14,6 +14,7 @@ from raydl.core import arguments
 from raydl.core.bad_samples import ErrorBudget
 from raydl.core.columns import Columns
 from raydl.data.base import IndexedData
+from raydl.data.origins import are_among
 from raydl.order import probes, state
 from raydl.order.base import (
     Answer,
@@ -27,7 +28,7 @@ from raydl.order.base import (
     Verdict,
 )
 from raydl.order.plan import ENDLESS, Plan, Sampling
-from raydl.order.planner import PlannedRows, Planner
+from raydl.order.planner import PlannedRows, Planner, PlannerRelay, plans_one_slice
 from raydl.order.position import Position
 from raydl.order.schedule import Schedule
 from raydl.order.slicing import Rebatched, Slice
@@ -36,6 +37,7 @@ from raydl.storage.context import ReadContext
 
 _MOST_SUBSTITUTES_TRIED = 10_000
 _UNREADABLE_ROWS_OF_A_BAD_CHUNK = 16
+_MOST_SLICES_PLANNED_FOR = 64  # Further ones plan for themselves, where that is as cheap.
 _STEPS_PER_HINT = 16  # One step in this many is enough to show which chunks a lane will need.
 
 
@@ -84,16 +86,19 @@ class IndexedOrder(Order):
         return bool(Plan(self.sampling(), epoch=0, drop=True))
 
     def sampling(self) -> Sampling:
-        return Sampling(self._schedule, len(self.data), self.batch_size, self.seed)
+        return Sampling(self._schedule, len(self.data), self.batch_size, self.seed, self.excluded)
 
     def replays_to_seek(self) -> bool:
         return self._schedule.replays
 
     def uses_coordinator(self, part: Slice) -> bool:
-        return True
+        return part.count <= _MOST_SLICES_PLANNED_FOR or not plans_one_slice(self.sampling(), part)
 
     def shared_state(self) -> Planner:
         return Planner(self.sampling())
+
+    def relay(self, coordinator: Link, slices: range) -> PlannerRelay:
+        return PlannerRelay(coordinator, slices, self._schedule.name)
 
     def dispatcher(self, rank: Rank, link: Link | None, timeout: float) -> Dispatcher:
         return IndexedDispatcher(self, rank, link)
@@ -189,6 +194,18 @@ class IndexedDispatcher(Dispatcher):
             return self._link.ask("num_steps", epoch, part).get()  # One replay serves all ranks.
         return self._planner.num_steps(epoch, part)
 
+    def short_steps(self, epoch: int, part: Slice) -> list[int]:
+        at = Position(epoch, 0)
+        if self._sampling.schedule.is_quick:  # Then only the last may be short.
+            at = Position(epoch, max((self.num_steps(epoch, part) or 0) - 1, 0))
+        planner = Planner(self._sampling)
+        short = []
+        while at.epoch == epoch:
+            planned = planner.plan(at, part)
+            short += planned.sizes[planned.sizes < part.batch_size].tolist()
+            at = planned.after
+        return short
+
     def is_endless(self, epoch: int) -> bool:
         return self.num_steps(epoch, self._rank.part) is None
 
@@ -271,6 +288,7 @@ class IndexedRowReader(RowReader):
     def __init__(self, order: IndexedOrder, context: ReadContext) -> None:
         self._data = order.data
         self._seed = order.seed
+        self._excluded = order.excluded
         self._runs_user_code = bool(order.data.user_objects())
         self._context = context
 
@@ -293,21 +311,23 @@ class IndexedRowReader(RowReader):
         """Yields the samples that follow the bad one in the source."""
         size = len(self._data)
 
-        def ahead(distance: int) -> tuple[int, Columns]:
-            other = (index + distance) % size
-            return other, self._read(np.array([other]), key)
+        def ahead(distance: int) -> Iterator[tuple[int, Columns]]:
+            other = np.array([(index + distance) % size])
+            if not are_among(other, self._excluded)[0]:
+                yield int(other[0]), self._read(other, key)
 
+        tried = 0
         unreadable = 0
-        for distance in range(1, min(size, _MOST_SUBSTITUTES_TRIED) + 1):
-            other, sample = ahead(distance)
-            yield other, sample
-            unreadable += len(sample.failures())
-            is_in_a_bad_chunk = unreadable == distance == _UNREADABLE_ROWS_OF_A_BAD_CHUNK
-            if is_in_a_bad_chunk and self._data.traits.is_chunked:
+        for distance in range(1, min(size, _MOST_SUBSTITUTES_TRIED + len(self._excluded)) + 1):
+            for other, sample in ahead(distance):
+                yield other, sample
+                tried += 1
+                unreadable += len(sample.failures())
+                is_in_a_bad_chunk = unreadable == tried == _UNREADABLE_ROWS_OF_A_BAD_CHUNK
                 # Otherwise each of its rows would try all the others, and a large one has no end.
                 leap = 2 * distance
-                while leap < size:
-                    yield ahead(leap)
+                while is_in_a_bad_chunk and self._data.traits.is_chunked and leap < size:
+                    yield from ahead(leap)
                     leap *= 2
 
     def _read(self, indices: np.ndarray, keys: np.ndarray) -> Columns:

@@ -11,13 +11,14 @@ from functools import lru_cache
 
 import numpy as np
 
-_MOST_BY_DEFAULT = 64
+USUAL_LANES = 64  # A stream with more makes each hold less, so that memory stays the same.
+MOST_LANES_OF_A_STREAM = 1024
 _FEWEST_CHUNKS_PER_LANE = 4
 
 
 def default_lanes(batch_size: int, chunks: int) -> int:
     """Returns a power of two. It never depends on the cluster, or the order would."""
-    most = min(_MOST_BY_DEFAULT, batch_size, chunks // _FEWEST_CHUNKS_PER_LANE)
+    most = min(USUAL_LANES, batch_size, chunks // _FEWEST_CHUNKS_PER_LANE)
     exponent = max(most, 1).bit_length() - 1
     return 2**exponent
 

@@ -3,12 +3,13 @@
 import itertools
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from raydl.core import arguments
+from raydl.data.origins import NO_IDS
 from raydl.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from raydl.order.position import Position
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
@@ -39,6 +40,7 @@ class Sampling:
     size: int
     batch_size: int
     seed: int
+    excluded: np.ndarray = field(default_factory=lambda: NO_IDS, compare=False)  # By the planner.
 
     def steps_per_page(self, ranks: int = 1) -> int:
         """Returns how many steps are worth computing, or sending, at once."""
@@ -56,6 +58,28 @@ class Sampling:
                 f'last_batch="pad" would fill every batch up to {self.batch_size} rows, beyond '
                 "max_tokens. Leave out one of the two."
             )
+
+    def lengths(self) -> np.ndarray:
+        """Returns each sample's length, by which slices are balanced."""
+        schedule = self.schedule
+        lengths = schedule.lengths() if schedule.lengths else None
+        needs = 'slicing="balanced" needs the length of every sample'
+        if lengths is None:
+            raise ArgumentError(
+                f"{needs}, and {schedule.name} has none. Use samplers.Bucketed(lengths), or give "
+                "your sampler a `lengths` attribute."
+            )
+        if len(lengths) != self.size:
+            raise ArgumentError(
+                f"{needs}, but the sampler has {len(lengths)} lengths and the source {self.size} "
+                "samples. Give the sampler a `lengths` attribute with one for each."
+            )
+        if schedule.lanes:
+            raise ArgumentError(
+                f'slicing="balanced" moves rows between ranks, but {schedule.name} keeps each in '
+                "its lane. Use samplers.Bucketed(lengths)."
+            )
+        return lengths
 
     def num_steps(self, epoch: int, drop: bool) -> int | None:
         """Returns `None` if the epoch is endless."""

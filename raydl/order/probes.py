@@ -21,6 +21,7 @@ from raydl.order.schedule import Epoch, Schedule
 from raydl.storage.context import ReadContext
 from raydl.storage.retries import RetryPolicy
 from raydl.storage.sampled_bytes import digest_of_files
+from raydl.storage.stores import Commit
 
 _SECONDS_OF_RETRIES = 3
 _INDICES_OF_A_SAMPLER = 64
@@ -46,8 +47,11 @@ class Decision(NamedTuple):
 class Probes:
     """What a state records about the data, besides its fingerprint."""
 
-    def __init__(self, probes: Sequence[Probe], decisions: Sequence[Decision] = ()) -> None:
+    def __init__(
+        self, probes: Sequence[Probe], commits: Sequence[Commit], decisions: Sequence[Decision] = ()
+    ) -> None:
         self._probes = probes
+        self.commits = commits
         self.decisions = decisions
 
     @cached_property
@@ -94,7 +98,7 @@ def of_indexed(data: IndexedData, schedule: Schedule, seed: int) -> Probes:
         epoch = Epoch(number=0, size=len(data), batch_size=_INDICES_OF_A_SAMPLER, seed=seed)
         digest = partial(_digest_of_sampler, schedule, epoch)
         probes.append(Probe("sampler", f"{schedule.name} gives other indices", digest))
-    return Probes(probes)
+    return Probes(probes, data.commits())
 
 
 def of_files(data: Data, name: str, shown: str) -> Probe:

@@ -17,7 +17,9 @@ from raydl.order.slicing import Rebatched
 def recut(sampling: Sampling, rebatched: Rebatched) -> Sampling:
     """Returns the sampling for the one epoch that was rebatched."""
     cutter = _Cutter(sampling, rebatched)
-    schedule = sampling.schedule._replace(num_steps=cutter.num_steps, batches=cutter.batches)
+    schedule = sampling.schedule._replace(
+        num_steps=cutter.num_steps, batches=cutter.batches, indices_at=None
+    )
     return replace(sampling, schedule=schedule)
 
 

@@ -58,9 +58,12 @@ class Schedule(NamedTuple):
         has_budget: Whether a budget decides how many rows each batch has. Then no batch counts as
             a short one, to be dropped or padded.
         is_quick: Whether any step is found at once, and by no code of a user's.
+        indices_at: Returns the indices at any places of an epoch, if the sampler finds each by
+            itself. Consecutive steps have consecutive places.
         shuffles: Whether it shuffles.
         resized: Returns the same sampler's schedule for another batch size, if that differs.
         why_no_rebatch: Returns the reason, if the sampler's batches must not be cut anew.
+        lengths: Returns the samples' lengths, if the sampler states any.
     """
 
     name: str
@@ -75,9 +78,11 @@ class Schedule(NamedTuple):
     groups_of: Callable[[np.ndarray], np.ndarray | None] | None = None
     has_budget: bool = False
     is_quick: bool = False
+    indices_at: Callable[[Epoch, np.ndarray], np.ndarray] | None = None
     shuffles: bool = True
     resized: Callable[[int], Schedule] | None = None
     why_no_rebatch: Callable[[], str | None] | None = None
+    lengths: Callable[[], np.ndarray | None] | None = None
 
     def for_batch_size(self, size: int) -> Schedule:
         return self.resized(size) if self.resized else self

@@ -1,5 +1,6 @@
-"""Says which rows of a global batch a rank gets. All of it is pure functions of integers."""
+"""Says which rows of a global batch a rank gets. All of it is pure functions of numbers."""
 
+import heapq
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from raydl.order.lane_layout import lane_widths
 
-SLICINGS = ("contiguous", "strided")
+SLICINGS = ("contiguous", "strided", "balanced")
 LAST_BATCH_POLICIES = ("partial", "pad", "drop")
 
 
@@ -46,6 +47,9 @@ class Slice:
 
         "partial"  [0 1] [4 5] [8]      "pad"  [0 1] [4 5] [8 9]      "drop"  [0 1] [4 5]
                    [2 3] [6 7] [9]             [2 3] [6 7] [. .]              [2 3] [6 7]
+
+    "balanced" takes these positions from the order that `balanced` gives, so a part has as many
+    rows and fillers as a contiguous one.
     """
 
     number: int
@@ -73,12 +77,33 @@ class Slice:
 
     def rows(self, rows: int) -> np.ndarray:
         """Returns the real row that each of those positions holds or, as a filler, repeats."""
-        positions = self.positions(rows)
+        return self.rows_at(self.positions(rows), rows)
+
+    def rows_at(self, positions: np.ndarray, rows: int) -> np.ndarray:
+        """Does the same for any positions."""
         if rows == self.batch_size:
             return positions
         if self.lanes:  # Fillers that repeated many rows would have a rank read the lanes of all.
             return np.minimum(positions, rows - 1)
         return positions % rows
+
+    def balanced(self, lengths: np.ndarray) -> np.ndarray:
+        """Orders the positions of a global batch so that all parts get about the same length.
+
+        `lengths` has one for each real row. Fillers stay where they are, and each part's positions
+        ascend. The result is the same whichever part is asked.
+        """
+        rows = len(lengths)
+        total = self._total(rows)
+        sizes = np.full(self.count, total // self.count)
+        sizes[: total % self.count] += 1
+        real_sizes = np.diff(np.minimum(np.cumsum(sizes), rows), prepend=0)
+        # Every place costs at least the shortest length. Counting that from the start sends the
+        # long rows to the parts that have fewer places.
+        shortest = lengths.min()
+        owners = _deal(lengths - shortest, loads=sizes * shortest, room=real_sizes)
+        by_part = np.argsort(owners, kind="stable")
+        return np.append(by_part, np.arange(rows, total)).astype(np.int32)
 
     def groups_of(self, positions: np.ndarray) -> np.ndarray:
         """Returns a row for each position, with all the positions of its group."""
@@ -92,9 +117,12 @@ class Slice:
     def _full_positions(self) -> np.ndarray:
         return self._positions(self.batch_size)
 
-    def _positions(self, rows: int) -> np.ndarray:
+    def _total(self, rows: int) -> int:
         # Without padding, there are only so many fillers that every part has a row.
-        total = self.batch_size if self.last_batch == "pad" else max(rows, self.count)
+        return self.batch_size if self.last_batch == "pad" else max(rows, self.count)
+
+    def _positions(self, rows: int) -> np.ndarray:
+        total = self._total(rows)
         if self.slicing == "strided":
             return np.arange(self.number, total, self.count, dtype=np.int32)
         length, longer_parts = divmod(total, self.count)
@@ -102,3 +130,23 @@ class Slice:
         if self.number < longer_parts:
             length += 1
         return np.arange(start, start + length, dtype=np.int32)
+
+
+def _deal(weights: np.ndarray, loads: np.ndarray, room: np.ndarray) -> np.ndarray:
+    """Returns each row's part. Heaviest first, each goes to the lightest part that has room."""
+    places_left = room.tolist()
+    open_parts = [(load, part) for part, load in enumerate(loads.tolist()) if places_left[part]]
+    heapq.heapify(open_parts)
+    heaviest_first = np.argsort(-weights, kind="stable")
+    chosen = []
+    for weight in weights[heaviest_first].tolist():
+        load, part = open_parts[0]
+        chosen.append(part)
+        places_left[part] -= 1
+        if places_left[part]:
+            heapq.heapreplace(open_parts, (load + weight, part))
+        else:
+            heapq.heappop(open_parts)
+    owners = np.empty(len(weights), np.int32)
+    owners[heaviest_first] = chosen
+    return owners

@@ -32,6 +32,7 @@ class StepRows:
         groups: The indices of the row's whole group, if transforms mix neighbours. They are -1
             past the end of the batch.
         drawn: For a mix, which source the row was drawn from; see `Rows.drawn`.
+        excluded: With `exclude=`, how many of its step's `global_sizes` have become fillers.
     """
 
     epochs: list[int]
@@ -44,6 +45,7 @@ class StepRows:
     began: np.ndarray | None = None
     groups: np.ndarray | None = None
     drawn: np.ndarray | None = None
+    excluded: np.ndarray | None = None
 
     @classmethod
     def join(cls, parts: Sequence[StepRows]) -> StepRows:
@@ -59,6 +61,7 @@ class StepRows:
             began=_concatenate_if_any([part.began for part in parts]),
             groups=_concatenate_if_any([part.groups for part in parts]),
             drawn=_concatenate_if_any([part.drawn for part in parts]),
+            excluded=_concatenate_if_any([part.excluded for part in parts]),
         )
 
     @classmethod
@@ -142,6 +145,9 @@ class StepRows:
             positions=(places % places_per_step).astype(self.positions.dtype),
             valid=np.append(self.valid, np.ones(partner_places.size, bool))[sources],
         )
+        if self.excluded is not None:
+            partners = np.repeat(self.excluded, is_partner.sum(axis=1))
+            whole.excluded = np.append(self.excluded, partners)[sources]
         return whole, sources < len(own_places)
 
     def keys(self, seed: int) -> np.ndarray:
@@ -156,6 +162,12 @@ class StepRows:
         else:
             step_keys = derive(np.repeat(epoch_keys, self.counts), self.began)
         return derive(step_keys, self.positions)
+
+    def valid_on_all_ranks(self) -> int:
+        """Returns how many valid rows the plan has for the first step."""
+        if self.excluded is None:
+            return self.global_sizes[0]
+        return self.global_sizes[0] - int(self.excluded[0])
 
     def first(self) -> np.ndarray:
         """Returns a mask of the rows that are the first frame of their sequence."""
@@ -178,6 +190,7 @@ class StepRows:
             None if self.began is None else pick(self.began),
             None if self.groups is None else pick(self.groups),
             None if self.drawn is None else pick(self.drawn),
+            None if self.excluded is None else pick(self.excluded),
         )
 
 

@@ -6,13 +6,12 @@ Each takes its slice of what it believes to be the global batch. If their belief
 
 import itertools
 import json
-import os
 from typing import Any
 
+from raydl.core import process_group
 from raydl.errors import ArgumentError
 from raydl.order import state
 from raydl.runtime.spec import ShardSpec
-from raydl.streams.sync.board import group_store
 
 _shard_numbers = itertools.count()
 
@@ -30,7 +29,8 @@ class Agreement:
         """Compares, once, this rank's loader with that of the first rank to get here."""
         question = self._question
         self._question = None
-        if question is None or group_store(spec.rank) is None:
+        # The subgroups of a job, such as its pipeline stages, may have different loaders.
+        if question is None or not is_whole_job(spec):
             return
         order = spec.order
         run = order.describe_run(order.batch_size)
@@ -49,6 +49,11 @@ class Agreement:
             )
 
 
+def is_whole_job(spec: ShardSpec) -> bool:
+    """Returns whether torch's process group is made of just this shard's ranks."""
+    return process_group.member() == (spec.rank.number, spec.rank.world_size)
+
+
 def _question_for(spec: ShardSpec) -> str | None:
     """Returns a name for the loader that all ranks share, or `None` if they cannot differ."""
     if spec.rank.world_size == 1:
@@ -64,11 +69,10 @@ def _question_for(spec: ShardSpec) -> str | None:
 
 def first_answer(spec: ShardSpec, question: str, own: Any) -> tuple[int, Any]:
     """Returns the first rank of the job to have answered, and its answer. Nobody waits."""
-    store = group_store(spec.rank) if spec.rank.world_size > 1 else None
+    store = process_group.store_for(spec.rank.world_size)
     if store is None:
         return spec.rank.number, own
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
-    key = f"raydl/answer/{attempt}/{question}"
+    key = f"answer/{question}"
     try:
         rank, answer = json.loads(store.compare_set(key, "", json.dumps([spec.rank.number, own])))
     except RuntimeError:  # The store has ended with the rank that held it.

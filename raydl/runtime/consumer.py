@@ -4,6 +4,7 @@ A consumer is plain data until its first batch. Only then does it start a prefet
 the readers, in whichever process it has been sent to.
 """
 
+import copy
 import os
 import time
 import traceback
@@ -17,19 +18,21 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from raydl.batch import Batch, TupleBatch, attributes_in
+from raydl.batching import filler_labels
 from raydl.batching.targets import Target
 from raydl.core import arguments, epoch_calls, own_generators
-from raydl.errors import ArgumentTypeError, RaydlError, warn
+from raydl.errors import ArgumentError, ArgumentTypeError, DataError, RaydlError, warn
 from raydl.order.position import PassTracker, Position
 from raydl.order.slicing import Rebatched, Slice
-from raydl.runtime import agreement, devices
+from raydl.runtime import agreement, devices, micro_batching
 from raydl.runtime.delivery import Delivery
 from raydl.runtime.devices import Choice
-from raydl.runtime.link import CoordinatorLink
+from raydl.runtime.link import link_for
 from raydl.runtime.metrics import report
 from raydl.runtime.metrics.counters import Figures, Metrics
 from raydl.runtime.metrics.prometheus import Export
 from raydl.runtime.prefetcher import Prefetcher
+from raydl.runtime.replicas.opening import prefetcher_for
 from raydl.runtime.session import Session, ray_session
 from raydl.runtime.spec import ShardSpec
 from raydl.runtime.widening import Widening
@@ -47,6 +50,14 @@ class Delivered(NamedTuple):
 
     valid: np.ndarray
     global_size: int | None
+    valid_in_step: int  # This rank's valid rows, in all micro-batches of the step.
+
+
+class Loaded(NamedTuple):
+    """A state that fits the run, as it is after any remix."""
+
+    state: Mapping[str, Any]
+    rebatch: bool
 
 
 class Consumer(MapsByPath):
@@ -58,7 +69,8 @@ class Consumer(MapsByPath):
         self.tracker = PassTracker()
         self.link = link_for(spec)
         self.on_fresh_start: Callable[[Consumer], None] | None = None
-        self.latest = Delivered(np.empty(0, bool), None)
+        self.latest = Delivered(np.empty(0, bool), None, 0)
+        self.loaded: Loaded | None = None  # It decides what the steps from there on hold.
         self.masks_fillers = False  # Whether a trainer's glue sees to them.
         self._agreement = agreement.Agreement(spec)
         self._dispatcher = spec.order.dispatcher(spec.rank, self.link, spec.readers.timeout)
@@ -72,7 +84,9 @@ class Consumer(MapsByPath):
         self._metrics = Metrics(spec.order.data.mixed)
         self._export = Export()
         self._widening = _widening_for(spec)
+        self._epoch_of_objects: int | None = None  # As their `set_epoch` was told.
         self._warned_topics: set[str] = set()
+        self._counted: tuple[object, int] = (None, 0)  # An epoch, and its micro-batches.
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_prefetcher": None}
@@ -88,11 +102,45 @@ class Consumer(MapsByPath):
             raise ArgumentTypeError(self.spec.order.why_no_length)
         return steps
 
+    def num_batches(self, drop_last: bool = False) -> int:
+        """Returns how many batches a whole pass yields, which may be micro-batches."""
+        steps = self.num_steps(drop_last)
+        micro = self.spec.micro_batching
+        if micro is None:
+            return steps
+        epoch = self.tracker.epoch
+        part = self._part(drop_last)
+        question = (micro, epoch, steps, part)
+        if self._counted[0] != question:  # It may mean planning the whole epoch.
+            short_steps = [] if micro.is_fixed else self._dispatcher.short_steps(epoch, part)
+            self._counted = (question, micro.count_in_epoch(steps, short_steps))
+        return self._counted[1]
+
+    @property
+    def batch_size(self) -> int:
+        """The rows in a full batch or micro-batch."""
+        micro = self.spec.micro_batching
+        return micro.largest if micro else self.spec.rank.part.size
+
+    @property
+    def batches_in_a_full_step(self) -> int:
+        micro = self.spec.micro_batching
+        return micro.in_a_full_step if micro else 1
+
+    def fill_short_steps(self) -> None:
+        """Gives every step equally many micro-batches, for a trainer that counts them."""
+        micro = self.spec.micro_batching
+        if micro and not micro.is_fixed:
+            self._close_prefetcher()
+            self.spec = replace(self.spec, micro_batching=replace(micro, is_fixed=True))
+
     def is_endless(self, epoch: int) -> bool:
         return self._dispatcher.is_endless(epoch)
 
     def has_ended_its_epoch(self) -> bool:
         """Returns whether the latest batch was the last. A stream may have to ask other ranks."""
+        if self.tracker.is_within_step:
+            return False
         at = self.tracker.position
         return at.step == 0 or not self._dispatcher.has_step(at, self._latest_part)
 
@@ -115,13 +163,67 @@ class Consumer(MapsByPath):
         """Makes the next pass begin with the batch that was delivered last."""
         self.load_state_dict(self.state_before_last_batch(), strict=True, rebatch=False)
 
-    def load_state_dict(self, saved: Mapping[str, object], strict: bool, rebatch: bool) -> None:
-        at, rebatched = self.spec.order.locate(saved, strict, arguments.flag("rebatch", rebatch))
+    def load_state_dict(
+        self, saved: Mapping[str, object], strict: bool, rebatch: bool, remix: bool = False
+    ) -> None:
+        if arguments.flag("remix", remix):
+            saved = self.spec.order.remixed(saved)
+        if arguments.flag("rebatch", rebatch):
+            saved = self.spec.order.regrown(saved)
+        at, rebatched = self.spec.order.locate(saved, strict, rebatch)
         part = replace(self._latest_part, rebatched=rebatched)
         self._dispatcher.restore(saved, at, part)
         self._latest_part = part
         self._rebatched = rebatched
         self.tracker.restore(at)
+        # A refused state is not kept, and the caller may go on to change theirs.
+        self.loaded = Loaded(copy.deepcopy(saved) if at.step else self.state_dict(), rebatch)
+        if self._prefetcher:
+            self._prefetcher.start_over()
+
+    def skip(self, steps: int, drop_last: bool | None = None) -> None:
+        """Moves on by steps. Unless told, it drops short batches if the latest pass did."""
+        steps = arguments.integer("The number of steps to skip", steps)
+        if self.tracker.is_within_step:
+            raise ArgumentError(
+                "skip() moves by whole steps, but this one has further micro-batches. Call it "
+                "after a batch with ends_step."
+            )
+        if steps and self.on_fresh_start and self.tracker.is_untouched:
+            self.on_fresh_start(self)
+        while steps:
+            at = self.tracker.upcoming
+            skipped = self.skip_in_epoch(steps, drop_last)
+            if not skipped and not at.step:
+                raise DataError(f"Epoch {at.epoch} has no step to skip.")
+            steps -= skipped
+
+    def skip_in_epoch(self, steps: int, drop_last: bool | None = None) -> int:
+        """Stops at the start of the next epoch. Returns how many steps it has skipped."""
+        at = self.tracker.upcoming
+        if drop_last is None:
+            drop_last = self._latest_part.last_batch == "drop"
+        part = self._part(drop_last)
+        self._note_start(at, part)
+        if self.spec.order.has_indices:
+            total = self._dispatcher.num_steps(at.epoch, part)
+            skipped = steps if total is None else min(steps, max(total - at.step, 0))
+            after = Position(at.epoch, at.step + skipped)
+            has_ended = total is not None and after.step >= total
+        else:
+            if not at.step or at.epoch != self._epoch_of_objects:
+                self._dispatcher.begin_pass(at, has_changed=self._update_user_objects(at.epoch))
+            skipped = self._running_prefetcher().skip(at, part, steps)
+            after = Position(at.epoch, at.step + skipped)
+            has_ended = skipped < steps or not self._dispatcher.has_step(after, part)
+        self.tracker.skip_to(Position(at.epoch + 1, 0) if has_ended else after)
+        return skipped
+
+    def restore_epoch_of_objects(self) -> None:
+        """Undoes what another consumer in this process has told the user's objects."""
+        if self._epoch_of_objects is not None:
+            user_objects = self.spec.pipeline.user_objects()
+            epoch_calls.set_epoch(user_objects, self._epoch_of_objects, self.spec.order.seed)
 
     def one_pass(
         self, target: Target, finish: Finish[T], drop_last: bool = False, prefetch: int = 0
@@ -131,12 +233,23 @@ class Consumer(MapsByPath):
         return self._pass(target, finish, choice, drop_last, prefetch)
 
     def batch_at(self, at: Position, target: Target) -> Any:
-        """Returns a batch without moving the position, or `None` if there is no such step."""
+        """Returns a step's first batch, or `None` if there is no such step. It moves nothing."""
         if self._prefetcher is None:
             self._use_device(devices.choose(self.spec, target.device))
             self._update_user_objects(at.epoch)
         delivery = self._running_prefetcher().take(at, self.spec.rank.part, target)
-        return None if delivery is None else delivery.batch
+        if delivery is None:
+            return None
+        return delivery.batch[0] if self.spec.micro_batching else delivery.batch
+
+    def first_batch(self, target: Target) -> Any:
+        """Looks at the run's first batch, whatever state is loaded or pass is under way."""
+        try:
+            with self._dispatcher.keeping_its_place():
+                return self.batch_at(Position(0, 0), target)
+        finally:
+            if self._prefetcher:
+                self._prefetcher.start_over()
 
     def stats(self) -> str:
         return report.report(self.metrics(), self.spec)
@@ -174,6 +287,8 @@ class Consumer(MapsByPath):
         this_pass = self.tracker.passes
         epoch = at.epoch
         yielded_at = None
+        is_cut = self.spec.micro_batching is not None
+        waiting: list[Delivery] = []  # The step's further micro-batches, with the next one last.
         while at.epoch == epoch:
             if self.tracker.passes != this_pass:
                 raise RaydlError(
@@ -182,16 +297,25 @@ class Consumer(MapsByPath):
                 )
             asked_at = time.perf_counter()
             away = 0.0 if yielded_at is None else asked_at - yielded_at
-            prefetcher = self._prefetcher
-            if prefetcher is None or yielded_at is None or away > _SECONDS_OF_NO_CHANGE:
-                prefetcher = self._running_prefetcher()
-            delivery = prefetcher.take(at, part, target, prefetch)
-            del prefetcher  # Or a paused generator would keep its readers.
-            if delivery is None:
-                self.tracker.position = Position(epoch + 1, 0)
-                self._export_metrics()
-                return
-            valid_rows = self._note_delivery(delivery, part)
+            if not waiting:
+                prefetcher = self._prefetcher
+                if prefetcher is None or yielded_at is None or away > _SECONDS_OF_NO_CHANGE:
+                    prefetcher = self._running_prefetcher()
+                delivery = prefetcher.take(at, part, target, prefetch)
+                del prefetcher  # Or a paused generator would keep its readers.
+                if delivery is None:
+                    self.tracker.position = Position(epoch + 1, 0)
+                    self._export_metrics()
+                    return
+                valid_in_step = int(np.count_nonzero(delivery.valid))
+                valid_rows = valid_in_step
+                if is_cut:
+                    waiting = micro_batching.deliveries_of(delivery)[::-1]
+            if waiting:
+                delivery = waiting.pop()
+                valid_rows = int(np.count_nonzero(delivery.valid))
+            assert delivery
+            self._note_delivery(delivery, part, valid_rows, valid_in_step)
             self._latest_position = at
             arrived_at = time.perf_counter()
             ready = [finish(delivery)]  # In a list, so that a paused generator does not hold it.
@@ -201,9 +325,13 @@ class Consumer(MapsByPath):
             at = delivery.after
             del delivery
             self.tracker.position = at
+            if is_cut:
+                self.tracker.is_within_step = bool(waiting)
             if at.epoch != epoch or yielded_at > self._export.due_at:
                 self._export_metrics()
             yield ready.pop()
+            if self.tracker.has_skipped and self.tracker.passes == this_pass:
+                at = self.tracker.go_on(epoch)
 
     def _begin_pass(self, choice: Choice, drop_last: bool) -> tuple[Position, Slice]:
         """Returns where the pass begins, and this rank's part of its batches."""
@@ -212,11 +340,18 @@ class Consumer(MapsByPath):
         if self.on_fresh_start and self.tracker.is_untouched:
             self.on_fresh_start(self)
         at = self.tracker.begin_pass(self.is_endless)
-        self._update_user_objects(at.epoch)
+        has_changed = self._update_user_objects(at.epoch)
+        self._dispatcher.begin_pass(at, has_changed)
         part = self._part(drop_last)
+        self._note_start(at, part)
+        return at, part
+
+    def _note_start(self, at: Position, part: Slice) -> None:
         self._latest_part = part
         self._rebatched = part.rebatched
-        return at, part
+        loaded = self.loaded
+        if loaded and at == (loaded.state["epoch"], 0) and loaded.state["step"]:
+            self.loaded = Loaded(self.state_dict(), rebatch=False)  # Its epoch starts again.
 
     def _part(self, drop_last: bool) -> Slice:
         part = self.spec.rank.part
@@ -226,16 +361,22 @@ class Consumer(MapsByPath):
             part = replace(part, last_batch="drop")
         return part
 
-    def _update_user_objects(self, epoch: int) -> None:
+    def _update_user_objects(self, epoch: int) -> bool:
+        """Returns whether they have changed so that the readers' rows are of no use."""
+        self._epoch_of_objects = epoch
         user_objects = self.spec.pipeline.user_objects()
         epoch_calls.set_epoch(user_objects, epoch, self.spec.order.seed)
         self.spec.order.data.refresh()
         own_generators.look_again()
         if self._prefetcher and not self._prefetcher.pass_on_changes():
             self._close_prefetcher()
+            return True
+        return False
 
-    def _note_delivery(self, delivery: Delivery, part: Slice) -> int:
-        """Counts a batch and settles its `global_size`. Returns how many of its rows are valid."""
+    def _note_delivery(
+        self, delivery: Delivery, part: Slice, valid_rows: int, valid_in_step: int
+    ) -> None:
+        """Counts a batch and settles its `global_size`."""
         valid = delivery.valid
         pipeline = self.spec.pipeline
         if delivery.bad:
@@ -244,29 +385,42 @@ class Consumer(MapsByPath):
             self._metrics.add_drawn(drawn[valid])
         if self._widening:
             self._widening.see(delivery.fields, delivery.rows_by_reader[0].indices)
-        valid_rows = int(np.count_nonzero(valid))
         global_size = delivery.global_size
-        if pipeline.max_error_rate is not None:  # Other ranks may have replaced bad samples.
-            global_size = valid_rows if part.count == 1 else None
-        self.latest = Delivered(valid, global_size)
-        if not pipeline.collation.function:
+        order = pipeline.order
+        if pipeline.max_error_rate is not None or order.has_uncounted_fillers:
+            global_size = valid_in_step if part.count == 1 else None  # Other ranks may have some.
+        elif len(order.excluded) and order.has_indices:
+            global_size = delivery.rows.valid_on_all_ranks()
+        self.latest = Delivered(valid, global_size, valid_in_step)
+        if not pipeline.collation.function or self._is_micro_batch(delivery.batch):
             # Not as an attribute, since a namedtuple may have a field of that name.
             vars(delivery.batch)["global_size"] = global_size
         if not valid_rows and part.last_batch == "partial":
             self._warn_of_filler(delivery)
-        return valid_rows
+
+    def _is_micro_batch(self, batch: object) -> bool:
+        return self.spec.micro_batching is not None and isinstance(batch, Batch | TupleBatch)
 
     def _warn_of_filler(self, delivery: Delivery) -> None:
         order = self.spec.order
         is_of_sequences = delivery.rows.began is not None
         # A sampler with a budget has warned of fillers already, and "drop" would not avoid them.
         has_budget = order.has_indices and order.sampling().schedule.has_budget
-        if self.masks_fillers or delivery.bad or is_of_sequences or has_budget:
+        are_masked = self.masks_fillers or self.spec.pipeline.collation.into_one_row
+        may_be_substitutes = delivery.bad or (
+            self.spec.micro_batching and self.spec.pipeline.max_error_rate is not None
+        )
+        if are_masked or may_be_substitutes or is_of_sequences or has_budget or len(order.excluded):
             return
+        whom = f"rank {self.spec.rank.number}"
+        if self.spec.micro_batching:
+            if filler_labels.has_token_labels(delivery.fields):  # They are -100.
+                return
+            whom = f"a micro-batch of {whom}"
         self.warn_once(
             "filler",
-            f"Step {delivery.rows.steps[0]} leaves no sample for rank {self.spec.rank.number}, "
-            'which gets a filler. Mask it with batch.valid, or set last_batch="drop".',
+            f"Step {delivery.rows.steps[0]} leaves no sample for {whom}, which gets a filler. "
+            'Mask it with batch.valid, or set last_batch="drop".',
         )
 
     def _export_metrics(self) -> None:
@@ -274,7 +428,10 @@ class Consumer(MapsByPath):
 
     def _position_after(self, batch: object) -> Position:
         epoch, step = _position_of(batch)
-        if step + 1 == self._dispatcher.num_steps(epoch, self._latest_part):
+        if self.spec.micro_batching and not _ends_step(batch):
+            return Position(epoch, step)
+        has_plan = self.spec.order.has_indices  # A stream finds its end when it saves.
+        if has_plan and step + 1 == self._dispatcher.num_steps(epoch, self._latest_part):
             return Position(epoch + 1, 0)
         return Position(epoch, step + 1)
 
@@ -304,7 +461,7 @@ class Consumer(MapsByPath):
     def _start_prefetcher(self) -> Prefetcher:
         try:
             with ExitStack() as undo:
-                prefetcher = Prefetcher(self.spec, self._dispatcher, self.link, self._metrics)
+                prefetcher = prefetcher_for(self.spec, self._dispatcher, self.link, self._metrics)
                 undo.callback(prefetcher.close)
                 # A coordinator that starts beside the readers would delay the first batch.
                 connects_later = self.spec.order.has_indices and prefetcher.pool.works_ahead
@@ -324,12 +481,6 @@ class Consumer(MapsByPath):
             prefetcher.close()
 
 
-def link_for(spec: ShardSpec) -> CoordinatorLink | None:
-    if spec.coordinator is None:
-        return None
-    return CoordinatorLink(spec.coordinator, spec.order.shared_state, spec.readers.timeout)
-
-
 def _widening_for(spec: ShardSpec) -> Widening | None:
     data = spec.order.data
     if not data.traits.untyped_values:
@@ -346,4 +497,13 @@ def _position_of(batch: Any) -> Position:
     except (LookupError, TypeError):
         raise ArgumentTypeError(
             'after= needs a raydl.Batch, or a batch with the fields of meta=["epoch", "step"].'
+        ) from None
+
+
+def _ends_step(batch: Any) -> bool:
+    try:
+        return bool(batch.ends_step if hasattr(batch, "ends_step") else batch["ends_step"][0])
+    except (LookupError, TypeError):
+        raise ArgumentTypeError(
+            'With micro-batches, after= also needs meta=["ends_step"].'
         ) from None

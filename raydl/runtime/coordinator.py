@@ -31,12 +31,14 @@ _SLOWER_AT_START = 12  # Starting may mean importing torch on a crowded node.
 
 
 class Coordinator:
-    """Holds an order's shared state: a `Planner`, or a `StreamProgress`."""
+    """Holds an order's shared state: a `Planner`, a `Hub`, or a relay of either."""
 
     def __init__(self, shared_state: object) -> None:
         self._shared_state = shared_state
         self._identity = uuid.uuid4().hex
         self._last_heartbeat = 0.0
+        if start := getattr(shared_state, "start", None):  # It has work between calls.
+            start()
 
     def ask(self, method: str, *arguments: object) -> object:
         """Calls a method of the shared state, and returns its result or what it has raised."""

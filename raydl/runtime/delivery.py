@@ -54,8 +54,9 @@ def attributes_of(step: StepRows, seed: int, has_indices: bool) -> Attributes:
         indices=step.indices.copy() if has_indices else None,
         valid=step.valid.copy(),
         first=step.first(),
-        global_size=step.global_sizes[0],
+        global_size=step.valid_on_all_ranks(),
         epoch=position.epoch,
         step=position.step,
         seed=key("batch", seed, *position) >> 32,
+        ends_step=True,
     )

@@ -5,8 +5,6 @@ consecutive steps travel together, as a group.
 """
 
 from raydl.core import tree
-from raydl.core.columns import Jagged, PerSample
-from raydl.core.tree import Tree
 from raydl.order.position import Position
 from raydl.runtime.pools.base import Pool
 from raydl.runtime.reader import Reply
@@ -47,7 +45,7 @@ class GroupSize:
         steps = len(reply.rows.steps)
         seconds_a_step = max(reply.seconds / steps, 1e-6)
         fields = reply.parts[0].fields
-        bytes_a_step: float = _rough_bytes(fields)
+        bytes_a_step: float = max(reply.parts[0].approximate_bytes(), 1)
         seconds_a_call = _MOST_SECONDS_A_CALL
         if reply.is_cut:
             seconds_a_call = min(_SECONDS_A_CALL * self._readers_a_step, _MOST_SECONDS_A_CALL)
@@ -59,18 +57,3 @@ class GroupSize:
         gradual = min(max(affordable, self.steps / 2), 2 * self.steps)
         most = self._most_steps if is_plain else min(self._most_steps, _STEPS_A_CALL)
         self.steps = int(max(min(gradual, most), 1))
-
-
-def _rough_bytes(fields: Tree) -> int:
-    total = 1
-    for _, leaf in tree.leaves(fields):
-        if isinstance(leaf, PerSample):
-            if len(leaf):
-                total += len(leaf) * _rough_bytes(leaf.values[0])
-        elif isinstance(leaf, Jagged):
-            total += leaf.values.nbytes
-        elif isinstance(leaf, bytes | str):
-            total += len(leaf)
-        else:
-            total += getattr(leaf, "nbytes", 8)
-    return total

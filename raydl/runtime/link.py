@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
-from raydl.order.base import Message
+from raydl.order.base import Message, Order
 from raydl.runtime.session import ray_session
 
 if TYPE_CHECKING:
     from raydl.runtime.coordinator import Connection, Question
+    from raydl.runtime.spec import ShardSpec
 
 HEARTBEAT = "heartbeat"  # The coordinator answers this message with its identity.
 _HEARTBEAT_SECONDS = 1.0
+_MOST_SHARDS_WITHOUT_RELAYS = 64
+CALLERS_AN_ACTOR = 24  # Each may call 30 times a second, and a call takes up to a millisecond.
 
 
 class CoordinatorLink:
@@ -36,6 +41,10 @@ class CoordinatorLink:
         # A stream's coordinator ends when its heartbeats do, so they begin even if no read does.
         if self._messages and self.is_reachable():
             self.connect()
+
+    def without_the_order(self) -> CoordinatorLink:
+        """Returns a link that holds a shared state, and not the data from which that is made."""
+        return CoordinatorLink(self.name, partial(copy.copy, self._shared_state()), self._timeout)
 
     def ask(self, *message: object) -> Question:
         return self.connect().ask(*message)
@@ -65,6 +74,44 @@ class CoordinatorLink:
 
     def messages_for_a_new_coordinator(self) -> Sequence[Message]:
         return self._messages() if self._messages else ()
+
+
+def link_to_coordinator(spec: ShardSpec) -> CoordinatorLink | None:
+    if spec.coordinator is None:
+        return None
+    return CoordinatorLink(spec.coordinator, spec.order.shared_state, spec.readers.timeout)
+
+
+def link_for(spec: ShardSpec) -> CoordinatorLink | None:
+    """Returns a shard's link. Very many shards reach their coordinator through a tree of relays."""
+    return links_towards(spec)[-1] if spec.coordinator else None
+
+
+def links_towards(spec: ShardSpec) -> list[CoordinatorLink]:
+    """Returns links to the coordinator, and to each relay from there to this shard.
+
+    A relay is an actor of the same kind, so it is found, started and replaced in the same way.
+    """
+    coordinator = link_to_coordinator(spec)
+    assert coordinator
+    rank = spec.rank
+    if rank.world_size <= _MOST_SHARDS_WITHOUT_RELAYS:
+        return [coordinator]
+    widths = [max(CALLERS_AN_ACTOR // rank.replicas, 1)]  # The slices of a relay, by level.
+    while widths[-1] * CALLERS_AN_ACTOR < rank.part.count:
+        widths.append(widths[-1] * CALLERS_AN_ACTOR)
+    links = [coordinator]
+    for width in reversed(widths):
+        first = rank.part.number - rank.part.number % width
+        slices = range(first, min(first + width, rank.part.count))
+        make_relay = partial(_relay, spec.order, links[-1], slices)
+        name = f"{spec.coordinator}-relay-{width}-{first}"
+        links.append(CoordinatorLink(name, make_relay, spec.readers.timeout))
+    return links
+
+
+def _relay(order: Order, above: CoordinatorLink, slices: range) -> object:
+    return order.relay(above.without_the_order(), slices)
 
 
 class _Heartbeat:

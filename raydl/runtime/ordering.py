@@ -1,6 +1,13 @@
 """Joins a source and a sampler into an order."""
 
-from raydl.errors import ArgumentError, warn
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from raydl.core import arguments
+from raydl.data.base import IndexedData
+from raydl.data.origins import Origin, as_origin
+from raydl.errors import ArgumentError, ArgumentTypeError, warn
 from raydl.order.base import Order
 from raydl.order.indexed import IndexedOrder
 from raydl.samplers import Blocks, Sequential, Shuffled
@@ -30,3 +37,25 @@ def order_of(source: Source | StreamSource, sampler: object, batch_size: int, se
             "samplers.Blocks() reads each once; tar and TFRecord files suit any sampler."
         )
     return IndexedOrder(data, schedule, batch_size, seed)
+
+
+def ids_of(order: Order, samples: object, name: str) -> np.ndarray:
+    """Returns the indices or IDs of the samples that an argument names by indices or origins."""
+    given = samples.tolist() if hasattr(samples, "tolist") else samples
+    if isinstance(given, str | bytes | Mapping | Origin) or not isinstance(given, Iterable):
+        raise ArgumentTypeError(f"{name} must be a list of indices or origins, not {given!r:.100}.")
+    indices = []
+    wanted = []
+    for each in given:
+        if isinstance(each, list | tuple | dict):
+            wanted.append(as_origin(each))
+        else:
+            indices.append(arguments.integer(f"An index in {name}", each))
+    found = np.array(indices, np.int64)
+    if isinstance(order.data, IndexedData):
+        arguments.check_in_range(name, found, len(order.data))
+    elif indices:
+        raise ArgumentTypeError(
+            f"A stream has no indices, so {name} takes origins, as Loader.origins() gives them."
+        )
+    return np.append(found, order.data.ids_of(wanted)) if wanted else found

@@ -3,21 +3,23 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import numpy as np
 
 from raydl.batch import Attributes
+from raydl.batching import filler_labels
 from raydl.batching.collation import Collation, Phase
+from raydl.batching.micro_batches import MicroBatches, spans
 from raydl.batching.mismatch import Mismatch
-from raydl.core import arguments, returned, schema
+from raydl.core import arguments, returned, schema, tree
 from raydl.core.buffers import BufferPool
-from raydl.core.columns import Columns, PerSample, Row
+from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import key
 from raydl.core.schema import Schema
-from raydl.core.tree import Sample, Tree
+from raydl.core.tree import Path, Sample, Tree
 from raydl.core.user_code import seed_globals
 from raydl.core.variety import Variety
 from raydl.data.base import typical
@@ -28,6 +30,7 @@ from raydl.order.base import Order
 from raydl.order.step_rows import StepRows
 from raydl.runtime import sample_rates
 from raydl.runtime.delivery import attributes_of
+from raydl.runtime.micro_batching import MicroBatching, rows_in
 from raydl.runtime.widening import transformed_examples
 from raydl.storage.pickling import MapsByPath
 from raydl.transforms.internal import checking, files
@@ -55,6 +58,7 @@ class Pipeline(MapsByPath):
     usual_fields: frozenset[str] = frozenset()  # A transformed sample with fewer is a bad one.
     lazy_fields: frozenset[str] = frozenset()  # The source may leave their files unread.
     working_folder: str | None = field(default_factory=_working_folder)  # For users' own paths.
+    micro_batching: MicroBatching | None = None  # Only in a copy that `for_shard` has made.
 
     @cached_property
     def gpu_obstacle(self) -> str | None:
@@ -71,9 +75,13 @@ class Pipeline(MapsByPath):
     @cached_property
     def wide_dtypes(self) -> Mapping[str, np.dtype]:
         """The dtypes of the fields that travel narrower, since no reader looks at their values."""
-        if self.chain.transforms or self.collation.function or self.collation.collators:
+        if self.chain.transforms or self.collation.is_chosen or self.micro_batching:
             return {}
         return self.order.data.wide_dtypes
+
+    def for_shard(self, micro_batching: MicroBatching | None) -> "Pipeline":
+        """Returns a pipeline with the same parts, which collates one shard's micro-batches."""
+        return replace(self, micro_batching=micro_batching) if micro_batching else self
 
     def user_objects(self) -> list[object]:
         """Returns the user's datasets and functions, those of the source first."""
@@ -91,10 +99,14 @@ class Pipeline(MapsByPath):
         if traits.conflict and not self.chain.transforms:
             raise DataError(traits.conflict)
 
+        if self.meta and collation.into_one_row:
+            raise ArgumentError("meta cannot add fields to a batch that is flattened into one row.")
+
         sample_rates.learn_in_streams(data)
         changes_samples = bool(self.chain.transforms or self.meta)
         collation.untyped_values = traits.untyped_values
         collation.missing_is_null = traits.missing_is_null
+        collation.listed_fields = traits.listed_fields
         if collation.function is not None and not changes_samples:
             collation.as_returned = traits.can_be_as_returned
         has_steps = changes_samples or collation.collators
@@ -110,7 +122,7 @@ class Pipeline(MapsByPath):
         sample_rates.learn(self.chain, data, self.lazy_fields)
 
         examples = []
-        if traits.untyped_values and not collation.function:
+        if traits.untyped_values and not collation.takes_whole_samples:
             examples = transformed_examples(data, stored_fields, self.chain)
             collation.variety = Variety.of(examples)
         if fields is not None:
@@ -121,7 +133,7 @@ class Pipeline(MapsByPath):
             self.collation.check(fields)
             return
         traits = self.order.data.traits
-        if not self.collation.function:
+        if not self.collation.takes_whole_samples:
             if traits.missing_is_null:
                 fields = _with_fields_of(examples, fields)
                 self.collation.surveyed_fields = [*fields, *self.meta]
@@ -203,29 +215,47 @@ class Pipeline(MapsByPath):
 
     def with_meta(self, samples: Columns, rows: StepRows) -> Columns:
         """Adds the attributes that are delivered as fields too, with a value for each row."""
-        if not self.meta:
+        if not self.meta or self.micro_batching:  # A micro-batch gets its own once it is cut.
             return samples
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in self.meta}
-        for number, count in enumerate(rows.counts):
-            attributes = dict(self.attributes(rows.cut(number, number + 1)))
-            for name, own in parts.items():
-                own.append(np.full(count, attributes[name]))
-        columns = {name: np.concatenate(own) for name, own in parts.items()}
-        if not isinstance(samples.fields, PerSample):
-            return Columns(_with_fields(samples.fields, columns), len(samples))
+        steps = [self.attributes(rows.cut(number, number + 1)) for number in range(len(rows.steps))]
+        return _with_attributes(samples, self.meta, steps)
 
-        extended = []
-        for row, sample in enumerate(samples.fields.values):
-            values = {name: column[row] for name, column in columns.items()}
-            extended.append(_with_fields(sample, values))
-        return Columns.of_rows(extended)
+    def is_finished(self, joined: Columns) -> bool:
+        """Returns whether the joined pieces of a step need no more collating."""
+        return self.micro_batching is None and self.collation.is_finished(joined)
 
     def collate(self, samples: Columns, step: StepRows, pool: BufferPool, phase: Phase) -> Columns:
+        if self.micro_batching and phase != "piece":
+            count = self.micro_batching.count(step)
+            return self._collate_micro_batches(samples, step, count, pool, phase)
+        batch = self._collate(samples, step, pool, phase)
+        if filler_labels.are_packed(batch):
+            return filler_labels.without_labels_of_fillers(batch, step.valid)
+        return batch
+
+    def _collate_micro_batches(
+        self, samples: Columns, step: StepRows, count: int, pool: BufferPool, phase: Phase
+    ) -> Columns:
+        fields = []
+        for span in spans(len(samples), count):
+            rows = rows_in(span, step)
+            own = samples[span.rows]
+            if span.is_filler:  # The caller may change the batch that it repeats.
+                own = _with_copied_arrays(own)
+            if self.meta:
+                attributes = self.attributes(rows)
+                attributes["ends_step"] = span.ends_step
+                own = _with_attributes(own, self.meta, [attributes])
+            batch = self._collate(own, rows, pool, phase)
+            fields.append(filler_labels.without_labels_of_fillers(batch, rows.valid).fields)
+        return Columns(MicroBatches(tuple(fields)), len(samples))
+
+    def _collate(self, samples: Columns, step: StepRows, pool: BufferPool, phase: Phase) -> Columns:
         try:
             if not self.collation.runs_user_code or phase == "piece":
-                return self.collation(samples, pool, phase)
+                return self.collation(samples, pool, phase, step.valid)
             with self._seeded_for(step):
-                return self.collation(samples, pool, phase)
+                return self.collation(samples, pool, phase, step.valid)
         except Mismatch as error:
             if self.collation.function:  # It may have called a collator on anything.
                 raise
@@ -251,6 +281,33 @@ def _with_fields_of(examples: list[Row], fields: dict[str, Tree]) -> dict[str, T
     if not isinstance(example, dict):
         return fields
     return fields | {name: schema.infer(example[name]) for name in example if name not in fields}
+
+
+def _with_copied_arrays(samples: Columns) -> Columns:
+    def copied(_: Path, leaf: Tree) -> Tree:
+        if isinstance(leaf, PerSample):
+            return PerSample([tree.map_leaves(row, copied) for row in leaf.values])
+        if isinstance(leaf, Jagged):
+            return Jagged(leaf.values.copy(), leaf.offsets)
+        return leaf.copy() if type(leaf) is np.ndarray else leaf
+
+    return Columns(tree.map_leaves(samples.fields, copied), len(samples))
+
+
+def _with_attributes(samples: Columns, names: Sequence[str], steps: list[Attributes]) -> Columns:
+    """Adds a field for each named attribute, given the attributes of the samples' steps."""
+    columns = {}
+    for name in names:
+        by_step = [np.full(len(step["valid"]), dict(step)[name]) for step in steps]
+        columns[name] = np.concatenate(by_step)
+    if not isinstance(samples.fields, PerSample):
+        return Columns(_with_fields(samples.fields, columns), len(samples))
+
+    extended = []
+    for row, sample in enumerate(samples.fields.values):
+        values = {name: column[row] for name, column in columns.items()}
+        extended.append(_with_fields(sample, values))
+    return Columns.of_rows(extended)
 
 
 def _with_fields(sample: Sample, fields: dict[str, Tree]) -> Sample:

@@ -8,15 +8,17 @@ normalizes the batches that have arrived, unless they are tiny.
 
 import math
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, cast
+from contextlib import suppress
+from typing import NamedTuple, TypeVar, cast
 
 from raydl.batching.targets import Target
 from raydl.core import changes
 from raydl.core.buffers import IDLE_BUFFERS, BufferPool
 from raydl.core.failure import Failure
 from raydl.errors import RaydlError, StorageError, TooManyBadSamples
-from raydl.order.base import Dispatcher, Request, Requests
+from raydl.order.base import Dispatcher, Request, Requests, StaleRequests
 from raydl.order.position import Position
 from raydl.order.slicing import Slice
 from raydl.readers import idle_seconds
@@ -28,12 +30,14 @@ from raydl.runtime.link import CoordinatorLink
 from raydl.runtime.metrics.counters import Metrics
 from raydl.runtime.pipeline import Pipeline
 from raydl.runtime.plain_steps import PlainSteps
-from raydl.runtime.pools.base import Call, CallLost
+from raydl.runtime.pools.base import Call, CallLost, Pool
 from raydl.runtime.pools.opening import open_pool
 from raydl.runtime.raw_batch import RawBatch
 from raydl.runtime.reader import Reply
 from raydl.runtime.spec import ShardSpec
 
+T = TypeVar("T")
+_FEWEST_STEPS_A_SKIP = 8
 _STEPS_A_LOOK = 8  # Looking for the coordinator's answer costs as much as a small step does.
 _PLAIN_STEPS_A_LOOK = 32 * _STEPS_A_LOOK
 # A smaller field is copied faster than two threads can hand the GIL back and forth.
@@ -63,6 +67,7 @@ class Prefetcher:
         metrics: Metrics,
     ) -> None:
         self._spec = spec
+        self._pipeline = spec.pipeline.for_shard(spec.micro_batching)
         self._dispatcher = dispatcher
         self._link = link
         self._metrics = metrics
@@ -72,14 +77,11 @@ class Prefetcher:
         self._edits: changes.Edits = {}
         if spec.readers.per_shard != 0:
             idle.make_room_in_a_notebook()
-        self.pool = open_pool(spec)
-        # Readers take turns with the groups. Where there are lanes, all work on each group.
-        self._turns = 1 if self.pool.cuts else self.pool.count
-        self._group_size = GroupSize(self.pool, spec.order.window_steps)
+        self._use_pool(self._first_pool())
         self._buffers = BufferPool(IDLE_BUFFERS)
         self._transfer_thread = ThreadPoolExecutor(1, "raydl-transfer")
         # The arguments of `take` that the work under way is for.
-        self._expected: tuple[Position, Slice, Target] | None = None
+        self._expected: tuple[Position, Slice, Target | None] | None = None
         self._sent: deque[_SentGroup] = deque()
         self._arrived: deque[_ArrivedGroup] = deque()
         self._is_within_group = False  # Whether the first of those has begun to be delivered.
@@ -96,8 +98,19 @@ class Prefetcher:
         with self._idle_timer.lock:
             try:
                 if self._quiet_steps and self._expected == (at, part, target):
-                    return self._take_quietly(part, target)
+                    try:
+                        return self._take_quietly(part, target)
+                    except StaleRequests:
+                        self._discard_groups()
                 return self._take(at, part, target, prefetch)
+            finally:
+                self._idle_timer.note_use()
+
+    def skip(self, at: Position, part: Slice, steps: int) -> int:
+        """Lets the readers of a stream pass over steps. Returns how many its epoch had."""
+        with self._idle_timer.lock:
+            try:
+                return self._skip(at, part, stop=at.step + steps) - at.step
             finally:
                 self._idle_timer.note_use()
 
@@ -106,7 +119,7 @@ class Prefetcher:
         order = self._spec.order
         if order.data.revision() != self._revision:
             return False
-        snapshot = changes.Snapshot(self._spec.pipeline.user_objects())
+        snapshot = changes.Snapshot(self._pipeline.user_objects())
         changed = snapshot.changes_since(self._snapshot)
         if not changed:
             return True
@@ -123,11 +136,30 @@ class Prefetcher:
         self._expected = None
         return True
 
+    def start_over(self) -> None:
+        """Makes the next `take` ask anew, even for the position that is expected."""
+        self._expected = None
+
     def close(self) -> None:
         self._idle_timer.cancel()
         self._forget_groups()
         self._transfer_thread.shutdown()
         self.pool.close()
+
+    def _first_pool(self) -> Pool:
+        return open_pool(self._spec)
+
+    def _use_pool(self, pool: Pool) -> None:
+        self.pool = pool
+        # Readers take turns with the groups. Where there are lanes, all work on each group.
+        self._turns = 1 if pool.cuts else pool.count
+        self._group_size = GroupSize(pool, self._spec.order.window_steps)
+
+    def _note_arrival(self, stops: list[Position], replies: dict[int, Reply], waits: bool) -> None:
+        """For a subclass. A group that `waits` for the transfer thread is unchanged until then."""
+
+    def _note_filler(self, reader: int, reply: Reply) -> None:
+        """For a subclass."""
 
     def _take_quietly(self, part: Slice, target: Target) -> Delivery | None:
         """Delivers a plain step before which nothing is to be sent or received."""
@@ -139,24 +171,73 @@ class Prefetcher:
         return delivery
 
     def _take(self, at: Position, part: Slice, target: Target, prefetch: int) -> Delivery | None:
-        must_seek = self._expected != (at, part, target)
+        must_seek = self._expected not in ((at, part, target), (at, part, None))
         self._expected = None  # Until this succeeds, so that an error or Ctrl-C leads to a seek.
+        delivery = self._persist(lambda: self._next(target, prefetch), at, part, must_seek)
+        if delivery:
+            self._expected = (delivery.after, part, target)
+        return delivery
+
+    def _skip(self, at: Position, part: Slice, stop: int) -> int:
+        """Returns the step that it has reached."""
+        is_under_way = self._expected is not None
+        self._expected = None
+        if is_under_way:
+            self._discard_groups()
+        unconfirmed: deque[Position] = deque()
+
+        def has_step() -> bool:
+            if not unconfirmed:
+                unconfirmed.extend(self._send_skips(stop - at.step))
+            try:
+                return bool(unconfirmed and self._dispatcher.confirm(unconfirmed.popleft(), (), 0))
+            except StaleRequests:
+                unconfirmed.clear()
+                raise
+
+        must_seek = True
+        while at.step < stop and self._persist(has_step, at, part, must_seek):
+            at = Position(at.epoch, at.step + 1)
+            must_seek = False
+        if at.step == stop:  # The readers stand there, so any target can go on without a seek.
+            self._expected = (at, part, None)
+        return at.step
+
+    def _send_skips(self, most: int) -> list[Position]:
+        """Returns the steps that the readers have passed over."""
+        steps = min(most, max(self._group_size.steps, _FEWEST_STEPS_A_SKIP))
+        requests = self._dispatcher.requests(steps, needed=True)
+        if requests is None:
+            return []
+        calls = [
+            self._send(reader, self._dispatcher.without_rows(request))
+            for reader, request in requests.by_reader.items()
+        ]
+        for call in calls:
+            reply = self._receive(call, requests)
+            if reply.error:
+                raise reply.error
+            for bad in reply.bad.values():
+                self._metrics.add_bad_early(bad)
+        return requests.stops[:-1]
+
+    def _persist(self, work: Callable[[], T], at: Position, part: Slice, must_seek: bool) -> T:
+        """Does the work of one step, and starts it again if its requests are stale or lost."""
         search: CrashSearch | None = None
         while True:
             self.pool.watched = search.watched if search else {}
             if must_seek:
                 self._seek(at, part)
             try:
-                delivery = self._next(target, prefetch)
-                break
+                return work()
+            except StaleRequests:
+                must_seek = True
+                self._discard_groups()
             except CallLost as lost:
                 must_seek = True
                 if lost.dead:
                     search = search or CrashSearch()
                     self._note_deaths(lost, search, at)
-        if delivery:
-            self._expected = (delivery.after, part, target)
-        return delivery
 
     def _seek(self, at: Position, part: Slice) -> None:
         self._forget_groups()
@@ -168,6 +249,18 @@ class Prefetcher:
         self._arrived.clear()
         self._quiet_steps = 0
         self._is_within_group = False
+
+    def _discard_groups(self) -> None:
+        """Takes from the work under way what the readers have found out, but not their rows."""
+        for steps, _ in self._arrived:
+            if not isinstance(steps, PlainSteps):
+                self._metrics.add_bad_early([bad for step in steps for bad in step.bad])
+        with suppress(CallLost):  # The next call finds that reader dead.
+            for requests, calls in self._sent:
+                for call in calls:
+                    for bad in self._receive(call, requests).bad.values():
+                        self._metrics.add_bad_early(bad)
+        self._forget_groups()
 
     def _next(self, target: Target, prefetch: int) -> Delivery | None:
         if not self._arrived:
@@ -237,16 +330,16 @@ class Prefetcher:
                 self._group_size.go_singly_until(stops[-1])
                 raise CallLost("the steps before an error come first")
             replies[call.reader] = reply
-        plain = PlainSteps.if_possible(stops, replies, self._spec.pipeline, target)
+        plain = PlainSteps.if_possible(stops, replies, self._pipeline, target)
         self._group_size.adapt(reply, first_step=stops[0], is_plain=plain is not None)
+        runs_user_code = self._pipeline.collation.runs_user_code
+        waits = plain is None and self._uses_thread(target) and not runs_user_code
+        self._note_arrival(stops, replies, waits)
         if plain:
             self._arrived.append(_ArrivedGroup(plain, converting=None))
             return
 
-        batches = list(map(RawBatch, stops, stops[1:]))
-        for reader, reply in replies.items():
-            for step, batch in enumerate(batches):
-                batch.add(reader, reply, step, is_piece=bool(self.pool.cuts))
+        batches = as_batches(stops, replies, is_in_pieces=bool(self.pool.cuts))
         converting = self._convert_ahead(batches, target)
         self._arrived.append(_ArrivedGroup(deque(batches), converting))
 
@@ -263,12 +356,15 @@ class Prefetcher:
             self._dispatcher.note(epoch, reply.progress)
         return reply
 
+    def _uses_thread(self, target: Target) -> bool:
+        is_large = self._group_size.bytes_a_field > _BYTES_FOR_A_THREAD
+        return self.pool.works_ahead and (target.uploads or is_large)
+
     def _convert_ahead(self, batches: list[RawBatch], target: Target) -> Future[None] | None:
         """Gives the batches to the transfer thread, if that is worth it."""
-        is_large = self._group_size.bytes_a_field > _BYTES_FOR_A_THREAD
-        if not (self.pool.works_ahead and (target.uploads or is_large)):
+        if not self._uses_thread(target):
             return None
-        pipeline = self._spec.pipeline
+        pipeline = self._pipeline
         if pipeline.collation.runs_user_code:  # It is seeded through the global generators.
             for batch in batches:
                 batch.join(pipeline, self._buffers)
@@ -281,14 +377,19 @@ class Prefetcher:
 
     def _deliver(self, raw: RawBatch, target: Target) -> Delivery | None:
         raw.raise_any_error()
-        verdict = self._dispatcher.confirm(raw.at, raw.rows, raw.planned_size)
+        try:
+            verdict = self._dispatcher.confirm(raw.at, raw.rows, raw.planned_size)
+        except StaleRequests:
+            self._metrics.add_bad_early(raw.bad)
+            raise
         if verdict is None:
             return None
         for reader, request in verdict.fillers.items():
             requests = Requests([raw.at, raw.after], {reader: request})
             reply = self._receive(self._send(reader, request), requests)
+            self._note_filler(reader, reply)
             raw.add(reader, reply, step=0, is_piece=bool(self.pool.cuts))
-        raw.convert(self._spec.pipeline, target, self._buffers)  # Unless that is done already.
+        raw.convert(self._pipeline, target, self._buffers)  # Unless that is done already.
         return raw.hand_over(verdict.global_size)
 
     def _note_deaths(self, lost: CallLost, search: CrashSearch, at: Position) -> None:
@@ -328,6 +429,16 @@ class Prefetcher:
         if self._link and order.has_indices and not order.replays_to_seek():
             self._dispatcher.forget()
             self._link.close()
+
+
+def as_batches(
+    stops: list[Position], replies: dict[int, Reply], is_in_pieces: bool
+) -> list[RawBatch]:
+    batches = list(map(RawBatch, stops, stops[1:]))
+    for reader, reply in replies.items():
+        for step, batch in enumerate(batches):
+            batch.add(reader, reply, step, is_piece=is_in_pieces)
+    return batches
 
 
 def _is_of_one_step(error: BaseException | None) -> bool:

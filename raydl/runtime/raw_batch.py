@@ -58,7 +58,7 @@ class RawBatch:
             if self._is_in_pieces:
                 pieces = pipeline.collation.with_same_fields(pieces)
             columns = join(pieces, buffers)
-            if self._is_in_pieces and not pipeline.collation.is_finished(columns):
+            if self._is_in_pieces and not pipeline.is_finished(columns):
                 columns = pipeline.collate(columns, rows, buffers, "joined")
             self._joined = (pipeline.widened(columns, buffers), rows)
         except Exception as error:

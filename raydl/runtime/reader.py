@@ -77,6 +77,7 @@ class Reader:
     """Answers requests for the rows of some steps. Asked twice, it gives the same reply."""
 
     def __init__(self, pipeline: Pipeline, config: ReaderConfig, buffers: BufferPool) -> None:
+        pipeline = pipeline.for_shard(config.micro_batching)
         order = pipeline.order
         readers = config.readers
         _require_local_paths(order.data)
@@ -179,6 +180,7 @@ class Reader:
         else:
             samples = stacked
             reply.is_cut = steps == 1  # Or `per_shard=0` would begin to run user code ahead.
+        reply.is_cut |= pipeline.micro_batching is not None
 
         for start in range(steps if reply.is_cut else 1):
             stop = start + 1 if reply.is_cut else steps

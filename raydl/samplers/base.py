@@ -1,6 +1,7 @@
 """The base classes of samplers, and how a sampler becomes the engine's `Schedule`."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,7 @@ from raydl.data.base import IndexedData
 from raydl.errors import ArgumentError, OutOfRangeError
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
 from raydl.samplers.foreign import foreign_schedule
+from raydl.samplers.lengths import stated_lengths
 
 
 class Sampler(ABC):
@@ -57,6 +59,7 @@ class Sampler(ABC):
             groups_of=self._groups_of,
             is_quick=vars(type(self)).get("_is_quick", False),  # A subclass may be slow.
             why_no_rebatch=self._why_no_rebatch,
+            lengths=partial(stated_lengths, self),
         )
 
     def _why_no_rebatch(self) -> str | None:
@@ -137,6 +140,12 @@ class FlatSampler(BuiltInSampler):
     @abstractmethod
     def _at(self, epoch: Epoch, places: np.ndarray) -> np.ndarray:
         """Returns the indices at the places of some consecutive steps."""
+
+    def _as_schedule(self) -> Schedule:
+        schedule = super()._as_schedule()
+        if vars(type(self)).get("_takes_any_places"):  # In `_at`. A subclass's may not.
+            return schedule._replace(indices_at=self._at)
+        return schedule
 
     def num_steps(self, epoch: Epoch) -> int | None:
         length = self._length(epoch)

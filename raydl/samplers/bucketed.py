@@ -9,9 +9,10 @@ from raydl.core import arguments
 from raydl.core.permutation import permute
 from raydl.core.randomness import key, uniforms
 from raydl.data.base import IndexedData
-from raydl.errors import ArgumentError, ArgumentTypeError, warn
+from raydl.errors import ArgumentError, warn
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
 from raydl.samplers.base import BuiltInSampler, check_covers
+from raydl.samplers.lengths import as_lengths
 
 # In an epoch's order, a sample may pass those up to this much longer, or else this many.
 _SIMILAR = 1.03
@@ -41,7 +42,7 @@ class Bucketed(BuiltInSampler):
     _batch_structure = "groups samples into batches by their length"
 
     def __init__(self, lengths: ArrayLike, max_tokens: float | None = None) -> None:
-        self._lengths = _as_lengths(lengths)
+        self._lengths = as_lengths(lengths)
         self._max_tokens = None if max_tokens is None else _as_budget(max_tokens, self._lengths)
         self._ascending = np.argsort(self._lengths, kind="stable")
         ordered = self._lengths[self._ascending]
@@ -54,6 +55,13 @@ class Bucketed(BuiltInSampler):
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_layout": None}
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Each sample's length, by which `Loader(slicing="balanced")` deals rows to ranks."""
+        lengths = self._lengths.view()
+        lengths.flags.writeable = False
+        return lengths
 
     def num_steps(self, epoch: Epoch) -> int:
         if self._max_tokens is None:
@@ -139,23 +147,6 @@ class Bucketed(BuiltInSampler):
         places = np.arange(len(earliest_places))
         last_to_reach = np.searchsorted(earliest_places, places, side="right") - 1
         return self._lengths[self._ascending[last_to_reach]]
-
-
-def _as_lengths(given: ArrayLike) -> np.ndarray:
-    values = arguments.vector("lengths", given)
-    try:
-        lengths = values.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise ArgumentTypeError(f"lengths must all be numbers: {error}") from None
-    if not len(lengths):
-        raise ArgumentError("lengths is empty, so there is nothing to draw.")
-    unusable = np.flatnonzero(~np.isfinite(lengths) | (lengths < 0))
-    if unusable.size:
-        raise ArgumentError(
-            f"Length {unusable[0]} is {lengths[unusable[0]]}, and {unusable.size} of "
-            f"{len(lengths)} are NaN, infinite or negative. Leave those out with source.subset()."
-        )
-    return lengths
 
 
 def _as_budget(max_tokens: float, lengths: np.ndarray) -> float:

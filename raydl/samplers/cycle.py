@@ -19,6 +19,8 @@ class Cycle(FlatSampler):
         samplers.Cycle(range(len(photos)), num_samples=100_000)
     """
 
+    _takes_any_places = True
+
     def __init__(
         self, indices: ArrayLike, num_samples: int | None = None, shuffle: bool = True
     ) -> None:

@@ -14,6 +14,7 @@ from raydl.core import fingerprint
 from raydl.core.user_code import borrowed_globals, global_states, restore_globals
 from raydl.errors import ArgumentTypeError, describe
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
+from raydl.samplers.lengths import stated_lengths
 from raydl.samplers.replay import Replay, is_stepwise, stated_length
 from raydl.samplers.sharded import refuse_if_sharded
 from raydl.storage import pickling
@@ -58,6 +59,7 @@ class _ForeignSampler:
             replays=True,
             resized=own.schedule,
             why_no_rebatch=own.why_no_rebatch,
+            lengths=own.lengths,
         )
 
     def fingerprint(self) -> str:
@@ -68,6 +70,10 @@ class _ForeignSampler:
             sampler = pickle.loads(self._pickled)
             makes_batches = is_stepwise(sampler) or np.ndim(next(iter(sampler), 0)) > 0
         return f"{type(sampler).__name__} makes whole batches" if makes_batches else None
+
+    def lengths(self) -> np.ndarray | None:
+        with borrowed_globals():
+            return stated_lengths(pickle.loads(self._pickled))
 
     def num_steps(self, epoch: Epoch) -> int | None:
         if self._replay and epoch.number in self._replay.lengths:

@@ -22,6 +22,7 @@ class Repeated(FlatSampler):
         raydl.Loader(photos, global_batch_size=1024, sampler=samplers.Repeated(times=3))
     """
 
+    _takes_any_places = True
     _batch_structure = "puts the copies of a sample into one batch"
 
     def __init__(self, times: int = 3) -> None:

@@ -14,6 +14,7 @@ class Sequential(FlatSampler):
     """
 
     _is_quick = True
+    _takes_any_places = True
 
     def _as_schedule(self) -> Schedule:
         return super()._as_schedule()._replace(shuffles=False)

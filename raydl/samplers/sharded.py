@@ -3,20 +3,19 @@
 The loader would divide that share among the ranks again, and the rest would never be seen.
 """
 
-import itertools
 import numbers
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Sized
 from contextlib import suppress
 
 from raydl.errors import ArgumentError
+from raydl.samplers.wrapped import with_inner_samplers
 
 _WORLD_SIZE_NAMES = ("num_replicas", "world_size", "num_processes", "num_shards")
 _RANK_NAMES = ("rank", "global_rank", "local_rank", "process_index", "shard_id", "shard_index")
-_MOST_ITEMS = 64  # Of a list or dict of samplers. Longer ones hold indices.
 
 
 def refuse_if_sharded(sampler: object, source_size: int) -> None:
-    for part in _with_inner_samplers(sampler, seen=set()):
+    for part in with_inner_samplers(sampler):
         for name in _WORLD_SIZE_NAMES:
             count = _integer_attribute(part, name)
             if count is None or count <= 1:
@@ -50,28 +49,3 @@ def _integer_attribute(sampler: object, name: str) -> int | None:
             if isinstance(value, numbers.Integral):
                 return int(value)
     return None
-
-
-def _with_inner_samplers(value: object, seen: set[int]) -> Iterator[object]:
-    """Yields a sampler and all the samplers that it wraps."""
-    if id(value) in seen:
-        return
-    is_outermost = not seen
-    seen.add(id(value))
-    held: Iterable[object] = ()
-    if type(value) is dict:
-        held = itertools.islice(value.values(), _MOST_ITEMS)
-    elif type(value) is list or type(value) is tuple:
-        held = value[:_MOST_ITEMS]
-    elif is_outermost or _is_sampler(value):
-        yield value
-        held = getattr(value, "__dict__", {}).values()
-    for each in held:
-        yield from _with_inner_samplers(each, seen)
-
-
-def _is_sampler(value: object) -> bool:
-    """A sampler's dataset may be iterable too, but it has `__getitem__`."""
-    kind = type(value)
-    is_iterable = hasattr(kind, "__iter__") or hasattr(kind, "get_next_batch_indices")
-    return is_iterable and not hasattr(kind, "__getitem__")

@@ -16,6 +16,7 @@ class Shuffled(FlatSampler):
     """
 
     _is_quick = True
+    _takes_any_places = True
 
     def _length(self, epoch: Epoch) -> int:
         return epoch.size

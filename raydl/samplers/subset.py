@@ -17,6 +17,8 @@ class Subset(FlatSampler):
         samplers.Subset(numpy.flatnonzero(photos.labels == 3), shuffle=True)
     """
 
+    _takes_any_places = True
+
     def __init__(self, indices: ArrayLike, shuffle: bool = False) -> None:
         self._indices = some_indices("indices", indices)
         self._shuffle = arguments.flag("shuffle", shuffle)

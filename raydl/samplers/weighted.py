@@ -19,6 +19,8 @@ class Weighted(FlatSampler):
         samplers.Weighted(1 / numpy.bincount(photos.labels)[photos.labels])
     """
 
+    _takes_any_places = True
+
     def __init__(self, weights: ArrayLike, num_samples: int | None = None) -> None:
         given = arguments.vector("weights", weights)
         try:

@@ -149,7 +149,7 @@ class Selection(BuiltInSource):
 
     @property
     def aspect_ratios(self) -> np.ndarray:
-        """Each image's width divided by its height, for a part of `Coco`."""
+        """Each image's width divided by its height, for a part of `Coco` or its like."""
         return np.asarray(self._parent.aspect_ratios)[self._indices]
 
     @property

@@ -8,10 +8,12 @@ from raydl.core.columns import Columns
 from raydl.core.schema import Schema
 from raydl.core.strings import Strings
 from raydl.core.tree import Path
+from raydl.data import origins
 from raydl.data.base import IndexedData
 from raydl.data.chunks import Chunks
 from raydl.data.common_types import CommonTypes
 from raydl.data.domains import add_domain, with_domain
+from raydl.data.origins import Origin
 from raydl.data.time_units import TimeUnit
 from raydl.errors import ArgumentTypeError
 from raydl.sources.base import BuiltInSource, common_classes, data_of
@@ -89,6 +91,21 @@ class ConcatData(IndexedData):
     def file_of(self, index: int) -> str | None:
         ((domain, _, inside),) = self._by_domain(np.array([index]))
         return self._parts[domain].file_of(int(inside[0]))
+
+    def origins_of(self, ids: np.ndarray) -> list[Origin]:
+        found: dict[int, Origin] = {}
+        for domain, rows, inside in self._by_domain(ids):
+            own = [origins.within(domain, each) for each in self._parts[domain].origins_of(inside)]
+            found.update(zip(rows.tolist(), own, strict=True))
+        return [found[row] for row in range(len(ids))]
+
+    def ids_of(self, wanted: Sequence[Origin]) -> np.ndarray:
+        names = list(map(str, range(len(self._parts))))
+        found = [
+            self._parts[int(name)].ids_of(own) + self._starts[int(name)]
+            for name, own in origins.by_source(wanted, names).items()
+        ]
+        return np.concatenate([origins.NO_IDS, *found])
 
     def schema(self) -> Schema | None:
         number, part = next((n, part) for n, part in enumerate(self._parts) if len(part))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -17,20 +18,25 @@ from raydl.core.schema import Leaf
 from raydl.core.strings import Strings
 from raydl.data.base import IndexedData, no_such_column
 from raydl.data.traits import Traits
-from raydl.errors import ArgumentError, PathError
+from raydl.errors import ArgumentError, DataError, PathError
+from raydl.formats.options import MAX_RECORD_BYTES
+from raydl.formats.zip.folder import ZipFolder, archive_at
+from raydl.formats.zip.members import Packing, unpack
 from raydl.sources.base import BuiltInSource
-from raydl.storage.class_folders import ClassFolders
+from raydl.sources.other_formats import reads
+from raydl.storage.class_folders import ClassFolders, Samples, subfolders, training_split_beside
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
-from raydl.storage.listing import Listing
+from raydl.storage.listing import File, Listing
 from raydl.storage.media_files import IMAGES, VIDEOS, MediaKind
 from raydl.storage.splits import SplitArgument, SplitChoice
-from raydl.storage.stores import Locator
+from raydl.storage.stores import Locator, Store
 
 
 class _Folder(BuiltInSource):
     _kind: ClassVar[MediaKind]
 
+    @reads("zip")
     def __init__(
         self,
         root: str | os.PathLike[str],
@@ -52,27 +58,21 @@ class _Folder(BuiltInSource):
         choice = SplitChoice.of(split)
 
         store, inside = Locator(filesystem)(root)
-        place = store.scheme + inside
-        if not store.can_list:
-            raise PathError(
-                f"{place} cannot be listed, since HTTP has no folders. Name the files with "
-                "sources.Table(..., files=...)."
-            )
-        entry = store.stat(inside)
-        if entry is None or entry.size is not None:
-            raise PathError(f"{place} {'is not a folder' if entry else 'does not exist'}.")
-
         folders = ClassFolders(
             store, kind, classes, choice, has_stated_extensions=extensions is not None
         )
-        found = folders.find(inside)
+        if archive := archive_at(store, inside):
+            zipped = ZipFolder(archive[0])
+            found = _found_in_archive(folders, archive[0], zipped, inside)
+        else:
+            _require_folder(store, inside)
+            found = folders.find(inside)
         self.classes = found.classes
         self._files = Listing.of(store, found.root, found.files, found.skipped)
         self._labels = np.array(found.labels, np.int64)
         place = store.scheme + found.root
-        super().__init__(
-            ClassFileData(place, self._files, self._labels, len(self.classes), kind.field)
-        )
+        data = ClassFileData(place, self._files, self._labels, len(self.classes), kind.field)
+        super().__init__(ZippedClassData(data, archive, zipped) if archive else data)
 
     @property
     def paths(self) -> Strings:
@@ -97,6 +97,8 @@ class ImageFolder(_Folder):
     images has no labels.
 
     Args:
+        root: A folder, a zip archive, or a folder in one, such as "data.zip/photos". An archive is
+            read in place. If all its files lie in one folder, that is the root.
         classes: The subfolders to read, in the order of their numbers. `[]` reads only the images
             that lie directly in `root`.
         split: A name such as "train", a list of names, or "all". Needed for `train/<class>/` beside
@@ -120,6 +122,36 @@ class VideoFolder(_Folder):
     """
 
     _kind = VIDEOS
+
+
+def _require_folder(store: Store, path: str) -> None:
+    place = store.scheme + path
+    if not store.can_list:
+        raise PathError(
+            f"{place} cannot be listed, since HTTP has no folders. Name the files with "
+            "sources.Table(..., files=...)."
+        )
+    entry = store.stat(path)
+    if entry is None or entry.size is not None:
+        raise PathError(f"{place} {'is not a folder' if entry else 'does not exist'}.")
+
+
+def _found_in_archive(
+    folders: ClassFolders, archive: File, zipped: ZipFolder, root: str
+) -> Samples:
+    _require_folder(zipped, root)
+    trained = None
+    beside = training_split_beside(archive.store, archive.path, is_file=True)
+    if beside and folders.classes is None and (training := archive_at(archive.store, beside)):
+        other = ZipFolder(training[0])
+        trained = subfolders(other, posixpath.join(beside, other.lone_folder() or "").rstrip("/"))
+
+    if root == archive.path and (lone := zipped.lone_folder()):
+        is_a_class = lone in (folders.classes or trained or ())
+        is_the_split = folders.split.names and folders.split.takes(lone)
+        if not (is_a_class or is_the_split):
+            root = f"{root}/{lone}"
+    return replace(folders, store=zipped, trained=trained).find(root)
 
 
 def _checked_extensions(extensions: Sequence[str]) -> tuple[str, ...]:
@@ -160,7 +192,9 @@ class ClassFileData(IndexedData):
             context.fetcher.start(self._spans(indices))
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        contents = context.files(self._field, self._spans(indices))
+        return self.samples_of(indices, context.files(self._field, self._spans(indices)))
+
+    def samples_of(self, indices: np.ndarray, contents: Iterable[object]) -> Columns:
         return Columns.of_rows(list(map(self._sample, contents, self._labels[indices].tolist())))
 
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
@@ -180,9 +214,70 @@ class ClassFileData(IndexedData):
     def listings(self) -> list[Listing]:
         return [self.files]
 
+    def file_starts(self) -> np.ndarray:
+        return np.arange(len(self) + 1)
+
     def file_of(self, index: int) -> str:
         return str(self.files[index])
 
     def schema(self) -> dict[str, Leaf]:
         label = {"label": schema.Array("int64")} if self._classes else {}
         return {self._field: schema.BYTES, **label}
+
+
+class ZippedClassData(IndexedData):
+    """Gives the samples of `folder`, whose files are members of an archive."""
+
+    traits = ClassFileData.traits
+
+    def __init__(self, folder: ClassFileData, archive: Listing, zipped: ZipFolder) -> None:
+        self._folder = folder
+        self._archive = replace(archive, skipped=folder.files.skipped)
+        members = [zipped.members[path] for path in folder.files.paths]
+        self._places = np.array([(each.offset, each.length) for each in members], np.int64)
+        self._packings = np.array([each.packing for each in members], np.int64)
+
+    def __len__(self) -> int:
+        return len(self._folder)
+
+    def __repr__(self) -> str:
+        return repr(self._folder)
+
+    def fingerprint(self) -> str:
+        return self._folder.fingerprint()
+
+    def listings(self) -> list[Listing]:
+        return [self._archive]
+
+    def schema(self) -> dict[str, Leaf]:
+        return self._folder.schema()
+
+    def stored_column(self, name: str) -> np.ndarray | None:
+        return self._folder.stored_column(name)
+
+    def file_of(self, index: int) -> str:
+        return self._folder.file_of(index)
+
+    def files_of(self, indices: np.ndarray) -> list[list[Span]]:
+        return [[span] for span in self._spans(indices)]
+
+    def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
+        if context.fetcher.works_ahead(self._archive.store):
+            context.fetcher.start(self._spans(indices))
+
+    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        stored = context.fetcher.read(self._spans(indices))
+        return self._folder.samples_of(indices, map(self._content, indices.tolist(), stored))
+
+    def _spans(self, indices: np.ndarray) -> list[Span]:
+        file = self._archive[0]
+        return [Span(file, offset, length) for offset, length in self._places[indices].tolist()]
+
+    def _content(self, index: int, stored: bytes) -> bytes | DataError:
+        packing = Packing(*self._packings[index].tolist())
+        if packing.size > max(MAX_RECORD_BYTES, 2 * packing.packed_size):
+            return DataError(f"the zip member would inflate to {packing.size:,} bytes")
+        try:
+            return unpack(stored, packing)
+        except DataError as error:
+            return error

@@ -8,7 +8,7 @@ from raydl.data import hugging_face
 from raydl.data.user_data import DatasetData
 from raydl.errors import ArgumentTypeError
 from raydl.sources.base import BuiltInSource, Source, StreamSource, class_numbers
-from raydl.sources.table import Table
+from raydl.sources.table.source import Table
 
 
 class MapStyle(BuiltInSource):

@@ -13,6 +13,7 @@ from raydl.formats.tfrecord.format import TFRecordFormat
 from raydl.formats.tfrecord.framing import FOOTER, HEADER
 from raydl.formats.tfrecord.index import scan
 from raydl.sources.base import BuiltInSource
+from raydl.sources.other_formats import reads
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
 from raydl.storage.index_cache import indexes
@@ -31,6 +32,7 @@ class TFRecord(BuiltInSource):
         sources.TFRecord("records-*", columns={"image/encoded": pa.binary(), "label": pa.int64()})
     """
 
+    @reads()
     def __init__(
         self,
         paths: Paths,

@@ -1,4 +1,4 @@
-"""`WebDataset` reads the samples of tar files by index, at the offsets of their members."""
+"""`WebDataset` reads the samples of tar or zip files by index, at the offsets of their members."""
 
 import contextlib
 from collections.abc import Collection, Mapping
@@ -15,30 +15,34 @@ from raydl.errors import DataError, describe
 from raydl.formats.options import MAX_RECORD_BYTES
 from raydl.formats.tar.index import is_current, scan
 from raydl.formats.tar.members import decode
+from raydl.formats.zip.members import Packing, is_zip, unpack
 from raydl.sources.base import BuiltInSource
+from raydl.sources.other_formats import reads
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
-from raydl.storage.index_cache import indexes
+from raydl.storage.index_cache import Index, indexes
 from raydl.storage.lazy_file import LazyFile
-from raydl.storage.listing import Listing, Paths, list_files
-from raydl.storage.names import format_of
+from raydl.storage.listing import File, Listing, Paths, list_files
+from raydl.storage.names import extension_of, format_of
 from raydl.storage.splits import SplitArgument
 
 _MEMBERS_AT_ONCE = 4096
+_NOT_ZIPPED = -1
 
 
 class WebDataset(BuiltInSource):
-    """Uncompressed tar shards. Members that share a name are a sample, with extensions as fields.
+    """Uncompressed tar shards, or zip archives. Members that share a name are a sample.
 
-    `cls`, `txt`, `json` and `npy` members are decoded; all others stay bytes.
-    `column("__key__")` gives the samples' names. If the files hold several splits, `split`
-    chooses: a name such as "train", a list of names, or "all".
+    Their extensions are the fields. `cls`, `txt`, `json` and `npy` members are decoded; all others
+    stay bytes. `column("__key__")` gives the samples' names. If the files hold several splits,
+    `split` chooses: a name such as "train", a list of names, or "all".
 
     Example:
         shards = sources.WebDataset("train-{000..003}.tar")
         raydl.Loader(shards, global_batch_size=256, transform=[T.Decode("jpg")])
     """
 
+    @reads()
     def __init__(
         self,
         paths: Paths,
@@ -47,8 +51,16 @@ class WebDataset(BuiltInSource):
         filesystem: object = None,
         max_record_bytes: int = MAX_RECORD_BYTES,
     ) -> None:
-        files = list_files(paths, filesystem, lambda file: format_of(file.path) == "tar", split)
+        files = list_files(paths, filesystem, _is_tar, split)
+        # Beside tar files, a zip file is most likely the download that they came in.
+        has_zips = any(extension_of(path) == ".zip" for path in files.paths)
+        if has_zips and "tar" not in map(format_of, files.paths):
+            files = list_files(paths, filesystem, is_zip, split)
         super().__init__(TarData(type(self).__name__, files, max_record_bytes))
+
+
+def _is_tar(file: File) -> bool:
+    return format_of(file.path) == "tar"
 
 
 class TarData(ArchiveData):
@@ -72,6 +84,9 @@ class TarData(ArchiveData):
         # Each file has numbered the fields in its own way.
         fields = [np.searchsorted(self._names, index["names"])[index["fields"]] for index in found]
         self._fields = np.concatenate(fields).astype(np.int32)
+        self._packings = None
+        if any("packings" in index for index in found):
+            self._packings = np.concatenate(list(map(_packings, found)))
 
     def file_of(self, index: int) -> str:
         return f"{super().file_of(index)}:{self._keys[index]}"
@@ -120,6 +135,8 @@ class TarData(ArchiveData):
         return range(self._first_member[index], self._first_member[index + 1])
 
     def _lazy_fields(self, context: ReadContext) -> list[int]:
+        if self._packings is not None:  # Only the whole of a zip member can be checked.
+            return []
         return [self._names.index(name) for name in context.lazy_fields if name in self._names]
 
     def _spans(self, indices: np.ndarray, left_out: Collection[int] = ()) -> list[Span]:
@@ -131,6 +148,11 @@ class TarData(ArchiveData):
             owners = owners[is_wanted]
             members = members[is_wanted]
         return self._spans_at(owners, self._offsets[members], self._sizes[members])
+
+    def _packing(self, member: int) -> Packing | None:
+        if self._packings is None or self._packings[member, 0] == _NOT_ZIPPED:
+            return None
+        return Packing(*self._packings[member].tolist())
 
     def _unread(self, index: int, member: int, context: ReadContext) -> LazyFile:
         file = self.files[self._file_numbers(index)]
@@ -146,11 +168,19 @@ class TarData(ArchiveData):
             if isinstance(stored, LazyFile):
                 sample[field] = stored
                 continue
-            if failure := self._oversized(self._offsets[member], self._sizes[member]):
+            packing = self._packing(member)
+            size = max(self._sizes[member], packing.size) if packing else self._sizes[member]
+            if failure := self._oversized(self._offsets[member], size):
                 return failure
             try:
-                sample[field] = decode(field, stored)
+                sample[field] = decode(field, unpack(stored, packing) if packing else stored)
             except Exception as error:
                 where = f"{self._keys[index]}.{field} at offset {self._offsets[member]}"
                 return Failure(DataError(f"{where}: {describe(error)}"))
         return sample
+
+
+def _packings(index: Index) -> np.ndarray:
+    if "packings" in index:
+        return index["packings"]
+    return np.full((len(index["sizes"]), len(Packing._fields)), _NOT_ZIPPED)

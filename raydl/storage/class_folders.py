@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from raydl.core import arguments
 from raydl.errors import ArgumentError, PathError, StorageError
-from raydl.storage import splits
+from raydl.storage import kinds, splits
 from raydl.storage.data_files import Skipped, dangling, is_hidden
 from raydl.storage.media_files import MediaKind
 from raydl.storage.names import extension_of
@@ -71,6 +71,7 @@ class ClassFolders:
     classes: Sequence[str] | None
     split: SplitChoice
     has_stated_extensions: bool
+    trained: list[str] | None = None  # The classes of the training split, if it lies elsewhere.
 
     def find(self, root: str) -> Samples:
         tree = self._walk(root)
@@ -240,18 +241,15 @@ class ClassFolders:
 
     def _training_classes(self, root: str) -> list[str]:
         """If `root` is a held-out split, returns the classes of the training split beside it."""
-        parent, name = posixpath.split(root)
-        if self.classes is not None or not parent or splits.split_of(name) in (None, "train"):
+        if self.classes is not None:
             return []
+        if self.trained is not None:
+            return self.trained
+        training = training_split_beside(self.store, root)
         try:
-            training = splits.sibling_name(name, self._subfolders(parent), "train")
-            return self._subfolders(f"{parent}/{training}") if training else []
-        except StorageError:  # The user may have access to nothing but `root`.
+            return subfolders(self.store, training) if training else []
+        except StorageError:
             return []
-
-    def _subfolders(self, path: str) -> list[str]:
-        entries = self.store.walk(path, is_hidden, deep=False)
-        return sorted(entry.path for entry in entries if entry.size is None)
 
     # Classes
 
@@ -268,6 +266,12 @@ class ClassFolders:
             return []
 
         classes = tree.subfolders()
+        if len(kinds.paired_folders(classes)) == len(classes):
+            raise ArgumentError(
+                f"The folders {arguments.listed(classes)} in {self._place(tree)} seem to be the "
+                "parts of each sample: use sources.PairedFiles. If they are classes, name them in "
+                "classes=."
+            )
         trained_numbers = {name: number for number, name in enumerate(trained)}
         for number, name in enumerate(classes):
             if trained_numbers.get(name, number) != number:
@@ -378,6 +382,28 @@ class ClassFolders:
 
     def _place(self, tree: _Tree) -> str:
         return self.store.scheme + tree.path
+
+
+def training_split_beside(store: Store, path: str, is_file: bool = False) -> str | None:
+    """If a folder or file is a held-out split, returns the path of the training split."""
+    parent, name = posixpath.split(path)
+    if not (parent and store.can_list) or splits.split_of(name) in (None, "train"):
+        return None
+    try:
+        entries = list(store.walk(parent, is_hidden, deep=False))
+    except StorageError:  # The user may have access to nothing but `path`.
+        return None
+    if is_file:
+        alike = [each.path for each in entries if extension_of(each.path) == extension_of(name)]
+    else:
+        alike = [each.path for each in entries if each.size is None]
+    training = splits.sibling_name(name, alike, "train")
+    return f"{parent}/{training}" if training else None
+
+
+def subfolders(store: Store, path: str) -> list[str]:
+    entries = store.walk(path, is_hidden, deep=False)
+    return sorted(entry.path for entry in entries if entry.size is None)
 
 
 def _alike(names: list[str], folders: list[str]) -> tuple[str, str] | None:

@@ -1,6 +1,6 @@
 """What one reader keeps between batches. Sources themselves never change, so readers share them."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
@@ -55,6 +55,8 @@ class ReadContext:
         self.shares_process = True  # With a training loop, whose random generators must not change.
         self.as_returned = False  # Whether samples go to `collate` as the user's code made them.
         self.is_a_trial = readers is None  # Whether it only looks at some samples, outside a run.
+        self.counts: Counter[str] = Counter()  # What a source has to add to `stats()`.
+        self.shared: dict[Hashable, Any] = {}  # What lanes have in common. It bounds its own size.
         self._entered: set[Hashable] = set()
         self._exits = ExitStack()
         # If set, it is told of each sample before work on it, to find one that ends the process.
@@ -158,11 +160,14 @@ class ReadContext:
     def take_counts(self) -> dict[str, int]:
         """Since the last time."""
         retries, self.retries.count = self.retries.count, 0
-        return {**self.fetcher.take_counts(), "retries": retries}
+        counts = {**self.fetcher.take_counts(), **self.counts, "retries": retries}
+        self.counts.clear()
+        return counts
 
     def close(self) -> None:
         self._exits.close()
         self.fetcher.close()
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
+        self.shared.clear()
         self._chunks.clear()

@@ -93,10 +93,12 @@ def choose(files: Sequence[Entry], is_wanted: Callable[[Entry], bool] | None) ->
 def refuse_versioned_table(place: str, skipped: Iterable[str]) -> None:
     for name in skipped:
         if log := _TABLE_LOG.search(name):
+            way_out = "Ask the table's own library for its current files, and pass that list."
+            if log.lastgroup == "Delta":
+                way_out = "The path holds a whole table: use sources.Delta."
             raise ArgumentError(
                 f"{place} holds a table of {log.lastgroup}, whose folder also keeps the files of "
-                "deleted and replaced rows. Ask the table's own library for its current files, "
-                "and pass that list."
+                f"deleted and replaced rows. {way_out}"
             )
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from raydl.storage.retries import RetryPolicy
 from raydl.storage.stores import CONNECTIONS, Entry, Store
 from raydl.storage.stores.remote import RemoteStore
 
+T = TypeVar("T")
 _LOCAL_GAP = 4 << 10
 _REMOTE_GAPS = (2 << 10, 32 << 10)  # The least covers the headers between two members of a tar.
 _LARGEST_MERGED = 8 << 20
@@ -85,9 +86,12 @@ class Fetcher:
         if self._cache and isinstance(store, RemoteStore):
             read = partial(self._cache.read, store)
         attempt = partial(read, Entry(path, size, modified), span.offset, span.length)
-        data = self.retries.retrying(attempt, str(span.file))
+        data = self._retrying(attempt, span.file)
         self.count_bytes(len(data))
         return data
+
+    def stat(self, file: File) -> Entry | None:
+        return self._retrying(partial(file.store.stat_once, file.path), file)
 
     def submit(self, span: Span) -> Future[bytes]:
         return self._pool.submit(self.read_one, span)
@@ -97,8 +101,14 @@ class Fetcher:
             self._bytes_read += count
 
     def close(self) -> None:
-        self.retries.seconds = 0  # Ends any retrying that is under way.
+        self.retries.stop()
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _retrying(self, attempt: Callable[[], T], file: File) -> T:
+        url_list = file.store.url_list
+        if url_list and file.size is None:  # It was never listed, so it is one sample's own file.
+            attempt = url_list.judging(attempt, file.store, file.path, self.retries.seconds)
+        return self.retries.retrying(attempt, str(file))
 
     def _is_slow(self, span: Span) -> bool:
         return self.works_ahead(span.file.store)

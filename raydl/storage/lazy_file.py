@@ -96,7 +96,10 @@ class LazyFile(Unread):
         file = self._span.file
         if file.size is not None and file.modified != FIRST_SEEN:
             return file
-        found = self._fetcher.retries.retrying(lambda: file.store.stat(file.path), str(file))
+        try:
+            found = self._fetcher.stat(file)
+        except MissingFileError as error:
+            raise self._lost(error) from None
         if found is None or found.size is None:
             raise self._lost(MissingFileError(f"{file} does not exist."))
         size = found.size if file.size is None else file.size

@@ -20,7 +20,7 @@ from raydl.errors import ArgumentError, PathError
 from raydl.storage import data_files, duplicates, left_out, splits
 from raydl.storage.data_files import Skipped
 from raydl.storage.splits import SplitArgument, SplitChoice
-from raydl.storage.stores import FIRST_SEEN, Entry, Locator, Skip, Store
+from raydl.storage.stores import FIRST_SEEN, Commit, Entry, Locator, Skip, Store
 from raydl.storage.threads import in_parallel
 
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
@@ -102,6 +102,14 @@ class Listing:
                     "cannot be reached by offset. Use sources.Stream, or a server with byte ranges."
                 )
 
+    def commits(self) -> list[Commit]:
+        pinned = self.store.commits()
+        if not pinned:
+            return []
+        names = fingerprint.digest(self.paths.data, self.paths.offsets)
+        contents = fingerprint.digest(self.modified)  # In a repository, these are hashes.
+        return [commit._replace(names=names, contents=contents) for commit in pinned]
+
     def fingerprint(self) -> str:
         digest = fingerprint.digest(self.paths.data, self.paths.offsets, self.sizes)
         return f"names and sizes #{digest}"
@@ -122,11 +130,11 @@ def list_files(
             partition such as `split=train/` has already chosen among the splits.
     """
     choice = SplitChoice.of(split)
-    store, matches = _find(paths, filesystem, is_wanted)
+    store, matches = _find(paths, filesystem, is_wanted, choice)
     if choice.names:
         matches = _in_splits(store, matches, choice)
     for match in matches:
-        if choice.is_unset:
+        if choice.is_unset and not match.is_of_chosen_split:
             _refuse_merged_splits(store, match, is_filtered_on)
         left_out.refuse_data(store, match.pattern, match.files, match.doubtful)
         duplicates.refuse_copies(store, match.files)
@@ -134,9 +142,9 @@ def list_files(
     return _joined(store, matches)
 
 
-def survey(paths: Paths) -> Listing:
+def survey(paths: Paths, filesystem: object = None) -> Listing:
     """Lists all that may be data, in any format and split, whether or not it is one dataset."""
-    return _joined(*_find(paths, None, lambda file: True))
+    return _joined(*_find(paths, filesystem, lambda file: True, SplitChoice(is_all=True)))
 
 
 class _Match(NamedTuple):
@@ -147,10 +155,11 @@ class _Match(NamedTuple):
     files: list[Entry]
     skipped: list[Skipped]
     doubtful: list[Entry]
+    is_of_chosen_split: bool = False  # The dataset itself says so, and names do not matter.
 
 
 def _find(
-    paths: Paths, filesystem: object, is_wanted: Callable[[File], bool]
+    paths: Paths, filesystem: object, is_wanted: Callable[[File], bool], choice: SplitChoice
 ) -> tuple[Store, list[_Match]]:
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     if not isinstance(given, Sequence) or not given:
@@ -166,7 +175,23 @@ def _find(
         )
 
     patterns = [each for _, path in located for each in _patterns(store, path)]
-    return store, in_parallel(partial(_expand, store, is_wanted), patterns)
+    found = in_parallel(partial(_expand_as_stated, store, is_wanted, choice), patterns)
+    return store, list(itertools.chain.from_iterable(found))
+
+
+def _expand_as_stated(
+    store: Store, is_wanted: Callable[[File], bool], choice: SplitChoice, pattern: str
+) -> list[_Match]:
+    """Follows a dataset's card, where there is one."""
+    subset = store.subset_at(pattern)
+    if subset is None:
+        return [_expand(store, is_wanted, pattern)]
+    if not subset.splits:
+        return [_expand(store, is_wanted, subset.folder)]
+    return [
+        _expand(store, is_wanted, each)._replace(is_of_chosen_split=True)
+        for each in subset.patterns(choice, place=store.scheme + pattern)
+    ]
 
 
 def _joined(store: Store, matches: list[_Match]) -> Listing:
@@ -185,6 +210,9 @@ def _in_splits(store: Store, matches: list[_Match], choice: SplitChoice) -> list
     all_names = []
     undivided = []
     for match in matches:
+        if match.is_of_chosen_split:
+            narrowed.append(match)
+            continue
         # A folder that the user has named may itself be a split, as may that of a named file.
         folder = match.base
         is_named_file = match.files[0].path == match.base
@@ -217,7 +245,8 @@ def _in_splits(store: Store, matches: list[_Match], choice: SplitChoice) -> list
     place = "This list of paths"
     if len(matches) == 1:
         place = store.scheme + matches[0].pattern
-    choice.require_each(place, all_names)
+    if not any(match.is_of_chosen_split for match in matches):
+        choice.require_each(place, all_names)
     choice.refuse_lost_training_data(place, undivided)
     return narrowed
 

@@ -10,6 +10,7 @@ _FORMATS = {
 }
 _SIGNATURES = {
     "parquet": rb"PAR1",
+    "arrow": rb"ARROW1|\xff{4}..\0\0[\x04-\x20]\0\0\0",
     "tar": rb".{257}ustar",
     "npy": rb"\x93NUMPY",
     # JPEG, PNG, GIF, WebP, TIFF, AVIF and HEIC.

@@ -1,16 +1,23 @@
 """Transient errors are retried for a while. Permanent ones are raised at once."""
 
 import errno
+import logging
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from datetime import timezone
+from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
 from raydl.errors import MissingFileError, RaydlError, StorageError, describe
+from raydl.redaction import redact
 
 T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+_PATIENCE = 600.0  # Seconds. The Hugging Face Hub counts requests in windows of five minutes.
+_NOTICEABLE_PAUSE = 5.0
+_USED_UP_LIMIT = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)")  # In a RateLimit header.
 # Arrow reports most of an object store's answers as a plain OSError.
 _MISSING = re.compile(r"(Error |Status\()(NO_SUCH_(KEY|BUCKET)|\w*NOT_FOUND)|Bucket '.*' not found")
 _DENIED = re.compile(
@@ -24,6 +31,9 @@ _EXPIRED = re.compile(
 )
 _FOLDER = re.compile(r"Not a regular file|is a directory")
 _jitter = random.SystemRandom()  # Not the global generator, which belongs to the user.
+_announced_until = 0.0
+
+logger = logging.getLogger("raydl")
 
 
 class TransientError(ConnectionError):
@@ -33,42 +43,64 @@ class TransientError(ConnectionError):
 
 
 class RetryPolicy:
-    """Retries with growing pauses, for at most `seconds` a fault."""
+    """Retries with growing pauses, for at most `seconds` a fault.
 
-    def __init__(self, seconds: float) -> None:
+    Pauses that a server asks for come on top of that, up to `patience` seconds in all.
+    """
+
+    def __init__(self, seconds: float, patience: float = _PATIENCE) -> None:
         self.seconds = seconds
+        self.patience = patience
         self.count = 0
 
     @classmethod
     def within(cls, timeout: float) -> "RetryPolicy":
         """Gives up before the consumer does, since its error can name the file."""
-        return cls(0.8 * timeout)
+        return cls(0.8 * timeout, patience=0)
+
+    def stop(self) -> None:
+        """Ends any retrying that is under way."""
+        self.seconds = 0
+        self.patience = 0
 
     def retrying(
         self, attempt: Callable[[], T], name: str, only: Callable[[Exception], bool] | None = None
     ) -> T:
         """`name` is what `attempt` reads. With `only`, other errors are none of the storage's."""
-        pause, first_fault = _FIRST_PAUSE, None
+        backoff = _FIRST_PAUSE
+        first_fault = None
+        granted = 0.0
         while True:
             try:
                 return attempt()
             except (RaydlError, MemoryError):
                 raise
             except Exception as error:  # fsspec's clients raise classes of their own.
+                asked = 0.0
                 if isinstance(error, TransientError):
-                    pause = max(pause, 2 * error.pause)  # The jitter takes up to half.
+                    asked = error.pause
                 elif not has_expired(error):
                     _raise_if_permanent(error, name, only)
+                pause = asked + backoff * _jitter.uniform(0.5, 1)
+                if asked:
+                    granted = min(granted + pause, self.patience)
                 first_fault = first_fault or time.monotonic()
-                left = first_fault + self.seconds - time.monotonic()
+                left = first_fault + self.seconds + granted - time.monotonic()
+                if asked and left < asked:
+                    advice = "" if self.patience else ", or raise Readers(timeout=...)"
+                    raise StorageError(
+                        f"Cannot read {name}: {describe(error)}. The server asks for a pause of "
+                        f"{asked:.0f} s, and there is no time left for it. Try later{advice}."
+                    ) from error
                 if left <= 0:
                     raise StorageError(
                         f"Cannot read {name}, after trying for {self.seconds:g} s: "
                         f"{describe(error)}"
                     ) from error
             self.count += 1
-            time.sleep(min(pause * _jitter.uniform(0.5, 1), left))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            _announce(name, asked)
+            time.sleep(min(pause, left))
+            backoff = min(2 * backoff, _LONGEST_PAUSE)
 
 
 def with_short_retry(attempt: Callable[[], T], name: str) -> T:
@@ -76,7 +108,7 @@ def with_short_retry(attempt: Callable[[], T], name: str) -> T:
     return RetryPolicy(3).retrying(attempt, name)
 
 
-def error_for_status(status: int, retry_after: str = "") -> OSError:
+def error_for_status(status: int, headers: Mapping[str, str]) -> OSError:
     """For an HTTP status other than success."""
     message = f"HTTP status {status}"
     if status in (404, 410):
@@ -84,8 +116,35 @@ def error_for_status(status: int, retry_after: str = "") -> OSError:
     if 400 <= status < 500 and status not in (408, 425, 429):
         return PermissionError(message)
     error = TransientError(message)
-    error.pause = int(retry_after) if retry_after.isdecimal() else 0
+    error.pause = _pause_asked_for({name.lower(): value for name, value in headers.items()})
     return error
+
+
+def _pause_asked_for(headers: Mapping[str, str]) -> float:
+    retry_after = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    if until := _time_of(retry_after):
+        now = _time_of(headers.get("date", "")) or time.time()  # The server's clock may differ.
+        return max(until - now, 0)
+    limit = _USED_UP_LIMIT.search(headers.get("ratelimit", ""))
+    return float(limit[1]) if limit else 0
+
+
+def _time_of(date: str) -> float | None:
+    try:
+        parsed = parsedate_to_datetime(date)
+    except (ValueError, OverflowError):
+        return None
+    return parsed.replace(tzinfo=parsed.tzinfo or timezone.utc).timestamp()
+
+
+def _announce(name: str, pause: float) -> None:
+    """Explains a long pause, once for all the threads that share it."""
+    global _announced_until
+    if pause >= _NOTICEABLE_PAUSE and time.monotonic() >= _announced_until:
+        _announced_until = time.monotonic() + pause
+        logger.warning("The server of %s asks for a pause of %.0f s. Waiting.", redact(name), pause)
 
 
 def has_expired(error: Exception) -> bool:

@@ -123,6 +123,12 @@ def is_in_split(path: str, split: str) -> bool:
     return any(f" {wanted} " in f" {' '.join(_words(part))} " for part in path.split("/"))
 
 
+def are_one_split(first: str, second: str) -> bool:
+    """Whether two names are spellings of one usual split, as "val" and "validation" are."""
+    usual = _SPLIT_OF_WORD.get(first.lower())
+    return usual is not None and usual == _SPLIT_OF_WORD.get(second.lower())
+
+
 def splits_among(paths: Collection[str]) -> list[str]:
     """Returns the splits that these relative paths are divided into, or none."""
     split_by_path = {path: split_of(path) for path in paths}

@@ -21,6 +21,7 @@ class LaneCursor(NamedTuple):
         first: The stream's own cursor of the first row, or `None` at the end of the lane. If there
             are several windows, its last value counts rows, so it gives their cursors too.
         are_last: Whether the lane is known to end after these rows.
+        note: JSON values that a mix needs to go on in another way. See `StreamData.saved_note`.
     """
 
     start: int = 0
@@ -28,11 +29,12 @@ class LaneCursor(NamedTuple):
     size: int = 0
     first: Cursor | None = ()
     are_last: bool = False
+    note: Any = None
 
     @classmethod
-    def one(cls, start: int, length: int, first: Cursor) -> LaneCursor:
+    def one(cls, start: int, length: int, first: Cursor, note: Any = None) -> LaneCursor:
         """Returns the cursor of a single window."""
-        return cls(start, length, size=length, first=first)
+        return cls(start, length, size=length, first=first, note=note)
 
     @classmethod
     def end(cls, start: int) -> LaneCursor:
@@ -45,6 +47,8 @@ class LaneCursor(NamedTuple):
         start, *first = saved
         if not first:
             return cls.end(start)
+        if first == [None]:
+            return cls(start)
         return cls.one(start, length=row - start + 1, first=tuple(first))
 
     @property
@@ -57,6 +61,8 @@ class LaneCursor(NamedTuple):
 
     def saved(self) -> list[Any]:
         """Returns the JSON values that a state holds of it."""
+        if self.first == ():  # A lane that has just been added, and has read nothing.
+            return [self.start, None]
         return [self.start, *(self.first or ())]
 
     def holding(self, row: int) -> LaneCursor | None:
@@ -71,6 +77,7 @@ class LaneCursor(NamedTuple):
             length=min(self.size, self.length - rows_before),
             size=self.size,
             first=advanced(self.first, rows_before),
+            note=self.note,
         )
 
 

@@ -13,13 +13,13 @@ def of_stream(data: StreamData) -> Probes:
     for name, stream in data.named_streams():
         prefix = f"{name}." if name else ""
         shown = f"source {name}, {stream!r}," if name else repr(stream)
-        if not any(isinstance(inner, StreamData) for inner in stream.inner_sources()):
+        if not stream.inner_streams():
             probes.append(of_files(stream, f"{prefix}files", shown))
         difference = f"{shown} gives other rows: its files or the code that makes the rows changed"
         probes.append(Probe(f"{prefix}rows", difference, partial(_digest_of_rows, stream)))
         for argument, value in stream.decisions().items():
             decisions.append(Decision(prefix + argument, shown, argument, value))
-    return Probes(probes, decisions)
+    return Probes(probes, data.commits(), decisions)
 
 
 def _digest_of_rows(stream: StreamData, context: ReadContext) -> str | None:

@@ -1,51 +1,28 @@
 """In a reader, this reads some positions of a stream's batches over a range of steps."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from raydl.core import returned
 from raydl.core.bad_samples import ErrorBudget
 from raydl.core.columns import Columns
 from raydl.errors import DataError
 from raydl.order.base import RawRows, RowReader
-from raydl.order.lane_layout import lane_widths
-from raydl.order.position import Position
 from raydl.order.step_rows import StepRows
 from raydl.storage.context import ReadContext
-from raydl.streams.base import LaneSpec, StreamData
-from raydl.streams.cursors import LaneCursor
+from raydl.streams.base import StreamData
 from raydl.streams.lane_reader import LaneReader
+from raydl.streams.lanes import Lanes, open_lane
+from raydl.streams.lineage import Lineage
+from raydl.streams.requests import LaneRequest, StreamRequest
 from raydl.streams.rows import Rows, count_rows
-from raydl.streams.sync.progress import Lanes, Progress
+from raydl.streams.sync.progress import Progress
 
 _NO_ROW = -1
-
-
-class StreamRequest(NamedTuple):
-    """What one reader is asked to read.
-
-    Attributes:
-        at: The first step.
-        steps: How many steps there are.
-        positions: Those of each global batch that the reader fills.
-        pads: Whether a step that has any row gets fillers at its other positions.
-        first_rows: For each lane, the number of its first row in the first step.
-        cursors: Where each lane starts, or `None` if the lanes go on from the last request.
-        only_fillers: The step exists, but this reader has no row of it.
-        own: The positions to deliver, if the others are only there to be mixed with these.
-    """
-
-    at: Position
-    steps: int
-    positions: np.ndarray
-    pads: bool
-    lanes: Lanes
-    first_rows: list[int]
-    cursors: dict[int, LaneCursor] | None = None
-    only_fillers: bool = False
-    own: np.ndarray | None = None
 
 
 class _Gathered(NamedTuple):
@@ -66,6 +43,7 @@ class StreamRowReader(RowReader):
         context: ReadContext,
         errors: ErrorBudget,
         is_good: Callable[[Columns], bool],
+        lineage: Lineage,
     ) -> None:
         self._data = data
         self._batch_size = batch_size
@@ -73,17 +51,17 @@ class StreamRowReader(RowReader):
         self._context = context
         self._errors = errors
         self._is_good = is_good
+        self._lineage = lineage
+        self._of_rows = data.lineage_of_rows(lineage)
         self._lanes: dict[int, LaneReader] = {}
+        self._lanes_of_epoch: Lanes | None = None
 
     def read(self, request: StreamRequest) -> RawRows:
-        if request.cursors is not None:
-            self._lanes = {
-                number: self._open_lane(request.lanes, number, at)
-                for number, at in request.cursors.items()
-            }
-        gathered = self._gather(request)
+        gathered = self._skip(request) if request.skips else self._gather(request)
         if request.pads:
             gathered = self._with_fillers(gathered, request)
+        if len(self._of_rows.excluded) and gathered.parts:
+            gathered = self._without_excluded(gathered)
         rows = Rows.join(gathered.parts, gathered.order, self._context.buffers)
 
         step_of_row = gathered.slots // self._batch_size
@@ -105,38 +83,68 @@ class StreamRowReader(RowReader):
     def substitutes(self, index: int, key: np.ndarray) -> Iterator[tuple[int, Columns]]:
         yield int(self._filler.ids[0]), self._filler.columns
 
-    def _open_lane(self, lanes: Lanes, number: int, at: LaneCursor) -> LaneReader:
-        lane = LaneSpec(
-            number=number,
-            widths=lanes.widths,
-            seed=self._seed,
-            epoch=lanes.epoch,
-            context=self._context,
-            on_scan=self._errors.scanned,
-        )
-        return LaneReader(self._data.open(lane, at), at)
+    def _lane_for(self, lanes: Lanes, number: int, wanted: LaneRequest) -> LaneReader:
+        lane = self._lanes.pop(number, None)
+        at = wanted.cursor
+        if at is None:
+            assert lane, "An earlier request has failed, so this one will be discarded."
+            return lane
+        may_go_back = wanted.keep_from is not None and lanes == self._lanes_of_epoch
+        if lane and may_go_back and lane.can_go_to(at, wanted.first_row):
+            lane.report_again()  # Its earlier replies may have been discarded.
+            return lane
+        del lane  # So that its rows are freed before others are read.
+        spec = lanes.spec(number, self._seed, self._context, self._errors.scanned)
+        return LaneReader(open_lane(self._data, replace(spec, lineage=self._lineage), at), at)
+
+    def _choose_lanes(self, request: StreamRequest) -> None:
+        if request.only_fillers:
+            return
+        self._lanes = {
+            number: self._lane_for(request.lanes, number, wanted)
+            for number, wanted in request.by_lane.items()
+        }
+        self._lanes_of_epoch = request.lanes
+
+    def _take(self, request: StreamRequest, number: int) -> list[Rows]:
+        wanted = request.by_lane[number]
+        lane = self._lanes.pop(number)  # It cannot go on after an error or Ctrl-C.
+        lane.keep_from(wanted.keep_from)
+        stop = wanted.first_row + request.steps * wanted.stride
+        taken = lane.take(wanted.first_row, stop)
+        if request.looks_ahead:
+            lane.keep_from(stop if wanted.keep_from is None else wanted.keep_from)
+            lane.reach(stop + wanted.stride - 1)
+        self._lanes[number] = lane
+        if self._context.as_returned and wanted.keep_from is not None:
+            return list(map(_safe_to_change, taken))
+        return taken
+
+    def _skip(self, request: StreamRequest) -> _Gathered:
+        self._choose_lanes(request)
+        for number in request.by_lane:
+            self._take(request, number)
+        nothing = np.empty(0, np.int64)
+        return _Gathered([], slots=nothing, order=nothing, valid=np.empty(0, bool))
 
     def _gather(self, request: StreamRequest) -> _Gathered:
         """Takes each lane's rows for these steps. A lane that ends leaves its slots empty."""
+        self._choose_lanes(request)
         positions = request.positions.astype(np.int64)
         steps = np.arange(request.steps)
-        widths = lane_widths(self._batch_size, request.lanes.number)
-        lanes = {} if request.only_fillers else self._lanes
 
         parts: list[Rows] = []
         rows_before = 0
         row_at = np.full((request.steps, len(positions)), _NO_ROW)
-        for number, lane in lanes.items():
-            width = widths[number]
-            first_position = sum(widths[:number])
-            first_row = request.first_rows[number]
-            taken = lane.take(first_row, first_row + request.steps * width)
+        for number, wanted in request.by_lane.items():
+            taken = self._take(request, number)
             rows_after = rows_before + count_rows(taken)
-
-            own = slice(*np.searchsorted(positions, [first_position, first_position + width]))
-            rows = np.add.outer(steps * width, positions[own] + (rows_before - first_position))
-            rows[rows >= rows_after] = _NO_ROW
-            row_at[:, own] = rows
+            for position, length, _, offset in wanted.runs:
+                own = slice(*np.searchsorted(positions, [position, position + length]))
+                in_first_step = positions[own] + (rows_before + offset - position)
+                rows = np.add.outer(steps * wanted.stride, in_first_step)
+                rows[rows >= rows_after] = _NO_ROW
+                row_at[:, own] = rows
             parts += taken
             rows_before = rows_after
 
@@ -161,6 +169,17 @@ class StreamRowReader(RowReader):
         order[valid] = gathered.order
         return _Gathered([*gathered.parts, self._filler], slots, order, valid)
 
+    def _without_excluded(self, gathered: _Gathered) -> _Gathered:
+        ids = np.concatenate([part.ids for part in gathered.parts])
+        is_excluded = self._of_rows.excludes(ids[gathered.order])
+        if not is_excluded.any():
+            return gathered
+        return gathered._replace(
+            parts=[*gathered.parts, self._filler],
+            order=np.where(is_excluded, len(ids), gathered.order),
+            valid=gathered.valid & ~is_excluded,
+        )
+
     def _slots(self, steps: int, positions: np.ndarray) -> np.ndarray:
         return np.add.outer(np.arange(steps) * self._batch_size, positions).ravel()
 
@@ -170,10 +189,16 @@ class StreamRowReader(RowReader):
 
     @cached_property
     def _filler(self) -> Rows:
-        """The stream's first good row, which every reader finds alike."""
-        for rows in self._data.scan(self._context):
-            for number in range(len(rows.ids)):
+        """The stream's first good row that is not excluded, which every reader finds alike."""
+        for rows in self._data.scan(self._context, lineage=self._lineage):
+            for number in np.flatnonzero(~self._of_rows.excludes(rows.ids)).tolist():
                 row = rows.pick(np.array([number]))
                 if self._is_good(row.columns):
                     return row
-        raise DataError(f"No row of {self._data!r} can be transformed.")
+        raise DataError(f"No row of {self._data!r} is left that can be transformed.")
+
+
+def _safe_to_change(rows: Rows) -> Rows:
+    """Copies a dataset's own samples, which `collate` may change before they are taken again."""
+    copies = [returned.as_sample(returned.value_of(row)) for row in rows.columns.rows()]
+    return rows._replace(columns=Columns.of_rows(copies))

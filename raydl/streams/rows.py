@@ -16,9 +16,10 @@ from raydl.errors import SampleError
 
 ROW_BITS = 40  # A row's ID holds its number in these low bits, and its file's number above them.
 
-# The two values that `Rows.drawn` has for each row and source.
+# The values that `Rows.drawn` has for each row and source.
 COUNT = 0
 PASS = 1
+TOKENS = 2
 
 # Reduces rows to what the next stage needs. One that it cannot use becomes a `Failure`.
 Narrow = Callable[[Columns], Columns]
@@ -34,7 +35,8 @@ class Rows(NamedTuple):
         columns: Their values.
         ids: Each row's file and number, by which an error names it.
         drawn: Only in a mix, for its statistics. For each row and source, it holds the `COUNT` of
-            the source's rows that begin in this row, and the source's `PASS`, counted from 1.
+            the source's rows that begin in this row, the source's `PASS`, counted from 1, and how
+            many `TOKENS` it has in a packed row.
     """
 
     columns: Columns
@@ -70,8 +72,8 @@ class Rows(NamedTuple):
         if not failures:
             return self._replace(columns=narrowed), []
         others = np.delete(np.arange(len(self.ids)), list(failures))
-        good, _ = self.pick(others).without_failures(narrow)
-        return good, [(int(self.ids[row]), failure) for row, failure in failures.items()]
+        good, later = self.pick(others).without_failures(narrow)
+        return good, [(int(self.ids[row]), failure) for row, failure in failures.items()] + later
 
 
 class Chunk(NamedTuple, Generic[At]):
@@ -87,8 +89,9 @@ def count_rows(parts: Sequence[Rows]) -> int:
 
 def drawn_once(count: int, pass_number: int = 0) -> np.ndarray:
     """Returns `Rows.drawn` for rows that each are one row of one source."""
-    drawn = np.ones((count, 1, 2), np.int32)
-    drawn[..., PASS] += pass_number
+    drawn = np.zeros((count, 1, 3), np.int32)
+    drawn[..., COUNT] = 1
+    drawn[..., PASS] = pass_number + 1
     return drawn
 
 

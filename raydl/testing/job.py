@@ -40,7 +40,7 @@ class Job:
 
     def __init__(self, spec: ShardSpec, collates: bool = False) -> None:
         collation = spec.pipeline.collation
-        self.has_own_collation = bool(collation.function or collation.collators)
+        self.has_own_collation = collation.is_chosen
         self._collates = collates
         spec = Original(spec).copy_with_classes()
         if self.has_own_collation and not collates:

@@ -8,6 +8,7 @@ from raydl.transforms.base import Transform
 from raydl.transforms.blur import GaussianBlur
 from raydl.transforms.by_epoch import ByEpoch
 from raydl.transforms.cast import Cast
+from raydl.transforms.chat import Chat
 from raydl.transforms.color_jitter import ColorJitter
 from raydl.transforms.compose import Compose
 from raydl.transforms.crop import CenterCrop, Crop, RandomCrop, RandomResizedCrop
@@ -29,11 +30,13 @@ from raydl.transforms.mosaic import Mosaic
 from raydl.transforms.normalize import Normalize
 from raydl.transforms.pad import Pad, PadToMultiple
 from raydl.transforms.posterize import RandomPosterize
+from raydl.transforms.process_images import ProcessImages
 from raydl.transforms.rand_augment import RandAugment
 from raydl.transforms.random_apply import RandomApply
 from raydl.transforms.random_choice import RandomChoice
 from raydl.transforms.rename import Rename
 from raydl.transforms.resize import Resize
+from raydl.transforms.resize_to_budget import ResizeToBudget
 from raydl.transforms.rotation import RandomRotation, Rotate90
 from raydl.transforms.sanitize import SanitizeBoundingBoxes
 from raydl.transforms.scale_jitter import ScaleJitter
@@ -42,6 +45,7 @@ from raydl.transforms.sharpness import RandomAdjustSharpness
 from raydl.transforms.shortest_size import RandomShortestSize
 from raydl.transforms.solarize import RandomSolarize
 from raydl.transforms.to_float import ToFloat
+from raydl.transforms.tokenize import Tokenize
 from raydl.transforms.trivial_augment import TrivialAugmentWide
 from raydl.transforms.views import Views
 from raydl.transforms.zoom_out import RandomZoomOut
@@ -51,6 +55,7 @@ __all__ = [
     "ByEpoch",
     "Cast",
     "CenterCrop",
+    "Chat",
     "ColorJitter",
     "Compose",
     "Crop",
@@ -68,6 +73,7 @@ __all__ = [
     "Normalize",
     "Pad",
     "PadToMultiple",
+    "ProcessImages",
     "RandAugment",
     "RandomAdjustSharpness",
     "RandomAffine",
@@ -90,12 +96,14 @@ __all__ = [
     "RandomZoomOut",
     "Rename",
     "Resize",
+    "ResizeToBudget",
     "Rotate90",
     "RowGenerator",
     "SanitizeBoundingBoxes",
     "ScaleJitter",
     "Select",
     "ToFloat",
+    "Tokenize",
     "Transform",
     "TrivialAugmentWide",
     "Views",

@@ -10,7 +10,7 @@ from raydl.core.columns import Columns, PerSample, Row, rows_of
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadImage
-from raydl.imaging import encoded, ops
+from raydl.imaging import encoded, ops, options
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.auto_binding import auto_bind_to
 from raydl.imaging.labels.binding import Binding, Names
@@ -18,7 +18,7 @@ from raydl.imaging.labels.bound_field import ImageRef, ReturnedImage
 from raydl.imaging.labels.moving import Moves, id_of_returned, move_labels
 from raydl.imaging.lazy_image import LazyImage, image_kind, is_no_images
 from raydl.transforms.base import BuiltInTransform, FieldNames, Step, for_each_image, for_each_leaf
-from raydl.transforms.internal import files
+from raydl.transforms.internal import files, image_files
 from raydl.transforms.internal.context import TransformContext
 
 _TO_UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
@@ -31,6 +31,7 @@ _TO_UPRIGHT: dict[int, tuple[ops.Geometric, ...]] = {
     8: (ops.Transpose(), ops.Flip(False, True)),
 }
 _GREY = ("grey", "gray")
+_HOLDS_A_STRING = "it holds a string. For a path, use Decode(root=...) or sources.File."
 
 
 class _Decoded(NamedTuple):
@@ -42,9 +43,9 @@ class _Decoded(NamedTuple):
 class Decode(BuiltInTransform):
     """Decode image files to uint8 pixels. Only the region that later steps keep is really decoded.
 
-    It also takes Pillow images and arrays. The fields named below lie beside each image, in its
-    stored pixels (`Coco` says so if they are not), and from here on follow it through every
-    geometric step.
+    It also takes Pillow images and arrays, and lists of any depth. The fields named below lie
+    beside each image, in its stored pixels (`Coco` says so if they are not), and from here on
+    follow it through every geometric step.
 
     Args:
         mode: "RGB", "BGR", "RGBA" or "L" (grey).
@@ -63,6 +64,9 @@ class Decode(BuiltInTransform):
         flip_pairs: Numbers of keypoints that swap in a mirror, such as the left and right eye.
         dtype: "uint16" keeps the 16 bits of a file, and scales 8 up to them.
         max_pixels: A file whose header claims more is a bad sample, and is not decoded.
+        root: With it, a string is an image's path or URI. Relative ones lie in this folder or URI.
+        background: The colour that shows through transparent pixels, such as 255 for white. By
+            default the alpha channel is dropped, as in Pillow's `convert`.
 
     Example:
         T.Decode(boxes="boxes", per_box=["labels"], intrinsics="K")
@@ -86,6 +90,8 @@ class Decode(BuiltInTransform):
         flip_pairs: Sequence[tuple[int, int]] | None = None,
         dtype: object = "uint8",
         max_pixels: int = encoded.MAX_PIXELS,
+        root: image_files.Root = None,
+        background: int | Sequence[int] | None = None,
     ) -> None:
         self.field = Fields(field)
         self._files = Fields([*self.field.names, *arguments.names("masks", masks or ())])
@@ -110,6 +116,8 @@ class Decode(BuiltInTransform):
         if dtype == "uint16" and (self.max_side or self.mode == "RGBA"):
             raise ArgumentError('dtype="uint16" works with neither max_side nor mode="RGBA".')
         self._kind = schema.Image(encoded.CHANNELS[self.mode], dtype)
+        self._root = image_files.as_root("root", root)
+        self._background = None if background is None else _colour(background)
 
     def _step(self) -> Step:
         step = super()._step()
@@ -124,17 +132,22 @@ class Decode(BuiltInTransform):
             if leaf in (schema.BYTES, schema.UNKNOWN):
                 return self._kind
             if leaf == schema.TEXT:
-                raise ArgumentError(
-                    "it holds a string. For a path, use Table(files=...) or sources.File."
-                )
+                if self._root is None:
+                    raise ArgumentError(_HOLDS_A_STRING)
+                return self._kind
             return schema.Image(self._kind.channels, image_kind(leaf).dtype)
 
         fields = for_each_leaf(self.field, self._unwrapped(fields), decoded)
         return self._binding.check(fields, self._paths(fields))
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
+        if self._root is not None:
+            samples = [context.attempt(self._with_files, sample) for sample in samples]
         results = super()._run(files.read(samples, self._files), context)
         return files.naming_files(samples, results)
+
+    def _with_files(self, sample: Sample) -> Sample:
+        return self.field.replace(sample, lambda _, part: image_files.with_files(part, self._root))
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         moves: Moves = {}
@@ -165,7 +178,10 @@ class Decode(BuiltInTransform):
 
     def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
         def decoded(_: Path, column: Tree) -> PerSample:
-            values = files.read_all(rows_of(column, len(columns)))
+            values = rows_of(column, len(columns))
+            if self._root is not None:
+                values = image_files.with_files(values, self._root)
+            values = files.read_all(values)
             return PerSample([self._decode(value).image for value in values])
 
         return Columns(
@@ -207,9 +223,17 @@ class Decode(BuiltInTransform):
             if self._kind.dtype != file.dtype:
                 file = file._replace(dtype=self._kind.dtype)
             encoded.check_pixel_count(file.size, self._max_pixels)
-            return LazyImage(file, self.mode, file.size, self._kind), file.orientation
-        if value is None:
-            raise BadImage("the image is missing (null)")
+            if not self._shows_background(file):
+                return LazyImage(file, self.mode, file.size, self._kind), file.orientation
+            whole = ops.Crop(0, 0, *file.size)
+            rgba = encoded.decode_with_pillow(file._replace(dtype="uint8"), "RGBA", whole)
+            return self._on_background(rgba), file.orientation
+        if value is None or isinstance(value, str | list):  # Such a list is one value of a tree.
+            items = [None] if value is None else image_files.flattened(value)
+            if any(isinstance(item, str) for item in items):
+                raise ArgumentError(_HOLDS_A_STRING)
+            if any(item is None for item in items):
+                raise BadImage("the image is missing (null)")
         if isinstance(value, LazyImage):
             raise ArgumentError("it is decoded already.")
         orientation = 1
@@ -223,9 +247,23 @@ class Decode(BuiltInTransform):
             if image.kind.dtype != "uint8" or not image.origin_mode:
                 raise ArgumentError(f"it holds {image.kind}, which cannot become {self.mode}.")
             value = encoded.as_pillow_image(np.asarray(image.origin))
-        pixels = encoded.pillow_pixels(value, self.mode, self._kind.dtype)
+        if self._background and value.has_transparency_data:
+            return self._on_background(encoded.pillow_pixels(value, "RGBA")), orientation
+        return self._converted(value), orientation
+
+    def _shows_background(self, file: encoded.Encoded) -> bool:
+        if self._background is None or file.height_at:  # A JPEG is opaque.
+            return False
+        return encoded.open_image(file.data).has_transparency_data
+
+    def _on_background(self, rgba: np.ndarray) -> LazyImage:
+        assert self._background
+        return self._converted(encoded.on_background(rgba, self._background))
+
+    def _converted(self, pillow_image: Tree) -> LazyImage:
+        pixels = encoded.pillow_pixels(pillow_image, self.mode, self._kind.dtype)
         size = (pixels.shape[0], pixels.shape[1])
-        return LazyImage(pixels, self.mode, size, self._kind), orientation
+        return LazyImage(pixels, self.mode, size, self._kind)
 
     def _unwrapped(self, sample: Tree) -> Tree:
         return self.field.replace(sample, lambda _, part: _unwrapped(part))
@@ -236,6 +274,13 @@ class Decode(BuiltInTransform):
         if self._binding:
             self.field.replace(sample, lambda path, _: paths.append(path))
         return paths
+
+
+def _colour(background: object) -> tuple[int, ...]:
+    values = [arguments.integer("background", each) for each in options.several(background)]
+    if len(values) not in (1, 3) or max(values) > 255:
+        raise ArgumentError(f"background must be one or three numbers up to 255, not {values}.")
+    return tuple(values * (3 // len(values)))
 
 
 def _unwrapped(part: Tree) -> Tree:

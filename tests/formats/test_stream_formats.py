@@ -161,7 +161,7 @@ def test_a_malformed_row_is_a_bad_sample(tmp_path, name, content, message):
         ("a.csv", "a,a\n1,2\n", "repeats a name"),
         ("a.csv", 'n,x\n"1,234",1\n5,2\n', "line 2: .*'1,234'.*thousands"),
         ("a.csv", "Sales, March\nid,price\n1,2\n3,4\n5,6\n", "line 2: .*may be a header"),
-        ("a.json", json.dumps(CLEAN, indent=1), "one JSON document"),
+        ("a.jsonl", json.dumps(CLEAN, indent=1), "one JSON document"),
         ("a.dat", "", "Set format="),
     ],
 )

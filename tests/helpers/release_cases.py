@@ -210,6 +210,29 @@ def steps_of(loader, count):
         return [(digest(b), loader.state_dict()) for b in itertools.islice(batches, count)]
 
 
+def as_released(batch):
+    """The fields of a batch, without the labels that `Pack` has gained since."""
+    if isinstance(batch, dict) and "segment_ids" in batch:
+        return {name: value for name, value in batch.items() if name != "labels"}
+    return batch
+
+
+def rest_of_the_epoch(loader):
+    """How many batches are full, and a digest of all rows in any order and with any padding."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*gets a filler")
+        batches = list(loader)
+    rows = []
+    for batch in batches:
+        fields = [value for name, value in as_released(batch).items() if "_mask" not in name]
+        columns = [value.tolist() if torch.is_tensor(value) else value for value in fields]
+        for is_valid, *values in zip(batch.valid.tolist(), *columns, strict=True):
+            trimmed = [np.trim_zeros(each, "b") if type(each) is list else each for each in values]
+            rows += [repr(trimmed)] * is_valid
+    full = sum(int(batch.valid.sum()) == loader.batch_size for batch in batches)
+    return full, hashlib.sha256(repr(sorted(rows)).encode()).hexdigest()[:16]
+
+
 def digest(batch):
     def spelled(value):
         if torch.is_tensor(value):
@@ -219,5 +242,5 @@ def digest(batch):
         return list(map(spelled, value)) if isinstance(value, list | tuple) else repr(value)
 
     names = ("indices", "valid", "first", "global_size", "epoch", "step", "seed")
-    text = json.dumps(spelled([batch, *(getattr(batch, name) for name in names)]))
+    text = json.dumps(spelled([as_released(batch), *(getattr(batch, name) for name in names)]))
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -37,6 +37,14 @@ def numbers(batches):
     return [n for batch in batches for n in batch["n"][batch.valid].tolist()]
 
 
+def by_domain(batches):
+    found = {}
+    for batch in batches:
+        for domain, n in zip(batch["domain"][batch.valid].tolist(), numbers([batch]), strict=True):
+            found.setdefault(domain, []).append(n)
+    return found
+
+
 def split(made, world):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(does not divide among|ranks share)")

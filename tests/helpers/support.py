@@ -197,3 +197,9 @@ def trained_without_ray(made, world):
             ).backward()
         optimizer.step()
     return dict(model.state_dict())
+
+
+def state_after_a_step(made):
+    """Only a state from within an epoch holds a digest of the files' bytes."""
+    next(iter(made))
+    return made.state_dict()

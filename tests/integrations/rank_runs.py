@@ -67,6 +67,8 @@ def check_gradients_of_real_rows(folder):
             (5, 4, {"last_batch": "pad", **collate}),
             (3, 4, {"last_batch": "pad"}),
             (3, 4, {"on_error": "replace"}),
+            (5, 4, {"micro_batch_size": 1, **collate}),
+            (3, 4, {"micro_batch_size": 1, "on_error": "replace"}),
         ]:
             expected = build()
             model = copy.deepcopy(expected)

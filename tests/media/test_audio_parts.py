@@ -26,16 +26,19 @@ SEEKING = {
     "a.caf": "",
     "a.flac": "",
     "24.flac": "-ac 2 -sample_fmt s32 -frame_size 1000 -ar 11000",
+    "a.wv": "",
     "a.mp3": "-q:a 2 -compression_level 9",
     "a.mp4": f"{PICTURE} -aac_pns 0 -aac_coder fast",
     "a.mkv": f"{PICTURE} -c:a flac",
 }
-# Opening Ogg or MPEG-TS reads much of so short a file. The others make up noise as they decode.
+# Opening Ogg, ASF or MPEG-TS reads much of so short a file. The others make up noise.
 OTHERS = {
     "a.ogg": "-c:a libvorbis",
     "a.ts": f"{PICTURE} -c:v libx264 -c:a aac -aac_pns 0 -aac_coder fast",
     "a.m4a": "-aac_coder fast -b:a 24k",
     "a.ac3": "-ar 32000 -b:a 48k",
+    "a.wma": "-b:a 128k",
+    "noisy.wma": "-ar 44100 -b:a 24k",
 }
 
 
@@ -83,7 +86,7 @@ def cut(whole, rate, start, seconds=1.0):
 
 
 def rate_of(name):
-    return {"24.flac": 11_000, "a.ac3": 32_000}.get(name, RATE)
+    return {"24.flac": 11_000, "a.ac3": 32_000, "noisy.wma": 44_100}.get(name, RATE)
 
 
 @pytest.mark.parametrize("name", [*SEEKING, *OTHERS])
@@ -97,7 +100,7 @@ def test_a_part_equals_that_of_the_whole_sound(recording, name):
     step = T.DecodeAudio(seconds=0.5, start="random", sample_rate=22_050)
     expected = first_batch([{"audio": as_array}] * 3, step)["audio"]
     assert first_batch([{"audio": sources.File(path)}] * 3, step)["audio"].equal(expected)
-    with pytest.raises(raydl.SampleError, match="ends at 64.* before start=70"):
+    with pytest.raises(raydl.SampleError, match="ends at (64|63.99).* before start=70"):
         parts(path, [70])
 
 
@@ -107,6 +110,24 @@ def test_only_the_part_is_read_at_any_offset(recording, name):
     parts(path, [60])  # It builds the index, if the format needs one.
     for start in (8, 30, 60, 63.5):
         assert parts(path, [start])[1] < path.stat().st_size / 3, start
+
+
+@pytest.mark.parametrize("name", ["a.wma", "noisy.wma"])
+def test_a_part_of_a_wma_file_is_not_decoded_from_the_start(recording, name, monkeypatch):
+    path = recording(name)
+    whole = decoded(path.read_bytes(), mono=False)
+    monkeypatch.delattr(sound_index.IndexedSound, "_from_the_start")
+    starts = [22.2, 30, 35.5, 45.1, 52.7, 60]
+    for start, part in zip(starts, parts(path, starts)[0], strict=True):
+        assert np.array_equal(part, cut(whole, rate_of(name), start)), start
+
+
+def test_the_schema_of_a_table_reads_none_of_its_files(recording):
+    path = recording("a.flac")
+    with http.Server(path.parent) as web:
+        source = sources.Table({"path": [web.url(path.name)]}, files={"audio": "{path}"})
+        loader(source, 1, transform=T.DecodeAudio(start=50, seconds=1, sample_rate=RATE))
+        assert web.bytes_sent == 0
 
 
 @pytest.mark.parametrize("name", ["a.wav", "24.wav", "a.aiff", "a.caf", "a.flac", "24.flac"])

@@ -187,5 +187,8 @@ def test_stored_states_of_format_3_load_and_are_still_what_is_saved(tmp_path):
     cases["foreign sampler"] = (lambda: (range(99), {"sampler": list(range(98, 0, -1))}), ())
     for name, state in json.loads(FORMAT_3.read_text()).items():
         build, _ = cases[name]
-        assert release_cases.steps_of(release_cases.make_loader(build), 2)[-1][1] == state
+        made = release_cases.make_loader(build)
+        made.load_state_dict({**state, "step": 0})  # A run keeps the order that it began with.
+        saved = release_cases.steps_of(made, 2)[-1][1]
+        assert {name: saved[name] for name in state} | {"format_version": 3} == state
         release_cases.make_loader(build).load_state_dict(state)

@@ -155,7 +155,7 @@ def test_other_versions_and_other_things_are_refused():
     made = case("shuffled")
     state = made.state_dict()
     for wrong, message in [
-        ({**state, "format_version": 4}, "format_version 4.*Upgrade"),
+        ({**state, "format_version": 5}, "format_version 5.*Upgrade"),
         ({**state, "order_version": 2}, "order_version was 2 and is now 1"),
         ({**state, "step": -1}, "'step'"),
         ({"data": state}, "not what a raydl state_dict"),

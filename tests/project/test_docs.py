@@ -9,6 +9,7 @@ import raydl
 from examples.corpus import write_corpus
 from examples.movies import draw_videos
 from examples.scenes import draw_coco
+from tests.helpers import chats, vision_models
 from tests.helpers.streams import write_numbers
 from tests.helpers.support import REPOSITORY
 
@@ -40,11 +41,16 @@ def test_a_page(page, folder, tmp_path, monkeypatch, request):
         request.getfixturevalue("cluster")
     shutil.copytree(folder, tmp_path / "photos")
     write_numbers(tmp_path / "logs", [40, 40])
-    write_corpus(tmp_path, ["Some words."] * 8, ["pass"] * 8)
+    times = 300 if page.name == "steering.md" else 1  # Or each window takes thousands of passes.
+    write_corpus(tmp_path, ["Some words." * times] * 8, ["pass" * times] * 8)
     (tmp_path / "prose").rename(tmp_path / "web")
     draw_coco(tmp_path / "coco", 4)
     if "videos" in text:
         draw_videos(tmp_path / "videos", 2)
+    if '"my-model"' in text:
+        chats.write_model_and_chats(tmp_path)
+    if '"my-vision-model"' in text:
+        vision_models.write_model_and_chats(tmp_path)
     monkeypatch.chdir(tmp_path)
     snippets = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     exec(compile("\n".join(snippets), str(page), "exec"), {"__name__": "snippets"})

@@ -21,6 +21,7 @@ from examples.movies import draw_videos
 from examples.scenes import draw_coco
 from raydl import collate, samplers, sources, transforms
 from testbed.writers import write_parquet, write_tar, write_tfrecord
+from tests.helpers import chats, layouts, tables, their_writers, vision_models
 from tests.helpers.support import AUGMENT, IN_PROCESS, encode, loader, photo, write_photos
 
 PUBLIC = {
@@ -44,11 +45,16 @@ def place(tmp_path_factory):
     write_parquet(place / "clicks/0", {"features": [[0.5]], "label": [1]})
     (place / "tokens").mkdir()
     numpy.zeros(2048, numpy.uint16).tofile(place / "tokens/0.bin")
+    chats.write_model_and_chats(place)
+    vision_models.write_model_and_chats(place)
     (place / "logs").mkdir()
     (place / "logs/0.jsonl").write_text(json.dumps({"n": 1}))
     write_tfrecord(place / "records-0", [{"image/encoded": (b"", "byte"), "label": (1, "int")}])
     for number in range(4):
         write_tar(place / f"train-{number:03}.tar", [{"jpg": encode(photo())}])
+    layouts.write_examples(place)
+    tables.write_examples(place)
+    their_writers.write_examples(place)
     return place
 
 

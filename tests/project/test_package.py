@@ -24,7 +24,7 @@ LAYERS = [
     {"imaging"},
     {"formats"},
     {"data"},
-    {"media"},
+    {"media", "text"},
     {"storage"},
     {"batch", "readers"},
     {"core"},
@@ -45,7 +45,9 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, folder, backend):
     build = "import sys, scikit_build_core.build as b; b.build_{}(sys.argv[1])"
     run_script(build.format("sdist"), tmp_path)
     shutil.unpack_archive(*tmp_path.glob("*.tar.gz"), tmp_path / "source")
-    compiler = {} if backend == "native" else {"CXX": str(tmp_path / "no-compiler")}
+    compiler = {"SKBUILD_CMAKE_BUILD_TYPE": "None"}  # Optimizing would take most of the time.
+    if backend == "reference":
+        compiler = {"CXX": str(tmp_path / "no-compiler")}
     (source,) = (tmp_path / "source").iterdir()
     run_script(build.format("wheel"), tmp_path, cwd=source, env={**os.environ, **compiler})
     shutil.unpack_archive(*tmp_path.glob("*.whl"), tmp_path / "site", "zip")

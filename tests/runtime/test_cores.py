@@ -9,9 +9,10 @@ import torch
 from torch.distributed import HashStore
 
 import raydl
+from raydl.core import process_group
 from raydl.errors import GpuError
 from raydl.readers import reader_count, thread_count
-from raydl.runtime import agreement, cgroups, cores, devices
+from raydl.runtime import cgroups, cores, devices
 from raydl.runtime.cores import Limits
 from raydl.runtime.gpu import Gpu
 from raydl.runtime.pools import opening
@@ -72,6 +73,7 @@ def test_lightning_says_how_many_ranks_share_a_node(monkeypatch):
     trainer = lightning.Trainer(
         accelerator="cpu", devices=8, num_nodes=4, strategy="ddp", logger=False
     )
+    trainer.strategy.connect(lightning.LightningModule())
     launch(monkeypatch, {"LOCAL_RANK": 0, "WORLD_SIZE": 32}, Limits(96, 96, 96))
     made = loader(range(64), 32)
     mode = lightning.pytorch.trainer.states.RunningStage.TRAINING
@@ -139,7 +141,7 @@ def test_auto_goes_by_the_same_count(photos, monkeypatch, eight_gpus, name):
 @pytest.fixture
 def one_group(monkeypatch):
     store = HashStore()
-    monkeypatch.setattr(agreement, "group_store", lambda _: store)
+    monkeypatch.setattr(process_group, "store_for", lambda _: store)
 
 
 @pytest.mark.parametrize(("counts", "gpu"), [((4, 12), Gpu("cuda:0")), ((12, 4), None)])

@@ -156,7 +156,7 @@ def test_idle_actors_end_and_start_again():
 
 
 def test_a_stream_s_state_outlives_its_coordinator_while_other_ranks_are_idle(tmp_path):
-    with stream(write_numbers(tmp_path, [9, 9]), lanes=2) as made:
+    with stream(write_numbers(tmp_path, [9, 9]), lanes=2, repeat=True) as made:
         first, second = split(made, 2)
         next(iter(first)), next(iter(second))
         state = first.state_dict()

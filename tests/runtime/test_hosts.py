@@ -79,6 +79,11 @@ class Worker:
         batches = itertools.islice(self.batches, count)
         return [(batch.indices.tolist(), batch["image"].tobytes()) for batch in batches]
 
+    def jump_to(self, epoch):
+        self.shard.set_epoch(epoch)
+        self.batches = iter(self.shard.iter_batches())
+        return self.take(3)
+
     def describe(self):
         home = os.environ["HOME"]
         return {
@@ -117,6 +122,7 @@ def test_local_batches_stay_on_their_host_and_the_coordinator_s_host_may_vanish(
             rest = staying.take.remote()
             ray.wait([rest], fetch_local=False)
             sent = other.bytes_sent() - before
+            ray.get(staying.jump_to.remote(1000))  # It may have had this epoch's plan already.
             assert nodes_of("Coordinator") == [other.node_id]
             return places, sent, [seen[0], seen[1] + ray.get(rest)]
 

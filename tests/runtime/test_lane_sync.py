@@ -8,30 +8,26 @@ import pytest
 import torch.distributed as dist
 
 import raydl
-from raydl.streams.sync import board, peers
-from tests.helpers.streams import numbers, split, stream, write_numbers
+from raydl.core import process_group
+from raydl.streams.sync import board, peers, progress_sync
+from raydl.streams.sync.scout import Scout
+from tests.helpers.streams import split, stream, write_numbers
 from tests.helpers.support import join, loader, rows, run_on, shards
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(gets a filler|ends the stream)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*gets a filler")
 COUNTS = [30, 3, 17, 9, 0, 12, 25, 6]
 
 
-class OneInEachProcess(Counter):
-    def __missing__(self, run):
-        return 1
-
-    def __setitem__(self, run, count):
-        pass
-
-
 @pytest.fixture(params=["coordinator", "store", "none"])
-def ranks_of(request, monkeypatch):
+def ranks_of(request, monkeypatch, policy):
     """Makes a loader's shards, which talk in one of three ways."""
     if request.param == "store":
         store = dist.HashStore()
-        monkeypatch.setattr(peers, "group_store", lambda rank: store)
-        monkeypatch.setattr(board, "_boards_opened", OneInEachProcess())
-        monkeypatch.setattr(peers.SeparatePeers, "_read_up_to", None)
+        monkeypatch.setattr(process_group, "store_for", lambda ranks: store)
+        monkeypatch.setattr(peers, "_boards_opened", Counter())
+    if request.param != "none" and policy != "drop":  # There, the last state needs unread rows.
+        monkeypatch.setattr(Scout, "read_towards", None)
+        monkeypatch.setattr(progress_sync, "_PATIENCE", 60)  # Each kill may cost a rank a second.
     return split if request.param == "coordinator" else shards
 
 
@@ -75,22 +71,25 @@ def test_ranks_at_any_pace_agree_on_every_step_and_state(world, tmp_path, ranks_
         assert all(each in (None, state) for each in states)
 
 
-def test_an_absent_rank_blocks_no_other_but_a_stream_names_it(world, tmp_path):
+def test_an_absent_rank_blocks_no_other_but_a_state_names_it(world, tmp_path):
     with loader(range(2000), 4) as made:
         assert len(list(made.streaming_split(2)[1])) == 500
-    with stream(write_numbers(tmp_path, [8, 8]), 4, lanes=2) as made:
+    files = write_numbers(tmp_path, [800, 800])
+    with stream(files, 4, lanes=2) as made:
+        began = world.now
+        assert len(list(split(made, 2)[0])) == 400 and world.now - began < 10
+    with stream(files, 4, lanes=2, repeat=True) as made:
         first = split(made, 2)[0]
-        seen = []
+        next(iter(first))
         with (
             pytest.warns(raydl.RaydlWarning),
-            pytest.raises(TimeoutError, match="hear from rank 1 whether"),
+            pytest.raises(TimeoutError, match="hear from rank 1 where"),
         ):
-            seen.extend(numbers([batch]) for batch in first)
-        assert len(seen) == 4
+            first.state_dict()
 
 
 def test_a_rank_that_does_nothing_informs_each_new_coordinator(world, tmp_path):
-    with stream(write_numbers(tmp_path, [9, 9]), lanes=2) as made:
+    with stream(write_numbers(tmp_path, [9, 9]), lanes=2, repeat=True) as made:
         first, second = split(made, 2)
         next(iter(first)), next(iter(second))
         state = first.state_dict()
@@ -105,7 +104,7 @@ def test_a_rank_reads_the_other_lanes_itself_once_the_store_has_gone(world, tmp_
     def fail(*_, **__):
         raise RuntimeError("Connection reset by peer")
 
-    monkeypatch.setattr(peers, "group_store", lambda rank: dist.HashStore())
-    monkeypatch.setattr(board.Board, "collect", fail)
+    monkeypatch.setattr(process_group, "store_for", lambda ranks: dist.HashStore())
+    monkeypatch.setattr(board.Board, "totals", fail)
     files = write_numbers(tmp_path, [2, 8])
-    assert [len(list(rank)) for rank in shards(stream(files, lanes=2), 2)] == [4, 4]
+    assert [len(list(rank)) for rank in shards(stream(files, lanes=2), 2)] == [3, 3]

@@ -13,7 +13,7 @@ from raydl import sources
 from raydl import transforms as T
 from raydl.sources.mix.shares import Shares
 from testbed.writers import write_all, write_parquet
-from tests.helpers.streams import numbers, write_numbers
+from tests.helpers.streams import by_domain, numbers, write_numbers
 from tests.helpers.support import AUGMENT, check_resumes_anywhere, loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*gets a filler")
@@ -25,14 +25,6 @@ def files(folder, counts, **options):
 
 def table(count):
     return sources.Table({"n": np.arange(count)})
-
-
-def by_domain(batches):
-    found = {}
-    for batch in batches:
-        for domain, n in zip(batch["domain"][batch.valid].tolist(), numbers([batch]), strict=True):
-            found.setdefault(domain, []).append(n)
-    return found
 
 
 @given(

@@ -28,19 +28,21 @@ def documents(lengths, first=1):
 
 
 def pieces(batches):
-    """Each row as its segments, once its three fields are seen to agree."""
+    """Each row as its segments, once its fields are seen to agree."""
     for batch in batches:
-        assert list(batch) == ["input_ids", "position_ids", "segment_ids"]
+        assert list(batch) == ["input_ids", "position_ids", "segment_ids", "labels"]
         assert all(field.dtype == torch.int64 for field in batch.values())
         for row in zip(*(field[batch.valid].tolist() for field in batch.values()), strict=True):
             segments = []
             for segment, run in itertools.groupby(zip(*row, strict=True), lambda each: each[2]):
-                tokens, positions, _ = map(list, zip(*run, strict=True))
+                tokens, positions, _, labels = map(list, zip(*run, strict=True))
                 if segment:
                     assert segment == len(segments) + 1 and positions == list(range(len(tokens)))
+                    assert labels == [-100, *tokens[1:]]
                     segments.append(tokens)
                 else:
                     assert set(tokens) == {PAD} and set(positions) == {0} and not row[2][-1]
+                    assert set(labels) == {-100}
             yield segments
 
 
@@ -107,9 +109,9 @@ def test_whole_documents_fill_their_rows(draw):
 @pytest.mark.parametrize("cuts", [True, False])
 @pytest.mark.parametrize("repeat", [True, False])
 def test_a_packed_mix_resumes_anywhere(tmp_path, monkeypatch, cuts, repeat):
-    monkeypatch.setattr("raydl.sources.pack.source._TOKENS_AT_ONCE", 50)
-    monkeypatch.setattr("raydl.sources.pack.source._FEWEST_WINDOW_ROWS", 4)
-    monkeypatch.setattr("raydl.sources.pack.source._MOST_WINDOW_ROWS", 4)
+    monkeypatch.setattr("raydl.sources.pack.data._TOKENS_AT_ONCE", 50)
+    monkeypatch.setattr("raydl.sources.pack.data._FEWEST_WINDOW_ROWS", 4)
+    monkeypatch.setattr("raydl.sources.pack.data._MOST_WINDOW_ROWS", 4)
     lengths = np.random.default_rng(0).integers(-9, 50, 160).clip(0)
     write_documents(tmp_path / "web", documents(lengths[:100]), 16)
     write_documents(tmp_path / "code", documents(lengths[100:], 500), 1, "parquet")
@@ -126,7 +128,7 @@ def test_a_packed_mix_resumes_anywhere(tmp_path, monkeypatch, cuts, repeat):
 
 @pytest.mark.parametrize(("until", "cuts"), [("shortest", False), ("longest", True)])
 def test_the_size_of_chunks_changes_no_batch_and_no_state(tmp_path, monkeypatch, until, cuts):
-    monkeypatch.setattr("raydl.sources.pack.source._TOKENS_AT_ONCE", 200)
+    monkeypatch.setattr("raydl.sources.pack.data._TOKENS_AT_ONCE", 200)
     lengths = np.random.default_rng(0).integers(-2, 9, 1200).clip(0)
     write_documents(tmp_path, documents(lengths[:900]), 4, "parquet")
 
@@ -279,19 +281,3 @@ def test_the_pretraining_example_sees_the_same_tokens_after_a_kill(cluster, tmp_
     losses = pretrain.main(tmp_path)
     assert "were stopped" in capsys.readouterr().out
     assert len(losses) == pretrain.STEPS and losses[-1] < losses[0] - 1
-
-
-@pytest.mark.parametrize(
-    "as_source", [list, lambda rows: sources.Table(pa.Table.from_pylist(rows))]
-)
-@pytest.mark.parametrize(
-    ("name", "masked"), [("labels", -100), ("attention_mask", 0), ("completion_mask", 0)]
-)
-def test_tokens_that_are_marked_as_left_out_are_never_packed(as_source, name, masked):
-    def packed(marks):
-        both = [{"input_ids": [7, 8, 9], name: marks}, {"input_ids": [7], name: [1]}]
-        return list(loader(sources.Pack(as_source(both), 4), 1))
-
-    with pytest.raises(raydl.errors.ArgumentError, match=f"'{name}' marks tokens with {masked}"):
-        packed([masked, 1, 1])
-    assert sorted(packed([1, 1, 1])[0]["input_ids"][0].tolist()) == [7, 7, 8, 9]

@@ -112,7 +112,7 @@ def test_a_silent_server_is_asked_again(blobs, web, monkeypatch):
 
 
 def test_retry_after_is_obeyed(monkeypatch):
-    pauses, errors = [], [retries.error_for_status(429, "7")]
+    pauses, errors = [], [retries.error_for_status(429, {"Retry-After": "7"})]
     monkeypatch.setattr(time, "sleep", pauses.append)
 
     def attempt():

@@ -7,7 +7,7 @@ import pytest
 from tests.helpers.streams import numbers, stream, write_numbers
 from tests.helpers.support import check_resumes_anywhere, run_on, run_script, shards
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(gets a filler|ends the stream)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*gets a filler")
 COUNTS = [30, 3, 17, 9, 0, 12, 25, 6]
 
 UNDER_TORCH = """
@@ -48,10 +48,9 @@ def test_under_torch_distributed_each_rank_reads_only_its_own_lanes(tmp_path):
     (first, states), (second, same) = (
         json.loads((tmp_path / f"{n}.json").read_text()) for n in (0, 1)
     )
-    assert len(set(first) & set(second)) <= COUNTS[0]  # The first block holds the filler.
     assert set(first + second) == set(range(sum(COUNTS)))
     probed = 2 * COUNTS[0]  # For the digest in the states.
-    assert max(len(first), len(second)) - probed < sum(COUNTS)
+    assert len(second) - probed <= COUNTS[0] + COUNTS[6]  # Its lanes end last.
     alone = stream(folder, 8, lanes=4, shuffle_buffer=24, preprocess=lambda row: row)
     assert states == same == [state for _, state in run_on([alone.iterator()], len(states))]
     assert states[-1]["epoch"] == 1

@@ -20,7 +20,7 @@ from testbed.writers import write_all, write_parquet
 from tests.helpers.streams import numbers, side_by_side, split, stream, write_numbers
 from tests.helpers.support import AUGMENT, IN_PROCESS, eventually, no_actors, rows, run_script
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(gets a filler|ends the stream)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*gets a filler")
 
 
 def not_thirds(row):
@@ -138,12 +138,11 @@ def test_default_lanes(tmp_path):
     ]
 
 
-def test_an_abandoned_pass_starts_over_and_drop_says_so(tmp_path):
+def test_an_abandoned_pass_starts_over_and_drop_leaves_out_the_short_batch(tmp_path):
     made = stream(write_numbers(tmp_path, [7, 3]))
     next(iter(made))
     assert numbers(made) == list(range(10))
-    with pytest.warns(raydl.RaydlWarning, match="ends the stream after 2 steps"):
-        assert numbers(made.iterator().iter_torch_batches(drop_last=True)) == list(range(8))
+    assert numbers(made.iterator().iter_torch_batches(drop_last=True)) == list(range(8))
 
 
 def test_no_rows_are_reported_not_awaited(tmp_path):

@@ -57,8 +57,10 @@ def pick(table: pa.Table, rows: np.ndarray, nulls: Nulls) -> Columns:
     fields = {}
     for name, column in zip(table.schema.names, table.columns, strict=True):
         if _is_embedded_file(column.type):
-            column = column.flatten()[column.type.get_field_index("bytes")]
-        elif column.type.id not in _BINARY_IDS:
+            contents = column.flatten()[column.type.get_field_index("bytes")]
+            if not contents.null_count:
+                column = contents
+        if column.type.id not in _BINARY_IDS:
             fields[name] = _convert(_as_one_array(column.take(rows)), (name,), nulls)
             continue
         fields[name] = PerSample([column[row].as_py() for row in rows.tolist()])
@@ -126,7 +128,7 @@ def _convert(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
     if isinstance(kind, pa.BaseExtensionType):
         return _convert_extension(array, path, nulls)
     if _is_embedded_file(kind):
-        return PerSample(array.flatten()[kind.get_field_index("bytes")].to_pylist())
+        return _convert_files(array)
     if pa.types.is_struct(kind):
         if nulls.in_a_list and array.null_count:
             return _convert_around_nulls(array, path)
@@ -137,6 +139,17 @@ def _convert(array: pa.Array, path: Path, nulls: Nulls) -> Tree:
     if is_list(kind):
         return _convert_list(array, path)
     return PerSample(array.to_pylist())
+
+
+def _convert_files(array: pa.Array) -> PerSample:
+    """Gives each file's bytes. A file that was not embedded keeps its struct, for its path."""
+    parts = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
+    files = parts["bytes"].to_pylist()
+    if parts["bytes"].null_count:
+        for row, path in enumerate(parts["path"].to_pylist()):
+            if files[row] is None and path is not None:
+                files[row] = {"bytes": None, "path": path}
+    return PerSample(files)
 
 
 def _convert_field(array: pa.Array, path: Path, nulls: Nulls) -> Tree:

@@ -1,5 +1,6 @@
 """Inspects Arrow types, and finds the one that a column has in common over many files."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from raydl.core.tree import Path
 from raydl.errors import DataError
 
 NUMBER_IDS = {pa.from_numpy_dtype(code).id for code in "?bBhHiIqQefd"}  # Bools are among them.
+_VIEW = re.compile(r"\b(string|binary)_view\b")  # Polars writes these, also inside lists.
 _LIST_CHECKS = (
     pa.types.is_list,
     pa.types.is_large_list,
@@ -45,6 +47,11 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
         return pa.large_binary()
     if pa.types.is_struct(kind):
         return pa.struct([(field.name, plain_type(field.type)) for field in kind])
+    if is_list(kind) and _VIEW.search(str(kind.value_type)):
+        items = plain_type(kind.value_type)
+        if pa.types.is_fixed_size_list(kind):
+            return pa.list_(items, kind.list_size)
+        return pa.large_list(items)
     return kind
 
 

@@ -62,21 +62,22 @@ class Outlines:
 
 @dataclass(frozen=True)
 class Annotations:
-    """Images are in the order of their ids, and an image's objects in the file's order."""
+    """The objects of all images. An image's objects are in their stored order."""
 
     classes: Strings
-    crowds: int  # How many were left out.
+    left_out: int  # How many flagged objects, such as crowds, were.
     # One entry for each image:
     names: Strings
     image_ids: np.ndarray | Strings
-    sizes: np.ndarray  # Height and width.
+    sizes: np.ndarray  # Height and width, or zeros if they are not stated.
     bounds: np.ndarray  # Image `i` has the objects from entry `i` to entry `i + 1`.
     # One entry for each object:
     boxes: np.ndarray
     labels: np.ndarray
-    is_crowd: np.ndarray | None  # If crowds are kept.
-    keypoints: np.ndarray | None
-    outlines: Outlines | None
+    is_flagged: np.ndarray | None = None  # If flagged objects are kept.
+    keypoints: np.ndarray | None = None
+    outlines: Outlines | None = None
+    is_normalized: bool = False  # Coordinates are fractions of the image's width and height.
 
 
 class _Image(NamedTuple):
@@ -140,14 +141,14 @@ def _parse(document: Entry, options: Options) -> Annotations:
     classes = range(max(categories, default=-1) + 1)
     return Annotations(
         classes=Strings.of(categories.get(number, UNUSED_CLASS) for number in classes),
-        crowds=crowds,
+        left_out=crowds,
         names=Strings.of(names),
         image_ids=Strings.of(ids) if isinstance(ids[0], str) else np.array(ids, np.int64),
         sizes=np.array(sizes, np.int64),
         bounds=np.searchsorted(owners[order], np.arange(len(ids) + 1)),
         boxes=_boxes(objects),
         labels=np.array([entry["category_id"] for entry in objects], np.int64),
-        is_crowd=is_crowd[order] if options.crowds else None,
+        is_flagged=is_crowd[order] if options.crowds else None,
         keypoints=_keypoints(objects, document["categories"]) if options.keypoints else None,
         outlines=_outlines(objects, dict(zip(ids, sizes, strict=True))) if options.masks else None,
     )

@@ -16,7 +16,16 @@ from raydl.data import arrow
 from raydl.data.traits import Traits
 from raydl.errors import DataError
 from raydl.formats import refining
-from raydl.formats.base import ROWS_A_BLOCK, Format, Found, LazyBlock, Parsed, Record, in_blocks
+from raydl.formats.base import (
+    BYTES_A_BLOCK,
+    ROWS_A_BLOCK,
+    Format,
+    Found,
+    LazyBlock,
+    Parsed,
+    Record,
+    in_blocks,
+)
 from raydl.formats.csv.cells import INTEGER, Column, Misfit, shows_decimal_points
 from raydl.formats.csv.inference import infer
 from raydl.formats.csv.sheet import Sheet
@@ -65,6 +74,9 @@ class CsvFormat(Format):
 
     def survey(self) -> list[Found]:
         return survey.examples(self, survey.first_blocks(self))
+
+    def held_bytes(self) -> int:
+        return min(int(self.files.sizes.max()), BYTES_A_BLOCK)
 
     def stored_blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
         file = self.files[number]

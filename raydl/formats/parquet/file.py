@@ -1,9 +1,10 @@
 """Reads one Parquet file: its footer, which is cached, and its row groups."""
 
-import contextlib
 import json
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Collection
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +13,20 @@ import pyarrow.parquet as pq
 
 from raydl.core.tree import Path
 from raydl.data import arrow
-from raydl.errors import DataError, RaydlError
+from raydl.errors import DataError
 from raydl.formats.compression import refuse_if_compressed
+from raydl.formats.damage import as_data_error
 from raydl.formats.opening import codec_of, open_plain
 from raydl.formats.options import Options
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.index_cache import Index
 from raydl.storage.listing import File
 from raydl.storage.range_file import RangeFile
+
+_FOOTERS_KEPT = 4
+_LATEST_FOOTERS: WeakKeyDictionary[Fetcher, deque[tuple[File, pq.FileMetaData]]] = (
+    WeakKeyDictionary()
+)
 
 
 class Footer(NamedTuple):
@@ -56,19 +63,19 @@ class ParquetFile:
         self._fetcher = fetcher
         self._options = options
         self._whole: bytes | None = None
-        with _as_data_error(file, "its footer"):
+        with as_data_error(file, "its footer"):
             has_ranges = file.store.has_ranges(file.path)
             if unpack and (not has_ranges or codec_of(RangeFile(file, fetcher), file)):
                 self._whole = open_plain(file, fetcher).read(options.max_record_bytes + 1)
                 options.check_size(file, "offset 0", len(self._whole))
                 self._metadata = pq.read_metadata(pa.BufferReader(self._whole))
             else:
-                self._metadata = _read_metadata(file, fetcher)
+                self._metadata = _metadata_of(file, fetcher)
             self._groups = list(map(self._metadata.row_group, range(self._metadata.num_row_groups)))
         self.rows = [group.num_rows for group in self._groups]
 
     def footer(self) -> Footer:
-        with _as_data_error(self._file, "its footer"):
+        with as_data_error(self._file, "its footer"):
             parquet = self._open(RangeFile(self._file, self._fetcher))
             schema = parquet.schema_arrow
             with_nulls: set[Path] = {(f.name,) for f in schema if pa.types.is_null(f.type)}
@@ -82,7 +89,7 @@ class ParquetFile:
 
     def read(self, group: int, names: Collection[str]) -> pa.Table:
         """Reads those of the columns that the file has."""
-        with _as_data_error(self._file, f"row group {group}"):
+        with as_data_error(self._file, f"row group {group}"):
             stored = RangeFile(self._file, self._fetcher)
             reader = self._open(stored).reader
             leaves = [n for n, path in enumerate(reader.column_paths) if path[0] in names]
@@ -164,6 +171,17 @@ def _extent(column: pq.ColumnChunkMetaData) -> tuple[int, int]:
     return min((offset for offset in offsets if offset), default=0), column.total_compressed_size
 
 
+def _metadata_of(file: File, fetcher: Fetcher) -> pq.FileMetaData:
+    """A reader may have many stretches of one file, and reads its footer once for all."""
+    latest = _LATEST_FOOTERS.setdefault(fetcher, deque(maxlen=_FOOTERS_KEPT))
+    for known, metadata in latest.copy():
+        if known == file:
+            return metadata
+    metadata = _read_metadata(file, fetcher)
+    latest.append((file, metadata))
+    return metadata
+
+
 def _read_metadata(file: File, fetcher: Fetcher) -> pq.FileMetaData:
     """Reads just the footer's bytes. pyarrow's own way would read 64 kB of every file."""
     assert file.size is not None
@@ -182,13 +200,3 @@ def _read_metadata(file: File, fetcher: Fetcher) -> pq.FileMetaData:
     return pq.read_metadata(
         pa.BufferReader(fetcher.read_one(Span(file, file.size - length, length)))
     )
-
-
-@contextlib.contextmanager
-def _as_data_error(file: File, part: str) -> Iterator[None]:
-    try:
-        yield
-    except (RaydlError, MemoryError):
-        raise
-    except Exception as error:  # Faults of the storage are raydl's own errors by now.
-        raise DataError(f"{file} is damaged in {part}: {error}") from error

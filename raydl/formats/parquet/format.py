@@ -11,20 +11,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydl.core import arguments, tree
-from raydl.core.tree import Path
+from raydl.core import arguments
 from raydl.data import arrow, hugging_face
-from raydl.errors import DataError, describe
+from raydl.errors import DataError
 from raydl.formats import refining
 from raydl.formats.base import Format, LazyBlock, Parsed
-from raydl.formats.options import Fills, Options, choose_columns
+from raydl.formats.options import Options, choose_columns
 from raydl.formats.parquet.file import Footer, ParquetFile
 from raydl.formats.parquet.partitions import prune_partitions
+from raydl.formats.typed_columns import cast_column
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.index_cache import Index, indexes
 from raydl.storage.listing import File, Listing
 
 _ROWS_A_BLOCK = 8192
+_ALL_GROUPS = range(1 << 31)
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 # A record for each row group. `number` is its place in its file.
 ROW_GROUP = np.dtype([(name, np.int64) for name in ("file", "number", "rows", "decoded_bytes")])
@@ -40,8 +41,15 @@ class _Group(NamedTuple):
 class ParquetFormat(Format):
     """The footers give each column one type, unless `columns` states them all."""
 
-    def __init__(self, files: Listing, options: Options, is_indexed: bool = False) -> None:
-        files, partitions = prune_partitions(files, options)
+    def __init__(
+        self,
+        files: Listing,
+        options: Options,
+        is_indexed: bool = False,
+        partitions: dict[str, pa.Array] | None = None,
+    ) -> None:
+        """`partitions` has columns with a value for each file. By default, folders name them."""
+        files, partitions = prune_partitions(files, options, partitions)
         _refuse_empty_files(files)
         super().__init__(files, options)
         self._unpack = not is_indexed
@@ -76,7 +84,20 @@ class ParquetFormat(Format):
         return {name: self._types[name] for name in self.names if name in self._types}
 
     def stored_blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
-        return itertools.islice(self._all_blocks(number, fetcher), start, None)
+        return itertools.islice(self._stored_within(number, _ALL_GROUPS, fetcher), start, None)
+
+    def held_bytes(self) -> int:
+        """Without the footers, a file may be one row group."""
+        sizes = self.groups["decoded_bytes"] if len(self.groups) else self.files.sizes
+        return int(sizes.max())
+
+    def has_only_numbers(self) -> bool:
+        return self._are_plain_numbers
+
+    def grains(self) -> np.ndarray:
+        grains = super().grains()
+        np.maximum.at(grains, self.groups["file"], self.groups["number"] + 1)
+        return grains
 
     def filtered(self, parsed: Parsed) -> Parsed:
         """The filter has run on the whole row group, since each run has a high fixed cost."""
@@ -93,6 +114,10 @@ class ParquetFormat(Format):
     def open(self, file: File, fetcher: Fetcher) -> ParquetFile:
         return ParquetFile(file, fetcher, self.options, self._unpack)
 
+    def drops_rows(self, number: int) -> bool:
+        """Tells whether some stored rows of a file may be left out."""
+        return self.options.filter is not None
+
     def candidates(self, opened: ParquetFile, number: int) -> Collection[int]:
         """Returns the row groups that the filter cannot rule out."""
         if self.options.filter is None:
@@ -105,30 +130,35 @@ class ParquetFormat(Format):
 
     def count(self, opened: ParquetFile, number: int, group: int) -> int:
         """Counts the rows of a row group that pass the filter."""
+        return len(self.matching(opened, number, group))
+
+    def matching(self, opened: ParquetFile, number: int, group: int) -> np.ndarray:
+        """Returns the rows of a row group that pass the filter."""
         # A filter that names no column still needs one, or the table would have no rows.
         names = [] if self._filtered else self.names[:1]
-        table = self._stored(opened, number, group, names)
-        return len(refining.matching(table, self.options))
+        return self._kept(self._stored(opened, number, group, names), opened, number, group)
 
     def read(self, opened: ParquetFile, number: int, group: int, names: list[str]) -> pa.Table:
         """Reads some columns of a row group of file `number`, as the options want them."""
         table = self._stored(opened, number, group, names)
-        if self.options.filter is not None:
-            table = table.take(refining.matching(table, self.options))
-        fills = {
-            path: value
-            for path, value in (self.options.fill_null or {}).items()
-            if path in names or path.partition(".")[0] in names
-        }
-        if fills:
-            table = refining.refine_table(table, Options(fill_null=fills))
-        return table.select(names)
+        if self.drops_rows(number):
+            table = table.take(self._kept(table, opened, number, group))
+        return refining.filled(table.select(names), self.options)
 
-    def _all_blocks(self, number: int, fetcher: Fetcher) -> Iterator[LazyBlock]:
+    def _kept(self, table: pa.Table, opened: ParquetFile, number: int, group: int) -> np.ndarray:
+        if self.options.filter is None:
+            return np.arange(table.num_rows)
+        return refining.matching(table, self.options)
+
+    def _columns_in(self, opened: ParquetFile, group: int, names: list[str]) -> dict[str, pa.Array]:
+        table = opened.read(group, names)
+        return dict(zip(table.column_names, table.columns, strict=True))
+
+    def _stored_within(self, number: int, grains: range, fetcher: Fetcher) -> Iterator[LazyBlock]:
         opened = self.open(self.files[number], fetcher)
         candidates = self.candidates(opened, number)
-        first_row = 0
-        for group, rows in enumerate(opened.rows):
+        first_row = sum(opened.rows[: grains.start])
+        for group, rows in enumerate(opened.rows[grains.start : grains.stop], grains.start):
             read_group = cache(partial(self._read_group, opened, number, group))
             for start in range(0, rows, _ROWS_A_BLOCK):
                 if group in candidates:
@@ -158,8 +188,7 @@ class ParquetFormat(Format):
     def _nulls_in(self, footers: dict[int, Footer]) -> arrow.Nulls:
         paths = {path for footer in footers.values() for path in footer.with_nulls}
         paths |= {(name,) for name, values in self._partitions.items() if values.null_count}
-        fills = self.options.fill_null or {}
-        return arrow.Nulls({path for path in paths if not _is_filled(path, fills)})
+        return refining.unfilled(paths, self.options)
 
     def _filter_schema(self) -> pa.Schema:
         wanted = {*self._filtered, *self._partitions}
@@ -169,26 +198,19 @@ class ParquetFormat(Format):
         """Reads these columns and those of the filter, all in their common types."""
         names = list(dict.fromkeys(names + self._filtered))
         place = str(self.files[number])
-        table = opened.read(group, names)
         found = {
             name: pa.repeat(values[number], opened.rows[group])
             for name, values in self._partitions.items()
             if name in names
         }
-        found.update(zip(table.column_names, table.columns, strict=True))
+        found.update(self._columns_in(opened, group, names))
         if self.options.columns:
             choose_columns(names, list(found), place)
         return pa.table({n: self._cast(n, found[n], place) for n in names if n in found})
 
     def _cast(self, name: str, column: pa.ChunkedArray, place: str) -> pa.ChunkedArray:
         kind = self._types.get(name) or arrow.plain_type(column.type)
-        try:
-            return arrow.cast(column, kind)
-        except pa.ArrowException as error:
-            raise DataError(
-                f"Column {name!r} of {place} does not fit {kind}: {describe(error)}. State "
-                "another type in columns=, or leave it out."
-            ) from None
+        return cast_column(name, column, kind, place)
 
     def _read_footers(self) -> dict[int, Footer]:
         """Returns the footers of the files that have rows, by file number."""
@@ -232,7 +254,3 @@ def _block_of(read_group: Callable[[], _Group], first_row: int, start: int) -> P
 
 def _no_rows() -> Parsed:
     return Parsed([], [])
-
-
-def _is_filled(path: Path, fills: Fills) -> bool:
-    return any(tree.dotted(path[:length]) in fills for length in range(1, len(path) + 1))

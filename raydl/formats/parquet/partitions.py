@@ -14,9 +14,12 @@ from raydl.storage.listing import Listing
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def prune_partitions(files: Listing, options: Options) -> tuple[Listing, dict[str, pa.Array]]:
+def prune_partitions(
+    files: Listing, options: Options, partitions: dict[str, pa.Array] | None = None
+) -> tuple[Listing, dict[str, pa.Array]]:
     """Returns the files whose folders do not fail the filter, and their partition columns."""
-    partitions = _partitions_in(files.folders)
+    if partitions is None:
+        partitions = _partitions_in(files.folders)
     if options.filter is None or not partitions:
         return files, partitions
     try:

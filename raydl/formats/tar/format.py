@@ -35,7 +35,7 @@ class TarFormat(Format):
 
     def stored_blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
         records = self._records(self.files[number], fetcher)
-        blocks = in_blocks(records, one_by_one(self._parse, self.traits.row_noun))
+        blocks = in_blocks(records, one_by_one(self._parse, self.traits.row_noun), self.thinning)
         return itertools.islice(blocks, start, None)
 
     def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:
@@ -47,7 +47,7 @@ class TarFormat(Format):
             raise DataError(f"{file} is cut off, damaged or no tar file: {error}.") from error
 
     def _members(self, file: File, fetcher: Fetcher) -> Iterator[_Member]:
-        plain = open_plain(file, fetcher)
+        plain = open_plain(file, fetcher, self.thinning)
         with tarfile.open(
             fileobj=plain, mode="r|", tarinfo=StrictHeader, ignore_zeros=True
         ) as archive:

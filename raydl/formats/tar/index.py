@@ -1,4 +1,4 @@
-"""Finds the samples of a tar file and where their members lie, from the headers alone."""
+"""Finds the samples of a tar or zip file and where their members lie, from the headers alone."""
 
 import posixpath
 import tarfile
@@ -12,6 +12,7 @@ from raydl.errors import DataError, RaydlError, describe
 from raydl.formats.compression import refuse_if_compressed
 from raydl.formats.tar.headers import StrictHeader
 from raydl.formats.tar.names import name_parts, without_documents
+from raydl.formats.zip.members import SIGNATURE, Packing, is_zip, members_of
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.index_cache import Index, open_for_scan
 from raydl.storage.listing import File
@@ -25,13 +26,16 @@ class Member(NamedTuple):
     field: str
     offset: int
     size: int
+    packing: Packing | None = None  # In a zip file, where `size` includes the member's header.
 
 
 def scan(file: File, fetcher: Fetcher) -> Index:
     """A sample's members need not be neighbours, since `tar` packs a folder in any order."""
     found: list[tuple[str, dict[str, Member]]] = []
     latest: dict[str, dict[str, Member]] = {}  # A key may be used again, for another sample.
-    for member in _members(open_for_scan(file, fetcher), file):
+    stored = open_for_scan(file, fetcher)
+    is_zipped = is_zip(file) or _begins_as_zip(stored)
+    for member in _zip_members(file, fetcher) if is_zipped else _members(stored, file):
         if member.key not in latest or member.field in latest[member.key]:
             latest[member.key] = {}
             found.append((member.key, latest[member.key]))
@@ -42,7 +46,7 @@ def scan(file: File, fetcher: Fetcher) -> Index:
     field_of_member = np.array([member.field for member in members], str)
     names, fields = np.unique(field_of_member, return_inverse=True)
     keys = Strings.of(key for key, _ in samples)
-    return {
+    index = {
         "counts": np.array([len(own) for _, own in samples], np.int64),
         "offsets": np.array([member.offset for member in members], np.int64),
         "sizes": np.array([member.size for member in members], np.int64),
@@ -52,10 +56,26 @@ def scan(file: File, fetcher: Fetcher) -> Index:
         "key_sizes": np.diff(keys.offsets),
         "version": np.array(_VERSION),
     }
+    if is_zipped:
+        packings = np.array([member.packing for member in members], np.int64)
+        index["packings"] = packings.reshape(-1, len(Packing._fields))
+    return index
 
 
 def is_current(index: Index) -> bool:
     return "version" in index and int(index["version"]) == _VERSION
+
+
+def _begins_as_zip(stored: RangeFile) -> bool:
+    start = stored.read(len(SIGNATURE))
+    stored.seek(0)
+    return start == SIGNATURE
+
+
+def _zip_members(file: File, fetcher: Fetcher) -> Iterator[Member]:
+    for name, offset, length, packing in members_of(file, fetcher):
+        if not name.endswith("/") and (parts := name_parts(name)):
+            yield Member(*parts, offset, length, packing)
 
 
 def _members(stored: RangeFile, file: File) -> Iterator[Member]:

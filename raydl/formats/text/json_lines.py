@@ -68,7 +68,10 @@ class JsonLinesFormat(TextFormat):
     def _records(self, file: File, text: Iterator[str], first: int) -> Iterator[Record]:
         for number, line in enumerate(text, first):
             if number == 1 and re.match(r"\s*(\[\s*(\{|$)|\{\s*$)", line):
-                raise DataError(f"{file} is one JSON document, not JSON Lines with a row a line.")
+                raise DataError(
+                    f"{file} is one JSON document, not JSON Lines with a row a line. If all the "
+                    'files are arrays of rows, set format="json".'
+                )
             if not line.isspace():
                 yield Record(number, len(line), line)
 

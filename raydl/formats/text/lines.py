@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from raydl.errors import DataError
+from raydl.formats.base import BY_OFFSET
 from raydl.formats.options import Options
 from raydl.storage.listing import File
 
@@ -43,7 +44,8 @@ def lines(plain: io.BufferedReader, file: File, options: Options, first: int = 1
         if number == 1 and _is_binary(line):
             raise DataError(f"{file} is not UTF-8 text; perhaps it is UTF-16. Save it as UTF-8.")
         if len(line) == most:
-            check_size = partial(options.check_size, file, f"line {number}")
+            place = f"line {number}" if first < BY_OFFSET else "a line"
+            check_size = partial(options.check_size, file, place)
             line, following = _long_line(line, read, check_size)
         yield line
 

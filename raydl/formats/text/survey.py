@@ -42,7 +42,7 @@ def first_blocks(format: Format) -> list[Found]:
                 parsed = parse()
                 found.append(Found(file, parsed))
                 rows_left -= len(parsed.numbers)
-                bytes_left -= _rough_size(parsed)
+                bytes_left -= parsed.rough_size()
                 if min(rows_left, bytes_left) <= 0:
                     break
         return found
@@ -77,10 +77,3 @@ def _candidates(parsed: Parsed) -> list[int]:
         if column.null_count and not pa.types.is_floating(column.type):
             chosen.update(np.flatnonzero(column.is_null())[:_ROWS_A_TRAIT].tolist())
     return sorted(chosen)
-
-
-def _rough_size(parsed: Parsed) -> int:
-    if isinstance(parsed.rows, pa.Table):
-        return parsed.rows.nbytes
-    some = parsed.rows[::64]
-    return len(repr(some)) * len(parsed.rows) // max(len(some), 1)

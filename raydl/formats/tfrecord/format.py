@@ -30,7 +30,7 @@ class TFRecordFormat(Format):
 
     def stored_blocks(self, number: int, fetcher: Fetcher, start: int = 0) -> Iterator[LazyBlock]:
         records = self._records(self.files[number], fetcher)
-        return itertools.islice(in_blocks(records, self._parse_block), start, None)
+        return itertools.islice(in_blocks(records, self._parse_block, self.thinning), start, None)
 
     def parse(self, body: bytes) -> Row:
         """Makes a row of a record's data and footer."""
@@ -53,7 +53,7 @@ class TFRecordFormat(Format):
         return Parsed(rows, range(records[0].number, records[-1].number + 1))
 
     def _records(self, file: File, fetcher: Fetcher) -> Iterator[Record]:
-        plain = open_plain(file, fetcher)
+        plain = open_plain(file, fetcher, self.thinning)
         offset = 0
         for number, header in enumerate(iter(partial(plain.read, HEADER.size), b"")):
             size = length_in(header)

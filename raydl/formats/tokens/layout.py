@@ -14,17 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from raydl.errors import ArgumentError, DataError, StorageError
+from raydl.formats.arrays.flat import npy_header
 from raydl.formats.compression import refuse_if_compressed
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.listing import File
 from raydl.storage.retries import is_denied
 
 _SAMPLE_BYTES = 4096
-_NPY_HEADERS = {
-    1: np.lib.format.read_array_header_1_0,
-    2: np.lib.format.read_array_header_2_0,
-    3: np.lib.format.read_array_header_2_0,  # It differs only in how field names are encoded.
-}
 
 # llm.c and modded-nanogpt put 256 int32 before the tokens: one of these, a version and the count.
 _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}
@@ -47,8 +43,8 @@ _OTHER_FORMATS = {
     rb"MMIDIDX\0\0|TNTIDX\0\0": "an index. Give the .bin file beside it",
     rb"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write. Save it with numpy.save",
     rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80\x02\x8a\x0al\xfc": "a pickle. Save it with numpy.save",
-    rb'.{3}\0{5}\{"[ -~]{3}': "a safetensors file. Save it with numpy.save",
-    rb"\x89HDF\r\n": "an HDF5 file. Save it with numpy.save",
+    rb'.{3}\0{5}\{"[ -~]{3}': "a safetensors file, which sources.ArrayFiles reads",
+    rb"\x89HDF\r\n": "an HDF5 file, which sources.ArrayFiles reads",
     rb"ARROW1|\xff{4}..\0\0\x10\0\0\0": "an Arrow file. Give its rows to sources.Pack",
     rb"PAR1\x15": "a Parquet file. Give sources.Parquet of it to sources.Pack",
     rb"\x1f\x8b\x08[\0\x08].{4}[\0\x02\x04][\0\x03\x13\xff]": "compressed with gzip. Decompress it",
@@ -65,6 +61,7 @@ class Layout(NamedTuple):
     offset: int
     dtype: np.dtype
     tokens: int
+    index_file: File | None = None  # The `.idx` file that states all this.
 
 
 def holds_tokens(dtype: np.dtype) -> bool:
@@ -100,18 +97,53 @@ def layout_of(fetcher: Fetcher, stated: np.dtype | None, file: File) -> Layout:
             f"{file} is cut off or damaged: it has {file.size:,} bytes, but {witness} states "
             f"{layout.tokens:,} tokens of {layout.dtype}, which make {expected_size:,}."
         )
-    return layout
+    return layout if witness is file else layout._replace(index_file=witness)
+
+
+def document_bounds(fetcher: Fetcher, file: File, layout: Layout) -> np.ndarray:
+    """Returns the token at which each document of a file starts, and the end.
+
+    The index has each sequence's length and offset, and the sequence at which each document starts.
+    A document has several sequences if it was split into sentences.
+    """
+    if not file.size:
+        return np.zeros(1, np.int64)
+    index = layout.index_file
+    head = _read(fetcher, index, 0, _MMAP_INDEX.size + 8) if index else b""
+    if index is None or not head.startswith(b"MMIDIDX"):
+        raise ArgumentError(
+            f"{file} has no .idx file in Megatron's present format beside it, which would say "
+            "where its documents end. Pass length= to read windows of that many tokens."
+        )
+    assert index.size
+    *_, sequences = _MMAP_INDEX.unpack_from(head)
+    lengths_at = _lengths_at(index, sequences)
+    offsets_at = lengths_at + 4 * sequences
+    documents_at = offsets_at + 8 * sequences
+    documents = int.from_bytes(head[_MMAP_INDEX.size : lengths_at], "little")
+    if index.size < documents_at + 8 * documents:
+        raise DataError(f"{index} is cut off: it is too short for its {documents - 1:,} documents.")
+
+    lengths = np.frombuffer(_read(fetcher, index, lengths_at, 4 * sequences), "<i4")
+    offsets = np.frombuffer(_read(fetcher, index, offsets_at, 8 * sequences), "<i8")
+    bounds = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    if lengths.min() < 0 or not np.array_equal(offsets, bounds[:-1] * layout.dtype.itemsize):
+        raise DataError(f"{index} is damaged: its offsets do not fit its lengths.")
+    if documents <= 1:  # Its writer marked none, so each sequence stands alone.
+        return bounds
+    firsts = np.frombuffer(_read(fetcher, index, documents_at, 8 * documents), "<i8")
+    if firsts[0] != 0 or firsts[-1] > sequences or (np.diff(firsts) < 0).any():
+        raise DataError(f"{index} is damaged: its documents do not fit its sequences.")
+    if firsts[-1] < sequences:  # Its writer did not end the last document.
+        firsts = np.append(firsts, sequences)
+    return bounds[firsts]
 
 
 def _npy_layout(file: File, head: bytes) -> Layout | None:
     if not head.startswith(np.lib.format.MAGIC_PREFIX):  # Some programs call raw files .npy.
         return None
-    try:
-        opened = io.BytesIO(head)
-        major_version, _ = np.lib.format.read_magic(opened)
-        shape, is_fortran, dtype = _NPY_HEADERS[major_version](opened)
-    except (KeyError, ValueError) as error:
-        raise DataError(f"{file} has a .npy header that cannot be read: {error}") from None
+    opened = io.BytesIO(head)
+    shape, is_fortran, dtype = npy_header(file, opened)
     if is_fortran and len(shape) > 1:
         raise DataError(f"{file} is in Fortran order. Save it with numpy.ascontiguousarray.")
     return Layout(opened.tell(), dtype, math.prod(shape))
@@ -152,7 +184,7 @@ def _refuse_other_formats(fetcher: Fetcher, file: File, head: bytes) -> None:
         if int.from_bytes(last_offset, "little") == file.size:
             raise DataError(
                 f"{file} is not a file of tokens. It is a chunk of LitData or Mosaic Streaming. "
-                "Give that library's dataset to sources.Pack."
+                "sources.MDS reads Mosaic's. Give LitData's own dataset to sources.Pack."
             )
 
 
@@ -190,12 +222,8 @@ def _indexed_layout(fetcher: Fetcher, index: File, data_size: int) -> Layout | N
 
     _, _, code, sequences = _MMAP_INDEX.unpack_from(head)
     dtype = _dtype_of(index, code)
-    # Each sequence's int32 length follows, and then its int64 offset. Before those Megatron counts
-    # its documents, and fairseq does not.
-    lengths_at = _MMAP_INDEX.size
-    if index.size != lengths_at + 12 * sequences:
-        lengths_at += 8
-    offsets_at = lengths_at + 4 * sequences
+    # Each sequence's int32 length follows, and then its int64 offset.
+    offsets_at = _lengths_at(index, sequences) + 4 * sequences
     offsets_end = offsets_at + 8 * sequences
     if index.size < offsets_end:
         raise DataError(f"{index} is cut off: it is too short for its {sequences:,} sequences.")
@@ -204,6 +232,13 @@ def _indexed_layout(fetcher: Fetcher, index: File, data_size: int) -> Layout | N
     (last_length,) = struct.unpack("<i", _read(fetcher, index, offsets_at - 4, 4))
     (last_offset,) = struct.unpack("<q", _read(fetcher, index, offsets_end - 8, 8))
     return Layout(0, dtype, last_offset // dtype.itemsize + last_length)
+
+
+def _lengths_at(index: File, sequences: int) -> int:
+    """Before the lengths, Megatron counts its documents, and fairseq does not."""
+    if index.size == _MMAP_INDEX.size + 12 * sequences:
+        return _MMAP_INDEX.size
+    return _MMAP_INDEX.size + 8
 
 
 def _dtype_of(file: File, code: int) -> np.dtype:

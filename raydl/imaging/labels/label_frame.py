@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raydl.errors import BadImage, DataError
-from raydl.imaging.encoded import MAX_PIXELS, read_header
+from raydl.imaging.encoded import MAX_PIXELS, Encoded, read_header
 from raydl.imaging.ops import Size
 
 _SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
@@ -54,11 +54,7 @@ def find(data: bytes, stated: Size, has_objects: bool, labelled_on: str | None) 
     if not has_objects:
         return LabelFrame(stated, file.size)
 
-    frames = {"stored": LabelFrame(stated, file.size)}
-    if file.orientation != 1:
-        height, width = file.size
-        upright = (width, height) if file.orientation in _SIDEWAYS else file.size
-        frames["upright"] = LabelFrame(stated, upright, is_turned=True)
+    frames = {name: frame._replace(stated=stated) for name, frame in _frames(file).items()}
     fitting = [frame for frame in frames.values() if frame.size == stated]
     if not fitting:
         fitting = [frame for frame in frames.values() if _is_scaled(stated, frame.size)]
@@ -70,10 +66,33 @@ def find(data: bytes, stated: Size, has_objects: bool, labelled_on: str | None) 
         )
     if len(fitting) == 1:
         return fitting[0]
+    return _chosen(frames, file.orientation, labelled_on)
+
+
+def find_unstated(data: bytes, has_objects: bool, labelled_on: str | None) -> LabelFrame:
+    """Returns the frame of a photo whose annotations state no size."""
+    file = read_header(data)
+    frames = _frames(file)
+    if len(frames) == 1 or not (has_objects or labelled_on):
+        return frames["stored"]
+    return _chosen(frames, file.orientation, labelled_on)
+
+
+def _frames(file: Encoded) -> dict[str, LabelFrame]:
+    """Returns the ways in which a labelling tool may have shown the photo."""
+    frames = {"stored": LabelFrame(file.size, file.size)}
+    if file.orientation != 1:
+        height, width = file.size
+        upright = (width, height) if file.orientation in _SIDEWAYS else file.size
+        frames["upright"] = LabelFrame(upright, upright, is_turned=True)
+    return frames
+
+
+def _chosen(frames: dict[str, LabelFrame], orientation: int, labelled_on: str | None) -> LabelFrame:
     if labelled_on is None:
         raise DataError(
-            f"the photo has EXIF orientation {file.orientation}, and its size does not tell "
-            'whether it was turned before labelling. Pass Coco(labelled_on="upright") if the '
+            f"the photo has EXIF orientation {orientation}, and its size does not tell whether it "
+            'was turned before labelling. Pass labelled_on="upright" to the source if the '
             'labelling tool showed it upright, and "stored" otherwise'
         )
     return frames[labelled_on]

@@ -27,8 +27,8 @@ def to_dataset(spec: ShardSpec, epoch: int) -> Dataset:
         steps = order.sampling().num_steps(epoch, spec.rank.part.last_batch == "drop")
     if Consumer(spec).is_endless(epoch):
         raise ArgumentError("An endless epoch cannot be a dataset.")
-    if spec.pipeline.collation.function:
-        raise ArgumentError("A collate function's results cannot be the rows of a dataset.")
+    if spec.pipeline.collation.takes_whole_samples:
+        raise ArgumentError("A collate function's results, or Flattened's, cannot be rows.")
     dataset = ray.data.read_datasource(LoaderDatasource(spec, epoch, steps))
     dataset.context.execution_options.preserve_order = True
     return dataset

@@ -49,6 +49,11 @@ def _row_aligned(batch: object) -> Any:
             "This loader has a collate function, whose results cannot be turned into rows or "
             "tables. Use iter_torch_batches(), or a loader without that function."
         )
+    if isinstance(batch, Batch) and "cu_seq_lens_q" in batch:
+        raise ArgumentError(
+            "A flattened batch cannot be turned into rows or tables. Use iter_torch_batches() or "
+            "iter_batches(), or a loader without collate.Flattened()."
+        )
     return _without_ragged(batch)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Generic, Literal, NoReturn, TypeVar, overload
+from typing import Any, Generic, Literal, NoReturn, TypeVar, cast, overload
 
 import numpy as np
 import ray
@@ -14,7 +14,7 @@ from ray.data import DataContext, DataIterator, Schema
 from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
 from ray.data.dataset import MaterializedDataset
 
-from raydl.batch import Batch, BatchT
+from raydl.batch import Attributes, Batch, BatchT, TupleBatch, attributes_in
 from raydl.batching.results import Untouched
 from raydl.batching.targets import Target, ToNumpy, ToTorch
 from raydl.core import arguments
@@ -23,7 +23,6 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.integrations import trainers
 from raydl.integrations.ray_data import formats
 from raydl.integrations.ray_train import fresh_start, worker
-from raydl.order.position import Position
 from raydl.runtime import devices
 from raydl.runtime.consumer import Consumer, Finish, as_it_is
 from raydl.runtime.delivery import Delivery
@@ -93,6 +92,10 @@ class Shard(DataIterator, Generic[BatchT]):
 
     def __len__(self) -> int:
         trainers.adapt()
+        return self._consumer.num_batches()
+
+    def num_steps(self) -> int:
+        """Returns the number of global batches in an epoch, where `len` counts micro-batches."""
         return self._consumer.num_steps()
 
     def __bool__(self) -> bool:
@@ -111,20 +114,37 @@ class Shard(DataIterator, Generic[BatchT]):
     def state_dict(self, after: object = None) -> dict[str, Any]:
         """The position of the next undelivered batch, as JSON, valid on any number of ranks.
 
-        A loop that fetches ahead passes the last batch that it really used as `after`.
+        A loop that fetches ahead passes the last batch that it really used as `after`. Between
+        the micro-batches of a step, the position is that step's start.
         """
         return self._consumer.state_dict(after)
 
     def load_state_dict(
-        self, state: dict[str, Any], strict: bool = True, *, rebatch: bool = False
+        self,
+        state: dict[str, Any],
+        strict: bool = True,
+        *,
+        rebatch: bool = False,
+        remix: bool = False,
     ) -> None:
         """Start the next pass at a saved position.
 
         A state from another source, sampler, seed or batch size raises `StateMismatchError`. With
         `strict=False` it warns instead, and the saved epoch starts again. With `rebatch=True`
-        the global batch size may differ, and the epoch goes on at the same sample.
+        the global batch size may differ, and the epoch goes on at the same sample. With
+        `remix=True` a `Mix` may have other weights and sources, and each source goes on with its
+        next unread row.
         """
-        self._consumer.load_state_dict(state, strict, rebatch)
+        self._consumer.load_state_dict(state, strict, rebatch, remix)
+
+    def skip(self, n: int) -> None:
+        """Leave out the next `n` steps. Every rank must call it at the same step.
+
+        A running loop goes on after them, and otherwise the next pass does. If they reach into a
+        later epoch, the loop ends. No sample is transformed. A stream's readers still read and
+        preprocess their lanes, since only that tells where the later rows lie.
+        """
+        self._consumer.skip(n)
 
     @overload  # type: ignore[override]
     def iter_torch_batches(
@@ -189,7 +209,11 @@ class Shard(DataIterator, Generic[BatchT]):
         def collated(delivery: Delivery) -> object:
             """In the caller's thread, since the function may draw from its random generators."""
             own = Untouched(collate_fn(formats.convert(delivery.batch, _format_for(collate_fn))))
-            return target.in_this_thread().to_tensors(own, BufferPool(0)).hand_over()
+            on_device = target.in_this_thread()
+            if self._micro_batch_size and isinstance(delivery.batch, Batch | TupleBatch):
+                attributes = cast(Attributes, attributes_in(delivery.batch))
+                return on_device.to_micro_batch(own, attributes, BufferPool(0)).hand_over()
+            return on_device.to_tensors(own, BufferPool(0)).hand_over()
 
         return self._passes(ToNumpy(), collated, drop_last, prefetch_batches)
 
@@ -247,7 +271,7 @@ class Shard(DataIterator, Generic[BatchT]):
 
     def schema(self) -> Schema | None:
         """The columns of a batch in Arrow format. It reads a batch, but moves nothing."""
-        batch = self._consumer.batch_at(Position(0, 0), ToNumpy())
+        batch = self._consumer.first_batch(ToNumpy())
         return None if batch is None else Schema(formats.to_arrow(batch).schema)
 
     def stats(self) -> str:
@@ -291,10 +315,15 @@ class Shard(DataIterator, Generic[BatchT]):
         prefetch = arguments.integer("prefetch_batches", prefetch)
         return Passes(self._consumer, target, finish, drop_last, prefetch)
 
+    @property
+    def _micro_batch_size(self) -> int | None:
+        micro = self._consumer.spec.micro_batching
+        return micro.size if micro else None
+
     def _check_batching(
         self, batch_size: int | None, shuffle_buffer: int | None, seed: int | None
     ) -> None:
-        if batch_size not in (None, self.batch_size):
+        if batch_size not in (None, self.batch_size, self._micro_batch_size):
             raise ArgumentError(
                 f"batch_size={batch_size} would undo the sampler: rank {self.rank} of "
                 f"{self.world_size} gets {self.batch_size} rows of each global batch of "
@@ -345,7 +374,7 @@ class Passes(Generic[BatchT]):
 
     def __len__(self) -> int:
         trainers.adapt()
-        return self._consumer.num_steps(self._drop_last)
+        return self._consumer.num_batches(self._drop_last)
 
     @property
     def dataset(self) -> Any:
@@ -364,10 +393,19 @@ class Passes(Generic[BatchT]):
         return self._consumer.state_dict(after)
 
     def load_state_dict(
-        self, state: dict[str, Any], strict: bool = True, *, rebatch: bool = False
+        self,
+        state: dict[str, Any],
+        strict: bool = True,
+        *,
+        rebatch: bool = False,
+        remix: bool = False,
     ) -> None:
         """See `Shard.load_state_dict`."""
-        self._consumer.load_state_dict(state, strict, rebatch)
+        self._consumer.load_state_dict(state, strict, rebatch, remix)
+
+    def skip(self, n: int) -> None:
+        """See `Shard.skip`."""
+        self._consumer.skip(n, self._drop_last)
 
 
 class _Rows:

@@ -18,6 +18,7 @@ _ADAPTERS = {
     "lightning.pytorch.trainer.trainer": "lightning",
     "pytorch_lightning.trainer.trainer": "lightning",
     "ray.train.v2.api.data_parallel_trainer": "ray_train",
+    "transformers.modeling_utils": "packed_rows",
     "transformers.trainer": "transformers",
     "trl.trainer.sft_trainer": "trl",
 }

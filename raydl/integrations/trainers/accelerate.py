@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from raydl.errors import ArgumentError
-from raydl.integrations.trainers import gathering
-from raydl.integrations.trainers.ranks import Layout, for_rank, on_device
+from raydl.integrations.trainers import accumulation, gathering
+from raydl.integrations.trainers.ranks import for_rank, on_device
 from raydl.integrations.trainers.wrapping import Original, Wrapper, consumer_of, is_ours, wrap
+from raydl.order.mesh import Layout
 
 TESTED = "accelerate>=1.16"
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
+_ACCUMULATION = "gradient_accumulation_steps"
 
 
 class PreparedBatches:
@@ -66,6 +68,7 @@ def install(module: str) -> None:
             Wrapper(accelerator, "prepare_data_loader", _prepare_data_loader),
             Wrapper(accelerator, "gather_for_metrics", _gather_for_metrics),
             Wrapper(accelerator, "skip_first_batches", _refuse_skipping),
+            Wrapper(accelerator, "_do_sync", _sync_where_a_step_ends),
         ]
     )
 
@@ -106,9 +109,24 @@ def _prepared(given: Any, accelerator: Any) -> Any:
         return given
     batches = PreparedBatches(given, accelerator)
     plugin = accelerator.state.deepspeed_plugin
-    if plugin and plugin.is_auto(_MICRO_BATCH):  # Accelerate would ask only a DataLoader for it.
-        plugin.deepspeed_config[_MICRO_BATCH] = batches.consumer.spec.rank.part.size
+    consumer = batches.consumer
+    if consumer.spec.micro_batching and not hasattr(accelerator, "_raydl_is_sized"):
+        accelerator._raydl_is_sized = True  # The first such loader is taken for the training one.
+        accumulation.follow(consumer, accelerator, _ACCUMULATION)
+        if plugin:
+            accumulation.tell_deepspeed(consumer, plugin.deepspeed_config)
+    elif plugin and plugin.is_auto(_MICRO_BATCH):  # Accelerate would ask only a DataLoader for it.
+        plugin.deepspeed_config[_MICRO_BATCH] = consumer.batch_size
     return batches
+
+
+def _sync_where_a_step_ends(original: Original, accelerator: Any) -> None:
+    """Accelerate counts batches, and its count may come from a run on another number of ranks."""
+    batches = accelerator.gradient_state.active_dataloader
+    if not isinstance(batches, PreparedBatches) or not batches.consumer.spec.micro_batching:
+        return original(accelerator)
+    setattr(accelerator, _ACCUMULATION, batches.consumer.batches_in_a_full_step)
+    accelerator.gradient_state._set_sync_gradients(not batches.consumer.tracker.is_within_step)
 
 
 def _refuse_skipping(

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from raydl.integrations.trainers.ranks import Layout
+from raydl.integrations.trainers.ranks import is_first_replica
+from raydl.order.mesh import Layout
 from raydl.runtime.consumer import Consumer
 
 
 def rows_to_report(consumer: Consumer, layout: Layout) -> np.ndarray:
     """Marks the rows of the latest batch that are no fillers, and that no other rank reports."""
-    return consumer.latest.valid & layout.is_first_replica
+    return consumer.latest.valid & is_first_replica(consumer, layout)
 
 
 def gather_tensors(accelerator: Any, reported: np.ndarray, outputs: Any) -> Any:

@@ -1,41 +1,35 @@
 """Gives each of a trainer's processes its slice, by the trainer's own layout."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from raydl.errors import ArgumentError
 from raydl.integrations.ray_train.dataset import TrainDataset
 from raydl.integrations.trainers.wrapping import consumer_of
+from raydl.order.mesh import Layout
 from raydl.order.plan import Plan
 from raydl.runtime.consumer import Consumer
-
-
-class Layout(NamedTuple):
-    """The place of this process among a trainer's processes."""
-
-    rank: int = 0
-    world_size: int = 1
-    replicas: int = 1  # Neighbours that hold parts of one model, and so need the same rows.
-
-    @property
-    def data_parallel_size(self) -> int:
-        return self.world_size // self.replicas
-
-    @property
-    def is_first_replica(self) -> bool:
-        return self.rank % self.replicas == 0
 
 
 def for_rank(batches: Any, layout: Layout, device_type: str = "cpu") -> Any:
     """Returns this rank's shard of a whole loader. A shard is never sliced again."""
     if isinstance(batches, TrainDataset):
         return _of_loader(batches, layout, device_type)
-    own = consumer_of(batches).spec.rank
-    if own.world_size == layout.world_size and own.part.count != layout.data_parallel_size:
-        raise _contradiction(own.world_size // own.part.count, layout)
+    own = _layout_of(batches)
+    if own.mesh_group:
+        _check_mesh(own, layout)
+    elif own.world_size == layout.world_size and own.replicas != layout.replicas:
+        raise _contradiction(own.replicas, layout)
     return batches
+
+
+def is_first_replica(consumer: Consumer, layout: Layout) -> bool:
+    own = consumer.spec.rank
+    if own.mesh_group and own.world_size == layout.world_size:
+        return 0 in own.mesh_group
+    return layout.rank % layout.replicas == 0
 
 
 def share_the_node(batches: object, ranks_on_node: int) -> None:
@@ -55,7 +49,7 @@ def require_the_order_of_the_data(consumer: Consumer) -> None:
     """Refuses a loader for predictions, which a script will match with the data by position."""
     order = consumer.spec.order
     part = consumer.spec.rank.part
-    if part.count > 1 and part.slicing == "strided":
+    if part.count > 1 and part.slicing != "contiguous":
         advice = 'Pass slicing="contiguous".'
     elif order.has_indices and not _is_ascending(Plan(order.sampling(), 0, drop=False)):
         advice = "Pass sampler=samplers.Sequential()."
@@ -77,17 +71,17 @@ def _is_ascending(plan: Plan) -> bool:
 
 def _of_loader(loader: Any, layout: Layout, device_type: str) -> Any:
     """Returns the same shard each time, so that it keeps its readers and its position."""
-    if layout.world_size > 1 and loader._replicas not in (1, layout.replicas):
+    if loader._mesh:
+        _check_mesh(loader._mesh, layout)
+        layout = loader._mesh
+    elif layout.world_size > 1 and loader._replicas not in (1, layout.replicas):
         raise _contradiction(loader._replicas, layout)
     known = loader._trainer_shard
     if known is None and layout.world_size == 1 and device_type == "cpu":
         return loader
-    if known is not None and _layout_of(known) == layout:
+    if known is not None and (loader._mesh or _layout_of(known) == layout):
         return known
-    if layout.world_size == 1:
-        shard = loader.iterator()
-    else:
-        shard = loader._separate_shard(layout.rank, layout.world_size, layout.replicas)
+    shard = loader.iterator() if layout.world_size == 1 else loader._separate_shard(layout)
     # A mere look at a batch does not count, because often only one rank takes it.
     if known is not None or consumer_of(loader).tracker.was_ever_set:
         shard.load_state_dict(loader.state_dict())
@@ -97,7 +91,20 @@ def _of_loader(loader: Any, layout: Layout, device_type: str) -> Any:
 
 def _layout_of(shard: object) -> Layout:
     rank = consumer_of(shard).spec.rank
-    return Layout(rank.number, rank.world_size, rank.world_size // rank.part.count)
+    return Layout(rank.number, rank.world_size, rank.replicas, rank.mesh_group)
+
+
+def _check_mesh(mesh: Layout, trainer: Layout) -> None:
+    """A trainer that has divided no model may still be given one that the script has divided."""
+    if trainer.replicas == 1:
+        return
+    own = (mesh.data_parallel_rank, mesh.data_parallel_size)
+    if own != (trainer.data_parallel_rank, trainer.data_parallel_size):
+        raise ArgumentError(
+            f"By the loader's mesh, this process is data-parallel rank {own[0]} of {own[1]}, but "
+            f"by the trainer's it is {trainer.data_parallel_rank} of {trainer.data_parallel_size}. "
+            "Give the loader the trainer's mesh, or none."
+        )
 
 
 def _contradiction(replicas: int, layout: Layout) -> ArgumentError:

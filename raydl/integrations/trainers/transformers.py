@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from raydl.errors import StateMismatchError
-from raydl.integrations.trainers import gathering, ranks, real_rows
-from raydl.integrations.trainers.ranks import Layout
+from raydl.integrations.trainers import accumulation, gathering, ranks, real_rows
 from raydl.integrations.trainers.wrapping import Original, Wrapper, consumer_of, is_ours, wrap
+from raydl.order.mesh import Layout
 from raydl.order.plan import Plan
 from raydl.runtime.consumer import Consumer
 
@@ -48,8 +48,10 @@ class _TrainingBatches(_Batches):
     @cached_property
     def dataset(self) -> range:
         """Stands in for the dataset, whose length Trainer takes for the samples of an epoch."""
-        steps = len(self)
+        steps = len(self) // self._consumer.batches_in_a_full_step
         order = self._consumer.spec.order
+        if not order.has_indices:
+            return range(steps * order.batch_size)
         plan = Plan(order.sampling(), 0, drop=False)
         if order.sampling().schedule.is_quick:  # Then only the last batch may be short.
             return range((steps - 1) * order.batch_size + len(plan[steps - 1]))
@@ -118,7 +120,11 @@ def _get_dataloader(
     consumer = consumer_of(passes)
     consumer.masks_fillers = True
     if is_training:
-        trainer._train_batch_size = consumer.spec.rank.part.size  # It counts samples by this.
+        accumulation.follow(consumer, trainer.args, "gradient_accumulation_steps")
+        if consumer.spec.micro_batching and trainer.is_deepspeed_enabled:
+            plugin = trainer.accelerator.state.deepspeed_plugin
+            accumulation.tell_deepspeed(consumer, plugin.deepspeed_config)
+        trainer._train_batch_size = consumer.batch_size  # It counts samples by this.
         trainer._raydl_batches = _TrainingBatches(passes, consumer, trainer)
         return trainer._raydl_batches
     if options.get("description") == "test":

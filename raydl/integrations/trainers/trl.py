@@ -32,7 +32,7 @@ def _init(original: Original, trainer: Any, *given: object, **options: object) -
     if asked:
         raise ArgumentError(
             f"SFTTrainer would ignore {asked[0]}=, since a raydl loader makes the batches. Leave "
-            "it out, and let the loader give input_ids, labels and attention_mask."
+            "it out, and use the loader's T.Chat, sources.Pack or collate.Flattened."
         )
     stand_in = {"input_ids": [[0, 0]], "labels": [[0, 0]]}
     call.arguments["train_dataset"] = datasets.Dataset.from_dict(stand_in)

@@ -12,11 +12,12 @@ import numpy as np
 from raydl.core.bad_samples import BadSample
 from raydl.runtime.pools.base import Pool
 from raydl.runtime.reader import Reply
+from raydl.streams.rows import COUNT, PASS, TOKENS
 
 STAGES = ("read", "decode", "transform", "collate", "transfer")
 FAULTS = ("retries", "restarts", "bad_samples")
 _CACHES = ("cache_hits", "cache_misses", "disk_cache_hit_bytes", "disk_cache_miss_bytes")
-COUNTS = ("batches", "samples", "bytes_read", *_CACHES, *FAULTS)
+COUNTS = ("batches", "samples", "bytes_read", "too_long", *_CACHES, *FAULTS)
 SECONDS = tuple(f"{name}_seconds" for name in ("startup", "loop", "wait", *STAGES))
 _READERS = ("readers", "threads", "device", "backend", "transport", "fallback")
 _BAD_SAMPLES_LISTED = 100
@@ -32,9 +33,11 @@ class Metrics:
     def __init__(self, mixed: Sequence[str]) -> None:
         self._mixed = mixed
         self._rows_by_source = np.zeros(len(mixed), np.int64)
+        self._tokens_by_source = np.zeros(len(mixed), np.int64)
         self._passes_by_source = np.zeros(len(mixed), np.int64)
         self.counts: defaultdict[str, float] = defaultdict(int)
         self._bad: deque[BadSample] = deque(maxlen=_BAD_SAMPLES_LISTED)
+        self._counted_early: set[BadSample] = set()
         self._logged_at = 0.0
         self._readers: dict[str, object] = dict.fromkeys(_READERS)
         self._is_starting = True
@@ -79,13 +82,23 @@ class Metrics:
 
     def add_drawn(self, drawn: np.ndarray) -> None:
         """Counts what a batch's rows have drawn from the sources of a mix; see `StepRows`."""
-        rows = drawn[..., 0].sum(axis=0)
-        passes = drawn[..., 1].max(axis=0, initial=0)
-        self._rows_by_source += rows
+        totals = drawn.sum(axis=0)
+        passes = drawn[..., PASS].max(axis=0, initial=0)
+        self._rows_by_source += totals[:, COUNT]
+        self._tokens_by_source += totals[:, TOKENS]
         self._passes_by_source = np.maximum(self._passes_by_source, passes)
+
+    def add_bad_early(self, samples: Sequence[BadSample]) -> None:
+        """Counts those of steps that are discarded. Some will be found again, and some not."""
+        new = [sample for sample in samples if sample not in self._counted_early]
+        self.add_bad(new)
+        self._counted_early.update(new)
 
     def add_bad(self, samples: Sequence[BadSample]) -> None:
         for sample in samples:
+            if sample in self._counted_early:
+                self._counted_early.remove(sample)
+                continue
             self.counts["bad_samples"] += 1
             if sample not in self._bad:
                 self._bad.append(sample)
@@ -98,8 +111,6 @@ class Metrics:
     def as_dict(self) -> Figures:
         counts = self.counts
         loop = counts["loop_seconds"]
-        rows = self._rows_by_source.tolist()
-        passes = self._passes_by_source.tolist()
         steady_samples = counts["samples"] - counts["startup_samples"]
         return {
             **{name: counts[name] for name in COUNTS},
@@ -107,9 +118,15 @@ class Metrics:
             "samples_per_second": steady_samples / loop if loop else None,
             "wait_share": counts["wait_seconds"] / loop if loop else None,
             **self._readers,
-            "sources": {
-                name: {"rows": rows[number], "passes": passes[number]}
-                for number, name in enumerate(self._mixed)
-            },
+            "sources": self._sources(),
             "latest_bad_samples": [asdict(sample) for sample in self._bad],
+        }
+
+    def _sources(self) -> dict[str, dict[str, int]]:
+        columns = {"rows": self._rows_by_source, "passes": self._passes_by_source}
+        if self._tokens_by_source.any():
+            columns["tokens"] = self._tokens_by_source
+        return {
+            source: {name: int(column[number]) for name, column in columns.items()}
+            for number, source in enumerate(self._mixed)
         }

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from raydl.core.bad_samples import BadSample
 from raydl.runtime.metrics.counters import FAULTS, STAGES, Figures
+from raydl.runtime.pools.base import FROM_A_REPLICA
 from raydl.runtime.spec import ShardSpec
 from raydl.transforms.map import Map
 
@@ -29,6 +30,8 @@ def advice(figures: Figures, spec: ShardSpec, gpu_may_help: bool = False) -> str
         return "There are too few batches to tell."
     if figures["wait_share"] < _HARMLESS_WAIT:
         return "Loading is not the bottleneck."
+    if figures["transport"] == FROM_A_REPLICA:
+        return "A replica on this node reads for this rank. See that one's stats()."
     if not figures["readers"]:
         return "Nothing reads ahead. Use reader processes: Readers(per_shard=None)."
     # The readers share their stages, but the transfer is the consumer's alone.
@@ -83,11 +86,13 @@ def _more_readers(figures: Figures) -> str:
 
 def _lines(figures: Figures) -> Iterator[Line]:
     yield from _lines_on_time(figures)
-    if figures["device"]:
+    if figures["device"] and figures["transport"] != FROM_A_REPLICA:
         readers = f"{figures['readers'] or 'in this process,'} on {figures['device']}"
         megabytes = figures["bytes_read"] / 1e6
         yield "Readers", f"{readers}, threads={figures['threads']}; {megabytes:,.1f} MB read"
     yield from _lines_on_sources(figures)
+    if figures["too_long"]:
+        yield "Too long", f"{figures['too_long']:,} documents read that do not fit into a row"
     if figures["backend"]:
         why = f", since {figures['device_reason']}" if figures["device_reason"] else ""
         yield "Pixels", f"{figures['backend']} back end{why}"
@@ -118,11 +123,15 @@ def _lines_on_time(figures: Figures) -> Iterator[Line]:
 
 
 def _lines_on_sources(figures: Figures) -> Iterator[Line]:
-    all_rows = sum(source["rows"] for source in figures["sources"].values())
-    for name, source in figures["sources"].items():
-        share = source["rows"] / max(all_rows, 1)
+    sources = figures["sources"]
+    for name, source in sources.items():
+        phrases = []
+        for unit in ("rows", "tokens"):
+            if unit in source:
+                share = source[unit] / max(sum(each[unit] for each in sources.values()), 1)
+                phrases.append(f"{source[unit]:,} {unit} ({share:.0%})")
         passes = "1 pass" if source["passes"] == 1 else f"{source['passes']:,} passes"
-        yield f"Source {name}", f"{source['rows']:,} rows ({share:.0%}), {passes}"
+        yield f"Source {name}", ", ".join([*phrases, passes])
 
 
 def _lines_on_caches(figures: Figures) -> Iterator[Line]:

@@ -12,6 +12,8 @@ from raydl.runtime.crash_search import Report
 from raydl.runtime.reader import Reader, Reply
 from raydl.runtime.spec import ReaderConfig, ShardSpec
 
+FROM_A_REPLICA = "from a replica on this node"  # The `transport` of a shard that needs no readers.
+
 Describe = Callable[[], str]  # Says what is being waited for. It is called only after a long wait.
 
 

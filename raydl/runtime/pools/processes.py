@@ -13,7 +13,7 @@ from raydl.errors import RaydlError, StalledError
 from raydl.order import lane_layout
 from raydl.order.base import Request
 from raydl.readers import is_spread, reader_count, thread_count
-from raydl.runtime import cgroups
+from raydl.runtime import cgroups, cores
 from raydl.runtime.pools.base import Call, CallLost, Describe, Pool
 from raydl.runtime.pools.launcher import Launcher, Process, ProcessDied, Ticket
 from raydl.runtime.pools.shell import Address, ReaderShell
@@ -58,7 +58,10 @@ class ProcessPool(Pool):
         self._settings = spec.readers
         self._launcher = launcher
         room = launcher.room()
-        memory = cgroups.free_memory() / spec.shards_on_node
+        replicas = spec.replicas_on_node()  # The others need no readers, so these get their part.
+        if replicas > 1 and not is_spread(spec.readers):
+            room = min(room * replicas, cores.share_here())
+        memory = cgroups.free_memory() * replicas / spec.shards_on_node
         self.count = reader_count(spec.readers, room, on_gpu=bool(spec.gpu), memory=memory)
         part = spec.rank.part
         if part.lanes:  # Each reader then has lanes of its own, and works on every step.

@@ -38,7 +38,8 @@ class Outgoing:
     def __init__(self, kind: bytes, value: object) -> None:
         pieces = pack(value)
         self._file: memory_file.MemoryFile | None = None
-        if sum(map(len, pieces)) <= _LARGEST_IN_A_PACKET:
+        self.nbytes = sum(map(len, pieces))
+        if self.nbytes <= _LARGEST_IN_A_PACKET:
             self._packet = b"".join([*pieces, kind])  # The kind is last, to keep arrays aligned.
         else:
             self._packet = kind

@@ -73,6 +73,9 @@ class FramesData(IndexedData):
     def listings(self) -> list[Listing]:
         return [self.files]
 
+    def file_starts(self) -> np.ndarray:
+        return self._starts
+
     def file_of(self, index: int) -> str:
         return str(self.files[int(self._places(np.array([index]))[0][0])])
 

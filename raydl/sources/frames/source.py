@@ -5,6 +5,7 @@ import numpy as np
 from raydl import media
 from raydl.core import arguments
 from raydl.sources.base import BuiltInSource
+from raydl.sources.other_formats import reads
 from raydl.storage.listing import Paths, list_files
 from raydl.storage.media_files import VIDEOS
 from raydl.storage.splits import SplitArgument
@@ -24,6 +25,7 @@ class Frames(BuiltInSource):
         raydl.Loader(frames, global_batch_size=2, sampler=samplers.Sequences(frames.lengths))
     """
 
+    @reads("videos")
     def __init__(
         self,
         paths: Paths,

@@ -2,7 +2,7 @@
 
 import json
 from collections import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ import numpy as np
 from raydl.core import arguments, fingerprint
 from raydl.core.changes import Snapshot
 from raydl.core.columns import Columns, Row
-from raydl.data import hugging_face
+from raydl.core.failure import Failure
+from raydl.data import hugging_face, origins
+from raydl.data.origins import Origin
 from raydl.data.traits import Traits
-from raydl.errors import ArgumentError, ArgumentTypeError, describe
+from raydl.errors import ArgumentError, ArgumentTypeError, SampleError, describe
 from raydl.order.lane_layout import default_lanes
 from raydl.sources.base import StreamSource
 from raydl.sources.iterable import trials
@@ -21,7 +23,7 @@ from raydl.storage import pickling
 from raydl.storage.context import ReadContext
 from raydl.streams.base import ChunkStream, LaneSpec, divisors
 from raydl.streams.cursors import Cursor, LaneCursor, check_counts
-from raydl.streams.rows import Chunk, Rows
+from raydl.streams.rows import ROW_BITS, Chunk, Rows
 from raydl.streams.stages.files import with_retries
 
 _PROBED_ROWS = 16
@@ -108,6 +110,7 @@ class IterableData(ChunkStream):
             self._most_workers = min(self._shards, lanes or self._shards)
         self._is_sharded = self._decide_sharded()
         self._workers = self._most_workers if self._is_sharded else 1
+        self.file_count = self._workers  # Each counts its own rows.
         self.is_stateful = self._decide_stateful()
 
     def __repr__(self) -> str:
@@ -155,6 +158,28 @@ class IterableData(ChunkStream):
     def check_cursor(self, cursor: Cursor) -> None:
         check_counts(cursor[:1], 1)
 
+    def error(self, index: int, failure: Failure) -> SampleError:
+        return super().error(index % (1 << ROW_BITS), failure)
+
+    def origins_of(self, ids: np.ndarray) -> list[Origin]:
+        places = (divmod(row_id, 1 << ROW_BITS) for row_id in ids.tolist())
+        return [Origin(origins.UNNAMED, self._worker_name(worker), row) for worker, row in places]
+
+    def ids_of(self, wanted: Sequence[Origin]) -> np.ndarray:
+        workers = {self._worker_name(worker): worker for worker in range(self._workers)}
+        for origin in wanted:
+            if origin.file not in workers:
+                raise ArgumentError(
+                    f"An origin names the file {origin.file!r}, but those of {self!r} have "
+                    f"{arguments.listed(workers, 3)}."
+                )
+        first_ids = np.array([workers[origin.file] << ROW_BITS for origin in wanted], np.int64)
+        return first_ids + origins.rows_of(wanted, 1 << ROW_BITS)
+
+    def _worker_name(self, number: int) -> str | None:
+        """It stands in for the file of an origin."""
+        return f"worker {number}" if self._workers > 1 else None
+
     def _decide_sharded(self) -> bool:
         if self._stated_sharded is not None:
             return self._stated_sharded
@@ -181,7 +206,7 @@ class IterableData(ChunkStream):
         )
         for block, cursor in self._blocks(spec, at.first or (0,), lane.context):
             first_row = cursor[0] * ROWS_PER_BLOCK
-            numbers = first_row + np.arange(len(block))
+            numbers = (share.group << ROW_BITS) + first_row + np.arange(len(block))
             own = slice((share.part - first_row) % share.parts, None, share.parts)
             rows = Rows(Columns.of_rows(block[own]), numbers[own])
             yield Chunk(self._good(rows, lane), cursor)

@@ -31,7 +31,7 @@ class Shares:
 
     def __init__(self, weights: Sequence[float], lane: int, lanes: int) -> None:
         nodes: list[_Split | int] = list(range(len(weights)))
-        heap = sorted((weight, number) for number, weight in enumerate(weights))
+        heap = sorted((weight, number) for number, weight in enumerate(weights) if weight)
         while len(heap) > 1:
             less, lighter = heapq.heappop(heap)
             more, heavier = heapq.heappop(heap)
@@ -39,7 +39,7 @@ class Shares:
             turns = np.argsort(derive(key("phase", len(nodes)), np.arange(lanes)))
             phase = (int(turns[lane]) + 0.5) / lanes
             nodes.append(_Split(nodes[lighter], nodes[heavier], less / (less + more), phase))
-        self._root = nodes[-1]
+        self._root = nodes[heap[0][1]] if heap else 0
         self._source_count = len(weights)
 
     def places(self, start: int, count: int) -> list[np.ndarray]:

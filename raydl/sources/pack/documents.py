@@ -3,56 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.core.columns import Jagged
 from raydl.errors import DataError
-from raydl.sources.pack.tokens import fit_int32, only_tokens
+from raydl.sources.pack.narrowing import Narrowed
 from raydl.streams.base import LaneSpec, StreamData
 from raydl.streams.cursors import Cursor, LaneCursor, check_counts
-from raydl.streams.rows import COUNT
+from raydl.streams.rows import COUNT, drawn_once
 
 _MOST_EMPTY_CHUNKS = 1000
 
 
 class Span(NamedTuple):
-    """Consecutive tokens. The other arrays have a value for each document among them."""
+    """Consecutive tokens. The fields after `per_token` have a value for each of their documents."""
 
-    tokens: np.ndarray
-    starts: np.ndarray  # Where the document begins in `tokens`.
+    per_token: dict[str, np.ndarray]  # It has `labels` only if some document may have its own.
+    starts: np.ndarray  # Where the document begins among the tokens.
+    numbers: np.ndarray  # Its number in the lane.
+    costs: np.ndarray
+    kept: list[tuple[Any, ...]]
     ids: np.ndarray  # As in `Rows`, and so is `drawn`.
     drawn: np.ndarray | None
 
+    @property
+    def token_count(self) -> int:
+        return len(self.per_token["input_ids"])
+
     @classmethod
     def join(cls, parts: Sequence[Span]) -> Span:
-        lengths = [len(part.tokens) for part in parts]
+        lengths = [part.token_count for part in parts]
         offsets = np.cumsum(lengths) - lengths
         starts = [part.starts + offset for part, offset in zip(parts, offsets, strict=True)]
         drawn = [part.drawn for part in parts if part.drawn is not None]
+        per_token = {}
+        for name in max((part.per_token for part in parts), key=len):
+            own = [part.per_token.get(name, part.per_token["input_ids"]) for part in parts]
+            per_token[name] = np.concatenate(own)
         return cls(
-            tokens=np.concatenate([part.tokens for part in parts]),
+            per_token=per_token,
             starts=np.concatenate(starts),
+            numbers=np.concatenate([part.numbers for part in parts]),
+            costs=np.concatenate([part.costs for part in parts]),
+            kept=[values for part in parts for values in part.kept],
             ids=np.concatenate([part.ids for part in parts]),
             drawn=np.concatenate(drawn) if drawn else None,
         )
 
 
 class Documents:
-    """Its cursor is the next token's document, its place in that, and the source's window."""
+    """Its cursor is the next token's document, its place in that, and the source's window.
 
-    def __init__(self, source: StreamData, lane: LaneSpec, eos: int | None, cursor: Cursor) -> None:
+    Places count what the documents cost. That is their tokens, unless they are never cut.
+    """
+
+    def __init__(self, source: StreamData, lane: LaneSpec, cursor: Cursor) -> None:
         document, token, *window = cursor or (0, 0)
         at = LaneCursor.restored(window, document) if window else LaneCursor()
         self._source = source
-        self._eos = eos
+        self._is_mixed = lane.is_mixed
+        self._counts = lane.context.counts
         self._chunks = source.open(lane, at)
+        self._first_uncounted = document + (token > 0)
         self._load_chunk()
         while not self._at.is_end and not self._at.holding(document):
             self._load_chunk()
         if not self._at.is_end:
-            self._next_token = int(self._tokens.offsets[document - self._first_document]) + token
+            self._next_place = int(self._bounds[document - self._first_document]) + token
 
     @staticmethod
     def check_cursor(source: StreamData, cursor: Cursor) -> None:
@@ -64,48 +82,68 @@ class Documents:
         """Returns `None` if no token is left."""
         if not self._has_token():
             return None
-        in_chunk = self._document_of(self._next_token)
+        in_chunk = self._document_at(self._next_place)
         document = self._first_document + in_chunk
-        token = self._next_token - int(self._tokens.offsets[in_chunk])
+        token = self._next_place - int(self._bounds[in_chunk])
         window = self._at.holding(document)
         assert window
         return document, token, *window.saved()
 
-    def take(self, count: int, *, cut_at_multiples_of: int) -> Span:
-        """Takes `count` tokens, and goes on to where the last document ends or may be cut."""
+    @property
+    def is_within_a_document(self) -> bool:
+        return bool(self._bounds[self._document_at(self._next_place)] < self._next_place)
+
+    def take(self, count: int, *, cut_at_multiples_of: int, may_exceed: bool) -> Span:
+        """Takes about `count` tokens, up to where a document ends or may be cut."""
         parts = []
         while count > 0 and self._has_token():
-            parts.append(self._take_from_chunk(count, cut_at_multiples_of))
-            count -= len(parts[-1].tokens)
+            wanted = min(self._next_place + count, int(self._bounds[-1]))
+            stop = self._cut_near(wanted, cut_at_multiples_of, may_exceed)
+            if stop > self._next_place:
+                count -= stop - self._next_place
+                parts.append(self._take_until(stop))
+            if stop < wanted:
+                break
         return Span.join(parts)
 
-    def _take_from_chunk(self, count: int, cut_size: int) -> Span:
-        offsets = self._tokens.offsets
-        start = self._next_token
-        stop = min(start + count, len(self._tokens.values))
-        first = self._document_of(start)
-        last = self._document_of(stop - 1)
-        next_cut = stop + (offsets[last] - stop) % cut_size
-        stop = int(min(next_cut, offsets[last + 1]))
-        self._next_token = stop
+    def _cut_near(self, place: int, cut_size: int, may_exceed: bool) -> int:
+        document = self._document_at(place - 1)
+        start, end = self._bounds[document : document + 2].tolist()
+        later_cut = min(place + (start - place) % cut_size, end)
+        if may_exceed or later_cut == place:
+            return later_cut
+        return place - (place - start) % cut_size
 
-        lengths = np.diff(offsets[first : last + 2])
-        documents = first + np.flatnonzero(lengths)
+    def _take_until(self, stop: int) -> Span:
+        chunk = self._chunk
+        start = self._next_place
+        self._next_place = stop
+        first = self._document_at(start)
+        last = self._document_at(stop - 1)
+        documents = first + np.flatnonzero(chunk.tokens.lengths[first : last + 1])
+
+        offsets = chunk.tokens.offsets
+        first_token = offsets[first] + start - self._bounds[first]
+        stop_token = offsets[last + 1] + stop - self._bounds[last + 1]
         drawn = None
         if self._drawn is not None:
             drawn = self._drawn[documents]
-            if offsets[first] < start:
+            if offsets[first] < first_token:
                 drawn[0, :, COUNT] = 0  # It was counted where it began.
+        ends = np.minimum(self._bounds[documents + 1], stop)
         return Span(
-            tokens=self._tokens.values[start:stop],
-            starts=np.maximum(offsets[documents], start) - start,
+            per_token={name: each[first_token:stop_token] for name, each in self._values.items()},
+            starts=np.maximum(offsets[documents], first_token) - first_token,
+            numbers=self._first_document + documents,
+            costs=ends - np.maximum(self._bounds[documents], start),
+            kept=chunk.kept[documents].values,
             ids=self._ids[documents],
             drawn=drawn,
         )
 
     def _has_token(self) -> bool:
         empty_chunks = 0
-        while self._next_token == len(self._tokens.values) and not self._at.is_end:
+        while self._next_place == self._bounds[-1] and not self._at.is_end:
             self._load_chunk()
             empty_chunks += 1
             if empty_chunks > _MOST_EMPTY_CHUNKS and self._source.repeat:
@@ -114,19 +152,30 @@ class Documents:
 
     def _load_chunk(self) -> None:
         rows, self._at = next(self._chunks)
-        self._tokens: Jagged = only_tokens(None, rows.columns).fields
-        if self._eos is not None:
-            self._tokens = _with_eos(self._tokens, self._eos)
+        chunk = Narrowed.of(rows.columns)
+        self._chunk = chunk
+        self._values = _values_of(chunk)
+        costs = np.where(chunk.tokens.lengths > 0, chunk.costs, 0)
+        self._bounds = np.append(0, np.cumsum(costs, dtype=np.int64))
         self._first_document = self._at.stop - len(rows.ids)
         self._ids = rows.ids
         self._drawn = rows.drawn
-        self._next_token = 0
+        if rows.drawn is None and self._is_mixed:
+            self._drawn = drawn_once(len(rows.ids))
+        self._next_place = 0
+        counted = max(self._first_uncounted - self._first_document, 0)
+        self._counts["too_long"] += int(np.count_nonzero(chunk.is_too_long[counted:]))
 
-    def _document_of(self, token: int) -> int:
-        return int(np.searchsorted(self._tokens.offsets, token, side="right")) - 1
+    def _document_at(self, place: int) -> int:
+        return int(np.searchsorted(self._bounds, place, side="right")) - 1
 
 
-def _with_eos(documents: Jagged, eos: int) -> Jagged:
-    dtype = np.result_type(documents.values, np.int32 if fit_int32(eos) else np.int64)
-    values = np.insert(documents.values.astype(dtype, copy=False), documents.offsets[1:], eos)
-    return Jagged(values, documents.offsets + np.arange(len(documents) + 1))
+def _values_of(chunk: Narrowed) -> dict[str, np.ndarray]:
+    """Returns each per-token field's values. A document without labels has its tokens as those."""
+    tokens = chunk.tokens
+    values = {"input_ids": tokens.values}
+    if len(chunk.labels.values):
+        labels = tokens.values.astype(np.result_type(tokens.values, chunk.labels.values))
+        labels[np.repeat(chunk.labels.lengths > 0, tokens.lengths)] = chunk.labels.values
+        values["labels"] = labels
+    return values | {name: column.values for name, column in chunk.per_token.items()}

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NoReturn
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from raydl.core.randomness import key
 from raydl.core.tree import Path
 from raydl.data.base import Data
 from raydl.data.time_units import TimeUnit
-from raydl.errors import ArgumentError, SampleError
+from raydl.errors import ArgumentError, SampleError, StateMismatchError
 from raydl.sources.adapting import adapted, as_stream
 from raydl.sources.base import StreamSource, common_classes
 from raydl.sources.preprocess.arguments import (
@@ -27,6 +28,7 @@ from raydl.sources.preprocess.survey import Survey
 from raydl.storage.context import ReadContext
 from raydl.streams.base import LaneSpec, StreamData
 from raydl.streams.cursors import Cursor, LaneCursor, check_counts
+from raydl.streams.mixing import ONLY_PACK_AROUND_A_REMIX, Mixer, Start
 from raydl.streams.rows import COUNT, Chunk
 from raydl.streams.stages import preprocess
 from raydl.streams.stages.base import Block
@@ -151,6 +153,20 @@ class PreprocessData(StreamData):
     def default_lanes(self, batch_size: int) -> int:
         return self._source.default_lanes(batch_size)
 
+    def indexed_size(self) -> int | None:
+        return self._source.indexed_size()
+
+    def mix_within(self) -> Mixer | None:
+        return self._source.mix_within()
+
+    def cursor_around(self, start: Start) -> Cursor:
+        position = [start.row, start.row, *self._source.cursor_around(start)]
+        rows_to_skip = [0] * len(preprocess.sections_of(self._functions))
+        return 0, position, *rows_to_skip
+
+    def delivered_of_mix(self, window: LaneCursor, row: int) -> NoReturn:
+        raise StateMismatchError(ONLY_PACK_AROUND_A_REMIX)
+
     def check_lanes(self, lanes: int) -> None:
         if not self._lanes:
             self._source.check_lanes(lanes)
@@ -173,7 +189,8 @@ class PreprocessData(StreamData):
             counts_rows=False,  # The source has counted them.
             field_names=self._survey.field_names or None,
             narrow=lane.narrow,
-            sharers=len(lane.widths) + 1,  # A block of a tiny source may span many passes.
+            lineage=self.lineage_of_rows(lane.lineage),
+            sharers=lane.most_sharers + 1,  # A block of a tiny source may span many passes.
         )
         buffer = self._shuffle_buffer if lane.shuffles else 0
         shuffle_seed = key(seed, "shuffle") if buffer else None

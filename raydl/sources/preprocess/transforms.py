@@ -9,6 +9,7 @@ from raydl.errors import ArgumentError
 from raydl.streams.stages.functions import ColumnsFunction
 from raydl.transforms.base import BuiltInTransform, Transform, step_of
 from raydl.transforms.internal.chain import Chain
+from raydl.transforms.internal.tokenizing import TokenizingTransform
 
 
 class Transforms(ColumnsFunction):
@@ -20,6 +21,11 @@ class Transforms(ColumnsFunction):
                     f"{label} holds {step_of(transform).name}, which {reason}. Put it into the "
                     "loader's transform."
                 )
+        tokenizers = [
+            each for each in self._chain.everything if isinstance(each, TokenizingTransform)
+        ]
+        if tokenizers:  # Without any, the stream's fingerprint has no such entry.
+            self.fingerprint = " ".join(each.fingerprint for each in tokenizers)
 
     def run(self, samples: Columns, keys: np.ndarray) -> Columns:
         return self._chain.run_to_values(samples, keys)

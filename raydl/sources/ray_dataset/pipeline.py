@@ -18,6 +18,7 @@ from raydl.sources.ray_dataset.runner import NoTable, PipelineRunner, tables_of
 from raydl.storage.context import ReadContext
 from raydl.streams.base import ChunkStream, LaneSpec
 from raydl.streams.cursors import Cursor, LaneCursor, check_counts
+from raydl.streams.lineage import UNUSED, Lineage
 from raydl.streams.rows import Chunk, OnScan, Rows, ignore_scan
 
 if TYPE_CHECKING:
@@ -71,7 +72,9 @@ class RayPipelineData(ChunkStream):
         has_mark = len(cursor) > 1  # The cursors in states of format 2 have none.
         check_counts(cursor, 2 if has_mark else 1)
 
-    def scan(self, context: ReadContext, on_scan: OnScan = ignore_scan) -> Iterator[Rows]:
+    def scan(
+        self, context: ReadContext, on_scan: OnScan = ignore_scan, *, lineage: Lineage = UNUSED
+    ) -> Iterator[Rows]:
         """Yields the first rows. It runs in this process, since a look is not worth an actor."""
         kept = self._held(context).first_rows
         tables = tables_of(self._dataset.limit(_ROWS_PER_CHUNK)) if kept is None else [kept]

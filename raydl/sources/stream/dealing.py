@@ -30,12 +30,18 @@ class Dealer:
             lanes //= 2
         return lanes
 
+    def fits(self, lanes: int) -> bool:
+        """Returns whether each of so many lanes can have files of its own, and about as much."""
+        if self.overlap or lanes <= self.default_lanes(lanes):
+            return True
+        return lanes <= len(self.sizes) and self._divides_evenly(lanes)
+
     def groups(self, lanes: int) -> int:
         """Returns how many groups of lanes the files divide evenly among.
 
         The lanes of a group read the same files, and divide their rows.
         """
-        if self.overlap or lanes <= self.default_lanes(lanes):
+        if self.fits(lanes):
             return lanes
         return next(filter(self._divides_evenly, divisors(lanes, len(self.sizes))))
 
@@ -47,7 +53,9 @@ class Dealer:
             return [self._order(count, key(seed, "overlap", lane)).tolist() for lane in lanes]
         owners = self._owners(widths, seed)
         files = self._order(count, key(seed, "play"))
-        return [files[owners[files] == lane].tolist() for lane in lanes]
+        by_lane = files[np.argsort(owners[files], kind="stable")].tolist()
+        bounds = np.append(0, np.cumsum(np.bincount(owners, minlength=len(widths)))).tolist()
+        return [by_lane[bounds[lane] : bounds[lane + 1]] for lane in lanes]
 
     def _owners(self, widths: Sequence[int], seed: int) -> np.ndarray:
         """Gives each file, the largest first, to the lane that has the least for its width."""

@@ -11,17 +11,22 @@ from raydl.core.columns import Row
 from raydl.core.failure import Failure
 from raydl.core.randomness import key
 from raydl.core.tree import Path
-from raydl.data import time_units
+from raydl.data import origins, time_units
+from raydl.data.origins import Origin
 from raydl.data.time_units import TimeUnit
 from raydl.errors import ArgumentError, SampleError
-from raydl.formats.base import Format
+from raydl.formats.base import BY_OFFSET, Format, Stretch
+from raydl.order.lane_layout import USUAL_LANES
 from raydl.sources.preprocess.arguments import batched_fingerprints, settings_of
 from raydl.sources.preprocess.survey import Survey
 from raydl.sources.stream.dealing import Dealer
+from raydl.sources.stream.layout import SMALL_SOURCE_BYTES, Layout
+from raydl.sources.stream.passes import layout_for, plan_pass
 from raydl.storage.context import ReadContext
 from raydl.storage.listing import Listing
-from raydl.streams.base import LaneSpec, Share, StreamData
+from raydl.streams.base import HELD_BYTES_OVER_ALL_LANES, LaneSpec, StreamData
 from raydl.streams.cursors import Cursor, LaneCursor, check_counts
+from raydl.streams.lineage import UNUSED, Lineage
 from raydl.streams.rows import ROW_BITS, Chunk, OnScan, Rows, drawn_once, ignore_scan
 from raydl.streams.stages.base import Stage
 from raydl.streams.stages.files import (
@@ -30,6 +35,7 @@ from raydl.streams.stages.files import (
     FilePass,
     FileRows,
     Files,
+    Portion,
     as_block,
     row_error,
 )
@@ -44,6 +50,10 @@ from raydl.streams.stages.preprocess import Preprocess, sections_of
 from raydl.streams.stages.shuffle import Shuffle
 
 _PROBED_ROWS = 256
+# These decide the default lanes, so they never change.
+_FEWEST_BYTES_A_LANE = 64 << 10
+_LANES_OF_ANY_SIZE = 8  # As many ranks that shared one lane would each hold as much.
+_MOST_SHARERS = 16
 
 
 class FileStream(StreamData):
@@ -68,6 +78,7 @@ class FileStream(StreamData):
         self._shuffle_buffer = shuffle_buffer
         self._overlap = overlap
         self._dealer = Dealer(self.files.sizes, shuffles=self.shuffles or repeat, overlap=overlap)
+        self._whole_files = Layout.of_files(self._dealer, format.grains())
         self._survey = self._surveyed()
         self.traits = self._survey.traits(format.traits, functions)
 
@@ -81,28 +92,56 @@ class FileStream(StreamData):
     def default_lanes(self, batch_size: int) -> int:
         return self._dealer.default_lanes(batch_size)
 
+    def gains_from(self, lanes: int, is_processed: bool = False) -> bool:
+        is_cheap = self.format.has_only_numbers() and not (is_processed or self._functions)
+        if self._overlap or not self._fits_in_memory(lanes) or (is_cheap and lanes > USUAL_LANES):
+            return False
+        if lanes > USUAL_LANES and self._dealer.fits(lanes):
+            return True
+        # A stream that does not shuffle keeps the order of each file.
+        least = max(lanes * _FEWEST_BYTES_A_LANE, SMALL_SOURCE_BYTES)
+        if not self.shuffles or self._whole_files.total_bytes < least:
+            return False
+        return self._whole_files.for_lanes(lanes).dealer.fits(lanes)
+
+    def bears(self, lanes: int) -> bool:
+        if self._whole_files.total_bytes < SMALL_SOURCE_BYTES:
+            return True
+        groups = self._whole_files.for_lanes(lanes).dealer.groups(lanes)
+        return self._fits_in_memory(lanes) and lanes <= groups * _MOST_SHARERS
+
     def check_lanes(self, lanes: int) -> None:
-        if self.repeat and not self._overlap and lanes > len(self.files):
+        if not self.repeat or self._overlap or lanes <= len(self.files):
+            return
+        if lanes > len(self._whole_files.for_lanes(lanes).dealer.sizes):
             raise ArgumentError(
                 f"{len(self.files)} files leave some of {lanes} lanes with nothing to repeat. Use "
                 "fewer lanes, or overlap=True."
             )
 
+    def dealt_stream(self) -> StreamData:
+        return self
+
+    def appendable_files(self) -> Listing:
+        return self.files
+
     def check_cursor(self, cursor: Cursor) -> None:
         check_counts(cursor, len(FileCursor()) + len(sections_of(self._functions)))
 
     def open(self, lane: LaneSpec, at: LaneCursor) -> Iterator[Chunk[LaneCursor]]:
-        share = self._share_of(lane)
-        plan_pass = partial(self._plan_pass, lane, share)
-        files: Stage[FileRows] = Files(self.format, plan_pass, lane.context, repeat=self.repeat)
+        plan = partial(plan_pass, self._whole_files, lane)
+        files: Stage[FileRows]
+        files = Files(self.format, plan, lane.context, repeat=self.repeat, past=lane.past)
         if lane.is_nested:
-            files = Pieces(files, share.part, share.parts)
+            files = Pieces(files, lane.thinning)
         rows = self._preprocess(files, lane.context, lane.on_scan)
-        rows = replace(rows, narrow=lane.narrow, sharers=share.parts)
+        rows = replace(rows, narrow=lane.narrow, sharers=self._sharers(lane), lineage=lane.lineage)
 
         buffer = self._shuffle_buffer if lane.shuffles else 0
         seed = key("lane", lane.seed, lane.epoch, lane.number) if buffer else None
         chunks = Shuffle(rows, lane.window_size(buffer), seed, lane.bytes_a_chunk).open(at)
+        if lane.past.reach:
+            chunks = map(partial(_with_pass_noted, lane), chunks)
         return map(_with_drawn, chunks) if lane.is_mixed else chunks
 
     def scan(
@@ -110,10 +149,12 @@ class FileStream(StreamData):
         context: ReadContext,
         on_scan: OnScan = ignore_scan,
         files: Sequence[int] | None = None,
+        *,
+        lineage: Lineage = UNUSED,
     ) -> Iterator[Rows]:
         """Yields the good rows of the given files, or of all, in their stored order."""
         rows = self._preprocess(self._in_order(context, files), context, on_scan)
-        return (chunk.rows for chunk in rows.open(()))
+        return (chunk.rows for chunk in replace(rows, lineage=lineage).open(()))
 
     def fingerprint(self) -> str:
         settings = {
@@ -164,36 +205,54 @@ class FileStream(StreamData):
     def error(self, index: int, failure: Failure) -> SampleError:
         return row_error(self.format, index, failure)
 
+    def origins_of(self, ids: np.ndarray) -> list[Origin]:
+        files, given = np.divmod(ids, 1 << ROW_BITS)
+        numbers = np.array(list(map(self.format.true_number, files.tolist(), given.tolist())), int)
+        return origins.in_files(self.files, files, rows=numbers - self._first_number)
+
+    def ids_of(self, wanted: Sequence[Origin]) -> np.ndarray:
+        files = origins.files_named(self.files, wanted)
+        numbers = origins.rows_of(wanted, BY_OFFSET - 1) + self._first_number
+        ids = [
+            (file << ROW_BITS) + given
+            for file, number in sorted(zip(files.tolist(), numbers.tolist(), strict=True))
+            for given in self.format.given_numbers(file, number)
+        ]
+        return np.array(ids, np.int64)
+
+    @property
+    def _first_number(self) -> int:
+        """Messages count lines from 1."""
+        return int(self.format.traits.row_noun == "line")
+
     def _surveyed(self) -> Survey:
         examples = [
-            as_block(FileRows(parsed, file, pass_key=0, cursor=FileCursor()), self.format)
+            as_block(
+                FileRows(parsed, Stretch(file, file), 0, FileCursor()),
+                self.format,
+            )
             for file, parsed in self.format.survey()
         ]
         has_all_columns = self.format.options.columns is None
         stored_names = list(self.format.stored_names) if has_all_columns else []
         return Survey.of(examples, self._functions, stored_names)
 
-    def _share_of(self, lane: LaneSpec) -> Share:
-        lanes = len(lane.widths)
-        if not lane.is_nested:
-            return lane.share(groups=lanes)
-        # All the lanes of a reader ask the same, here and in `_plan_pass`.
-        groups = partial(self._dealer.groups, lanes)
-        return lane.share(lane.context.remembered((self._dealer, lanes), groups))
+    def _sharers(self, lane: LaneSpec) -> int:
+        """A stretch that lies within one long line has no row, like a share of a tiny file."""
+        layout, groups = layout_for(self._whole_files, lane.root, lane.past.era_of(0))
+        if lane.past.forks or not layout.are_whole.all():
+            return lane.most_sharers
+        return len(lane.widths) // groups
 
-    def _plan_pass(self, lane: LaneSpec, share: Share, number: int) -> FilePass:
-        group_widths = tuple(np.reshape(lane.widths, (share.groups, -1)).sum(axis=1).tolist())
-        seed = key("deal", lane.seed, lane.epoch, number)
-        deal = partial(self._dealer.deal, group_widths, seed)
-        files = lane.context.remembered((self._dealer, group_widths, seed), deal)[share.group]
-        # Lanes that overlap read the same rows, which should not get the same random values.
-        own = lane.number if self._overlap else ""
-        return FilePass(files, key("rows", lane.seed, lane.epoch, number, own))
+    def _fits_in_memory(self, lanes: int) -> bool:
+        held = lanes * self.format.held_bytes()
+        return lanes <= _LANES_OF_ANY_SIZE or held <= HELD_BYTES_OVER_ALL_LANES
 
     def _in_order(self, context: ReadContext, files: Sequence[int] | None = None) -> Files:
         """Returns one pass over the given files, or over all of them."""
         chosen = range(len(self.files)) if files is None else files
-        return Files(self.format, lambda _: FilePass(chosen, key=0), context)
+        plan = FilePass([Portion(Stretch(file, file)) for file in chosen], key=0)
+        return Files(self.format, lambda _: plan, context)
 
     def _preprocess(
         self, files: Stage[FileRows], context: ReadContext, on_scan: OnScan
@@ -209,6 +268,12 @@ class FileStream(StreamData):
             field_names=names if names or self.format.stored_names else None,
             spares_torch=not self.imports_torch(),
         )
+
+
+def _with_pass_noted(lane: LaneSpec, chunk: Chunk[LaneCursor]) -> Chunk[LaneCursor]:
+    if chunk.cursor.first:
+        lane.past.note_handed_on(chunk.cursor.first[0])
+    return chunk
 
 
 def _with_drawn(chunk: Chunk[LaneCursor]) -> Chunk[LaneCursor]:

@@ -13,8 +13,9 @@ from raydl.formats.options import (
     Options,
     column_types,
 )
-from raydl.formats.registry import open_format
+from raydl.formats.registry import FORMATS, open_format
 from raydl.sources.base import StreamSource
+from raydl.sources.other_formats import reads
 from raydl.sources.preprocess.arguments import FunctionsArgument, as_functions, as_shuffle_buffer
 from raydl.sources.stream.files import FileStream
 from raydl.storage.listing import Paths
@@ -27,8 +28,9 @@ class Stream(StreamSource):
     Args:
         shuffle_buffer: Rows that are shuffled together, over all lanes. 0 keeps their order.
         split: A name such as "train", a list of names, or "all". Needed if there are several.
-        format: "parquet", "tfrecord", "tar", "jsonl", "csv" or "text". By default the file
-            extension decides. Or a function of a binary file that yields rows or Arrow batches.
+        format: "parquet", "tfrecord", "tar", "jsonl", "json" (one array), "csv" or "text". By
+            default the file extension decides. Or a function of a binary file that yields rows or
+            Arrow batches.
         columns: Names, or a dict from name to Arrow type.
         preprocess: Functions that change, drop or multiply rows, as `Preprocess` takes them.
         repeat: Whether to go on forever, in a new order on every pass.
@@ -44,6 +46,7 @@ class Stream(StreamSource):
         sources.Stream("s3://bucket/logs/*.jsonl", shuffle_buffer=100_000, repeat=True)
     """
 
+    @reads(*FORMATS)
     def __init__(
         self,
         paths: Paths,

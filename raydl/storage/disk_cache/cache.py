@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from raydl.errors import FileChangedError, describe
+from raydl.redaction import redact
 from raydl.storage.disk_cache.folder import Folder
 from raydl.storage.disk_cache.segment import PAGE, SEGMENT, Segment
 from raydl.storage.stores.base import FIRST_SEEN, Entry, has_settled
@@ -28,6 +29,7 @@ class DiskCache:
         self._counts: Counter[str] = Counter()
         self._counting = threading.Lock()
         self._paused_until = 0.0
+        self._has_met_no_version = False
 
     def get(self, store: RemoteStore, file: Entry, offset: int, length: int | None) -> bytes | None:
         """A range that is wholly here. The store is asked nothing."""
@@ -48,6 +50,8 @@ class DiskCache:
             stop = (known.size or 0) if length is None else offset + length
             if offset < stop <= (known.size or 0) and known.modified:
                 return self._read_through(store, known, offset, stop)
+            if offset < stop and not known.modified:
+                self._warn_of_no_version(store.scheme + file.path)
         except FileChangedError:
             if length is not None:  # A file that is read whole may be written again.
                 raise
@@ -102,6 +106,15 @@ class DiskCache:
         except OSError as error:
             self._pause(error)
         return []
+
+    def _warn_of_no_version(self, name: str) -> None:
+        if not self._has_met_no_version:
+            self._has_met_no_version = True
+            logger.warning(
+                "The store of %s tells no ETag, hash or modification time, so a change would go "
+                "unnoticed. The disk cache leaves out such files.",
+                redact(name),
+            )
 
     def _pause(self, error: OSError) -> None:
         is_first, self._paused_until = (

@@ -1,22 +1,28 @@
 """Stores, a file each behind one small interface, and the choice of one for a path."""
 
+import contextlib
 import os
+import random
 import re
+from collections.abc import Callable
 from urllib.parse import quote
 
 from pyarrow import fs
 
-from raydl.errors import ArgumentTypeError
+from raydl.errors import ArgumentError, ArgumentTypeError, DataError
+from raydl.storage.stores import hub_paths
 from raydl.storage.stores.arrow import ArrowStore, from_uri
-from raydl.storage.stores.base import CONNECTIONS, FIRST_SEEN, Entry, Skip, Store, Version
+from raydl.storage.stores.base import CONNECTIONS, FIRST_SEEN, Commit, Entry, Skip, Store, Version
 from raydl.storage.stores.fsspec import FsspecStore, is_fsspec, protocols
 from raydl.storage.stores.local import LOCAL
+from raydl.storage.stores.url_list import SAMPLE_SIZE, UrlList
 from raydl.storage.stores.urls import Urls, is_url
 
 __all__ = [
     "CONNECTIONS",
     "FIRST_SEEN",
     "LOCAL",
+    "Commit",
     "Entry",
     "Locator",
     "Skip",
@@ -45,6 +51,7 @@ class Locator:
         self._working_folder, self._home = os.getcwd(), os.path.expanduser("~")
         self._stores: dict[tuple[str, ...], tuple[Store, str]] = {}
         self._web: dict[str, tuple[Store, Urls]] = {}  # By scheme.
+        self._url_list = UrlList()
 
     def __call__(self, path: object) -> tuple[Store, str]:
         if not isinstance(path, str | os.PathLike):
@@ -55,19 +62,23 @@ class Locator:
             if scheme not in self._web:
                 self._web.setdefault(scheme, self._web_store(scheme))
             store, urls = self._web[scheme]
-            return store, urls.add(path)
+            name = urls.add(path)
+            self._url_list.add(store, name)
+            return store, name
+        if hub_paths.is_on_the_hub(path, self._filesystem, self._root):
+            return self._on_the_hub(path)
         uri = _URI.fullmatch(_with_escaped_secret(path))
         if self._filesystem is not None:
             scheme, inside = (uri["scheme"], uri["host"] + uri["path"]) if uri else ("", path)
             if () not in self._stores:
-                self._stores.setdefault((), (self._given_store(scheme), ""))
+                self._stores.setdefault((), (_store_of(self._filesystem, scheme, self._root), ""))
             return self._stores[()][0], inside.rstrip("/")
         if uri is None or uri["scheme"] == "file://":
             return LOCAL, self._absolute(uri["path"] if uri else path)
         address = (uri["scheme"], uri["host"], uri["query"] or "")
         if address not in self._stores:
             filesystem, root = from_uri(*address)
-            self._stores[address] = ArrowStore(filesystem, address[0], _SECONDS_BETWEEN_STATS), root
+            self._stores[address] = _store_of(filesystem, address[0]), root
         store, root = self._stores[address]
         return store, (root.rstrip("/") + uri["path"]).rstrip("/")
 
@@ -75,18 +86,42 @@ class Locator:
         given = self._filesystem
         return is_url(path) and (given is None or (is_fsspec(given) and "http" in protocols(given)))
 
+    def prepare(self, rows: int, paths_of_row: Callable[[int], list[str]]) -> None:
+        """Looks at some of the paths that a table names, before readers get their copies.
+
+        So they all read one commit of a repository, and know which hosts a list of URLs has.
+        """
+        # Evenly spaced rows could all be of one host, if the hosts take turns.
+        for row in random.Random(0).sample(range(rows), min(rows, SAMPLE_SIZE)):
+            with contextlib.suppress(ArgumentError, DataError):  # Reading the row will report it.
+                for path in paths_of_row(row):
+                    is_on_the_hub = hub_paths.is_on_the_hub(path, self._filesystem, self._root)
+                    if is_on_the_hub or self.is_on_the_web(path):
+                        store, inside = self(path)
+                        store.pin(inside)
+
+    def commits(self) -> list[Commit]:
+        """Returns those that its stores have pinned."""
+        return [commit for store, _ in self._stores.values() for commit in store.commits()]
+
+    def _on_the_hub(self, path: str) -> tuple[Store, str]:
+        from raydl.storage.stores.hub import HubStore  # urllib3 is slow to import.
+
+        address = (hub_paths.SCHEME,)
+        if address not in self._stores:
+            self._stores.setdefault(address, (HubStore(self._filesystem), ""))
+        return self._stores[address][0], hub_paths.normalized(path, self._root)
+
     def _web_store(self, scheme: str) -> tuple[Store, Urls]:
         from raydl.storage.stores.http import HttpStore  # urllib3 is slow to import.
 
         urls = Urls(scheme)
         if self._filesystem is None:
-            return HttpStore(scheme, _SECONDS_BETWEEN_STATS, urls), urls
-        return FsspecStore(self._filesystem, scheme, _SECONDS_BETWEEN_STATS, urls=urls), urls
-
-    def _given_store(self, scheme: str) -> Store:
-        if is_fsspec(self._filesystem):
-            return FsspecStore(self._filesystem, scheme, _SECONDS_BETWEEN_STATS, self._root)
-        return ArrowStore(self._filesystem, scheme, _SECONDS_BETWEEN_STATS)
+            return HttpStore(scheme, _SECONDS_BETWEEN_STATS, urls, self._url_list), urls
+        store = FsspecStore(
+            self._filesystem, scheme, _SECONDS_BETWEEN_STATS, urls=urls, url_list=self._url_list
+        )
+        return store, urls
 
     def _absolute(self, path: str) -> str:
         path = self._home + path[1:] if path.startswith("~/") else os.path.expanduser(path)
@@ -99,6 +134,14 @@ class Locator:
 def check_filesystem(filesystem: object) -> None:
     if not (filesystem is None or isinstance(filesystem, fs.FileSystem) or is_fsspec(filesystem)):
         raise ArgumentTypeError(f"filesystem must be from pyarrow or fsspec, not {filesystem!r}.")
+
+
+def _store_of(filesystem: object, scheme: str, root: str = "") -> Store:
+    """pyarrow answers some URIs with a wrapper around fsspec, which would read far ahead."""
+    inner, folder = _unwrapped(filesystem)
+    if is_fsspec(inner):
+        return FsspecStore(inner, scheme, _SECONDS_BETWEEN_STATS, root + folder)
+    return ArrowStore(filesystem, scheme, _SECONDS_BETWEEN_STATS)
 
 
 def _with_escaped_secret(uri: str) -> str:

@@ -65,7 +65,7 @@ class ArrowStore(RemoteStore):
             self._trusted_until.pop(file, None)
             raise
 
-    def _stat(self, path: str) -> Entry | None:
+    def stat_once(self, path: str) -> Entry | None:
         info = self._info(path)
         return None if info.type == fs.FileType.NotFound else _entry(info, path)
 

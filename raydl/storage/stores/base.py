@@ -6,11 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
 from raydl.errors import FileChangedError
+
+if TYPE_CHECKING:
+    from raydl.storage.dataset_card import Subset
+    from raydl.storage.stores.url_list import UrlList
 
 CONNECTIONS = 64
 FIRST_SEEN = -1  # In the place of a file's time: whatever it is at the first read.
@@ -27,11 +31,22 @@ class Entry(NamedTuple):
     is_dangling: bool = False  # A link to nothing.
 
 
+class Commit(NamedTuple):
+    """The version of a repository that a source reads."""
+
+    repository: str  # Its URI, without a revision.
+    id: str
+    # Digests of the source's files, if it has listed them.
+    names: str | None = None
+    contents: str | None = None
+
+
 class Store(ABC):
     is_remote: bool
     is_service = False  # It shows every host the same files, and may charge for each request.
     can_list = True
     scheme = ""  # Goes before a path in messages.
+    url_list: "UrlList | None" = None  # If its files are URLs, which may fail one by one.
 
     def __init__(self) -> None:
         self._first_seen: dict[str, int] = {}
@@ -50,6 +65,21 @@ class Store(ABC):
     @abstractmethod
     def version(self, file: Entry, in_parts: bool) -> Version:
         """Differs once the file has been written again. Any trouble is left for reading to find."""
+
+    def stat_once(self, path: str) -> Entry | None:
+        """Does what `stat` does, but leaves retrying to the caller."""
+        return self.stat(path)
+
+    def pin(self, path: str) -> None:
+        """Fixes the commit of the repository that the path lies in, if it lies in one."""
+
+    def commits(self) -> list[Commit]:
+        """Returns those that it has pinned."""
+        return []
+
+    def subset_at(self, path: str) -> "Subset | None":
+        """Returns the files that the store itself says a path stands for, if it says."""
+        return None
 
     def has_ranges(self, path: str) -> bool:
         """Without them, reading backwards means starting over."""

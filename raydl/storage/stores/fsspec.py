@@ -4,6 +4,7 @@ import contextlib
 import os
 import posixpath
 import re
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,10 +21,16 @@ from raydl.storage.retries import (
 )
 from raydl.storage.stores.base import Entry, Skip, as_modified, complete
 from raydl.storage.stores.remote import RemoteStore
+from raydl.storage.stores.url_list import UrlList
 from raydl.storage.stores.urls import Urls
-from raydl.storage.threads import in_parallel
+from raydl.storage.threads import SharedAnswers, in_parallel
 
 _SERVICES = {"s3", "gs", "gcs", "abfs", "az", "http", "https", "hf"}
+# What file systems call a file's version: web servers, the Hugging Face Hub, Git hosts and drives.
+_TAGS = (
+    *("etag", "blob_id", "xet_hash", "lfs", "sha", "hex", "generation", "content_hash"),
+    *("sha256", "sha1", "md5", "md5hash", "md5checksum", "content-md5", "digest", "checksum"),
+)
 _TIMES = ("mtime", "lastmodified", "last_modified", "last-modified", "updated", "modificationtime")
 # Options that do not say where the files are. botocore even changes its own as it connects.
 _NOT_A_PLACE = re.compile(r"(?i)key|secret|token|password|credential|authorization|retries|timeout")
@@ -40,6 +47,7 @@ class FsspecStore(RemoteStore):
         seconds_between_stats: float,
         root: str = "",
         urls: Urls | None = None,
+        url_list: UrlList | None = None,
     ) -> None:
         super().__init__(scheme, seconds_between_stats)
         self.is_service = any(_SERVICES & protocols(each) for each in _layers(filesystem))
@@ -47,6 +55,16 @@ class FsspecStore(RemoteStore):
         self._filesystem, self._root, self._urls = filesystem, root, urls
         place = repr([_describe(filesystem), os.environ.get("AWS_ENDPOINT_URL")])
         self._place = xxhash.xxh3_128_hexdigest(place.encode())
+        self.url_list = url_list
+        self._listings_trusted_until = 0.0
+        self._folders_asked: SharedAnswers[None] = SharedAnswers()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_listings_trusted_until": 0.0}
+
+    def forget(self) -> None:
+        super().forget()
+        self._listings_trusted_until = 0.0
 
     def address(self, path: str) -> str:
         return f"{self._place}/{self._urls.address(path) if self._urls else self._full(path)}"
@@ -87,12 +105,14 @@ class FsspecStore(RemoteStore):
             )
         if len(data) < length:
             self._trusted_until.pop(file, None)
+            self._listings_trusted_until = 0.0
         return complete(data, length)
 
     def _read_whole(self, file: Entry) -> bytes:
         data = self._fetch(file.path, None, None)
         if file.size is None or len(data) == file.size:
             return data
+        self._listings_trusted_until = 0.0
         self._check_size(file.path, file.size, self._stat_file(file.path).size)
         raise TransientError(f"the read gave {len(data)} of {file.size} bytes")
 
@@ -109,24 +129,50 @@ class FsspecStore(RemoteStore):
                 options = {"cache_type": "none"} if opens else {}
                 return client.cat_file(self._full(path), start=start, end=end, **options)
         except FileNotFoundError:
+            self._listings_trusted_until = 0.0
             self._stat_file(path)
             raise TransientError("the store called it missing, but has it") from None
 
-    def _stat(self, path: str) -> Entry | None:
+    def stat_once(self, path: str) -> Entry | None:
         for _ in range(2):  # Some classes answer any error with "not found", and give no cause.
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                with self._client(fresh=True) as client:
-                    info = client.info(self._full(path))
+                info = self._info(path)
                 if info["type"] == "file" and info.get("size") is None:
                     raise StorageError(
                         f"The file system does not tell the size of {self.scheme}{path}. For "
                         "URLs, leave out filesystem=."
                     )
                 return _entry(info, path)
+            self._listings_trusted_until = 0.0  # The file may be newer than the listing.
         return None
 
+    def _info(self, path: str) -> dict[str, Any]:
+        """Many file systems answer from a listing of the whole folder, which they then keep."""
+        infos = []
+
+        def ask() -> None:
+            with self._client() as client:
+                infos.append(client.info(self._full(path)))
+
+        self._drop_old_listings()
+        if self.can_list:  # The first question goes alone, or each thread would list the folder.
+            self._folders_asked.get(posixpath.dirname(path), ask)
+        if not infos:
+            ask()
+        return infos[0]
+
+    def _drop_old_listings(self) -> None:
+        if time.monotonic() < self._listings_trusted_until:
+            return
+        self._folders_asked.clear()
+        with self._client() as client:
+            for layer in _layers(client):
+                layer.invalidate_cache()
+        self._listings_trusted_until = time.monotonic() + self._seconds_between_stats
+
     def _list(self, path: str) -> list[dict[str, Any]]:
-        with self._client(fresh=True) as client:
+        self._drop_old_listings()
+        with self._client() as client:
             own = client._strip_protocol(self._full(path)).strip("/")  # noqa: SLF001
             found = client.ls(self._full(path), detail=True)
         return [info for info in found if info["name"].strip("/") != own]
@@ -137,12 +183,9 @@ class FsspecStore(RemoteStore):
         return self._root + path.lstrip("/") if self._root else path
 
     @contextlib.contextmanager
-    def _client(self, fresh: bool = False) -> Iterator[Any]:
-        """With `fresh`, it has forgotten the listings that it keeps."""
+    def _client(self) -> Iterator[Any]:
         client = self._filesystem
         try:
-            for layer in _layers(client) if fresh else ():
-                layer.invalidate_cache()
             yield client
         except (RaydlError, MemoryError):
             raise
@@ -192,10 +235,13 @@ def _describe(value: Any) -> object:
 def _plain_error(error: Exception, is_http: bool) -> Exception | None:
     """What really went wrong, where the error itself would mislead."""
     cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
-    status = getattr(cause, "status", None) or getattr(cause, "code", None)
-    status = status or getattr(getattr(cause, "response", None), "status_code", None)
-    if isinstance(status, int) and 400 <= status < 600 and not has_expired(error):
-        return error_for_status(status)
+    status, headers = _answer_in(cause)
+    if status and not has_expired(error):
+        return error_for_status(status, headers)
+    # s3fs, for one, raises an error of its own from that of its client.
+    status, headers = _answer_in(error.__cause__)
+    if status in (429, 503):
+        return error_for_status(status, headers)
     if not isinstance(cause, Exception) or isinstance(cause, FileNotFoundError):
         return None
     is_broken = is_transient(cause) or _BROKEN_CONNECTION.search(type(cause).__name__)
@@ -206,9 +252,24 @@ def _plain_error(error: Exception, is_http: bool) -> Exception | None:
     return None
 
 
+def _answer_in(error: BaseException | None) -> tuple[int | None, Mapping[str, str]]:
+    """Returns the HTTP status and the headers that a client's error holds."""
+    response = getattr(error, "response", None)
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    status = status or getattr(response, "status_code", None)
+    headers = getattr(error, "headers", None) or getattr(response, "headers", None)
+    if isinstance(response, Mapping):  # That of botocore.
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    if not (isinstance(status, int) and 400 <= status < 600):
+        return None, {}
+    return status, headers or {}
+
+
 def _entry(info: dict[str, Any], path: str) -> Entry:
     if info["type"] != "file":
         return Entry(path, None)
     fields = {name.lower(): value for name, value in info.items()}
     written = next((fields[name] for name in _TIMES if fields.get(name)), None)
-    return Entry(path, int(info["size"]), as_modified(fields.get("etag"), written))
+    tag = next((fields[name] for name in _TAGS if fields.get(name)), None)
+    return Entry(path, int(info["size"]), as_modified(tag, written))

@@ -5,6 +5,7 @@ import re
 import ssl
 import threading
 import urllib.request
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -17,6 +18,7 @@ from raydl.errors import ArgumentError, StorageError, describe
 from raydl.storage.retries import TransientError, error_for_status
 from raydl.storage.stores.base import CONNECTIONS, Entry, Skip, as_modified, complete
 from raydl.storage.stores.remote import RemoteStore
+from raydl.storage.stores.url_list import UrlList
 from raydl.storage.stores.urls import Urls
 
 _TIMEOUT = urllib3.Timeout(connect=10, read=30)
@@ -63,15 +65,13 @@ class _Download:
         self._response.release_conn()
 
 
-class HttpStore(RemoteStore):
-    """It sends only GET, since HEAD is often missing, and a signed URL allows one method."""
+class BaseHttpStore(RemoteStore):
+    """Reads files by HTTP requests. A subclass says where to send them."""
 
     is_service = True
-    can_list = False
 
-    def __init__(self, scheme: str, seconds_between_stats: float, urls: Urls) -> None:
+    def __init__(self, scheme: str, seconds_between_stats: float) -> None:
         super().__init__(scheme, seconds_between_stats)
-        self._urls = urls
         self._without_ranges: set[str] = set()
         self.__setstate__({})
 
@@ -81,20 +81,18 @@ class HttpStore(RemoteStore):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._lock = threading.Lock()
-        self._pools: dict[str, urllib3.PoolManager] = {}
+        self._pools: dict[tuple[str, str], urllib3.PoolManager] = {}
         self._paused: list[_Download] = []  # Of whole files, to go on with at the next read.
 
-    def address(self, path: str) -> str:
-        return self._urls.address(path)
+    @abstractmethod
+    def _respond(self, path: str, headers: dict[str, str]) -> BaseHTTPResponse:
+        """Sends a GET for a file."""
 
     def index_name(self, path: str) -> str:
         return self.address(path)
 
     def has_ranges(self, path: str) -> bool:
         return path not in self._without_ranges
-
-    def walk(self, root: str, skip: Skip, deep: bool = True) -> Iterator[Entry]:
-        raise ArgumentError(f"{self.scheme}{root} cannot be listed, since HTTP has no folders.")
 
     def read(self, file: Entry, offset: int, length: int | None) -> bytes:
         if length == 0:
@@ -123,17 +121,6 @@ class HttpStore(RemoteStore):
             raise TransientError(f"the download ended after {len(data)} bytes")
         self._check_size(file.path, file.size, len(data))
         return data
-
-    def _stat(self, path: str) -> Entry | None:
-        with contextlib.suppress(FileNotFoundError), self._plain_errors(path):
-            with contextlib.closing(self._start(path, 0, 1)) as download:
-                if download.is_partial:
-                    download.read(1)  # Which keeps the connection.
-            size = self._count(path) if download.size is None else download.size
-            if size > 1 and not download.is_partial:
-                self._without_ranges.add(path)
-            return Entry(path, size, download.modified)
-        return None
 
     def _count(self, path: str) -> int:
         """The size of a file whose server does not tell it."""
@@ -174,22 +161,12 @@ class HttpStore(RemoteStore):
                 self._paused.pop(0).close()
 
     def _get(self, path: str, headers: dict[str, str] | None = None) -> _Download:
-        url = urlsplit(self._urls[path])
-        login, _, host = url.netloc.rpartition("@")
-        own = urllib3.make_headers(accept_encoding="identity", basic_auth=unquote(login) or None)
-        response = self._pool(host).request(
-            "GET",
-            url._replace(netloc=host).geturl(),
-            headers=own | (headers or {}),
-            retries=_REDIRECTS,
-            timeout=_TIMEOUT,
-            preload_content=False,
-        )
+        response = self._respond(path, headers or {})
         try:
             if response.status == 416 and headers:  # The file ends before the range.
                 raise EOFError
             if response.status not in (200, 206):
-                raise error_for_status(response.status, response.headers.get("Retry-After", ""))
+                raise error_for_status(response.status, response.headers)
             download = _Download(path, response)
             if download.encoding and download.encoding not in response.CONTENT_DECODERS:
                 raise StorageError(
@@ -202,13 +179,30 @@ class HttpStore(RemoteStore):
             raise
         return download
 
-    def _pool(self, host: str) -> urllib3.PoolManager:
+    def _send(
+        self, method: str, url: str, headers: dict[str, str], follow_redirects: bool = True
+    ) -> BaseHTTPResponse:
+        """urllib3 drops the Authorization header at a redirect to another host."""
+        parts = urlsplit(url)
+        login, _, host = parts.netloc.rpartition("@")
+        own = urllib3.make_headers(accept_encoding="identity", basic_auth=unquote(login) or None)
+        return self._pool(parts.scheme, host).request(
+            method,
+            parts._replace(netloc=host).geturl(),
+            headers=own | headers,
+            redirect=follow_redirects,
+            retries=_REDIRECTS,
+            timeout=_TIMEOUT,
+            preload_content=False,
+        )
+
+    def _pool(self, scheme: str, host: str) -> urllib3.PoolManager:
         with self._lock:
-            if host not in self._pools:
+            if (scheme, host) not in self._pools:
                 if len(self._pools) >= CONNECTIONS:  # A table of URLs may name any number of hosts.
                     del self._pools[next(iter(self._pools))]
-                self._pools[host] = _new_pool(self.scheme.removesuffix("://"), host)
-            return self._pools[host]
+                self._pools[scheme, host] = _new_pool(scheme, host)
+            return self._pools[scheme, host]
 
     @contextlib.contextmanager
     def _plain_errors(self, path: str) -> Iterator[None]:
@@ -225,6 +219,39 @@ class HttpStore(RemoteStore):
             ):
                 raise StorageError(f"Cannot read {self.scheme}{path}: {message}") from None
             raise TransientError(message) from None
+
+
+class HttpStore(BaseHttpStore):
+    """It sends only GET, since HEAD is often missing, and a signed URL allows one method."""
+
+    can_list = False
+
+    def __init__(
+        self, scheme: str, seconds_between_stats: float, urls: Urls, url_list: UrlList
+    ) -> None:
+        super().__init__(scheme, seconds_between_stats)
+        self._urls = urls
+        self.url_list = url_list
+
+    def address(self, path: str) -> str:
+        return self._urls.address(path)
+
+    def walk(self, root: str, skip: Skip, deep: bool = True) -> Iterator[Entry]:
+        raise ArgumentError(f"{self.scheme}{root} cannot be listed, since HTTP has no folders.")
+
+    def stat_once(self, path: str) -> Entry | None:
+        with contextlib.suppress(FileNotFoundError), self._plain_errors(path):
+            with contextlib.closing(self._start(path, 0, 1)) as download:
+                if download.is_partial:
+                    download.read(1)  # Which keeps the connection.
+            size = self._count(path) if download.size is None else download.size
+            if size > 1 and not download.is_partial:
+                self._without_ranges.add(path)
+            return Entry(path, size, download.modified)
+        return None
+
+    def _respond(self, path: str, headers: dict[str, str]) -> BaseHTTPResponse:
+        return self._send("GET", self._urls[path], headers)
 
 
 def _new_pool(scheme: str, host: str) -> urllib3.PoolManager:

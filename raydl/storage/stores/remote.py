@@ -28,11 +28,10 @@ class RemoteStore(Store):
         """Tells a file from those of every other store, whatever the credentials."""
 
     @abstractmethod
-    def _stat(self, path: str) -> Entry | None:
-        """One attempt."""
+    def stat_once(self, path: str) -> Entry | None: ...
 
     def stat(self, path: str) -> Entry | None:
-        return with_short_retry(lambda: self._stat(path), self.scheme + path)
+        return with_short_retry(lambda: self.stat_once(path), self.scheme + path)
 
     def version(self, file: Entry, in_parts: bool) -> Version:
         try:
@@ -59,7 +58,7 @@ class RemoteStore(Store):
         self._trusted_until.clear()
 
     def _stat_file(self, path: str) -> Entry:
-        if (found := self._stat(path)) is None:
+        if (found := self.stat_once(path)) is None:
             raise FileNotFoundError(path)
         if found.size is None:
             raise IsADirectoryError(path)

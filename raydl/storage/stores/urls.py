@@ -11,6 +11,23 @@ _SIGNATURE = re.compile(
     r"(?i)(x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
     r"|sig|s[etpvr]|spr|sk(oid|tid|[tesv]))="
 )
+# A name like these may also choose the file, as in "download?token=1", so a file's address has it.
+_MAYBE_SIGNATURE = re.compile(
+    r"(?i)([^=]*(token|sig|sign|signature|hmac|expires?|expiry|accesskeyid|api_?key|auth_?key)_*"
+    r"|exp|x-oss-(date|credential|signature-version)|q-(ak|sign-.*|key-time)|hdnts)="
+)
+
+
+def unsigned(text: str) -> str:
+    """Returns a URL without what changes when it is signed again. Other text stays as it is."""
+    match = _URL.fullmatch(text) if is_url(text) else None
+    if match is None:
+        return text
+    given = match["query"].split("&") if match["query"] else []
+    kept = [each for each in given if not (_SIGNATURE.match(each) or _MAYBE_SIGNATURE.match(each))]
+    if kept == given and not text[: match.start("place")].endswith("@"):
+        return text
+    return f"{text.partition('://')[0]}://{match['place']}?{'&'.join(kept)}".removesuffix("?")
 
 
 def is_url(path: object) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from raydl.core.failure import Failure, is_transient
@@ -10,11 +11,13 @@ from raydl.core.own_generators import OwnGenerators
 from raydl.core.randomness import key
 from raydl.core.user_code import seed_globals
 from raydl.errors import RaydlError, SampleError, describe
-from raydl.formats.base import Format, Parsed
+from raydl.formats.base import Format, LazyBlock, Parsed, Stretch
 from raydl.storage.context import ReadContext
 from raydl.streams.cursors import Cursor
+from raydl.streams.history import Past
 from raydl.streams.rows import ROW_BITS
-from raydl.streams.stages.base import Block, Stage
+from raydl.streams.stages.base import Block, Stage, copied
+from raydl.streams.stages.shared_blocks import SharedBlocks
 
 T = TypeVar("T")
 
@@ -25,10 +28,32 @@ class FileCursor(NamedTuple):
     block: int = 0
 
 
+class Pick(NamedTuple):
+    """Keeps one in every `parts` rows of each block."""
+
+    part: int
+    parts: int
+    from_block: int = 0
+
+
+class Portion(NamedTuple):
+    """A lane's rows of one stretch. Lanes that divide its rows differ only in the last two."""
+
+    stretch: Stretch
+    thinning: int = 1
+    turn: int = 0  # The picks rotate, so that even a file of one row reaches every lane in turn.
+    picks: tuple[Pick, ...] = ()
+    first_block: int = 0
+
+    @property
+    def is_shared(self) -> bool:
+        return any(pick.parts > 1 for pick in self.picks)
+
+
 class FilePass(NamedTuple):
     """One pass of a lane over its files."""
 
-    files: Sequence[int]  # Their numbers among all the stream's files, in the order to read them.
+    portions: Sequence[Portion]  # In the order to read them.
     key: int  # The seed of the pass's random values.
 
 
@@ -36,7 +61,7 @@ class FileRows(NamedTuple):
     """One block of a file."""
 
     parsed: Parsed
-    file: int  # Among all the stream's files.
+    stretch: Stretch
     pass_key: int
     cursor: FileCursor
 
@@ -51,63 +76,100 @@ class Files:
         context: ReadContext,
         *,
         repeat: bool = False,
+        past: Past | None = None,
     ) -> None:
         self._format = format
         self._plan_pass = plan_pass
         self._context = context
         self._repeat = repeat
+        self._past = past or Past()
         self._generators = OwnGenerators(getattr(format, "parse", None))
 
     def open(self, cursor: Cursor) -> Iterator[FileRows]:
         at = FileCursor(*cursor)
+        if self._repeat:
+            at = max(at, FileCursor(self._past.first_pass))
         while True:
-            files, pass_key = self._plan_pass(at.pass_number)
-            while at.file < len(files):
-                yield from self._read_file(files[at.file], pass_key, at)
+            plan = self._plan_pass(at.pass_number)
+            while at.file < len(plan.portions):
+                yield from self._read(plan.portions[at.file], plan.key, at)
                 at = FileCursor(at.pass_number, at.file + 1)
+            self._past.note_read(*at)
             if not self._repeat:
                 return
             # An empty block lets the next stage notice a pass that has no rows.
-            yield FileRows(Parsed([], []), 0, pass_key, at)
+            yield FileRows(Parsed([], []), Stretch(0, 0), plan.key, at)
             at = FileCursor(at.pass_number + 1)
 
-    def _read_file(self, file: int, pass_key: int, at: FileCursor) -> Iterator[FileRows]:
-        opened: Iterator[Callable[[], Parsed]] | None = None
+    def _read(self, portion: Portion, pass_key: int, at: FileCursor) -> Iterator[FileRows]:
+        at = at._replace(block=max(at.block, portion.first_block))
+        opened: Iterator[Parsed] | None = None
 
         def parse_next() -> Parsed | None:
             nonlocal opened
-            blocks = opened or self._open_file(file, pass_key, at.block)
+            blocks = opened or self._parsed_blocks(portion, pass_key, at.block)
             opened = None  # An iterator that has raised is dead, so a retry opens the file again.
             with self._user_generators():
-                parse = next(blocks, None)
-            parsed = parse() if parse else None
+                parsed = next(blocks, None)
             opened = blocks
             return parsed
 
-        while parsed := with_retries(parse_next, str(self._format.files[file]), self._context):
-            yield FileRows(parsed, file, pass_key, at)
-            at = at._replace(block=at.block + 1)
+        read_from = str(self._format.files[portion.stretch.file])
+        while parsed := with_retries(parse_next, read_from, self._context):
+            following = at._replace(block=at.block + 1)
+            self._past.note_read(*following)
+            yield _picked(FileRows(parsed, portion.stretch, pass_key, at), portion)
+            at = following
+
+    def _parsed_blocks(self, portion: Portion, pass_key: int, start: int) -> Iterator[Parsed]:
+        format = self._format
+        open_at = partial(self._open, portion, pass_key)
+        if not portion.is_shared:
+            return (parse() for parse in open_at(start))
+        shared: SharedBlocks = self._context.shared.setdefault(format.files, SharedBlocks())
+        name = (portion.stretch, portion.thinning, pass_key if format.runs_user_code else None)
+        return shared.blocks(name, open_at, start)
 
     def _user_generators(self) -> contextlib.AbstractContextManager[None]:
         if self._format.runs_user_code:
             return self._generators.borrowed()
         return contextlib.nullcontext()
 
-    def _open_file(self, file: int, pass_key: int, start: int) -> Iterator[Callable[[], Parsed]]:
+    def _open(self, portion: Portion, pass_key: int, start: int) -> Iterator[LazyBlock]:
         """Yields the blocks from number `start` on, not yet parsed."""
+        stretch = portion.stretch
         if not self._format.runs_user_code:
-            yield from self._format.blocks(file, self._context.fetcher, start)
+            thin = self._format.thinned(portion.thinning)
+            yield from thin.blocks_of(stretch, self._context.fetcher, start)
             return
         # A user's format cannot skip, so it reads the earlier blocks again, with the same seeds.
-        blocks = self._format.blocks(file, self._context.fetcher)
+        blocks = self._format.blocks(stretch.file, self._context.fetcher)
         for number in itertools.count():
-            seed = key("format", pass_key, file, number)
+            seed = key("format", pass_key, stretch.place, number)
             seed_globals(seed)
             self._generators.seed(seed)
             if (parse := next(blocks, None)) is None:
                 return
             if number >= start:
                 yield parse
+
+
+def _picked(block: FileRows, portion: Portion) -> FileRows:
+    """Keeps the lane's own rows, and gives them a seed of their own."""
+    parsed = block.parsed
+    pass_key = block.pass_key
+    rows = range(len(parsed.numbers))
+    turn = portion.turn + block.cursor.block
+    for part, parts, from_block in portion.picks:
+        if block.cursor.block >= from_block:
+            rows = rows[(part + turn) % parts :: parts]
+            turn //= parts
+            pass_key = key(pass_key, part)
+    if portion.is_shared:
+        parsed = parsed.pick(rows)
+        if isinstance(parsed.rows, list):  # Later passes get the same block.
+            parsed = parsed._replace(rows=list(map(copied, parsed.rows)))
+    return block._replace(parsed=parsed, pass_key=pass_key)
 
 
 class FileBlocks:
@@ -122,12 +184,14 @@ class FileBlocks:
 
 
 def as_block(rows: FileRows, format: Format) -> Block:
+    file, place, grains = rows.stretch
+    seed = key("preprocess", rows.pass_key, place, rows.cursor.block)
     return Block(
         values=rows.parsed.rows,
-        ids=rows.parsed.numbers_as_array() + (rows.file << ROW_BITS),
+        ids=rows.parsed.numbers_as_array() + (file << ROW_BITS),
         cursor=tuple(rows.cursor),
-        key=key("preprocess", rows.pass_key, rows.file, rows.cursor.block),
-        read_from=str(format.files[rows.file]),
+        key=key(seed, grains.start) if grains else seed,
+        read_from=str(format.files[file]),
         pass_number=rows.cursor.pass_number,
         nulls=format.nulls,
     )
@@ -145,4 +209,4 @@ def with_retries(work: Callable[[], T], read_from: str, context: ReadContext) ->
 
 def row_error(format: Format, row_id: int, failure: Failure) -> SampleError:
     file, number = divmod(row_id, 1 << ROW_BITS)
-    return failure.of_sample(number, str(format.files[file]))
+    return failure.of_sample(format.true_number(file, number), str(format.files[file]))

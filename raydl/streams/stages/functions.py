@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,7 +16,9 @@ from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.randomness import derive, key
 from raydl.errors import ArgumentError, ArgumentTypeError
-from raydl.streams.rows import COUNT, PASS
+from raydl.streams.lineage import Lineage, Several, members_of
+from raydl.streams.rows import PASS
+from raydl.streams.stages import matching
 from raydl.streams.stages.base import NULLS_AS_GAPS, Block, Values, copied
 from raydl.streams.stages.record_batches import RecordBatches
 
@@ -89,21 +92,33 @@ def user_objects_of(functions: Sequence[Function]) -> list[object]:
 class BlockWork:
     """Takes one block through some functions, and keeps track of where each row came from.
 
+    Args:
+        undisturbed: Restores the random generators that the functions draw from.
+
     Attributes:
         failures: The ID and failure of each bad row. Such rows go no further.
     """
 
-    def __init__(self, block: Block, marker: Marker | None) -> None:
+    def __init__(
+        self,
+        block: Block,
+        marker: Marker | None,
+        lineage: Lineage,
+        undisturbed: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self.failures: list[tuple[int, Failure]] = []
         self._block = block
         self._marker = marker
+        self._lineage = lineage
+        self._undisturbed = undisturbed
         self._values = block.values
+        self._ids = block.ids
         self._nulls = block.nulls
         self._record_batches = RecordBatches()
         # For each row, the place in the block of the row that it was made of. None while the rows
         # are the block's own.
-        self._origins: np.ndarray | None = None
-        self._is_batched = False  # Then the origins are unknown, and all count as the first row.
+        self._places: np.ndarray | None = None
+        self._is_batched = False  # Then the places are unknown.
         if isinstance(block.values, list) and set(map(type, block.values)) != {dict}:
             self._keep(block.values, None)
 
@@ -129,13 +144,42 @@ class BlockWork:
 
     def _apply_batched(self, function: batched) -> None:
         self._mark(int(self._block.ids[0]))
-        result = self._record_batches.call(function, self._values)
-        if isinstance(result, Iterator):
-            result = _yielded_rows(result)
+        inputs = self._record_batches.as_table(self._values, function)
+        result = _results(function, inputs, self._record_batches)
+        if len(result) and self._lineage.concerns(self._ids):
+            self._ids = self._traced_ids(function, inputs, result)
+        else:  # Any row that is not excluded will do.
+            self._ids = self._ids[np.zeros(len(result), np.int64)]
         self._values = result
         self._nulls = NULLS_AS_GAPS
-        self._origins = np.zeros(len(result), np.int64)
+        self._places = np.zeros(len(result), np.int64)
         self._is_batched = True
+
+    def _traced_ids(
+        self, function: batched, inputs: pa.Table, results: matching.Results
+    ) -> np.ndarray:
+        def call(table: pa.Table) -> matching.Results:
+            return _results(function, table, RecordBatches())
+
+        with self._undisturbed():
+            by_result = matching.inputs_of(results, inputs, call)
+        id_of = {places: self._id_of(list(places), function) for places in set(by_result)}
+        dtype = object if self._lineage.traces else np.int64
+        return np.array([id_of[places] for places in by_result], dtype)
+
+    def _id_of(self, places: list[int], function: batched) -> int:
+        """Returns the ID of a result that may be made of any of these rows."""
+        ids = self._ids[places]
+        are_excluded = self._lineage.excludes(ids)
+        if are_excluded.any() and not are_excluded.all():
+            raise ArgumentError(
+                f"exclude= names a row of {self._block.read_from}, but what {function.fn!r} makes "
+                "of it cannot be told from its other results: it merges rows, or changes them at "
+                "random. Let it pass on a field that identifies each row, join documents with "
+                "sources.Pack, or drop the row before that function, which moves later rows."
+            )
+        members = dict.fromkeys(each for row_id in ids.tolist() for each in members_of(row_id))
+        return Several(ids[0], members)
 
     def _apply_to_columns(self, function: ColumnsFunction, seed: int) -> None:
         self._mark(int(self._block.ids[0]))
@@ -149,7 +193,7 @@ class BlockWork:
         nulls = self._nulls._replace(as_gaps=True)
         rows = self._record_batches.to_columns(self._values, nulls).rows()
         results = []
-        for row, row_id in zip(rows, self._ids().tolist(), strict=True):
+        for row, row_id in zip(rows, self._ids.tolist(), strict=True):
             if self._marker:
                 self._marker(row_id, 1)
             result = attempt(function, row)
@@ -162,7 +206,6 @@ class BlockWork:
         """Goes on with what each row has become: a row, several, none, or a failure."""
         rows: list[Row] = []
         places: list[int] = []
-        ids = self._ids()
         for place, result in enumerate(results):
             if type(result) is dict:
                 rows.append(result)
@@ -171,35 +214,31 @@ class BlockWork:
                 rows += result
                 places += [place] * len(result)
             elif isinstance(result, Failure):
-                self.failures.append((int(ids[place]), result))
+                self.failures.append((int(self._ids[place]), result))
             elif result is not None:
                 _refuse_unless_a_row(result, function)
                 rows.append(tree.as_sample(result))
                 places.append(place)
         kept = np.array(places, np.int64)
         self._values = rows
-        self._origins = kept if self._origins is None else self._origins[kept]
-
-    def _ids(self) -> np.ndarray:
-        if self._origins is None:
-            return self._block.ids
-        return self._block.ids[self._origins]
+        self._ids = self._ids[kept]
+        self._places = kept if self._places is None else self._places[kept]
 
     def _drawn(self) -> np.ndarray | None:
         drawn = self._block.drawn
-        if drawn is None or self._origins is None:
+        if drawn is None or self._places is None:
             return drawn
         if not self._is_batched:
-            return drawn[self._origins]
+            return drawn[self._places]
         # The first row stands for all that the function has used up.
-        summed = np.zeros((len(self._origins), *drawn.shape[1:]), drawn.dtype)
-        summed[:1, :, COUNT] = drawn[..., COUNT].sum(axis=0)
+        summed = np.zeros((len(self._places), *drawn.shape[1:]), drawn.dtype)
+        summed[:1] = drawn.sum(axis=0)
         summed[..., PASS] = drawn[..., PASS].max(axis=0)
         return summed
 
     def _with_values(self, values: Values) -> Block:
         return self._block._replace(
-            values=values, ids=self._ids(), nulls=self._nulls, drawn=self._drawn()
+            values=values, ids=self._ids, nulls=self._nulls, drawn=self._drawn()
         )
 
     def _mark(self, row_id: int | None) -> None:
@@ -209,6 +248,11 @@ class BlockWork:
 
 class _Yielded(list[Row]):
     """The rows that a function has yielded, as opposed to a list that it has returned."""
+
+
+def _results(function: batched, inputs: pa.Table, batches: RecordBatches) -> pa.Table | list[Row]:
+    result = batches.call(function, inputs)
+    return _yielded_rows(result) if isinstance(result, Iterator) else result
 
 
 def _yielded_rows(rows: Iterator[object]) -> _Yielded:

@@ -11,6 +11,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from raydl.core.columns import Columns, completed
@@ -20,6 +21,7 @@ from raydl.core.user_code import seed_globals
 from raydl.errors import DataError, SampleError
 from raydl.storage.context import ReadContext
 from raydl.streams.cursors import Cursor
+from raydl.streams.lineage import UNUSED, Lineage
 from raydl.streams.rows import Chunk, Narrow, OnScan, Rows, ignore_scan
 from raydl.streams.stages.base import Block, Stage
 from raydl.streams.stages.files import with_retries
@@ -55,6 +57,7 @@ class Preprocess:
     narrow: Narrow | None = None
     sharers: int = 1
     spares_torch: bool = False
+    lineage: Lineage = UNUSED
 
     def open(self, cursor: Cursor) -> Iterator[Chunk[Cursor]]:
         stage = self.blocks
@@ -106,7 +109,7 @@ class _Apply:
             if block.pass_number != pass_number:
                 pass_number = block.pass_number
                 empty_passes += 1
-            result = self._run_with_retries(block)
+            result = self._run_with_retries(block) if len(block.ids) else block
             if len(result.ids) > skipped:
                 empty_passes = 0
                 yield result._replace(cursor=(*block.cursor, 0)).after(skipped)
@@ -128,7 +131,7 @@ class _Apply:
             return outcome
 
         result, failures = with_retries(run, block.read_from, whole.context)
-        bad = [whole.error(row_id, failure) for row_id, failure in failures]
+        bad = [whole.error(row_id, failure) for row_id, failure in whole.lineage.reported(failures)]
         if self._counts_rows:
             whole.on_scan(len(block.ids), bad)
         elif bad:
@@ -137,7 +140,8 @@ class _Apply:
 
     def _run(self, block: Block, with_torch: bool) -> tuple[Block, list[tuple[int, Failure]]]:
         whole = self._whole
-        work = BlockWork(block, whole.context.marker)
+        undisturbed = partial(self._generators.borrowed, with_torch)
+        work = BlockWork(block, whole.context.marker, whole.lineage, undisturbed)
         with self._seeded(block.key, with_torch):
             work.apply(self._functions)
         if not self._is_last:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydl.core import arguments
-from raydl.core.columns import Columns, Jagged, PerSample, rows_of
+from raydl.core.columns import Columns, Jagged, PerSample, Row, rows_of
 from raydl.data import arrow
 from raydl.data.arrow.json_column import JSON
 from raydl.errors import ArgumentError, ArgumentTypeError, RaydlError, describe
@@ -21,10 +21,9 @@ class RecordBatches:
         self._python_types: list[pa.DataType] = []
 
     def call(
-        self, function: Callable[[pa.RecordBatch], object], rows: Values
-    ) -> Values | Iterator[object]:
+        self, function: Callable[[pa.RecordBatch], object], table: pa.Table
+    ) -> pa.Table | list[Row] | Iterator[object]:
         """Returns the function's rows, or its generator."""
-        table = self._as_table(rows, function)
         try:
             result = function(table.combine_chunks().to_batches()[0])
         except (pa.ArrowException, AttributeError, TypeError) as error:
@@ -76,7 +75,7 @@ class RecordBatches:
         fields = others | restored
         return Columns({name: fields[name] for name in rows.column_names}, rows.num_rows)
 
-    def _as_table(self, rows: Values, function: object) -> pa.Table:
+    def as_table(self, rows: Values, function: object) -> pa.Table:
         if isinstance(rows, pa.Table):
             return rows
         if isinstance(rows, Columns):

@@ -27,6 +27,7 @@ from raydl.transforms.decode_audio import keeps_a_rate
 from raydl.transforms.internal.context import SamplePlace, TransformContext
 from raydl.transforms.internal.steps import Steps
 from raydl.transforms.map import Map
+from raydl.transforms.process_images import ProcessImages
 from raydl.transforms.rename import Rename
 from raydl.transforms.select import Select
 
@@ -56,6 +57,10 @@ class Chain(Steps):
     @property
     def shrinks(self) -> bool:
         return any(isinstance(step, Decode) and step.max_side for step in self.everything)
+
+    @property
+    def makes_model_inputs(self) -> bool:
+        return any(isinstance(step, ProcessImages) for step in self.everything)
 
     @property
     def needs_dali(self) -> bool:

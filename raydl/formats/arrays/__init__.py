@@ -1,0 +1,1 @@
+"""Arrays in `.npy`, safetensors, HDF5 and Zarr files."""

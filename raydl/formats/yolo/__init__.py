@@ -1,0 +1,1 @@
+"""Object detection data in the layout of Ultralytics YOLO."""

@@ -1,0 +1,1 @@
+"""Replicas on one node share the work of one set of readers."""

@@ -1,0 +1,1 @@
+"""`ArrayFiles`: finding the arrays, and reading their rows."""

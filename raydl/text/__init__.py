@@ -1,0 +1,1 @@
+"""Tokenizers and chat templates, without Transformers: importing it costs a reader seconds."""
