@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 
 import numpy as np
@@ -226,18 +226,22 @@ class IndexedData(Data):
         if not len(self):
             return as_column([])
         field = Fields(name)
-        order = np.arange(len(self))
-        if self.traits.is_chunked:
-            order = self.chunks().indices()
         parts = []
         with closing(ReadContext(window_steps=1)) as context:
-            for start in range(0, len(self), _ROWS_A_READ_OF_A_COLUMN):
-                indices = order[start : start + _ROWS_A_READ_OF_A_COLUMN]
+            for indices in self._runs_of_a_column():
                 parts.append((indices, _only(field, self._read_good(indices, context))))
         values = columns.join_at(parts)
         if isinstance(values.fields, np.ndarray):
             return values.fields
         return as_column(values.rows())
+
+    def _runs_of_a_column(self) -> Iterator[np.ndarray]:
+        """Yields all the indices, in the pieces and the order in which they are best read."""
+        order = np.arange(len(self))
+        if self.traits.is_chunked:
+            order = self.chunks().indices()
+        for start in range(0, len(self), _ROWS_A_READ_OF_A_COLUMN):
+            yield order[start : start + _ROWS_A_READ_OF_A_COLUMN]
 
     def example_rows(self) -> list[Row]:
         indices = np.arange(min(len(self), ROWS_FOR_AN_EXAMPLE))

@@ -5,18 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from raydl.storage.context import ReadContext
+from raydl.storage.access import Storage
 from raydl.storage.fetcher import Span
 from raydl.storage.listing import File, Listing
 from raydl.storage.mapped import map_file
 
 
-def mapped(file: File, context: ReadContext) -> mmap.mmap:
+def mapped(file: File, storage: Storage) -> mmap.mmap:
     """Returns the map of a local file that is not empty, and is still as it was listed."""
     assert file.size
     # Each time, since reading a map whose file has shrunk would end the process.
-    context.fetcher.read_one(Span(file, 0, 0))
-    return context.remembered(("map", file), partial(map_file, file.path, file.size))
+    storage.fetcher.read_one(Span(file, 0, 0))
+    return storage.remembered(("map", file), partial(map_file, file.path, file.size))
 
 
 class ByteRanges:
@@ -30,24 +30,24 @@ class ByteRanges:
         self._starts = starts
         self._stops = stops
 
-    def prefetch(self, context: ReadContext) -> None:
+    def prefetch(self, storage: Storage) -> None:
         if self._files.store.is_remote:
-            context.fetcher.start(self._spans().values())
+            storage.fetcher.start(self._spans().values())
 
-    def read(self, context: ReadContext) -> list[bytes]:
+    def read(self, storage: Storage) -> list[bytes]:
         found = [b""] * len(self._numbers)
         if self._files.store.is_remote:
             spans = self._spans()
-            for place, data in zip(spans, context.fetcher.read(list(spans.values())), strict=True):
+            for place, data in zip(spans, storage.fetcher.read(list(spans.values())), strict=True):
                 found[place] = data
             return found
         last_number = None
         for place, number, start, stop in self._by_file():
             if number != last_number:
-                whole = mapped(self._files[number], context)
+                whole = mapped(self._files[number], storage)
                 last_number = number
             found[place] = whole[start:stop]
-        context.fetcher.count_bytes(sum(map(len, found)))
+        storage.fetcher.count_bytes(sum(map(len, found)))
         return found
 
     def _spans(self) -> dict[int, Span]:

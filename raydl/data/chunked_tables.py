@@ -35,12 +35,12 @@ class ChunkedTables(ChunkedData[pa.Table]):
     def _load(self, chunk: int, names: list[str], context: ReadContext) -> pa.Table:
         """Reads the named columns of a chunk."""
 
-    def _can_take(self) -> bool:
-        """Tells whether `_take` can read single rows, which spares loading their chunks."""
+    def _takes_rows(self, context: ReadContext) -> bool:
+        """Tells whether to read single rows with `_take`, which spares loading their chunks."""
         return False
 
     def _take(self, indices: np.ndarray, context: ReadContext) -> Columns:
-        """Reads just these rows, for a sampler that does not keep to chunks."""
+        """Reads just these rows."""
         raise NotImplementedError
 
     def whole_columns(self, names: list[str]) -> pa.Table:
@@ -54,12 +54,10 @@ class ChunkedTables(ChunkedData[pa.Table]):
         return arrow.one_column(arrow.to_columns(table, self._nulls), name)
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
-        if context.window_steps is None and self._can_take():
-            return
         self._load_ahead(indices, context)
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        if context.window_steps is None and self._can_take():
+        if self._takes_rows(context):
             return self._take(indices, context)
         others = self._wanted_rows(indices, context)
         first = next(others)

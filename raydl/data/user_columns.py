@@ -1,7 +1,7 @@
-"""Converts the columns that a `Source.__getitems__` returns, without making rows of them."""
+"""Converts the columns that a source's own code returns, without making rows of them."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,13 @@ _WAY_OUT_OF_NULLS = "Fill them in __getitems__, or give it a float type in the s
 _AXES_OF_AN_IMAGE = 3
 
 
+class _Wanted(NamedTuple):
+    rows: int
+    nulls: arrow.Nulls
+    method: str
+    copies: bool
+
+
 def are_columns(result: object) -> bool:
     """Tells whether this is a dict of columns, an Arrow batch or table, or a data frame."""
     if isinstance(result, Mapping):
@@ -24,14 +31,23 @@ def are_columns(result: object) -> bool:
     return _is_table(result)
 
 
-def to_columns(result: object, count: int, declared: Declared | None) -> Columns:
+def to_columns(
+    result: object,
+    count: int,
+    declared: Declared | None,
+    method: str = "__getitems__",
+    copies: bool = True,
+) -> Columns:
     """Converts the columns of `count` samples. The schema only says where a null is NaN.
 
-    Arrays are copied, since the source may use their memory again.
+    Args:
+        method: What has returned them, for error messages.
+        copies: Whether arrays are copied, since the source may use their memory again.
     """
     floats = declared.float_fields if declared else ()
-    nulls = arrow.Nulls(as_floats=floats, way_out=_WAY_OUT_OF_NULLS)
-    return Columns(_convert(result, (), count, nulls), count)
+    way_out = _WAY_OUT_OF_NULLS if method == "__getitems__" else "Fill them, or return floats."
+    nulls = arrow.Nulls(as_floats=floats, way_out=way_out)
+    return Columns(_convert(result, (), _Wanted(count, nulls, method, copies)), count)
 
 
 def arrow_types(result: Any) -> dict[str, pa.DataType]:
@@ -48,12 +64,12 @@ def arrow_types(result: Any) -> dict[str, pa.DataType]:
     return types
 
 
-def _convert(column: Any, path: Path, count: int, nulls: arrow.Nulls) -> Tree:
+def _convert(column: Any, path: Path, wanted: _Wanted) -> Tree:
     if isinstance(column, Mapping):
-        return {name: _convert(part, (*path, name), count, nulls) for name, part in column.items()}
-    _check_length(column, path, count)
+        return {name: _convert(part, (*path, name), wanted) for name, part in column.items()}
+    _check_length(column, path, wanted)
     if _is_table(column) or _needs_arrow(column):
-        return _convert_through_arrow(column, path, nulls)
+        return _convert_through_arrow(column, path, wanted.nulls)
     if schema.is_tensor(column):
         # An image's layout is told from its being a tensor, and NumPy has no bfloat16.
         if column.ndim > _AXES_OF_AN_IMAGE or "bfloat16" in str(column.dtype):
@@ -62,25 +78,27 @@ def _convert(column: Any, path: Path, count: int, nulls: arrow.Nulls) -> Tree:
     if not isinstance(column, np.ndarray):
         return PerSample(list(column))
     if column.dtype.names:  # As HDF5's compound types give.
-        return _convert({name: column[name] for name in column.dtype.names}, path, count, nulls)
+        return _convert({name: column[name] for name in column.dtype.names}, path, wanted)
     if column.dtype.kind not in "biufc":
         return PerSample(column.tolist())
     if np.ma.is_masked(column):
-        column = _masked_as_nan(column, path, nulls)
-    return np.array(column, column.dtype.newbyteorder("="), order="C")
+        column = _masked_as_nan(column, path, wanted.nulls)
+    convert = np.array if wanted.copies else np.asarray
+    return convert(column, column.dtype.newbyteorder("="), order="C")
 
 
-def _check_length(column: Any, path: Path, count: int) -> None:
+def _check_length(column: Any, path: Path, wanted: _Wanted) -> None:
     shown = f"the column {tree.dotted(path)!r}" if path else "a table"
     is_one_value = isinstance(column, str | bytes) or getattr(column, "ndim", None) == 0
     if is_one_value or not hasattr(column, "__len__"):
         raise DataError(
-            f"__getitems__ returned {shown} as one {type(column).__name__}. It must be an array or "
-            "a list, with a value for each index."
+            f"{wanted.method} returned {shown} as one {type(column).__name__}. It must be an array "
+            "or a list, with a value for each index."
         )
-    if len(column) != count:
+    if len(column) != wanted.rows:
         raise DataError(
-            f"__getitems__ was asked for {count:,} rows, but returned {shown} with {len(column):,}."
+            f"{wanted.method} was asked for {wanted.rows:,} rows, but returned {shown} with "
+            f"{len(column):,}."
         )
 
 

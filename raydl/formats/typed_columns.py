@@ -29,6 +29,9 @@ class TypedColumns:
         refining.check_fills(options, self.names)
         self.types = {name: (found | stated)[name] for name in self.names}
         self.class_label = hugging_face.stored_class_label(next(iter(schemas.values())), self.names)
+        self.stored_fields = list(
+            dict.fromkeys(schema.field(name) for schema in schemas.values() for name in self.names)
+        )
         self._options = options
 
     def nulls(self, stored: Iterable[Path]) -> arrow.Nulls:

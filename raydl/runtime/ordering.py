@@ -32,9 +32,10 @@ def order_of(source: Source | StreamSource, sampler: object, batch_size: int, se
     decoded_bytes = data.traits.decoded_bytes
     if decoded_bytes > CHUNK_BYTES_KEPT and not isinstance(sampler, Blocks | Sequential):
         warn(
-            f"{schedule.name} may draw from anywhere in {decoded_bytes / 1e9:.1f} GB of row "
-            "groups, more than a reader keeps, so each batch may read many of them again. "
-            "samplers.Blocks() reads each once; tar and TFRecord files suit any sampler."
+            f"{schedule.name} may draw from anywhere in {decoded_bytes / 1e9:.1f} GB of chunks, "
+            "such as row groups. That is more than a reader keeps, so each batch may read many of "
+            "them again. samplers.Blocks() reads each once; tar and TFRecord files suit any "
+            "sampler."
         )
     return IndexedOrder(data, schedule, batch_size, seed)
 

@@ -4,6 +4,9 @@ from raydl.core.schema import Array
 from raydl.sources.array_files.source import ArrayFiles
 from raydl.sources.arrow import Arrow
 from raydl.sources.base import Selection, Source
+from raydl.sources.chunked.layout import ChunkLayout
+from raydl.sources.chunked.source import Chunked
+from raydl.sources.chunked.table import ChunkedTable
 from raydl.sources.coco import Coco
 from raydl.sources.concat import Concat
 from raydl.sources.delta import Delta
@@ -26,6 +29,7 @@ from raydl.sources.tokens import Tokens
 from raydl.sources.voc import Voc
 from raydl.sources.webdataset import WebDataset
 from raydl.sources.yolo import Yolo
+from raydl.storage.access import Storage
 from raydl.storage.lazy_file import File
 from raydl.streams.stages.functions import batched
 
@@ -34,6 +38,9 @@ __all__ = [
     "Array",
     "ArrayFiles",
     "Arrow",
+    "ChunkLayout",
+    "Chunked",
+    "ChunkedTable",
     "Coco",
     "Concat",
     "Delta",
@@ -51,6 +58,7 @@ __all__ = [
     "RayDataset",
     "Selection",
     "Source",
+    "Storage",
     "Stream",
     "TFRecord",
     "Table",

@@ -1,29 +1,25 @@
 """`MDS` reads plain shards a sample at a time, and compressed ones a shard at a time."""
 
-import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from raydl.core import arguments
-from raydl.core.columns import Columns
 from raydl.data.byte_ranges import ByteRanges
-from raydl.data.chunked import ChunkedData
-from raydl.data.traits import Traits
-from raydl.formats.mds.index import Shard, list_shards
+from raydl.formats.mds.index import list_shards
 from raydl.formats.mds.records import Records
 from raydl.formats.mds.shard import UnpackedShard, offsets_in
-from raydl.sources.base import BuiltInSource
+from raydl.sources.chunked.layout import Chunk, ChunkLayout
+from raydl.sources.chunked.source import Chunked
 from raydl.sources.other_formats import reads
-from raydl.storage.context import ReadContext
-from raydl.storage.fetcher import Fetcher, Span, parts_of
-from raydl.storage.listing import Listing, Paths
+from raydl.storage.access import Storage
+from raydl.storage.index_cache import Index
+from raydl.storage.listing import File, Paths
 from raydl.storage.splits import SplitArgument
-from raydl.storage.threads import in_parallel
 
 
-class MDS(BuiltInSource):
+class MDS(Chunked):
     """The samples of Mosaic Streaming's shards, plain or compressed. That library is not needed.
 
     JPEG and PNG columns stay bytes, for `Decode`. A column of pickles is an error.
@@ -47,78 +43,46 @@ class MDS(BuiltInSource):
         filesystem: object = None,
     ) -> None:
         names = None if columns is None else arguments.names("columns", columns)
-        files, shards = list_shards(path, filesystem, split)
-        super().__init__(MDSData(files, shards, Records(shards[0].layout, names)))
-
-
-class MDSData(ChunkedData[UnpackedShard]):
-    """Its chunks are the shards."""
-
-    def __init__(self, files: Listing, shards: list[Shard], records: Records) -> None:
-        super().__init__([shard.samples for shard in shards])
-        self.files = files
-        self._shards = shards
-        self._records = records
-        is_compressed = any(shard.was_compressed for shard in shards)
-        self.traits = Traits(
-            is_chunked=is_compressed,
-            decoded_bytes=sum(shard.raw_bytes for shard in shards) * is_compressed,
-            is_fixed_by_files=True,
-        )
+        self._files, self._shards = list_shards(path, filesystem, split)
+        self._records = Records(self._shards[0].layout, names)
+        is_compressed = any(shard.was_compressed for shard in self._shards)
         if not is_compressed:
-            files.require_ranges()
-            with contextlib.closing(Fetcher()) as fetcher:
-                read_offsets = partial(self._offsets_of, fetcher)
-                found = in_parallel(read_offsets, range(len(files)), "Indexing MDS shards")
-            self._offsets = np.concatenate(found)
+            self._files.require_ranges()
+            self._offsets = self._read_offsets()
+        layout = ChunkLayout(
+            [[shard.samples] for shard in self._shards],
+            self._files,
+            reads="chunks" if is_compressed else "rows",
+            in_blocks=is_compressed,
+            decoded_bytes=sum(shard.raw_bytes for shard in self._shards),
+        )
+        super().__init__(layout, self._records.names)
 
-    def __repr__(self) -> str:
-        return f"MDS({self.files}, {len(self):,} samples)"
+    def read_chunk(self, chunk: Chunk, fields: list[str], storage: Storage) -> UnpackedShard:
+        """Decompresses a shard."""
+        return UnpackedShard(self._files[chunk.part], self._shards[chunk.part], storage.fetcher)
 
-    def fingerprint(self) -> str:
-        return f"MDS({self.files.fingerprint()})"
+    def read_rows(self, indices: np.ndarray, fields: list[str], storage: Storage) -> list[bytes]:
+        """Returns records of plain shards."""
+        return self._ranges(indices).read(storage)
 
-    def listings(self) -> list[Listing]:
-        return [self.files]
+    def prefetch_rows(self, indices: np.ndarray, storage: Storage) -> None:
+        """Requests records of remote shards."""
+        self._ranges(indices).prefetch(storage)
 
-    def file_starts(self) -> np.ndarray:
-        return self._starts
+    def decode(self, records: list[bytes], fields: list[str]) -> dict[str, object]:
+        """Decodes the records a column at a time."""
+        return self._records.decode(records, fields)
 
-    def file_of(self, index: int) -> str:
-        return str(self.files[int(self._chunk_of(np.array([index]))[0])])
+    def _read_offsets(self) -> np.ndarray:
+        shards = dict(zip(self._files.paths, self._shards, strict=True))
 
-    def files_of(self, indices: np.ndarray) -> list[list[Span]]:
-        return parts_of(self.files, self._chunk_of(indices))
+        def scan(file: File, storage: Storage) -> Index:
+            return {"offsets": offsets_in(file, shards[file.path], partial(storage.read, file))}
 
-    def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
-        if self.traits.is_chunked:
-            self._load_ahead(indices, context)
-        else:
-            self._ranges(indices).prefetch(context)
-
-    def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        if not self.traits.is_chunked:
-            return self._records.decode(self._ranges(indices).read(context))
-        records = [b""] * len(indices)
-        for each in self._wanted_rows(indices, context):
-            own = each.chunk.records(each.rows)
-            for place, record in zip(each.places.tolist(), own, strict=True):
-                records[place] = record
-        return self._records.decode(records)
-
-    def _offsets_of(self, fetcher: Fetcher, number: int) -> np.ndarray:
-        file = self.files[number]
-
-        def read(offset: int, length: int) -> bytes:
-            return fetcher.read_one(Span(file, offset, length))
-
-        return offsets_in(file, self._shards[number], read)
+        return np.concatenate([index["offsets"] for index in self.index_files(self._files, scan)])
 
     def _ranges(self, indices: np.ndarray) -> ByteRanges:
-        numbers = self._chunk_of(indices)
+        numbers, _ = self.locate(indices)
         places = indices + numbers  # Each shard has one more offset than samples.
-        return ByteRanges(self.files, numbers, self._offsets[places], self._offsets[places + 1])
-
-    def _start_loading(self, chunk: int, name: Hashable, context: ReadContext) -> None:
-        unpack = partial(UnpackedShard, self.files[chunk], self._shards[chunk], context.fetcher)
-        context.start_chunk(name, unpack, self.files.store.is_remote)
+        return ByteRanges(self._files, numbers, self._offsets[places], self._offsets[places + 1])

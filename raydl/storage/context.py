@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from raydl.core.buffers import BufferPool
 from raydl.readers import Readers, disk_cache_bytes
+from raydl.storage.access import Storage
 from raydl.storage.disk_cache import DiskCache
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.lazy_file import LazyFile
@@ -20,7 +21,6 @@ from raydl.storage.retries import RetryPolicy
 T = TypeVar("T")
 CHUNK_BYTES_KEPT = 1 << 30
 LOADS_AT_ONCE = 8
-_MOST_REMEMBERED = 256
 
 
 @dataclass
@@ -30,7 +30,7 @@ class _Held:
     size: int = 0
 
 
-class ReadContext:
+class ReadContext(Storage):
     """Reads under way, and decoded chunks.
 
     When chunks are read in windows of `window_steps` steps, one that a whole window has not touched
@@ -45,7 +45,7 @@ class ReadContext:
     ) -> None:
         size = disk_cache_bytes(readers) if readers else 0
         cache = DiskCache(readers.disk_cache_dir, size) if readers and size else None
-        self.fetcher = Fetcher(retries, cache)
+        super().__init__(Fetcher(retries, cache))
         self.retries = self.fetcher.retries
         self.window_steps = window_steps
         self.lazy_fields: Collection[str] = ()  # A source may leave these as `LazyFile`s.
@@ -54,9 +54,8 @@ class ReadContext:
         self.may_narrow = False  # See `Data.wide_dtypes`.
         self.shares_process = True  # With a training loop, whose random generators must not change.
         self.as_returned = False  # Whether samples go to `collate` as the user's code made them.
-        self.is_a_trial = readers is None  # Whether it only looks at some samples, outside a run.
+        self.is_a_trial = readers is None
         self.counts: Counter[str] = Counter()  # What a source has to add to `stats()`.
-        self.shared: dict[Hashable, Any] = {}  # What lanes have in common. It bounds its own size.
         self._entered: set[Hashable] = set()
         self._exits = ExitStack()
         # If set, it is told of each sample before work on it, to find one that ends the process.
@@ -67,7 +66,6 @@ class ReadContext:
             for remote in (False, True)
         }
         self._chunks: OrderedDict[Hashable, _Held] = OrderedDict()
-        self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
         self._bytes = 0
         self._steps_read = 0
 
@@ -86,14 +84,6 @@ class ReadContext:
         if field in self.lazy_fields:
             return [LazyFile(span, self.fetcher) for span in spans]
         return self.fetcher.read_each(spans)
-
-    def remembered(self, name: Hashable, make: Callable[[], T]) -> T:
-        """Something small that is costly to make, such as a file's footer."""
-        value = self._remembered.pop(name, None) or make()
-        self._remembered[name] = value
-        if len(self._remembered) > _MOST_REMEMBERED:
-            self._remembered.popitem(last=False)
-        return value
 
     def enter_once(self, name: Hashable, manager: AbstractContextManager[None]) -> None:
         """Stays within the first `manager` of this name until the context is closed."""
@@ -166,8 +156,7 @@ class ReadContext:
 
     def close(self) -> None:
         self._exits.close()
-        self.fetcher.close()
+        super().close()
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
-        self.shared.clear()
         self._chunks.clear()

@@ -40,7 +40,7 @@ def indexes(
         )
 
     with contextlib.closing(Fetcher()) as fetcher:
-        found = in_parallel(index_of, range(len(files)), f"Indexing {kind} files")
+        found = in_parallel(index_of, range(len(files)), f"Indexing {kind.partition('-')[0]} files")
     files.store.forget()  # Or a change between now and the first batch could go unnoticed.
     if unsaved:
         warn_of_unsaved(unsaved[0])

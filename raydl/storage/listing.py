@@ -76,6 +76,9 @@ class Listing:
         modified = int(self.modified[number]) if is_same else FIRST_SEEN
         return File(self.store, self.paths[number], int(self.sizes[number]), modified)
 
+    def __iter__(self) -> Iterator[File]:
+        return map(self.__getitem__, range(len(self)))
+
     def __str__(self) -> str:
         root = self.store.scheme + self.paths.prefix
         return repr(str(self[0])) if len(self) == 1 else f"{len(self):,} files in {root!r}"

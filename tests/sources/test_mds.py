@@ -161,7 +161,7 @@ def test_an_index_that_does_not_fit_and_a_bad_record(copy_of):
     first = folder / "shard.00000.mds"
     first.write_bytes(first.read_bytes().replace(b"abababab", b"ab\xffbabab", 1))
     source = sources.MDS(folder)
-    with pytest.raises(SampleError, match=r"4.*shard\.00000.*damaged"):
+    with pytest.raises(SampleError, match=r"4.*shard\.00000.*cannot be decoded"):
         source[4]
     batches = loader(source, 10, collate=UNEVEN, on_error="replace", max_error_rate=0.5)
     assert {int(each) for batch in batches for each in batch["id"]} == set(range(60)) - {4}

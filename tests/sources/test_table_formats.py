@@ -19,7 +19,6 @@ from pyarrow import feather
 from raydl import samplers, sources
 from raydl import transforms as T
 from raydl.errors import ArgumentError, DataError, MissingExtraError, RaydlError
-from raydl.sources.base import data_of
 from testbed import http, s3
 from tests.helpers.support import encode, loader, photo
 
@@ -127,12 +126,9 @@ def test_picked_rows_of_nested_types_equal_arrow_s_own(tmp_path, count):
     table = pa.table({str(k): pa.array([draw(k) for _ in range(40)], k) for k in kinds})
     write_arrow(tmp_path / "0.arrow", table[:23])
     write_arrow(tmp_path / "1.arrow", table[23:], pa.ipc.new_stream)
-    data = data_of(sources.Arrow(tmp_path))
     indices = np.array(chance.choices(range(40), k=count))
-    chunks = data._chunk_of(indices)
-    maps = {n: memoryview((tmp_path / f"{n}.arrow").read_bytes()) for n in range(2)}
-    picked = data._picker.pick(maps, chunks, indices - data._starts[chunks])
-    picked.validate(full=True)
+    with sources.Storage() as storage:
+        picked = sources.Arrow(tmp_path).read_rows(indices, table.column_names, storage)
     assert picked.to_pylist() == table.take(indices).to_pylist()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from raydl.core import arguments
 from raydl.errors import ArgumentError
-from raydl.storage.context import ReadContext
+from raydl.storage.access import Storage
 
 UNNAMED = "array"  # The name of an array that has none, as that of a `.npy` file.
 Wanted = Collection[str] | None  # The names of some arrays, or `None` for all.
@@ -29,14 +29,14 @@ class StoredArray(ABC):
         return self.shape[0]
 
     @abstractmethod
-    def read(self, start: int, stop: int, context: ReadContext) -> np.ndarray:
+    def read(self, start: int, stop: int, storage: Storage) -> np.ndarray:
         """Returns consecutive rows. Several threads may call it at once."""
 
-    def take(self, rows: np.ndarray, context: ReadContext) -> np.ndarray:
+    def take(self, rows: np.ndarray, storage: Storage) -> np.ndarray:
         """Returns any rows of an array without chunks."""
         raise NotImplementedError
 
-    def prefetch(self, rows: np.ndarray, context: ReadContext) -> None:
+    def prefetch(self, rows: np.ndarray, storage: Storage) -> None:
         """Starts the requests that `take` will need."""
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from raydl.data.byte_ranges import mapped
 from raydl.errors import DataError, describe
 from raydl.formats.arrays.base import UNNAMED, StoredArray, Wanted, chosen, unreadable
-from raydl.storage.context import ReadContext
+from raydl.storage.access import Storage
 from raydl.storage.fetcher import Span
 from raydl.storage.listing import File
 from raydl.storage.range_file import RangeFile
@@ -39,31 +39,31 @@ class FlatArray(StoredArray):
         if self.is_fortran:
             self.chunk_rows = max(_PAGE // self.dtype.itemsize, 1)
 
-    def read(self, start: int, stop: int, context: ReadContext) -> np.ndarray:
+    def read(self, start: int, stop: int, storage: Storage) -> np.ndarray:
         shape = (stop - start, *self.shape[1:])
         if not self.is_fortran:
             span = self._span(start, stop)
-            data = context.fetcher.read_one(span) if span.length else b""
+            data = storage.fetcher.read_one(span) if span.length else b""
             return np.ndarray(shape, self.dtype, data)
         size = self.dtype.itemsize
         firsts = range(start, math.prod(self.shape), len(self))
         spans = [Span(self.file, self.offset + first * size, shape[0] * size) for first in firsts]
-        return np.ndarray(shape, self.dtype, b"".join(context.fetcher.read(spans)), order="F")
+        return np.ndarray(shape, self.dtype, b"".join(storage.fetcher.read(spans)), order="F")
 
-    def take(self, rows: np.ndarray, context: ReadContext) -> np.ndarray:
+    def take(self, rows: np.ndarray, storage: Storage) -> np.ndarray:
         if self.is_remote:
-            data = bytearray().join(context.fetcher.read(self._spans(rows)))
+            data = bytearray().join(storage.fetcher.read(self._spans(rows)))
             return np.ndarray((len(rows), *self.shape[1:]), self.dtype, data)
-        context.fetcher.count_bytes(len(rows) * self.row_bytes)
+        storage.fetcher.count_bytes(len(rows) * self.row_bytes)
         # As bytes, since NumPy would copy a whole array that is not aligned before it took rows.
         whole = np.ndarray(
-            (len(self), self.row_bytes), "u1", mapped(self.file, context), self.offset
+            (len(self), self.row_bytes), "u1", mapped(self.file, storage), self.offset
         )
         return np.ndarray((len(rows), *self.shape[1:]), self.dtype, whole.take(rows, axis=0))
 
-    def prefetch(self, rows: np.ndarray, context: ReadContext) -> None:
+    def prefetch(self, rows: np.ndarray, storage: Storage) -> None:
         if self.is_remote:
-            context.fetcher.start(self._spans(rows))
+            storage.fetcher.start(self._spans(rows))
 
     def _spans(self, rows: np.ndarray) -> list[Span]:
         return [self._span(row, row + 1) for row in rows.tolist()]
@@ -92,9 +92,9 @@ def npy_header(
     return shape, is_fortran, dtype
 
 
-def in_npy(file: File, wanted: Wanted, context: ReadContext) -> dict[str, StoredArray]:
+def in_npy(file: File, wanted: Wanted, storage: Storage) -> dict[str, StoredArray]:
     chosen([UNNAMED], wanted, file)
-    opened = RangeFile(file, context.fetcher, _PAGE)
+    opened = RangeFile(file, storage.fetcher, _PAGE)
     shape, is_fortran, dtype = npy_header(file, opened)
     if dtype.hasobject:
         raise DataError(
@@ -113,9 +113,9 @@ def in_npy(file: File, wanted: Wanted, context: ReadContext) -> dict[str, Stored
     return {UNNAMED: array}
 
 
-def in_safetensors(file: File, wanted: Wanted, context: ReadContext) -> dict[str, StoredArray]:
+def in_safetensors(file: File, wanted: Wanted, storage: Storage) -> dict[str, StoredArray]:
     """The file has the length of a JSON header, that header, and then all the values."""
-    opened = RangeFile(file, context.fetcher, _PAGE)
+    opened = RangeFile(file, storage.fetcher, _PAGE)
     header_bytes = int.from_bytes(opened.read(8), "little")
     try:
         header = json.loads(opened.read(min(header_bytes, _LONGEST_HEADER)))

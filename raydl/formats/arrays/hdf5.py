@@ -14,7 +14,7 @@ from raydl.core import extras
 from raydl.errors import DataError, MissingExtraError, StorageError
 from raydl.formats.arrays.base import StoredArray, Wanted, chosen, unreadable
 from raydl.formats.arrays.flat import FlatArray
-from raydl.storage.context import ReadContext
+from raydl.storage.access import Storage
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.listing import File
 from raydl.storage.range_file import RangeFile
@@ -22,7 +22,7 @@ from raydl.storage.range_file import RangeFile
 _STORED_CHUNK = np.dtype([("row", "i8"), ("offset", "i8"), ("size", "i8")])
 
 
-def in_hdf5(file: File, wanted: Wanted, context: ReadContext) -> dict[str, StoredArray]:
+def in_hdf5(file: File, wanted: Wanted, storage: Storage) -> dict[str, StoredArray]:
     h5py = _library()
     names = []
 
@@ -31,7 +31,7 @@ def in_hdf5(file: File, wanted: Wanted, context: ReadContext) -> dict[str, Store
             names.append(name)
 
     try:
-        opened = _OpenFile(file, context.fetcher)
+        opened = _OpenFile(file, storage.fetcher)
         with opened.root as root:
             root.visititems(note)
             return {name: _array(file, root[name]) for name in chosen(names, wanted, file)}
@@ -61,12 +61,12 @@ class _Dataset(StoredArray):
     stored_bytes: int
     stored_chunks: np.ndarray | None  # Of a remote file, so that a block's are fetched together.
 
-    def read(self, start: int, stop: int, context: ReadContext) -> np.ndarray:
+    def read(self, start: int, stop: int, storage: Storage) -> np.ndarray:
         if not self.is_remote:
-            context.fetcher.read_one(Span(self.file, 0, 0))  # It fails if the file has changed.
-            context.fetcher.count_bytes(self.stored_bytes * (stop - start) // len(self))
-        open_file = partial(_OpenFile, self.file, context.fetcher)
-        opened = context.remembered(("hdf5", self.file), open_file)
+            storage.fetcher.read_one(Span(self.file, 0, 0))  # It fails if the file has changed.
+            storage.fetcher.count_bytes(self.stored_bytes * (stop - start) // len(self))
+        open_file = partial(_OpenFile, self.file, storage.fetcher)
+        opened = storage.remembered(("hdf5", self.file), open_file)
         if self.stored_chunks is None:
             return opened.dataset(self.name)[start:stop]
         bounds = [start - start % self.chunk_rows, stop]

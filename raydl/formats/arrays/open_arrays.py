@@ -12,7 +12,7 @@ import numpy as np
 from raydl.core import schema
 from raydl.formats.arrays import hdf5
 from raydl.formats.arrays.base import StoredArray
-from raydl.storage.context import ReadContext
+from raydl.storage.access import Storage
 
 # Saved states hold the digest, so these never change.
 _DIGEST_BYTES = 8 << 20
@@ -46,21 +46,21 @@ class OpenArray(StoredArray):
             values=values,
         )
 
-    def read(self, start: int, stop: int, context: ReadContext) -> np.ndarray:
+    def read(self, start: int, stop: int, storage: Storage) -> np.ndarray:
         values = hdf5.as_text(self.values) if _is_hdf5(self.values) else self.values
         return np.asanyarray(values[start:stop])
 
-    def take(self, rows: np.ndarray, context: ReadContext) -> np.ndarray:
+    def take(self, rows: np.ndarray, storage: Storage) -> np.ndarray:
         return self.values[rows]
 
-    def digest(self, context: ReadContext) -> str:
+    def digest(self, storage: Storage) -> str:
         """Returns a digest of evenly spaced rows."""
         row_bytes = max(math.prod(self.shape[1:]) * self.dtype.itemsize, 1)
         count = _DIGEST_CHUNKS if self.chunk_rows else _DIGEST_ROWS
         count = min(count, max(_DIGEST_BYTES // row_bytes, 2), len(self))
         state = hashlib.blake2b(digest_size=6)
         for row in np.linspace(0, len(self) - 1, count).astype(np.int64).tolist():
-            state.update(_as_bytes(self.read(row, row + 1, context)))
+            state.update(_as_bytes(self.read(row, row + 1, storage)))
         return state.hexdigest()
 
 

@@ -22,7 +22,7 @@ from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError, DataError, MissingExtraError, describe
 from raydl.formats.arrays.base import UNNAMED, StoredArray, Wanted, chosen, unreadable
 from raydl.storage import splits
-from raydl.storage.context import ReadContext
+from raydl.storage.access import Storage
 from raydl.storage.data_files import is_hidden
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.kinds import KINDS
@@ -95,14 +95,14 @@ def files_of_store(root: File) -> Listing:
     return Listing.of(root.store, root.path, sorted(found))
 
 
-def in_zarr(files: Listing, wanted: Wanted, context: ReadContext) -> dict[str, StoredArray]:
+def in_zarr(files: Listing, wanted: Wanted, storage: Storage) -> dict[str, StoredArray]:
     zarr = _library()
     root = files.store.scheme + files.paths.prefix.rstrip("/")
     descriptions = {}
     for number, path in enumerate(files.paths):
         if posixpath.basename(path) in _ARRAY_MARKERS:
             file = files[number]
-            description = attempt(json.loads, context.fetcher.read_one(Span(file, 0, file.size)))
+            description = attempt(json.loads, storage.fetcher.read_one(Span(file, 0, file.size)))
             if not isinstance(description, dict):
                 raise DataError(f"{file} is cut off or damaged: it is no JSON object.")
             if description.get("node_type") != "group":
@@ -121,7 +121,7 @@ def in_zarr(files: Listing, wanted: Wanted, context: ReadContext) -> dict[str, S
                 "Run: pip install 'zarr>=3.0.8'"
             )
         location = _Location(files, folders[name], _is_blosc(description))
-        opened = attempt(_open, location, context.fetcher)
+        opened = attempt(_open, location, storage.fetcher)
         if isinstance(opened, Failure):
             raise DataError(f"{place} cannot be opened: {describe(opened.error)}")
         arrays[name] = _Array(
@@ -151,10 +151,10 @@ class _Location(NamedTuple):
 class _Array(StoredArray):
     location: _Location
 
-    def read(self, start: int, stop: int, context: ReadContext) -> np.ndarray:
-        open_array = partial(_open, self.location, context.fetcher)
+    def read(self, start: int, stop: int, storage: Storage) -> np.ndarray:
+        open_array = partial(_open, self.location, storage.fetcher)
         # In a list, since an array's own truth is that of its values.
-        (opened,) = context.remembered(self.location, lambda: [open_array()])
+        opened = storage.remembered(self.location, open_array)
         return opened[start:stop]
 
 

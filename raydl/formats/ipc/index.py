@@ -18,7 +18,7 @@ from raydl.core.tree import Path
 from raydl.errors import DataError, RaydlError
 from raydl.formats.compression import compression_of
 from raydl.formats.ipc.picking import Places, buffer_counts
-from raydl.storage.fetcher import Fetcher
+from raydl.storage.access import Storage
 from raydl.storage.index_cache import Index, open_for_scan
 from raydl.storage.listing import File
 from raydl.storage.range_file import RangeFile
@@ -56,8 +56,8 @@ class Layout(NamedTuple):
         )
 
 
-def scan(file: File, fetcher: Fetcher) -> Index:
-    stored = open_for_scan(file, fetcher)
+def scan(file: File, storage: Storage) -> Index:
+    stored = open_for_scan(file, storage.fetcher)
     start = stored.read(512)
     _refuse_other_formats(file, start)
     try:

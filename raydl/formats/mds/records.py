@@ -13,12 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.core.columns import Column, Columns, PerSample, Row
-from raydl.core.failure import Failure, attempt
 from raydl.data.base import no_such_column
-from raydl.errors import ArgumentError, DataError, describe
+from raydl.errors import ArgumentError, DataError
 
-Decode = Callable[[list[bytes]], Column]
+Decode = Callable[[list[bytes]], np.ndarray | list[object]]
 
 # An array's dtype is stored as its bits, plus 0 if it is unsigned, 1 if signed and 2 if a float.
 _DTYPES = {
@@ -58,19 +56,11 @@ class Records:
             number = layout.names.index(name)
             self._decoders[name] = number, _decoder(name, layout.encodings[number])
 
-    def decode(self, records: list[bytes]) -> Columns:
-        samples = attempt(self._columns, records)
-        if isinstance(samples, Failure):
-            return Columns.of_rows(list(map(self._row, records)))
-        return samples
+    @property
+    def names(self) -> list[str]:
+        return list(self._decoders)
 
-    def _row(self, record: bytes) -> Row:
-        samples = attempt(self._columns, [record])
-        if isinstance(samples, Failure):
-            return Failure(DataError(f"its record is damaged: {describe(samples.error)}"))
-        return samples.rows()[0]
-
-    def _columns(self, records: list[bytes]) -> Columns:
+    def decode(self, records: list[bytes], names: list[str]) -> dict[str, object]:
         head_bytes = 4 * len(self._varying)
         heads = b"".join([record[:head_bytes] for record in records])
         sizes = np.tile(self._sizes, (len(records), 1))
@@ -79,13 +69,14 @@ class Records:
         if stops[:, -1].tolist() != list(map(len, records)):
             raise DataError("the lengths of its values do not add up to its own")
         starts = stops - sizes
-        fields = {}
-        for name, (number, decode) in self._decoders.items():
+        fields: dict[str, object] = {}
+        for name in names:
+            number, decode = self._decoders[name]
             places = zip(
                 records, starts[:, number].tolist(), stops[:, number].tolist(), strict=True
             )
             fields[name] = decode([record[start:stop] for record, start, stop in places])
-        return Columns(fields, len(records))
+        return fields
 
 
 def _decoder(name: str, encoding: str) -> Decode:
@@ -110,8 +101,8 @@ def _stacked(dtype: np.dtype, shape: tuple[int, ...], cells: list[bytes]) -> np.
     return np.frombuffer(bytearray().join(cells), dtype).reshape(len(cells), *shape)
 
 
-def _each(decode: Callable[[bytes], object], cells: list[bytes]) -> PerSample:
-    return PerSample(list(map(decode, cells)))
+def _each(decode: Callable[[bytes], object], cells: list[bytes]) -> list[object]:
+    return list(map(decode, cells))
 
 
 def _array(dtype: np.dtype | None, cell: bytes) -> np.ndarray:

@@ -60,7 +60,7 @@ class UnpackedShard:
             self.nbytes = max(shard.raw_bytes, _LEAST_COUNTED_ON_DISK)
         self._offsets = offsets_in(file, shard, self._read)
 
-    def records(self, rows: np.ndarray) -> list[bytes]:
+    def take(self, rows: np.ndarray) -> list[bytes]:
         starts = self._offsets[rows]
         sizes = self._offsets[rows + 1] - starts
         return list(map(self._read, starts.tolist(), sizes.tolist()))

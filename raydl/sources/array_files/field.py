@@ -5,12 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from raydl.core.columns import PerSample
-from raydl.core.tree import Tree
-from raydl.data import user_columns
 from raydl.errors import DataError
 from raydl.formats.arrays.base import StoredArray
-from raydl.storage.context import ReadContext
+from raydl.storage.access import Storage
 from raydl.storage.listing import Listing
 
 _ROWS_MEASURED = 8
@@ -21,7 +18,7 @@ class Field:
     """`files` has one file for each of the `parts`, unless the user has opened those."""
 
     def __init__(
-        self, parts: Sequence[StoredArray], files: Listing | None, context: ReadContext
+        self, parts: Sequence[StoredArray], files: Listing | None, storage: Storage
     ) -> None:
         self.parts = parts
         self.files = files
@@ -36,7 +33,7 @@ class Field:
                     f"{self._first.place} are {self.kind}. If the files are different fields, name "
                     'them, as in ArrayFiles({"image": "x.npy", "label": "y.npy"}).'
                 )
-        self.row_bytes = _row_bytes(self._first, context)
+        self.row_bytes = _row_bytes(self._first, storage)
         self._is_kept = self._first.is_remote and self.row_bytes * len(self) <= _MOST_BYTES_KEPT
 
     def __len__(self) -> int:
@@ -51,44 +48,41 @@ class Field:
         number = int(np.searchsorted(self.starts, index, side="right")) - 1
         return self.parts[number], index - int(self.starts[number])
 
-    def read(self, start: int, stop: int, context: ReadContext) -> np.ndarray:
+    def read(self, start: int, stop: int, storage: Storage) -> np.ndarray:
         """Returns consecutive rows of one part."""
         part, row = self.part_at(start)
-        return part.read(row, row + stop - start, context)
+        return part.read(row, row + stop - start, storage)
 
-    def take(self, indices: np.ndarray, context: ReadContext) -> np.ndarray:
+    def take(self, indices: np.ndarray, storage: Storage) -> np.ndarray:
         """Returns any rows, if no part has chunks."""
         if len(self.parts) == 1:
-            return self._take_from(self._first, indices, context)
+            return self._take_from(self._first, indices, storage)
         places = []
         values = []
         for part, own, rows in self._by_part(indices):
             places.append(own)
-            values.append(self._take_from(part, rows, context))
+            values.append(self._take_from(part, rows, storage))
         join = np.ma.concatenate if any(map(np.ma.isMA, values)) else np.concatenate
         return join(values)[np.argsort(np.concatenate(places))]
 
-    def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
+    def prefetch(self, indices: np.ndarray, storage: Storage) -> None:
         if self._first.is_remote and not self._is_kept:
             for part, _, rows in self._by_part(indices):
-                part.prefetch(rows, context)
+                part.prefetch(rows, storage)
 
-    def as_column(self, name: str, values: np.ndarray) -> Tree:
-        if self._first.is_bfloat16:
-            import torch
-
-            return PerSample(list(torch.from_numpy(values.copy()).view(torch.bfloat16)))
-        is_ready = type(values) is np.ndarray and values.dtype.kind in "biufc"
-        if is_ready and values.dtype.isnative and values.flags.c_contiguous:
+    def as_column(self, values: np.ndarray) -> object:
+        if not self._first.is_bfloat16:
             return values
-        return user_columns.to_columns({name: values}, len(values), None).fields[name]
+        import torch
 
-    def _take_from(self, part: StoredArray, rows: np.ndarray, context: ReadContext) -> np.ndarray:
-        if not self._is_kept or context.is_a_trial:
-            return part.take(rows, context)
-        if part not in context.shared:
-            context.shared[part] = part.read(0, len(part), context)
-        return context.shared[part][rows]
+        return torch.from_numpy(values.copy()).view(torch.bfloat16)
+
+    def _take_from(self, part: StoredArray, rows: np.ndarray, storage: Storage) -> np.ndarray:
+        if not self._is_kept or storage.is_a_trial:
+            return part.take(rows, storage)
+        if part not in storage.shared:
+            storage.shared[part] = part.read(0, len(part), storage)
+        return storage.shared[part][rows]
 
     def _by_part(self, indices: np.ndarray) -> Iterator[tuple[StoredArray, np.ndarray, np.ndarray]]:
         """Yields each part, the places of its rows among the indices, and their numbers in it."""
@@ -111,10 +105,10 @@ def _name_of(dtype: np.dtype) -> str:
     return {"U": "text", "T": "text", "S": "bytes"}.get(dtype.kind, dtype.name)
 
 
-def _row_bytes(array: StoredArray, context: ReadContext) -> int:
+def _row_bytes(array: StoredArray, storage: Storage) -> int:
     """Values of varying length are judged from the first few."""
     if array.dtype.kind not in "OT" or not len(array):
         return math.prod(array.shape[1:]) * array.dtype.itemsize
-    rows = array.read(0, min(len(array), _ROWS_MEASURED), context)
+    rows = array.read(0, min(len(array), _ROWS_MEASURED), storage)
     sizes = (np.asarray(value).nbytes for value in rows.ravel().tolist())
     return sum(sizes) // len(rows)

@@ -1,41 +1,24 @@
-"""`ArrayFiles` finds the arrays that its arguments name, and checks that their rows match."""
+"""`ArrayFiles` reads the rows of arrays: by blocks if any has chunks, or else just those wanted."""
 
-import contextlib
-import os
-import re
-from collections import Counter
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
-from raydl.core import arguments, fingerprint
-from raydl.errors import ArgumentError, ArgumentTypeError, DataError
-from raydl.formats.arrays import flat, hdf5, zarr_arrays
-from raydl.formats.arrays.base import UNNAMED, StoredArray, Wanted, chosen
-from raydl.formats.arrays.open_arrays import OpenArray, is_array
-from raydl.sources.array_files.data import ArrayData
-from raydl.sources.array_files.field import Field
-from raydl.sources.base import BuiltInSource
+from raydl.core import fingerprint
+from raydl.core.failure import Failure, attempt
+from raydl.errors import ArgumentError, DataError, describe
+from raydl.sources.array_files.blocks import block_sizes, least_rows
+from raydl.sources.array_files.finding import Finder, require_equal_lengths, stored_names
+from raydl.sources.chunked.layout import Chunk, ChunkLayout
+from raydl.sources.chunked.source import Chunked
 from raydl.sources.other_formats import reads
-from raydl.storage import kinds
-from raydl.storage.context import ReadContext
-from raydl.storage.data_files import first_bytes
-from raydl.storage.listing import File, Listing, Paths, list_files
-from raydl.storage.splits import SplitArgument, split_of
-from raydl.storage.stores import Entry
-from raydl.storage.threads import in_parallel
-
-_NUMBER_OR_HASH = re.compile(r"[0-9a-f]{8}[0-9a-f-]*|\d+")
-_READERS = {
-    rb"\x93NUMPY": flat.in_npy,
-    rb"(.{512}|.{1024}|.{2048})?\x89HDF\r\n": hdf5.in_hdf5,  # MATLAB puts a header first.
-    rb'.{4}\0{4}\{["} ]': flat.in_safetensors,
-}
+from raydl.storage.access import Storage
+from raydl.storage.splits import SplitArgument
 
 
-class ArrayFiles(BuiltInSource):
+class ArrayFiles(Chunked):
     """The rows along the first axis of `.npy`, safetensors, HDF5 or Zarr arrays.
 
     Each array is a field, and the rows of several files follow one another. If an array is stored
@@ -63,187 +46,88 @@ class ArrayFiles(BuiltInSource):
         split: SplitArgument = None,
         filesystem: object = None,
     ) -> None:
-        renamed = _stored_names(fields)
+        renamed = stored_names(fields)
         wanted = None if renamed is None else list(dict.fromkeys(renamed.values()))
-        with contextlib.closing(ReadContext()) as context:
-            finder = _Finder(split, filesystem, context)
+        with Storage() as storage:
+            finder = Finder(split, filesystem, storage)
             found = finder.fields_of(paths_or_arrays, wanted)
         if split is not None and not finder.listings:
             raise ArgumentError("split= chooses among files, but these arrays are open already.")
-        _require_equal_lengths(found)
+        require_equal_lengths(found)
+        self._fields = found
+        if renamed is not None:
+            self._fields = {name: found[stored] for name, stored in renamed.items()}
+        super().__init__(self._layout(finder, list(found)), list(self._fields))
+
+    def read_chunk(
+        self, chunk: Chunk, fields: list[str], storage: Storage
+    ) -> dict[str, object] | list[Exception]:
+        """Returns a block of rows. If that is damaged, they are bad samples."""
+        block = attempt(self._read_run, chunk.indices, fields, storage)
+        if isinstance(block, Failure):
+            return [block.error] * len(chunk.indices)
+        return block
+
+    def read_rows(
+        self, indices: np.ndarray, fields: list[str], storage: Storage
+    ) -> dict[str, object]:
+        """Returns any rows of arrays that lie in one piece."""
+        chosen = {name: self._fields[name] for name in fields}
+        return {name: each.as_column(each.take(indices, storage)) for name, each in chosen.items()}
+
+    def prefetch_rows(self, indices: np.ndarray, storage: Storage) -> None:
+        """Requests rows of remote arrays."""
+        for field in self._fields.values():
+            field.prefetch(indices, storage)
+
+    def read_columns(self, fields: list[str], storage: Storage) -> Iterator[dict[str, object]]:
+        """Reads each array whole."""
+        cuts = np.unique(np.concatenate([self._fields[name].starts for name in fields]))
+        for start, stop in itertools.pairwise(cuts.tolist()):
+            yield self._read_run(range(start, stop), fields, storage)
+
+    def _read_run(self, indices: range, fields: list[str], storage: Storage) -> dict[str, object]:
+        columns = {}
+        for name in fields:
+            field = self._fields[name]
+            values = attempt(field.read, indices.start, indices.stop, storage)
+            if isinstance(values, Failure):
+                part, row = field.part_at(indices.start)
+                raise DataError(
+                    f"rows {row:,} to {row + len(indices) - 1:,} of {part.place} cannot be read: "
+                    f"{describe(values.error)}"
+                ) from values.error
+            columns[name] = field.as_column(values)
+        return columns
+
+    def _layout(self, finder: Finder, names: list[str]) -> ChunkLayout:
+        fields = list(self._fields.values())
+        parts = [part for field in fields for part in field.parts if len(part)]
+        has_chunks = any(part.chunk_rows for part in parts)
+        # One request for a block beats one for each row, if the sampler goes block by block.
+        is_remote = any(part.is_remote for part in parts)
+        without_chunks: Literal["either", "rows"] = "either" if is_remote else "rows"
+
         places = " ".join(finder.identities)
         if len(finder.identities) > 1:
             places = f"#{fingerprint.of_text(places)}"
-        identity = f"{fingerprint.shorten(' '.join(found))} of {places}"
-        if renamed is not None:
-            found = {name: found[stored] for name, stored in renamed.items()}
-        super().__init__(ArrayData(found, finder.listings, identity))
+        kinds = fingerprint.of_text(", ".join(field.kind for field in fields))
+        identity = f"{fingerprint.shorten(' '.join(names))} #{kinds} of {places}"
+        if has_chunks:
+            # Files can be appended to a stream of these only if the blocks stay as they were.
+            identity += f", blocks from {least_rows(fields)} rows"
 
-
-class _Finder:
-    """Makes fields of what the user gave, and notes what tells them from other data."""
-
-    def __init__(self, split: SplitArgument, filesystem: object, context: ReadContext) -> None:
-        self.listings: list[Listing] = []
-        self.identities: list[str] = []
-        self._split = split
-        self._filesystem = filesystem
-        self._context = context
-
-    def fields_of(self, given: Any, wanted: Wanted) -> dict[str, Field]:
-        if _are_paths(given):
-            return self._in_files(given, wanted, may_be_fields=True)
-        members = dict(_members(given)) if _is_group(given) else {UNNAMED: given}
-        names = chosen(members, wanted, "the given arrays")
-        if wanted is None:  # In the user's order.
-            names = [name for name in members if getattr(members[name], "shape", True)]
-        return {name: self._one_field(name, members[name]) for name in names}
-
-    def _one_field(self, name: str, given: Any) -> Field:
-        if _are_paths(given):
-            fields = self._in_files(given, None, may_be_fields=False)
-            if len(fields) != 1:
-                raise ArgumentError(
-                    f"The field {name!r} needs files of one array each, but {given} has "
-                    f"{arguments.listed(fields) or 'none'}. Give the paths alone, with fields=."
-                )
-            return next(iter(fields.values()))
-        if not (is_array(given) or isinstance(given, list | tuple | range)):
-            raise ArgumentTypeError(
-                f"ArrayFiles takes paths, arrays, or a dict of those, not {given!r:.60}."
-            )
-        array = OpenArray.of(given if is_array(given) else _as_array(name, given), repr(name))
-        _require_rows(array)
-        self.identities.append(f"#{array.digest(self._context)} in chunks of {array.chunk_rows}")
-        return Field([array], None, self._context)
-
-    def _in_files(self, paths: Paths, wanted: Wanted, may_be_fields: bool) -> dict[str, Field]:
-        files = zarr_arrays.list_stores(paths, self._filesystem, self._split)
-        if files:
-            stores = in_parallel(zarr_arrays.files_of_store, _each_of(files))
-            self.listings += [files, *stores]
-            self.identities += [store.fingerprint() for store in stores]
-            find = partial(zarr_arrays.in_zarr, wanted=wanted, context=self._context)
-            by_file = in_parallel(find, stores, "Opening arrays")
-        else:
-            files = list_files(paths, self._filesystem, _is_array_file, self._split)
-            files.require_ranges()
-            self.listings.append(files)
-            self.identities.append(files.fingerprint())
-            read_headers = partial(_arrays_in, wanted=wanted, context=self._context)
-            by_file = in_parallel(read_headers, _each_of(files), "Opening arrays")
-        if wanted is None:
-            by_file = [{name: each for name, each in own.items() if each.shape} for own in by_file]
-        for file, arrays in zip(_each_of(files), by_file, strict=True):
-            if arrays.keys() != by_file[0].keys():
-                raise DataError(
-                    f"{file} has the arrays {arguments.listed(arrays) or 'none'}, but {files[0]} "
-                    f"has {arguments.listed(by_file[0]) or 'none'}. Name shared ones in fields=."
-                )
-            for array in arrays.values():
-                _require_rows(array)
-        fields = {
-            name: Field([arrays[name] for arrays in by_file], files, self._context)
-            for name in by_file[0]
-        }
-        is_listed = not isinstance(paths, str | os.PathLike) and len(paths) == len(files)
-        if may_be_fields and list(fields) == [UNNAMED] and not is_listed:
-            _refuse_likely_fields(files, fields[UNNAMED])
-        return fields
-
-
-def _stored_names(fields: object) -> dict[str, str] | None:
-    """Returns the name of each field's array."""
-    if fields is None:
-        return None
-    names = arguments.names("fields", fields)
-    stored = list(fields.values()) if isinstance(fields, Mapping) else names
-    if not names or not all(isinstance(name, str) for name in stored):
-        raise ArgumentError(
-            f"fields must be names, or a dict from new names to stored ones, not {fields!r}."
+        main = next(
+            (field for field in fields if field.files), fields[0]
+        )  # Origins name its files.
+        sizes = block_sizes(fields)
+        firsts_of_files = np.searchsorted(np.cumsum(sizes), main.starts[1:-1], side="right")
+        return ChunkLayout(
+            np.split(sizes, firsts_of_files),
+            main.files,
+            fingerprint=identity,
+            reads="chunks" if has_chunks else without_chunks,
+            in_blocks=has_chunks,
+            decoded_bytes=len(main) * sum(field.row_bytes for field in fields),
+            more_files=[files for files in finder.listings if files is not main.files],
         )
-    return {name: own.strip("/") for name, own in zip(names, stored, strict=True)}
-
-
-def _are_paths(given: object) -> bool:
-    several = given if isinstance(given, list | tuple) and given else [given]
-    return all(isinstance(each, str | os.PathLike) for each in several)
-
-
-def _is_group(given: object) -> bool:
-    return hasattr(given, "keys") and not is_array(given)
-
-
-def _members(group: Any, prefix: str = "") -> Iterator[tuple[str, object]]:
-    names = list(group.keys())
-    for name in names if isinstance(group, dict) else sorted(names):
-        member = group[name]
-        if _is_group(member):
-            yield from _members(member, f"{prefix}{name}/")
-        else:
-            yield f"{prefix}{name}", member
-
-
-def _as_array(name: str, values: Sequence[object]) -> np.ndarray:
-    if any(getattr(value, "shape", None) for value in values):
-        raise ArgumentTypeError(
-            f"{name!r} is a list of arrays. If each is a row, pass numpy.stack of them. If each "
-            "has many rows, give sources.Concat an ArrayFiles for each."
-        )
-    return np.asarray(values)
-
-
-def _each_of(files: Listing) -> list[File]:
-    return [files[number] for number in range(len(files))]
-
-
-def _is_array_file(file: File) -> bool:
-    return kinds.format_of_file(file) == "arrays"
-
-
-def _arrays_in(file: File, wanted: Wanted, context: ReadContext) -> dict[str, StoredArray]:
-    start = first_bytes(file.store, Entry(file.path, file.size, file.modified))
-    for signature, read in _READERS.items():
-        if re.match(signature, start, re.DOTALL):
-            return read(file, wanted, context)
-    if file.path.endswith(".npz"):
-        raise DataError(f"{file} is a zip archive. Pass numpy.load of it, which reads it whole.")
-    raise DataError(f"{file} is no .npy, safetensors or HDF5 file, and no Zarr folder.")
-
-
-def _require_rows(array: StoredArray) -> None:
-    if not array.shape:
-        raise DataError(f"{array.place} is a single value, so it has no rows.")
-
-
-def _refuse_likely_fields(files: Listing, field: Field) -> None:
-    """`noisy.npy` and `clean.npy` look just like two shards, except for their names."""
-    names = [path.removeprefix(files.paths.prefix) for path in files.paths]
-    subjects = list({_NUMBER_OR_HASH.sub("", name): name for name in names}.values())
-    has_one_for_each_split = len(set(map(split_of, subjects))) == len(subjects)
-    are_paired = min(Counter(np.diff(field.starts).tolist()).values()) > 1
-    if are_paired and not has_one_for_each_split:
-        raise ArgumentError(
-            f"{arguments.listed(subjects, 4)} may be different fields of the same rows. If so, "
-            'name them, as in ArrayFiles({"input": "x.npy", "target": "y.npy"}). If they have '
-            f'different rows of one field, pass {{"{UNNAMED}": paths}}.'
-        )
-
-
-def _require_equal_lengths(fields: dict[str, Field]) -> None:
-    if not fields:
-        raise DataError("There are no arrays with rows in what ArrayFiles was given.")
-    first, *others = fields.values()
-    for field in others:
-        pairs = zip(first.parts, field.parts, strict=False)
-        for one, other in pairs if len(field.parts) == len(first.parts) else ():
-            if len(one) != len(other):
-                raise DataError(
-                    f"{one.place} has {len(one):,} rows, but {other.place} has {len(other):,}. "
-                    "Name the arrays that have a row for each sample in fields=."
-                )
-        if len(field) != len(first):
-            lengths = ", ".join(f"{name!r} has {len(each):,}" for name, each in fields.items())
-            raise DataError(f"The fields must have equally many rows, but {lengths}.")
-    if not len(first):
-        raise DataError(f"There are no rows in {first.files or first.parts[0].place}.")

@@ -1,0 +1,1 @@
+"""The interface on which a file format becomes a source."""
