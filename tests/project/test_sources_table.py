@@ -108,6 +108,7 @@ def test_inspect_and_another_source_name_the_source_of_a_line(line, capsys):
 
 def test_every_source_of_stored_data_has_a_line():
     others = {"Array", "File", "Iterable", "Mix", "Pack", "Preprocess", "Selection", "Source"}
+    others |= {"ChunkLayout", "Chunked", "ChunkedTable", "Storage"}
     assert set(sources.__all__) - {*others, "batched"} == set(map(source_of, LINES))
 
 
