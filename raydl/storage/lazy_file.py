@@ -39,7 +39,8 @@ class File(Unread):
     and caches. If no step decodes it, the batch gets its bytes. A missing file is a bad sample.
 
     Args:
-        path: A local path, or a URI such as "s3://bucket/clip.mp4" or "https://host/clip.mp4".
+        path: A local path, or a URI such as "s3://bucket/clip.mp4" or "https://host/clip.mp4". One
+            on the Hub must name its commit: "hf://datasets/owner/name@<commit>/clip.mp4".
         filesystem: A pyarrow or fsspec file system in which the path lies.
 
     Example:
@@ -182,6 +183,7 @@ class Opener:
         if isinstance(file, LazyFile):
             return file
         store, path = self._locator(file.filesystem)(file.path)
+        store.require_fixed(path)
         return LazyFile(Span(listing.File(store, path)), self._fetcher)
 
     @contextmanager
@@ -197,7 +199,7 @@ class Opener:
         if id(filesystem) not in self._locators:
             if len(self._locators) >= _MOST_LOCATORS:  # A source may make one for each sample.
                 self._locators.clear()
-            self._locators[id(filesystem)] = (Locator(filesystem), filesystem)
+            self._locators[id(filesystem)] = (Locator(filesystem, for_samples=True), filesystem)
         locator, _ = self._locators[id(filesystem)]
         return locator
 

@@ -330,7 +330,19 @@ def test_revisions_and_folders_of_images(hub, folder):
     commit = hub.push({f"{s}/{n}/0.jpg": images[n] for s in ("train", "test") for n in images})
     local = sources.ImageFolder(hub.root / commit, split="test")
     assert epoch(sources.ImageFolder(URI, split="test")) == epoch(local)
-    assert sources.File(f"{URI}/test/bee/0.jpg").read() == images["bee"]
+    assert sources.File(f"{URI}@{commit}/test/bee/0.jpg").read() == images["bee"]
+
+
+@pytest.mark.parametrize("revision", ["", "@main"])
+def test_the_file_of_a_sample_must_name_its_commit(hub, revision):
+    def files(root):
+        return sources.Function(lambda _: {"data": sources.File(f"{root}/a.bin")}, 2)
+
+    commit = hub.push({"a.bin": b"old"})
+    with pytest.raises(StorageError, match=f"names no commit.* {URI}@{commit},"):
+        list(loader(files(URI + revision), 2, on_error="replace"))
+    hub.push({"a.bin": b"new"})
+    assert next(iter(loader(files(f"{URI}@{commit}"), 2)))["data"] == [b"old", b"old"]
 
 
 @pytest.mark.parametrize("is_given", [False, True])

@@ -4,6 +4,7 @@ import contextlib
 import json
 import pickle
 import socket
+import tracemalloc
 
 import pytest
 from fsspec.implementations.http import HTTPFileSystem
@@ -11,9 +12,10 @@ from fsspec.implementations.http import HTTPFileSystem
 import raydl
 from raydl import samplers, sources
 from raydl.errors import StateMismatchError, StorageError
+from raydl.sources.base import data_of
 from raydl.storage import retries
 from raydl.storage.lazy_file import current_opener
-from raydl.storage.stores import url_list
+from raydl.storage.stores import Locator, url_list
 from testbed import http
 from testbed.writers import write_tar
 from tests.helpers.support import loader, rows
@@ -181,3 +183,28 @@ def test_shards_that_were_signed_again_resume(own_web, tmp_path):
     second = started("newer")
     second.load_state_dict(state)
     assert list(map(rows, second)) == rest
+
+
+def test_a_reader_keeps_nothing_for_the_urls_that_it_has_passed(hosts):
+    urls = [f"{hosts[0].url(f'{number}.bin')}?size=large" for number in range(3000)]
+    table = sources.Table({"url": urls}, files={"data": "{url}"})
+    opener = current_opener()
+    opener.open(sources.File(urls[0]))
+    tracemalloc.start()
+    try:
+        for number, url in enumerate(urls):
+            data_of(table).file_of(number)
+            opener.open(sources.File(url))
+        snapshot = tracemalloc.take_snapshot()
+    finally:
+        tracemalloc.stop()
+    kept = snapshot.filter_traces([tracemalloc.Filter(True, "*/storage/stores/*")]).traces
+    assert sum(trace.size for trace in kept) < 60_000
+
+
+def test_urls_that_only_their_queries_tell_apart_are_other_files():
+    urls = [f"http://127.0.0.1/get?id={id}&Signature={key}" for id, key in ("1a", "2a", "1b")]
+    (store, one), (_, two), (_, signed_again) = map(Locator(for_samples=True), urls)
+    assert one != two and one == signed_again and len({one, two, signed_again}) == 2
+    assert store.address(one) != store.address(two) and "Signature" not in f"{one} {one!r}"
+    assert pickle.loads(pickle.dumps(two)).url == urls[1]

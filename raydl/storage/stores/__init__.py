@@ -16,7 +16,7 @@ from raydl.storage.stores.base import CONNECTIONS, FIRST_SEEN, Commit, Entry, Sk
 from raydl.storage.stores.fsspec import FsspecStore, is_fsspec, protocols
 from raydl.storage.stores.local import LOCAL
 from raydl.storage.stores.url_list import SAMPLE_SIZE, UrlList
-from raydl.storage.stores.urls import Urls, is_url
+from raydl.storage.stores.urls import NameWithUrl, Urls, is_url
 
 __all__ = [
     "CONNECTIONS",
@@ -42,11 +42,13 @@ class Locator:
     """Finds the store that a path or URI lies in, and the path within it.
 
     The working folder, the home folder and each store are fixed when first seen, so that a path
-    means the same in every reader.
+    means the same in every reader. One that is `for_samples` keeps nothing for each path, and the
+    paths that it returns must reach their store as they are.
     """
 
-    def __init__(self, filesystem: object = None) -> None:
+    def __init__(self, filesystem: object = None, *, for_samples: bool = False) -> None:
         check_filesystem(filesystem)
+        self._is_for_samples = for_samples
         self._filesystem, self._root = _unwrapped(filesystem)
         self._working_folder, self._home = os.getcwd(), os.path.expanduser("~")
         self._stores: dict[tuple[str, ...], tuple[Store, str]] = {}
@@ -62,7 +64,7 @@ class Locator:
             if scheme not in self._web:
                 self._web.setdefault(scheme, self._web_store(scheme))
             store, urls = self._web[scheme]
-            name = urls.add(path)
+            name = NameWithUrl.of(path) if self._is_for_samples else urls.add(path)
             self._url_list.add(store, name)
             return store, name
         if hub_paths.is_on_the_hub(path, self._filesystem, self._root):

@@ -73,6 +73,9 @@ class Store(ABC):
     def pin(self, path: str) -> None:
         """Fixes the commit of the repository that the path lies in, if it lies in one."""
 
+    def require_fixed(self, path: str) -> None:
+        """Raises `StorageError` if readers that each `pin` the path could get other commits."""
+
     def commits(self) -> list[Commit]:
         """Returns those that it has pinned."""
         return []

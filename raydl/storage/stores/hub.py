@@ -69,6 +69,16 @@ class HubStore(BaseHttpStore):
         if place := hub_paths.parse(path):
             self._revision(place, with_short_retry)
 
+    def require_fixed(self, path: str) -> None:
+        place = hub_paths.parse(path)
+        if place and place.may_move:
+            commit = self._revision(place, with_short_retry).commit.id
+            raise StorageError(  # It is no bad sample, which another could replace.
+                f"{SCHEME}{path} names no commit, so after a push each reader could get another "
+                f"file. Begin the path with {SCHEME}{place.repository}@{commit}, which is what "
+                f"{place.revision!r} is now."
+            )
+
     def commits(self) -> list[Commit]:
         return sorted({revision.commit for revision in self._pinned.values()})
 

@@ -13,6 +13,7 @@ _PATH = re.compile(
     r"(?:@(?P<revision>refs/(?:convert/[\w.-]+|pr/\d+)|[^/]+))?(?:/(?P<inside>.*))?",
     re.DOTALL,
 )
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _KINDS = ("datasets", "spaces", "models")
 
 
@@ -27,6 +28,11 @@ class HubPath(NamedTuple):
     def repository(self) -> str:
         """The repository as URIs and download URLs have it."""
         return self.name if self.kind == "models" else f"{self.kind}/{self.name}"
+
+    @property
+    def may_move(self) -> bool:
+        """Whether a push can change its file. Even a tag can be set again."""
+        return not _COMMIT.fullmatch(self.revision)
 
 
 def parse(path: str) -> HubPath | None:

@@ -34,14 +34,46 @@ def is_url(path: object) -> bool:
     return isinstance(path, str) and path[:8].lower().startswith(("http://", "https://"))
 
 
+class NameWithUrl(str):
+    """The name of a sample's file. It carries its URL, since there may be billions of those.
+
+    It reads as the host and path, but equals only a name of the same address.
+    """
+
+    url: str
+    address: str
+
+    @classmethod
+    def of(cls, url: str) -> "NameWithUrl":
+        place, address = _parts(url)
+        name = cls(posixpath.normpath(place))
+        name.url = url
+        name.address = address
+        return name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, NameWithUrl) and self.address == other.address
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.address)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return NameWithUrl.of, (self.url,)
+
+
 class Urls:
-    """Those of one scheme."""
+    """Those of one scheme. It keeps the URLs of a listing, whose names are plain text."""
 
     def __init__(self, scheme: str) -> None:
         self._scheme = scheme
-        self._full: dict[str, str] = {}  # Where the name does not say it all.
+        self._full: dict[str, str] = {}
 
     def __getitem__(self, name: str) -> str:
+        if isinstance(name, NameWithUrl):
+            return name.url
         return self._full.get(name) or self._scheme + name
 
     def add(self, url: str) -> str:
