@@ -29,6 +29,7 @@ Pattern: TypeAlias = str | os.PathLike[str]
 FilesArgument: TypeAlias = Mapping[str, Pattern | Sequence[Pattern]] | None
 ReadColumns = Callable[[list[str]], pa.Table]  # Returns some columns of all the rows.
 _Named = File | list[File | None] | None  # What one field of one row names.
+_CHAT_FIELDS = ("conversations", "messages")
 
 
 def with_files(
@@ -39,7 +40,7 @@ def with_files(
         raise ArgumentTypeError(f'files must be like {{"image": "{{id}}.jpg"}}, not {files!r}.')
     if not files:
         return rows
-    locate = Locator(filesystem)
+    locate = Locator(filesystem, for_samples=True)
     fields = {name: _Field(patterns, locate) for name, patterns in files.items()}
     names = dict.fromkeys(name for field in fields.values() for name in field.names)
     values = arrow.as_arrow(read_columns(list(names)))
@@ -158,6 +159,10 @@ class WithFiles(IndexedData):
         return {name: list(map(field.files, rows)) for name, field in self._fields.items()}
 
 
+class _NoPathError(DataError):
+    """A field has no path at all, as opposed to a gap in a list of paths."""
+
+
 def _as_list(named: _Named) -> list[File | None]:
     return named if isinstance(named, list) else [named]
 
@@ -173,7 +178,9 @@ def _contents(field: str, named: list[_Named], context: ReadContext) -> list[obj
     values: list[object] = []
     for own in named:
         contents = [next(found) if file else unnamed for file in _as_list(own)]
-        if errors := [each for each in contents if isinstance(each, Exception)]:
+        if own is None:
+            values.append(_NoPathError(*unnamed.args))
+        elif errors := [each for each in contents if isinstance(each, Exception)]:
             values.append(errors[0])
         else:
             values.append(contents if isinstance(own, list) else contents[0])
@@ -183,8 +190,15 @@ def _contents(field: str, named: list[_Named], context: ReadContext) -> list[obj
 def _joined(row: Row, contents: dict[str, object]) -> Row:
     if not isinstance(row, dict):
         return row
+    if any(name in row for name in _CHAT_FIELDS):
+        # A chat may be only text. Its placeholders say how many images it needs, and `Chat` checks.
+        pathless = [name for name, value in contents.items() if isinstance(value, _NoPathError)]
+        contents = contents | dict.fromkeys(pathless)
     errors = [value for value in contents.values() if isinstance(value, Exception)]
-    return Failure(errors[-1]) if errors else row | contents
+    if not errors:
+        return row | contents
+    error = errors[-1]
+    return Failure(DataError(*error.args) if isinstance(error, _NoPathError) else error)
 
 
 class _Field:

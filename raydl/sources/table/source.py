@@ -33,7 +33,8 @@ class Table(BuiltInSource):
 
     Args:
         files: Adds fields that hold the bytes of a file, whose path is filled in from the row. A
-            list of patterns, or a column of lists in one, gives a list of files.
+            list of patterns, or a column of lists in one, gives a list of files. A null path is a
+            bad sample, except in a table of chats, where a row that is only text gets `None`.
         max_bytes: Text files whose rows take more memory than this are an error.
 
     Example:
