@@ -16,8 +16,10 @@ from raydl.data.base import IndexedData, as_column, no_such_column
 from raydl.data.traits import Traits
 from raydl.errors import BadImage, DataError, PathError
 from raydl.formats.coco.annotations import Annotations
-from raydl.imaging.encoded import LabelledUpright, header_of_jpeg
+from raydl.imaging.encoded import MAX_PIXELS, LabelledUpright, check_pixel_count, header_of_jpeg
 from raydl.imaging.labels import label_frame
+from raydl.imaging.labels.instance_files import Instances
+from raydl.imaging.labels.label_frame import LabelFrame
 from raydl.imaging.ops import Size
 from raydl.sources.base import BuiltInSource
 from raydl.storage.context import ReadContext
@@ -82,8 +84,14 @@ class DetectionData(IndexedData):
     traits = Traits(is_fixed_by_files=True)
 
     def __init__(
-        self, store: Store, root: str, annotations: Annotations, labelled_on: str | None
+        self,
+        store: Store,
+        root: str,
+        annotations: Annotations,
+        labelled_on: str | None,
+        instances: Instances | None = None,  # If masks are files, and not outlines.
     ) -> None:
+        self._instances = instances
         self._store = store
         self._root = root
         self._annotations = annotations
@@ -141,14 +149,22 @@ class DetectionData(IndexedData):
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         if context.fetcher.works_ahead(self._store):
-            context.fetcher.start(self._spans(indices))
+            context.fetcher.start([span for own in self.files_of(indices) for span in own])
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
-        contents = context.fetcher.read_each(self._spans(indices))
+        files = self.files_of(indices)
+        found = iter(context.fetcher.read_each([span for own in files for span in own]))
+        contents = [[next(found) for _ in own] for own in files]
         return Columns.of_rows(list(map(self._sample, contents, indices.tolist())))
 
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
-        return [[span] for span in self._spans(indices)]
+        """Returns each sample's image, and then the file of its masks if it has one."""
+        files = [[Span(self.file(index))] for index in indices.tolist()]
+        if self._instances:
+            for own, index in zip(files, indices.tolist(), strict=True):
+                if masks := self._instances.file(index):
+                    own.append(Span(masks))
+        return files
 
     def file(self, index: int) -> File:
         name = self._annotations.names[index].replace(self._separator, "/")
@@ -180,7 +196,7 @@ class DetectionData(IndexedData):
             fields[self.flag_field] = schema.Array("int64", (None,))
         if own.keypoints is not None:
             fields["keypoints"] = schema.Array("float32", (None, *own.keypoints.shape[1:]))
-        if own.outlines:
+        if own.outlines or self._instances:
             fields["masks"] = schema.Array("uint8", (None, None, None))
         return fields
 
@@ -193,18 +209,18 @@ class DetectionData(IndexedData):
         is_literal = self._store.stat(posixpath.join(self._root, name)) is not None
         return "/" if is_literal else "\\"
 
-    def _spans(self, indices: np.ndarray) -> list[Span]:
-        return [Span(self.file(index)) for index in indices.tolist()]
-
-    def _sample(self, data: bytes | Exception, index: int) -> Row:
-        if isinstance(data, Exception):
-            return Failure(data)
+    def _sample(self, contents: list[bytes | Exception], index: int) -> Row:
+        files = []
+        for content in contents:
+            if isinstance(content, Exception):
+                return Failure(content)
+            files.append(content)
         try:
-            return self._labelled(data, index)
+            return self._labelled(index, *files)
         except (BadImage, DataError) as error:
             return Failure(error)
 
-    def _labelled(self, data: bytes, index: int) -> dict[str, Any]:
+    def _labelled(self, index: int, data: bytes, mask_file: bytes | None = None) -> dict[str, Any]:
         own = self._annotations
         sample: dict[str, Any] = {"image": data, **self._small_fields(index)}
         height, width = own.sizes[index].tolist()
@@ -217,13 +233,27 @@ class DetectionData(IndexedData):
             frame = frame._replace(stated=(1, 1))
         if frame.is_turned:
             sample["image"] = LabelledUpright(data)
-        if own.outlines:
-            sample["masks"] = own.outlines.masks(self._objects(index), height, width)
         if frame.size != frame.stated:
-            scalers = {"boxes": frame.boxes, "keypoints": frame.points, "masks": frame.masks}
+            scalers = {"boxes": frame.boxes, "keypoints": frame.points}
             for name in scalers.keys() & sample.keys():
                 sample[name] = scalers[name](sample[name])
+        if own.outlines or self._instances:
+            sample["masks"] = self._masks(index, frame, mask_file)
         return sample
+
+    def _masks(self, index: int, frame: LabelFrame, mask_file: bytes | None) -> np.ndarray:
+        objects = self._objects(index)
+        outlines = self._annotations.outlines
+        if objects.start == objects.stop:
+            return np.zeros((0, *frame.size), np.uint8)
+        if self._instances and mask_file is not None:
+            return self._instances.masks(mask_file, index, objects, frame)
+        assert outlines
+        if outlines.is_normalized:
+            check_pixel_count(frame.size, MAX_PIXELS)
+            return outlines.masks(objects, *frame.size)
+        masks = outlines.masks(objects, *frame.stated)
+        return masks if frame.size == frame.stated else frame.masks(masks)
 
     def _small_fields(self, index: int) -> dict[str, object]:
         """Copies, since the arrays are shared and a transform may write to its sample."""
@@ -247,10 +277,16 @@ class DetectionData(IndexedData):
 class ListedDetectionData(DetectionData):
     """Its images were listed, so that a state can tell if they have changed."""
 
-    def __init__(self, images: Listing, annotations: Annotations, labelled_on: str | None) -> None:
+    def __init__(
+        self,
+        images: Listing,
+        annotations: Annotations,
+        labelled_on: str | None,
+        instances: Instances | None = None,
+    ) -> None:
         self._images = images
         root = images.paths.prefix.removesuffix("/")
-        super().__init__(images.store, root, annotations, labelled_on)
+        super().__init__(images.store, root, annotations, labelled_on, instances)
 
     def file(self, index: int) -> File:
         return self._images[index]
@@ -259,4 +295,6 @@ class ListedDetectionData(DetectionData):
         return [self._images]
 
     def content(self) -> str:
+        if self._instances:
+            return f"{self._images.fingerprint()}, masks in {self._instances.files.fingerprint()}"
         return self._images.fingerprint()

@@ -16,6 +16,7 @@ from raydl.formats.small_files import contents_of
 from raydl.formats.voc import annotation as voc_annotation
 from raydl.formats.voc.annotation import Annotation
 from raydl.formats.voc.folder import Folder
+from raydl.imaging.labels.instance_files import Instances
 from raydl.sources.detection import (
     DetectionSource,
     ListedDetectionData,
@@ -44,11 +45,14 @@ class Voc(DetectionSource):
             For a model that keeps 0 for the background, put a name for that first.
         split: A list in `ImageSets/Main`, such as "trainval", or else a subfolder. It also takes a
             list of names, or "all".
+        masks: Adds `masks`, uint8 of shape (N, H, W), from `SegmentationObject`. The border around
+            an object is in no mask. `split` is then a list in `ImageSets/Segmentation`.
         difficult: Whether to keep the objects that are marked so, and add the field `difficult`.
         first_pixel: The number of an image's first row and column. In VOC it is 1, and a box from
             1 to 10 becomes one from 0 to 10. Some tools write 0, and their boxes stay as they are.
             It must be given if a box begins below 1.
         unlabelled: What an image without an XML file is: an "error", "background", or to "skip".
+            With `masks=True`, "skip" also leaves out the images that have objects but no PNG.
         labelled_on: As for `Coco`.
 
     Example:
@@ -63,12 +67,14 @@ class Voc(DetectionSource):
         classes: Sequence[str] | None = None,
         *,
         split: SplitArgument = None,
+        masks: bool = False,
         difficult: bool = False,
         first_pixel: int | None = None,
         unlabelled: str = "error",
         labelled_on: str | None = None,
         filesystem: object = None,
     ) -> None:
+        arguments.flag("masks", masks)
         arguments.flag("difficult", difficult)
         arguments.choice("first_pixel", first_pixel, (None, 0, 1))
         arguments.choice("unlabelled", unlabelled, ("error", "background", "skip"))
@@ -76,8 +82,12 @@ class Voc(DetectionSource):
         choice = SplitChoice.of(split)
 
         store, inside = Locator(filesystem)(root)
-        folder = Folder(store, inside)
+        folder = Folder(store, inside, with_masks=masks)
         images = _images(store, folder, choice, unlabelled)
+        instances = None
+        if folder.masks is not None:
+            images = _with_masks(images, folder.masks, unlabelled)
+            instances = _instances(store, inside, images, folder.masks, difficult)
         if classes is None:
             _refuse_lone_held_out_split(store, inside)
             classes = _all_classes(folder, images)
@@ -86,7 +96,7 @@ class Voc(DetectionSource):
             raise ArgumentError(f"classes names a class twice: {arguments.listed(classes)}.")
         annotations = _joined(images, classes, difficult, first_pixel)
         files = Listing.of(store, folder.images, [image.entry for image in images])
-        super().__init__(VocData(files, annotations, labelled_on))
+        super().__init__(VocData(files, annotations, labelled_on, instances))
 
 
 class VocData(ListedDetectionData):
@@ -139,6 +149,37 @@ def _annotated(namesakes: list[Entry], annotation: Annotation, place: str) -> En
             return image
     names = [image.path for image in namesakes]
     raise DataError(f"{place} has {arguments.listed(names)} for one annotation. Keep one of them.")
+
+
+def _with_masks(images: list[_Image], masks: dict[str, File], unlabelled: str) -> list[_Image]:
+    kept = [image for image in images if image.id in masks or not image.annotation.objects]
+    if len(kept) < len(images) and (unlabelled != "skip" or not kept):
+        bare = [image.id for image in images if image.id not in masks and image.annotation.objects]
+        raise DataError(
+            f"{len(bare):,} of {len(images):,} images have no PNG in SegmentationObject: "
+            f'{arguments.listed(bare, 3)}. Pass unlabelled="skip" to leave them out.'
+        )
+    return kept
+
+
+def _instances(
+    store: Store, root: str, images: list[_Image], masks: dict[str, File], keeps_difficult: bool
+) -> Instances:
+    has_file = np.array([image.id in masks for image in images])
+    files = [masks[image.id] for image in images if image.id in masks]
+    entries = [Entry(file.path[len(root) :].lstrip("/"), file.size) for file in files]
+    numbers = [
+        number
+        for image in images
+        for number, each in enumerate(image.annotation.objects, 1)
+        if keeps_difficult or not each.is_difficult
+    ]
+    return Instances(
+        files=Listing.of(store, root, entries),
+        file_numbers=np.where(has_file, np.cumsum(has_file) - 1, -1),
+        counts=np.array([len(image.annotation.objects) for image in images]),
+        numbers=np.array(numbers, np.int32),
+    )
 
 
 def _refuse_lone_held_out_split(store: Store, root: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from raydl.storage.data_files import is_hidden
 from raydl.storage.listing import File, Listing
 from raydl.storage.names import extension_of
 from raydl.storage.splits import SplitArgument, SplitChoice
-from raydl.storage.stores import Entry, Locator, Store
+from raydl.storage.stores import LOCAL, Entry, Locator, Store
 
 _LARGEST_YAML = 16 << 20
 
@@ -35,6 +35,9 @@ class Yolo(DetectionSource):
     Args:
         data_yaml: The file that names the classes and the splits, or the folder that holds it.
         split: A name such as "train", a list of names, or "all". Needed if there are several.
+        masks: Adds `masks`, uint8 of shape (N, H, W): the polygons, drawn as `Coco` draws them.
+        missing_masks: What `masks=True` does if some lines are only boxes: "error", "drop" those
+            objects, or give them "empty" masks.
         labelled_on: How photos with an EXIF orientation were labelled: "upright", as YOLO's
             trainer assumes, or "stored".
 
@@ -54,9 +57,13 @@ class Yolo(DetectionSource):
         data_yaml: str | os.PathLike[str],
         *,
         split: SplitArgument = None,
+        masks: bool = False,
+        missing_masks: str = "error",
         labelled_on: str = "upright",
         filesystem: object = None,
     ) -> None:
+        arguments.flag("masks", masks)
+        arguments.choice("missing_masks", missing_masks, ("error", "drop", "empty"))
         arguments.choice("labelled_on", labelled_on, ("upright", "stored"))
         choice = SplitChoice.of(split)
         file = _yaml_at(*Locator(filesystem)(data_yaml))
@@ -65,13 +72,21 @@ class Yolo(DetectionSource):
 
         images: dict[str, Entry] = {}  # Both by the image's path.
         label_files: dict[str, File | None] = {}
-        for place in map(description.locate, description.chosen_places(choice)):
-            own = {image.path: image for image in _images_of(place, description)}
-            images |= own
-            label_files |= _label_files(place, list(own))
+        # A split repeats an image to give it more weight, but what two splits share counts once.
+        counts: Counter[str] = Counter()
+        for places in description.chosen_places(choice):
+            in_split: Counter[str] = Counter()
+            for place in map(description.locate, places):
+                own = _images_of(place, description)
+                images |= {image.path: image for image in own}
+                label_files |= _label_files(place, [image.path for image in own])
+                in_split.update(image.path for image in own)
+            counts |= Counter(dict(sorted(in_split.items())))
+        paths = list(counts.elements())
         root = posixpath.commonpath(list(set(map(posixpath.dirname, images))))
-        below = [each._replace(path=path[len(root) :].lstrip("/")) for path, each in images.items()]
-        annotations = _annotations(below, list(label_files.values()), description)
+        below = [images[path]._replace(path=path[len(root) :].lstrip("/")) for path in paths]
+        objects = Objects(description, missing_masks if masks else None)
+        annotations = _annotations(below, [label_files[path] for path in paths], objects)
         super().__init__(YoloData(Listing.of(file.store, root, below), annotations, labelled_on))
 
 
@@ -119,7 +134,10 @@ def _listed_paths(place: File, description: Description) -> list[str]:
     names = [line.strip().replace("\\", "/") for line in lines_of(content, place) if line.strip()]
     if not names:
         raise DataError(f"{place} lists no images.")
-    for root in [posixpath.dirname(place.path), *description.roots()]:
+    roots = [posixpath.dirname(place.path), *description.roots()]
+    if place.store is LOCAL:  # Darknet's lists start from where the trainer runs.
+        roots.append(os.getcwd())
+    for root in roots:
         paths = [posixpath.normpath(posixpath.join(root, name)) for name in names]
         if any(map(place.store.stat, {paths[0], paths[len(paths) // 2], paths[-1]})):
             return sorted(paths)
@@ -171,9 +189,8 @@ def _stem(path: str) -> str:
 
 
 def _annotations(
-    images: list[Entry], label_files: list[File | None], description: Description
+    images: list[Entry], label_files: list[File | None], objects: Objects
 ) -> Annotations:
-    objects = Objects(description)
     contents = contents_of([file for file in label_files if file])
     bounds = [0]
     for file in label_files:
@@ -182,7 +199,7 @@ def _annotations(
         bounds.append(len(objects))
     names = [image.path for image in images]
     return Annotations(
-        classes=Strings.of(description.classes),
+        classes=Strings.of(objects.classes),
         left_out=0,
         names=Strings.of(names),
         image_ids=Strings.of(posixpath.splitext(name)[0] for name in names),
@@ -191,5 +208,6 @@ def _annotations(
         boxes=objects.boxes(),
         labels=objects.labels(),
         keypoints=objects.keypoints(),
+        outlines=objects.outlines(),
         is_normalized=True,
     )

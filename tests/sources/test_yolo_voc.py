@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 from pyarrow import fs
+from pycocotools import mask as coco_mask
 from torchvision.datasets import VOCDetection
 from torchvision.ops import box_convert
 
@@ -15,7 +16,7 @@ import raydl
 from raydl import collate, sources
 from raydl import transforms as T
 from raydl.cli import main
-from raydl.errors import ArgumentError, DataError, PathError
+from raydl.errors import ArgumentError, DataError, PathError, StateMismatchError
 from tests.helpers.layouts import voc_xml, write, write_voc, write_yolo
 from tests.helpers.support import encode, loader, photo
 from tests.sources.test_coco_frames import box_around
@@ -263,3 +264,94 @@ def test_the_command_line(yolo, voc, tmp_path, capsys):
     write(yolo, {"labels/train/1.txt": "0 1"})
     assert main(["check", str(yolo / "data.yaml"), "--split=train"]) == 1
     assert "1.txt, line 1" in capsys.readouterr().err
+
+
+def test_yolo_masks_are_those_of_pycocotools(tmp_path):
+    chance = np.random.default_rng(0)
+    polygons = [chance.integers(0, 1025, (corners, 2)) / 1024 for corners in (3, 4, 9, 20)]
+    lines = "\n".join(" ".join(map(str, [0, *each.ravel()])) for each in polygons)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    files = {"a.jpg": PHOTO, "b.jpg": encode(photo(), exif=turned), "c.jpg": PHOTO}
+    write(tmp_path, {**files, "a.txt": lines, "b.txt": lines, "data.yaml": "train: .\nnc: 1"})
+    source = sources.Yolo(tmp_path, masks=True)
+    steps = [T.Decode(boxes="boxes", per_box=["labels", "masks"], masks="masks")]
+    lists = {**LISTS, "masks": collate.List()}
+    batch = next(iter(loader(source, 3, transform=steps, collate=lists)))
+    masks = dict(zip(batch["image_id"], batch["masks"], strict=True))
+    for name, (height, width) in {"a": (48, 64), "b": (64, 48)}.items():
+        in_pixels = [(each * [width, height]).ravel().tolist() for each in polygons]
+        wanted = coco_mask.decode(coco_mask.frPyObjects(in_pixels, height, width))
+        assert wanted.any() and np.array_equal(masks[name], wanted.transpose(2, 0, 1))
+    assert masks["c"].shape == (0, 48, 64) and masks["a"].dtype == torch.uint8
+
+
+def test_yolo_boxes_among_polygons(yolo):
+    def areas(**options):
+        source = sources.Yolo(yolo, split="train", masks=True, **options)
+        assert list(map(len, listed(source, "masks"))) == list(map(len, listed(source, "boxes")))
+        return [source[index]["masks"].any(axis=(1, 2)).tolist() for index in range(len(source))]
+
+    with pytest.raises(DataError, match=r"0\.txt, line 1: it is a box.*missing_masks="):
+        areas()
+    assert areas(missing_masks="drop") == [[], [], [], [True]]
+    assert areas(missing_masks="empty") == [[False, False], [], [], [True]]
+    with pytest.raises(DataError, match="Leave out masks=True"):
+        sources.Yolo(yolo, split="val", masks=True, missing_masks="drop")
+
+
+def numbered_png(pixels):
+    image = Image.fromarray(pixels.astype(np.uint8))
+    image.putpalette(np.random.default_rng(0).bytes(768))
+    return encode(image, "PNG")
+
+
+@pytest.fixture
+def segmented(voc):
+    """Its image 2 has three objects, of which the second is difficult."""
+    pixels = np.random.default_rng(0).choice([0, 1, 2, 3, 255], (48, 64))
+    objects = [("cat", 1, 1, 64, 48, difficult) for difficult in (0, 1, 0)]
+    files = {
+        "Annotations/2.xml": voc_xml(objects),
+        "SegmentationObject/2.png": numbered_png(pixels),
+    }
+    write(voc, files)
+    return pixels
+
+
+def test_voc_masks_follow_the_objects_of_the_xml_file(voc, segmented):
+    for difficult, numbers in {False: [1, 3], True: [1, 2, 3]}.items():
+        source = sources.Voc(voc, split="train", masks=True, difficult=difficult)
+        assert listed(source, "image_id") == ["2"] and source[0]["masks"].dtype == np.uint8
+        assert np.array_equal(source[0]["masks"], [segmented == number for number in numbers])
+    with pytest.raises(DataError, match=r"2 of 4 images have no PNG.*'0', '3'"):
+        sources.Voc(voc, split="all", masks=True)
+    source = sources.Voc(voc, split="all", masks=True, unlabelled="skip")
+    assert [np.shape(source[index]["masks"]) for index in (0, 1)] == [(0, 48, 64), (2, 48, 64)]
+
+    write(voc, {"JPEGImages/2.jpg": encode(photo(96, 128))})
+    enlarged = sources.Voc(voc, split="train", masks=True)[0]["masks"]
+    assert np.array_equal(enlarged[0], np.kron(segmented == 1, np.ones((2, 2))))
+    shutil.rmtree(voc / "SegmentationObject")
+    with pytest.raises(PathError, match="no folder SegmentationObject"):
+        sources.Voc(voc, split="train", masks=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (numbered_png(np.full((48, 64), 4)), "marks an object number 4"),
+        (numbered_png(np.ones((40, 64))), "has the shape"),
+        (encode(photo(), "PNG"), "one number for each"),
+        (numbered_png(np.ones((48, 64)))[:-30], ""),
+    ],
+    ids=["class numbers", "size", "colours", "cut off"],
+)
+def test_bad_voc_masks(voc, segmented, content, message):
+    state = loader(sources.Voc(voc, split="train", masks=True), 1).state_dict()
+    write(voc, {"SegmentationObject/2.png": content})
+    source = sources.Voc(voc, split="train", masks=True)
+    with pytest.raises(raydl.SampleError, match=rf"2\.png.*{message}"):
+        source[0]
+    with pytest.raises(StateMismatchError):
+        loader(source, 1).load_state_dict(state)

@@ -44,13 +44,17 @@ class Outlines:
     polygon_bounds: np.ndarray  # Object `i` has the polygons from entry `i` to entry `i + 1`.
     corners: Jagged  # A row for each polygon.
     switches: Jagged  # A row for each object.
+    is_normalized: bool = False  # Corners are fractions of the image's size, and not on the grid.
 
     def masks(self, objects: slice, height: int, width: int) -> np.ndarray:
         masks = np.zeros((objects.stop - objects.start, height, width), np.uint8)
         bounds = self.polygon_bounds[objects.start : objects.stop + 1]
         if bounds[0] < bounds[-1]:
             corners = self.corners[bounds[0] : bounds[-1]]
-            regions = polygon_switches(corners.values, corners.offsets, height, width)
+            points = corners.values
+            if self.is_normalized:
+                points = on_grid(points * np.array([width, height], np.float64))
+            regions = polygon_switches(points, corners.offsets, height, width)
             owners = np.repeat(np.arange(len(masks)), bounds[1:] - bounds[:-1])
             for owner, switches in zip(owners, regions, strict=True):
                 paint(masks[owner], switches)

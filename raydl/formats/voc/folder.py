@@ -20,7 +20,7 @@ class Folder:
     An id is a file's path within its folder, without the extension.
     """
 
-    def __init__(self, store: Store, root: str) -> None:
+    def __init__(self, store: Store, root: str, with_masks: bool) -> None:
         self._store = store
         self._place = store.scheme + root
         if not store.can_list:
@@ -36,12 +36,21 @@ class Folder:
             raise PathError(f"{self._place} holds no XML files, as VOC's Annotations folder does.")
         self._refuse_inner_roots()
         self._lists = self._files(children["imagesets"], ".txt") if "imagesets" in children else {}
+        self.masks: dict[str, File] | None = None
+        if with_masks:
+            if "segmentationobject" not in children:
+                raise PathError(
+                    f"{self._place} has no folder SegmentationObject. Leave out masks=True."
+                )
+            self.masks = self._files(children["segmentationobject"], ".png")
 
     def listed_ids(self, choice: SplitChoice) -> list[str] | None:
         """Returns the ids that `ImageSets` lists for the split, or `None` if it has no say."""
         if choice.is_all or not self._lists:
             return None
-        lists = {name.removeprefix("Main/"): file for name, file in self._lists.items()}
+        has_own_lists = any(name.startswith("Segmentation/") for name in self._lists)
+        task = "Segmentation/" if self.masks is not None and has_own_lists else "Main/"
+        lists = {name.removeprefix(task): file for name, file in self._lists.items()}
         # Others, such as `cat_train`, list all images and mark those that show a class.
         whole = sorted(name for name in lists if name.isalnum() and splits.are_bare([name]))
         if choice.is_unset:

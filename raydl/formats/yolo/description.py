@@ -1,5 +1,6 @@
 """Reads a `data.yaml`, which names the classes and says where each split's images are."""
 
+import os
 import posixpath
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from raydl.formats.coco.annotations import UNUSED_CLASS
 from raydl.storage import splits
 from raydl.storage.listing import File
 from raydl.storage.splits import SplitChoice
+from raydl.storage.stores import LOCAL
 
 _LARGEST_CLASS = 1_000_000
 
@@ -24,8 +26,8 @@ class Description:
     stated_root: str
     places: dict[str, list[str]]  # By split: folders of images, or files that list images.
 
-    def chosen_places(self, choice: SplitChoice) -> list[str]:
-        """Returns the places of the chosen splits as they are written, each one once."""
+    def chosen_places(self, choice: SplitChoice) -> list[list[str]]:
+        """Returns the places of each chosen split, as they are written."""
         if choice.is_unset and len(self.places) > 1:
             raise splits.merged_splits_error(str(self.file), list(self.places))
         chosen = [] if choice.names else list(self.places)
@@ -37,7 +39,7 @@ class Description:
                     f"{arguments.listed(self.places)}."
                 )
             chosen += [name] if name in self.places else alike[:1]
-        return list(dict.fromkeys(place for split in chosen for place in self.places[split]))
+        return [self.places[split] for split in dict.fromkeys(chosen)]
 
     def roots(self) -> list[str]:
         """Returns the folders that a relative path may start from, the likeliest first.
@@ -47,7 +49,10 @@ class Description:
         folder = posixpath.dirname(self.file.path)
         starts = [folder, posixpath.dirname(folder)] if self.stated_root else []
         stated = [posixpath.normpath(posixpath.join(each, self.stated_root)) for each in starts]
-        return list(dict.fromkeys([*stated, folder]))
+        roots = [*stated, folder]
+        if self.stated_root not in ("", ".") and self.file.store is LOCAL:
+            roots.append(os.path.abspath(self.stated_root))
+        return list(dict.fromkeys(roots))
 
     def locate(self, place: str) -> File:
         store = self.file.store
@@ -55,6 +60,8 @@ class Description:
         spellings = dict.fromkeys([place.removeprefix("../"), place])
         if self.stated_root:
             spellings = dict.fromkeys(reversed(spellings))
+        elif len(spellings) > 1:
+            self._refuse_two_meanings(place)
         tried = [
             posixpath.normpath(posixpath.join(root, spelling))
             for root in self.roots()
@@ -67,6 +74,16 @@ class Description:
             f"{self.file} names {place!r}, but {store.scheme}{tried[0]} does not exist. Correct "
             "that entry, or `path`."
         )
+
+    def _refuse_two_meanings(self, place: str) -> None:
+        folder = posixpath.dirname(self.file.path)
+        inner = place.removeprefix("../")
+        paths = [posixpath.normpath(posixpath.join(folder, each)) for each in (inner, place)]
+        if paths[0] != paths[1] and all(map(self.file.store.stat, paths)):
+            raise PathError(
+                f"{self.file} names {place!r}, which may mean {paths[0]}, as Roboflow writes it, "
+                f"or {paths[1]}. Write {inner!r} for the first, or add `path: .` for the second."
+            )
 
 
 def parse(content: bytes, file: File) -> Description:
@@ -109,7 +126,7 @@ def _keypoint_shape(document: dict[str, Any]) -> tuple[int, int] | None:
 def _places(document: dict[str, Any]) -> dict[str, list[str]]:
     places = {}
     for key, value in document.items():
-        if value and splits.are_bare([key]):
+        if value and (key == "minival" or splits.are_bare([key])):
             listed = value if isinstance(value, list) else [value]
             places[key] = [_path(key, each) for each in listed]
     if not places:
