@@ -13,11 +13,12 @@ import numpy as np
 
 from raydl import collate, media, sources
 from raydl import transforms as T
+from raydl.cli import coco_layout, token_files
 from raydl.cli.target import Target
 from raydl.core import arguments, schema, tree
 from raydl.core.failure import Failure, attempt
 from raydl.data.base import IndexedData
-from raydl.errors import ArgumentError
+from raydl.errors import ArgumentError, PathError
 from raydl.formats import registry
 from raydl.formats.compression import compression_of
 from raydl.formats.zip.folder import ZipFolder, archive_at
@@ -160,14 +161,29 @@ def files_at(target: Target) -> tuple[str | None, list[File]]:
 
 
 def open_data(target: Target) -> Found:
+    found = _open(target)
+    if not isinstance(found.source, sources.Tokens) and (target.length or target.dtype):
+        raise ArgumentError("--length and --dtype are for token files, with --format tokens.")
+    return found
+
+
+def _open(target: Target) -> Found:
     if marked := _marked_format(target):
-        return _paired(target) if marked == "paired" else _indexed(marked, target)
+        return _whole_folder(marked, target)
     if zipped := _zipped_media(target):
         return _folder(zipped, target)
-    format, files = _main_format(target.path, target.format)
+    try:
+        format, files = _main_format(target.path, target.format)
+    except PathError:
+        if index := token_files.lone_index(target.path):
+            return _whole_folder("megatron", target._replace(path=index))
+        raise
     largest = max(files, key=lambda file: file.size or 0)
     start = first_bytes(largest.store, Entry(largest.path, largest.size, largest.modified))
     format = format or format_of_content(start)
+    if format == "tokens" or (not target.format and token_files.look_like_tokens(files, format)):
+        _refuse_folder_options(target)
+        return Found("tokens", token_files.open_windows(target, files), target.path)
     if format is None or format not in FORMATS:
         raise ArgumentError(
             f"Cannot tell the format of {target.path}. Choose --format from "
@@ -190,7 +206,19 @@ def _marked_format(target: Target) -> str | None:
     if target.format is None:
         return kinds.format_of_folder(*Locator()(target.path))
     kind = kinds.KINDS.get(target.format)
-    return target.format if kind and kind.markers else None
+    return target.format if kind and (kind.markers or kind.find) else None
+
+
+def _whole_folder(format: str, target: Target) -> Found:
+    _refuse_folder_options(target)
+    if format == "paired":
+        return _paired(target)
+    if format == "megatron":
+        return Found(format, token_files.open_megatron(target), target.path)
+    if format == "coco":
+        images, annotations = coco_layout.images_and_annotations(target)
+        return Found(format, sources.Coco(images, annotations), images)
+    return _indexed(format, target)
 
 
 def _zipped_media(target: Target) -> str | None:
@@ -212,7 +240,6 @@ def _zipped_media(target: Target) -> str | None:
 
 
 def _paired(target: Target) -> Found:
-    _refuse_folder_options(target)
     store, inside = Locator()(target.path)
     folders = kinds.paired_folders(subfolders(store, inside) if store.stat(inside) else [])
     if not folders:

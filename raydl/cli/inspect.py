@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from raydl.cli import token_files
 from raydl.cli.detect import EXAMPLES, Found, open_data, videos_in
 from raydl.cli.target import Target
 from raydl.core import notebook, schema, tree
 from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
+from raydl.formats.coco.annotations import UNUSED_CLASS
 from raydl.imaging.encoded import read_header
 from raydl.media import Limits
 from raydl.sources.base import BuiltInSource, stream_summary, summary
@@ -38,6 +40,8 @@ def run(options: Namespace) -> dict[str, Any]:
     elif isinstance(found.data, DetectionData):
         counts = found.data.object_counts().tolist()
         facts["classes"] = dict(zip(found.data.classes(), counts, strict=True))
+        if not facts["classes"].get(UNUSED_CLASS):
+            facts["classes"].pop(UNUSED_CLASS, None)
     elif found.format == "parquet" and not isinstance(
         source, Stream
     ):  # It reads one column cheaply.
@@ -47,6 +51,7 @@ def run(options: Namespace) -> dict[str, Any]:
     return {
         "format": found.format,
         "source": "Table" if type(source) is BuiltInSource else type(source).__name__,
+        **_other_reading(found, options.path),
         "samples": facts.get("samples"),
         "files": sum(map(len, found.listings)),
         "bytes": sum(int(files.sizes.sum()) for files in found.listings),
@@ -71,6 +76,7 @@ def as_text(result: dict[str, Any]) -> str:
     return notebook.as_text(
         {
             "format": f"{result['format']} (sources.{result['source']})",
+            "if these are token IDs": result.get("as_tokens", {}),
             "samples": result["samples"] or "unknown until read; `raydl check` counts them",
             "files": f"{result['files']:,}, {size} in all",
             "schema": result["schema"],
@@ -80,6 +86,14 @@ def as_text(result: dict[str, Any]) -> str:
             "passed over": result["skipped"],
         }
     )
+
+
+def _other_reading(found: Found, path: str) -> dict[str, str]:
+    """Nothing tells whether a row of int64 holds labels or tokens."""
+    if found.format != "arrays":
+        return {}
+    files = [listing[number] for listing in found.listings for number in range(len(listing))]
+    return {"as_tokens": token_files.line_for(path)} if token_files.flat_integers(files) else {}
 
 
 def _is_a_label(kind: str | None) -> bool:

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_ARGUMENT = re.compile(r" (format|split|delimiter|classes|extensions)=")
+_ARGUMENT = re.compile(r" (format|split|delimiter|classes|extensions|length|dtype)=")
 
 
 class Target(NamedTuple):
@@ -15,6 +15,8 @@ class Target(NamedTuple):
     delimiter: str | None = None
     classes: list[str] | None = None
     extensions: list[str] | None = None
+    length: int | None = None
+    dtype: str | None = None
 
     @classmethod
     def of(cls, options: Namespace) -> "Target":
@@ -32,6 +34,8 @@ def add_arguments(parser: ArgumentParser, formats: Sequence[str]) -> None:
     parser.add_argument(
         "--extensions", type=_names, help="of the images or videos to read, such as jpg,png"
     )
+    parser.add_argument("--length", type=int, help="of each window of token files")
+    parser.add_argument("--dtype", help="of raw token files, such as uint16")
 
 
 def with_options_named(message: str) -> str:

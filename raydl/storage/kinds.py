@@ -8,9 +8,10 @@ import fnmatch
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from raydl.storage import coco_files
 from raydl.storage.data_files import first_bytes, is_bookkeeping, is_leftover
 from raydl.storage.listing import File
 from raydl.storage.media_files import IMAGES, VIDEOS
@@ -36,6 +37,7 @@ class Kind:
         markers: What its folder directly holds. Each marker is enough by itself, and lists
             wildcard patterns, in lower case and divided by spaces, that must all match.
         contents: For a pattern of the markers that proves little, what such a file must contain.
+        find: In the place of markers, it returns the files that show a path to be of this kind.
         other_source: One that may suit the same files better.
     """
 
@@ -44,6 +46,7 @@ class Kind:
     extensions: tuple[str, ...] = ()
     markers: tuple[str, ...] = ()
     contents: Mapping[str, bytes] = field(default_factory=dict)
+    find: Callable[[Store, str], list[Entry]] | None = None
     other_source: str | None = None
 
 
@@ -78,6 +81,7 @@ KINDS = {
         markers=("*.y*ml",),
         contents={"*.y*ml": rb"(?m)^(\xef\xbb\xbf)?(names|nc) *:"},
     ),
+    "coco": Kind("Coco", "COCO annotations", find=coco_files.annotation_files),
     "paired": Kind(
         "PairedFiles",
         "images with their masks or labels",
@@ -97,6 +101,7 @@ KINDS = {
     "arrays": Kind(
         "ArrayFiles", "arrays", extensions=(".npy", ".safetensors", ".h5", ".hdf5", ".hdf", ".he5")
     ),
+    "tokens": Kind("Tokens", "token files"),  # Too many other files are named `.bin`.
     "jsonl": Kind("Stream", "JSON", other_source="Table"),
     "csv": Kind("Stream", "CSV files", other_source="Table"),
     "text": Kind("Stream", "text files"),
@@ -104,16 +109,20 @@ KINDS = {
 
 
 def format_of_folder(store: Store, path: str) -> str | None:
-    """Returns the format whose markers the folder holds, or that of Megatron's prefix."""
+    """Returns the format whose markers the folder holds, or that which a prefix or file is of."""
     found = store.stat(path) if store.can_list else None
     if found is None or found.size is not None:
-        index = store.stat(f"{path.removesuffix('.bin')}.idx") if store.can_list else None
+        prefix = re.sub(r"\.(bin|idx)$", "", path)
+        index = store.stat(f"{prefix}.idx") if store.can_list else None
         if index and _one_contains(store, [index], _MEGATRON):
             return "megatron"
-        return None
+        finders = {format: kind.find for format, kind in KINDS.items() if kind.find}
+        return next((format for format, find in finders.items() if find(store, path)), None)
     entries = store.walk(path, lambda name: False, deep=False)
     children = {each.path.lower(): each._replace(path=f"{path}/{each.path}") for each in entries}
     for format, kind in KINDS.items():
+        if kind.find and kind.find(store, path):
+            return format
         for marker in kind.markers:
             matches = {pattern: fnmatch.filter(children, pattern) for pattern in marker.split()}
             if all(matches.values()) and all(

@@ -27,16 +27,6 @@ FILES[4] = FILES[4][:-300]
 FILES[7] = encode(photo(), "PNG")[:-300]  # Only decoding all of it shows the damage.
 
 
-@pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        code = main(list(map(str, arguments)))
-        output = capsys.readouterr()
-        return code, json.loads(output.out) if "--json" in arguments else output.out + output.err
-
-    return run
-
-
 def write(folder, kind):
     if kind == "images":
         for number, file in enumerate(FILES):
