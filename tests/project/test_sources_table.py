@@ -13,19 +13,19 @@ import ray.data
 
 from examples.movies import draw_videos
 from examples.scenes import draw_coco
-from raydl import sources
+from raydl import Readers, sources
 from raydl.cli import main
 from raydl.errors import RaydlError
 from testbed import http
 from testbed.writers import write_parquet, write_tar, write_tfrecord
 from tests.helpers import layouts, tables, their_writers
-from tests.helpers.support import REPOSITORY, loader, write_photos
+from tests.helpers.support import REPOSITORY, loader, rows, write_photos
 
 _, TABLE = (REPOSITORY / "docs/sources.md").read_text().split("| My data is... |")
 ROWS = TABLE.partition("\n\n")[0].splitlines()[2:]
 LINES = [row.split(" | ")[1].strip("`") for row in ROWS]
 # Their paths alone do not say that they are meant.
-NOT_DETECTED = ("Frames", "Coco", "Table")
+NOT_DETECTED = ("Frames", "Table")
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +67,8 @@ def path_and_split(line):
         return None
     if "://" in call.args[0].value or "dtype=" in line:
         return None
+    if call.func.attr == "Coco":
+        return call.args[1].value, []
     splits = [each.value.value for each in call.keywords if each.arg == "split"]
     return call.args[0].value, splits
 
@@ -75,10 +77,7 @@ def source_of(line):
     return re.match(r"sources\.(\w+)", line)[1]
 
 
-@pytest.mark.parametrize(
-    "line", [pytest.param(line, marks=pytest.mark.ray if "ray." in line else ()) for line in LINES]
-)
-def test_a_line_gives_a_batch(line, place, request):
+def build(line, place, request):
     if "ray." in line:
         request.getfixturevalue("cluster")
     if "urls.csv" in line:
@@ -87,9 +86,27 @@ def test_a_line_gives_a_batch(line, place, request):
     if "hf://" in line:
         with open("clicks/0.parquet", "rb") as file:
             request.getfixturevalue("hub").push({"train.parquet": file.read()})
-    source = eval(line, {"sources": sources, "ray": ray})
-    batch = next(iter(loader(source, 1)))
+    return eval(line, {"sources": sources, "ray": ray})
+
+
+@pytest.mark.parametrize(
+    "line", [pytest.param(line, marks=pytest.mark.ray if "ray." in line else ()) for line in LINES]
+)
+def test_a_line_gives_a_batch(line, place, request):
+    batch = next(iter(loader(build(line, place, request), 1)))
     assert batch.valid.tolist() == [True] and len(batch) > 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [line for line in LINES if re.search(r"photos\.zip|urls\.csv|hf://|Yolo|\.h5", line)],
+)
+def test_a_reader_process_gives_the_same(line, place, request, cluster):
+    """These sources hold archives, clients or open files, which must reach the reader."""
+    source = build(line, place, request)
+    here = [(list(batch), rows(batch)) for batch in loader(source, 1)]
+    with loader(source, 1, readers=Readers(per_shard=1)) as there:
+        assert here and [(list(batch), rows(batch)) for batch in there] == here
 
 
 @pytest.mark.parametrize("line", list(filter(path_and_split, LINES)))

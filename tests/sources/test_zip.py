@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import raydl
+from examples.movies import draw_videos
 from raydl import sources
+from raydl import transforms as T
 from raydl.cli import main
 from raydl.errors import ArgumentError, DataError, PathError
 from testbed import http
@@ -144,3 +146,41 @@ def test_check_finds_a_bad_image(tmp_path, capsys):
     path = write_zip(tmp_path / "a.zip", {"a/0.jpg": good, "b/1.jpg": good[:-300]})
     assert main(["check", str(path)]) == 1
     assert "a.zip/b/1.jpg" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_clips_of_zipped_videos(tmp_path, method):
+    draw_videos(tmp_path / "videos", 1)
+    files = {str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*.mp4")}
+    zipped = sources.VideoFolder(write_zip(tmp_path / "videos.zip", files, method))
+    plain = sources.VideoFolder(tmp_path / "videos")
+    assert samples(zipped) == samples(plain) and zipped.classes == plain.classes
+    clips = [
+        list(map(rows, loader(source, 2, transform=T.DecodeVideo(frames=4))))
+        for source in (zipped, plain)
+    ]
+    assert clips[0] and clips[0] == clips[1]
+
+
+def test_members_beyond_4_gb(tmp_path):
+    names = sorted(PHOTOS)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for name in names:
+            if name == names[3]:  # The gap takes no room on the disk.
+                archive.start_dir = archive.fp.seek(5 << 30)
+            archive.writestr(name, PHOTOS[name])
+    with zipfile.ZipFile(tmp_path / "a.zip") as archive:
+        assert archive.getinfo(names[3]).header_offset == 5 << 30
+        wanted = list(map(archive.read, names))
+    assert [each["image"] for each in samples(sources.ImageFolder(tmp_path / "a.zip"))] == wanted
+    for _ in ("scanned", "cached"):
+        assert [each["jpg"] for each in samples(sources.WebDataset(tmp_path / "a.zip"))] == wanted
+
+
+def test_more_members_than_16_bits_count(tmp_path):
+    files = {f"cat/{number:05}.jpg": b"%d" % number for number in range(65_540)}
+    write_zip(tmp_path / "a.zip", files, zipfile.ZIP_STORED)
+    for build, field in ((sources.ImageFolder, "image"), (sources.WebDataset, "jpg")):
+        source = build(tmp_path / "a.zip")
+        assert len(source) == len(files)
+        assert [source[index][field] for index in (0, 65_535, -1)] == [b"0", b"65535", b"65539"]
