@@ -1,6 +1,7 @@
 """One reader's way to stored files. It is the part of a `ReadContext` that a format may use."""
 
 import io
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -14,6 +15,21 @@ from raydl.storage.range_file import RangeFile
 T = TypeVar("T")
 _MOST_REMEMBERED = 256
 _LEAST_READ = 16 << 10  # Libraries read headers a few bytes at a time.
+
+
+class _Remembered:
+    """A value that is made once, however many threads want it first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._is_made = False
+
+    def get(self, make: Callable[[], T]) -> T:
+        with self._lock:
+            if not self._is_made:
+                self._value: Any = make()
+                self._is_made = True
+        return self._value
 
 
 class Storage:
@@ -32,7 +48,8 @@ class Storage:
         self.fetcher = fetcher or Fetcher()
         self.is_a_trial = True  # Whether it only looks at some samples, outside a run.
         self.shared: dict[Hashable, Any] = {}  # What lanes have in common. It bounds its own size.
-        self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
+        self._remembered: OrderedDict[Hashable, _Remembered] = OrderedDict()
+        self._lock = threading.Lock()
 
     def open(self, file: File) -> io.RawIOBase:
         """Returns a binary file that can seek, and that fetches only what is read."""
@@ -49,16 +66,15 @@ class Storage:
     def remembered(self, name: Hashable, make: Callable[[], T]) -> T:
         """Returns something small that is costly to make, such as a footer or an open table.
 
-        The reader keeps the 256 that it has used last, for all its sources together.
+        The reader keeps the 256 that it has used last. Its threads share them, and so do all its
+        sources, so the name must say which data is meant, as `("lmdb", path)` does.
         """
-        try:
-            value = self._remembered.pop(name)
-        except KeyError:
-            value = make()
-        self._remembered[name] = value
-        if len(self._remembered) > _MOST_REMEMBERED:
-            self._remembered.popitem(last=False)
-        return value
+        with self._lock:
+            entry = self._remembered.pop(name, None) or _Remembered()
+            self._remembered[name] = entry
+            if len(self._remembered) > _MOST_REMEMBERED:
+                self._remembered.popitem(last=False)
+        return entry.get(make)
 
     def close(self) -> None:
         """Ends the reads that are under way."""

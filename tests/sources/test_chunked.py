@@ -1,19 +1,25 @@
 """Formats that raydl does not know, written on its public names alone."""
 
+import contextlib
+import gc
 import json
 import os
+import pickle
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from pyarrow import orc
 
 import raydl
 from raydl import samplers, sources
 from raydl.errors import ArgumentError, ArgumentTypeError, DataError, SampleError
 from testbed import http
-from tests.helpers.support import check_resumes_anywhere, global_batches, loader, shards
+from tests.helpers.support import check_resumes_anywhere, eventually, global_batches, loader, shards
 
 STRIPE_ROWS = 50
 
@@ -273,3 +279,122 @@ def test_readers_give_the_same_batches(stripes, lines, cluster):
 @pytest.mark.parametrize("name", ["Arrow", "ArrayFiles", "Lance", "MDS"])
 def test_raydl_s_own_formats_stand_on_the_same_interface(name):
     assert issubclass(getattr(sources, name), sources.Chunked)
+
+
+class InMemory(sources.ChunkedTable):
+    def __init__(self, *tables, **layout):
+        self.tables = tables
+        chunks = [[len(table)] for table in tables]
+        super().__init__(sources.ChunkLayout(chunks, **layout), [each.schema for each in tables])
+
+    def read_chunk(self, chunk, fields, storage):
+        return self.tables[chunk.part]
+
+    def read_columns(self, fields, storage):
+        return self.tables
+
+
+def test_a_change_to_a_list_or_array_does_not_reach_its_column():
+    source = Given(lambda: {"n": [[1], np.zeros(2)]})
+    source[0]["n"].append(2)
+    assert source[0]["n"] == [1]
+    source[1]["n"][0] = 5
+    assert source[1]["n"].tolist() == [0, 0]
+
+
+def test_columns_are_just_the_stated_fields():
+    assert Given(lambda: {"key": ["a", "b"], "n": [1, 2]})[0] == {"n": 1}
+    with pytest.raises(DataError, match="asked for the field 'n', but left it out"):
+        Given(lambda: {"key": ["a", "b"]})[0]
+
+
+def test_decode_may_return_an_exception_or_a_view_of_a_record():
+    class Checked(Given):
+        def decode(self, records, fields):
+            return [{"n": memoryview(each)} if each else ValueError("empty") for each in records]
+
+    source = Checked(lambda: [b"a", b""])
+    assert source[0] == {"n": b"a"}
+    with pytest.raises(SampleError, match="Sample 1.*empty"):
+        source[1]
+
+
+def test_a_whole_column_has_a_value_for_each_row():
+    class Short(Given):
+        def read_columns(self, fields, storage):
+            yield {"n": np.arange(1)}
+
+    with pytest.raises(DataError, match="gave 1 rows of 'n', not 2"):
+        Short(list).column("n")
+
+
+def test_pieces_of_a_column_may_differ_in_type():
+    narrow = pa.table({"n": pa.array([1], pa.int32())})
+    assert InMemory(narrow, pa.table({"n": [2**40]})).column("n").tolist() == [1, 2**40]
+
+
+def test_tables_with_one_fingerprint_do_not_share_their_nulls(tmp_path, monkeypatch):
+    for location in (None, "table"):
+        for values, dtype in (([1, None], np.float64), ([1, 2], np.int64)):
+            folder = tmp_path / f"{location}-{values[1]}"
+            folder.mkdir()
+            monkeypatch.chdir(folder)
+            source = InMemory(pa.table({"n": values}), location=location, fingerprint="v1")
+            assert source[0]["n"].dtype == dtype
+
+
+def test_two_scans_of_one_file_are_cached_apart(lines):
+    def sizes(file, storage):
+        return {"size": file.size}
+
+    files = JsonLines.list_files(lines, ".jsonl")
+    assert list(JsonLines.index_files(files, sizes, cache="1")[0]) == ["size"]
+    assert list(JsonLines.index_files(files, JsonLines.scan, cache="1")[0]) == ["offsets"]
+    assert list(JsonLines.index_files(files, sizes, cache="1 /any table")[0]) == ["size"]
+
+
+def test_a_location_may_be_a_path_and_chunks_a_generator(tmp_path):
+    source = Given(lambda: {"n": [1, 2]}, chunks=iter([[2]]), location=tmp_path)
+    assert str(tmp_path) in repr(source)
+    assert source[1] == {"n": 2}
+
+
+def test_a_fingerprint_that_would_be_ignored_is_an_error():
+    class Versioned(Given):
+        fingerprint = "v1"
+
+    with pytest.raises(ArgumentError, match=r"ChunkLayout\(..., fingerprint="):
+        Versioned(list)
+
+
+def test_a_deleted_source_is_freed_although_its_chunk_holds_an_error():
+    def records():
+        try:
+            raise ValueError("lost")
+        except ValueError as error:
+            return [{"n": 1}, error]
+
+    source = Given(records)
+    assert source[0] == pickle.loads(pickle.dumps(source))[0] == {"n": 1}
+    reference = weakref.ref(source)
+    del source
+    eventually(lambda: gc.collect() >= 0 and reference() is None, seconds=2)
+
+
+def test_threads_that_want_one_thing_at_once_make_it_once():
+    storage = sources.Storage()
+    second_maker = threading.Barrier(2)
+
+    def make():
+        with contextlib.suppress(threading.BrokenBarrierError):
+            second_maker.wait(timeout=0.1)
+        return object()
+
+    with storage, ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: storage.remembered("table", make), range(2))
+    assert first is second
+
+
+def test_a_sample_does_not_copy_the_whole_tensor_that_it_is_a_row_of():
+    source = Given(lambda: {"n": torch.zeros(2, 3, 4, 4)})
+    assert source[0]["n"].untyped_storage().nbytes() == 3 * 4 * 4 * 4

@@ -153,7 +153,6 @@ class _Array(StoredArray):
 
     def read(self, start: int, stop: int, storage: Storage) -> np.ndarray:
         open_array = partial(_open, self.location, storage.fetcher)
-        # In a list, since an array's own truth is that of its values.
         opened = storage.remembered(self.location, open_array)
         return opened[start:stop]
 

@@ -1,5 +1,6 @@
 """What a `Chunked` source states about how its rows are stored."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,7 +35,8 @@ class ChunkLayout:
         files: What `list_files` has returned.
         location: In place of `files`, the path or URI that the format's own library reads.
         fingerprint: A text that changes when the data does. By default it is made of the names and
-            sizes of the files, so a state stays valid when they move.
+            sizes of the `files`, so a state stays valid when they move. If an argument chooses what
+            is read from them, such as one of their tables, give a text that includes it.
         reads: "chunks" if one row costs as much as its whole chunk, and "rows" if `read_rows` is
             always the better way. With "either", raydl calls `read_rows` unless the sampler keeps
             to chunks.
@@ -58,6 +60,9 @@ class ChunkLayout:
     more_files: Sequence[Listing] = ()
 
     def __post_init__(self) -> None:
+        if self.location is not None:
+            object.__setattr__(self, "location", os.fspath(self.location))
+        object.__setattr__(self, "chunks", list(self.chunks))
         if not isinstance(self.files, Listing | None):
             raise ArgumentTypeError(
                 f"files must be what list_files returns, not {self.files!r:.60}."

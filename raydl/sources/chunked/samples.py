@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydl.core import columns, tree
-from raydl.core.columns import Columns, Row
+from raydl.core import columns, schema, tree
+from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure, attempt
 from raydl.data import arrow, user_columns
 from raydl.data.base import column_holding
 from raydl.errors import DataError, describe
 from raydl.sources.chunked.data import LaidOutData, guarded
 from raydl.storage.context import ReadContext
+
+_UNCHANGING = {bool, int, float, str, bytes, type(None)}
 
 
 class _HeldColumns(NamedTuple):
@@ -25,6 +27,14 @@ class _HeldColumns(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.samples.approximate_bytes()
+
+    def take(self, rows: np.ndarray) -> Columns:
+        taken = self.samples[rows]
+        for _, leaf in tree.leaves(taken.fields):
+            # These objects are still the chunk's own, and a transform may change them in place.
+            if isinstance(leaf, PerSample) and not leaf.is_plain:
+                leaf.values[:] = map(_copied, leaf.values)
+        return taken
 
 
 class _HeldList(NamedTuple):
@@ -46,7 +56,7 @@ class SampleData(LaidOutData[Any]):
             read = partial(self._source.read_rows, indices, self._names, context)
             result = guarded(read, str(self._layout), context)
             if user_columns.are_columns(result):
-                return _as_columns(result, len(indices), "read_rows")
+                return _as_columns(result, len(indices), self._names, "read_rows")
             return self._decoded(_as_list(result, len(indices), "read_rows"))
 
         parts = []
@@ -54,7 +64,7 @@ class SampleData(LaidOutData[Any]):
         places_of_records = []
         for each in self._wanted_rows(indices, context):
             if isinstance(each.chunk, _HeldColumns):
-                parts.append((each.places, each.chunk.samples[each.rows]))
+                parts.append((each.places, each.chunk.take(each.rows)))
             else:
                 records += _as_list(each.chunk.take(each.rows), len(each.rows), "take")
                 places_of_records.append(each.places)
@@ -65,13 +75,22 @@ class SampleData(LaidOutData[Any]):
     def stored_column(self, name: str) -> np.ndarray:
         field = column_holding(name, self._names)
         with contextlib.closing(ReadContext()) as context:
-            pieces = self._source.read_columns([field], context)
-            if pieces is not None:
-                parts = [_as_columns(each, _length_of(each), "read_columns") for each in pieces]
-                return arrow.one_column(columns.join(parts), name)
+            parts = guarded(partial(self._pieces_of, field, context), str(self._layout), context)
+        if parts is not None:
+            return arrow.one_column(columns.join(parts), name)
         narrowed = copy.copy(self)
         vars(narrowed).update(_names=[field], _token=uuid.uuid4().hex)
         return narrowed.column_of_samples(name)
+
+    def _pieces_of(self, field: str, context: ReadContext) -> list[Columns] | None:
+        pieces = self._source.read_columns([field], context)
+        if pieces is None:
+            return None
+        parts = [_as_columns(each, _length_of(each), [field], "read_columns") for each in pieces]
+        count = sum(map(len, parts))
+        if count != len(self):
+            raise DataError(f"read_columns gave {count:,} rows of {field!r}, not {len(self):,}.")
+        return parts
 
     def _runs_of_a_column(self) -> Iterator[np.ndarray]:
         return map(np.arange, self._starts[:-1], self._starts[1:])
@@ -87,7 +106,7 @@ class SampleData(LaidOutData[Any]):
             result = self._source.read_chunk(chunk, self._names, context)
             method = f"For {place}, read_chunk"
             if user_columns.are_columns(result):
-                return _HeldColumns(_as_columns(result, len(chunk.rows), method))
+                return _HeldColumns(_as_columns(result, len(chunk.rows), self._names, method))
             if hasattr(result, "take") and not isinstance(result, np.ndarray):
                 return result
             return _HeldList(_as_list(result, len(chunk.rows), method))
@@ -115,14 +134,35 @@ class SampleData(LaidOutData[Any]):
     def _decode(self, records: list[object]) -> Columns:
         result = self._source.decode(records, self._names)
         if user_columns.are_columns(result):
-            return _as_columns(result, len(records), "decode")
+            return _as_columns(result, len(records), self._names, "decode")
         samples = _as_list(result, len(records), "decode")
-        # A chunk is read many times, and a transform may change its sample in place.
-        return Columns.of_rows([copy.deepcopy(tree.as_sample(sample)) for sample in samples])
+        return Columns.of_rows(list(map(_as_row, samples)))
 
 
-def _as_columns(result: object, count: int, method: str) -> Columns:
-    return user_columns.to_columns(result, count, None, method=method, copies=False)
+def _as_row(sample: object) -> Row:
+    if isinstance(sample, Exception):
+        return Failure(sample)
+    return _copied(tree.as_sample(sample))
+
+
+def _copied(value: Any) -> Any:
+    """A chunk is read many times, so each sample gets its own copy of whatever can change."""
+    if type(value) is dict:
+        return {name: _copied(part) for name, part in value.items()}
+    if schema.is_tensor(value):
+        return value.detach().clone()  # `deepcopy` would copy all that it is a view of.
+    if isinstance(value, memoryview):
+        return bytes(value)
+    if type(value) is list and set(map(type, value)) <= _UNCHANGING:
+        return value.copy()  # For tokens, this is many times quicker.
+    return copy.deepcopy(value)
+
+
+def _as_columns(result: object, count: int, names: list[str], method: str) -> Columns:
+    found = user_columns.to_columns(result, count, None, method=method, copies=False).fields
+    if missing := [name for name in names if name not in found]:
+        raise DataError(f"{method} was asked for the field {missing[0]!r}, but left it out.")
+    return Columns({name: found[name] for name in names}, count)
 
 
 def _as_list(result: object, count: int, method: str) -> list[object]:

@@ -1,22 +1,22 @@
 """`Chunked` is the base of a source for a file format, whether raydl's own or a user's."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from raydl.core import arguments
+from raydl.core import arguments, fingerprint
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.redaction import redact
-from raydl.sources.base import BuiltInSource
+from raydl.sources.base import BuiltInSource, _checked_index
 from raydl.sources.chunked.data import naming
 from raydl.sources.chunked.layout import Chunk, ChunkLayout
 from raydl.sources.chunked.samples import SampleData
 from raydl.storage import index_cache, listing
 from raydl.storage.access import Storage
+from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.index_cache import Index
 from raydl.storage.listing import File, Listing, Paths
@@ -55,6 +55,11 @@ class Chunked(BuiltInSource):
         self._take_layout(layout)
         super().__init__(SampleData(self, layout, list(arguments.names("fields", fields))))
 
+    def __getitem__(self, index: int) -> Any:
+        indices = np.array([_checked_index(index, len(self))])
+        (sample,) = self._data.samples(indices, self._own_context.context)
+        return sample
+
     @abstractmethod
     def read_chunk(self, chunk: Chunk, fields: list[str], storage: Storage) -> Any:
         """Returns the rows of a chunk, with these fields. An exception ends the run.
@@ -77,7 +82,8 @@ class Chunked(BuiltInSource):
     def decode(self, records: list[Any], fields: list[str]) -> Any:
         """Turns the records that a batch wants into columns or samples.
 
-        If it raises, it gets each record alone, and those that fail are bad samples.
+        If it raises, it gets each record alone, and those that fail are bad samples. So is an
+        exception in the list that it returns.
         """
         return records
 
@@ -116,9 +122,9 @@ class Chunked(BuiltInSource):
         """Calls `scan` for each file, in parallel. It returns a dict of NumPy arrays.
 
         With a `cache` such as "1", the result stays on disk for as long as the file is unchanged.
-        Change that version whenever `scan` changes.
+        Change that version whenever `scan` changes, and put in it any argument that `scan` heeds.
         """
-        if cache is not None and not re.fullmatch(r"[\w.]+", cache):
+        if not isinstance(cache, str | None):
             raise ArgumentError(f'cache must be a version such as "1", not {cache!r}.')
 
         def scanned(file: File, fetcher: Fetcher) -> Index:
@@ -132,7 +138,8 @@ class Chunked(BuiltInSource):
             return index
 
         if cache is not None:
-            return index_cache.indexes(files, f"{cls.__name__}-{cache}", scanned)
+            kind = f"{cls.__name__}-{fingerprint.of_text(f'{_name_of(scan)} {cache}')}"
+            return index_cache.indexes(files, kind, scanned)
         with Storage() as storage:
             title = f"Indexing {cls.__name__} files"
             return in_parallel(lambda file: scanned(file, storage.fetcher), list(files), title)
@@ -144,5 +151,34 @@ class Chunked(BuiltInSource):
             raise ArgumentTypeError(
                 f"With reads={layout.reads!r}, {type(self).__name__} needs a method read_rows."
             )
+        if layout.fingerprint is None and hasattr(self, "fingerprint"):
+            raise ArgumentError(
+                f"Saved states would ignore the attribute fingerprint of {type(self).__name__}. "
+                "Give it to the layout, as ChunkLayout(..., fingerprint=...)."
+            )
         layout.require_rows()
         self._part_starts = layout.part_starts
+        self._own_context = _OwnContext()
+
+
+class _OwnContext:
+    """Holds what `source[i]` has read. It is freed with the source, and left out of its pickles.
+
+    A chunk may refer to its source, as an error's traceback does. So in a table with weak keys,
+    both would live forever.
+    """
+
+    @cached_property
+    def context(self) -> ReadContext:
+        context = ReadContext(window_steps=1)
+        context.is_a_trial = False
+        return context
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _OwnContext, ()
+
+
+def _name_of(scan: Callable[..., Index]) -> str:
+    while isinstance(scan, partial):
+        scan = scan.func
+    return f"{scan.__module__}.{getattr(scan, '__qualname__', type(scan).__qualname__)}"

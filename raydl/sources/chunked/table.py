@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -111,8 +112,10 @@ class TableData(LaidOutData[pa.Table], ChunkedTables):
             pieces = guarded(lambda: list(read() or ()), str(self._layout), context)
         if not pieces:
             return super().whole_columns(names)
-        whole = pa.concat_tables(map(_as_table, pieces))
-        return self._conformed(whole, len(self), names, str(self._layout))
+        place = str(self._layout)
+        # Each piece first, since files may store a column in different types.
+        typed = [self._conformed(_as_table(each), len(each), names, place) for each in pieces]
+        return self._conformed(pa.concat_tables(typed), len(self), names, place)
 
     def _load(self, chunk: int, names: list[str], context: ReadContext) -> pa.Table:
         located = self._chunk(chunk)
@@ -163,7 +166,8 @@ class TableData(LaidOutData[pa.Table], ChunkedTables):
                     found |= arrow.null_paths(_as_table(piece).select(names))
             return {"with_nulls": np.array(json.dumps(sorted(found)))}
 
-        subject = File(LOCAL, f"{self._layout} {names} {self._version()}", size=0, modified=1)
+        what = f"{self._layout} {names} {fingerprint.digest(self._starts)} {self._version()}"
+        subject = File(LOCAL, what, size=0, modified=1)
         with contextlib.closing(ReadContext()) as context:
             find = partial(guarded, scan, str(self._layout), context)
             if self._version() is None:
@@ -177,11 +181,15 @@ class TableData(LaidOutData[pa.Table], ChunkedTables):
     def _version(self) -> str | None:
         """Returns a text that any change of the data changes, if there is one."""
         listings = self._layout.listings
-        is_known = listings or self._layout.fingerprint is not None
+        location = self._layout.location
+        # A fingerprint such as "v1" tells the versions of one place apart, but not two places.
+        is_known = listings or (location is not None and self._layout.fingerprint is not None)
         if not is_known or not all(files.modified.all() for files in listings):
             return None
         times = fingerprint.digest(*(files.modified for files in listings))
-        return f"{self.fingerprint()} {times}"
+        if location is not None and not self._is_remote:
+            location = os.path.abspath(location)
+        return f"{self.fingerprint()} {location} {times}"
 
 
 def _schemas_by_place(
