@@ -6,8 +6,8 @@ import inspect
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -95,16 +95,14 @@ class BuiltInSource(Source, MapsByPath):
 
     def __init__(self, data: IndexedData) -> None:
         self._data = data
+        self._own = _OwnContext()
 
     def __len__(self) -> int:
         return len(self._data)
 
     def __getitem__(self, index: int) -> Any:
         index = _checked_index(index, len(self))
-        if self not in _CONTEXTS:
-            _CONTEXTS[self] = ReadContext(window_steps=1)
-            _CONTEXTS[self].is_a_trial = False  # It is never closed.
-        (sample,) = self._data.samples(np.array([index]), _CONTEXTS[self])
+        (sample,) = self._data.samples(np.array([index]), self._own.context)
         return sample
 
     def column(self, name: str) -> np.ndarray:
@@ -112,8 +110,17 @@ class BuiltInSource(Source, MapsByPath):
         return self._data.column(name)
 
 
-# So that a loop over `source[i]` reads each chunk once, while sources stay plain data.
-_CONTEXTS: WeakKeyDictionary[Source, ReadContext] = WeakKeyDictionary()
+class _OwnContext:
+    """Holds what `source[i]` has read, so a loop reads each chunk once. Pickles leave it out."""
+
+    @cached_property
+    def context(self) -> ReadContext:
+        context = ReadContext(window_steps=1)
+        context.is_a_trial = False  # It is never closed.
+        return context
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _OwnContext, ()
 
 
 class Selection(BuiltInSource):

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,12 @@ import numpy as np
 from raydl.core import arguments, fingerprint
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.redaction import redact
-from raydl.sources.base import BuiltInSource, _checked_index
+from raydl.sources.base import BuiltInSource
 from raydl.sources.chunked.data import naming
 from raydl.sources.chunked.layout import Chunk, ChunkLayout
 from raydl.sources.chunked.samples import SampleData
 from raydl.storage import index_cache, listing
 from raydl.storage.access import Storage
-from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Fetcher
 from raydl.storage.index_cache import Index
 from raydl.storage.listing import File, Listing, Paths
@@ -54,11 +53,6 @@ class Chunked(BuiltInSource):
     def __init__(self, layout: ChunkLayout, fields: Sequence[str]) -> None:
         self._take_layout(layout)
         super().__init__(SampleData(self, layout, list(arguments.names("fields", fields))))
-
-    def __getitem__(self, index: int) -> Any:
-        indices = np.array([_checked_index(index, len(self))])
-        (sample,) = self._data.samples(indices, self._own_context.context)
-        return sample
 
     @abstractmethod
     def read_chunk(self, chunk: Chunk, fields: list[str], storage: Storage) -> Any:
@@ -158,24 +152,6 @@ class Chunked(BuiltInSource):
             )
         layout.require_rows()
         self._part_starts = layout.part_starts
-        self._own_context = _OwnContext()
-
-
-class _OwnContext:
-    """Holds what `source[i]` has read. It is freed with the source, and left out of its pickles.
-
-    A chunk may refer to its source, as an error's traceback does. So in a table with weak keys,
-    both would live forever.
-    """
-
-    @cached_property
-    def context(self) -> ReadContext:
-        context = ReadContext(window_steps=1)
-        context.is_a_trial = False
-        return context
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _OwnContext, ()
 
 
 def _name_of(scan: Callable[..., Index]) -> str:
