@@ -76,6 +76,7 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
             valid.
         last_batch: What becomes of a short global batch: "partial" spreads it over the ranks,
             "pad" fills it up with rows whose `batch.valid` is False, and "drop" leaves it out.
+            With `samplers.Grouped`, each group may have one.
         on_error: "raise" makes a bad sample a `SampleError`. "replace" puts a good one in its
             place, with `batch.valid` False; a stream drops it.
         max_error_rate: With "replace", a larger share of bad samples stops the job.

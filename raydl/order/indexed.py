@@ -32,6 +32,7 @@ from raydl.order.planner import PlannedRows, Planner, PlannerRelay, plans_one_sl
 from raydl.order.position import Position
 from raydl.order.schedule import Schedule
 from raydl.order.slicing import Rebatched, Slice
+from raydl.order.stand_ins import StandIns
 from raydl.order.step_rows import StepRows
 from raydl.storage.context import ReadContext
 
@@ -195,10 +196,8 @@ class IndexedDispatcher(Dispatcher):
         return self._planner.num_steps(epoch, part)
 
     def short_steps(self, epoch: int, part: Slice) -> list[int]:
-        at = Position(epoch, 0)
-        if self._sampling.schedule.is_quick:  # Then only the last may be short.
-            at = Position(epoch, max((self.num_steps(epoch, part) or 0) - 1, 0))
         planner = Planner(self._sampling)
+        at = Position(epoch, planner.steps_known_to_be_full(epoch, part))
         short = []
         while at.epoch == epoch:
             planned = planner.plan(at, part)
@@ -287,6 +286,7 @@ class IndexedDispatcher(Dispatcher):
 class IndexedRowReader(RowReader):
     def __init__(self, order: IndexedOrder, context: ReadContext) -> None:
         self._data = order.data
+        self._schedule = order.sampling().schedule
         self._seed = order.seed
         self._excluded = order.excluded
         self._runs_user_code = bool(order.data.user_objects())
@@ -308,17 +308,18 @@ class IndexedRowReader(RowReader):
         return RawRows(columns, rows, own=own)
 
     def substitutes(self, index: int, key: np.ndarray) -> Iterator[tuple[int, Columns]]:
-        """Yields the samples that follow the bad one in the source."""
-        size = len(self._data)
+        """Yields the samples that follow the bad one in the source, or in its group."""
+        stand_ins = StandIns(index, self._schedule, len(self._data))
 
         def ahead(distance: int) -> Iterator[tuple[int, Columns]]:
-            other = np.array([(index + distance) % size])
+            other = stand_ins.at(np.array([distance]))
             if not are_among(other, self._excluded)[0]:
                 yield int(other[0]), self._read(other, key)
 
         tried = 0
         unreadable = 0
-        for distance in range(1, min(size, _MOST_SUBSTITUTES_TRIED + len(self._excluded)) + 1):
+        farthest = min(stand_ins.count, _MOST_SUBSTITUTES_TRIED + len(self._excluded))
+        for distance in range(1, farthest + 1):
             for other, sample in ahead(distance):
                 yield other, sample
                 tried += 1
@@ -326,7 +327,7 @@ class IndexedRowReader(RowReader):
                 is_in_a_bad_chunk = unreadable == tried == _UNREADABLE_ROWS_OF_A_BAD_CHUNK
                 # Otherwise each of its rows would try all the others, and a large one has no end.
                 leap = 2 * distance
-                while is_in_a_bad_chunk and self._data.traits.is_chunked and leap < size:
+                while is_in_a_bad_chunk and self._data.traits.is_chunked and leap < stand_ins.alike:
                     yield from ahead(leap)
                     leap *= 2
 

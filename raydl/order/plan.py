@@ -33,7 +33,7 @@ class Page(NamedTuple):
 class Sampling:
     """The global batches of every epoch, from a source of `size` samples.
 
-    Its methods leave out an epoch's short last batch if they are told to `drop` it.
+    Its methods leave out the short batches that end an epoch if they are told to `drop` them.
     """
 
     schedule: Schedule
@@ -83,17 +83,31 @@ class Sampling:
 
     def num_steps(self, epoch: int, drop: bool) -> int | None:
         """Returns `None` if the epoch is endless."""
+        if drop and self.schedule.full_steps:
+            return self._steps_without_short_ones(epoch)
         steps = self.schedule.num_steps(self.epoch(epoch))
         if steps and drop and not self.schedule.has_budget:
             last = self.page(epoch, start=steps - 1, count=1, drop=True)
             return steps - 1 + len(last.batches)
         return steps
 
+    def steps_known_to_be_full(self, epoch: int) -> int:
+        """Returns a step before which no batch is short. It plans none."""
+        schedule = self.schedule
+        if schedule.full_steps:
+            return schedule.full_steps(self.epoch(epoch))
+        if schedule.is_quick:  # Then only the last may be short.
+            return max((schedule.num_steps(self.epoch(epoch)) or 0) - 1, 0)
+        return 0
+
     def page(self, epoch: int, start: int, count: int, drop: bool) -> Page:
         """Returns `count` batches from step `start` on, or as many as the epoch has."""
         # Two steps further show whether the epoch ends here, even once a short step is dropped.
         asked = count + 2
-        batches = self.schedule.batches(self.epoch(epoch), start, start + asked)
+        stop = start + asked
+        if drop and self.schedule.full_steps:
+            stop = min(stop, self._steps_without_short_ones(epoch))
+        batches = self.schedule.batches(self.epoch(epoch), start, stop)
         has_last_batch = 0 < len(batches) < asked
         is_short = has_last_batch and len(batches[-1].indices) < self.batch_size
         if drop and is_short and not self.schedule.has_budget:
@@ -102,6 +116,21 @@ class Sampling:
             for step, batch in enumerate(batches[:count], start):
                 self._check(batch.indices, Position(epoch, step))
         return Page(batches[:count], ends_epoch=len(batches) <= count)
+
+    def batches_from(self, at: Position, drop: bool) -> Iterator[np.ndarray]:
+        """Yields the real indices of each step, from a position to the end of its epoch."""
+        count = self.steps_per_page()
+        for start in itertools.count(at.step, count):
+            page = self.page(at.epoch, start, count, drop)
+            for batch in page.batches:
+                yield batch.real()
+            if page.ends_epoch:
+                return
+
+    def _steps_without_short_ones(self, epoch: int) -> int:
+        if self.schedule.check_drop:  # Here, since `drop_last=True` may ask for it at any time.
+            self.schedule.check_drop(self.batch_size)
+        return self.steps_known_to_be_full(epoch)
 
     def _are_sound(self, batches: list[np.ndarray]) -> bool:
         """Makes the tests of `_check` on many batches at once."""
@@ -155,13 +184,7 @@ class Plan:
         raise OutOfRangeError(f"Epoch {self._epoch} has no step {step}.")
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        count = self._sampling.steps_per_page()
-        for start in itertools.count(0, count):
-            page = self._page(start, count)
-            for batch in page.batches:
-                yield batch.real()
-            if page.ends_epoch:
-                return
+        return self._sampling.batches_from(Position(self._epoch, 0), self._drop)
 
     def _page(self, start: int, count: int) -> Page:
         return self._sampling.page(self._epoch, start, count, self._drop)

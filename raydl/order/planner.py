@@ -94,6 +94,9 @@ class Planner:
     def num_steps(self, epoch: int, part: Slice) -> int | None:
         return self._sampling_of(epoch, part).num_steps(epoch, drop=part.last_batch == "drop")
 
+    def steps_known_to_be_full(self, epoch: int, part: Slice) -> int:
+        return self._sampling_of(epoch, part).steps_known_to_be_full(epoch)
+
     def plan(self, start: Position, part: Slice) -> PlannedRows:
         """Returns a slice's rows from a position to the end of its page."""
         steps_per_page = self._sampling.steps_per_page(part.count)
@@ -178,8 +181,8 @@ class Planner:
             if balances:
                 balanced = [part.balanced(self._lengths[batch.indices]) for batch in page.batches]
             thin = []
-            if len(excluded := self._sampling.excluded):
-                thin = [thinned(batch, excluded, self._sampling.size) for batch in page.batches]
+            if len(self._sampling.excluded):
+                thin = [thinned(batch, self._sampling) for batch in page.batches]
             self._pages[key] = _KeptPage(page, balanced, thin)
             affordable = _INDICES_KEPT // (steps * self._sampling.batch_size)
             room = min(max(affordable, _FEWEST_PAGES_KEPT), _MOST_PAGES_KEPT)

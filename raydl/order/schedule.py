@@ -64,6 +64,11 @@ class Schedule(NamedTuple):
         resized: Returns the same sampler's schedule for another batch size, if that differs.
         why_no_rebatch: Returns the reason, if the sampler's batches must not be cut anew.
         lengths: Returns the samples' lengths, if the sampler states any.
+        full_steps: Returns how many full batches begin an epoch, if several short ones may end it.
+        check_drop: Given the batch size, refuses it if dropping short batches would lose samples
+            for good.
+        members_beside: Returns the ascending indices of a sample's group, if a batch must hold
+            only one group.
     """
 
     name: str
@@ -83,6 +88,9 @@ class Schedule(NamedTuple):
     resized: Callable[[int], Schedule] | None = None
     why_no_rebatch: Callable[[], str | None] | None = None
     lengths: Callable[[], np.ndarray | None] | None = None
+    full_steps: Callable[[Epoch], int] | None = None
+    check_drop: Callable[[int], None] | None = None
+    members_beside: Callable[[int], np.ndarray] | None = None
 
     def for_batch_size(self, size: int) -> Schedule:
         return self.resized(size) if self.resized else self

@@ -7,6 +7,7 @@ from raydl.samplers.blocks import Blocks
 from raydl.samplers.bucketed import Bucketed
 from raydl.samplers.cycle import Cycle
 from raydl.samplers.domains import Domains
+from raydl.samplers.grouped import Grouped
 from raydl.samplers.repeated import Repeated
 from raydl.samplers.sequences import Sequences
 from raydl.samplers.sequential import Sequential
@@ -21,6 +22,7 @@ __all__ = [
     "Cycle",
     "Domains",
     "Epoch",
+    "Grouped",
     "Repeated",
     "Sampler",
     "Sequences",

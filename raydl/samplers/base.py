@@ -1,6 +1,7 @@
 """The base classes of samplers, and how a sampler becomes the engine's `Schedule`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from raydl.errors import ArgumentError, OutOfRangeError
 from raydl.order.schedule import Epoch, GlobalBatch, Schedule
 from raydl.samplers.foreign import foreign_schedule
 from raydl.samplers.lengths import stated_lengths
+from raydl.samplers.wrapped import with_inner_samplers
 
 
 class Sampler(ABC):
@@ -72,6 +74,10 @@ class Sampler(ABC):
 
     def _groups_of(self, indices: np.ndarray) -> np.ndarray | None:
         """Returns the class or domain that each index is drawn from, if there are such."""
+        return None
+
+    def _groups_to_keep(self, size: int) -> Callable[[int], np.ndarray] | None:
+        """Returns `Schedule.members_beside`, if it has that for a source of this size."""
         return None
 
     def _check(self, size: int, batch_size: int) -> None:
@@ -195,5 +201,15 @@ def check_covers(statement: str, count: int, size: int) -> None:
 def schedule_of(sampler: object, data: IndexedData, batch_size: int) -> Schedule:
     """Fits any kind of sampler to a source."""
     if isinstance(sampler, Sampler):
-        return sampler._schedule(data, batch_size)  # noqa: SLF001
-    return foreign_schedule(sampler, len(data))
+        schedule = sampler._schedule(data, batch_size)  # noqa: SLF001
+    else:
+        schedule = foreign_schedule(sampler, len(data))
+    return schedule._replace(members_beside=_stated_groups(sampler, len(data)))
+
+
+def _stated_groups(sampler: object, size: int) -> Callable[[int], np.ndarray] | None:
+    """A sampler that wraps `Grouped` needs its stand-ins from the same groups."""
+    for each in with_inner_samplers(sampler):
+        if isinstance(each, Sampler) and (found := each._groups_to_keep(size)):  # noqa: SLF001
+            return found
+    return None

@@ -59,6 +59,7 @@ SINCE_RELEASE_1 = {
     "repeated": samplers.Repeated,
     "bucketed": lambda: samplers.Bucketed(np.sqrt(LENGTHS)),
     "bucketed by tokens": lambda: samplers.Bucketed(LENGTHS, max_tokens=90),
+    "grouped": lambda: samplers.Grouped([length % 3 for length in LENGTHS]),
 }
 BUILT_IN = {
     "sequential": samplers.Sequential,

@@ -29,6 +29,12 @@ LOADERS["a billion"] = lambda: loader(range(10**9), 4)
 LOADERS["large classes"] = lambda: loader(
     range(9**5), 4, sampler=samplers.Balanced(np.arange(9**5) % 9)
 )
+LOADERS["large groups"] = lambda: loader(
+    range(9**5), 4, sampler=samplers.Grouped(np.arange(9**5) ** 2 % 7)
+)
+LOADERS["short groups"] = lambda: loader(
+    range(26), 4, sampler=samplers.Grouped([*"edcba" * 5, "f"])
+)
 LOADERS["split"] = lambda: loader(sources.Function(int, 40).split([0.7, 0.3], [0, 1] * 20)[0], 4)
 LOADERS["blocks"] = lambda: loader(
     range(70), 8, sampler=samplers.Blocks(shuffle_buffer=24, lanes=4)

@@ -17,7 +17,7 @@ from raydl.errors import StateMismatchError
 from raydl.integrations.trainers import accumulation, gathering, ranks, real_rows
 from raydl.integrations.trainers.wrapping import Original, Wrapper, consumer_of, is_ours, wrap
 from raydl.order.mesh import Layout
-from raydl.order.plan import Plan
+from raydl.order.position import Position
 from raydl.runtime.consumer import Consumer
 
 TESTED = "transformers>=4.57"
@@ -52,10 +52,10 @@ class _TrainingBatches(_Batches):
         order = self._consumer.spec.order
         if not order.has_indices:
             return range(steps * order.batch_size)
-        plan = Plan(order.sampling(), 0, drop=False)
-        if order.sampling().schedule.is_quick:  # Then only the last batch may be short.
-            return range((steps - 1) * order.batch_size + len(plan[steps - 1]))
-        return range(sum(map(len, itertools.islice(plan, steps))))
+        full_steps = min(order.sampling().steps_known_to_be_full(0), steps)
+        later = order.sampling().batches_from(Position(0, full_steps), drop=False)
+        later_rows = sum(map(len, itertools.islice(later, steps - full_steps)))
+        return range(full_steps * order.batch_size + later_rows)
 
     def __iter__(self) -> Iterator[Any]:
         """Yields one of Trainer's epochs, which all have as many batches as the first.
