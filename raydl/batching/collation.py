@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from raydl.batching import image_inputs
+from raydl.batching import axes, image_inputs
 from raydl.batching.arrays import integers_as_floats, nulls_as_nan
 from raydl.batching.mismatch import Mismatch, require_alike
 from raydl.batching.results import ImageBatch, PaddedBatch, Untouched
@@ -18,11 +18,12 @@ from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Columns, Jagged, PerSample, completed, field_names, rows_of
 from raydl.core.own_generators import OwnGenerators
 from raydl.core.schema import Array, Image, Leaf, Schema
-from raydl.core.tree import Fields, Path, Tree
+from raydl.core.tree import Axis, Fields, Path, Tree
 from raydl.core.variety import Variety
 from raydl.errors import ArgumentError
 from raydl.imaging.labels import unbound
 from raydl.imaging.lazy_image import for_user
+from raydl.imaging.stacks import Place
 
 # A batch is collated whole, or in pieces by its readers and then once more when they are joined.
 Phase = Literal["whole", "piece", "joined"]
@@ -35,6 +36,7 @@ class FieldInfo(NamedTuple):
     kind: Leaf | None = None  # From the schema, if that is known.
     is_named: bool = False  # Whether the collator was given for this field, and not for all.
     samples: Columns | None = None  # With all their fields.
+    per_sample: int = 1  # The rows that each sample has, if its lists are axes.
 
 
 class FieldCollator(NamedTuple):
@@ -48,6 +50,10 @@ class FieldCollator(NamedTuple):
     layout: str | None = None  # If all that it does to images is to stack them.
     mask_name: str | None = None  # In the place of `<field>_mask`.
     user_object: object = None
+
+    @property
+    def takes_lists_whole(self) -> bool:
+        return self.keeps_nulls
 
 
 class Collation:
@@ -90,10 +96,13 @@ class Collation:
         self.surveyed_fields: Sequence[str] = ()  # All fields of such samples, if they are known.
         self.listed_fields: Sequence[str] = ()  # See `Traits`.
         self._kinds: dict[Path, Leaf] = {}
+        self._keys_of_axes: dict[Path, list[str]] = {}  # Of the dicts that are stacked, in order.
+        self._paths_in_axes: dict[Path, Path] = {}  # From a batch's to the schema's.
 
     def check(self, fields: Schema) -> None:
         """Refuses names that the schema lacks, and keeps the schema for the collators."""
-        self._kinds = {_with_first_items(path): leaf for path, leaf in tree.leaves(fields)}
+        leaves = tree.leaves(self._schema_with_axes(fields, ()))
+        self._kinds = {_with_first_items(path): leaf for path, leaf in leaves}
         for path, leaf in list(self._kinds.items()):
             # A list of images, or of lists of those, may be empty.
             while isinstance(leaf, Image) and len(path) > 1 and path[-1] == 0:
@@ -105,6 +114,32 @@ class Collation:
             except ArgumentError as error:
                 raise ArgumentError(f"collate: {error}") from None
 
+    def _schema_with_axes(self, node: Tree, path: Path, is_within: bool = False) -> Tree:
+        """Makes an `Axis` of each part that will be one, and notes the paths of its fields."""
+        if not tree.is_branch(node):
+            return node
+        is_named = not is_within and self._stacker_at(path) is not None
+        if is_named and isinstance(node, dict):
+            self._keys_of_axes[path] = list(node)
+        if is_named or (is_within and isinstance(node, list)):
+            node = axes.as_axis(node, None)
+        parts = []
+        for name, child in tree.children(node):
+            here = _with_first_items((*path, name))
+            parts.append(self._schema_with_axes(child, here, is_within or is_named))
+        if isinstance(node, Axis):
+            self._note_paths_in(Axis(parts), path)
+        return tree.rebuild(node, parts)
+
+    def _note_paths_in(self, axis: Axis, path: Path) -> None:
+        item: Tree = axis
+        item_path = path
+        while isinstance(item, Axis) and item:
+            item = item[0]
+            item_path += (0,)
+        if isinstance(item, dict):
+            self._paths_in_axes |= {(*path, name): (*item_path, name) for name in item}
+
     def only_stacks(self, images: Fields) -> bool:
         """Returns whether these images are collated with no look at their pixels."""
         collators = [collator for field, collator in self._by_field if field.may_overlap(images)]
@@ -112,14 +147,34 @@ class Collation:
             collators.append(self._everywhere)
         return not self.takes_whole_samples and all(collator.row_by_row for collator in collators)
 
-    def layout_of(self, path: Path) -> str | None:
-        """Returns the layout of the images at `path`, if they are simply stacked."""
+    def place_of(self, sample: Tree, path: Path) -> Place | None:
+        """Returns where the image at `path` goes in the batch, if it is simply stacked."""
         if self.takes_whole_samples:
             return None
-        for length in range(1, len(path) + 1):
-            if collator := self._named_collator(path[:length]):
-                return collator.layout
-        return self._everywhere.layout if self._everywhere else "NCHW"
+        named = self._everywhere
+        field = path[:1]
+        node = sample[path[0]]
+        item = 0
+        items = 1
+        is_within = False
+        for name in path[1:]:
+            collator = self._named_collator(field)
+            named = collator or named
+            is_stacked = not is_within and self._stacker_at(field) is not None
+            is_within |= is_stacked
+            if is_stacked or isinstance(node, list if is_within else Axis):
+                names = self._keys_of_axes.get(field) if is_stacked else None
+                names = names or [own for own, _ in tree.children(node)]
+                if name not in names:
+                    return None
+                item = item * len(names) + names.index(name)
+                items *= len(names)
+            else:
+                field = self._path_of(field, name)
+            node = node[name]
+        named = self._named_collator(field) or named
+        layout = named.layout if named else "NCHW"
+        return Place(field, layout, item, items) if layout else None
 
     def stacked_if_uniform(self, samples: Columns) -> Columns | None:
         """Returns whole rows as columns, if collating them needs no look at any one of them."""
@@ -169,7 +224,7 @@ class Collation:
             are_real = np.ones(len(samples), bool) if valid is None else valid
             fields = self.into_one_row(samples, are_real)
         elif self.function is None:
-            fields = self._collate_fields(samples, _Work(samples, pool, phase))
+            fields = self._collate_fields(samples, _Work(samples, pool, phase, len(samples)))
         elif phase == "piece":  # The function must see the whole slice.
             fields = PerSample(samples.rows())
         else:
@@ -186,30 +241,105 @@ class Collation:
 
     def _collate(self, column: Tree, path: Path, work: _Work) -> Tree:
         """Collates the part of all samples that lies at `path`, with everything below it."""
+        if stacker := self._stacker_for(column, path, work):
+            work = work._replace(stacker=stacker, stacked_path=path)
+        try:
+            if rows := self._axes_in(column, path, work, is_named=bool(stacker)):
+                items = axes.flattened(rows)
+        except Mismatch as error:
+            raise _in_field(path, error) from None
+        if rows:
+            return self._collate_items(items, path, work)
+        return self._collate_values(column, path, work)
+
+    def _stacker_at(self, path: Path) -> FieldCollator | None:
+        """Returns the `Images` that names this field."""
+        collator = self._named_collator(path) if path else None
+        return collator if collator and collator.layout else None
+
+    def _stacker_for(self, column: Tree, path: Path, work: _Work) -> FieldCollator | None:
+        """Returns the `Images` that makes an axis of this field."""
+        stacker = None if work.stacker else self._stacker_at(path)
+        if stacker is None or isinstance(column, ImageBatch):
+            return None
+        first = column if tree.is_branch(column) else rows_of(column[:1], 1)[0]
+        return stacker if axes.can_be_axis(first) else None
+
+    def _axes_in(self, column: Tree, path: Path, work: _Work, is_named: bool) -> list[Tree]:
+        """Returns the column's rows if each is an axis, or else nothing."""
+        first = column.values[0] if isinstance(column, PerSample) and column.values else column
+        if work.phase == "joined" and isinstance(first, axes.Waiting):
+            return column.values
+        if is_named and work.phase != "joined":
+            return axes.as_axes(rows_of(column, work.length), self._keys_of_axes.get(path))
+        is_axis = isinstance(first, Axis) and len(first) > 0
+        if work.stacker and isinstance(first, list) and tree.is_branch(first):
+            is_axis = True
+        named = self._named_collator(path) if is_axis else None
+        if not is_axis or (named and named.takes_lists_whole) or self._stays_whole(path):
+            return []
+        return rows_of(column, work.length)
+
+    def _collate_items(self, items: PerSample, path: Path, work: _Work) -> Tree:
+        """Collates the items of each row's axis."""
+        count = len(items) // work.length
+        # Once stacked, numbers would look like sequences to a collator that is for all fields.
+        if work.phase == "piece" and self._everywhere and not self._everywhere.row_by_row:
+            return axes.folded(items, work.length, count, axes.Waiting)
+        try:
+            collated = self._collate(items, path, work._replace(length=len(items)))
+        except Mismatch as error:
+            row, item = divmod(error.item, count)
+            where = f"at item {item} of {tree.dotted(path)!r} "
+            raise Mismatch(row, where + error.problem) from None
+        kind = axes.Waiting if work.phase == "piece" else list
+        return axes.folded(collated, work.length, count, kind)
+
+    def _collate_values(self, column: Tree, path: Path, work: _Work) -> Tree:
         try:
             collator = self._collator_for(path, column) if self.collators else None
-            if collator is None and self._stays_whole(path):
+            if work.stacker and collator in (None, work.stacker):
+                collator = self._if_images(work.stacker, column, path, work)
+            if collator is None and path != work.stacked_path and self._stays_whole(path):
                 return PerSample(rows_of(column, work.length))
             if self.untyped_values and path and not (collator and collator.keeps_nulls):
                 column = self._as_numbers(column, path)
-                collator = collator or self._collator_for(path, column)
+                if not work.stacker:
+                    collator = collator or self._collator_for(path, column)
             if collator:
                 is_named = collator is not self._everywhere
                 field = FieldInfo(path, self._kind_at(path), is_named, work.samples)
+                if work.per_sample > 1:
+                    field = field._replace(samples=None, per_sample=work.per_sample)
                 return work.run(collator, column, field)
             if isinstance(column, PerSample):
                 column = _one_level_down(column, path)
             if not tree.is_branch(column):
-                return stack(column, work.pool)
+                return stack(column, work.pool, work.per_sample)
         except Mismatch as error:
-            where = f"in field {tree.dotted(path)!r} " if path else ""
-            raise Mismatch(error.item, where + error.problem) from None
+            raise _in_field(path, error) from None
 
-        parts = [self._collate(child, (*path, name), work) for name, child in tree.children(column)]
+        children = tree.children(column)
+        parts = [self._collate(child, self._path_of(path, name), work) for name, child in children]
         collated = tree.rebuild(column, parts)
         if isinstance(collated, dict):
             return self._with_masks(collated, path)
         return collated
+
+    def _if_images(
+        self, stacker: FieldCollator, column: Tree, path: Path, work: _Work
+    ) -> FieldCollator | None:
+        """Within a stacked field, matrices and masks are stacked as they are."""
+        if not isinstance(column, PerSample):
+            return None
+        value = self._typical_value(path, column)
+        is_an_item = path == work.stacked_path and _looks_like_an_image(value)
+        return stacker if is_an_item or stacker.suits(path, value) else None
+
+    def _path_of(self, parent: Path, name: str | int) -> Path:
+        """Returns a field's path as in a sample, where the batch has lost an axis's positions."""
+        path = (*parent, name)
+        return self._paths_in_axes.get(path, path)
 
     def _kind_at(self, path: Path) -> Leaf | None:
         return self._kinds.get(_with_first_items(path))
@@ -256,7 +386,7 @@ class Collation:
             if not isinstance(value, PaddedBatch):
                 flat[name] = value
                 continue
-            collator = self._named_collator((*path, name)) or self._everywhere
+            collator = self._named_collator(self._path_of(path, name)) or self._everywhere
             mask = (collator and collator.mask_name) or f"{name}_mask"
             if mask in fields:
                 raise ArgumentError(f"Padded would overwrite the field {mask!r}. Set mask=False.")
@@ -301,15 +431,18 @@ class Collation:
 
 
 class _Work(NamedTuple):
-    """What stays the same for all fields of one batch."""
+    """What the fields of one batch, or of one part of its samples, have in common."""
 
     samples: Columns
     pool: BufferPool
     phase: Phase
+    length: int  # The rows of a column. Within an axis, each of its items is one.
+    stacker: FieldCollator | None = None  # The `Images` for the field that this part lies in.
+    stacked_path: Path | None = None
 
     @property
-    def length(self) -> int:
-        return len(self.samples)
+    def per_sample(self) -> int:
+        return self.length // max(len(self.samples), 1)
 
     def run(self, collator: FieldCollator, column: Tree, field: FieldInfo) -> Tree:
         """Runs a collator once: on each piece if it can go row by row, or else after joining."""
@@ -319,6 +452,16 @@ class _Work(NamedTuple):
         if tree.is_branch(column):
             column = PerSample(rows_of(column, self.length))
         return collator.collate(column, field, self.pool)
+
+
+def _in_field(path: Path, error: Mismatch) -> Mismatch:
+    where = f"in field {tree.dotted(path)!r} " if path else ""
+    return Mismatch(error.item, where + error.problem)
+
+
+def _looks_like_an_image(value: Tree) -> bool:
+    """A few small matrices have three axes too."""
+    return getattr(value, "ndim", 0) == 3 and unbound.is_image(value) and sorted(value.shape)[1] > 4
 
 
 def _lists_in(samples: Columns) -> Iterator[list[Any]]:

@@ -62,13 +62,13 @@ class BatchMix(NamedTuple):
 Packed = tuple[ops.Cover | BatchMix, ...]
 
 
-def pack(deferred: Sequence[ops.Op], images: Sequence[Pixels], row: int) -> Packed:
+def pack(deferred: Sequence[ops.Op], images: Sequence[Pixels], row: int, per_sample: int) -> Packed:
     """Returns one row's operations, without the pixels that its batch holds already."""
     packed: list[ops.Cover | BatchMix] = []
     for op in deferred:
         if isinstance(op, ops.Mix):
-            partner = _find_partner(op.other, images, row)
-            inner = pack(op.deferred, images, row)
+            partner = _find_partner(op.other, images, row, per_sample)
+            inner = pack(op.deferred, images, row, per_sample)
             packed.append(BatchMix(op.share, partner, op.levels, op.window, inner))
             continue
         assert isinstance(op, ops.Cover)
@@ -77,9 +77,11 @@ def pack(deferred: Sequence[ops.Op], images: Sequence[Pixels], row: int) -> Pack
     return tuple(packed)
 
 
-def _find_partner(pixels: Any, images: Sequence[Pixels], row: int) -> int | np.ndarray:
+def _find_partner(
+    pixels: Any, images: Sequence[Pixels], row: int, per_sample: int
+) -> int | np.ndarray:
     """Returns how many rows away these pixels lie, or else the pixels themselves."""
-    for distance in (1, -1, 0):
+    for distance in (per_sample, -per_sample, 0):
         if 0 <= row + distance < len(images):
             other = images[row + distance].array
             if other.dtype == pixels.dtype == np.uint8 and np.array_equal(other, pixels):

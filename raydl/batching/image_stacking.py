@@ -38,7 +38,9 @@ def as_pixels(value: object) -> Pixels:
     return Pixels(origin)
 
 
-def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndarray | ImageBatch:
+def stack_images(
+    images: list[Pixels], layout: str, pool: BufferPool, per_sample: int = 1
+) -> np.ndarray | ImageBatch:
     """Returns an `ImageBatch` if the images lie on a GPU, or their levels are yet to be applied."""
     if len({(image.shape, image.dtype) for image in images}) > 1:
         _explain_difference(images)
@@ -57,7 +59,9 @@ def stack_images(images: list[Pixels], layout: str, pool: BufferPool) -> np.ndar
     stacked = _stack_on_host(images, layout, pool)
     if levels is None:
         return stacked
-    deferred = tuple(pack(image.deferred, images, row) for row, image in enumerate(images))
+    deferred = tuple(
+        pack(image.deferred, images, row, per_sample) for row, image in enumerate(images)
+    )
     if not any(deferred):
         deferred = ()
     return ImageBatch(stacked, levels, _LAYOUTS[layout].channel_axis, deferred)
@@ -94,7 +98,7 @@ def _stack_clips(clips: list[Pixels], layout: str, pool: BufferPool) -> np.ndarr
     frames = [frame for clip in clips for frame in clip.frames]
     stacked = stack_images(frames, layout, pool)
     if isinstance(stacked, ImageBatch):
-        return replace(stacked, frames=clips[0].shape[0])
+        return replace(stacked, axes=clips[0].shape[:1])
     return stacked.reshape(len(clips), -1, *stacked.shape[1:])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
@@ -31,7 +32,7 @@ class ImageBatch:
     levels: Levels | None
     channel_axis: int  # Within one image.
     deferred: tuple[Packed, ...] = ()  # After the levels: for each image, or for none.
-    frames: int = 0  # If the images are those of clips, each clip's.
+    axes: tuple[int, ...] = ()  # Between a sample and its images, such as (cameras, frames).
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +42,7 @@ class ImageBatch:
     def form(self) -> object:
         """Batches of one form can be joined."""
         dtype = "float32" if self.levels else schema.dtype_name(self.pixels.dtype)
-        return ImageBatch, tuple(self.pixels.shape[1:]), dtype, self.frames
+        return ImageBatch, tuple(self.pixels.shape[1:]), dtype, self.axes
 
     @classmethod
     def join(cls, parts: Sequence[ImageBatch], pool: BufferPool | None) -> ImageBatch:
@@ -72,19 +73,19 @@ class ImageBatch:
         if self.levels is None:
             return self
         if isinstance(self.pixels, np.ndarray):
-            finished = replace(self, frames=0).finish_on_host(BufferPool(0))
+            finished = replace(self, axes=()).finish_on_host(BufferPool(0))
             return replace(self, pixels=finished, levels=None, deferred=())
         from raydl.core.cuda import on_loading_stream
 
         with on_loading_stream(self.pixels.device):
-            pixels = self.finish_on_device(self.pixels)
+            pixels = replace(self, axes=()).finish_on_device(self.pixels)
         return replace(self, pixels=pixels, levels=None)
 
     def finish_on_host(self, pool: BufferPool) -> np.ndarray:
         """Returns the pixels as the training loop gets them."""
         pixels = on_host(self.pixels)
         if self.levels is None:
-            return self._in_clips(pixels)
+            return self._with_axes(pixels)
         scaled = pool.empty(pixels.shape, np.float32)
         images = np.moveaxis(pixels, self.channel_axis + 1, 3)
         out = np.moveaxis(scaled, self.channel_axis + 1, 3)
@@ -92,7 +93,7 @@ class ImageBatch:
         for row, deferred in enumerate(self.deferred):
             if deferred:
                 out[row] = run_all(out[row], unpack(deferred, images, row, run_all))
-        return self._in_clips(scaled)
+        return self._with_axes(scaled)
 
     def finish_on_device(self, pixels: torch.Tensor) -> torch.Tensor:
         """Returns the pixels as the training loop gets them, given a copy on its device."""
@@ -106,7 +107,7 @@ class ImageBatch:
             return planes.permute(1, 2, 0)
 
         if self.levels is None:
-            return self._in_clips(pixels)
+            return self._with_axes(pixels)
         scaled = torch_passes.with_levels(pixels, self.levels, self.channel_axis - 3)
         images = pixels.movedim(self.channel_axis + 1, 3)
         out = scaled.movedim(self.channel_axis + 1, 1)
@@ -115,18 +116,18 @@ class ImageBatch:
         finished = torch_passes.run([out[row] for row in rows], passes)
         for row, image in zip(rows, finished, strict=True):
             out[row] = image
-        return self._in_clips(scaled)
+        return self._with_axes(scaled)
 
-    def _in_clips(self, images: ImageT) -> ImageT:
-        if not self.frames:
+    def _with_axes(self, images: ImageT) -> ImageT:
+        if not self.axes:
             return images
-        return images.reshape(-1, self.frames, *images.shape[1:])
+        return images.reshape(-1, *self.axes, *images.shape[1:])
 
     def __getitem__(self, rows: slice) -> ImageBatch:
         whole = self.finished() if self.deferred else self  # An image may be mixed with the next.
-        frames = self.frames or 1
-        start, stop, _ = rows.indices(len(self.pixels) // frames)
-        return replace(whole, pixels=whole.pixels[start * frames : stop * frames])
+        per_row = math.prod(self.axes)
+        start, stop, _ = rows.indices(len(self.pixels) // per_row)
+        return replace(whole, pixels=whole.pixels[start * per_row : stop * per_row])
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter(self.finish_on_host(BufferPool(0)))

@@ -32,13 +32,13 @@ if TYPE_CHECKING:
 _FIX_UNEVEN = "Collate this field with collate.Padded(), collate.Ragged() or collate.List()."
 
 
-def stack(column: Column | ImageBatch, pool: BufferPool) -> Stacked:
+def stack(column: Column | ImageBatch, pool: BufferPool, per_sample: int = 1) -> Stacked:
     if isinstance(column, np.ndarray):
         return _widen_integers(column)
     if isinstance(column, PerSample):
         if column.values and column.is_plain:
             return column
-        return _stack_values(column.values, pool)
+        return _stack_values(column.values, pool, per_sample)
     if not isinstance(column, Jagged):
         return column  # A reader has stacked it already.
     lengths = column.lengths
@@ -47,11 +47,11 @@ def stack(column: Column | ImageBatch, pool: BufferPool) -> Stacked:
     return column.values.reshape(len(column), lengths[0], *column.values.shape[1:])
 
 
-def _stack_values(values: list[Any], pool: BufferPool) -> Stacked:
+def _stack_values(values: list[Any], pool: BufferPool, per_sample: int) -> Stacked:
     if all(isinstance(value, NUMBERS) for value in values):
         return _stack_numbers(values)
     if all(map(_is_photo, values)):
-        return stack_images(list(map(as_pixels, values)), "NCHW", pool)
+        return stack_images(list(map(as_pixels, values)), "NCHW", pool, per_sample)
     if _is_photo(values[0]) or _is_mask(values[0]):
         _refuse_photos_among_masks(values)
     if all(map(is_empty_list, values)):

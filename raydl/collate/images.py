@@ -22,6 +22,10 @@ _DTYPES = ("uint8", "float32")
 class Images(BuiltInCollator):
     """Stacks images of one size, from either layout, in one copy into memory that is used again.
 
+    Given for a field that holds a list or a dict of cameras or frames, it makes an axis of that,
+    and of each list within. The images then arrive as (B, cameras, C, H, W), and what lies beside
+    each of them as (B, cameras, ...).
+
     Args:
         layout: "NCHW" or "NHWC".
         dtype: uint8 or float32, if the images must have it. It is checked, never converted.
@@ -29,6 +33,7 @@ class Images(BuiltInCollator):
 
     Example:
         DataLoader(pairs_of_image_and_label, batch_size=64, collate_fn=collate.Images())
+        collate={"cams": collate.Images()}
     """
 
     _row_by_row = True
@@ -57,7 +62,7 @@ class Images(BuiltInCollator):
                 return _stack_tensors(values, self._pool)
         images = [self._check(item, value) for item, value in enumerate(values)]
         require_alike(values, _layout, "layout", "Make them agree with Decode(), or permute them.")
-        return stack_images(images, self.layout, self._pool)
+        return stack_images(images, self.layout, self._pool, field.per_sample)
 
     def _are_ready_tensors(self, values: list[Any]) -> bool:
         """Returns whether they are plain tensors of one dtype, and the first is in the layout."""

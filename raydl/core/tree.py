@@ -29,6 +29,10 @@ class _Wildcard(enum.IntEnum):
 EVERY_ITEM = _Wildcard.EVERY_ITEM
 
 
+class Axis(list[Any]):
+    """A list whose items are stacked in a batch, as (batch, items, ...). Others stay lists."""
+
+
 def is_branch(node: object) -> bool:
     """Returns whether a node has children. A list of numbers or strings is a single value."""
     if not isinstance(node, _CONTAINERS):
@@ -59,6 +63,8 @@ def rebuild(branch: object, values: list[Tree]) -> Tree:
         return dict(zip(branch, values, strict=True))
     if hasattr(branch, "_fields"):
         return type(branch)(*values)
+    if isinstance(branch, Axis):
+        return type(branch)(values)
     return tuple(values) if isinstance(branch, tuple) else values
 
 

@@ -13,26 +13,41 @@ from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.encoded import Encoded
 from raydl.imaging.lazy_image import LazyImage, Pixels
+from raydl.imaging.stacks import Slot
 
 if TYPE_CHECKING:
     from raydl.media.video import Clip
 
 
 def render(
-    frames: Clip | np.ndarray, render_frame: Callable[[np.ndarray, int], Pixels | Failure]
+    frames: Clip | np.ndarray,
+    render_frame: Callable[[np.ndarray, int], Pixels | Failure],
+    slot: Slot | None = None,
 ) -> Pixels:
     """Renders a clip frame by frame, so that only one is held at its full size."""
-    planes = None
+    out = None
     for number, frame in enumerate(frames):
         pixels = render_frame(frame, number)
         if isinstance(pixels, Failure):
             raise pixels.error
-        own = pixels.array.transpose(2, 0, 1)
-        if planes is None:
-            planes = np.empty((len(frames), *own.shape), own.dtype)
-        planes[number] = own
-    assert planes is not None and isinstance(pixels, Pixels)
-    return Pixels(planes.transpose(0, 2, 3, 1), pixels.levels, pixels.mode)
+        own = pixels.array
+        if out is None:
+            out, slot = _room_for(len(frames), own, slot)
+        if not (slot and pixels.slot):
+            out[number] = own
+    assert out is not None and isinstance(pixels, Pixels)
+    return Pixels(out, pixels.levels, pixels.mode, slot)
+
+
+def _room_for(count: int, frame: np.ndarray, slot: Slot | None) -> tuple[np.ndarray, Slot | None]:
+    """Returns THWC memory for such frames, and the slot if that lies in their batch."""
+    height, width, channels = frame.shape
+    if slot and frame.dtype == np.uint8:
+        rows = slot.stack.rows(slot.row, count, (height, width, channels))
+        if rows is not None:
+            return rows, slot
+    planes = np.empty((count, channels, height, width), frame.dtype)
+    return planes.transpose(0, 2, 3, 1), None
 
 
 def for_frame(operations: Iterable[ops.Op], number: int) -> list[ops.Op]:

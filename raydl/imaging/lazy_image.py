@@ -14,6 +14,7 @@ from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import ops
 from raydl.imaging.backends import kernels
 from raydl.imaging.encoded import MAX_PIXELS, Encoded, pillow_pixels, shrunk
+from raydl.imaging.stacked import stacked_if_even
 from raydl.imaging.stacks import Slot
 
 if TYPE_CHECKING:
@@ -67,6 +68,10 @@ class LazyImage:
     @property
     def is_clip(self) -> bool:
         return not isinstance(self.origin, Encoded) and len(self.origin.shape) == 4
+
+    @property
+    def frame_count(self) -> int:
+        return len(self.origin) if self.is_clip else 1
 
     def shrunk(self, op: ops.Shrink) -> LazyImage:
         """Returns the image as a decoder shrinks it. No operation may have been recorded."""
@@ -134,7 +139,11 @@ class Pixels:
 
     @property
     def frames(self) -> list[Pixels]:
-        return [Pixels(frame, self.levels, self.mode) for frame in self.array]
+        frames = [Pixels(frame, self.levels, self.mode) for frame in self.array]
+        if self.slot:
+            for number, frame in enumerate(frames):
+                frame.slot = self.slot.of_frame(number)
+        return frames
 
     @property
     def kind(self) -> schema.Image | schema.Array:
@@ -203,21 +212,23 @@ def size_of(origin: Encoded | np.ndarray | Clip) -> ops.Size:
 def for_user(sample: tree.Tree) -> tree.Tree:
     """Returns a rendered sample as a user's function sees it, with images as CHW tensors.
 
-    It is a copy, so that a function that works in place cannot change the source.
+    It is a copy, so that a function that works in place cannot change the source. The items of an
+    `Axis` are stacked, as in a batch, if they are alike.
     """
+    if tree.is_branch(sample):
+        copied = tree.rebuild(sample, [for_user(child) for _, child in tree.children(sample)])
+        return stacked_if_even(copied) if isinstance(copied, tree.Axis) else copied
+    if isinstance(sample, silence.PaddedSound):
+        return np.array(sample)
+    if isinstance(sample, list):
+        return tree.rebuild(sample, sample.copy())
+    if isinstance(sample, np.ndarray) or schema.is_pillow_image(sample):
+        return sample.copy()
+    if not isinstance(sample, Pixels):
+        return sample.clone() if schema.is_tensor(sample) else sample
+    import torch
 
-    def finish(_: tree.Path, leaf: tree.Tree) -> tree.Tree:
-        if isinstance(leaf, silence.PaddedSound):
-            return np.array(leaf)
-        if isinstance(leaf, np.ndarray | list) or schema.is_pillow_image(leaf):
-            return leaf.copy()
-        if not isinstance(leaf, Pixels):
-            return leaf.clone() if schema.is_tensor(leaf) else leaf
-        import torch
-
-        return torch.from_numpy(leaf.chw())
-
-    return tree.map_leaves(sample, finish)
+    return torch.from_numpy(sample.chw())
 
 
 def is_no_images(leaf: object) -> bool:

@@ -55,7 +55,10 @@ def materialize(
 
         def collect(part: Tree) -> None:
             for path, image in lazy_images_in(part):
-                found.append(image.into(stacks.slots(path)[row]) if stacks else image)
+                if stacks:
+                    place = stacks.place_of(part, path)
+                    image = image.into(stacks.slot(place, row, image.frame_count))
+                found.append(image)
 
         try:
             for_each_part(sample, collect)
@@ -105,7 +108,11 @@ def materialize_columns(samples: Columns, render: Render, stacks: Stacks | None)
             return column
         images = column.values
         if stacks:
-            images = list(map(LazyImage.into, images, stacks.slots(path)))
+            place = stacks.place_of(samples.fields, path)
+            images = [
+                image.into(stacks.slot(place, row, image.frame_count))
+                for row, image in enumerate(images)
+            ]
         results = render(images)
         for row, result in enumerate(results):
             if isinstance(result, Failure):
@@ -132,7 +139,7 @@ def _with_pixels(node: Tree, pixels: Iterator[Pixels]) -> Tree:
     """Returns the plain form of a node. Each lazy image in it takes the next of `pixels`."""
     if tree.is_branch(node):
         children = [_with_pixels(child, pixels) for _, child in tree.children(node)]
-        if are_entries(node):
+        if are_entries(node) and not isinstance(node, tree.Axis):
             return _stack_if_even(children)
         return tree.rebuild(node, children)
     if isinstance(node, Masks):

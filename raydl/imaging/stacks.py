@@ -1,6 +1,6 @@
 """Lets a back end render an image straight into its row of the batch."""
 
-import itertools
+import bisect
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raydl.core.buffers import BufferPool
-from raydl.core.tree import Path
+from raydl.core.tree import Path, Tree
 
 
 class Stack:
@@ -27,10 +27,15 @@ class Stack:
 
     def row(self, number: int, shape: tuple[int, int, int]) -> np.ndarray | None:
         """Returns an HWC view of a row, or `None` if the other rows have another shape."""
+        rows = self.rows(number, 1, shape)
+        return None if rows is None else rows[0]
+
+    def rows(self, start: int, count: int, shape: tuple[int, int, int]) -> np.ndarray | None:
+        """Works as `row`, for several."""
         with self._allocating:
             if self._images is None:
                 self._images = self._allocate(*shape)
-        return self._images[number] if self._images.shape[1:] == shape else None
+        return self._images[start : start + count] if self._images.shape[1:] == shape else None
 
     def _allocate(self, height: int, width: int, channels: int) -> np.ndarray:
         """Makes the array in its layout, and returns an NHWC view of it."""
@@ -43,34 +48,48 @@ class Stack:
 
 class Slot(NamedTuple):
     stack: Stack
-    row: int
+    row: int  # For a clip, that of its first frame.
+
+    def of_frame(self, number: int) -> "Slot":
+        return Slot(self.stack, self.row + number)
+
+
+class Place(NamedTuple):
+    """Says where one of a sample's images goes in the batch."""
+
+    field: Path
+    layout: str
+    item: int = 0  # Among the sample's images in that field, along all its axes.
+    items: int = 1
 
 
 class Stacks:
     """Holds the stacks of several batches, whose rows lie between `bounds`.
 
-    `layout_of` gives `None` for a field that is collated in some other way than by stacking.
+    `place_of(sample, path)` gives `None` for an image that is collated in some other way.
     """
 
     def __init__(
-        self, bounds: Sequence[int], layout_of: Callable[[Path], str | None], pool: BufferPool
+        self,
+        bounds: Sequence[int],
+        place_of: Callable[[Tree, Path], Place | None],
+        pool: BufferPool,
     ) -> None:
+        self.place_of = place_of
         self._bounds = bounds
-        self._layout_of = layout_of
         self._pool = pool
-        self._slots: dict[Path, Sequence[Slot | None]] = {}
+        self._stacks: dict[tuple[Path, int, int], Stack] = {}
 
-    def slots(self, path: Path) -> Sequence[Slot | None]:
-        """Returns a field's slot for each row."""
-        if path not in self._slots:
-            layout = self._layout_of(path)
-            slots: list[Slot | None] = []
-            for start, stop in itertools.pairwise(self._bounds):
-                length = stop - start
-                if layout:
-                    stack = Stack(length, layout, self._pool)
-                    slots += [Slot(stack, row) for row in range(length)]
-                else:
-                    slots += [None] * length
-            self._slots[path] = slots
-        return self._slots[path]
+    def slot(self, place: Place | None, row: int, frames: int) -> Slot | None:
+        """Returns the slot of an image, or of a clip of so many frames, in a row's batch."""
+        if place is None:
+            return None
+        batch = bisect.bisect(self._bounds, row) - 1
+        start = self._bounds[batch]
+        per_row = place.items * frames
+        key = (place.field, batch, per_row)
+        stack = self._stacks.get(key)
+        if stack is None:
+            rows = self._bounds[batch + 1] - start
+            stack = self._stacks[key] = Stack(rows * per_row, place.layout, self._pool)
+        return Slot(stack, (row - start) * per_row + place.item * frames)

@@ -211,7 +211,7 @@ class Reader:
         def transform(rows: slice) -> Columns:
             stacks = None
             if bounds and rows == slice(None):
-                stacks = Stacks(bounds, self._pipeline.collation.layout_of, self._buffers)
+                stacks = Stacks(bounds, self._pipeline.collation.place_of, self._buffers)
             work = partial(
                 self._pipeline.transform,
                 samples[rows],

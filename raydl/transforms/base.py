@@ -18,7 +18,7 @@ from raydl.imaging import ops
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.auto_binding import auto_bind
 from raydl.imaging.labels.bound_field import BoundField, is_label, named_as_an_image, prefixed
-from raydl.imaging.labels.moving import Moves, as_lazy_image, move_labels
+from raydl.imaging.labels.moving import Moves, as_lazy_image, move_labels, unstacked_image
 from raydl.imaging.lazy_image import LazyImage, for_user, image_kind, is_no_images
 from raydl.imaging.materializing import materialize
 from raydl.imaging.renderer import cpu_backend
@@ -222,10 +222,16 @@ def as_images(
 
 
 def for_each_image(fields: Fields, sample: Tree, change: Callable[[Path, Tree], Tree]) -> Tree:
-    """Works as `for_each_leaf`, but an empty list stays as it is."""
-    return for_each_leaf(
-        fields, sample, lambda path, leaf: leaf if is_no_images(leaf) else change(path, leaf)
-    )
+    """Works as `for_each_leaf`. An empty list stays, and a stacked array is a list of images."""
+
+    def change_images(path: Path, leaf: Tree) -> Tree:
+        if isinstance(leaf, LazyImage):
+            return change(path, leaf)
+        if is_no_images(leaf):
+            return leaf
+        return tree.map_leaves(unstacked_image(leaf), change, path)
+
+    return for_each_leaf(fields, sample, change_images)
 
 
 def for_each_leaf(fields: Fields, sample: Tree, change: Callable[[Path, Tree], Tree]) -> Tree:

@@ -17,6 +17,7 @@ from raydl.imaging.labels.binding import Binding, Names
 from raydl.imaging.labels.bound_field import ImageRef, ReturnedImage
 from raydl.imaging.labels.moving import Moves, id_of_returned, move_labels
 from raydl.imaging.lazy_image import LazyImage, image_kind, is_no_images
+from raydl.imaging.stacked import with_images_unstacked
 from raydl.transforms.base import BuiltInTransform, FieldNames, Step, for_each_image, for_each_leaf
 from raydl.transforms.internal import files, image_files
 from raydl.transforms.internal.context import TransformContext
@@ -137,7 +138,8 @@ class Decode(BuiltInTransform):
                 return self._kind
             return schema.Image(self._kind.channels, image_kind(leaf).dtype)
 
-        fields = for_each_leaf(self.field, self._unwrapped(fields), decoded)
+        fields = with_images_unstacked(self.field, self._unwrapped(fields))
+        fields = for_each_leaf(self.field, fields, decoded)
         return self._binding.check(fields, self._paths(fields))
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:

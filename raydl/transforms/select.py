@@ -31,7 +31,7 @@ class Select(Rearrangement):
             return kept
         if isinstance(node, tuple):
             return tuple(kept.values())
-        return list(kept.values())
+        return tree.rebuild(node, list(kept.values()))
 
 
 _NOTHING = object()

@@ -12,6 +12,7 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labelled_images
 from raydl.imaging.labels.moving import as_copy
 from raydl.imaging.materializing import render_in_place
+from raydl.imaging.stacked import with_images_unstacked
 from raydl.transforms.base import FieldNames, Step, for_each_image
 from raydl.transforms.internal.container import Container, Transforms
 from raydl.transforms.internal.context import TransformContext
@@ -53,6 +54,7 @@ class Views(Container):
                 branch.check_all({IMAGE: leaf})
             _splice(fields, path, dict.fromkeys(self.views))
 
+        fields = with_images_unstacked(self.field, fields)
         for_each_image(self.field, fields, check)
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
@@ -86,7 +88,7 @@ def _splice(sample: Tree, path: Path, new_fields: dict[str, Tree]) -> Tree:
 def _splice_into(parent: Tree, old: str | int, new: dict[str, Tree]) -> Tree:
     """An item of a list becomes a dict of its views, and an item of a tuple several items."""
     if isinstance(parent, list):
-        return [*parent[: int(old)], new, *parent[int(old) + 1 :]]
+        return tree.rebuild(parent, [*parent[: int(old)], new, *parent[int(old) + 1 :]])
     if isinstance(parent, tuple):
         return (*parent[: int(old)], *new.values(), *parent[int(old) + 1 :])
     for name in new:

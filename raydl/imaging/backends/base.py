@@ -122,13 +122,14 @@ class Backend(ABC):
 
         def render_frame(frame: np.ndarray, number: int) -> Pixels | Failure:
             passes = clips.for_frame(job.passes, number)
+            slot = job.slot.of_frame(number) if job.slot else None
             return self._run_isolating_failures(
-                [job._replace(origin=frame, passes=passes, slot=None)]
+                [job._replace(origin=frame, passes=passes, slot=slot)]
             )[0]
 
         with timed(self.counts, "decode"):
             assert not isinstance(clip.origin, Encoded)
-            return clips.render(clip.origin, render_frame)
+            return clips.render(clip.origin, render_frame, job.slot)
 
     def _pixels(self, job: Job) -> int:
         """Returns what a job counts towards `pixels_a_run`."""

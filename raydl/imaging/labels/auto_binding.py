@@ -27,10 +27,13 @@ from raydl.imaging.labels.moving import as_lazy_image
 from raydl.imaging.labels.per_box import mark_per_box_fields
 from raydl.imaging.lazy_image import LazyImage, is_no_images
 from raydl.imaging.ops import Size
+from raydl.imaging.stacked import with_images_unstacked
 
 
 def auto_bind(sample: Tree, fields: Fields | None) -> Tree:
     """Binds the labels of the images that `fields` names. With `None`, it binds those of all."""
+    if fields:
+        sample = with_images_unstacked(fields, sample)
     leaves = dict(tree.leaves(sample))
     labels = unbound.labels_in(leaves)
     if not labels:

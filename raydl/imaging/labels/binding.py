@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
 from raydl.core import arguments, schema, tree
-from raydl.core.tree import Fields, Path, Tree
+from raydl.core.tree import Axis, Fields, Path, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import options
 from raydl.imaging.labels import formats, unbound
@@ -170,23 +170,57 @@ class _ImageField:
                 for name, entry in value.items()
             }
         if not self._has_an_entry_for_each_image(template, value):
-            return bind_to_images(template, value, list(self._images.values()))
+            return self._bind_along_lists(template, value, self._images)
         self._boxes_have_entries |= isinstance(template, Boxes)
         template = template.copy_with(is_entry=True)
         pairs = zip(value, self._group, strict=True)
-        return [bind_to_images(template, entry, [image]) for entry, image in pairs]
+        entries = [bind_to_images(template, entry, [image]) for entry, image in pairs]
+        return Axis(entries) if isinstance(value, Axis) else entries
+
+    def _bind_along_lists(
+        self, template: BoundField, value: Tree, images: Mapping[Path, ImageRef]
+    ) -> Tree:
+        """Binds a value that may have an entry for each item of one of the images' nested lists.
+
+        So K of shape (cameras, 3, 3) serves all frames of each camera.
+        """
+        is_nested = any(len(path) > 1 for path in self._images)
+        for groups in _groups_by_level(images) if is_nested else ():
+            if not self._has_entries(template, value, len(groups)):
+                continue
+            self._boxes_have_entries |= isinstance(template, Boxes)
+            template = template.copy_with(is_entry=True)
+            pairs = zip(value, groups, strict=True)
+            return Axis(self._bind_along_lists(template, entry, group) for entry, group in pairs)
+        return bind_to_images(template, value, list(images.values()))
+
+    def _has_entries(self, template: BoundField, value: Tree, count: int) -> bool:
+        is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+        if not is_sequence or len(value) != count:
+            return False
+        if template.per_box and not isinstance(template, Boxes):
+            has_lists = all(isinstance(entry, list) or np.ndim(entry) for entry in value)
+            return self._boxes_have_entries and has_lists
+        return all(_is_a_whole_label(template, entry) for entry in value)
 
     def _has_an_entry_for_each_image(self, template: BoundField, value: Tree) -> bool:
         count = len(self._group)
         if template.per_box and not isinstance(template, Boxes):
             return self._boxes_have_entries and len(value) == count
         # For separate fields, only boxes and matrices show by their shape that they have entries.
-        if count < 2 or (() in self._images and not isinstance(template, Boxes | Intrinsics)):
+        if () in self._images and not isinstance(template, Boxes | Intrinsics):
             return False
-        is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-        if not is_sequence or len(value) != count:
-            return False
-        return all(_is_a_whole_label(template, entry) for entry in value)
+        return (count > 1 or isinstance(value, Axis)) and self._has_entries(template, value, count)
+
+
+def _groups_by_level(images: Mapping[Path, ImageRef]) -> Iterator[list[dict[Path, ImageRef]]]:
+    """Groups the images by their item in each of their lists, from the outermost on."""
+    for level in range(min(map(len, images))):
+        groups: dict[str | int, dict[Path, ImageRef]] = {}
+        for path, image in images.items():
+            rest = path[:level] + path[level + 1 :]
+            groups.setdefault(path[level], {})[rest] = image
+        yield list(groups.values())
 
 
 def _is_bound(value: Tree) -> bool:
@@ -199,6 +233,9 @@ def _is_a_whole_label(template: BoundField, entry: Tree) -> bool:
     """Returns whether an entry holds all labels of an image, and not just one box or row."""
     if isinstance(entry, bytes | dict) or schema.is_pillow_image(entry):
         return isinstance(template, Masks)
+    has_entries = isinstance(entry, list) and tree.is_branch(entry)
+    if has_entries and all(_is_a_whole_label(template, inner) for inner in entry):
+        return True
     return np.ndim(entry) >= 2 or np.shape(entry) == (0,)
 
 

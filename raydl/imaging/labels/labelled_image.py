@@ -13,6 +13,7 @@ from raydl.imaging.labels.bound_field import BoundField, prefixed
 from raydl.imaging.labels.boxes import Boxes
 from raydl.imaging.labels.moving import as_lazy_image, require_known_labels
 from raydl.imaging.lazy_image import LazyImage, is_no_images
+from raydl.imaging.stacked import with_images_unstacked
 
 IMAGE = "image"
 
@@ -84,10 +85,11 @@ def map_labelled_images(
     for row, sample in enumerate(samples):
         if isinstance(sample, Failure):
             continue
-        found = attempt(labelled_images_in, sample, fields)
-        if isinstance(found, Failure):
-            samples[row] = found
+        prepared = attempt(_unstacked_with_its_images, sample, fields)
+        if isinstance(prepared, Failure):
+            samples[row] = prepared
         else:
+            samples[row], found = prepared
             images += found
             rows += [row] * len(found)
 
@@ -99,6 +101,11 @@ def map_labelled_images(
         else:
             samples[row] = attempt(merge, image, samples[row], result)
     return samples
+
+
+def _unstacked_with_its_images(sample: Tree, fields: Fields) -> tuple[Tree, list[LabelledImage]]:
+    sample = with_images_unstacked(fields, sample)
+    return sample, labelled_images_in(sample, fields)
 
 
 def _serves(label: BoundField, image: LazyImage) -> bool:

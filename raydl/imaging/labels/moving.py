@@ -14,6 +14,7 @@ from raydl.imaging.labels.bound_field import (
     named_as_an_image,
 )
 from raydl.imaging.lazy_image import LazyImage
+from raydl.imaging.stacked import is_stacked, unstacked
 
 Moves = dict[Hashable, list[ops.Geometric]]  # By the id of the image that was moved.
 
@@ -29,6 +30,13 @@ def as_lazy_image(value: object) -> LazyImage:
         raise named_as_an_image()
     image = LazyImage.of(value.value)
     return replace(image, image_id=id_of_returned(value, image.size))
+
+
+def unstacked_image(value: Tree) -> Tree:
+    """Works as `unstacked`. Nobody knows whose labels belong to each of a `Map`'s new images."""
+    if not (isinstance(value, ReturnedImage) and is_stacked(value.value)):
+        return unstacked(value)
+    return tree.map_leaves(unstacked(value.value), lambda _, image: ReturnedImage(image))
 
 
 def id_of_returned(image: ReturnedImage, size: ops.Size) -> Hashable:

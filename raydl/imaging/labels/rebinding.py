@@ -16,7 +16,7 @@ from functools import partial
 import numpy as np
 
 from raydl.core import arguments, schema, tree, tv_tensors
-from raydl.core.tree import Path, Tree
+from raydl.core.tree import Axis, Path, Tree
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.labels.bound_field import (
     BoundField,
@@ -31,6 +31,7 @@ from raydl.imaging.labels.per_box import length_of
 from raydl.imaging.labels.unbound import is_image
 from raydl.imaging.lazy_image import LazyImage, Pixels
 from raydl.imaging.ops import Size
+from raydl.imaging.stacked import is_stacked
 
 Image = LazyImage | ReturnedImage
 Label = BoundField | list[BoundField]  # A list has an entry for each image or frame.
@@ -58,6 +59,7 @@ def rebind(before: Tree, rendered: Tree, result: Tree, whole: bool, renames: Ren
     """
     parts = dict(images_and_labels(before))
     declared = _declared_paths(renames, rendered, result)
+    result = _with_axes_again(before, rendered, result, declared)
     images: dict[Path, Image] = {}  # These two are by their paths in the result.
     labels: dict[Path, Label] = {}
     missing: dict[Path, Image | Label] = {}
@@ -142,6 +144,41 @@ def _follow(path: Path, declared: Mapping[Path, Path | None]) -> Path | None:
     return path
 
 
+def _with_axes_again(
+    before: Tree, rendered: Tree, result: Tree, declared: Mapping[Path, Path | None], at: Path = ()
+) -> Tree:
+    """Makes an `Axis` again of what stands in the place of one: a list, or a stacked array.
+
+    A plain list of images with labels becomes one too, if the function has stacked it.
+    """
+    if not (tree.is_branch(before) or isinstance(before, Axis)):
+        return result
+    path = _follow(at, declared)
+    if isinstance(before, list) and path is not None and tree.has(result, path):
+        result = tree.update(result, path, partial(_as_axis, before, rendered))
+    if tree.is_branch(before) and not are_entries(before):
+        for name, child in tree.children(before):
+            if isinstance(child, dict | tuple | list):
+                result = _with_axes_again(child, rendered[name], result, declared, (*at, name))
+    return result
+
+
+def _as_axis(before: list[Tree], rendered: Tree, value: Tree) -> Tree:
+    is_axis = isinstance(before, Axis)
+    if isinstance(value, list):
+        return Axis(value) if is_axis else value
+    parts = [part for _, part in images_and_labels(before)]
+    if not parts or length_of(value) != len(before):
+        return value
+    if not (is_axis or (schema.is_tensor(value) and is_stacked(value) and _is_bound(parts[0]))):
+        return value
+    item_path, item = next(tree.leaves(rendered))
+    if isinstance(item, Pixels) and item.is_photo:
+        has_the_axes = getattr(value, "ndim", 0) == len(item_path) + len(item.shape)
+        return Axis(value) if has_the_axes else value
+    return value if are_entries(before) else Axis(value)
+
+
 def _rebind_image(old: Image, whole: bool, sizes: dict[Hashable, Size], value: Tree) -> Tree:
     """Takes what stands in an image's place for that image, and notes its size in `sizes`."""
     if isinstance(old, LazyImage) and (is_image(value) or _is_clip_like(old, value)):
@@ -159,7 +196,8 @@ def _rebind_label(old: Label, sizes: Mapping[Hashable, Size], value: Tree) -> La
         return field.copy_with(size=size).rebind(new_value)
 
     if isinstance(old, list):
-        return [rebind_one(field, entry) for field, entry in zip(old, value, strict=True)]
+        pairs = zip(old, value, strict=True)
+        return tree.rebuild(old, [rebind_one(field, entry) for field, entry in pairs])
     return rebind_one(old, value)
 
 
@@ -220,8 +258,9 @@ class _NewFields:
 
     def _find_images(self, images: list[Image]) -> None:
         paths = [path for path, leaf in self._unexplained.items() if is_image(leaf)]
-        if not paths:  # It may have an unusual dtype or number of channels.
-            paths = [path for path, leaf in self._unexplained.items() if _has_pixels(leaf)]
+        if not paths:  # It may have an unusual dtype or number of channels, or be stacked.
+            leaves = self._unexplained.items()
+            paths = [path for path, leaf in leaves if _has_pixels(leaf) or is_stacked(leaf)]
         image_id = images[0].image_id if len(paths) == len(images) == 1 else None
         for path in paths:
             self._explain(path, ReturnedImage(self._unexplained[path], image_id, images[0].size))

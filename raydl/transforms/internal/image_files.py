@@ -4,7 +4,7 @@ import base64
 import binascii
 import os
 
-from raydl.core import schema
+from raydl.core import schema, tree
 from raydl.core.tree import Tree
 from raydl.errors import ArgumentTypeError, BadImage, DataError
 from raydl.imaging import encoded
@@ -30,7 +30,7 @@ def as_root(name: str, root: Root) -> str | None:
 def with_files(images: Tree, root: str | None = None) -> Tree:
     """Makes a `File` of each path, in lists of any depth. It reads nothing."""
     if isinstance(images, list):
-        return [with_files(each, root) for each in images]
+        return tree.rebuild(images, [with_files(each, root) for each in images])
     if isinstance(images, dict) and images.keys() == {"bytes", "path"}:
         images = images["path"] if images["bytes"] is None else images["bytes"]
     if isinstance(images, dict):

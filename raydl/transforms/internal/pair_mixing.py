@@ -17,6 +17,7 @@ from raydl.imaging.labels.labelled_image import labelled_images_in
 from raydl.imaging.labels.moving import as_lazy_image
 from raydl.imaging.lazy_image import LazyImage
 from raydl.imaging.materializing import render_in_place
+from raydl.imaging.stacked import with_images_unstacked
 from raydl.transforms.base import BuiltInTransform, FieldNames, Step, as_images, for_each_leaf
 from raydl.transforms.internal.context import TransformContext
 
@@ -73,6 +74,7 @@ class PairMixing(BuiltInTransform):
         return self._labels
 
     def _prepared(self, sample: Sample) -> Sample:
+        sample = with_images_unstacked(self._images, sample)
         if any(labelled.labels for labelled in labelled_images_in(sample, self._images)):
             raise LostBinding("boxes, masks and keypoints cannot be mixed. Mosaic keeps them.")
         return self._with_soft_labels(

@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from raydl.core import tree, tv_tensors
-from raydl.core.tree import Tree
+from raydl.core.tree import Path, Tree
 from raydl.imaging.labels import formats
-from raydl.imaging.labels.bound_field import LostBinding, PerBoxValues
+from raydl.imaging.labels.bound_field import LostBinding, PerBoxValues, is_label
 from raydl.imaging.labels.boxes import Boxes
 from raydl.imaging.labels.intrinsics import Intrinsics
 from raydl.imaging.labels.keypoints import Keypoints
@@ -79,7 +79,7 @@ class _Bridge:
 
     def __init__(self, before: Tree, given: Tree, has_labels_outside: bool) -> None:
         parts = images_and_labels(before)
-        self._parts_by_id = {id(tree.get(given, path)): part for path, part in parts}
+        self._parts_by_id = dict(_by_id_of_value(given, path, part) for path, part in parts)
         self._has_labels_outside = has_labels_outside
         self._mask_fills: set[float] = set()  # Those of the masks that torchvision has been given.
         self.has_labels = any(not isinstance(part, Image) for part in self._parts_by_id.values())
@@ -126,6 +126,14 @@ class _Bridge:
             is_empty_list = isinstance(value, list) and not np.size(value)
             return torch.as_tensor(value, dtype=torch.int64 if is_empty_list else None)
         return value
+
+
+def _by_id_of_value(given: Tree, path: Path, part: Image | Label) -> tuple[int, Image | Label]:
+    """The items of an `Axis` may have been stacked into one value."""
+    while not tree.has(given, path):
+        path = path[:-1]
+        part = [part] if is_label(part) else part
+    return id(tree.get(given, path)), part
 
 
 def _typed_boxes(boxes: Boxes, value: np.ndarray) -> Tree:
