@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 
 import numpy as np
@@ -22,6 +22,7 @@ from raydl.core.tree import Fields, Path, Sample
 from raydl.data import origins, time_units
 from raydl.data.chunks import Chunks
 from raydl.data.origins import UNNAMED, Origin
+from raydl.data.stored_images import StoredImages
 from raydl.data.time_units import TimeUnit
 from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, SampleError, StorageError
@@ -169,6 +170,12 @@ class IndexedData(Data):
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         """Returns each sample's files. A span with a length is of a file that is read in parts."""
         return [[] for _ in indices]
+
+    def stored_images(
+        self, indices: np.ndarray, field: str | None
+    ) -> Iterable[StoredImages] | None:
+        """Says where these samples' images lie, if they are files or members of an archive."""
+        return None
 
     def file_starts(self) -> np.ndarray | None:
         """If it has the rows of its listed files in turn, returns each one's start, and the end."""

@@ -15,15 +15,17 @@ from raydl.core.failure import Failure
 from raydl.core.schema import Schema
 from raydl.core.tree import Path
 from raydl.data import arrow
-from raydl.data.base import IndexedData
+from raydl.data.base import ROWS_FOR_AN_EXAMPLE, IndexedData
 from raydl.data.chunks import Chunks
 from raydl.data.origins import Origin
+from raydl.data.stored_images import ImageFiles, StoredImages, chosen_field, is_image_name
 from raydl.data.time_units import TimeUnit, of_columns
 from raydl.errors import ArgumentError, ArgumentTypeError, DataError
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
 from raydl.storage.listing import File
-from raydl.storage.stores import Commit, Locator
+from raydl.storage.names import extension_of
+from raydl.storage.stores import LOCAL, Commit, Locator
 
 Pattern: TypeAlias = str | os.PathLike[str]
 FilesArgument: TypeAlias = Mapping[str, Pattern | Sequence[Pattern]] | None
@@ -129,6 +131,19 @@ class WithFiles(IndexedData):
         pairs = zip(self._rows.files_of(indices), by_row, strict=True)
         return [[*stored, *_spans(named)] for stored, named in pairs]
 
+    def stored_images(self, indices: np.ndarray, field: str | None) -> list[StoredImages] | None:
+        """Of a list of files, it takes the first."""
+        examples = self._named(np.arange(min(len(self), ROWS_FOR_AN_EXAMPLE)))
+        of_images = [name for name, named in examples.items() if _may_be_images(named)]
+        field = chosen_field(field, list(self._fields), of_images)
+        if field is None:
+            return None
+        firsts = (_spans([own])[:1] for own in self._named(indices)[field])
+        files = {row: span.file for row, spans in enumerate(firsts) for span in spans}
+        # The files may lie anywhere, so their pattern stands for their folder.
+        folder = File(LOCAL, os.path.abspath(self._fields[field].templates[0].pattern))
+        return [ImageFiles(folder, np.fromiter(files, np.int64), files.__getitem__)]
+
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         self._rows.prefetch(indices, context)
         for name, named in self._named(indices).items():
@@ -169,6 +184,12 @@ def _as_list(named: _Named) -> list[File | None]:
 
 def _spans(named: Sequence[_Named]) -> list[Span]:
     return [Span(file) for own in named for file in _as_list(own) if file]
+
+
+def _may_be_images(named: Sequence[_Named]) -> bool:
+    """A URL often has no extension."""
+    paths = [span.file.path.partition("?")[0] for span in _spans(named)]
+    return any(is_image_name(path) or not extension_of(path) for path in paths)
 
 
 def _contents(field: str, named: list[_Named], context: ReadContext) -> list[object]:
@@ -231,6 +252,7 @@ class _Template:
         self.names = list(dict.fromkeys(name for _, name, *_ in self._parts if name is not None))
         if not self.names:
             raise ArgumentError(f'{pattern!r} names no column. Write it like "photos/{{id}}.jpg".')
+        self.pattern = pattern
         self._locate = locate
 
     def local_folder(self) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import struct
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -266,17 +266,22 @@ def _without_unused_chunks(png: bytes) -> bytes:
 
 
 def open_image(data: bytes) -> Image.Image:
-    from PIL import Image, UnidentifiedImageError
-
-    if not data:
-        raise BadImage("the file is empty")
-    Image.init()
     if data.startswith(b"\x89PNG"):
         data = _without_unused_chunks(data)
+    return open_stream(io.BytesIO(data))
+
+
+def open_stream(stream: IO[bytes]) -> Image.Image:
+    from PIL import Image, UnidentifiedImageError
+
+    start = stream.read(24)
+    if not start:
+        raise BadImage("the file is empty")
+    Image.init()
     try:
-        return Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
+        return Image.open(stream, formats=[f for f in _FORMATS if f in Image.OPEN])
     except UnidentifiedImageError:
-        raise BadImage(f"it is no image of a known format; it begins {data[:24]!r}") from None
+        raise BadImage(f"it is no image of a known format; it begins {start!r}") from None
     except Exception as error:
         raise BadImage(f"the image's header is unusable ({describe(error)})") from error
 
@@ -306,7 +311,7 @@ def _plain_jpeg(data: bytes) -> Encoded | None:
     except struct.error:
         return None
     # A file that was cut short would pass or fail depending on the region decoded.
-    if size is None or data.rfind(b"\xff\xd9") < at:
+    if size is None or data.rfind(b"\xff\xd9") < at + 2 + length:
         return None
     return Encoded(data, size, _jpeg_orientation(data, metadata), height_at)
 

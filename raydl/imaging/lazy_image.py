@@ -39,6 +39,8 @@ class LazyImage:
     recorded: tuple[ops.Op, ...] = ()
     image_id: Hashable = None  # Bound fields name their image by this. `None` if it has none.
     slot: Slot | None = None  # Where a back end may put the result.
+    # Its upright size before any step or `max_side`. It is `None` for as long as that is `size`.
+    original_size: ops.Size | None = None
 
     @classmethod
     def of(cls, value: tree.Tree) -> LazyImage:
@@ -78,9 +80,11 @@ class LazyImage:
         size = op.output_size(self.size)
         origin = self.origin
         if isinstance(origin, Encoded):
-            return replace(self, origin=origin._replace(size=size, shrink=op.factor), size=size)
-        assert isinstance(origin, np.ndarray)
-        return replace(self, origin=shrunk(origin, op.factor), size=size)
+            origin = origin._replace(size=size, shrink=op.factor)
+        else:
+            assert isinstance(origin, np.ndarray)
+            origin = shrunk(origin, op.factor)
+        return replace(self, origin=origin, size=size, original_size=self.size)
 
     def then(self, op: ops.Op, kind: schema.Image | None = None) -> LazyImage:
         """Returns the image with one more operation recorded, which may give it a new kind."""
@@ -89,15 +93,19 @@ class LazyImage:
         if size[0] * size[1] > max(MAX_PIXELS, 4 * self.size[0] * self.size[1]):
             raise BadImage(f"a step would blow its size {self.size} up to {size}")
         recorded = (*self.recorded, op)
+        original = self.original_size or self.size
+        if type(op) is ops.Transpose:  # A decoder turns it upright.
+            original = (original[1], original[0])
+        kind = kind or self.kind
         return LazyImage(
-            self.origin, self.origin_mode, size, kind or self.kind, recorded, self.image_id
+            self.origin, self.origin_mode, size, kind, recorded, self.image_id, None, original
         )
 
     def rendered_as(self, pixels: Pixels) -> LazyImage:
         """Returns the image with these pixels, and nothing to do but its last change of levels."""
         recorded = (pixels.levels, *pixels.deferred) if pixels.levels else ()
         origin: Any = pixels.tensor if isinstance(pixels, DevicePixels) else pixels.array
-        return LazyImage(origin, self.origin_mode, self.size, self.kind, recorded, self.image_id)
+        return replace(self, origin=origin, recorded=recorded, slot=None)
 
     def as_partner(self, share: float, window: ops.Crop | None = None) -> ops.Mix:
         """Returns the operation that mixes in this image, which `rendered_as` has made."""
@@ -111,7 +119,14 @@ class LazyImage:
         if self.origin_mode in (MASK, MASKS):  # Masks are stacked as arrays are.
             slot = None
         return LazyImage(
-            self.origin, self.origin_mode, self.size, self.kind, self.recorded, self.image_id, slot
+            self.origin,
+            self.origin_mode,
+            self.size,
+            self.kind,
+            self.recorded,
+            self.image_id,
+            slot,
+            self.original_size,
         )
 
 

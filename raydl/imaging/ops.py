@@ -111,6 +111,11 @@ class Transpose(Geometric):
 
 
 @dataclass(slots=True)
+class TransposeInStep(Transpose):
+    """One that a step asks for. A plain one is a decoder's, and turns an image upright."""
+
+
+@dataclass(slots=True)
 class Pad(Geometric):
     left: int
     top: int

@@ -37,6 +37,7 @@ from raydl.transforms.internal import checking, files
 from raydl.transforms.internal.chain import Chain
 from raydl.transforms.internal.context import SamplePlace
 from raydl.transforms.internal.lazy_fields import lazy_fields
+from raydl.transforms.resize_to_bucket import as_mixed_buckets
 
 
 def _working_folder() -> str | None:
@@ -261,8 +262,11 @@ class Pipeline(MapsByPath):
                 raise
             sample = self.order.data.error(int(step.indices[error.item]), Failure(error))
             where = f" ({sample.file})" if sample.file else ""
+            problem = error.problem
+            if self.chain.has_buckets:
+                problem = as_mixed_buckets(problem)
             raise ArgumentError(
-                f"Cannot make a batch: sample {sample.index}{where} {error.problem}"
+                f"Cannot make a batch: sample {sample.index}{where} {problem}"
             ) from None
 
     @contextlib.contextmanager

@@ -21,6 +21,7 @@ from raydl.data.subset import SubsetData
 from raydl.data.user_source import data_of_source, sample_through_getitems
 from raydl.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from raydl.redaction import redact
+from raydl.sources.aspect_ratios import WithAspectRatios, ratios_at
 from raydl.storage.context import ReadContext
 from raydl.storage.pickling import MapsByPath
 from raydl.streams.base import StreamData
@@ -90,7 +91,7 @@ class Source(ABC):
         return [Selection(self, part) for part in split_indices(len(self), fractions, labels, seed)]
 
 
-class BuiltInSource(Source, MapsByPath):
+class BuiltInSource(Source, WithAspectRatios, MapsByPath):
     """A source of raydl's own, which leaves the reading to the `IndexedData` that it holds."""
 
     def __init__(self, data: IndexedData) -> None:
@@ -154,10 +155,8 @@ class Selection(BuiltInSource):
             return paths.take(self._indices)
         return [paths[index] for index in self._indices.tolist()]
 
-    @property
-    def aspect_ratios(self) -> np.ndarray:
-        """Each image's width divided by its height, for a part of `Coco` or its like."""
-        return np.asarray(self._parent.aspect_ratios)[self._indices]
+    def _ratios_at(self, indices: np.ndarray, field: str | None) -> np.ndarray:
+        return ratios_at(self._parent, self._indices[indices], field)
 
     @property
     def sizes(self) -> list[int]:

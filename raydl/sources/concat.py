@@ -16,6 +16,7 @@ from raydl.data.domains import add_domain, with_domain
 from raydl.data.origins import Origin
 from raydl.data.time_units import TimeUnit
 from raydl.errors import ArgumentTypeError
+from raydl.sources.aspect_ratios import ratios_at
 from raydl.sources.base import BuiltInSource, common_classes, data_of
 from raydl.sources.map_style import as_source
 from raydl.storage.context import ReadContext
@@ -35,7 +36,8 @@ class Concat(BuiltInSource):
             raise ArgumentTypeError(f"Concat takes a list of sources, not {sources!r}.")
         self._parts: list[Any] = [as_source(source) for source in sources]
         self.sizes = [len(part) for part in self._parts]
-        super().__init__(ConcatData(list(map(data_of, self._parts))))
+        self._joined = ConcatData(list(map(data_of, self._parts)))
+        super().__init__(self._joined)
         if (classes := common_classes(self._parts)) is not None:
             self.classes = classes
 
@@ -49,6 +51,12 @@ class Concat(BuiltInSource):
     def paths(self) -> Sequence[str]:
         """Those of all the sources, if each has them."""
         return Strings.of(path for part in self._parts for path in part.paths)
+
+    def _ratios_at(self, indices: np.ndarray, field: str | None) -> np.ndarray:
+        ratios = np.empty(len(indices))
+        for domain, rows, inside in self._joined.by_domain(indices):
+            ratios[rows] = ratios_at(self._parts[domain], inside, field)
+        return ratios
 
 
 class ConcatData(IndexedData):
@@ -89,12 +97,12 @@ class ConcatData(IndexedData):
         return self._types.time_units
 
     def file_of(self, index: int) -> str | None:
-        ((domain, _, inside),) = self._by_domain(np.array([index]))
+        ((domain, _, inside),) = self.by_domain(np.array([index]))
         return self._parts[domain].file_of(int(inside[0]))
 
     def origins_of(self, ids: np.ndarray) -> list[Origin]:
         found: dict[int, Origin] = {}
-        for domain, rows, inside in self._by_domain(ids):
+        for domain, rows, inside in self.by_domain(ids):
             own = [origins.within(domain, each) for each in self._parts[domain].origins_of(inside)]
             found.update(zip(rows.tolist(), own, strict=True))
         return [found[row] for row in range(len(ids))]
@@ -119,24 +127,24 @@ class ConcatData(IndexedData):
 
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         files: dict[int, list[Span]] = {}
-        for domain, rows, inside in self._by_domain(indices):
+        for domain, rows, inside in self.by_domain(indices):
             files.update(zip(rows.tolist(), self._parts[domain].files_of(inside), strict=True))
         return [files[row] for row in range(len(indices))]
 
     def sample_ids(self, indices: np.ndarray) -> np.ndarray:
         ids = np.empty(len(indices), np.int64)
-        for domain, rows, inside in self._by_domain(indices):
+        for domain, rows, inside in self.by_domain(indices):
             ids[rows] = self._parts[domain].sample_ids(inside) * len(self._parts) + domain
         return ids
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
-        for domain, _, inside in self._by_domain(indices):
+        for domain, _, inside in self.by_domain(indices):
             self._parts[domain].prefetch(inside, context)
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         parts: list[Columns] = []
         places = []
-        for domain, rows, inside in self._by_domain(indices):
+        for domain, rows, inside in self.by_domain(indices):
             part = self._parts[domain].read(inside, keys[rows], context)
             part = self._types.apply(part, domain)
             parts.append(
@@ -145,7 +153,7 @@ class ConcatData(IndexedData):
             places.append(rows)
         return columns.join(parts)[np.argsort(np.concatenate(places))]
 
-    def _by_domain(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    def by_domain(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each domain that occurs, with its rows and their indices within its source."""
         domains = np.searchsorted(self._starts, indices, side="right") - 1
         for domain in np.unique(domains).tolist():

@@ -1,8 +1,6 @@
 """What `Coco`, `Voc` and `Yolo` share: a file for each image, with the objects in it."""
 
 import posixpath
-from contextlib import closing
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,26 +11,24 @@ from raydl.core.failure import Failure
 from raydl.core.schema import Leaf
 from raydl.core.strings import Strings
 from raydl.data.base import IndexedData, as_column, no_such_column
+from raydl.data.stored_images import ImageFiles, StoredImages, chosen_field
 from raydl.data.traits import Traits
 from raydl.errors import BadImage, DataError, PathError
 from raydl.formats.coco.annotations import Annotations
-from raydl.imaging.encoded import MAX_PIXELS, LabelledUpright, check_pixel_count, header_of_jpeg
+from raydl.imaging.encoded import MAX_PIXELS, LabelledUpright, check_pixel_count
 from raydl.imaging.labels import label_frame
 from raydl.imaging.labels.instance_files import Instances
 from raydl.imaging.labels.label_frame import LabelFrame
-from raydl.imaging.ops import Size
+from raydl.sources.aspect_ratios import ratios_of_sizes
 from raydl.sources.base import BuiltInSource
 from raydl.storage.context import ReadContext
 from raydl.storage.data_files import is_hidden
-from raydl.storage.fetcher import Fetcher, Span
-from raydl.storage.lazy_file import LazyFile
+from raydl.storage.fetcher import Span
 from raydl.storage.listing import File, Listing
 from raydl.storage.media_files import IMAGES
 from raydl.storage.stores import Commit, Entry, Store
-from raydl.storage.threads import in_parallel
 
 _IMAGES_LOOKED_FOR = 16
-_BYTES_OF_A_HEADER = 80 << 10  # A JPEG's EXIF data may take 64 kB.
 
 
 def check_labelled_on(labelled_on: str | None) -> None:
@@ -62,15 +58,14 @@ class DetectionSource(BuiltInSource):
         self._images = data
         self.classes = data.classes()
 
-    @cached_property
-    def aspect_ratios(self) -> np.ndarray:
-        """Each image's width divided by its height, as it was labelled.
-
-        Where the annotations state no size, this reads the image's header.
-        """
-        sizes = self._images.sizes()
-        ratios: np.ndarray = sizes[:, 1] / sizes[:, 0]
-        ratios.flags.writeable = False
+    def _ratios_at(self, indices: np.ndarray, field: str | None) -> np.ndarray:
+        """Unless a field is named, it believes the sizes that the annotations state."""
+        if field is not None:
+            return super()._ratios_at(indices, field)
+        ratios = ratios_of_sizes(self._images.stated_sizes(indices))
+        is_unstated = np.isnan(ratios)
+        if is_unstated.any():
+            ratios[is_unstated] = super()._ratios_at(indices[is_unstated], field)
         return ratios
 
 
@@ -120,24 +115,14 @@ class DetectionData(IndexedData):
         some = map(self.file, range(0, len(self), max(len(self) // _IMAGES_LOOKED_FOR, 1)))
         return any(image.store.stat(image.path) for image in some)
 
-    def sizes(self) -> np.ndarray:
-        """Returns each image's height and width."""
-        sizes = self._annotations.sizes.copy()
-        unstated = np.flatnonzero(sizes[:, 0] == 0).tolist()
-        if unstated:
-            with closing(Fetcher()) as fetcher:
-                read_size = partial(self._size_in_header, fetcher)
-                sizes[unstated] = in_parallel(read_size, unstated, "Reading image sizes")
-        return sizes
+    def stated_sizes(self, indices: np.ndarray) -> np.ndarray:
+        """Returns the height and width with which each image was labelled, or zeros."""
+        return self._annotations.sizes[indices]
 
-    def _size_in_header(self, fetcher: Fetcher, index: int) -> Size:
-        file = LazyFile(Span(self.file(index)), fetcher)
-        try:
-            header = header_of_jpeg(file[:_BYTES_OF_A_HEADER])
-            data = header.data if header else file.read()
-            return label_frame.find_unstated(data, False, self._labelled_on).size
-        except (BadImage, DataError):  # It is a bad sample, which is reported in its turn.
-            return (1, 1)
+    def stored_images(self, indices: np.ndarray, field: str | None) -> list[StoredImages]:
+        chosen_field(field, ["image"], of_images=[])
+        folder = File(self._store, f"{self._root}/")
+        return [ImageFiles(folder, np.arange(len(indices)), lambda row: self.file(indices[row]))]
 
     def stored_column(self, name: str) -> np.ndarray | None:
         if name not in self.schema():

@@ -17,6 +17,7 @@ from raydl.core.failure import Failure
 from raydl.core.schema import Leaf
 from raydl.core.strings import Strings
 from raydl.data.base import IndexedData, no_such_column
+from raydl.data.stored_images import ImageMembers, StoredImages, chosen_field, listed_images
 from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, DataError, PathError
 from raydl.formats.options import MAX_RECORD_BYTES
@@ -200,6 +201,12 @@ class ClassFileData(IndexedData):
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         return [[span] for span in self._spans(indices)]
 
+    def stored_images(self, indices: np.ndarray, field: str | None) -> list[StoredImages] | None:
+        return listed_images(self.files, indices) if self.has_images_in(field) else None
+
+    def has_images_in(self, field: str | None) -> bool:
+        return chosen_field(field, [self._field], of_images=[]) == IMAGES.field
+
     def _spans(self, indices: np.ndarray) -> list[Span]:
         return [Span(self.files[index]) for index in indices.tolist()]
 
@@ -269,15 +276,21 @@ class ZippedClassData(IndexedData):
         stored = context.fetcher.read(self._spans(indices))
         return self._folder.samples_of(indices, map(self._content, indices.tolist(), stored))
 
+    def stored_images(self, indices: np.ndarray, field: str | None) -> list[StoredImages] | None:
+        if not self._folder.has_images_in(field):
+            return None
+        offsets, lengths = self._places[indices].T
+        rows = np.arange(len(indices))
+        return [ImageMembers(self._archive[0], rows, offsets, lengths, self._packings[indices])]
+
     def _spans(self, indices: np.ndarray) -> list[Span]:
         file = self._archive[0]
         return [Span(file, offset, length) for offset, length in self._places[indices].tolist()]
 
     def _content(self, index: int, stored: bytes) -> bytes | DataError:
         packing = Packing(*self._packings[index].tolist())
-        if packing.size > max(MAX_RECORD_BYTES, 2 * packing.packed_size):
-            return DataError(f"the zip member would inflate to {packing.size:,} bytes")
         try:
+            packing.check_inflation(MAX_RECORD_BYTES)
             return unpack(stored, packing)
         except DataError as error:
             return error

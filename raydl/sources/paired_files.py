@@ -12,6 +12,7 @@ from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure
 from raydl.core.strings import Strings
 from raydl.data.base import IndexedData, column_holding
+from raydl.data.stored_images import StoredImages, chosen_field, is_image_name, listed_images
 from raydl.data.traits import Traits
 from raydl.errors import ArgumentError, ArgumentTypeError, DataError, describe
 from raydl.formats.tar.members import decode
@@ -167,6 +168,11 @@ class PairedData(IndexedData):
 
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         return [[Span(own[index]) for own in self._files.values()] for index in indices.tolist()]
+
+    def stored_images(self, indices: np.ndarray, field: str | None) -> list[StoredImages] | None:
+        of_images = [name for name, files in self._files.items() if is_image_name(files.paths[0])]
+        field = chosen_field(field, list(self._files), of_images)
+        return listed_images(self._files[field], indices) if field else None
 
     def stored_column(self, name: str) -> np.ndarray | None:
         if name == "__key__":

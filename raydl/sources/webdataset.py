@@ -1,16 +1,18 @@
 """`WebDataset` reads the samples of tar or zip files by index, at the offsets of their members."""
 
 import contextlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from raydl.core.columns import Columns
 from raydl.core.failure import Failure
+from raydl.core.labels import group
 from raydl.core.strings import Strings
 from raydl.data.archive import ArchiveData
 from raydl.data.base import as_column
+from raydl.data.stored_images import ImageMembers, StoredImages, chosen_field, is_image_name
 from raydl.errors import DataError, describe
 from raydl.formats.options import MAX_RECORD_BYTES
 from raydl.formats.tar.index import is_current, scan
@@ -131,6 +133,36 @@ class TarData(ArchiveData):
                     values.append(sample[name])
         return as_column(values)
 
+    def stored_images(
+        self, indices: np.ndarray, field: str | None
+    ) -> Iterator[StoredImages] | None:
+        if field is None:
+            fields = sorted(filter(_is_image_field, self._names), key=_rank_as_main_image)
+        else:
+            fields = [field] if chosen_field(field, self._names, of_images=[]) else []
+        return self._images_by_file(indices, fields) if fields else None
+
+    def _images_by_file(self, indices: np.ndarray, fields: list[str]) -> Iterator[StoredImages]:
+        """Takes the first of these fields that a sample has: some may be JPEG, and some PNG."""
+        member_of_sample = np.full(len(self), -1)
+        for field in reversed(fields):
+            members = np.flatnonzero(self._fields == self._names.index(field))
+            owners = np.searchsorted(self._first_member, members, side="right") - 1
+            member_of_sample[owners] = members
+        rows_with_one = np.flatnonzero(member_of_sample[indices] >= 0)
+        if not len(rows_with_one):
+            return
+        by_file = group("files", self._file_numbers(indices[rows_with_one]))
+        each_files_rows = np.split(rows_with_one[by_file.members], by_file.starts[1:])
+        for number, rows in zip(by_file.names.tolist(), each_files_rows, strict=True):
+            members = member_of_sample[indices[rows]]
+            images = ImageMembers(
+                self.files[number], rows, self._offsets[members], self._sizes[members]
+            )
+            if self._packings is not None and self._packing(members[0]):
+                images = images._replace(packings=self._packings[members])
+            yield images
+
     def _members(self, index: int) -> range:
         return range(self._first_member[index], self._first_member[index + 1])
 
@@ -178,6 +210,15 @@ class TarData(ArchiveData):
                 where = f"{self._keys[index]}.{field} at offset {self._offsets[member]}"
                 return Failure(DataError(f"{where}: {describe(error)}"))
         return sample
+
+
+def _is_image_field(field: str) -> bool:
+    return field == "image" or is_image_name(f".{field}")
+
+
+def _rank_as_main_image(field: str) -> tuple[bool, bool, bool]:
+    """First comes "image.png", then "jpg", then "png", and last such as "mask.png"."""
+    return field.partition(".")[0] != "image", "." in field, not field.endswith(("jpg", "jpeg"))
 
 
 def _packings(index: Index) -> np.ndarray:

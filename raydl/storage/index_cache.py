@@ -56,12 +56,12 @@ def cached(
 ) -> Index:
     path = cache_path(kind, file)
     stamp = np.array([FORMAT_VERSION, file.size, file.modified], np.int64)
-    index = _load(path, stamp)
+    index = load(path, stamp)
     if index is None or not is_usable(index):
         index = make()
         try:
             if file.modified:  # Without a version, a change could go unnoticed.
-                _save(path, {**index, "stamp": stamp})
+                save(path, stamp, index)
         except OSError as error:
             if_unsaved(error)
     return index
@@ -84,7 +84,7 @@ def cache_path(kind: str, file: File) -> Path:
     return Path(root, "raydl", "indexes", f"{kind}-{name}.npz")
 
 
-def _load(path: Path, stamp: np.ndarray) -> Index | None:
+def load(path: Path, stamp: np.ndarray) -> Index | None:
     try:
         with np.load(path, allow_pickle=False) as stored:  # A zip file, so it has checksums.
             index = dict(stored)
@@ -93,13 +93,13 @@ def _load(path: Path, stamp: np.ndarray) -> Index | None:
     return index if np.array_equal(index.pop("stamp", ()), stamp) else None
 
 
-def _save(path: Path, index: Index) -> None:
+def save(path: Path, stamp: np.ndarray, index: Index) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
     try:
         with open(descriptor, "wb") as file:
             # Before NumPy 2.2, `allow_pickle=` would be stored as one more array.
-            np.savez(file, **index)  # type: ignore[arg-type]
+            np.savez(file, **index, stamp=stamp)  # type: ignore[arg-type]
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)

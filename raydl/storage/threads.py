@@ -13,11 +13,13 @@ _THREADS = 16
 _MOST_ANSWERS = 1 << 16
 
 
-def in_parallel(work: Callable[[T], R], items: Sequence[T], title: str | None = None) -> list[R]:
+def in_parallel(
+    work: Callable[[T], R], items: Sequence[T], title: str | None = None, threads: int = _THREADS
+) -> list[R]:
     """With a title, work that takes over a second shows a progress bar."""
     if len(items) == 1:
         return [work(items[0])]
-    pool = ThreadPoolExecutor(_THREADS, "raydl-list")
+    pool = ThreadPoolExecutor(threads, "raydl-list")
     try:
         results = pool.map(work, items)
         return list(tqdm(results, title, len(items), unit="file", delay=1) if title else results)

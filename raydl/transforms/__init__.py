@@ -36,6 +36,7 @@ from raydl.transforms.random_apply import RandomApply
 from raydl.transforms.random_choice import RandomChoice
 from raydl.transforms.rename import Rename
 from raydl.transforms.resize import Resize
+from raydl.transforms.resize_to_bucket import ResizeToBucket
 from raydl.transforms.resize_to_budget import ResizeToBudget
 from raydl.transforms.rotation import RandomRotation, Rotate90
 from raydl.transforms.sanitize import SanitizeBoundingBoxes
@@ -96,6 +97,7 @@ __all__ = [
     "RandomZoomOut",
     "Rename",
     "Resize",
+    "ResizeToBucket",
     "ResizeToBudget",
     "Rotate90",
     "RowGenerator",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +17,7 @@ from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging import clips
 from raydl.imaging.labels.bound_field import BoundField, LostBinding
 from raydl.imaging.labels.boxes import Boxes
+from raydl.imaging.labels.crop_corner import CropCorner, cannot_follow
 from raydl.imaging.labels.intrinsics import Intrinsics
 from raydl.imaging.labels.keypoints import Keypoints
 from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labelled_images
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 _HALF_A_PIXEL = 0.5  # Albumentations counts a keypoint from the middle of the first pixel.
 # These points go in with the keypoints. Where they end up shows a move or a mirror.
 _PROBES = np.array([[0.4, 0.4], [0.6, 0.4], [0.4, 0.6]])
+_NEED_PROBES = (Keypoints, Intrinsics, CropCorner)
 _FILTERS = ("min_area", "min_visibility", "min_width", "min_height")
 
 
@@ -93,7 +96,7 @@ class Albumentations(BuiltInTransform):
             for name, label in labels.items()
             if isinstance(label, Masks)
         }
-        has_points = any(isinstance(label, Keypoints | Intrinsics) for label in labels.values())
+        has_points = any(isinstance(label, _NEED_PROBES) for label in labels.values())
 
         targets = {"image": np.ascontiguousarray(values.after[IMAGE].chw().transpose(1, 2, 0))}
         if masks:
@@ -144,7 +147,9 @@ def _compose(
             filters = {name: getattr(processor.params, name) for name in _FILTERS}
     box_params = A.BboxParams("pascal_voc", clip=True, **filters) if has_boxes else None
     point_params = A.KeypointParams("xy", remove_invisible=False) if has_points else None
-    return A.Compose(transforms, box_params, point_params, p=probability)
+    with warnings.catch_warnings():  # The user has not asked for the probes.
+        warnings.filterwarnings("ignore", "Got processor for keypoints")
+        return A.Compose(transforms, box_params, point_params, p=probability)
 
 
 def _put_back(labelled: LabelledImage, sample: Tree, result: dict[str, Tree]) -> Tree:
@@ -230,6 +235,8 @@ def _moved_points(
     for name, label in labels.items():
         if isinstance(label, Intrinsics) and has_moved:
             raise LostBinding("a camera matrix cannot follow. Use raydl's geometric transforms.")
+        if isinstance(label, CropCorner) and has_moved:
+            raise cannot_follow("Albumentations")
         if not isinstance(label, Keypoints):
             continue
         points = label.value.copy()

@@ -14,6 +14,7 @@ from raydl.core.tree import Fields, Sample, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import clips, ops, options
 from raydl.imaging.labels.bound_field import BoundField, LostBinding
+from raydl.imaging.labels.crop_corner import CropCorner
 from raydl.imaging.labels.intrinsics import Intrinsics
 from raydl.imaging.labels.keypoints import Keypoints
 from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, labelled_images_in
@@ -140,6 +141,9 @@ class Mosaic(BuiltInTransform):
         canvas = self._paste(images, tiles, fill_for(own.image.kind, self.fill), render)
         joined: dict[str, Tree] = {IMAGE: self._with_canvas(own.image, canvas)}
         for name, label in own.labels.items():
+            if isinstance(label, CropCorner):  # It stays the sample's own, as other fields do.
+                joined[name] = label.user_value()
+                continue
             parts = [tile.labelled.values[name] for tile in tiles]
             if isinstance(parts[0], Masks):
                 value = self._join_masks(parts, tiles, render)

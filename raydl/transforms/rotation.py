@@ -92,5 +92,5 @@ class Rotate90(GeometricTransform):
 
     def _ops(self, image: LazyImage, draws: Draws) -> Iterator[ops.Op]:
         if self.k % 2:
-            yield ops.Transpose()
+            yield ops.TransposeInStep()
         yield ops.Flip(horizontal=self.k in (2, 3), vertical=self.k in (1, 2))

@@ -12,7 +12,7 @@ import raydl
 from raydl import sources
 from raydl import transforms as T
 from raydl.media import Limits, frame_index, indexes
-from raydl.storage.index_cache import _load
+from raydl.storage.index_cache import load
 from testbed.programs import ffmpeg
 from tests.helpers.support import REPOSITORY, loader
 from tests.media.files import H264, HEIGHT, WIDTH, copied, error, first_batch, make, played, table
@@ -211,7 +211,7 @@ def test_an_index_of_format_1_is_built_again(tmp_path, monkeypatch):
 
 def test_an_index_of_format_2_is_still_read():
     stored = REPOSITORY / "tests/fixtures/frame_index_v2/index.npz"
-    index = frame_index.FrameIndex.from_stored(_load(stored, np.load(stored)["stamp"]))
+    index = frame_index.FrameIndex.from_stored(load(stored, np.load(stored)["stamp"]))
     video = REPOSITORY / "tests/fixtures/frame_index_v1/video.mp4"
     fresh = frame_index.scan(video.read_bytes(), Limits())
     assert len(index) == 14 and index.track == fresh.track

@@ -126,7 +126,7 @@ def test_a_yolo_image_without_a_size_is_a_bad_sample(yolo):
     source = sources.Yolo(write(yolo, {"images/train/0.jpg": "<html>"}), split="train")
     with pytest.raises(raydl.SampleError, match=r"0\.jpg"):
         source[0]
-    assert source.aspect_ratios.tolist() == [1, *[64 / 48] * 3]
+    assert source.aspect_ratios.tolist() == [64 / 48] * 4
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -154,7 +154,11 @@ def test_boxes_lie_on_their_object_under_exif_turns(tmp_path, orientation, label
         (batch,) = loader(source, 1, transform=[DECODE], collate=LISTS)
         white = batch["image"][0][0].numpy() > 127
         assert np.allclose(batch["boxes"][0], [box_around(white)], atol=0.01)
-        assert source.aspect_ratios.tolist() == [seen.width / seen.height]
+        height, width = white.shape
+        assert source.aspect_ratios_of("image").tolist() == [width / height]
+        states_a_size = source is found[1]
+        expected = seen.width / seen.height if states_a_size else width / height
+        assert source.aspect_ratios.tolist() == [expected]
     if orientation > 1:
         with pytest.raises(raydl.SampleError, match="labelled_on"):
             sources.Voc(tmp_path)[0]

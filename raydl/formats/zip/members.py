@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from raydl.errors import DataError, RaydlError, StorageError, describe
 from raydl.storage.fetcher import Fetcher
+from raydl.storage.lazy_file import LazyFile
 from raydl.storage.listing import File
 from raydl.storage.names import extension_of
 from raydl.storage.range_file import RangeFile
@@ -17,6 +18,7 @@ from raydl.storage.range_file import RangeFile
 SIGNATURE = b"PK\3\4"
 _HEADER = struct.Struct("<4s22xHH")  # It ends with the lengths of the name and the extra field.
 _LONGEST_HEADER = _HEADER.size + 2 * 0xFFFF
+_USUAL_HEADER = 512
 _ENCRYPTED = 0x1
 _NAME_IS_UTF8 = 0x800
 
@@ -28,6 +30,10 @@ class Packing(NamedTuple):
     packed_size: int
     size: int
     checksum: int
+
+    def check_inflation(self, most: int) -> None:
+        if self.size > max(most, 2 * self.packed_size):
+            raise DataError(f"the zip member would inflate to {self.size:,} bytes")
 
 
 class Member(NamedTuple):
@@ -71,10 +77,7 @@ def members_of(file: File, fetcher: Fetcher) -> list[Member]:
 
 def unpack(stored: bytes, packing: Packing) -> bytes:
     """Returns a member's content. It never inflates more than the directory has stated."""
-    if len(stored) < _HEADER.size or not stored.startswith(SIGNATURE):
-        raise DataError("the zip member's header is damaged")
-    _, name_length, extra_length = _HEADER.unpack_from(stored)
-    start = _HEADER.size + name_length + extra_length
+    start = _start_of_content(stored)
     content = stored[start : start + packing.packed_size]
     if packing.method == zipfile.ZIP_DEFLATED:
         try:
@@ -84,6 +87,52 @@ def unpack(stored: bytes, packing: Packing) -> bytes:
     if len(content) != packing.size or zlib.crc32(content) != packing.checksum:
         raise DataError("the zip member is damaged: its checksum or size is wrong")
     return content
+
+
+class PartlyUnpacked:
+    """A member's content. Slicing it reads no more than that takes, so it checks no checksum."""
+
+    def __init__(self, stored: LazyFile, packing: Packing) -> None:
+        self._stored = stored
+        self._packing = packing
+        self._inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        self._start = 0  # Of the content, once the header has been read.
+        self._read = 0
+        self._content = b""  # As far as it is known from its start.
+
+    def __len__(self) -> int:
+        return self._packing.size
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, stop, _ = part.indices(len(self))
+        is_deflated = self._packing.method == zipfile.ZIP_DEFLATED
+        if self._start and not is_deflated:
+            return self._stored[self._start + start : self._start + stop]
+        while len(self._content) < stop:
+            lacking = stop - len(self._content)
+            packed = self._inflater.unconsumed_tail or self._read_on(lacking)
+            try:
+                more = self._inflater.decompress(packed, lacking) if is_deflated else packed
+            except zlib.error as error:
+                raise DataError(f"the zip member is damaged ({error})") from None
+            if not (more or self._read < len(self._stored)) or (self._inflater.eof and not more):
+                raise DataError("the zip member is damaged: it ends too soon")
+            self._content += more
+        return self._content[start:stop]
+
+    def _read_on(self, count: int) -> bytes:
+        data = self._stored[self._read : self._read + count + _USUAL_HEADER]
+        position = self._read
+        self._read += len(data)
+        self._start = self._start or _start_of_content(data)
+        return data[max(self._start - position, 0) :]
+
+
+def _start_of_content(stored: bytes) -> int:
+    if len(stored) < _HEADER.size or not stored.startswith(SIGNATURE):
+        raise DataError("the zip member's header is damaged")
+    _, name_length, extra_length = _HEADER.unpack_from(stored)
+    return int(_HEADER.size + name_length + extra_length)
 
 
 def _problem(info: zipfile.ZipInfo, directory_start: int) -> str | None:

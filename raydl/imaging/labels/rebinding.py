@@ -107,7 +107,9 @@ def with_new_pixels(old: LazyImage, pixels: np.ndarray, may_resize: bool) -> Laz
             "geometric transforms, or a Map over the whole sample that moves them too."
         )
     kind = schema.Image(pixels.shape[-1], pixels.dtype.name)
-    return LazyImage(pixels, old.origin_mode, size, kind, image_id=old.image_id)
+    image = LazyImage(pixels, old.origin_mode, size, kind, image_id=old.image_id)
+    image.original_size = old.original_size or old.size
+    return image
 
 
 def _is_new_name(name: object) -> bool:

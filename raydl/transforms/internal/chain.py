@@ -29,6 +29,7 @@ from raydl.transforms.internal.steps import Steps
 from raydl.transforms.map import Map
 from raydl.transforms.process_images import ProcessImages
 from raydl.transforms.rename import Rename
+from raydl.transforms.resize_to_bucket import ResizeToBucket
 from raydl.transforms.select import Select
 
 _SAME_IN_EVERY_EPOCH = (Decode, Rename, Select)
@@ -61,6 +62,10 @@ class Chain(Steps):
     @property
     def makes_model_inputs(self) -> bool:
         return any(isinstance(step, ProcessImages) for step in self.everything)
+
+    @property
+    def has_buckets(self) -> bool:
+        return any(isinstance(step, ResizeToBucket) for step in self.everything)
 
     @property
     def needs_dali(self) -> bool:

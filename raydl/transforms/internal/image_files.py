@@ -7,13 +7,12 @@ import os
 from raydl.core import schema, tree
 from raydl.core.tree import Tree
 from raydl.errors import ArgumentTypeError, BadImage, DataError
-from raydl.imaging import encoded
+from raydl.imaging import encoded, headers
 from raydl.imaging.lazy_image import LazyImage, is_no_images
 from raydl.imaging.ops import Size
 from raydl.storage.lazy_file import File, LazyFile, current_opener
 
 Root = str | os.PathLike[str] | None
-_HEADER_BYTES = 1 << 16
 _FILES_AT_ONCE = 64
 
 
@@ -95,19 +94,13 @@ def _upright_size(image: Tree) -> Size:
     if image is None:
         raise BadImage("the image is missing (null)")
     if isinstance(image, LazyFile):
-        header = encoded.header_of_jpeg(image[:_HEADER_BYTES]) or encoded.read_header(image.read())
-        return _turned(header.size, header.orientation)
+        return headers.upright_size(image)
     if isinstance(image, bytes | bytearray | memoryview):
         header = encoded.read_header(bytes(image))
-        return _turned(header.size, header.orientation)
+        return headers.turned(header.size, header.orientation)
     if schema.is_pillow_image(image):
-        return _turned(encoded.stored_size(image), encoded.orientation_of(image))
+        return headers.turned(encoded.stored_size(image), encoded.orientation_of(image))
     return LazyImage.of(image).size
-
-
-def _turned(size: Size, orientation: int) -> Size:
-    height, width = size
-    return (width, height) if orientation >= 5 else size
 
 
 def _inline_file(uri: str) -> bytes:

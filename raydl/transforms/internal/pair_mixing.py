@@ -13,6 +13,7 @@ from raydl.core.tree import Fields, Path, Sample
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.labels.bound_field import LostBinding
+from raydl.imaging.labels.crop_corner import CropCorner
 from raydl.imaging.labels.labelled_image import labelled_images_in
 from raydl.imaging.labels.moving import as_lazy_image
 from raydl.imaging.lazy_image import LazyImage
@@ -75,7 +76,9 @@ class PairMixing(BuiltInTransform):
 
     def _prepared(self, sample: Sample) -> Sample:
         sample = with_images_unstacked(self._images, sample)
-        if any(labelled.labels for labelled in labelled_images_in(sample, self._images)):
+        images = labelled_images_in(sample, self._images)
+        labels = [label for labelled in images for label in labelled.labels.values()]
+        if not all(isinstance(label, CropCorner) for label in labels):
             raise LostBinding("boxes, masks and keypoints cannot be mixed. Mosaic keeps them.")
         return self._with_soft_labels(
             for_each_leaf(self._images, sample, lambda _, v: as_lazy_image(v))

@@ -20,6 +20,7 @@ from raydl.core.tree import Path, Tree
 from raydl.imaging.labels import formats
 from raydl.imaging.labels.bound_field import LostBinding, PerBoxValues, is_label
 from raydl.imaging.labels.boxes import Boxes
+from raydl.imaging.labels.crop_corner import CropCorner, cannot_follow
 from raydl.imaging.labels.intrinsics import Intrinsics
 from raydl.imaging.labels.keypoints import Keypoints
 from raydl.imaging.labels.masks import Masks
@@ -171,6 +172,8 @@ def _refuse_a_move(step: object) -> None:
 
 
 def _require_that_it_can_follow(label: Label) -> None:
+    if isinstance(label, CropCorner):
+        raise cannot_follow("torchvision")
     has_flip_pairs = isinstance(label, Keypoints) and label.flip_pairs
     if isinstance(label, list | Intrinsics) or has_flip_pairs:
         raise LostBinding(
