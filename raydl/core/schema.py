@@ -40,6 +40,7 @@ class Image:
     dtype: str = "uint8"
     is_clip: bool = False
     is_scaled: bool = field(default=False, compare=False)  # To between 0 and 1, from integers.
+    may_be_several: bool = field(default=False, compare=False)  # As a list of paths would give.
 
     def __str__(self) -> str:
         return (

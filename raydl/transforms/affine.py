@@ -9,6 +9,7 @@ from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.padding import fill_for
+from raydl.transforms.internal.sharing import Shared
 
 
 class RandomAffine(GeometricTransform):
@@ -34,7 +35,7 @@ class RandomAffine(GeometricTransform):
         center: Sequence[float] | None = None,
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(field, shared)
         self.degrees = options.around("degrees", degrees)

@@ -29,6 +29,7 @@ from raydl.imaging.materializing import Rendered, materialize
 from raydl.imaging.ops import Size
 from raydl.transforms.base import BuiltInTransform, FieldNames, Step, for_each_leaf
 from raydl.transforms.internal.context import TransformContext
+from raydl.transforms.internal.sharing import Shared, Sharing
 
 if TYPE_CHECKING:
     import albumentations
@@ -59,6 +60,7 @@ class Albumentations(BuiltInTransform):
         pipeline: albumentations.Compose | albumentations.BasicTransform,
         *,
         field: FieldNames = "image",
+        shared: Shared = True,
     ) -> None:
         if not hasattr(pipeline, "set_random_seed"):
             raise ArgumentTypeError(
@@ -66,18 +68,22 @@ class Albumentations(BuiltInTransform):
             )
         self.pipeline = pipeline
         self.field = Fields(field)
+        self._sharing = Sharing(shared)
         self._composed: dict[tuple[bool, bool], albumentations.Compose] = {}
 
     def _step(self) -> Step:
-        return super()._step()._replace(needs_the_cpu=True, moves=self.field)
+        step = super()._step()._replace(needs_the_cpu=True, moves=self.field)
+        return step._replace(is_shared=self._sharing.is_total)
 
     def _check(self, fields: Schema) -> None:
         for_each_leaf(self.field, fields, lambda _, leaf: clips.refuse(leaf))
+        self._sharing.check([self.field], fields)
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
         def run(images: list[LabelledImage], rows: list[int]) -> list[Row]:
             rendered = materialize([each.values for each in images], context.render, then=Rendered)
-            keys = [hashed(str(self._random), context.keys[row], context.number) for row in rows]
+            keys = self._sharing.keys_of(images, context.of(rows).keys)
+            keys = [hashed(str(self._random), key, context.number) for key in keys]
             with borrowed_globals():
                 pairs = zip(rendered, keys, strict=True)
                 return [context.attempt(self._augment, values, key) for values, key in pairs]

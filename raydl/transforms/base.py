@@ -23,6 +23,7 @@ from raydl.imaging.lazy_image import LazyImage, for_user, image_kind, is_no_imag
 from raydl.imaging.materializing import materialize
 from raydl.imaging.renderer import cpu_backend
 from raydl.transforms.internal.context import TransformContext
+from raydl.transforms.internal.sharing import Shared, Sharing
 
 FieldNames = str | int | list[str | int] | list[str]  # What a `field=` argument takes.
 
@@ -137,22 +138,24 @@ class ImageTransform(BuiltInTransform):
 
     _is_geometric: ClassVar[bool] = False
 
-    def __init__(self, field: FieldNames, shared: bool = True) -> None:
+    def __init__(self, field: FieldNames, shared: Shared = True) -> None:
         self._fields = Fields(field)
-        self._shared = arguments.flag("shared", shared)
+        self._sharing = Sharing(shared)
 
     @abstractmethod
     def _ops(self, image: LazyImage, draws: Draws) -> Iterable[ops.Op]: ...
 
     def _step(self) -> Step:
         moves = self._fields if self._is_geometric else None
-        return super()._step()._replace(fields=self._fields, is_shared=self._shared, moves=moves)
+        step = super()._step()._replace(fields=self._fields, moves=moves)
+        return step._replace(is_shared=self._sharing.is_total)
 
     def _kind(self, before: schema.Image) -> schema.Image:
         """Returns the image's kind after this step. Raises `ArgumentError` if it does not fit."""
         return before
 
     def _check(self, fields: Schema) -> Schema:
+        self._sharing.check([self._fields], fields)
         return as_images(self._fields, fields, self._kind)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
@@ -164,7 +167,7 @@ class ImageTransform(BuiltInTransform):
                 labels[path] = value  # Naming it beside its image does no harm.
                 return value
             before = as_lazy_image(value)
-            after = self._record(before, Draws(key, number, self._view(path)))
+            after = self._record(before, Draws(key, number, self._sharing.view(path)))
             if before.image_id:
                 added = after.recorded[len(before.recorded) :]
                 own = moves.setdefault(before.image_id, [])
@@ -179,7 +182,7 @@ class ImageTransform(BuiltInTransform):
 
     def _record_on_columns(self, columns: Columns, context: TransformContext) -> Columns:
         def record(path: Path, column: Tree) -> PerSample:
-            view = self._view(path)
+            view = self._sharing.view(path)
             values = rows_of(column, len(columns))
             draws = [Draws(key, context.number, view) for key in context.keys]
             return PerSample(list(map(self._record, map(LazyImage.of, values), draws)))
@@ -191,10 +194,6 @@ class ImageTransform(BuiltInTransform):
         for op in self._ops(image, draws):
             image = image.then(op, kind)
         return image
-
-    def _view(self, path: Path) -> str:
-        """Returns the name that sets an image's draws apart from those of the sample's others."""
-        return "" if self._shared else tree.dotted(path)
 
 
 class GeometricTransform(ImageTransform):
@@ -216,7 +215,7 @@ def as_images(
         if leaf == schema.UNKNOWN:
             return leaf
         kind = image_kind(leaf)
-        return replace(then(kind), is_clip=kind.is_clip)
+        return replace(then(kind), is_clip=kind.is_clip, may_be_several=kind.may_be_several)
 
     return for_each_image(named, fields, after)
 

@@ -6,6 +6,7 @@ from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, ImageTransform
+from raydl.transforms.internal.sharing import Shared
 
 
 class GaussianBlur(ImageTransform):
@@ -23,7 +24,7 @@ class GaussianBlur(ImageTransform):
         sigma: float | Sequence[float] = (0.1, 2.0),
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(field, shared)
         self.kernel_size = options.size("kernel_size", kernel_size)

@@ -6,6 +6,7 @@ from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, ImageTransform
 from raydl.transforms.internal.colour import luma_of, require_grey_or_colour
+from raydl.transforms.internal.sharing import Shared
 
 Range = float | Sequence[float] | None
 
@@ -29,7 +30,7 @@ class ColorJitter(ImageTransform):
         hue: Range = None,
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(field, shared)
         self.brightness = options.around("brightness", brightness or 0, center=1, low=0)

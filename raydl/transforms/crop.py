@@ -8,6 +8,7 @@ from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.padding import fill_for, padding_op
+from raydl.transforms.internal.sharing import Shared
 
 
 class CenterCrop(GeometricTransform):
@@ -45,7 +46,7 @@ class RandomCrop(GeometricTransform):
         padding_mode: str = "constant",
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(field, shared)
         self.size = options.size("size", size)
@@ -96,7 +97,7 @@ class RandomResizedCrop(GeometricTransform):
         antialias: bool | None = True,
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(field, shared)
         self.size = options.size("size", size)

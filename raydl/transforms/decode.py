@@ -1,6 +1,7 @@
 """The step that opens image files, and binds labels to the images."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -131,7 +132,7 @@ class Decode(BuiltInTransform):
             if is_no_images(leaf):
                 return [self._kind]
             if leaf in (schema.BYTES, schema.UNKNOWN):
-                return self._kind
+                return replace(self._kind, may_be_several=leaf == schema.UNKNOWN)
             if leaf == schema.TEXT:
                 if self._root is None:
                     raise ArgumentError(_HOLDS_A_STRING)

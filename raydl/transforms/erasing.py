@@ -9,6 +9,7 @@ from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, ImageTransform
 from raydl.transforms.internal.padding import fill_for
+from raydl.transforms.internal.sharing import Shared
 
 _ATTEMPTS = 10  # To draw a rectangle that fits.
 
@@ -33,7 +34,7 @@ class RandomErasing(ImageTransform):
         inplace: bool = False,  # torchvision's; it changes nothing here.
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(field, shared)
         self.p = arguments.number("p", p, 0, 1)

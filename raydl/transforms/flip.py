@@ -5,12 +5,15 @@ from raydl.core.randomness import Draws
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, GeometricTransform
+from raydl.transforms.internal.sharing import Shared
 
 
 class _RandomFlip(GeometricTransform):
     _random = "draws"
 
-    def __init__(self, p: float = 0.5, *, field: FieldNames = "image", shared: bool = True) -> None:
+    def __init__(
+        self, p: float = 0.5, *, field: FieldNames = "image", shared: Shared = True
+    ) -> None:
         super().__init__(field, shared)
         self.p = arguments.number("p", p, 0, 1)
 

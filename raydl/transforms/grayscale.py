@@ -8,6 +8,7 @@ from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, ImageTransform
 from raydl.transforms.internal.colour import ToneChange, luma_of, require_grey_or_colour
+from raydl.transforms.internal.sharing import Shared
 
 
 class Grayscale(ImageTransform):
@@ -38,7 +39,9 @@ class RandomGrayscale(ToneChange):
         T.RandomGrayscale(p=0.2)
     """
 
-    def __init__(self, p: float = 0.1, *, field: FieldNames = "image", shared: bool = True) -> None:
+    def __init__(
+        self, p: float = 0.1, *, field: FieldNames = "image", shared: Shared = True
+    ) -> None:
         super().__init__(p, field=field, shared=shared)
 
     def _op(self, image: LazyImage) -> ops.Op:

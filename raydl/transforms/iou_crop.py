@@ -1,7 +1,7 @@
 """The random crop that looks at the boxes, as SSD's does."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,14 +15,10 @@ from raydl.imaging.labels.bound_field import LostBinding
 from raydl.imaging.labels.boxes import Boxes
 from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, labelled_images_in
 from raydl.transforms.base import BuiltInTransform, FieldNames, Step, as_images
+from raydl.transforms.internal.sharing import Shared, Sharing
 
 _MOST_OPTIONS_TRIED = 50
 _DEFAULT_OPTIONS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
-
-
-class _Choice(NamedTuple):
-    window: ops.Crop
-    is_inside: np.ndarray  # For each box, whether its centre lies in the window.
 
 
 class RandomIoUCrop(BuiltInTransform):
@@ -47,6 +43,7 @@ class RandomIoUCrop(BuiltInTransform):
         trials: int = 40,
         *,
         field: FieldNames = "image",
+        shared: Shared = True,
     ) -> None:
         self.min_scale, self.max_scale = arguments.interval(
             "The scales", (min_scale, max_scale), 0, 1
@@ -60,41 +57,58 @@ class RandomIoUCrop(BuiltInTransform):
             raise ArgumentError("sampler_options needs at least one overlap.")
         self.trials = arguments.integer("trials", trials, 1)
         self._fields = Fields(field)
+        self._sharing = Sharing(shared)
 
     def _step(self) -> Step:
-        return super()._step()._replace(moves=self._fields)
+        return super()._step()._replace(moves=self._fields, is_shared=self._sharing.is_total)
 
     def _check(self, fields: Schema) -> Schema:
+        self._sharing.check([self._fields], fields)
         return as_images(self._fields, fields)
 
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
-        """Images without boxes of their own get the window of the last one that has them."""
         images = labelled_images_in(sample, self._fields)
+        if self._sharing.is_total:
+            return self._crop_view(sample, images, partial(Draws, key, number))
+        by_view: dict[str, list[LabelledImage]] = {}
+        for view, labelled in zip(self._sharing.views_of(images), images, strict=True):
+            by_view.setdefault(view, []).append(labelled)
+        for view, own in by_view.items():
+            sample = self._crop_view(sample, own, partial(Draws, key, number, view))
+        return sample
+
+    def _crop_view(
+        self, sample: Sample, images: list[LabelledImage], draws: Callable[[], Draws]
+    ) -> Sample:
+        """Images without boxes of their own get the window of the last one that has them.
+
+        Along a list that `shared` names, all get that of the first.
+        """
         boxes = images[0].boxes if images else None
         if boxes is None:
             raise LostBinding("no boxes are bound to the image. Name them in Decode(boxes=...).")
         if boxes.is_entry and images[0].image.is_clip:
             raise LostBinding("it needs one set of boxes for a clip, not per_frame ones.")
-        choice = None
+        window = None
         for labelled in images:
             if own_boxes := labelled.boxes:
-                boxes = own_boxes
-                boxes.require_movable()
-                choice = self._choose(boxes, Draws(key, number))
+                own_boxes.require_movable()
+                if labelled is images[0] or not self._sharing.names_lists:
+                    boxes = own_boxes
+                    window = self._choose(boxes, draws())
             if labelled.image.size != boxes.size:
                 raise LostBinding("images of different sizes each need boxes of their own.")
-            if choice:
-                sample = labelled.put_back(sample, _crop(labelled, choice))
+            if window:
+                sample = labelled.put_back(sample, _crop(labelled, window))
         return sample
 
-    def _choose(self, boxes: Boxes, draws: Draws) -> _Choice | None:
+    def _choose(self, boxes: Boxes, draws: Draws) -> ops.Crop | None:
         """Returns `None` if the image is to stay whole."""
         corners = boxes.value.reshape(-1, 4)
         if not len(corners):
             return None
         starts = corners[:, :2]
         ends = corners[:, 2:]
-        centres = (starts + ends) / 2
         areas = (ends - starts).prod(axis=1)
         for _ in range(_MOST_OPTIONS_TRIED):
             least_overlap = self.sampler_options[draws.below(len(self.sampler_options))]
@@ -106,11 +120,11 @@ class RandomIoUCrop(BuiltInTransform):
                     continue
                 low = (window.left, window.top)
                 high = (window.left + window.width, window.top + window.height)
-                is_inside = ((centres > low) & (centres < high)).all(axis=1)
+                is_inside = _have_centres_in(window, corners)
                 shared = (np.minimum(ends, high) - np.maximum(starts, low)).prod(axis=1)[is_inside]
                 union = areas[is_inside] + window.height * window.width - shared
                 if (shared / union >= least_overlap).any():
-                    return _Choice(window, is_inside)
+                    return window
         return None
 
     def _draw_window(self, size: ops.Size, draws: Draws) -> ops.Crop | None:
@@ -127,11 +141,19 @@ class RandomIoUCrop(BuiltInTransform):
         return ops.Crop(top, left, height, width)
 
 
-def _crop(labelled: LabelledImage, choice: _Choice) -> dict[str, Tree]:
-    values: dict[str, Tree] = {IMAGE: labelled.image.then(choice.window)}
+def _have_centres_in(window: ops.Crop, corners: np.ndarray) -> np.ndarray:
+    centres = (corners[..., :2] + corners[..., 2:]) / 2
+    low = (window.left, window.top)
+    high = (window.left + window.width, window.top + window.height)
+    return ((centres > low) & (centres < high)).all(axis=-1)
+
+
+def _crop(labelled: LabelledImage, window: ops.Crop) -> dict[str, Tree]:
+    values: dict[str, Tree] = {IMAGE: labelled.image.then(window)}
     for name, label in labelled.labels.items():
-        moved = label.moved_by(choice.window)
-        if isinstance(moved, Boxes):
-            moved = moved.copy_with(value=moved.value * choice.is_inside[:, None])
+        moved = label.moved_by(window)
+        if isinstance(label, Boxes):
+            is_inside = _have_centres_in(window, label.value)
+            moved = moved.copy_with(value=moved.value * is_inside[..., None])
         values[name] = moved
     return values

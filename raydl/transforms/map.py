@@ -18,7 +18,7 @@ from raydl.core.user_code import seed_globals
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.bound_field import BoundField
-from raydl.imaging.labels.labelled_image import IMAGE, LabelledImage, map_labelled_images
+from raydl.imaging.labels.labelled_image import LabelledImage, map_labelled_images
 from raydl.imaging.labels.rebinding import Renames, check_renames, rebind
 from raydl.imaging.lazy_image import LazyImage, for_user
 from raydl.imaging.materializing import Rendered, materialize
@@ -31,6 +31,7 @@ from raydl.transforms.base import (
 )
 from raydl.transforms.internal import files, read_on_lookup
 from raydl.transforms.internal.context import TransformContext
+from raydl.transforms.internal.sharing import Shared, Sharing
 from raydl.transforms.internal.torchvision_bridge import argument_for, moves_pixels
 
 
@@ -38,9 +39,9 @@ class Map(BuiltInTransform):
     """Run a Python function on each sample, or on each field that `field` names.
 
     Images arrive as CHW tensors, so torchvision's transforms work. `random`, NumPy, torch and the
-    Albumentations pipelines that the function holds are seeded for the call, alike for all views
-    of a sample unless `shared` is False. Bound boxes, masks and keypoints reach torchvision's v2
-    transforms as its typed tensors.
+    Albumentations pipelines that the function holds are seeded for the call, alike for all fields
+    of a sample unless `shared` says otherwise. Bound boxes, masks and keypoints reach
+    torchvision's v2 transforms as its typed tensors.
 
     Args:
         batched: The function takes a dict of columns and returns one, row for row. A column is a
@@ -63,7 +64,7 @@ class Map(BuiltInTransform):
         fn: Callable[..., Any],
         field: FieldNames | None = None,
         *,
-        shared: bool = True,
+        shared: Shared = True,
         batched: bool = False,
         columns: str | Sequence[str] | None = None,
         renames: Mapping[str, str | None] | None = None,
@@ -79,7 +80,9 @@ class Map(BuiltInTransform):
         elif columns is not None:
             raise ArgumentError("columns= needs batched=True. For single samples, use field=.")
         self.field = None if field is None else Fields(field)
-        self._shared = arguments.flag("shared", shared)
+        self._sharing = Sharing(shared)
+        if self._sharing.names_lists and field is None:
+            raise ArgumentError(f"shared={shared!r} needs field=, or the function is called once.")
         self._renames = check_renames(renames)
 
     def _may_touch(self, fields: Fields) -> bool:
@@ -91,6 +94,7 @@ class Map(BuiltInTransform):
     def _check(self, fields: Schema) -> None:
         if self.field:
             self.field.first(fields)
+            self._sharing.check([self.field], fields)
         if self._column_map:
             self._column_map.chosen(fields)
 
@@ -103,7 +107,8 @@ class Map(BuiltInTransform):
 
     def _step(self) -> Step:
         moves = self.field if moves_pixels(self.fn) else None
-        return super()._step()._replace(fields=self.field, is_shared=self._shared, moves=moves)
+        step = super()._step()._replace(fields=self.field, moves=moves)
+        return step._replace(is_shared=self._sharing.is_total)
 
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
         results = self._run_once(samples, context)
@@ -126,7 +131,7 @@ class Map(BuiltInTransform):
 
     def _apply(self, sample: Tree, key: int, number: int) -> Sample:
         def call(path: Path, part: Rendered) -> Tree:
-            own = hashed(str(self._random), key, number, "" if self._shared else tree.dotted(path))
+            own = hashed(str(self._random), key, number, self._sharing.view(path))
             seed_globals(own)
             self._generators.seed(own)
             labels_outside = bool(path) and _leaves_labels(sample, path, part)
@@ -149,9 +154,7 @@ class Map(BuiltInTransform):
     ) -> list[Row]:
         """Runs a v2 transform on each image together with its labels, so that it moves those."""
         context = context.of(rows)
-        views = [tree.dotted(image.paths[IMAGE]) for image in images]
-        if not self._shared:
-            context = context._replace(keys=list(map(hashed, context.keys, views)))
+        context = context._replace(keys=self._sharing.keys_of(images, context.keys))
         return step_of(Map(self.fn)).run([image.values for image in images], context)
 
 

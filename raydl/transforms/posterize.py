@@ -3,6 +3,7 @@ from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames
 from raydl.transforms.internal.colour import ToneChange
+from raydl.transforms.internal.sharing import Shared
 
 
 class RandomPosterize(ToneChange):
@@ -13,7 +14,7 @@ class RandomPosterize(ToneChange):
     """
 
     def __init__(
-        self, bits: int, p: float = 0.5, *, field: FieldNames = "image", shared: bool = True
+        self, bits: int, p: float = 0.5, *, field: FieldNames = "image", shared: Shared = True
     ) -> None:
         self.bits = arguments.choice("bits", arguments.integer("bits", bits), range(9))
         super().__init__(p, field=field, shared=shared)

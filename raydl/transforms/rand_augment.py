@@ -7,6 +7,7 @@ from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames
 from raydl.transforms.internal.policy import Limits, Policy
+from raydl.transforms.internal.sharing import Shared
 
 
 class RandAugment(Policy):
@@ -25,7 +26,7 @@ class RandAugment(Policy):
         fill: float | Sequence[float] | None = None,
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         self.num_ops = arguments.integer("num_ops", num_ops)
         self.magnitude = arguments.integer("magnitude", magnitude)

@@ -11,6 +11,7 @@ from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.padding import fill_for
+from raydl.transforms.internal.sharing import Shared
 
 
 class RandomRotation(GeometricTransform):
@@ -33,7 +34,7 @@ class RandomRotation(GeometricTransform):
         fill: float | Sequence[float] = 0,
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(field, shared)
         self.degrees = options.around("degrees", degrees)

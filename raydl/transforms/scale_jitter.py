@@ -5,6 +5,7 @@ from raydl.core.randomness import Draws
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, GeometricTransform
+from raydl.transforms.internal.sharing import Shared
 
 
 class ScaleJitter(GeometricTransform):
@@ -26,7 +27,7 @@ class ScaleJitter(GeometricTransform):
         antialias: bool | None = True,
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(field, shared)
         self.target_size = options.size("target_size", target_size)

@@ -3,6 +3,7 @@ from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames
 from raydl.transforms.internal.colour import ToneChange
+from raydl.transforms.internal.sharing import Shared
 
 
 class RandomAdjustSharpness(ToneChange):
@@ -18,7 +19,7 @@ class RandomAdjustSharpness(ToneChange):
         p: float = 0.5,
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         self.sharpness_factor = arguments.number("sharpness_factor", sharpness_factor, 0)
         super().__init__(p, field=field, shared=shared)

@@ -6,6 +6,7 @@ from raydl.errors import ArgumentError
 from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, GeometricTransform
+from raydl.transforms.internal.sharing import Shared
 
 
 class RandomShortestSize(GeometricTransform):
@@ -25,7 +26,7 @@ class RandomShortestSize(GeometricTransform):
         antialias: bool | None = True,
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(field, shared)
         self.min_size = [arguments.integer("min_size", n, 1) for n in options.several(min_size)]

@@ -4,6 +4,7 @@ from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames
 from raydl.transforms.internal.colour import ToneChange
+from raydl.transforms.internal.sharing import Shared
 
 
 class RandomSolarize(ToneChange):
@@ -14,7 +15,12 @@ class RandomSolarize(ToneChange):
     """
 
     def __init__(
-        self, threshold: float, p: float = 0.5, *, field: FieldNames = "image", shared: bool = True
+        self,
+        threshold: float,
+        p: float = 0.5,
+        *,
+        field: FieldNames = "image",
+        shared: Shared = True,
     ) -> None:
         self.threshold = arguments.number("threshold", threshold)
         super().__init__(p, field=field, shared=shared)

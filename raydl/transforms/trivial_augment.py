@@ -5,6 +5,7 @@ from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames
 from raydl.transforms.internal.policy import Limits, Policy
+from raydl.transforms.internal.sharing import Shared
 
 
 class TrivialAugmentWide(Policy):
@@ -21,7 +22,7 @@ class TrivialAugmentWide(Policy):
         fill: float | Sequence[float] | None = None,
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill, field, shared)
 

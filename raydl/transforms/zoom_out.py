@@ -6,6 +6,7 @@ from raydl.imaging import ops, options
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.padding import fill_for, padding_op
+from raydl.transforms.internal.sharing import Shared
 
 
 class RandomZoomOut(GeometricTransform):
@@ -24,7 +25,7 @@ class RandomZoomOut(GeometricTransform):
         p: float = 0.5,
         *,
         field: FieldNames = "image",
-        shared: bool = True,
+        shared: Shared = True,
     ) -> None:
         super().__init__(field, shared)
         self.fill = options.per_channel("fill", fill)

@@ -39,6 +39,14 @@ class LabelledImage(NamedTuple):
     def put_back(self, sample: Tree, values: dict[str, Tree]) -> Tree:
         """Returns the sample with new values in the places of this image and its labels."""
         by_path = {path: values[name] for name, path in self.paths.items()}
+        for name, before in self.labels.items():
+            after = values[name]
+            if before.other_images and isinstance(after, BoundField):  # They have moved alike.
+                others = tuple(
+                    other._replace(size=after.size) if other.size == before.size else other
+                    for other in before.other_images
+                )
+                by_path[self.paths[name]] = after.copy_with(other_images=others)
         return tree.map_leaves(sample, by_path.get)
 
 

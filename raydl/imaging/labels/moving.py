@@ -96,7 +96,7 @@ def _move_shared_field(path: Path, field: BoundField, moves: Moves) -> BoundFiel
             field.require_movable()
             raise LostBinding(
                 f"{tree.dotted(path)!r} serves several images, which differ in size or move "
-                "differently. Give it one entry for each image."
+                "differently. Give it one entry for each image, or name their list in shared=."
             )
     if not own_ops:
         return field

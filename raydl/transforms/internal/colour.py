@@ -9,6 +9,7 @@ from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, ImageTransform
+from raydl.transforms.internal.sharing import Shared
 
 _LUMA = (0.2989, 0.587, 0.114)
 
@@ -30,7 +31,9 @@ class ToneChange(ImageTransform):
 
     _random = "draws"
 
-    def __init__(self, p: float = 0.5, *, field: FieldNames = "image", shared: bool = True) -> None:
+    def __init__(
+        self, p: float = 0.5, *, field: FieldNames = "image", shared: Shared = True
+    ) -> None:
         super().__init__(field, shared)
         self.p = arguments.number("p", p, 0, 1)
 

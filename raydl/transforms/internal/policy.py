@@ -13,6 +13,7 @@ from raydl.imaging.lazy_image import LazyImage
 from raydl.transforms.base import FieldNames, GeometricTransform
 from raydl.transforms.internal.colour import luma_of, require_grey_or_colour
 from raydl.transforms.internal.padding import fill_for
+from raydl.transforms.internal.sharing import Shared
 from raydl.transforms.rotation import rotation_matrix
 
 _WARPS = ("shear x", "shear y", "shift x", "shift y", "rotate")
@@ -37,7 +38,7 @@ class Policy(GeometricTransform):
     _random = "draws"
 
     def __init__(
-        self, bins: int, interpolation: object, fill: object, field: FieldNames, shared: bool
+        self, bins: int, interpolation: object, fill: object, field: FieldNames, shared: Shared
     ) -> None:
         super().__init__(field, shared)
         self.num_magnitude_bins = arguments.integer("num_magnitude_bins", bins, 2)
