@@ -223,7 +223,7 @@ def _moved_masks(
         assert isinstance(masks, Masks)
         planes = moved[start : start + len(before)].astype(before.dtype)
         start += len(before)
-        if masks.mask_fill:
+        if masks.states_its_fill:
             planes[:, is_added] = masks.mask_fill
         changed[name] = masks.with_planes(planes)
     return changed

@@ -14,7 +14,7 @@ from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import encoded, ops, options
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.auto_binding import auto_bind_to
-from raydl.imaging.labels.binding import Binding, Names
+from raydl.imaging.labels.binding import Binding, MaskFill, Names
 from raydl.imaging.labels.bound_field import ImageRef, ReturnedImage
 from raydl.imaging.labels.moving import Moves, id_of_returned, move_labels
 from raydl.imaging.lazy_image import LazyImage, image_kind, is_no_images
@@ -63,6 +63,7 @@ class Decode(BuiltInTransform):
         keypoint_format: "xy", in pixels, or "normalized_xy".
         intrinsics: Camera or projection matrices: 3x3, 3x4 or 4x4.
         mask_fill: The label of the pixels that a step adds to a mask, such as 255 for "ignore".
+            A dict gives each mask its own, as in `{"segments": 255, "depth": math.nan}`.
         flip_pairs: Numbers of keypoints that swap in a mirror, such as the left and right eye.
         dtype: "uint16" keeps the 16 bits of a file, and scales 8 up to them.
         max_pixels: A file whose header claims more is a bad sample, and is not decoded.
@@ -88,7 +89,7 @@ class Decode(BuiltInTransform):
         keypoints: Names = None,
         keypoint_format: str = "xy",
         intrinsics: Names = None,
-        mask_fill: float = 0,
+        mask_fill: MaskFill = 0,
         flip_pairs: Sequence[tuple[int, int]] | None = None,
         dtype: object = "uint8",
         max_pixels: int = encoded.MAX_PIXELS,

@@ -14,7 +14,7 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded, ops
-from raydl.imaging.labels.binding import Binding, Names
+from raydl.imaging.labels.binding import Binding, MaskFill, Names
 from raydl.imaging.labels.bound_field import ImageRef
 from raydl.imaging.lazy_image import LazyImage, is_no_images
 from raydl.transforms.base import BuiltInTransform, FieldNames, Step, for_each_image, for_each_leaf
@@ -60,7 +60,7 @@ class DecodeVideo(BuiltInTransform):
         keypoints: Names = None,
         keypoint_format: str = "xy",
         intrinsics: Names = None,
-        mask_fill: float = 0,
+        mask_fill: MaskFill = 0,
         flip_pairs: Sequence[tuple[int, int]] | None = None,
         max_pixels: int = media.MAX_FRAME_PIXELS,
         max_seconds: float = media.MAX_VIDEO_SECONDS,

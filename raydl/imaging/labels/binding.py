@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from raydl.core import arguments, schema, tree
 from raydl.core.tree import Axis, Fields, Path, Tree
-from raydl.errors import ArgumentError
+from raydl.errors import ArgumentError, warn
 from raydl.imaging import options
 from raydl.imaging.labels import formats, unbound
 from raydl.imaging.labels.bound_field import BoundField, ImageRef, PerBoxValues, prefixed
@@ -19,6 +21,7 @@ from raydl.imaging.labels.keypoints import Keypoints
 from raydl.imaging.labels.masks import Masks
 
 Names = str | Sequence[str] | None
+MaskFill = float | Mapping[str, float]
 
 
 class Binding:
@@ -39,7 +42,7 @@ class Binding:
         masks: Names,
         keypoints: Names,
         intrinsics: Names,
-        mask_fill: float,
+        mask_fill: MaskFill,
         flip_pairs: object,
         keypoint_format: str = "xy",
     ) -> Binding:
@@ -59,7 +62,7 @@ class Binding:
         pairs = _parse_flip_pairs(flip_pairs)
         if pairs and not keypoints:
             raise ArgumentError("flip_pairs needs keypoints.")
-        mask_fill = arguments.number("mask_fill", mask_fill)
+        fills = _parse_fills(mask_fill, names_by_kind[Masks])
 
         templates = {}
         for kind, names in names_by_kind.items():
@@ -68,9 +71,12 @@ class Binding:
                     per_box=name in names_by_kind[PerBoxValues],
                     box_format=box_format,
                     keypoint_format=keypoint_format,
-                    mask_fill=mask_fill,
+                    mask_fill=fills.get(name, 0),
+                    states_its_fill=isinstance(mask_fill, Mapping) or bool(fills.get(name)),
                     flip_pairs=pairs,
                 )
+        if not isinstance(mask_fill, Mapping):
+            _warn_of_depth_with_a_class_fill(fills)
         return cls(templates)
 
     def __bool__(self) -> bool:
@@ -256,6 +262,34 @@ def _bound_schema(template: BoundField, leaf: Tree) -> Tree:
     if isinstance(leaf, schema.Array) and leaf.shape not in ((), (0,)):
         return schema.Array(leaf.dtype, (None, *leaf.shape[1:]))
     return leaf
+
+
+def _parse_fills(given: MaskFill, masks: Sequence[str]) -> dict[str, float]:
+    """Returns each mask's fill. One that a dict leaves out has 0."""
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(masks, _parse_fill(given))
+    if unknown := [name for name in given if name not in masks]:
+        raise ArgumentError(
+            f"mask_fill names {arguments.listed(unknown)}, but masks= has "
+            f"{arguments.listed(masks) or 'none'}."
+        )
+    return {name: _parse_fill(given.get(name, 0)) for name in masks}
+
+
+def _parse_fill(fill: object) -> float:
+    is_nan = isinstance(fill, float | np.floating) and math.isnan(fill)
+    return math.nan if is_nan else arguments.number("mask_fill", fill)
+
+
+def _warn_of_depth_with_a_class_fill(fills: Mapping[str, float]) -> None:
+    """It is no error, since a program may rely on one number being for every mask."""
+    depths = [name for name in fills if re.search("depth|disparity", name.lower())]
+    if depths and len(depths) < len(fills) and fills[depths[0]] > 0:
+        own = {name: 0 if name in depths else fill for name, fill in fills.items()}
+        warn(
+            f"mask_fill={fills[depths[0]]:g} also pads {arguments.listed(depths)}, where it looks "
+            f"like a distance. Give each mask its own, as in mask_fill={own}."
+        )
 
 
 def _parse_flip_pairs(given: object) -> tuple[tuple[int, int], ...]:

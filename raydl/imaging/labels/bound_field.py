@@ -67,6 +67,7 @@ class BoundField:
     box_format: str = "xyxy"
     keypoint_format: str = "xy"
     mask_fill: float = 0
+    states_its_fill: bool = False  # Another library's own fill stands in for an unstated 0.
     flip_pairs: tuple[tuple[int, int], ...] = ()
     is_entry: bool = False  # Whether its field has an entry for each image or frame.
     other_images: tuple[ImageRef, ...] = ()  # It serves these too, so they must move alike.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from raydl.core.tree import Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.encoded import mask_pixels, unwrapped
-from raydl.imaging.labels.bound_field import BoundField
+from raydl.imaging.labels.bound_field import BoundField, LostBinding
 from raydl.imaging.lazy_image import MASK, MASKS, LazyImage, Pixels
 
 if TYPE_CHECKING:
@@ -79,8 +80,12 @@ class Masks(BoundField):
         return self.value.then(op.for_masks(self.mask_fill))
 
     def _require_room_for_the_fill(self, dtype: np.dtype) -> None:
-        if dtype.kind != "f" and np.array(self.mask_fill).astype(dtype) != self.mask_fill:
-            raise ArgumentError(f"mask_fill={self.mask_fill:g} does not fit masks of {dtype}.")
+        fill = self.mask_fill
+        if dtype.kind != "f" and not (math.isfinite(fill) and np.array(fill).astype(dtype) == fill):
+            raise LostBinding(
+                f"mask_fill={fill:g} does not fit masks of {dtype}. Give each mask its own in a "
+                "dict, or Cast this one before Decode."
+            )
 
 
 def _as_lazy_image(masks: np.ndarray) -> LazyImage:

@@ -97,7 +97,7 @@ class _Bridge:
         parts = (self._parts_by_id.get(id(node)) for node in nodes)
         labels = [part for part in parts if part is not None and not isinstance(part, Image)]
         masks = [label for label in labels if isinstance(label, Masks)]
-        self._mask_fills.update(label.mask_fill for label in masks if label.mask_fill)
+        self._mask_fills.update(label.mask_fill for label in masks if label.states_its_fill)
         if masks or any(tv_tensors.kind_of(node) == "Mask" for node in nodes):
             for step in steps:
                 _require_the_fill(step, self._mask_fills)
@@ -193,8 +193,13 @@ def _require_the_fill(step: Tree, mask_fills: set[float]) -> None:
     fill = step.fill
     if isinstance(fill, dict):
         fill = fill.get(sys.modules["torchvision.tv_tensors"].Mask, fill.get("others"))
+    if len(np.unique(list(mask_fills))) > 1:
+        raise LostBinding(
+            f"{type(step).__name__} has one fill for all masks, but mask_fill gives them several. "
+            "Use raydl's own geometric transforms."
+        )
     for wanted in mask_fills:
-        if np.any(np.asarray(fill) != wanted):
+        if fill is None or not np.allclose(fill, wanted, rtol=0, atol=0, equal_nan=True):
             raise LostBinding(
                 f"{type(step).__name__} would fill masks with {fill}, but mask_fill is "
                 f'{wanted:g}. Give it fill={{tv_tensors.Mask: {wanted:g}, "others": 0}}.'
