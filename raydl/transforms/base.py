@@ -210,14 +210,15 @@ def as_images(
     named: Fields, fields: Schema, then: Callable[[schema.Image], schema.Image] = lambda kind: kind
 ) -> Schema:
     """Returns the schema with `then` applied to each named image. Refuses any other value."""
+    return for_each_image(named, fields, lambda _, leaf: image_schema(leaf, then))
 
-    def after(_: Path, leaf: Leaf) -> Leaf:
-        if leaf == schema.UNKNOWN:
-            return leaf
-        kind = image_kind(leaf)
-        return replace(then(kind), is_clip=kind.is_clip, may_be_several=kind.may_be_several)
 
-    return for_each_image(named, fields, after)
+def image_schema(leaf: Leaf, then: Callable[[schema.Image], schema.Image]) -> Leaf:
+    """Works as `as_images`, for one leaf."""
+    if leaf == schema.UNKNOWN:
+        return leaf
+    kind = image_kind(leaf)
+    return replace(then(kind), is_clip=kind.is_clip, may_be_several=kind.may_be_several)
 
 
 def for_each_image(fields: Fields, sample: Tree, change: Callable[[Path, Tree], Tree]) -> Tree:
