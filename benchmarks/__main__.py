@@ -58,6 +58,7 @@ PARTS: dict[str, Callable[[Settings], list[Comparison] | None]] = {
     "recipes": recipes.races,
     "video": media.video,
     "audio": media.audio,
+    "log-mel": media.log_mel,
     "table": small_batches.table,
     "dataset": small_batches.cheap_dataset,
     "wide": tables.wide,

@@ -1,4 +1,4 @@
-"""Random clips, consecutive frames, audio files and segments of them, against DataLoaders."""
+"""Random clips, consecutive frames, audio files, segments of them and their spectrograms."""
 
 import io
 import itertools
@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 
 import raydl
 from benchmarks.harness import CORES, Comparison, compare
-from benchmarks.rates import endless, steady_rate
+from benchmarks.rates import endless, repeated_rate, steady_rate
 from benchmarks.settings import Settings
 from raydl import collate, samplers, sources
 from raydl import transforms as T
@@ -174,6 +174,67 @@ def _voice(length: int, chance: np.random.Generator) -> np.ndarray:
 def audio(settings: Settings) -> list[Comparison]:
     utterances = [_utterances(kind, settings) for kind in ("wav", "flac", "mp3")]
     return [*utterances, *(_segments(kind, settings) for kind in ("wav", "flac"))]
+
+
+def log_mel(settings: Settings) -> list[Comparison]:
+    """On one thread, from samples in memory. The peers work sound by sound, or on a batch."""
+    import torchaudio
+    from transformers import WhisperFeatureExtractor
+
+    chance = np.random.default_rng(0)
+    lengths = chance.integers(2 * RATE, 15 * RATE, 8)
+    short = [_voice(length, chance).astype(np.float32) for length in lengths]
+    full = [_voice(30 * RATE, chance).astype(np.float32) for _ in short]
+    extract = partial(WhisperFeatureExtractor(), sampling_rate=RATE)
+    options = {"n_fft": 512, "win_length": 400, "hop_length": 160, "n_mels": 80}
+    mels = torchaudio.transforms.MelSpectrogram(**options)
+
+    def by_torchaudio(sound: np.ndarray) -> torch.Tensor:
+        return mels(torch.from_numpy(sound)).clamp_(min=1e-10).log_()
+
+    whisper = {"Transformers": _one_by_one(extract), "Transformers, batched": extract}
+    plain = {"torchaudio": _one_by_one(by_torchaudio)}
+    batched = {"torchaudio, batched": lambda sounds: by_torchaudio(np.stack(sounds))}
+    races = [
+        ("Whisper's features, 2 to 15 s", short, T.LogMel.whisper(), whisper),
+        ("Whisper's features, 30 s", full, T.LogMel.whisper(), whisper),
+        ("Log-mel, 2 to 15 s", short, T.LogMel(**options), plain),
+        ("Log-mel, 30 s", full, T.LogMel(**options), plain | batched),
+    ]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return [_race_features(*race, settings) for race in races]
+    finally:
+        torch.set_num_threads(threads)
+
+
+_OfSounds = Callable[[list[np.ndarray]], object]
+
+
+def _one_by_one(function: Callable[[np.ndarray], object]) -> _OfSounds:
+    return lambda sounds: list(map(function, sounds))
+
+
+def _race_features(
+    title: str,
+    sounds: list[np.ndarray],
+    step: T.LogMel,
+    peers: dict[str, _OfSounds],
+    settings: Settings,
+) -> Comparison:
+    chance = np.random.default_rng(0)
+    functions = {**peers, "raydl": _one_by_one(lambda sound: step({"audio": sound}, chance))}
+
+    def rate(function: _OfSounds) -> float:
+        def work() -> int:
+            function(sounds)
+            return len(sounds)
+
+        return repeated_rate(work, settings.seconds / 3)
+
+    contenders = {name: partial(rate, function) for name, function in functions.items()}
+    return compare(title, contenders, next(iter(peers)), settings.rounds, "sounds a second")
 
 
 def _utterances(kind: str, settings: Settings) -> Comparison:

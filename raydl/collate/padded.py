@@ -12,7 +12,7 @@ from raydl.batching.filler_labels import IGNORED
 from raydl.batching.mismatch import Mismatch, require_alike
 from raydl.batching.results import PaddedBatch
 from raydl.collate.base import BuiltInCollator
-from raydl.core import arguments, schema, silence, tree, tv_tensors
+from raydl.core import arguments, schema, sound_marks, tree, tv_tensors
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Jagged, PerSample, rows_of, vectors_in
 from raydl.errors import ArgumentError
@@ -29,7 +29,8 @@ class Padded(BuiltInCollator):
     """Pads a field to its longest row, and adds `<field>_mask`, which is True at real values.
 
     Sequences, such as tokens and boxes, are padded along their first axis; images along their
-    height and width. Outside a dict, the result is the pair `(values, mask)`.
+    height and width; the spectrograms of `LogMel` along time. Outside a dict, the result is the
+    pair `(values, mask)`.
 
     The `chosen` and `rejected` of a preference pair, as `Chat` gives them, get one width.
 
@@ -114,24 +115,29 @@ class Padded(BuiltInCollator):
             if self.dims:
                 dims = _counted_from_the_start(self.dims, arrays[0].shape)
                 arrays = list(map(partial(_empty_along, dims), values, arrays))
+            elif time_axis := _time_axis_of(values):
+                dims = [arrays[0].ndim + time_axis]
+                _require_same_bands(values, dims[0])
+                arrays = list(map(partial(_empty_along, dims), values, arrays))
             else:
                 dims = _axes_to_pad(field, values[0], arrays)
             if dims == [0]:
                 padded = self._pad_rows(as_jagged(arrays), pool)
             else:
                 padded = self._pad_boxes(arrays, dims, pool)
-            if dims[-1] == arrays[0].ndim - 1:
-                self._mask_out_silence(values, padded.mask)
+            self._mask_out_silence(values, dims, padded.mask)
         return padded if self.mask else padded.values
 
-    def _mask_out_silence(self, sounds: Sequence[Any], mask: np.ndarray) -> None:
-        """What `DecodeAudio(seconds=...)` has appended is padding too."""
+    def _mask_out_silence(self, sounds: Sequence[Any], dims: list[int], mask: np.ndarray) -> None:
+        """What `DecodeAudio(seconds=...)` or `LogMel` has appended is padding too."""
         for sound, row in zip(sounds, mask, strict=True):
-            length = silence.real_length(sound)
-            if length is not None:
-                is_real = (np.arange(sound.shape[-1]) < length)[self._kept]
-                place = slice(len(is_real)) if self.side == "right" else slice(-len(is_real), None)
-                row[..., place] &= is_real
+            mark = sound_marks.mark_of(sound)
+            if mark.real_length is None or sound.ndim + mark.time_axis not in dims:
+                continue
+            is_real = (np.arange(sound.shape[mark.time_axis]) < mark.real_length)[self._kept]
+            place = slice(len(is_real)) if self.side == "right" else slice(-len(is_real), None)
+            time_last = np.moveaxis(row, dims.index(sound.ndim + mark.time_axis), -1)
+            time_last[..., place] &= is_real
 
     def _pad_rows(self, rows: Jagged, pool: BufferPool) -> PaddedBatch:
         lengths = np.minimum(rows.lengths, self.max_length or len(rows.values))
@@ -233,6 +239,25 @@ def _empty_along(dims: list[int], value: object, array: np.ndarray) -> np.ndarra
     if value is not None and not is_empty_list(value):
         return array
     return array.reshape([0 if axis in dims else side for axis, side in enumerate(array.shape)])
+
+
+def _time_axis_of(values: Sequence[object]) -> int | None:
+    """Returns it as counted from the end, if all values but the nulls are spectrograms."""
+    marks = [sound_marks.mark_of(value) for value in values if value is not None]
+    axes = {mark.time_axis if mark.is_spectrogram else None for mark in marks}
+    return axes.pop() if len(axes) == 1 else None
+
+
+def _require_same_bands(spectrograms: Sequence[Any], time_axis: int) -> None:
+    """A mask of frames could not show that a channel was added."""
+    some = next(each for each in spectrograms if each is not None)
+
+    def shape_of_a_frame(spectrogram: Any) -> tuple[int, ...]:
+        shape = tuple((some if spectrogram is None else spectrogram).shape)
+        return shape[:time_axis] + shape[time_axis + 1 :]
+
+    fix = "Only time may differ. DecodeAudio(mono=True) mixes the channels."
+    require_alike(spectrograms, shape_of_a_frame, "frames of shape", fix)
 
 
 def _axes_to_pad(field: FieldInfo, value: object, arrays: list[np.ndarray]) -> list[int]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raydl.core import schema, silence, tree, tv_tensors
+from raydl.core import schema, sound_marks, tree, tv_tensors
 from raydl.core.failure import Failure
 from raydl.errors import ArgumentError, BadImage
 from raydl.imaging import ops
@@ -233,7 +233,7 @@ def for_user(sample: tree.Tree) -> tree.Tree:
     if tree.is_branch(sample):
         copied = tree.rebuild(sample, [for_user(child) for _, child in tree.children(sample)])
         return stacked_if_even(copied) if isinstance(copied, tree.Axis) else copied
-    if isinstance(sample, silence.PaddedSound):
+    if isinstance(sample, sound_marks.MarkedArray):
         return np.array(sample)
     if isinstance(sample, list):
         return tree.rebuild(sample, sample.copy())

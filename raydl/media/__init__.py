@@ -1,4 +1,4 @@
-"""Video and audio files, by PyAV. Call `require_pyav` before importing a module from here."""
+"""Video and audio files, by PyAV. Most modules here must be imported after `require_pyav`."""
 
 import importlib.util
 from typing import NamedTuple

@@ -17,11 +17,11 @@ from raydl.media.demuxing import ContentFile, as_bad_media
 from raydl.media.flac import Flac
 from raydl.media.framing import end_of_sound
 from raydl.media.pcm import Pcm
+from raydl.media.sound_arrays import as_floats
 from raydl.media.sound_index import IndexedSound
 from raydl.media.sound_track import MOST_VALUES, SoundTrack, check_size, joined, opened_track
 from raydl.media.wav import Wav
 
-_MOST_CHANNELS = 64
 _SMALL_FILE = 256 << 10  # One request for all of it is quicker than several for its parts.
 # A shorter sound, or a part that begins earlier, is decoded from the start without an index.
 _SECONDS_WORTH_AN_INDEX = 60
@@ -144,48 +144,6 @@ def _decoded_from_the_start(
             whole = track.read(limits, until)
     track.require_whole(whole.samples / whole.sample_rate, until)
     return Sound.of_samples(as_floats(joined([whole])), whole.sample_rate)
-
-
-def from_array(array: object) -> np.ndarray:
-    """Converts samples that another library has decoded, with the channels on either axis."""
-    values = _channels_first(np.asarray(array))
-    if values.dtype.kind not in "iuf":
-        raise BadMedia(f"its array holds {values.dtype}, not the samples of a sound")
-    if values.dtype.kind in "iu" and values.itemsize > 2 and values.any():
-        # Python's lists and Arrow's columns widen integers without scaling them.
-        fits_16_bits = values.min() >= -(2**15) and values.max() < 2**16
-        if values.itemsize > 4 or fits_16_bits:
-            raise BadMedia(
-                f"its array holds {values.dtype} values from {values.min()} to {values.max()}, "
-                "whose full scale is unknown. Give int16 samples, or floats from -1 to 1"
-            )
-    return as_floats(values)
-
-
-def _channels_first(values: np.ndarray) -> np.ndarray:
-    """soundfile and SciPy put the channels last; Hugging Face, librosa and torch put them first."""
-    if values.ndim == 1:
-        return values[None]
-    if values.ndim == 2:
-        if not values.size:
-            return values.reshape(max(*values.shape, 1), 0)
-        channels, length = sorted(values.shape)
-        if channels == 1 or channels <= _MOST_CHANNELS < length:
-            return values if len(values) == channels else values.T
-    raise BadMedia(
-        f"its array has shape {values.shape}. A sound has one axis, or else one of at most "
-        f"{_MOST_CHANNELS} channels and a longer one of samples"
-    )
-
-
-def as_floats(values: np.ndarray) -> np.ndarray:
-    """Integers are scaled so that their range is -1 to 1."""
-    floats = values.astype(np.float32, order="C")
-    if values.dtype.kind in "iu":
-        floats *= 0.5 ** (8 * values.itemsize - 1)
-    if values.dtype.kind == "u":
-        floats -= 1
-    return floats
 
 
 def resampled(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from raydl.batching import filler_labels
 from raydl.batching.collation import Collation, Phase
 from raydl.batching.micro_batches import MicroBatches, spans
 from raydl.batching.mismatch import Mismatch
-from raydl.core import arguments, returned, schema, tree
+from raydl.core import arguments, returned, schema, sound_marks, tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns, Jagged, PerSample, Row
 from raydl.core.failure import Failure
@@ -226,6 +226,7 @@ class Pipeline(MapsByPath):
         return self.micro_batching is None and self.collation.is_finished(joined)
 
     def collate(self, samples: Columns, step: StepRows, pool: BufferPool, phase: Phase) -> Columns:
+        samples = sound_marks.without_rates(samples)
         if self.micro_batching and phase != "piece":
             count = self.micro_batching.count(step)
             return self._collate_micro_batches(samples, step, count, pool, phase)
@@ -293,7 +294,7 @@ def _with_copied_arrays(samples: Columns) -> Columns:
             return PerSample([tree.map_leaves(row, copied) for row in leaf.values])
         if isinstance(leaf, Jagged):
             return Jagged(leaf.values.copy(), leaf.offsets)
-        return leaf.copy() if type(leaf) is np.ndarray else leaf
+        return leaf.copy() if type(leaf) in (np.ndarray, sound_marks.MarkedArray) else leaf
 
     return Columns(tree.map_leaves(samples.fields, copied), len(samples))
 

@@ -23,6 +23,7 @@ from raydl.transforms.flip import RandomHorizontalFlip, RandomVerticalFlip
 from raydl.transforms.grayscale import Grayscale, RandomGrayscale
 from raydl.transforms.invert import RandomInvert
 from raydl.transforms.iou_crop import RandomIoUCrop
+from raydl.transforms.log_mel import LogMel
 from raydl.transforms.lookup import Lookup
 from raydl.transforms.map import Map
 from raydl.transforms.mixup import MixUp
@@ -45,6 +46,7 @@ from raydl.transforms.select import Select
 from raydl.transforms.sharpness import RandomAdjustSharpness
 from raydl.transforms.shortest_size import RandomShortestSize
 from raydl.transforms.solarize import RandomSolarize
+from raydl.transforms.spec_augment import SpecAugment
 from raydl.transforms.to_float import ToFloat
 from raydl.transforms.tokenize import Tokenize
 from raydl.transforms.trivial_augment import TrivialAugmentWide
@@ -67,6 +69,7 @@ __all__ = [
     "DecodeVideo",
     "GaussianBlur",
     "Grayscale",
+    "LogMel",
     "Lookup",
     "Map",
     "MixUp",
@@ -104,6 +107,7 @@ __all__ = [
     "SanitizeBoundingBoxes",
     "ScaleJitter",
     "Select",
+    "SpecAugment",
     "ToFloat",
     "Tokenize",
     "Transform",

@@ -46,7 +46,6 @@ class Step(NamedTuple):
     stands_for: tuple["BuiltInTransform", ...] = ()  # If it is only a list of others.
     binds: bool = False  # Whether it binds labels to images.
     needs_places: bool = False
-    pads_sounds: bool = False
     group: int = 1  # The neighbours in the global batch that it mixes.
     # What it must do even to the samples that chance spares, so that all have one form.
     pass_over: Callable[[Sample], Sample] | None = None

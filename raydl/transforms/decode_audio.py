@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raydl import media
-from raydl.core import arguments, schema, silence, tree
+from raydl.core import arguments, schema, sound_marks, tree
 from raydl.core.columns import Row
 from raydl.core.failure import NeedsArgument
 from raydl.core.randomness import Draws
@@ -20,7 +20,9 @@ from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import encoded
 from raydl.imaging.lazy_image import LazyImage, is_no_images
-from raydl.transforms.base import BuiltInTransform, FieldNames, Step, step_of
+from raydl.media import sound_arrays
+from raydl.media.sound_arrays import is_decoded
+from raydl.transforms.base import BuiltInTransform, FieldNames, step_of
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.media import (
@@ -50,8 +52,10 @@ class DecodeAudio(BuiltInTransform):
         seconds: Keep exactly this much, or as much as the field of this name says. A sound that
             ends sooner is padded with silence, where the mask of `collate.Padded` is False.
         start: Where that part begins: "random", "center", a time in seconds, or a field with one.
-            By default it is 0. If `DecodeVideo` has cut a clip from the same file, the default and
-            "random" mean the clip's first frame.
+            By default it is 0. A negative time counts from the end. If `DecodeVideo` has cut a clip
+            from the same file, the default and "random" mean the clip's first frame.
+        allow_negative: A negative time in a field counts from the end too. Otherwise it makes a
+            bad sample, since it more often stands for a time that is unknown.
         max_seconds: A sample that keeps more than this is a bad one. Its file may be longer.
 
     Example:
@@ -69,6 +73,7 @@ class DecodeAudio(BuiltInTransform):
         seconds: float | str | None = None,
         *,
         start: str | float | None = None,
+        allow_negative: bool = False,
         max_seconds: float = media.MAX_AUDIO_SECONDS,
     ) -> None:
         media.require_pyav("DecodeAudio")
@@ -77,7 +82,7 @@ class DecodeAudio(BuiltInTransform):
         self.mono = arguments.flag("mono", mono)
         self._limits = media.Limits(seconds=arguments.number("max_seconds", max_seconds, 0))
         self.seconds = None if seconds is None else Seconds(seconds, self._limits.seconds)
-        self.start = Start(0 if start is None else start, in_frames=False)
+        self.start = Start("start", 0 if start is None else start, "seconds", allow_negative)
         if self.start.needs_length and seconds is None:
             raise ArgumentError(f"start={start!r} needs seconds, the length of the part to keep.")
         self._follows_clips = seconds is not None and start in (None, "random")
@@ -86,16 +91,13 @@ class DecodeAudio(BuiltInTransform):
     def _keeps_a_part(self) -> bool:
         return self.seconds is not None or not self.start.is_zero
 
-    def _step(self) -> Step:
-        return super()._step()._replace(pads_sounds=self.seconds is not None)
-
     def _check(self, fields: Schema) -> Schema:
         def decoded(_: Path, part: Tree) -> Tree:
             if is_no_images(part):  # An empty list, of sounds in this case.
                 return part
             if tree.is_branch(part) and isinstance(part, list):
                 return [decoded(_, each) for each in part]
-            if not _is_decoded(part):
+            if not is_decoded(part):
                 require_a_file(encoded.unwrapped(part))
             return schema.Array("float32", (None,) if self.mono else (None, None))
 
@@ -155,13 +157,15 @@ class DecodeAudio(BuiltInTransform):
     ) -> contextlib.AbstractContextManager[Sound]:
         from raydl.media import audio
 
+        if start < 0:  # Where that is depends on the sound's length.
+            start = stop = math.inf
         if hasattr(value, "get_all_samples"):  # torchcodec's decoder, as Hugging Face gives it.
             found = value.get_all_samples()
-            samples = audio.as_floats(np.asarray(found.data))
+            samples = sound_arrays.as_floats(np.asarray(found.data))
             rate = found.sample_rate
-        elif _is_decoded(value):
+        elif is_decoded(value):
             rate = arguments.integer("sampling_rate", value["sampling_rate"], 1)
-            samples = audio.from_array(value["array"])
+            samples = sound_arrays.from_array(value["array"])
         else:
             content = content_of(encoded.unwrapped(value))
             return audio.open_sound(content, self._limits, audio.Needed(start, stop))
@@ -177,10 +181,13 @@ class DecodeAudio(BuiltInTransform):
         samples = audio.resampled(samples, rate, new_rate)
         if self.mono:
             samples = samples[0]
-        if seconds is None:
-            return samples
-        sound = silence.padded(samples, round(seconds * new_rate))
-        return np.asarray(sound) if is_whole else sound  # Rounding may cost it a sample or two.
+        real_length = None
+        if seconds is not None:
+            length = round(seconds * new_rate)
+            if samples.shape[-1] < length and not is_whole:  # Rounding may cost a sample or two.
+                real_length = samples.shape[-1]
+            samples = sound_marks.padded(samples, length)
+        return sound_marks.marked(samples, sound_marks.Mark(new_rate, real_length))
 
 
 def keeps_a_rate(transform: BuiltInTransform) -> bool:
@@ -205,8 +212,8 @@ def require_clips_before_their_sounds(transforms: Sequence[BuiltInTransform]) ->
                 continue
             if sound.start.is_zero and clip.start.is_zero:
                 continue
-            is_decoded = any(isinstance(each, Map) for each in transforms[clip_place:sound_place])
-            if clip_place > sound_place or is_decoded:
+            has_pixels = any(isinstance(each, Map) for each in transforms[clip_place:sound_place])
+            if clip_place > sound_place or has_pixels:
                 raise ArgumentError(
                     "The sound would be out of step with the clip from the same file. Put "
                     "DecodeAudio straight after DecodeVideo, or give it a start in seconds."
@@ -217,12 +224,10 @@ def _takes_any(field: Fields, names: Sequence[str]) -> bool:
     return any(field.matching((name,)) for name in names)
 
 
-def _is_decoded(value: object) -> bool:
-    return isinstance(value, dict) and value.keys() >= {"array", "sampling_rate"}
-
-
 def _sample_at(seconds: float, sound: Sound) -> int:
     number = round(seconds * sound.rate)
+    if seconds < 0:
+        return max(sound.length + min(number, -1), 0)
     if number >= max(sound.length, 1):
         raise BadMedia(f"it ends at {sound.length / sound.rate:.2f} s, before start={seconds:g}")
     return number
@@ -233,7 +238,7 @@ def _start_of_clip(value: Any, sample: Sample) -> float | None:
     from raydl.media.video import Clip
 
     for _, leaf in tree.leaves(sample):
-        if isinstance(leaf, LazyImage) and isinstance(leaf.origin, Clip) and not _is_decoded(value):
+        if isinstance(leaf, LazyImage) and isinstance(leaf.origin, Clip) and not is_decoded(value):
             video = leaf.origin.video
             if video.content == encoded.unwrapped(value):
                 return leaf.origin.start_time - video.index.track.sound_delay

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from raydl import media
 from raydl.core import arguments, schema, tree
@@ -22,6 +24,17 @@ from raydl.transforms.internal import files
 from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.internal.media import Start, content_of, decode_each, require_a_file
 
+# A time so little before a frame's means that frame, since containers round to milliseconds.
+_ROUNDING_SECONDS = 0.002
+
+
+class _Cut(NamedTuple):
+    """The frames that a clip takes from one video."""
+
+    numbers: list[int]
+    is_pad: np.ndarray
+    video_length: int
+
 
 class DecodeVideo(BuiltInTransform):
     """Video files to upright RGB clips of shape (T, C, H, W). Needs `raydl[video]`.
@@ -34,6 +47,12 @@ class DecodeVideo(BuiltInTransform):
         frames: The clip's length. A video that ends sooner repeats its last frame.
         stride: The distance between two frames of the clip.
         start: The first frame: "random", "center", its number, or a field that holds its number.
+            A negative one counts from the end: `start=-16` gives the last 16 frames.
+        start_seconds: In the place of `start`, a time or a field that holds one. The clip begins
+            with the frame that is shown so long after the first, or if negative, before the end.
+        allow_negative: A negative start in a field counts from the end too. Otherwise it makes a
+            bad sample, since it more often stands for a start that is unknown.
+        is_pad: Add the field `<field>_is_pad` of shape (T,), which is True at the repeats.
         per_frame: Fields with an entry for each frame of the whole video. The clip's are kept.
         max_pixels: A video with larger frames is a bad sample, and is not decoded.
         max_seconds: So is a longer video.
@@ -52,6 +71,9 @@ class DecodeVideo(BuiltInTransform):
         stride: int = 1,
         start: str | int = "random",
         *,
+        start_seconds: str | float | None = None,
+        allow_negative: bool = False,
+        is_pad: bool = False,
         per_frame: Names = (),
         boxes: str | None = None,
         box_format: str = "xyxy",
@@ -69,7 +91,13 @@ class DecodeVideo(BuiltInTransform):
         self.field = Fields(field)
         self.frames = arguments.integer("frames", frames, 1)
         self.stride = arguments.integer("stride", stride, 1)
-        self.start = Start(start, in_frames=True)
+        if start_seconds is None:
+            self.start = Start("start", start, "frames", allow_negative)
+        elif start == "random":
+            self.start = Start("start_seconds", start_seconds, "seconds", allow_negative)
+        else:
+            raise ArgumentError("Give either start, in frames, or start_seconds.")
+        self._adds_is_pad = arguments.flag("is_pad", is_pad)
         self._masks = Fields(masks) if masks else None
         self._per_frame = arguments.names("per_frame", per_frame or ())
         self._binding = Binding.named(
@@ -103,6 +131,8 @@ class DecodeVideo(BuiltInTransform):
 
         self.start.check(fields)
         fields = for_each_leaf(self.field, self._unwrapped(fields), decoded)
+        if self._adds_is_pad:
+            fields = self._with_is_pad(fields, lambda _: schema.Array("bool", (self.frames,)))
         if self._per_frame:
             fields = Fields(list(self._per_frame)).replace(fields, lambda *_: schema.UNKNOWN)
         return self._binding.check(fields, paths)
@@ -117,15 +147,15 @@ class DecodeVideo(BuiltInTransform):
         from raydl.media.video import Clip, Video
 
         image_refs: dict[Path, ImageRef] = {}
-        lengths: list[int] = []
+        times: dict[Path, np.ndarray] = {}
 
-        def opened(_: Path, value: object) -> Video:
+        def opened(path: Path, value: object) -> Video:
             video = Video.of(content_of(value), self._limits)
-            lengths.append(len(video.index))
+            times[path] = video.index.times
             return video
 
         def cut(path: Path, video: Video) -> LazyImage:
-            clip = Clip(video, numbers)
+            clip = Clip(video, cuts[path].numbers)
             track = video.index.track
             clip.prefetch()
             image = LazyImage(clip, "RGB", (track.height, track.width), schema.Image(3))
@@ -139,34 +169,101 @@ class DecodeVideo(BuiltInTransform):
             return image
 
         sample = for_each_image(self.field, self._unwrapped(sample), opened)
-        # Several videos of a sample, such as those of its cameras, stay in step.
-        numbers = self._numbers(sample, min(lengths, default=1), Draws(key, number, "start"))
+        cuts = self._cuts(sample, times, Draws(key, number, "start"))
         sample = for_each_image(self.field, sample, cut)
+        if self._adds_is_pad:
+            sample = self._with_is_pad(sample, lambda path: cuts[path].is_pad)
         if self._per_frame:
-            pick = partial(_entries, numbers, lengths)
+            pick = partial(_entries, list(cuts.values()))
             sample = Fields(list(self._per_frame)).replace(sample, pick)
         return self._binding.bind(sample, list(image_refs), image_refs, self._per_frame)
 
-    def _numbers(self, sample: Sample, length: int, draws: Draws) -> list[int]:
-        span = (self.frames - 1) * self.stride + 1
+    def _cuts(
+        self, sample: Sample, times: dict[Path, np.ndarray], draws: Draws
+    ) -> dict[Path, _Cut]:
+        """Several videos of a sample, such as those of its cameras, stay in step."""
+        if not times:
+            return {}
+        if self.start.unit == "seconds" and not self.start.needs_length:
+            seconds = self.start.given(sample)
+            if seconds < 0:
+                seconds = max(min(map(_duration, times.values())) + seconds, 0)
+            return {
+                path: self._cut_at(_frame_at(seconds, own), len(own), len(own))
+                for path, own in times.items()
+            }
+        shortest = min(map(len, times.values()))
+        first = self._first_frame(sample, shortest, draws)
+        return {path: self._cut_at(first, shortest, len(own)) for path, own in times.items()}
+
+    def _first_frame(self, sample: Sample, length: int, draws: Draws) -> int:
         if self.start.needs_length:
-            start = self.start.chosen(length - span, draws)
-        else:
-            start = int(self.start.given(sample))
-            if start >= length:
-                raise BadMedia(f"the clip starts at frame {start}, but the video has only {length}")
-        return [min(n, length - 1) for n in range(start, start + span, self.stride)]
+            span = (self.frames - 1) * self.stride + 1
+            return self.start.chosen(length - span, draws)
+        start = int(self.start.given(sample))
+        if start >= length:
+            raise BadMedia(f"the clip starts at frame {start}, but the video has only {length}")
+        return max(length + start, 0) if start < 0 else start
+
+    def _cut_at(self, first: int, end: int, video_length: int) -> _Cut:
+        wanted = first + self.stride * np.arange(self.frames)
+        return _Cut(np.minimum(wanted, end - 1).tolist(), wanted >= end, video_length)
+
+    def _with_is_pad(self, sample: Tree, is_pad_of: Callable[[Path], object]) -> Tree:
+        """Puts a mask beside each named field. A list of videos gets a list of masks."""
+        parts: dict[Path, Tree] = {}
+        self.field.replace(sample, parts.setdefault)
+
+        def mask(path: Path, clip: object) -> object:
+            return [] if is_no_images(clip) else is_pad_of(path)
+
+        for path, part in parts.items():
+            parent = tree.get(sample, path[:-1])
+            name = f"{path[-1]}_is_pad"
+            if not isinstance(parent, dict):
+                raise ArgumentError(
+                    "is_pad needs a field with a name. Rename gives names to tuples."
+                )
+            if name in parent:
+                raise ArgumentError(f"is_pad would overwrite the field {name!r}.")
+            masks = tree.map_leaves(part, mask, path)
+            sample = tree.with_value(sample, path[:-1], {**parent, name: masks})
+        return sample
 
     def _unwrapped(self, sample: Tree) -> Tree:
         return self.field.replace(sample, lambda _, part: encoded.unwrapped(part))
 
 
-def _entries(numbers: list[int], lengths: list[int], path: Path, values: Any) -> Any:
+def _duration(times: np.ndarray) -> float:
+    """The last frame is taken to last as long as the one before it."""
+    if len(times) < 2:
+        return 0.0
+    return float(2 * times[-1] - times[-2])
+
+
+def _frame_at(seconds: float, times: np.ndarray) -> int:
+    """Returns the number of the frame that is shown at this time."""
+    duration = _duration(times)
+    if seconds >= duration and seconds > 0:
+        raise BadMedia(f"the clip starts at {seconds:g} s, but the video ends at {duration:.3f} s")
+    earlier_by = np.minimum(np.diff(times) / 2, _ROUNDING_SECONDS)
+    return int(np.searchsorted(times[1:] - earlier_by, seconds))
+
+
+def _entries(cuts: list[_Cut], path: Path, values: Any) -> Any:
     is_sequence = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
     count = len(values) if is_sequence else 0
-    if count not in lengths:
+    fitting = [cut.numbers for cut in cuts if cut.video_length == count]
+    if not fitting:
+        shortest = min((cut.video_length for cut in cuts), default=0)
         raise ArgumentError(
             f"per_frame field {tree.dotted(path)!r} has {count} entries, but the video has "
-            f"{min(lengths)} frames."
+            f"{shortest} frames."
+        )
+    numbers = fitting[0]
+    if any(other != numbers for other in fitting):
+        raise ArgumentError(
+            f"per_frame field {tree.dotted(path)!r} fits several videos, whose clips start at "
+            "different frames. Give each video a DecodeVideo of its own."
         )
     return [values[n] for n in numbers] if isinstance(values, list | tuple) else values[numbers]

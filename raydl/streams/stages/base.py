@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from raydl.core import schema, tree
+from raydl.core import schema, sound_marks, tree
 from raydl.core.columns import Columns, Row
 from raydl.data import arrow
 from raydl.streams.cursors import Cursor, advanced
@@ -76,4 +76,6 @@ def copied(value: Any) -> Any:
         return type(value)(map(copied, value))
     if isinstance(value, list | np.ndarray):
         return copy.copy(value)
-    return value.clone() if schema.is_tensor(value) else value
+    if schema.is_tensor(value):
+        return sound_marks.marked(value.clone(), sound_marks.mark_of(value))
+    return value

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from raydl.core import arguments, tree
+from raydl.core import arguments, sound_marks, tree
 from raydl.core.columns import Columns, Row
 from raydl.core.failure import Failure, attempt
 from raydl.core.randomness import derive, key
@@ -150,10 +150,20 @@ class BlockWork:
             self._ids = self._traced_ids(function, inputs, result)
         else:  # Any row that is not excluded will do.
             self._ids = self._ids[np.zeros(len(result), np.int64)]
-        self._values = result
+        self._values = self._with_sounds_marked(result, function)
         self._nulls = NULLS_AS_GAPS
         self._places = np.zeros(len(result), np.int64)
         self._is_batched = True
+
+    def _with_sounds_marked(self, result: Values, function: batched) -> Values:
+        """Arrow holds no marks, so the results get those of the sounds that went in."""
+        if not sound_marks.may_exist() or isinstance(self._values, pa.Table):
+            return result
+        before = self._record_batches.to_columns(self._values, self._nulls).rows()
+        if not any(map(sound_marks.marked_in, before)):
+            return result
+        after = self._record_batches.to_columns(result, NULLS_AS_GAPS).rows()
+        return sound_marks.carried_over_rows(before, after, function)
 
     def _traced_ids(
         self, function: batched, inputs: pa.Table, results: matching.Results
@@ -193,13 +203,15 @@ class BlockWork:
         nulls = self._nulls._replace(as_gaps=True)
         rows = self._record_batches.to_columns(self._values, nulls).rows()
         results = []
+        may_have_sounds = sound_marks.may_exist()
         for row, row_id in zip(rows, self._ids.tolist(), strict=True):
             if self._marker:
                 self._marker(row_id, 1)
-            result = attempt(function, row)
+            has_sounds = may_have_sounds and sound_marks.marked_in(row)
+            result = attempt(function, sound_marks.without_marks(row) if has_sounds else row)
             if type(result) is not dict and isinstance(result, Iterator):
                 result = attempt(_yielded_rows, result)
-            results.append(result)
+            results.append(_with_marks_of(row, result) if has_sounds else result)
         self._keep(results, function)
 
     def _keep(self, results: Sequence[object], function: RowFunction | None) -> None:
@@ -248,6 +260,12 @@ class BlockWork:
 
 class _Yielded(list[Row]):
     """The rows that a function has yielded, as opposed to a list that it has returned."""
+
+
+def _with_marks_of(row: Row, result: object) -> object:
+    if isinstance(result, _Yielded):
+        return _Yielded(sound_marks.carried_over(row, each) for each in result)
+    return sound_marks.carried_over(row, result)
 
 
 def _results(function: batched, inputs: pa.Table, batches: RecordBatches) -> pa.Table | list[Row]:

@@ -12,6 +12,7 @@ from raydl.transforms.decode_audio import require_clips_before_their_sounds
 from raydl.transforms.internal.chain import Chain
 from raydl.transforms.internal.equal_copies import refuse_equal_copies
 from raydl.transforms.internal.left_behind import refuse_untouched, twins_in
+from raydl.transforms.log_mel import require_matching_rates
 
 
 def check(chain: Chain, fields: Schema, example: Callable[[], Sample | None]) -> Schema | None:
@@ -21,6 +22,7 @@ def check(chain: Chain, fields: Schema, example: Callable[[], Sample | None]) ->
     """
     refuse_equal_copies(chain.everything)
     require_clips_before_their_sounds(chain.everything)
+    require_matching_rates(chain.everything)
     steps = list(map(step_of, chain.everything))
 
     has_unbound_labels = False

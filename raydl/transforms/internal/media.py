@@ -2,13 +2,14 @@
 
 import numbers
 from collections.abc import Callable
+from typing import Literal
 
 from raydl.core import arguments, schema, tree
 from raydl.core.columns import Row
 from raydl.core.randomness import Draws
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Sample
-from raydl.errors import ArgumentError, BadMedia
+from raydl.errors import ArgumentError, ArgumentTypeError, BadMedia
 from raydl.media import Content
 from raydl.storage.lazy_file import LazyFile
 from raydl.storage.threads import in_parallel
@@ -16,13 +17,25 @@ from raydl.transforms.internal import files
 from raydl.transforms.internal.context import TransformContext
 
 _FEWEST_SECONDS = 1e-3
+_LATEST_START = 10**9  # In seconds. It keeps out infinity.
 
 
 class Start:
-    """The `start` argument: "random", "center", a number, or the name of a field that holds one."""
+    """An argument that is "random", "center", a number, or the name of a field that holds one.
 
-    def __init__(self, start: str | float, in_frames: bool) -> None:
-        self._in_frames = in_frames
+    A negative number counts from the end. In a field, it does so only with `allow_negative`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        start: str | float,
+        unit: Literal["frames", "seconds"],
+        allow_negative: bool,
+    ) -> None:
+        self.unit = unit
+        self._name = name
+        self._allow_negative = arguments.flag("allow_negative", allow_negative)
         self._start = start if isinstance(start, str) else self._checked(start)
         self.needs_length = self._start in ("random", "center")
         self.is_zero = self._start == 0
@@ -33,7 +46,7 @@ class Start:
         return repr(self._start)
 
     def check(self, fields: Schema) -> None:
-        _require_field(self._field, fields, rule='start is "random", "center" or a field')
+        _require_field(self._field, fields, rule=f'{self._name} is "random", "center" or a field')
 
     def chosen(self, slack: int, draws: Draws) -> int:
         """Returns a start from 0 to `slack`. It is for a start that `needs_length`."""
@@ -46,12 +59,23 @@ class Start:
         """Returns the number that the argument or the sample's field states."""
         if self._field is None:
             return self._checked(self._start)
-        return self._checked(_number_in(self._field, sample))
+        start = self._checked(_number_in(self._field, sample))
+        if start < 0 and not self._allow_negative:
+            raise ArgumentError(
+                f"{self._name} must be at least 0, but field {self._field!r} holds {start:g}. If "
+                "that counts from the end, pass allow_negative=True."
+            )
+        return start
 
     def _checked(self, value: object) -> float:
-        if self._in_frames:
-            return arguments.integer("start", value)
-        return arguments.number("start", value, 0)
+        if self.unit == "seconds":
+            return arguments.number(self._name, value, -_LATEST_START, _LATEST_START)
+        if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+            raise ArgumentTypeError(
+                f"start must be an integer, the number of a frame, not {value!r}. For a time, use "
+                "start_seconds=."
+            )
+        return arguments.integer(self._name, value, minimum=None)
 
 
 class Seconds:

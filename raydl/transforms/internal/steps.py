@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from raydl.core import silence
+from raydl.core import sound_marks
 from raydl.core.columns import Row
 from raydl.core.schema import Schema
 from raydl.errors import ArgumentError, ArgumentTypeError
@@ -23,7 +23,6 @@ class Steps:
         ]
         self.steps = list(map(step_of, self.transforms))
         self._label = label
-        self._pads_sounds = any(step_of(each).pads_sounds for each in self.everything)
 
     def __repr__(self) -> str:
         return repr(self.transforms)
@@ -57,8 +56,8 @@ class Steps:
         for step, context in self.contexts(outer, start):
             before = rows
             rows = step.apply(before, context)
-            if self._pads_sounds:
-                rows = list(map(silence.carried_over, before, rows))
+            if sound_marks.may_exist():
+                rows = list(map(sound_marks.carried_over, before, rows))
         return rows
 
     def contexts(
