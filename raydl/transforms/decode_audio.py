@@ -96,7 +96,7 @@ class DecodeAudio(BuiltInTransform):
             if is_no_images(part):  # An empty list, of sounds in this case.
                 return part
             if tree.is_branch(part) and isinstance(part, list):
-                return [decoded(_, each) for each in part]
+                return tree.rebuild(part, [decoded(_, each) for each in part])
             if not is_decoded(part):
                 require_a_file(encoded.unwrapped(part))
             return schema.Array("float32", (None,) if self.mono else (None, None))
@@ -112,7 +112,7 @@ class DecodeAudio(BuiltInTransform):
     def _decode_all(self, sample: Sample, key: int, context: TransformContext) -> Sample:
         def decoded(path: Path, part: Tree) -> Tree:
             if isinstance(part, list) and (tree.is_branch(part) or not part):
-                return [decoded(path, each) for each in part]
+                return tree.rebuild(part, [decoded(path, each) for each in part])
             seconds = None if self.seconds is None else self.seconds.given(sample)
             draws = Draws(key, context.number, "sound")
             samples, rate = self._part_of(part, sample, seconds, draws)
