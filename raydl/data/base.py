@@ -48,6 +48,7 @@ class Data(ABC):
     """
 
     traits = Traits()
+    reads_unlisted_files = False  # Whether `files_of` names any that `listings` lacks.
     mixed: Sequence[str] = ()  # The names of the sources of a mix, which `Rows.drawn` tells of.
     # The real dtypes of the fields that `read` leaves narrower if `context.may_narrow` is set.
     wide_dtypes: Mapping[str, np.dtype] = {}

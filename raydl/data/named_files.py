@@ -59,6 +59,8 @@ def with_files(
 class WithFiles(IndexedData):
     """It holds the columns that paths are made of, so files are fetched ahead of their rows."""
 
+    reads_unlisted_files = True
+
     def __init__(
         self,
         rows: IndexedData,

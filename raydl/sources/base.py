@@ -73,6 +73,25 @@ class Source(ABC):
         """
         return data_of(self).column_of_samples(name)
 
+    def statistics(
+        self, fields: str | int | Sequence[str | int], *, vectors: bool | None = None
+    ) -> dict[Any, dict[str, np.ndarray]]:
+        """Returns each field's `mean`, `std`, `min`, `max`, `count`, and `q01` to `q99`.
+
+        The quantiles are `q01`, `q10`, `q50`, `q90` and `q99`. Each array has an entry for each
+        component of a vector's last axis, or for each channel of an image, scaled as `Normalize`
+        expects. NaN, infinity, nulls and a window's padding are left out. All samples are read
+        once, and the result is cached where a change of the data would be noticed.
+
+        Args:
+            vectors: Whether plain arrays are vectors and not images, if that is inferred wrongly.
+        """
+        from raydl.sources.statistics.measuring import statistics_of  # It needs the transforms.
+
+        if vectors is not None:
+            arguments.flag("vectors", vectors)
+        return statistics_of(data_of(self), fields, vectors)
+
     def subset(self, indices: ArrayLike) -> Selection:
         """Returns a source of just these samples, in this order."""
         chosen = arguments.integers("indices", indices)

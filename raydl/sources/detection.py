@@ -77,6 +77,7 @@ class DetectionData(IndexedData):
     flagged_objects = "crowds"
 
     traits = Traits(is_fixed_by_files=True)
+    reads_unlisted_files = True
 
     def __init__(
         self,

@@ -78,10 +78,14 @@ def open_for_scan(file: File, fetcher: Fetcher) -> RangeFile:
     return RangeFile(file, fetcher, _BLOCK[file.store.is_remote])
 
 
-def cache_path(kind: str, file: File) -> Path:
+def folder() -> Path:
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(root, "raydl", "indexes")
+
+
+def cache_path(kind: str, file: File) -> Path:
     name = hashlib.sha256(os.fsencode(file.store.index_name(file.path))).hexdigest()[:32]
-    return Path(root, "raydl", "indexes", f"{kind}-{name}.npz")
+    return folder() / f"{kind}-{name}.npz"
 
 
 def load(path: Path, stamp: np.ndarray) -> Index | None:
