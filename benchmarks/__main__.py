@@ -16,6 +16,7 @@ import ray
 
 from benchmarks import (
     arrays,
+    cameras,
     chaos,
     coordinator,
     formats,
@@ -55,6 +56,7 @@ PARTS: dict[str, Callable[[Settings], list[Comparison] | None]] = {
     "s3": formats.from_s3,
     "disk-cache": formats.from_the_disk_cache,
     "structured": structured.races,
+    "cameras": cameras.races,
     "recipes": recipes.races,
     "video": media.video,
     "audio": media.audio,

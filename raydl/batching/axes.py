@@ -3,8 +3,9 @@
 So each collator works on six cameras or two frames as it does on a single one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,82 @@ from raydl.imaging.stacked import is_stacked, unstacked
 
 class Waiting(Axis):
     """Holds a sample's items of a piece, which are collated once the pieces are joined."""
+
+
+class Position(NamedTuple):
+    """Says where a value of a sample lies in the batch."""
+
+    fields: list[Path]  # Those on the way to it, and last its own.
+    item: int  # Along all its axes.
+    items: int  # 0 if the sample does not fit the schema.
+
+
+class FieldAxes:
+    """Knows which parts of the samples become axes. `is_named(path)` tells what the user asked."""
+
+    def __init__(self, is_named: Callable[[Path], object]) -> None:
+        self.keys: dict[Path, list[str]] = {}  # Of each dict that is an axis, in order.
+        self._is_named = is_named
+        self._paths: dict[Path, Path] = {}  # From a field's in the batch to that in the schema.
+
+    def learn(self, node: Tree, path: Path = (), is_within: bool = False) -> Tree:
+        """Returns a schema with an `Axis` for each part that will be one."""
+        if not tree.is_branch(node):
+            return node
+        is_named = not is_within and bool(self._is_named(path))
+        if is_named and isinstance(node, dict):
+            self.keys[path] = list(node)
+        if is_named or (is_within and isinstance(node, list)):
+            node = as_axis(node, None)
+        parts = [
+            self.learn(child, with_first_items((*path, name)), is_within or is_named)
+            for name, child in tree.children(node)
+        ]
+        learnt = tree.rebuild(node, parts)
+
+        item = learnt
+        item_path = path
+        while isinstance(item, Axis) and item:
+            item = item[0]
+            item_path += (0,)
+        if item is not learnt and isinstance(item, dict):
+            self._paths |= {(*path, name): (*item_path, name) for name in item}
+        return learnt
+
+    def path_of(self, parent: Path, name: str | int) -> Path:
+        """Returns a field's path as in a sample, where the batch has lost an axis's positions."""
+        path = (*parent, name)
+        return self._paths.get(path, path)
+
+    def position_of(self, sample: Tree, path: Path) -> Position:
+        fields = [path[:1]]
+        node = sample[path[0]]
+        item = 0
+        items = 1
+        is_within = False
+        for name in path[1:]:
+            is_named = not is_within and bool(self._is_named(fields[-1]))
+            is_within |= is_named
+            if is_named or isinstance(node, list if is_within else Axis):
+                stated = self.keys.get(fields[-1]) if is_named else None
+                names = stated or [own for own, _ in tree.children(node)]
+                if name not in names:
+                    return Position(fields, 0, 0)
+                item = item * len(names) + names.index(name)
+                items *= len(names)
+            else:
+                fields.append(self.path_of(fields[-1], name))
+            node = node[name]
+        return Position(fields, item, items)
+
+
+def with_first_items(path: Path) -> Path:
+    """Makes 0 of each list position, since a schema may show one item for a list of any length.
+
+    The first part stays, since it may be a position in a tuple sample.
+    """
+    inner = (0 if isinstance(part, int) else part for part in path[1:])
+    return (*path[:1], *inner)
 
 
 def can_be_axis(node: Tree) -> bool:

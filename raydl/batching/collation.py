@@ -96,13 +96,12 @@ class Collation:
         self.surveyed_fields: Sequence[str] = ()  # All fields of such samples, if they are known.
         self.listed_fields: Sequence[str] = ()  # See `Traits`.
         self._kinds: dict[Path, Leaf] = {}
-        self._keys_of_axes: dict[Path, list[str]] = {}  # Of the dicts that are stacked, in order.
-        self._paths_in_axes: dict[Path, Path] = {}  # From a batch's to the schema's.
+        self._axes = axes.FieldAxes(self._stacker_at)
 
     def check(self, fields: Schema) -> None:
         """Refuses names that the schema lacks, and keeps the schema for the collators."""
-        leaves = tree.leaves(self._schema_with_axes(fields, ()))
-        self._kinds = {_with_first_items(path): leaf for path, leaf in leaves}
+        leaves = tree.leaves(self._axes.learn(fields))
+        self._kinds = {axes.with_first_items(path): leaf for path, leaf in leaves}
         for path, leaf in list(self._kinds.items()):
             # A list of images, or of lists of those, may be empty.
             while isinstance(leaf, Image) and len(path) > 1 and path[-1] == 0:
@@ -113,32 +112,6 @@ class Collation:
                 field.first(fields)
             except ArgumentError as error:
                 raise ArgumentError(f"collate: {error}") from None
-
-    def _schema_with_axes(self, node: Tree, path: Path, is_within: bool = False) -> Tree:
-        """Makes an `Axis` of each part that will be one, and notes the paths of its fields."""
-        if not tree.is_branch(node):
-            return node
-        is_named = not is_within and self._stacker_at(path) is not None
-        if is_named and isinstance(node, dict):
-            self._keys_of_axes[path] = list(node)
-        if is_named or (is_within and isinstance(node, list)):
-            node = axes.as_axis(node, None)
-        parts = []
-        for name, child in tree.children(node):
-            here = _with_first_items((*path, name))
-            parts.append(self._schema_with_axes(child, here, is_within or is_named))
-        if isinstance(node, Axis):
-            self._note_paths_in(Axis(parts), path)
-        return tree.rebuild(node, parts)
-
-    def _note_paths_in(self, axis: Axis, path: Path) -> None:
-        item: Tree = axis
-        item_path = path
-        while isinstance(item, Axis) and item:
-            item = item[0]
-            item_path += (0,)
-        if isinstance(item, dict):
-            self._paths_in_axes |= {(*path, name): (*item_path, name) for name in item}
 
     def only_stacks(self, images: Fields) -> bool:
         """Returns whether these images are collated with no look at their pixels."""
@@ -151,30 +124,11 @@ class Collation:
         """Returns where the image at `path` goes in the batch, if it is simply stacked."""
         if self.takes_whole_samples:
             return None
-        named = self._everywhere
-        field = path[:1]
-        node = sample[path[0]]
-        item = 0
-        items = 1
-        is_within = False
-        for name in path[1:]:
-            collator = self._named_collator(field)
-            named = collator or named
-            is_stacked = not is_within and self._stacker_at(field) is not None
-            is_within |= is_stacked
-            if is_stacked or isinstance(node, list if is_within else Axis):
-                names = self._keys_of_axes.get(field) if is_stacked else None
-                names = names or [own for own, _ in tree.children(node)]
-                if name not in names:
-                    return None
-                item = item * len(names) + names.index(name)
-                items *= len(names)
-            else:
-                field = self._path_of(field, name)
-            node = node[name]
-        named = self._named_collator(field) or named
-        layout = named.layout if named else "NCHW"
-        return Place(field, layout, item, items) if layout else None
+        fields, item, items = self._axes.position_of(sample, path)
+        named = filter(None, map(self._named_collator, fields))
+        collator = next(named, self._everywhere)
+        layout = collator.layout if collator else "NCHW"
+        return Place(fields[-1], layout, item, items) if layout and items else None
 
     def stacked_if_uniform(self, samples: Columns) -> Columns | None:
         """Returns whole rows as columns, if collating them needs no look at any one of them."""
@@ -271,7 +225,7 @@ class Collation:
         if work.phase == "joined" and isinstance(first, axes.Waiting):
             return column.values
         if is_named and work.phase != "joined":
-            return axes.as_axes(rows_of(column, work.length), self._keys_of_axes.get(path))
+            return axes.as_axes(rows_of(column, work.length), self._axes.keys.get(path))
         is_axis = isinstance(first, Axis) and len(first) > 0
         if work.stacker and isinstance(first, list) and tree.is_branch(first):
             is_axis = True
@@ -320,7 +274,9 @@ class Collation:
             raise _in_field(path, error) from None
 
         children = tree.children(column)
-        parts = [self._collate(child, self._path_of(path, name), work) for name, child in children]
+        parts = [
+            self._collate(child, self._axes.path_of(path, name), work) for name, child in children
+        ]
         collated = tree.rebuild(column, parts)
         if isinstance(collated, dict):
             return self._with_masks(collated, path)
@@ -336,13 +292,8 @@ class Collation:
         is_an_item = path == work.stacked_path and _looks_like_an_image(value)
         return stacker if is_an_item or stacker.suits(path, value) else None
 
-    def _path_of(self, parent: Path, name: str | int) -> Path:
-        """Returns a field's path as in a sample, where the batch has lost an axis's positions."""
-        path = (*parent, name)
-        return self._paths_in_axes.get(path, path)
-
     def _kind_at(self, path: Path) -> Leaf | None:
-        return self._kinds.get(_with_first_items(path))
+        return self._kinds.get(axes.with_first_items(path))
 
     def _as_numbers(self, column: Tree, path: Path) -> Tree:
         """Makes NaN of nulls among numbers, and floats of integers in a field that has floats."""
@@ -386,7 +337,7 @@ class Collation:
             if not isinstance(value, PaddedBatch):
                 flat[name] = value
                 continue
-            collator = self._named_collator(self._path_of(path, name)) or self._everywhere
+            collator = self._named_collator(self._axes.path_of(path, name)) or self._everywhere
             mask = (collator and collator.mask_name) or f"{name}_mask"
             if mask in fields:
                 raise ArgumentError(f"Padded would overwrite the field {mask!r}. Set mask=False.")
@@ -467,15 +418,6 @@ def _looks_like_an_image(value: Tree) -> bool:
 def _lists_in(samples: Columns) -> Iterator[list[Any]]:
     leaves = tree.leaves(samples.fields)
     return (column.values for _, column in leaves if isinstance(column, PerSample))
-
-
-def _with_first_items(path: Path) -> Path:
-    """Makes 0 of each list position, since a schema may show one item for a list of any length.
-
-    The first part stays, since it may be a position in a tuple sample.
-    """
-    inner = (0 if isinstance(part, int) else part for part in path[1:])
-    return (*path[:1], *inner)
 
 
 def _one_level_down(column: PerSample, path: Path) -> Tree:

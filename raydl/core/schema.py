@@ -32,6 +32,10 @@ class Array:
         return f"an array of {self.dtype}, shape {self.shape}" if self.shape else self.dtype
 
 
+class Spectrogram(Array):
+    """Numbers of the shape (..., bands, frames)."""
+
+
 @dataclass(frozen=True)
 class Image:
     """Decoded pixels."""

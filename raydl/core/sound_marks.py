@@ -52,6 +52,15 @@ def mark_of(value: object) -> Mark:
     return getattr(value, _ATTRIBUTE, NO_MARK)
 
 
+def kind_of(value: object) -> schema.Leaf:
+    """Works as `schema.kind_of`, and knows the spectrograms that have not been transposed."""
+    kind = schema.kind_of(value)
+    mark = mark_of(value)
+    if isinstance(kind, schema.Array) and mark.is_spectrogram and mark.time_axis == -1:
+        return schema.Spectrogram(kind.dtype, kind.shape)
+    return kind
+
+
 def marked(array: Any, mark: Mark) -> Any:
     """Returns a view of an array or a tensor, with this mark in the place of any other."""
     if schema.is_tensor(array):

@@ -10,7 +10,7 @@ from raydl.core import schema
 from raydl.imaging.lazy_image import channels_first
 
 _IMAGE_WORDS = {"image", "img", "photo", "picture", "rgb", "video", "depth", "disparity", "mask"}
-_VECTOR_WORDS = {"action", "state", "proprio", "joint", "pose", "point", "keypoint", "embedding"}
+_VECTOR_WORDS = {"action", "state", "joint", "pose", "point", "keypoint", "embedding", "audio"}
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SMALLEST_SIDE = 16  # Of what passes for an image by its shape alone.
 

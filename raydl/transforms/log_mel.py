@@ -190,7 +190,7 @@ class LogMel(BuiltInTransform):
             if not isinstance(kind, schema.Array) or len(kind.shape) not in (1, 2):
                 raise ArgumentError(f"it holds {kind}, not a sound. DecodeAudio reads files.")
             channels = (None,) * (len(kind.shape) - 1)
-            return schema.Array("float32", (*channels, self.n_mels, None))
+            return schema.Spectrogram("float32", (*channels, self.n_mels, None))
 
         return _for_each_sound(self.field, fields, after)
 

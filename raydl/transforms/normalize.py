@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raydl.core import arguments, schema, tree, tv_tensors
+from raydl.core import arguments, schema, sound_marks, tree, tv_tensors
 from raydl.core.columns import Columns, Jagged, PerSample, rows_of
 from raydl.core.randomness import Draws
 from raydl.core.schema import Leaf, Schema
@@ -29,8 +30,8 @@ class Normalize(ToFloat):
     """Compute `(value - mean) / std` as float32, for each channel or for each component.
 
     An image's uint8 is first scaled to between 0 and 1. Vectors, such as (D,) or (T, D), keep their
-    shape, and `mean` and `std` are for their last axis. A constant component, whose `std` is 0,
-    only has its mean subtracted.
+    shape, and `mean` and `std` are for their last axis, or for the bands of what `LogMel` gives. A
+    constant component, whose `std` is 0, only has its mean subtracted.
 
     Args:
         vectors: Whether plain arrays are vectors and not images, where neither the field's name
@@ -72,7 +73,7 @@ class Normalize(ToFloat):
             if is_no_images(leaf):
                 return leaf
             if isinstance(leaf, schema.Array) and self._are_vectors(path, leaf):
-                return schema.Array("float32", leaf.shape)
+                return replace(leaf, dtype="float32")
             return tree.map_leaves(unstacked_image(leaf), lambda _, k: image_schema(k, self._kind))
 
         return for_each_leaf(self._fields, fields, after)
@@ -85,10 +86,13 @@ class Normalize(ToFloat):
             return self._record(value, _NO_DRAWS)
         if is_no_images(value):
             return value
-        kind = schema.kind_of(value)
+        kind = sound_marks.kind_of(value)
         is_plain = not tv_tensors.kind_of(value)
         if is_plain and isinstance(kind, schema.Array) and self._are_vectors(path, kind):
-            return self._standardized(value.detach().double() if schema.is_tensor(value) else value)
+            values = np.asarray(value.detach().double() if schema.is_tensor(value) else value)
+            if isinstance(kind, schema.Spectrogram):
+                return self._standardized(values.swapaxes(-1, -2)).swapaxes(-1, -2)
+            return self._standardized(values)
 
         def record(_: Path, image: Tree) -> LazyImage:
             return self._record(as_lazy_image(image), _NO_DRAWS)
@@ -147,15 +151,18 @@ class Normalize(ToFloat):
 
     def _are_vectors(self, path: Path, kind: schema.Array) -> bool:
         """Decides how to read a plain array. Raises `ArgumentError` if it cannot, or none fits."""
-        last_side = kind.shape[-1] if kind.shape else 1
-        fits_vectors = self._components == 1 or last_side in (None, self._components)
+        has_bands = isinstance(kind, schema.Spectrogram)
+        side = kind.shape[-2 if has_bands else -1] if kind.shape else 1
+        fits_vectors = self._components == 1 or side in (None, self._components)
         are_vectors = self._vectors
+        if are_vectors is None and has_bands:
+            are_vectors = True
         if are_vectors is None:
             are_vectors = self._inferred(path, kind, fits_vectors)
         if are_vectors and not fits_vectors:
+            what = "bands" if has_bands else "components along the last axis"
             raise ArgumentError(
-                f"it holds {kind}, but mean and std are for {self._components} components along "
-                "the last axis."
+                f"it holds {kind}, but mean and std are for {self._components} {what}."
             )
         return are_vectors
 

@@ -93,3 +93,14 @@ def test_the_argument_overrules():
 
 def test_statistics_of_images_as_lerobot_stores_them():
     assert T.Normalize(np.full((3, 1, 1), 0.5), torch.ones(3, 1, 1)).mean == (0.5,) * 3
+
+
+@pytest.mark.parametrize("between", [[], [T.Map(abs, "audio")], [T.SpecAugment(1, 4, 1, 4)]])
+@pytest.mark.parametrize("mean", [-4.0, np.arange(20.0)], ids=["one", "each band"])
+def test_a_spectrogram_keeps_its_shape(mean, between):
+    sound = {"array": RNG.normal(size=3200).astype(np.float32), "sampling_rate": 16_000}
+    steps = [T.LogMel(n_mels=20), *between]
+    plain = first([{"audio": sound}], steps)["audio"].numpy()
+    steps += [T.Rename({"audio": "x"}), T.Normalize(mean, 2, field="x")]
+    expected = (plain - np.reshape(mean, (-1, 1))) / 2
+    np.testing.assert_allclose(first([{"audio": sound}], steps)["x"], expected, 1e-6, 1e-6)

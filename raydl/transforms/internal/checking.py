@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from raydl.core import schema, tree
+from raydl.core import schema, sound_marks, tree
 from raydl.core.schema import Schema
 from raydl.core.tree import Path, Sample, Tree
 from raydl.imaging.labels import unbound
@@ -61,7 +61,7 @@ def _schema_of(result: Sample, before: Schema) -> Schema:
     """Returns the schema of a trial's result, given the one from before its last step."""
 
     def kind_of(_: Path, leaf: object) -> schema.Leaf:
-        return leaf.kind if isinstance(leaf, Pixels) else schema.kind_of(leaf)
+        return leaf.kind if isinstance(leaf, Pixels) else sound_marks.kind_of(leaf)
 
     def keep_list_of_images(path: Path, kind: schema.Leaf) -> Tree:
         # A sample without images cannot show that the field is still a list of those.
