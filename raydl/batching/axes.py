@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raydl.batching.arrays import is_empty_list
 from raydl.batching.mismatch import Mismatch, require_alike
 from raydl.batching.results import ImageBatch
 from raydl.core import schema, tree
 from raydl.core.columns import PerSample
 from raydl.core.tree import Axis, Path, Tree
+from raydl.imaging.lazy_image import Pixels
 from raydl.imaging.stacked import is_stacked, unstacked
 
 
@@ -41,7 +43,8 @@ class FieldAxes:
         """Returns a schema with an `Axis` for each part that will be one."""
         if not tree.is_branch(node):
             return node
-        is_named = not is_within and bool(self._is_named(path))
+        is_an_item = is_within and isinstance(path[-1], int)
+        is_named = not is_an_item and bool(self._is_named(path))
         if is_named and isinstance(node, dict):
             self.keys[path] = list(node)
         if is_named or (is_within and isinstance(node, list)):
@@ -71,11 +74,12 @@ class FieldAxes:
         node = sample[path[0]]
         item = 0
         items = 1
-        is_within = False
+        last_named = None
         for name in path[1:]:
-            is_named = not is_within and bool(self._is_named(fields[-1]))
-            is_within |= is_named
-            if is_named or isinstance(node, list if is_within else Axis):
+            is_named = fields[-1] != last_named and bool(self._is_named(fields[-1]))
+            if is_named:
+                last_named = fields[-1]
+            if is_named or isinstance(node, list if last_named else Axis):
                 stated = self.keys.get(fields[-1]) if is_named else None
                 names = stated or [own for own, _ in tree.children(node)]
                 if name not in names:
@@ -98,14 +102,14 @@ def with_first_items(path: Path) -> Path:
 
 
 def can_be_axis(node: Tree) -> bool:
-    return tree.is_branch(node) or is_stacked(node)
+    return tree.is_branch(node) or is_stacked(node) or is_empty_list(node)
 
 
 def as_axis(node: Tree, names: Sequence[str] | None) -> Tree:
     """Makes an axis of a list, a tuple, a stacked array, or a dict in the order of `names`."""
     if isinstance(node, dict):
         return Axis(node[name] for name in names or node)
-    return Axis(node) if tree.is_branch(node) else unstacked(node)
+    return Axis(node) if isinstance(node, list | tuple) else unstacked(node)
 
 
 def as_axes(nodes: list[Tree], names: Sequence[str] | None) -> list[Tree]:
@@ -118,7 +122,18 @@ def as_axes(nodes: list[Tree], names: Sequence[str] | None) -> list[Tree]:
         for item, node in enumerate(nodes):
             if node.keys() != set(names):
                 raise Mismatch(item, f"has the keys {list(node)}, but the source's has {names}.")
+    first = nodes[0]
+    if isinstance(first, dict) and len(set(map(_form_of_camera, first.values()))) > 1:
+        raise Mismatch(
+            0,
+            f"has the keys {list(first)}, which hold different things. Images() stacks the values "
+            "of a dict as cameras, so name the field that holds all cameras, or the image itself.",
+        )
     return [as_axis(node, names) for node in nodes]
+
+
+def _form_of_camera(value: Tree) -> object:
+    return value.is_photo if isinstance(value, Pixels) else type(value)
 
 
 def flattened(rows: list[Tree]) -> PerSample:
@@ -129,6 +144,8 @@ def flattened(rows: list[Tree]) -> PerSample:
         what="an item count of",
         fix="Only lists of one length stack. collate.List() keeps others.",
     )
+    if not rows[0]:
+        raise Mismatch(0, "has no items to stack. collate.List() keeps empty lists.")
     return PerSample([item for row in rows for item in row])
 
 

@@ -109,7 +109,8 @@ class Collation:
                 self._kinds[path] = leaf
         for field, _ in self._by_field:
             try:
-                field.first(fields)
+                for name in field.names:  # One may lie within another.
+                    Fields(name).first(fields)
             except ArgumentError as error:
                 raise ArgumentError(f"collate: {error}") from None
 
@@ -213,7 +214,7 @@ class Collation:
 
     def _stacker_for(self, column: Tree, path: Path, work: _Work) -> FieldCollator | None:
         """Returns the `Images` that makes an axis of this field."""
-        stacker = None if work.stacker else self._stacker_at(path)
+        stacker = None if path == work.stacked_path else self._stacker_at(path)
         if stacker is None or isinstance(column, ImageBatch):
             return None
         first = column if tree.is_branch(column) else rows_of(column[:1], 1)[0]

@@ -145,6 +145,15 @@ def test_frames_of_cameras(copies):
     assert not (copies and native.IS_BUILT)
 
 
+def test_a_dict_within_a_list_is_an_axis_if_it_is_named_too(copies):
+    frames = [{"cams": {name: {"image": jpeg(t, ord(name))} for name in "zxy"}} for t in (0, 1)]
+    rows = [{"frames": frames}] * COUNT
+    apart = first(rows, collate={"frames": collate.Images()})["frames"]["cams"]
+    stacked = first(rows, collate={("frames", "cams"): collate.Images()})["frames"]["cams"]
+    assert torch.equal(stacked["image"], torch.stack([apart[name]["image"] for name in "zxy"], 2))
+    assert not (copies and native.IS_BUILT)
+
+
 def test_clips_of_cameras(tmp_path, copies):
     av = pytest.importorskip("av")
     with av.open(tmp_path / "a.mp4", "w") as file:
@@ -268,6 +277,13 @@ def test_other_sizes_and_counts_are_errors():
     rows[2]["image"].pop()
     with pytest.raises(ArgumentError, match=r"sample 2 in field 'image' has an item count of 2"):
         first(rows, collate=STACK)
+
+
+def test_what_has_no_cameras_is_an_error():
+    with pytest.raises(ArgumentError, match="no items to stack"):
+        first([{"image": []}] * COUNT, collate=STACK)
+    with pytest.raises(ArgumentError, match="hold different things"):
+        first([{"cam": {"image": jpeg(0), "K": K}}] * COUNT, collate={"cam": collate.Images()})
 
 
 def test_a_bad_camera_replaces_its_whole_sample():
