@@ -63,6 +63,7 @@ nav:
   - Kinds of data:
       - Vision: vision.md
       - Video and audio: video.md
+      - Robots and time series: robotics.md
       - Language models: language.md
       - Fine-tuning: finetuning.md
       - Steering a run: steering.md

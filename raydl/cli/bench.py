@@ -61,13 +61,13 @@ def _endless(loader: Loader) -> Iterator[Any]:
 
 def _loader(found: Found, options: Namespace) -> Loader:
     steps: list[Any] = []
-    if found.image_fields or found.video_fields:
+    if found.image_fields or found.video_fields or found.cameras:
         steps, fields = found.decoding(options.max_side)
         steps += [
             T.RandomResizedCrop(options.size, field=fields),
             T.RandomHorizontalFlip(field=fields),
         ]
-    usual = 64 if found.image_fields else 8 if found.video_fields else 4096
+    usual = 64 if found.image_fields or found.cameras else 8 if found.video_fields else 4096
     return Loader(
         found.source,
         global_batch_size=usual if options.batch_size is None else options.batch_size,

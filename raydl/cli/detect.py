@@ -99,8 +99,15 @@ class Found:
             return ["image"]
         return sorted({name for sample in self.examples for name in images_in(sample)})
 
+    @property
+    def cameras(self) -> list[str]:
+        """A robot's fields of images, which may be files or frames that are decoded already."""
+        return self.source.cameras if isinstance(self.source, sources.LeRobot) else []
+
     def decoding(self, max_side: int | None) -> tuple[list[Any], list[str]]:
         """The transforms that decode the images or videos, and the fields that then hold them."""
+        if self.cameras:
+            return [T.Decode(self.cameras, max_side=max_side)], self.cameras
         if self.video_fields and not self.image_fields:
             rename = T.Rename(dict.fromkeys(self.video_fields, "video"))
             is_one = all(len(videos_in(sample, self.video_fields)) == 1 for sample in self.examples)
@@ -120,7 +127,7 @@ class Found:
             for name, value in sample.items():
                 shapes[name].add(str(schema.infer(value)))
         uneven = (name for name, own in shapes.items() if len(own) > 1)
-        decoded = {*self.image_fields, *self.video_fields}
+        decoded = {*self.image_fields, *self.video_fields, *self.cameras}
         return {name: collate.List() for name in uneven if name not in decoded} or None
 
 

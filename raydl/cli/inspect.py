@@ -123,6 +123,8 @@ def _image_sizes(found: Found) -> dict[str, dict[str, int]]:
     files = (leaf for each in samples for _, leaf in tree.leaves(each) if isinstance(leaf, bytes))
     headers = (attempt(read_header, file) for file in files)
     sizes = [header.size for header in headers if not isinstance(header, Failure)]
+    frames = (sample[name] for name in found.cameras for sample in found.examples)
+    sizes += [frame.shape[1:] for frame in frames if isinstance(frame, np.ndarray)]
     return _ranges(("height", "width"), sizes)
 
 

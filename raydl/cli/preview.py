@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> dict[str, Any]:
     found = open_data(Target.of(options))
-    if not (found.image_fields or found.video_fields):
+    if not (found.image_fields or found.video_fields or found.cameras):
         raise ArgumentError(
             f"There are no images or videos in {found.listings[0]}. Try `raydl inspect`."
         )

@@ -20,10 +20,7 @@ def split_indices(size: int, fractions: object, labels: object, seed: int) -> li
     shuffled = permute(np.arange(size), size, key("split", arguments.integer("seed", seed, None)))
     class_sizes = np.array([size])
     if labels is not None:
-        labels = arguments.vector("stratify", labels)
-        if len(labels) != size:
-            raise ArgumentError(f"stratify has {len(labels)} labels for {size} samples.")
-        by_class = group("stratify", labels[shuffled])
+        by_class = group("stratify", _checked_labels(labels, size)[shuffled])
         shuffled, class_sizes = shuffled[by_class.members], by_class.sizes
 
     parts = []
@@ -37,3 +34,28 @@ def split_indices(size: int, fractions: object, labels: object, seed: int) -> li
         parts.append(np.sort(shuffled[taken]))
         shuffled, class_sizes = shuffled[~taken], class_sizes - counts
     return parts
+
+
+def split_episodes(
+    episodes: np.ndarray, fractions: object, labels: object, seed: int
+) -> list[np.ndarray]:
+    """Divides whole episodes, given that of each sample. The fractions count episodes."""
+    numbers, firsts = np.unique(episodes, return_index=True)
+    if labels is not None:
+        labels = _checked_labels(labels, len(episodes))[firsts]
+    parts = split_indices(len(numbers), fractions, labels, seed)
+    for share, part in zip(arguments.vector("fractions", fractions), parts, strict=True):
+        if share and not len(part):
+            raise ArgumentError(
+                f"split keeps each episode whole, and {share:g} of {len(numbers):,} is none. To "
+                "divide one long series, take the early and the late rows with subset(), and give "
+                "each to Windows."
+            )
+    return [np.flatnonzero(np.isin(episodes, numbers[part])) for part in parts]
+
+
+def _checked_labels(labels: object, size: int) -> np.ndarray:
+    checked = arguments.vector("stratify", labels)
+    if len(checked) != size:
+        raise ArgumentError(f"stratify has {len(checked)} labels for {size} samples.")
+    return checked

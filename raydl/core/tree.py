@@ -193,7 +193,7 @@ class Fields:
 
     A name matches the end of a path, with or without its list positions: "image", "cams.image",
     "cams.*.image" and "cams.0.image" all match `sample["cams"][0]["image"]`. Where no field is
-    called "image", that name stands for the video clips.
+    called "image", that name stands for the video clips. It always stands for LeRobot's cameras.
     """
 
     def __init__(self, field: object) -> None:
@@ -271,7 +271,16 @@ def _leads_to(name: str, path: Path) -> bool:
         return False
     if name == "image" and path == (0,):  # As in the (image, label) pairs of torch datasets.
         return True
+    if name in ("image", "observation.images") and _is_a_robots_camera(path[-1]):
+        return True
     without_positions = tuple(part for part in path if not isinstance(part, int))
     with_stars = tuple("*" if isinstance(part, int) else part for part in path)
     spellings = (path, without_positions, with_stars)
     return any(f".{dotted(spelling)}".endswith(f".{name}") for spelling in spellings)
+
+
+def _is_a_robots_camera(key: str | int) -> bool:
+    """Goes by LeRobot's names. Depth must get no changes of colour, so it is named by itself."""
+    if not (isinstance(key, str) and key.startswith("observation.images.")):
+        return False
+    return not (key.endswith("_is_pad") or "depth" in key.lower())

@@ -168,6 +168,22 @@ class IndexedData(Data):
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         """Starts any slow reads that these samples will need, without waiting."""
 
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData | None:
+        """Returns the same rows for `Windows` to read, or `None` if it must read them whole.
+
+        They may lack the unwanted top-level fields, and they share this source's chunks. The frames
+        of `traits.video_fields` come undecoded.
+        """
+        return None
+
+    def episode_numbers(self) -> np.ndarray | None:
+        """Returns the episode of each sample, if samples of one episode must not be parted."""
+        return None
+
+    def part_numbers(self) -> np.ndarray | None:
+        """Returns a number for each sample that tells the sources of any `Concat` apart."""
+        return None
+
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         """Returns each sample's files. A span with a length is of a file that is read in parts."""
         return [[] for _ in indices]

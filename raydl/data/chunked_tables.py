@@ -1,9 +1,10 @@
 """Reads data whose chunks are Arrow tables of one schema, as those of Parquet and Ray Data are."""
 
 import contextlib
+import copy
 import itertools
 from abc import abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 from raydl.core import columns
 from raydl.core.columns import Columns
 from raydl.data import arrow
-from raydl.data.base import column_holding, require_columns
+from raydl.data.base import IndexedData, column_holding, require_columns
 from raydl.data.chunked import ChunkedData, WantedRows
 from raydl.storage.context import ReadContext
 from raydl.storage.threads import in_parallel
@@ -25,6 +26,7 @@ class ChunkedTables(ChunkedData[pa.Table]):
     """Loads tables in background threads, and converts only the rows that are wanted."""
 
     _is_remote = True  # If so, several chunks load at once.
+    _unwanted: Collection[str | int] = ()  # Its chunks have these columns, but its rows need not.
 
     def __init__(self, sizes: list[int], names: list[str], nulls: arrow.Nulls) -> None:
         super().__init__(sizes)
@@ -56,16 +58,31 @@ class ChunkedTables(ChunkedData[pa.Table]):
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         self._load_ahead(indices, context)
 
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
+        view = copy.copy(self)
+        vars(view).update(_unwanted=unwanted)
+        return view
+
+    def _wanted_names(self) -> list[str]:
+        return [name for name in self._names if name not in self._unwanted]
+
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        if self._unwanted and not self._wanted_names():
+            return Columns({}, len(indices))
         if self._takes_rows(context):
             return self._take(indices, context)
         others = self._wanted_rows(indices, context)
+        if self._unwanted:
+            others = map(self._narrowed, others)
         first = next(others)
         wanted = itertools.chain([first], others)
         # Joining in Arrow is quicker for small values, but it copies large ones.
         if first.chunk.get_total_buffer_size() >= _BYTES_OF_A_LARGE_ROW * first.chunk.num_rows:
             return self._convert_then_join(wanted)
         return self._join_then_convert(wanted, len(indices), context)
+
+    def _narrowed(self, wanted: WantedRows[pa.Table]) -> WantedRows[pa.Table]:
+        return WantedRows(arrow.without(wanted.chunk, self._unwanted), wanted.rows, wanted.places)
 
     def _start_loading(self, chunk: int, name: Hashable, context: ReadContext) -> None:
         context.start_chunk(name, partial(self._load, chunk, self._names, context), self._is_remote)

@@ -1,8 +1,9 @@
 """Adds to a source's rows the files that their columns name, as `files=` asks for."""
 
+import copy
 import os
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -145,6 +146,16 @@ class WithFiles(IndexedData):
         # The files may lie anywhere, so their pattern stands for their folder.
         folder = File(LOCAL, os.path.abspath(self._fields[field].templates[0].pattern))
         return [ImageFiles(folder, np.fromiter(files, np.int64), files.__getitem__)]
+
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
+        rows = self._rows.for_windows(unwanted)
+        rows = self._rows if rows is None else rows
+        fields = {name: own for name, own in self._fields.items() if name not in unwanted}
+        if not fields:
+            return rows
+        view = copy.copy(self)
+        vars(view).update(_rows=rows, _fields=fields)
+        return view
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         self._rows.prefetch(indices, context)

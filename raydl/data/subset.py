@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -39,6 +39,18 @@ class SubsetData(IndexedData):
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         self._parent.prefetch(self._indices[indices], context)
+
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData | None:
+        view = self._parent.for_windows(unwanted)
+        return None if view is None else SubsetData(view, self._indices)
+
+    def episode_numbers(self) -> np.ndarray | None:
+        numbers = self._parent.episode_numbers()
+        return None if numbers is None else numbers[self._indices]
+
+    def part_numbers(self) -> np.ndarray | None:
+        numbers = self._parent.part_numbers()
+        return None if numbers is None else numbers[self._indices]
 
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         return self._parent.files_of(self._indices[indices])

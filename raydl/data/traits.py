@@ -26,11 +26,14 @@ class Traits:
     has_domains: bool = False  # The last field is `domain`, which a `Mix` or `Concat` added.
     listed_fields: tuple[str, ...] = ()  # A batch lists each row's value of these as it is.
     can_be_as_returned: bool = False  # The source heeds `ReadContext.as_returned`.
+    video_fields: tuple[str, ...] = ()  # The source decodes these from videos, in some rows.
+    clip_fields: tuple[str, ...] = ()  # In all rows, a window of these can stay a lazy clip.
 
     # How the rows are stored.
     row_noun: str = "sample"  # What the number in an error message counts, such as "line".
     is_chunked: bool = False  # One row costs as much to read as its whole chunk.
     decoded_bytes: int = 0  # The size of all those chunks once they are decoded, if it is known.
+    chunks_in_a_run: int = 1  # Neighbouring chunks share rows, so a shuffle keeps so many together.
     is_sequential: bool = False  # A row is cheap only for the reader that read the one before.
     is_fixed_by_files: bool = False  # A row stays the same for as long as its files do.
 
@@ -54,9 +57,16 @@ class Traits:
             has_domains=all(part.has_domains for part in parts),
             listed_fields=tuple({name: None for part in parts for name in part.listed_fields}),
             can_be_as_returned=all(part.can_be_as_returned for part in parts),
+            video_fields=tuple({name: None for part in parts for name in part.video_fields}),
+            clip_fields=tuple(
+                name
+                for name in parts[0].clip_fields
+                if all(name in part.clip_fields for part in parts)
+            ),
             row_noun=nouns.pop() if len(nouns) == 1 else cls.row_noun,
             is_chunked=any(part.is_chunked for part in parts),
             decoded_bytes=sum(part.decoded_bytes for part in parts),
+            chunks_in_a_run=max(part.chunks_in_a_run for part in parts),
             is_sequential=any(part.is_sequential for part in parts),
             is_fixed_by_files=all(part.is_fixed_by_files for part in parts),
         )

@@ -17,13 +17,14 @@ from raydl.imaging.labels.boxes import Boxes
 from raydl.imaging.labels.keypoints import Keypoints
 from raydl.imaging.labels.masks import Masks
 from raydl.imaging.lazy_image import LazyImage, image_kind
+from raydl.imaging.stacked import is_stacked, unstacked
 from raydl.media.framing import is_video
 from raydl.transforms.base import BuiltInTransform
 from raydl.transforms.decode import Decode
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.internal.chain import Chain
 
-_LABELS = ("label", "cls", "class", "target", "caption", "txt", "text", "1")
+_LABELS = ("label", "cls", "class", "target", "caption", "txt", "text", "task", "1")
 _FRAMES_SHOWN = 4
 _SMALLEST_SIDE = 8  # An array with a shorter side is hardly an image.
 
@@ -49,7 +50,7 @@ class Sketch(BuiltInTransform):
     def _apply(self, sample: Sample, key: int, number: int) -> Sample:
         sample = unbound.with_class_numbers(sample)
         if not any(isinstance(leaf, LazyImage) for _, leaf in tree.leaves(sample)):
-            sample = tree.map_leaves(sample, lambda _, leaf: _as_lazy_image(leaf) or leaf)
+            sample = _with_lazy_images(sample)
         with_labels = attempt(auto_bind, sample, None)
         if not isinstance(
             with_labels, Failure
@@ -111,6 +112,18 @@ def _labelled(points: np.ndarray) -> np.ndarray:
     points = points.reshape(-1, points.shape[-1])
     has_visibility = points.shape[1] == 3 and np.isin(points[:, 2], (0, 1, 2)).all()
     return points[points[:, 2] > 0, :2] if has_visibility else points[:, :2]
+
+
+def _with_lazy_images(sample: Sample) -> Sample:
+    def as_images(path: tree.Path, leaf: Any) -> Any:
+        if is_stacked(leaf):
+            return tree.map_leaves(unstacked(leaf), lambda _, item: _as_lazy_image(item) or item)
+        is_a_window = isinstance(sample, dict) and f"{path[0]}_is_pad" in sample
+        if is_a_window and len(getattr(leaf, "shape", ())) == 2:  # Its steps are vectors.
+            return leaf
+        return _as_lazy_image(leaf) or leaf
+
+    return tree.map_leaves(sample, as_images)
 
 
 def _as_lazy_image(leaf: Any) -> LazyImage | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from raydl.core import schema
 from raydl.core.failure import Failure
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
@@ -17,6 +18,17 @@ from raydl.imaging.stacks import Slot
 
 if TYPE_CHECKING:
     from raydl.media.video import Clip
+
+
+def lazy_image(clip: Clip) -> LazyImage:
+    """Returns a clip of a video as an upright image."""
+    track = clip.video.index.track
+    image = LazyImage(clip, "RGB", (track.height, track.width), schema.Image(3))
+    if track.transposed:
+        image = image.then(ops.Transpose())
+    if track.horizontal or track.vertical:
+        image = image.then(ops.Flip(track.horizontal, track.vertical))
+    return image
 
 
 def render(

@@ -80,7 +80,7 @@ class ContentFile(io.RawIOBase):
         if self._held_at <= start <= self._held_at + len(self._held):
             ahead = min(max(2 * len(self._held), ahead), most)
         try:
-            self._held = self.content[start : max(stop, start + ahead)]
+            self._held = self.content[start : min(max(stop, start + ahead), self.size)]
             self._held_at = start
         except Exception as error:
             self.error = error

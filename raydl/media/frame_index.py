@@ -10,6 +10,7 @@ import json
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import av
@@ -30,6 +31,7 @@ KIND = "frames2"  # The number is the version of the stored form.
 _ONE_FRAME_A_PACKET = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores"}
 _NEEDS_ONLY_EXTRADATA = {*_ONE_FRAME_A_PACKET, "vp8", "mpeg4"}
 _LONGEST_PACKET_HEADER = 32
+_ARRAYS = ("extents", "packets", "keyframes", "times")
 _NO_TIME = -(2**63)
 _USUAL_FRAME_RATE = 25
 
@@ -74,14 +76,43 @@ class FrameIndex:
         height, width = self.track.height, self.track.width
         return (width, height) if self.track.transposed else (height, width)
 
+    @property
+    def has_places(self) -> bool:
+        """Whether it tells which bytes of the file each frame needs."""
+        return len(self.extents) > 0 and len(self.packets) > 0
+
+    def bytes_up_to(self, packet: int) -> int:
+        """Returns how much of the file holds the packets before this one."""
+        return int(self._furthest_ends[packet - 1])
+
+    @cached_property
+    def _furthest_ends(self) -> np.ndarray:
+        return np.maximum.accumulate(self.extents[:, 1])
+
+    @cached_property
+    def frame_of(self) -> np.ndarray:
+        """The frame that each packet gives, or -1."""
+        packets = self.packets
+        numbers = np.full(max(len(self.extents), packets.max(initial=-1) + 1), -1)
+        numbers[packets] = np.arange(len(packets))
+        return numbers
+
+    @cached_property
+    def latest_reference(self) -> np.ndarray:
+        """For each frame, the last frame that is decoded before it, and that it may refer to."""
+        if not len(self.packets):
+            return np.arange(len(self))
+        return np.maximum.accumulate(self.frame_of)[self.packets]
+
     def stored(self) -> Index:
         track = np.frombuffer(json.dumps(asdict(self.track)).encode(), np.uint8)
-        return {**vars(self), "track": track, "extradata": np.frombuffer(self.extradata, np.uint8)}
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        return {**arrays, "track": track, "extradata": np.frombuffer(self.extradata, np.uint8)}
 
     @classmethod
     def from_stored(cls, stored: Index) -> FrameIndex:
         track = Track(**json.loads(stored["track"].tobytes()))
-        arrays = (stored[name] for name in ("extents", "packets", "keyframes", "times"))
+        arrays = (stored[name] for name in _ARRAYS)
         return cls(track, stored["extradata"].tobytes(), *arrays)
 
 

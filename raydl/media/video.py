@@ -6,22 +6,24 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 
 from raydl.errors import BadMedia
-from raydl.media import Content, Limits
+from raydl.media import Content, Limits, codecs
 from raydl.media.demuxing import ContentFile, as_bad_media, demuxed, packet_of
 from raydl.media.frame_index import FrameIndex, index_of, is_keyframe, packets_of
 from raydl.media.rgb import RgbConverter
+from raydl.storage.lazy_file import LazyFile
 
 _MOST_PREFETCHED = 32 << 20
 _FIRST_STEP_BACK = 16  # In frames.
+
+ToPixels = Callable[[av.VideoFrame], np.ndarray]  # It returns HWC values.
 
 
 @dataclass(frozen=True)
@@ -29,25 +31,11 @@ class Video:
     content: Content
     index: FrameIndex
     max_pixels: int
+    to_pixels: ToPixels | None = None  # In the place of the conversion to RGB.
 
     @classmethod
     def of(cls, content: Content, limits: Limits) -> Video:
         return cls(content, index_of(content, limits), limits.pixels)
-
-    @cached_property
-    def frame_of(self) -> np.ndarray:
-        """The frame that each packet gives, or -1."""
-        packets = self.index.packets
-        numbers = np.full(max(len(self.index.extents), packets.max(initial=-1) + 1), -1)
-        numbers[packets] = np.arange(len(packets))
-        return numbers
-
-    @cached_property
-    def latest_reference(self) -> np.ndarray:
-        """For each frame, the last frame that is decoded before it, and that it may refer to."""
-        if not len(self.index.packets):
-            return np.arange(len(self.index))
-        return np.maximum.accumulate(self.frame_of)[self.index.packets]
 
     @property
     def is_upright(self) -> bool:
@@ -83,17 +71,34 @@ class Clip:
         return next(iter(Clip(self.video, [self.numbers[place]])))
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        with contextlib.closing(Decoder(self.video, set(self.numbers))) as decoder:
-            yield from map(decoder.frame, self.numbers)
+        with self.decoder() as decoder:
+            if all(one <= other for one, other in itertools.pairwise(self.numbers)):
+                yield from map(decoder.frame, self.numbers)
+                return
+            frames = {number: decoder.frame(number) for number in sorted(set(self.numbers))}
+        yield from map(frames.__getitem__, self.numbers)
+
+    def decoder(self) -> contextlib.closing[Decoder]:
+        return contextlib.closing(Decoder(self.video, set(self.numbers)))
 
     def prefetch(self) -> None:
         """Start to fetch its packets."""
-        index, content = self.video.index, self.video.content
-        if len(index.extents) and len(index.packets) and not isinstance(content, bytes):
-            last = index.packets.take(self.numbers).max() + 1  # That one ends the decoding.
-            extents = index.extents[index.keyframes.take(self.numbers).min() : last + 1]
+        index = self.video.index
+        content = self.video.content
+        if isinstance(content, LazyFile) and content.is_slow and index.has_places:
+            first = min(index.keyframes[number] for number in self.numbers)
+            extents = index.extents[first : _packets_end(index, self.numbers)]
             start = int(extents.min())
             content.prefetch(start, min(int(extents.max()), start + _MOST_PREFETCHED))
+
+
+def _packets_end(index: FrameIndex, numbers: Collection[int]) -> int:
+    """Returns the number of packets, from the start of the video, that these frames need."""
+    end = int(max(index.packets[number] for number in numbers)) + 1
+    # One without a number may be a frame's second field.
+    while end < len(index.frame_of) and index.frame_of[end] < 0:
+        end += 1
+    return end
 
 
 class _Decoded(NamedTuple):
@@ -121,7 +126,7 @@ class _Run:
     def find(self, number: int) -> av.VideoFrame | None:
         """Returns the frame, unless decoding passes it by or has not met a keyframe."""
         self._take_up_to(number)
-        while self._latest < self._video.latest_reference[number]:
+        while self._latest < self._video.index.latest_reference[number]:
             if not self._decode_one():
                 break
             self._take_up_to(number)
@@ -171,7 +176,14 @@ class Decoder:
         self.position = -1  # The number of the last frame.
         self._run: _Run | None = None
         self._has_false_keyframes = False
-        self._file = ContentFile(video.content)
+        index = video.index
+        self._packets_end = None
+        size = None
+        if wanted and index.has_places:
+            self._packets_end = _packets_end(index, wanted)
+            # Reading ahead of that would miss what was prefetched, and cost another request.
+            size = min(index.bytes_up_to(self._packets_end), len(video.content))
+        self._file = ContentFile(video.content, size)
         self._as_rgb = RgbConverter(video.index.track)
 
     def reaches(self, number: int) -> bool:
@@ -187,7 +199,9 @@ class Decoder:
         """Returns RGB pixels, HWC and as stored. They may be `out`, an HWC view of planes."""
         try:
             with as_bad_media(self._file):
-                pixels = self._as_rgb(self._find(number), out)
+                frame = self._find(number)
+                to_pixels = self.video.to_pixels
+                pixels = to_pixels(frame) if to_pixels else self._as_rgb(frame, out)
         except BadMedia:
             self.close()
             raise
@@ -228,10 +242,6 @@ class Decoder:
         is_tagged = len(self.video.index.packets) > 0
         counted = itertools.count()
         with self._packets_from(start) as (codec, packets):
-            codec.thread_count = 1
-            codec.options = {"max_pixels": str(self.video.max_pixels)}
-            if codec.name == "mjpeg":  # Other decoders flag the frames whose damage they conceal.
-                codec.options["err_detect"] = "explode"
             for place, packet in self._needed(codec, packets, start):
                 try:
                     frames = codec.decode(packet)
@@ -253,7 +263,7 @@ class Decoder:
         """Numbers the packets up to the last that is wanted. `None` then drains the decoder."""
         index = self.video.index
         wanted = self._wanted if len(index.packets) else None
-        last = index.packets.take(list(wanted)).max() if wanted else math.inf
+        last = max(index.packets[number] for number in wanted) if wanted else math.inf
         place = start
         for packet in packets:
             number = self._number_of(place)
@@ -268,7 +278,7 @@ class Decoder:
         yield place, None
 
     def _number_of(self, packet: int) -> int:
-        frame_of = self.video.frame_of
+        frame_of = self.video.index.frame_of
         return int(frame_of[packet]) if 0 <= packet < len(frame_of) else -1
 
     @contextlib.contextmanager
@@ -278,14 +288,11 @@ class Decoder:
             with demuxed(self.video.content, self.video.max_pixels) as (container, _):
                 stream = container.streams[track.number]
                 packets = itertools.islice(packets_of(container, stream), start, None)
+                codecs.configure(stream.codec_context, self.video.max_pixels)
                 yield stream.codec_context, packets
             return
-        codec: Any = av.CodecContext.create(track.decoder, "r")
-        codec.extradata, codec.codec_tag = index.extradata or None, track.tag
-        codec.height, codec.width = track.height, track.width
-        codec.colorspace, codec.color_range = track.colorspace, track.color_range
-        codec.reorder_depth = track.reorder_depth
-        yield codec, map(self._packet, index.extents[start:])
+        with codecs.borrowed(index, self.video.max_pixels) as codec:
+            yield codec, map(self._packet, index.extents[start : self._packets_end])
 
     def _packet(self, extent: np.ndarray) -> av.Packet:
         start, stop = extent.tolist()

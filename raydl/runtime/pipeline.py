@@ -36,7 +36,7 @@ from raydl.storage.pickling import MapsByPath
 from raydl.transforms.internal import checking, files
 from raydl.transforms.internal.chain import Chain
 from raydl.transforms.internal.context import SamplePlace
-from raydl.transforms.internal.lazy_fields import lazy_fields
+from raydl.transforms.internal.lazy_fields import lazy_clips, lazy_fields
 from raydl.transforms.resize_to_bucket import as_mixed_buckets
 
 
@@ -120,6 +120,7 @@ class Pipeline(MapsByPath):
             example = cache(data.example)
             fields = checking.check(self.chain, stored_fields, example)
             self.lazy_fields = lazy_fields(self.chain, stored_fields, example)
+        self.lazy_fields |= lazy_clips(self.chain, traits.clip_fields)
         sample_rates.learn(self.chain, data, self.lazy_fields)
 
         examples = []

@@ -49,26 +49,30 @@ class Blocks(FlatSampler):
         self._buffer = arguments.optional_integer("shuffle_buffer", shuffle_buffer, 1) or 0
         self._lanes = arguments.optional_integer("lanes", lanes, 1) or 0
         self._chunks = Chunks(np.empty(0, np.int64))
+        self._run = 1  # So many neighbouring chunks stay together.
         self._chunk_order: _ChunkOrder | None = None
 
     def _schedule(self, data: IndexedData, batch_size: int) -> Schedule:
         if self._lanes > batch_size:
             raise ArgumentError(f"{self._lanes} lanes cannot share a batch of {batch_size}.")
         sizes, members = data.chunks()
-        return self._bound(Chunks(sizes[sizes > 0], members), batch_size)
+        return self._bound(
+            Chunks(sizes[sizes > 0], members), data.traits.chunks_in_a_run, batch_size
+        )
 
-    def _bound(self: Self, chunks: Chunks, batch_size: int) -> Schedule:
+    def _bound(self: Self, chunks: Chunks, run: int, batch_size: int) -> Schedule:
         """Settles the defaults in a copy, since one sampler may serve several sources."""
         lanes = self._lanes or default_lanes(batch_size, len(chunks.sizes))
         bound: Self = copy.copy(self)
         bound._chunks = chunks
+        bound._run = run
         bound._chunk_order = None
         bound._lanes = lanes
         bound._buffer = self._buffer or lanes * int(chunks.sizes.mean())
         return bound._as_schedule()._replace(
             lanes=lanes,
             window_steps=bound._window_steps(batch_size),
-            resized=partial(self._bound, chunks),
+            resized=partial(self._bound, chunks, run),
         )
 
     def _parameters(self) -> dict[str, object]:
@@ -77,6 +81,7 @@ class Blocks(FlatSampler):
             "shuffle_buffer": self._buffer if self._shuffle and self._buffer else None,
             "lanes": self._lanes or None,
             "chunks": self._chunks.sizes if len(self._chunks.sizes) else None,
+            "run": self._run if self._run > 1 else None,
         }
 
     def _check_world(self, batch_size: int, world_size: int) -> None:
@@ -157,9 +162,18 @@ class Blocks(FlatSampler):
         if found is None or found.epoch != epoch:
             sizes = self._chunks.sizes
             shuffle_key = key("blocks", epoch.seed, epoch.number)
-            order = permute(np.arange(len(sizes)), len(sizes), shuffle_key)
+            order = _shuffled_runs(len(sizes), self._run, shuffle_key)
             ends = np.cumsum(sizes[order])
             stored_ends = np.cumsum(sizes)[order]
             found = _ChunkOrder(epoch, ends, shifts=stored_ends - ends)
             self._chunk_order = found
         return found
+
+
+def _shuffled_runs(count: int, run: int, shuffle_key: int) -> np.ndarray:
+    """Shuffles `count` numbers in runs of consecutive ones. The key also shifts the cuts."""
+    shift = shuffle_key % run
+    runs = -(-(count + shift) // run)
+    starts = permute(np.arange(runs), runs, shuffle_key) * run - shift
+    numbers = (starts[:, None] + np.arange(run)).ravel()
+    return np.asarray(numbers[(numbers >= 0) & (numbers < count)])

@@ -15,6 +15,7 @@ from raydl.sources.frames.source import Frames
 from raydl.sources.function import Function
 from raydl.sources.iterable.source import Iterable
 from raydl.sources.lance import Lance
+from raydl.sources.lerobot.source import LeRobot
 from raydl.sources.mds import MDS
 from raydl.sources.mix.source import Mix
 from raydl.sources.pack.source import Pack
@@ -28,6 +29,7 @@ from raydl.sources.tfrecord import TFRecord
 from raydl.sources.tokens import Tokens
 from raydl.sources.voc import Voc
 from raydl.sources.webdataset import WebDataset
+from raydl.sources.windows.source import Windows
 from raydl.sources.yolo import Yolo
 from raydl.storage.access import Storage
 from raydl.storage.lazy_file import File
@@ -50,6 +52,7 @@ __all__ = [
     "ImageFolder",
     "Iterable",
     "Lance",
+    "LeRobot",
     "Mix",
     "Pack",
     "PairedFiles",
@@ -66,6 +69,7 @@ __all__ = [
     "VideoFolder",
     "Voc",
     "WebDataset",
+    "Windows",
     "Yolo",
     "batched",
 ]

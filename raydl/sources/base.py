@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from raydl.core import arguments, notebook, schema
 from raydl.core.failure import Failure, attempt
-from raydl.core.splitting import split_indices
+from raydl.core.splitting import split_episodes, split_indices
 from raydl.core.strings import Strings
 from raydl.data.base import IndexedData
 from raydl.data.subset import SubsetData
@@ -104,10 +104,16 @@ class Source(ABC):
         """Returns disjoint random subsets that together hold every sample.
 
         `stratify` is a field's name, or a label for each sample. Each class is then divided in
-        the same proportions.
+        the same proportions. `Windows` and `LeRobot` deal out whole episodes, each with the label
+        of its first sample, so that no held-out window overlaps one for training.
         """
         labels = self.column(stratify) if isinstance(stratify, str) else stratify
-        return [Selection(self, part) for part in split_indices(len(self), fractions, labels, seed)]
+        episodes = data_of(self).episode_numbers()
+        if episodes is None:
+            parts = split_indices(len(self), fractions, labels, seed)
+        else:
+            parts = split_episodes(episodes, fractions, labels, seed)
+        return [Selection(self, part) for part in parts]
 
 
 class BuiltInSource(Source, WithAspectRatios, MapsByPath):

@@ -1,4 +1,6 @@
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -124,6 +126,36 @@ class ConcatData(IndexedData):
 
     def chunks(self) -> Chunks:
         return Chunks.joined([part.chunks() for part in self._parts])
+
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData | None:
+        views = [part.for_windows(unwanted) for part in self._parts]
+        if None in views:
+            return None
+        view = copy.copy(self)
+        vars(view).update(_parts=views)
+        return view
+
+    def episode_numbers(self) -> np.ndarray | None:
+        by_part = [part.episode_numbers() for part in self._parts]
+        if all(numbers is None for numbers in by_part):
+            return None
+        return self._numbered_in_turn(by_part, default=np.arange)
+
+    def part_numbers(self) -> np.ndarray:
+        by_part = [part.part_numbers() for part in self._parts]
+        return self._numbered_in_turn(by_part, default=partial(np.zeros, dtype=np.int64))
+
+    def _numbered_in_turn(
+        self, by_part: list[np.ndarray | None], default: Callable[[int], np.ndarray]
+    ) -> np.ndarray:
+        """Joins the parts' numbers, and shifts them so that no two parts share one."""
+        shifted = []
+        first = 0
+        for part, numbers in zip(self._parts, by_part, strict=True):
+            own = default(len(part)) if numbers is None else numbers
+            shifted.append(own + first)
+            first += int(own.max(initial=0)) + 1
+        return np.concatenate(shifted)
 
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         files: dict[int, list[Span]] = {}

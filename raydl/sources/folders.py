@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from raydl import media
 from raydl.core import arguments, schema
@@ -25,6 +26,7 @@ from raydl.formats.zip.folder import ZipFolder, archive_at
 from raydl.formats.zip.members import Packing, unpack
 from raydl.sources.base import BuiltInSource
 from raydl.sources.other_formats import reads
+from raydl.sources.table.source import TableData
 from raydl.storage.class_folders import ClassFolders, Samples, subfolders, training_split_beside
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Span
@@ -188,6 +190,12 @@ class ClassFileData(IndexedData):
             raise no_such_column(name, list(self.schema()))
         return self._labels.copy() if name == "label" else None
 
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
+        if self._field not in unwanted:
+            return self
+        labels = TableData(pa.table({"label": self._labels.astype(np.int64)}))
+        return labels if self._classes else labels.for_windows(["label"])
+
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         if context.fetcher.works_ahead(self.files.store) and self._field not in context.lazy_fields:
             context.fetcher.start(self._spans(indices))
@@ -267,6 +275,10 @@ class ZippedClassData(IndexedData):
 
     def files_of(self, indices: np.ndarray) -> list[list[Span]]:
         return [[span] for span in self._spans(indices)]
+
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
+        view = self._folder.for_windows(unwanted)
+        return self if view is self._folder else view
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         if context.fetcher.works_ahead(self._archive.store):

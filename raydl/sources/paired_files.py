@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -179,6 +179,10 @@ class PairedData(IndexedData):
             return np.fromiter(self._names, object, len(self))
         field = column_holding(name, list(self._files), "__key__")
         return PairedData({field: self._files[field]}, self._names).column_of_samples(name)
+
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
+        files = {field: own for field, own in self._files.items() if field not in unwanted}
+        return PairedData(files, self._names)
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         for field, files in self._files.items():

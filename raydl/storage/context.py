@@ -48,7 +48,8 @@ class ReadContext(Storage):
         super().__init__(Fetcher(retries, cache))
         self.retries = self.fetcher.retries
         self.window_steps = window_steps
-        self.lazy_fields: Collection[str] = ()  # A source may leave these as `LazyFile`s.
+        # A source may leave these as `LazyFile`s, or those of `Traits.clip_fields` as lazy clips.
+        self.lazy_fields: Collection[str] = ()
         self.buffers = BufferPool(0)  # Rows that are gathered into these travel with no copy.
         self.buffers_for_reads = BufferPool(0)  # The same, unless what is read stays in a lane.
         self.may_narrow = False  # See `Data.wide_dtypes`.

@@ -50,8 +50,16 @@ class Kind:
     other_source: str | None = None
 
 
+def _lerobot_info(store: Store, path: str) -> list[Entry]:
+    info = store.stat(f"{path}/meta/info.json") if store.can_list else None
+    if info and info.size and _one_contains(store, [info], rb'"codebase_version"'):
+        return [info]
+    return []
+
+
 # By the names that `--format` takes. Of several whose markers match, the first counts.
 KINDS = {
+    "lerobot": Kind("LeRobot", "a LeRobot dataset", find=_lerobot_info),
     "mds": Kind(
         "MDS",
         "shards of Mosaic Streaming",

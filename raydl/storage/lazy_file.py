@@ -120,8 +120,13 @@ class LazyFile(Unread):
         results = files[0]._fetcher.read_each([file._span for file in files])  # noqa: SLF001
         return list(map(LazyFile._judged, files, results))
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether `prefetch` does anything."""
+        return self._fetcher.works_ahead(self._span.file.store)
+
     def prefetch(self, start: int, stop: int) -> None:
-        if self._fetcher.works_ahead(self.file.store):
+        if self.is_slow:
             data = self._fetcher.submit(self._part(start, stop))
             self._prefetched = _Prefetched(start, stop, data)
 

@@ -15,7 +15,7 @@ from raydl.core.randomness import Draws
 from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
-from raydl.imaging import encoded, ops
+from raydl.imaging import clips, encoded
 from raydl.imaging.labels.binding import Binding, MaskFill, Names
 from raydl.imaging.labels.bound_field import ImageRef
 from raydl.imaging.lazy_image import LazyImage, is_no_images
@@ -156,13 +156,8 @@ class DecodeVideo(BuiltInTransform):
 
         def cut(path: Path, video: Video) -> LazyImage:
             clip = Clip(video, cuts[path].numbers)
-            track = video.index.track
             clip.prefetch()
-            image = LazyImage(clip, "RGB", (track.height, track.width), schema.Image(3))
-            if track.transposed:
-                image = image.then(ops.Transpose())
-            if track.horizontal or track.vertical:
-                image = image.then(ops.Flip(track.horizontal, track.vertical))
+            image = clips.lazy_image(clip)
             if self._binding:
                 image.image_id = object()
                 image_refs[path] = ImageRef(image.image_id, image.size)

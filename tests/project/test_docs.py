@@ -8,6 +8,7 @@ import pytest
 import raydl
 from examples.corpus import write_corpus
 from examples.movies import draw_videos
+from examples.reaching import draw_demonstrations
 from examples.scenes import draw_coco
 from tests.helpers import chats, vision_models
 from tests.helpers.streams import write_numbers
@@ -47,6 +48,8 @@ def test_a_page(page, folder, tmp_path, monkeypatch, request):
     draw_coco(tmp_path / "coco", 4)
     if "videos" in text:
         draw_videos(tmp_path / "videos", 2)
+    if '"robot"' in text:
+        draw_demonstrations(tmp_path / "robot", 2)
     if '"my-model"' in text:
         chats.write_model_and_chats(tmp_path)
     if '"my-vision-model"' in text:

@@ -18,6 +18,7 @@ import torchvision.transforms.v2
 
 import raydl
 from examples.movies import draw_videos
+from examples.reaching import draw_demonstrations
 from examples.scenes import draw_coco
 from raydl import collate, samplers, sources, transforms
 from testbed.writers import write_parquet, write_tar, write_tfrecord
@@ -39,6 +40,7 @@ def place(tmp_path_factory):
     """The files that the examples speak of."""
     place = tmp_path_factory.mktemp("examples")
     write_photos(place / "photos", dict.fromkeys("abcd", 8))
+    draw_demonstrations(place / "robot", 1)
     draw_coco(place / "coco", 4)
     draw_videos(place / "videos", 1)
     (place / "labels.csv").write_text("id,age\n1,20\n")

@@ -12,6 +12,7 @@ import pytest
 import ray.data
 
 from examples.movies import draw_videos
+from examples.reaching import draw_demonstrations
 from examples.scenes import draw_coco
 from raydl import Readers, sources
 from raydl.cli import main
@@ -33,6 +34,7 @@ def place(tmp_path_factory):
     place = tmp_path_factory.mktemp("table")
     write_photos(place / "photos", {"cat": 2, "dog": 2})
     draw_videos(place / "videos", 1)
+    draw_demonstrations(place / "robot", 1)
     draw_coco(place / "coco", 2)
     for name in ("clicks", "more-clicks"):
         write_parquet(place / name / "0.parquet", {"label": [1, 0]})

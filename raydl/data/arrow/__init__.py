@@ -1,7 +1,7 @@
 """Converts between Arrow, NumPy and Python values, and changes no value on the way."""
 
 from raydl.data.arrow.from_python import array_of, as_arrow, table_of, transposed
-from raydl.data.arrow.taking import take
+from raydl.data.arrow.taking import take, without
 from raydl.data.arrow.to_numpy import Nulls, null_paths, one_column, pick, to_columns
 from raydl.data.arrow.types import (
     cast,
@@ -29,4 +29,5 @@ __all__ = [
     "take",
     "to_columns",
     "transposed",
+    "without",
 ]

@@ -1,5 +1,7 @@
 """Takes rows out of an Arrow table, with one copy for the columns that NumPy can read in place."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -33,6 +35,11 @@ def take(table: pa.Table, rows: np.ndarray, nulls: Nulls, pool: BufferPool) -> C
     for (name, arrays), out in zip(in_place.items(), pool.empty_together(layouts), strict=True):
         fields[name] = columns.gather(arrays, rows, out)
     return Columns(fields, len(rows))
+
+
+def without(table: pa.Table, names: Collection[object]) -> pa.Table:
+    """Drops those of the named columns that the table has."""
+    return table.select([name for name in table.column_names if name not in names])
 
 
 def _view(array: pa.Array) -> np.ndarray | None:

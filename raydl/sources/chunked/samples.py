@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import uuid
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from raydl.core import columns, schema, tree
 from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure, attempt
 from raydl.data import arrow, user_columns
-from raydl.data.base import column_holding
+from raydl.data.base import IndexedData, column_holding
 from raydl.errors import DataError, describe
 from raydl.sources.chunked.data import LaidOutData, guarded
 from raydl.storage.context import ReadContext
@@ -28,8 +28,9 @@ class _HeldColumns(NamedTuple):
     def nbytes(self) -> int:
         return self.samples.approximate_bytes()
 
-    def take(self, rows: np.ndarray) -> Columns:
-        taken = self.samples[rows]
+    def take(self, rows: np.ndarray, names: list[str]) -> Columns:
+        fields = {name: self.samples.fields[name] for name in names}
+        taken = Columns(fields, len(self.samples))[rows]
         for _, leaf in tree.leaves(taken.fields):
             # These objects are still the chunk's own, and a transform may change them in place.
             if isinstance(leaf, PerSample) and not leaf.is_plain:
@@ -51,12 +52,25 @@ class _HeldList(NamedTuple):
 class SampleData(LaidOutData[Any]):
     """A chunk that it holds is columns, or else gives records by `take`."""
 
+    _unwanted: Collection[str | int] = ()  # Its chunks have these fields, but its rows need not.
+
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
+        view = copy.copy(self)
+        vars(view).update(_unwanted=unwanted)
+        return view
+
+    def _wanted_names(self) -> list[str]:
+        return [name for name in self._names if name not in self._unwanted]
+
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        names = self._wanted_names()
+        if self._unwanted and not names:
+            return Columns({}, len(indices))
         if self._takes_rows(context):
-            read = partial(self._source.read_rows, indices, self._names, context)
+            read = partial(self._source.read_rows, indices, names, context)
             result = guarded(read, str(self._layout), context)
             if user_columns.are_columns(result):
-                return _as_columns(result, len(indices), self._names, "read_rows")
+                return _as_columns(result, len(indices), names, "read_rows")
             return self._decoded(_as_list(result, len(indices), "read_rows"))
 
         parts = []
@@ -64,7 +78,7 @@ class SampleData(LaidOutData[Any]):
         places_of_records = []
         for each in self._wanted_rows(indices, context):
             if isinstance(each.chunk, _HeldColumns):
-                parts.append((each.places, each.chunk.take(each.rows)))
+                parts.append((each.places, each.chunk.take(each.rows, names)))
             else:
                 records += _as_list(each.chunk.take(each.rows), len(each.rows), "take")
                 places_of_records.append(each.places)
@@ -132,9 +146,10 @@ class SampleData(LaidOutData[Any]):
         return samples.rows()[0]
 
     def _decode(self, records: list[object]) -> Columns:
-        result = self._source.decode(records, self._names)
+        names = self._wanted_names()
+        result = self._source.decode(records, names)
         if user_columns.are_columns(result):
-            return _as_columns(result, len(records), self._names, "decode")
+            return _as_columns(result, len(records), names, "decode")
         samples = _as_list(result, len(records), "decode")
         return Columns.of_rows(list(map(_as_row, samples)))
 

@@ -131,12 +131,14 @@ class TableData(LaidOutData[pa.Table], ChunkedTables):
         return guarded(read, self._place_of(chunk), context)
 
     def _take(self, indices: np.ndarray, context: ReadContext) -> Columns:
+        names = self._wanted_names()
+
         def read() -> pa.Table:
-            return _as_table(self._source.read_rows(indices, self._names, context))
+            return _as_table(self._source.read_rows(indices, names, context))
 
         place = str(self._layout)
         try:
-            table = self._conformed(guarded(read, place, context), len(indices), self._names, place)
+            table = self._conformed(guarded(read, place, context), len(indices), names, place)
         except DataError:
             for chunk in np.unique(self._chunk_of(indices)).tolist():
                 self._load(chunk, self._names, context)  # Its error names the file.

@@ -1,12 +1,13 @@
 """Every frame of some videos, read by decoders that stay open from one step to the next."""
 
 import contextlib
+import copy
 import uuid
+from collections.abc import Collection
 from functools import partial
 
 import numpy as np
 
-from raydl.batching.image_stacking import copy_image
 from raydl.core import fingerprint, schema
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Columns, PerSample, Row
@@ -18,6 +19,7 @@ from raydl.data.traits import Traits
 from raydl.errors import DataError, describe
 from raydl.media import Limits
 from raydl.media.video import Decoder, Video
+from raydl.sources.frames.undecoded import Frame, StoredVideo, decode_frame, with_failures_as_rows
 from raydl.storage.context import ReadContext
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.lazy_file import LazyFile
@@ -26,7 +28,8 @@ from raydl.storage.threads import in_parallel
 
 
 class FramesData(IndexedData):
-    traits = Traits(is_sequential=True)
+    traits = Traits(is_sequential=True, video_fields=("image",), clip_fields=("image",))
+    _unwanted: Collection[str | int] | None = None  # It is set in a view for windows.
 
     def __init__(self, files: Listing, limits: Limits, max_bad_videos: int) -> None:
         files.require_ranges()
@@ -79,7 +82,14 @@ class FramesData(IndexedData):
     def file_of(self, index: int) -> str:
         return str(self.files[int(self._places(np.array([index]))[0][0])])
 
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
+        view = copy.copy(self)
+        vars(view).update(_unwanted=unwanted)
+        return view
+
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
+        if self._unwanted is not None:
+            return self._undecoded(indices, "image" not in self._unwanted, context)
         pool = context.remembered(self._token, _Decoders)
         stack = _Stack(len(indices), context.buffers_for_reads)
         videos, frames = (numbers.tolist() for numbers in self._places(indices))
@@ -99,6 +109,21 @@ class FramesData(IndexedData):
             numbers = {"video": PerSample(videos), "frame": PerSample(frames)}
             return Columns({"image": stack.array, **numbers}, len(indices))
         return Columns.of_rows([samples[row] for row in range(len(indices))])
+
+    def _undecoded(self, indices: np.ndarray, has_image: bool, context: ReadContext) -> Columns:
+        videos, frames = self._places(indices)
+        numbers = {"video": videos, "frame": frames}
+        if not has_image:
+            return Columns(numbers, len(indices))
+        needed = np.unique(videos).tolist()
+        opened = StoredVideo.opened([self.files[n] for n in needed], self._limits, context)
+        by_number = dict(zip(needed, opened, strict=True))
+        images: list[Frame | Failure] = []
+        for number, frame in zip(videos.tolist(), frames.tolist(), strict=True):
+            video = by_number[number]
+            images.append(video if isinstance(video, Failure) else Frame(video, frame))
+        samples = Columns({"image": PerSample(images), **numbers}, len(indices))
+        return with_failures_as_rows(samples, ["image"])
 
     def _video(self, number: int, fetcher: Fetcher) -> Video:
         return Video.of(LazyFile(Span(self.files[number]), fetcher), self._limits)
@@ -129,10 +154,7 @@ class _Stack:
         if self.array.shape[2:] != video.index.size:
             return video.upright(decoder.frame(frame)).transpose(2, 0, 1)
         image = self.array[row]
-        out = image.transpose(1, 2, 0) if video.is_upright else None
-        pixels = decoder.frame(frame, out)
-        if pixels is not out:
-            copy_image(video.upright(pixels).transpose(2, 0, 1), image)
+        decode_frame(decoder, frame, image)
         self._filled += 1
         return image
 

@@ -56,6 +56,7 @@ class Survey(NamedTuple):
     def traits(self, before: Traits, functions: Sequence[Function]) -> Traits:
         """Returns the stream's traits, given those of the rows that go into its functions."""
         traits = replace(before, varied_rows=self.varied_rows, integer_fields=self.integer_fields)
+        traits = replace(traits, clip_fields=())  # The functions must get arrays.
         if not functions:
             return traits
         # They may reconcile types. To see which fields they give, the driver would run them.

@@ -1,6 +1,8 @@
 """`Table` chooses between rows that are in memory already and those of text files."""
 
+import copy
 import os
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -112,6 +114,11 @@ class TableData(IndexedData):
 
     def arrow_types(self) -> dict[str, pa.DataType]:
         return {field.name: field.type for field in self._table.schema}
+
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
+        view = copy.copy(self)
+        vars(view).update(_table=arrow.without(self._table, unwanted))
+        return view
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         return arrow.take(self._table, indices, self._nulls, context.buffers_for_reads)

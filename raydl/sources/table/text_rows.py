@@ -1,7 +1,8 @@
 """Holds all rows of some text files, as a stream of them would parse them."""
 
+import copy
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -117,6 +118,13 @@ class TextRows(IndexedData):
         if self._table is None:
             return None
         return arrow.one_column(arrow.to_columns(self._table.select([top]), self._nulls), name)
+
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData | None:
+        if self._table is None:
+            return None
+        view = copy.copy(self)
+        vars(view).update(_table=arrow.without(self._table, unwanted))
+        return view
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         if self._table is not None:

@@ -1,6 +1,6 @@
 """Chooses the fields whose files a source leaves unread, so that only parts of them are read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.lazy_file import LazyFile
 from raydl.storage.stores import LOCAL
 from raydl.transforms.base import BuiltInTransform, step_of
+from raydl.transforms.decode import Decode
 from raydl.transforms.decode_audio import DecodeAudio
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.internal.chain import Chain
@@ -30,20 +31,32 @@ def lazy_fields(
     for name, kind in fields.items():
         if kind != schema.BYTES:
             continue
-        before = _steps_before_decoder(chain, name)
+        before = _steps_before(chain, name, _field_read_in_part)
         if before is not None and _passes_on(before, name, example):
             lazy.add(name)
     return frozenset(lazy)
 
 
-def _steps_before_decoder(chain: Chain, name: str) -> Chain | None:
-    """Returns `None` if no step decodes a part of the field."""
+def lazy_clips(chain: Chain, names: Sequence[str]) -> frozenset[str]:
+    """Returns those of a source's clips that reach an image step before anything needs arrays."""
+    lazy = set()
+    for name in names:
+        before = _steps_before(chain, name, lambda transform: step_of(transform).fields)
+        if before is not None and not any(isinstance(s, Map | Decode) for s in before.everything):
+            lazy.add(name)
+    return frozenset(lazy)
+
+
+def _steps_before(
+    chain: Chain, name: str, field_of: Callable[[BuiltInTransform], Fields | None]
+) -> Chain | None:
+    """Returns the steps before the first whose `field_of` names the field, if there is one."""
     aliases = {name}
     for place, outer in enumerate(chain.transforms):
         for transform in (outer, *step_of(outer).inner):
             if isinstance(transform, Rename):
                 aliases |= {new for old in aliases for new in transform.names.get(old, ())}
-            field = _field_read_in_part(transform)
+            field = field_of(transform)
             if field is not None and any(field.matching((alias,)) for alias in aliases):
                 return chain.head(place)
     return None

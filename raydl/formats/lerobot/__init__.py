@@ -1,0 +1,1 @@
+"""The folders of LeRobot: their metadata, statistics and depth videos."""

@@ -1,0 +1,1 @@
+"""`LeRobot`: rows of Parquet files, joined with the frames of videos."""
