@@ -32,8 +32,11 @@ class Array:
         return f"an array of {self.dtype}, shape {self.shape}" if self.shape else self.dtype
 
 
+@dataclass(frozen=True)
 class Spectrogram(Array):
-    """Numbers of the shape (..., bands, frames)."""
+    """Numbers of the shape (..., bands, frames), unless a function has transposed them."""
+
+    time_axis: int = -1
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,9 @@ class MarkedArray(np.ndarray):
     def copy(self, order: Any = "C") -> Any:
         return marked(np.array(self, order=order), mark_of(self))
 
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array if array is self else np.asarray(array)[()]
+
     def __copy__(self) -> Any:
         return self.copy("K")
 
@@ -53,11 +56,11 @@ def mark_of(value: object) -> Mark:
 
 
 def kind_of(value: object) -> schema.Leaf:
-    """Works as `schema.kind_of`, and knows the spectrograms that have not been transposed."""
+    """Works as `schema.kind_of`, and knows spectrograms."""
     kind = schema.kind_of(value)
     mark = mark_of(value)
-    if isinstance(kind, schema.Array) and mark.is_spectrogram and mark.time_axis == -1:
-        return schema.Spectrogram(kind.dtype, kind.shape)
+    if isinstance(kind, schema.Array) and mark.is_spectrogram:
+        return schema.Spectrogram(kind.dtype, kind.shape, mark.time_axis)
     return kind
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from raydl.core import arguments, schema, tree
+from raydl.core import arguments, schema, sound_marks, tree
 from raydl.core.columns import Columns, PerSample, Row, rows_of
 from raydl.core.failure import Failure
 from raydl.core.randomness import Draws
@@ -93,7 +93,8 @@ class BuiltInTransform(Transform):
         (result,) = materialize(self._step().apply([tree.as_sample(sample)], context), render)
         if isinstance(result, Failure):
             raise result.error
-        return for_user(result)
+        # The caller may pass a sound on to another step, or to a collator.
+        return sound_marks.carried_over(result, for_user(result))
 
     def _step(self) -> Step:
         return Step(

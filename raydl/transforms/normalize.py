@@ -90,9 +90,11 @@ class Normalize(ToFloat):
         is_plain = not tv_tensors.kind_of(value)
         if is_plain and isinstance(kind, schema.Array) and self._are_vectors(path, kind):
             values = np.asarray(value.detach().double() if schema.is_tensor(value) else value)
-            if isinstance(kind, schema.Spectrogram):
-                return self._standardized(values.swapaxes(-1, -2)).swapaxes(-1, -2)
-            return self._standardized(values)
+            mark = sound_marks.mark_of(value)
+            if not mark.is_spectrogram:
+                return self._standardized(values)
+            frames = self._standardized(np.moveaxis(values, mark.time_axis, -2))
+            return sound_marks.marked(np.moveaxis(frames, -2, mark.time_axis), mark)
 
         def record(_: Path, image: Tree) -> LazyImage:
             return self._record(as_lazy_image(image), _NO_DRAWS)
@@ -152,7 +154,8 @@ class Normalize(ToFloat):
     def _are_vectors(self, path: Path, kind: schema.Array) -> bool:
         """Decides how to read a plain array. Raises `ArgumentError` if it cannot, or none fits."""
         has_bands = isinstance(kind, schema.Spectrogram)
-        side = kind.shape[-2 if has_bands else -1] if kind.shape else 1
+        axis = -2 if isinstance(kind, schema.Spectrogram) and kind.time_axis == -1 else -1
+        side = kind.shape[axis] if kind.shape else 1
         fits_vectors = self._components == 1 or side in (None, self._components)
         are_vectors = self._vectors
         if are_vectors is None and has_bands:

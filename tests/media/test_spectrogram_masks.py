@@ -194,3 +194,23 @@ def test_a_sound_is_no_spectrogram():
         loader(SOUNDS, 2, transform=[T.DecodeAudio(), step])
     with pytest.raises(raydl.SampleError, match="channels of a sound"):
         first_batch(SOUNDS, T.DecodeAudio(mono=False), step)
+
+
+@pytest.mark.parametrize("decode", [T.DecodeAudio(), HALF_A_SECOND], ids=["whole", "padded"])
+@pytest.mark.parametrize("mean", [np.float32([-4]), np.arange(BANDS, dtype=np.float32)])
+def test_normalize_works_on_the_bands(decode, mean):
+    before = first_batch(SOUNDS, decode, MEL, collate=PADDED)
+    after = first_batch(SOUNDS, decode, MEL, T.Normalize(mean, 2, field="audio"), collate=PADDED)
+    require_masks(after)
+    real = [batch["audio"].mT[batch["audio_mask"]].numpy() for batch in (before, after)]
+    np.testing.assert_allclose(real[1], (real[0] - mean) / 2, atol=1e-5)
+
+
+def test_steps_that_are_called_on_their_own_pass_on_rates_and_masks():
+    rng = np.random.default_rng(0)
+    decoded = [HALF_A_SECOND(sound, rng) for sound in SOUNDS]
+    assert type(decoded[0]["audio"].max()) is np.float32
+    assert type(decoded[0]["audio"] * 2) is np.ndarray
+    require_masks(collate.Padded()([MEL(sound, rng) for sound in decoded]))
+    with pytest.raises(raydl.RaydlError, match="8,000 Hz"):
+        T.LogMel()(decoded[0], rng)

@@ -104,3 +104,12 @@ def test_a_spectrogram_keeps_its_shape(mean, between):
     steps += [T.Rename({"audio": "x"}), T.Normalize(mean, 2, field="x")]
     expected = (plain - np.reshape(mean, (-1, 1))) / 2
     np.testing.assert_allclose(first([{"audio": sound}], steps)["x"], expected, 1e-6, 1e-6)
+
+
+def test_a_transposed_spectrogram_is_no_image():
+    sound = {"array": RNG.normal(size=8000).astype(np.float32), "sampling_rate": 16_000}
+    steps = [T.LogMel(n_mels=20), T.Map(lambda sample: {"x": sample["audio"].T})]
+    plain = first([{"audio": sound}], steps)["x"]
+    assert torch.equal(
+        first([{"audio": sound}], [*steps, T.Normalize(0, 2, field="x")])["x"], plain / 2
+    )
