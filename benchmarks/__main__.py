@@ -16,6 +16,7 @@ import ray
 
 from benchmarks import (
     arrays,
+    buckets,
     cameras,
     chaos,
     coordinator,
@@ -59,6 +60,7 @@ PARTS: dict[str, Callable[[Settings], list[Comparison] | None]] = {
     "structured": structured.races,
     "cameras": cameras.races,
     "recipes": recipes.races,
+    "buckets": buckets.races,
     "video": media.video,
     "audio": media.audio,
     "log-mel": media.log_mel,

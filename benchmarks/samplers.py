@@ -34,6 +34,7 @@ def builders(size: int) -> dict[str, Callable[[], samplers.Sampler]]:
         "Subset": partial(samplers.Subset, range(size), shuffle=True),
         "Cycle": partial(samplers.Cycle, range(size)),
         "Balanced, 1,000 classes": partial(samplers.Balanced, labels),
+        "Grouped, 40 groups": partial(samplers.Grouped, labels % 40),
         "Weighted": partial(samplers.Weighted, weights),
         "Domains, 16 of 1,000": partial(samplers.Domains, [size // 1000] * 1000, per_batch=16),
         "Sequences of 40": partial(samplers.Sequences, [40] * (size // 40)),

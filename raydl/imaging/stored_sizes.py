@@ -158,8 +158,10 @@ def _hashed(text: str) -> int:
 
 def _opened(images: StoredImages, number: int, fetcher: Fetcher) -> _Opened:
     if isinstance(images, ImageFiles):
-        file = LazyFile(Span(images.file_of_row(int(images.rows[number]))), fetcher)
-        return _Opened(file, packing=None)
+        file = images.file_of_row(int(images.rows[number]))
+        if not file.store.is_remote:  # Written since it was listed, it would still be a sample.
+            file = file._replace(modified=0)
+        return _Opened(LazyFile(Span(file), fetcher), packing=None)
     span = Span(images.archive, int(images.offsets[number]), int(images.lengths[number]))
     if images.packings is None:
         return _Opened(LazyFile(span, fetcher), packing=None)

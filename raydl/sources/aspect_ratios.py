@@ -43,8 +43,8 @@ class WithAspectRatios:
         if is_bad.any():  # With a ratio that others have, it makes no group of its own.
             if is_bad.all():
                 raise DataError(
-                    f"No file of {self!r} has the header of an image. If its images are in "
-                    "another field, name that in aspect_ratios_of(field)."
+                    f"No file of {self!r} both exists and has the header of an image. If its "
+                    "images are in another field, name that in aspect_ratios_of(field)."
                 )
             ratios[is_bad] = np.quantile(ratios[~is_bad], 0.5, method="lower")
         ratios.flags.writeable = False

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from examples import deit, detection, dino, scenes, segmentation
+from examples import deit, detection, diffusion, dino, scenes, segmentation
 from raydl import sources
 from tests.helpers.support import IN_PROCESS
 
@@ -18,6 +18,15 @@ def coco(tmp_path_factory):
 
 def test_deit(folder):
     assert math.isfinite(deit.main(folder, readers=IN_PROCESS))
+
+
+def test_diffusion(folder):
+    first, *_, last = diffusion.main(folder, side=32, epochs=4, readers=IN_PROCESS)
+    assert last < 0.8 * first
+    batches = list(diffusion.make_loader(sources.ImageFolder(folder), 32, readers=IN_PROCESS))
+    assert len({batch["image"].shape[2:] for batch in batches}) > 1
+    for batch in batches:
+        assert diffusion.time_ids(batch)[0, 4:].tolist() == [*batch["image"].shape[2:]]
 
 
 def test_dino(folder):

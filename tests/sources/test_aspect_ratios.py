@@ -161,6 +161,12 @@ def test_a_photo_turned_in_place_is_read_again(tmp_path, settled, bytes_read):
     assert bytes_read(build()) == ([2, *RATIOS[2:], 2], len(FILES["0.jpg"]))
 
 
+def test_a_file_touched_since_the_listing_is_no_bad_sample(tmp_path):
+    photos = folder(tmp_path)()
+    os.utime(tmp_path / "1.jpg", (1e9, 1e9))
+    assert photos.aspect_ratios.tolist() == RATIOS
+
+
 def test_a_file_whose_clock_has_not_ticked_is_not_cached(tmp_path, monkeypatch, bytes_read):
     monkeypatch.setattr("raydl.storage.stores.local.has_settled", lambda _: False)
     build = folder(tmp_path)

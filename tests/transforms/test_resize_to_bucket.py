@@ -214,6 +214,13 @@ def test_clips(tmp_path):
         assert_close(clip, F.crop(flipped, *corner, 24, 48), mean=0.7, most=3)
 
 
+def test_the_frames_of_a_window_get_one_crop():
+    windows = sources.Windows([WIDE] * 4, episodes=[4], offsets={"image": [-1, 0]})
+    (batch,) = loader(windows, 4, transform=[T.Decode(), RESIZE, T.RandomHorizontalFlip()])
+    assert batch["image"].shape == (4, 2, 3, 24, 48) and batch["crop_top_left"].shape == (4, 2)
+    assert torch.equal(batch["image"][:, 0], batch["image"][:, 1])
+
+
 def test_a_tuple_gains_two_items():
     pairs = [(Image.open(io.BytesIO(WIDE["image"])), 7)] * 2
     ((images, labels, sizes, corners),) = loader(pairs, 2, transform=[RESIZE])
