@@ -62,6 +62,7 @@ nav:
       - Extending: extending.md
   - Kinds of data:
       - Vision: vision.md
+      - Driving: driving.md
       - Video and audio: video.md
       - Robots and time series: robotics.md
       - Language models: language.md

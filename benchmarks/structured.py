@@ -1,6 +1,7 @@
-"""`collate.Images` against `default_collate`, and six cameras against a tuned DataLoader."""
+"""`collate.Images`, six cameras against a tuned DataLoader, and what a 3D scene adds to those."""
 
 import io
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -25,10 +26,12 @@ from raydl import transforms as T
 CAMERAS, BATCH_SIZE, BATCHES = 6, 4, 200 * CORES
 STORED, WANTED = (900, 1600), (256, 704)
 CROP = {"scale": (0.4, 0.64), "ratio": (2.6, 2.9)}
+POINTS, BOXES, CLASSES = 30_000, 40, 10
+RANGE, CELL = (-51.2, -51.2, -5, 51.2, 51.2, 3), 0.8
 
 
 def races(settings: Settings) -> list[Comparison]:
-    return [collation(settings), six_cameras(settings)]
+    return [collation(settings), six_cameras(settings), with_a_scene(settings)]
 
 
 def collation(settings: Settings) -> Comparison:
@@ -64,6 +67,33 @@ class Frames:
             cam |= {"boxes": np.hstack([corners, corners + 150]), "K": np.eye(3, dtype=np.float32)}
             cams.append(cam | {"labels": np.arange(len(corners))})
         return {"cams": cams, "scene": f"scene-{index}"}
+
+
+class Scenes(Frames):
+    """Adds a lidar sweep, 3D boxes and calibrated cameras, of the sizes that nuScenes has."""
+
+    def __init__(self, jpegs: list[bytes]) -> None:
+        super().__init__(jpegs)
+        chance = np.random.default_rng(0)
+        self.points = chance.normal(0, (25, 25, 1.5, 1, 1), (16, POINTS, 5)).astype(np.float32)
+        low = (-55, -55, -2, 0.5, 0.5, 1, -math.pi, -10, -10)
+        high = (55, 55, 0, 10, 3, 3, math.pi, 10, 10)
+        self.boxes = chance.uniform(low, high, (64, BOXES, 9)).astype(np.float32)
+        self.labels = chance.integers(CLASSES, size=(64, BOXES))
+        self.lens = np.array([[1266, 0, 816], [0, 1266, 491], [0, 0, 1]], np.float32)
+        headings = np.linspace(0, math.tau, CAMERAS, endpoint=False)
+        poses = [
+            [[sin, -cos, 0, 0], [0, 0, -1, -0.3], [cos, sin, 0, -0.5], [0, 0, 0, 1]]
+            for sin, cos in zip(np.sin(headings), np.cos(headings), strict=True)
+        ]
+        self.poses = np.array(poses, np.float32)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = super().__getitem__(index)
+        for cam, pose in zip(sample["cams"], self.poses, strict=True):
+            cam |= {"K": self.lens, "lidar2cam": pose}
+        objects = {"boxes": self.boxes[index % 64], "labels": self.labels[index % 64]}
+        return {**sample, **objects, "points": self.points[index % 16]}
 
 
 class TransformedFrames(Frames):
@@ -106,9 +136,10 @@ def touch(batch: dict[str, Any]) -> int:
     return len(batch["scene"])
 
 
-def make_loader(jpegs: list[bytes]) -> raydl.Loader:
+def make_loader(frames: Frames, *more: T.Transform, **options: Any) -> raydl.Loader:
+    uneven = ["boxes", "labels", "points"] if isinstance(frames, Scenes) else ["boxes", "labels"]
     return raydl.Loader(
-        Frames(jpegs),
+        frames,
         global_batch_size=BATCH_SIZE,
         transform=[
             T.Decode(boxes="boxes", per_box=["labels"], intrinsics="K"),
@@ -116,17 +147,18 @@ def make_loader(jpegs: list[bytes]) -> raydl.Loader:
             T.RandomHorizontalFlip(),
             T.SanitizeBoundingBoxes(),
             T.Normalize(MEAN, STD),
+            *more,
         ],
-        collate={"boxes": collate.List(), "labels": collate.List()},
+        collate=dict.fromkeys(uneven, collate.List()),
+        **options,
     )
 
 
 def six_cameras(settings: Settings) -> Comparison:
-    photos = settings.photos
-    jpegs = [enlarged(photos[n * len(photos) // 48]["image"]) for n in range(48)]
+    jpegs = camera_files(settings)
     workers = {"num_workers": CORES, "persistent_workers": True, "collate_fn": collate_with_lists}
     theirs = DataLoader(TransformedFrames(jpegs), BATCH_SIZE, shuffle=True, **workers)
-    ours, normalizers = make_loader(jpegs), [Normalizer() for _ in range(CAMERAS)]
+    ours, normalizers = make_loader(Frames(jpegs)), [Normalizer() for _ in range(CAMERAS)]
 
     def normalized() -> Iterator[dict[str, Any]]:
         with one_thread():
@@ -141,6 +173,36 @@ def six_cameras(settings: Settings) -> Comparison:
     }
     title = "Six 1600x900 cameras to 704x256"
     return compare(title, contenders, PEER, settings.few_rounds, "samples a second")
+
+
+def scene_steps() -> list[T.Transform]:
+    names = {"boxes": "boxes", "points": "points", "extrinsics": "lidar2cam"}
+    return [
+        T.RandomScene3D(22.5, (0.95, 1.05), 0.5, (0.5, 0.5), **names),
+        T.Filter3D(RANGE, visible=True),
+        T.Heatmap("boxes", num_classes=CLASSES, stride=CELL),
+    ]
+
+
+def with_a_scene(settings: Settings) -> Comparison:
+    jpegs = camera_files(settings)
+    peer = "The scene as it is stored"
+    loaders = {
+        peer: make_loader(Scenes(jpegs)),
+        "The cameras alone": make_loader(Frames(jpegs)),
+        "raydl, moved, filtered and with a heatmap": make_loader(Scenes(jpegs), *scene_steps()),
+    }
+    contenders = {
+        name: partial(steady_rate, loader, touch, SKIPPED, BURST, settings.seconds)
+        for name, loader in loaders.items()
+    }
+    title = f"Six cameras with {POINTS:,} points and {BOXES} 3D boxes"
+    return compare(title, contenders, peer, settings.rounds, "samples a second")
+
+
+def camera_files(settings: Settings) -> list[bytes]:
+    photos = settings.photos
+    return [enlarged(photos[n * len(photos) // 48]["image"]) for n in range(48)]
 
 
 def enlarged(data: bytes) -> bytes:

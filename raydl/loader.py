@@ -310,7 +310,8 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
     def show(self, n: int = 16) -> Image:
         """Returns a Pillow image of the first `n` transformed samples, with their labels and boxes.
 
-        It reads them in this process, undoes any normalization, and moves no position.
+        It also draws 3D boxes, heatmaps and a bird's-eye view, where a step has named or made them.
+        It reads the samples in this process, undoes any normalization, and moves no position.
         """
         from raydl.display import grid
 

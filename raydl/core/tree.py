@@ -184,6 +184,14 @@ def for_every_item(path: Path) -> Path:
     return (*path[:1], *inner)
 
 
+def shared_depth(first: Path, second: Path) -> int:
+    """Returns the depth at which two paths part."""
+    for depth, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return depth
+    return 0
+
+
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 

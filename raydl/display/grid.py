@@ -13,6 +13,7 @@ from PIL import Image, ImageColor, ImageDraw
 from raydl.batching.targets import ToNumpy
 from raydl.display.colours import colour
 from raydl.display.lettering import lettered
+from raydl.display.scene import Overlay
 from raydl.display.sketch import Panel, Sketch
 from raydl.errors import ArgumentError
 from raydl.runtime.consumer import Consumer
@@ -22,6 +23,7 @@ from raydl.runtime.spec import ShardSpec
 from raydl.storage import handles
 
 _SIDE, _CAPTION, _GAP, _MOST_COLUMNS = 224, 20, 6, 6
+_HEAT = (255, 0, 255)  # Few photos have magenta in them.
 
 
 _Sample = tuple[int | None, tuple[Panel, ...]]  # Its index, and its images.
@@ -101,6 +103,7 @@ def _tile(panel: Panel, classes: Sequence[str]) -> Image.Image:
             pixels[region] = 0.55 * pixels[region] + 0.45 * np.array(
                 ImageColor.getrgb(colour(number))
             )
+    pixels = _with_heat(pixels, panel.overlay)
     scale = _SIDE / max(pixels.shape[:2])
     size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
     filter = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR
@@ -112,9 +115,21 @@ def _tile(panel: Panel, classes: Sequence[str]) -> Image.Image:
         for label in panel.box_labels[number : number + 1]:
             text = lettered(str(_name(label, classes)))
             pen.text(box[0] + 3, fill="white", stroke_width=1, stroke_fill="black", **text)
+    for number, line in zip(panel.overlay.numbers, panel.overlay.lines * scale, strict=True):
+        pen.line(line.ravel().tolist(), colour(number))
     for point in panel.points * scale:
         pen.circle(point.tolist(), 2.5, "yellow", "black")
     return tile
+
+
+def _with_heat(pixels: np.ndarray, overlay: Overlay) -> np.ndarray:
+    if not overlay.heat.size:
+        return pixels
+    rows, columns = (
+        ((np.arange(side) + 0.5) / overlay.stride).astype(int) for side in pixels.shape[:2]
+    )
+    share = overlay.heat.take(rows, 0, mode="clip").take(columns, 1, mode="clip")[..., None] ** 0.5
+    return (pixels * (1 - share) + np.multiply(_HEAT, share)).astype(np.uint8)
 
 
 def _as_it_looks(panel: Panel) -> np.ndarray:

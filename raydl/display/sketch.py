@@ -8,6 +8,8 @@ from raydl.core import arguments, schema, tree, tv_tensors
 from raydl.core.failure import Failure, attempt
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
+from raydl.display import scene
+from raydl.display.scene import Overlay
 from raydl.errors import ArgumentError
 from raydl.imaging import clips, ops
 from raydl.imaging.labels import unbound
@@ -41,6 +43,7 @@ class Panel(NamedTuple):
     box_labels: np.ndarray
     points: np.ndarray
     masks: tuple[Any, ...]
+    overlay: Overlay = scene.NOTHING
 
 
 class Sketch(BuiltInTransform):
@@ -58,7 +61,9 @@ class Sketch(BuiltInTransform):
             sample = with_labels
         leaves = {tree.dotted(path): leaf for path, leaf in tree.leaves(sample)}
         images = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, LazyImage)}
-        if not images:
+        drawing = scene.Drawing(sample)
+        from_above = drawing.from_above()
+        if not (images or from_above):
             raise ArgumentError(f"show() finds no image among {arguments.listed(leaves, 40)}.")
         label = _label({name: leaf for name, leaf in leaves.items() if name not in images})
         bound = [leaf for leaf in leaves.values() if isinstance(leaf, BoundField)]
@@ -66,16 +71,19 @@ class Sketch(BuiltInTransform):
         for name, image in images.items():
             view = name if len(images) > 1 else ""
             if not image.is_clip:
-                panels.append(_panel(image, view, label, bound))
+                panel = _panel(image, view, label, bound)
+                panels.append(panel._replace(overlay=drawing.over(image)))
                 continue
             last = len(image.origin) - 1
             for frame in (
                 np.unique(np.linspace(0, last, _FRAMES_SHOWN).round()).astype(int).tolist()
             ):
                 own = _of_frame(leaves, frame)
-                panels.append(
-                    _panel(clips.still(image, frame), f"{view} t={frame}".strip(), label, own)
-                )
+                panel = _panel(clips.still(image, frame), f"{view} t={frame}".strip(), label, own)
+                panels.append(panel._replace(overlay=drawing.over(image, frame)))
+        if from_above:
+            ground, overlay = from_above
+            panels.append(_panel(ground, "from above", label, [])._replace(overlay=overlay))
         return tuple(panels)
 
 

@@ -19,8 +19,10 @@ from raydl.transforms.decode_audio import DecodeAudio
 from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.equalize import RandomEqualize
 from raydl.transforms.erasing import RandomErasing
+from raydl.transforms.filter_3d import Filter3D
 from raydl.transforms.flip import RandomHorizontalFlip, RandomVerticalFlip
 from raydl.transforms.grayscale import Grayscale, RandomGrayscale
+from raydl.transforms.heatmap import Heatmap
 from raydl.transforms.invert import RandomInvert
 from raydl.transforms.iou_crop import RandomIoUCrop
 from raydl.transforms.log_mel import LogMel
@@ -42,6 +44,7 @@ from raydl.transforms.resize_to_budget import ResizeToBudget
 from raydl.transforms.rotation import RandomRotation, Rotate90
 from raydl.transforms.sanitize import SanitizeBoundingBoxes
 from raydl.transforms.scale_jitter import ScaleJitter
+from raydl.transforms.scene_3d import RandomScene3D
 from raydl.transforms.select import Select
 from raydl.transforms.sharpness import RandomAdjustSharpness
 from raydl.transforms.shortest_size import RandomShortestSize
@@ -67,8 +70,10 @@ __all__ = [
     "Decode",
     "DecodeAudio",
     "DecodeVideo",
+    "Filter3D",
     "GaussianBlur",
     "Grayscale",
+    "Heatmap",
     "LogMel",
     "Lookup",
     "Map",
@@ -94,6 +99,7 @@ __all__ = [
     "RandomPosterize",
     "RandomResizedCrop",
     "RandomRotation",
+    "RandomScene3D",
     "RandomShortestSize",
     "RandomSolarize",
     "RandomVerticalFlip",

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from examples import deit, detection, diffusion, dino, scenes, segmentation
+from examples import deit, detection, diffusion, dino, driving, scenes, segmentation
 from raydl import sources
 from tests.helpers.support import IN_PROCESS
 
@@ -56,3 +56,12 @@ def test_segmentation(coco):
     assert labels == [0, *scenes.CLASSES, segmentation.IGNORED]
     faces = torch.cat([own for batch in batches for own in batch["keypoints"]])
     assert (faces[:, 1, 0] > faces[:, 2, 0]).all()  # A left eye is on the right, flipped or not.
+
+
+def test_driving():
+    batch = next(iter(driving.make_loader(driving.Streets(), readers=IN_PROCESS)))
+    assert batch["cams"]["image"].shape == (4, 6, 3, 96, 192)
+    assert batch["cams"]["ego2cam"].shape == (4, 6, 4, 4)
+    assert batch["heatmap_mask"].sum(1).tolist() == list(map(len, batch["boxes"]))
+    losses = driving.main(24, readers=IN_PROCESS)
+    assert sum(losses[-6:]) < 0.7 * sum(losses[:6])

@@ -134,8 +134,8 @@ def _nearest_images(path: Path, label: object, sizes: Mapping[Path, Size | None]
 
     Among several, the position in a list decides, then the size, and then the name "image".
     """
-    depth = max((_shared_depth(path, image) for image in sizes), default=0)
-    nearest = [image for image in sizes if _shared_depth(path, image) == depth]
+    depth = max((tree.shared_depth(path, image) for image in sizes), default=0)
+    nearest = [image for image in sizes if tree.shared_depth(path, image) == depth]
     stated_size = unbound.stated_size(label)
 
     def has_the_same_position(image: Path) -> bool:
@@ -151,11 +151,3 @@ def _nearest_images(path: Path, label: object, sizes: Mapping[Path, Size | None]
     for test in (has_the_same_position, has_the_stated_size, is_called_image):
         nearest = list(filter(test, nearest)) or nearest
     return nearest
-
-
-def _shared_depth(first: Path, second: Path) -> int:
-    """Returns the depth at which two paths part."""
-    for depth, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return depth
-    return 0

@@ -14,7 +14,13 @@ from raydl.core.tree import Axis, Fields, Path, Tree
 from raydl.errors import ArgumentError, warn
 from raydl.imaging import options
 from raydl.imaging.labels import formats, unbound
-from raydl.imaging.labels.bound_field import BoundField, ImageRef, PerBoxValues, prefixed
+from raydl.imaging.labels.bound_field import (
+    BoundField,
+    ImageRef,
+    LostBinding,
+    PerBoxValues,
+    prefixed,
+)
 from raydl.imaging.labels.boxes import Boxes
 from raydl.imaging.labels.intrinsics import Intrinsics
 from raydl.imaging.labels.keypoints import Keypoints
@@ -231,6 +237,8 @@ def _groups_by_level(images: Mapping[Path, ImageRef]) -> Iterator[list[dict[Path
 
 def _is_bound(value: Tree) -> bool:
     for _, first_leaf in tree.leaves(value):
+        if isinstance(first_leaf, BoundField) and first_leaf.is_in_3d:
+            raise LostBinding("a 3D step has named it too. Put Decode before that step.")
         return isinstance(first_leaf, BoundField)
     return False
 

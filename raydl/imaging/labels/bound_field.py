@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeGuard
 
 import numpy as np
 from typing_extensions import Self
@@ -59,6 +59,8 @@ class BoundField:
 
     One without a value is a template, which holds the arguments of `Decode` until `bind` is called.
     """
+
+    is_in_3d: ClassVar[bool] = False  # Whether it is of a 3D scene, and follows no image.
 
     value: Tree = None
     image_id: Hashable = None

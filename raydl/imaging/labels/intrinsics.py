@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +10,7 @@ from typing_extensions import Self
 
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
+from raydl.imaging.labels import outlines
 from raydl.imaging.labels.bound_field import LostBinding
 from raydl.imaging.labels.coordinates import Coordinates, as_floats
 
@@ -16,8 +18,24 @@ if TYPE_CHECKING:
     import torch
 
 
+@dataclass(frozen=True)
 class Intrinsics(Coordinates):
     """Holds matrices whose first three rows give homogeneous pixel coordinates."""
+
+    starts_in_scene: bool = False  # Whether a 3D step has declared that they take its points.
+    # The image's size before the first step that added pixels, and the steps from that one on.
+    size_before_filling: ops.Size | None = None
+    moves_since: tuple[ops.Geometric, ...] = ()
+
+    def outline(self) -> outlines.Outline:
+        """Returns the part of the image that shows what the camera saw."""
+        size = self.size_before_filling or self.size
+        outline = outlines.whole(size)
+        for op in self.moves_since:
+            matrix = op.matrix(size)
+            size = op.output_size(size)
+            outline = outlines.moved(outline, matrix, size)
+        return outline
 
     def bind(self, value: object) -> Self:
         bound = self.with_value(value)
@@ -33,6 +51,19 @@ class Intrinsics(Coordinates):
         if matrices.shape[-2:] not in ((3, 3), (3, 4), (4, 4)):
             raise ArgumentError(f"intrinsics must be 3x3, 3x4 or 4x4, not {matrices.shape}.")
         return self.copy_with(value=matrices, dtype=matrices.dtype)
+
+    def rebind(self, value: object) -> Self:
+        bound = super().rebind(value)
+        if np.array_equal(bound.value, self.value):
+            return bound
+        return bound.copy_with(size_before_filling=None, moves_since=())
+
+    def moved_by(self, op: ops.Geometric) -> Self:
+        moved = super().moved_by(op)
+        if not (self.moves_since or isinstance(op, ops.Pad | ops.Affine)):
+            return moved
+        size = self.size_before_filling or self.size
+        return moved.copy_with(size_before_filling=size, moves_since=(*self.moves_since, op))
 
     def user_value(self) -> np.ndarray | torch.Tensor:
         return self._in_user_type(self.value)

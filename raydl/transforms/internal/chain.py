@@ -120,6 +120,7 @@ class Chain(Steps):
         stacks: Stacks | None = None,
         start: int = 0,
         places: Sequence[SamplePlace] = (),
+        is_trial: bool = False,
     ) -> Columns:
         """Runs the steps from number `start` on. Images come out as `Pixels`.
 
@@ -130,7 +131,9 @@ class Chain(Steps):
         if start == len(self.steps) and not has_lazy_images:
             return samples
 
-        context = TransformContext(keys.tolist(), 0, "", render, places, self.sample_rates)
+        context = TransformContext(
+            keys.tolist(), 0, "", render, places, self.sample_rates, is_trial
+        )
         if not any(step.makes_images for step in self.steps):
             return Columns.of_rows(self.apply(samples.rows(), context, start))
         recorded = self._record_on_columns(samples, context, start)
@@ -192,7 +195,9 @@ class Chain(Steps):
         keys = np.zeros(1, np.uint64)
         try:
             with handles.left_unopened(self.user_objects):
-                (result,) = self.run(samples, keys, render or render_on_the_cpu).rows()
+                (result,) = self.run(
+                    samples, keys, render or render_on_the_cpu, is_trial=True
+                ).rows()
         except StorageError:  # Only the readers may be able to reach a `File`.
             return None
         if not isinstance(result, Failure):

@@ -30,6 +30,7 @@ class TransformContext(NamedTuple):
     render: Render
     places: Sequence[SamplePlace] = ()  # Only if some step needs them, and not for a lone sample.
     sample_rates: dict[tuple[str, str], int] | None = None  # The loader's, by step and field.
+    is_trial: bool = False  # Whether the loader is being built, and tries its steps on a sample.
 
     def of(self, rows: Sequence[int]) -> "TransformContext":
         """Returns the context of only these rows."""
