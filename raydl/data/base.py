@@ -176,6 +176,10 @@ class IndexedData(Data):
         """
         return None
 
+    def without_windows(self) -> IndexedData:
+        """Returns the same samples as they are before `Windows` adds the rows around them."""
+        return self
+
     def episode_numbers(self) -> np.ndarray | None:
         """Returns the episode of each sample, if samples of one episode must not be parted."""
         return None

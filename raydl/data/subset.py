@@ -44,6 +44,10 @@ class SubsetData(IndexedData):
         view = self._parent.for_windows(unwanted)
         return None if view is None else SubsetData(view, self._indices)
 
+    def without_windows(self) -> IndexedData:
+        rows = self._parent.without_windows()
+        return self if rows is self._parent else SubsetData(rows, self._indices)
+
     def episode_numbers(self) -> np.ndarray | None:
         numbers = self._parent.episode_numbers()
         return None if numbers is None else numbers[self._indices]

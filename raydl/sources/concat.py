@@ -135,6 +135,10 @@ class ConcatData(IndexedData):
         vars(view).update(_parts=views)
         return view
 
+    def without_windows(self) -> IndexedData:
+        parts = [part.without_windows() for part in self._parts]
+        return self if parts == self._parts else ConcatData(parts)
+
     def episode_numbers(self) -> np.ndarray | None:
         by_part = [part.episode_numbers() for part in self._parts]
         if all(numbers is None for numbers in by_part):

@@ -355,3 +355,16 @@ def test_show_and_the_command_line(recorded, own, tmp_path, capsys):
     edit_column(own / "v3.0" / DATA, "timestamp", lambda times: times + 0.02 * (np.arange(14) == 6))
     assert main(["check", str(own / "v3.0")]) == 1
     assert "no frame for 0.6200 s" in capsys.readouterr().out
+
+
+def test_statistics_agree_with_the_stored_ones_and_decode_only_their_camera(own, monkeypatch):
+    source = windows_of(own / "v3.0", "v3.0")
+    with monkeypatch.context() as patch:
+        patch.setattr("raydl.media.video.Decoder.frame", None)
+        found = source.statistics(["action", WRIST])
+    found |= source.statistics(FRONT)
+    for name, tolerance in (("action", 1e-6), (WRIST, 1e-6), (FRONT, 0.02)):
+        stored = source.stats[name]["mean"].ravel()
+        np.testing.assert_allclose(found[name]["mean"], stored, atol=tolerance)
+    step = T.Normalize(source.stats[FRONT]["mean"], source.stats[FRONT]["std"], field=FRONT)
+    assert abs(whole(source, [step])[FRONT][:, 1].mean()) < 0.1

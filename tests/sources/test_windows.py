@@ -488,3 +488,18 @@ def test_windows_of_videos_and_of_arrays_share_a_batch(frames):
     ):
         images = whole(both, transform=[T.CenterCrop(8)])["image"]
         assert images.shape == (46, 2, 3, 8, 8) and images[:23].equal(images[23:])
+
+
+@pytest.mark.parametrize("kind", ["table", "parquet", "hdf5", "dataset"])
+def test_statistics_count_each_row_once(kind, tmp_path):
+    steps = SOURCES[kind](tmp_path)
+    windows = sources.Windows(steps, LENGTHS, OFFSETS)
+    unpadded = sources.Windows(steps, LENGTHS, OFFSETS, pad=False)
+    for source, own in (
+        (windows, range(SIZE)),
+        (unpadded, [2, 3, *range(10, 17)]),
+        (sources.Concat([windows.subset(range(7)), windows]), [*range(7), *range(SIZE)]),
+    ):
+        found = source.statistics("action")["action"]
+        np.testing.assert_allclose(found["mean"], ACTIONS[own].mean(0), rtol=1e-6)
+        np.testing.assert_allclose(found["std"], ACTIONS[own].std(0), rtol=1e-6)

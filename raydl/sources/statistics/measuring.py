@@ -18,6 +18,7 @@ from raydl.core.randomness import derive
 from raydl.core.tree import Fields
 from raydl.data.base import IndexedData
 from raydl.errors import ArgumentError, DataError
+from raydl.sources.frames import undecoded
 from raydl.sources.statistics import cache
 from raydl.sources.statistics.summary import Statistics, Summary
 from raydl.sources.statistics.values import FieldValues
@@ -43,6 +44,7 @@ def statistics_of(data: IndexedData, names: object, vectors: bool | None) -> dic
     if not len(data):
         raise ArgumentError("statistics needs a sample, but the source has none.")
 
+    data = data.without_windows()  # Or the rows in the middle of an episode would count more often.
     entries = cache.Entries.of(data, vectors)
     found = {field.name: entries.load(field.name) for field in fields} if entries else {}
     results = {name: own for name, own in found.items() if own}
@@ -144,6 +146,9 @@ class _Reading:
         wanted = {path[0] for path in paths}
         names = [name for name, _ in tree.children(known) if isinstance(name, str)]
         self._unwanted = {name for name in names if not name.endswith("_is_pad")} - wanted
+        # A view would seek for each frame, where such a source only decodes the next.
+        if not data.traits.is_sequential or wanted.isdisjoint(data.traits.video_fields):
+            self._rows = data.for_windows(self._unwanted) or data
 
     def summaries(self, number: int, indices: np.ndarray, spread: Spread) -> list[Summary]:
         summaries = [Summary(number) for _ in self._fields]
@@ -153,6 +158,7 @@ class _Reading:
             while len(indices) and not self.is_stopped:
                 own, indices = np.split(indices, [count])
                 samples = self._rows.read(own, derive(0, own), context)
+                samples = undecoded.decoded(samples, self._data.traits.video_fields, context)
                 self._add(samples, own, summaries, spread)
                 context.end_call(steps=1)
                 affordable = _BYTES_A_READ * count // max(samples.approximate_bytes(), 1)
