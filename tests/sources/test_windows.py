@@ -20,6 +20,7 @@ from raydl import transforms as T
 from raydl.errors import ArgumentError, ArgumentTypeError
 from raydl.media.video import Decoder
 from raydl.sources.parquet import ParquetData
+from raydl.sources.windows.episodes import Episodes
 from raydl.storage.fetcher import Fetcher
 from testbed.writers import write_tar
 from tests.helpers.support import check_resumes_anywhere, encode, loader, photo, rows
@@ -503,3 +504,28 @@ def test_statistics_count_each_row_once(kind, tmp_path):
         found = source.statistics("action")["action"]
         np.testing.assert_allclose(found["mean"], ACTIONS[own].mean(0), rtol=1e-6)
         np.testing.assert_allclose(found["std"], ACTIONS[own].std(0), rtol=1e-6)
+
+
+def test_samples_are_counted_up_to_any_row():
+    chance = np.random.default_rng(0)
+    for _ in range(200):
+        before, after = chance.integers(3, size=2)
+        episodes = Episodes(chance.integers(7, size=5), before, after)
+        offset = chance.integers(-8, 9)
+        steps = episodes.steps(np.arange(len(episodes)), np.array([offset])).rows
+        bounds = np.arange(episodes.lengths.sum() + 1)
+        assert episodes.samples_before(bounds, offset).tolist() == (steps < bounds).sum(0).tolist()
+
+
+def test_a_null_of_json_is_nan_in_its_windows(tmp_path):
+    lines = [{"reward": None if n == 2 else n, **({"note": "a"} if n else {})} for n in range(4)]
+    (tmp_path / "0.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    batch = whole(sources.Windows(sources.Table(tmp_path / "0.jsonl"), [4], {"reward": [0, 1]}))
+    np.testing.assert_array_equal(batch["reward"], [[0, 1], [1, np.nan], [np.nan, 3], [3, 3]])
+
+
+def test_the_order_of_runs_of_chunks_never_changes(tmp_path):
+    pq.write_table(pa.table({"n": np.arange(400)}), tmp_path / "0.parquet", row_group_size=10)
+    windows = sources.Windows(sources.Parquet(tmp_path), [400], {"n": [-1, 2]})
+    plan = loader(windows, 2, sampler=samplers.Blocks(lanes=2)).plan(1)
+    assert [int(plan[step][0]) for step in range(0, 200, 25)] == [20, 31, 64, 83, 278, 296, 322, 108]

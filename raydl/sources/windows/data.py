@@ -92,8 +92,12 @@ class WindowsData(IndexedData):
 
     def _chunks_at(self, offset: int) -> Chunks:
         """Groups the samples by the chunk that holds their row at this offset."""
+        stored = self._source.chunks()
+        if stored.members is None:  # This needs no array with an entry for each sample.
+            ends = self.episodes.samples_before(np.cumsum(stored.sizes), offset)
+            return Chunks(np.diff(ends, prepend=0))
         steps = self.episodes.steps(np.arange(len(self)), np.array([offset]))
-        return self._source.chunks().subset(steps.rows[:, 0])
+        return stored.subset(steps.rows[:, 0])
 
     def __len__(self) -> int:
         return len(self.episodes)
@@ -157,7 +161,8 @@ class WindowsData(IndexedData):
         fields = self._source_fields
         path: Path = (name,)
         if fields is not None and not tree.has(fields, path):
-            path, *_ = Windowed(name, (), (), tree.Fields(name)).parts_of(fields)
+            named = tree.Fields(name)
+            path = next((each for each, _ in tree.leaves(fields) if named.covers(each)), path)
         for entry in self._windowed:
             if any(path[: len(part)] == part for part in entry.parts_of(fields)):
                 return entry

@@ -45,6 +45,16 @@ class Episodes:
         has_sample = (within >= 0) & (within < self.counts[numbers])
         return np.asarray((rows - self._shifts[numbers])[has_sample])
 
+    def samples_before(self, rows: np.ndarray, offset: int) -> np.ndarray:
+        """Counts the samples whose step at this offset lies before each of the rows."""
+        numbers = np.searchsorted(self._first_rows, rows, side="right") - 1
+        counts = self.counts[numbers]
+        within = rows - self._first_rows[numbers]
+        earlier = np.clip(within - offset - self._before, 0, counts)
+        earlier = np.where(within == 0, 0, earlier)
+        earlier = np.where(within == self.lengths[numbers], counts, earlier)
+        return np.asarray(self._ends[numbers] - counts + earlier)
+
     def steps(self, indices: np.ndarray, offsets: np.ndarray) -> Steps:
         numbers = self.numbers_of(indices)[:, None]
         wanted = indices[:, None] + self._shifts[numbers] + offsets

@@ -1,5 +1,6 @@
 """Joins the values of consecutive steps along a new axis, which nested values get at the leaves."""
 
+import numbers
 from collections.abc import Sequence
 
 import numpy as np
@@ -67,6 +68,8 @@ def _outline(value: Tree) -> str:
 def _of_leaves(values: list[Tree]) -> Tree:
     if all(isinstance(value, Frame) for value in values):
         return FrameWindow(values)
+    if all(isinstance(value, numbers.Number | None) for value in values) and None in values:
+        return values  # Collation knows whether the source's nulls are NaN.
     kinds = list(map(schema.kind_of, values))
     arrays = [kind for kind in kinds if isinstance(kind, schema.Array)]
     # Typed labels must keep their types, by which they follow their images.
