@@ -23,7 +23,8 @@ from examples.reaching import DATA_PATH, KEYFRAME_INTERVAL, VIDEO_PATH, write_da
 from raydl import sources
 from raydl import transforms as T
 
-EPISODES, LENGTH, FPS, BATCH = 4, 120, 30, 32
+EPISODES, LENGTH, FPS = 4, 96, 30
+WARM_UP_SECONDS = 3
 PEER = "DataLoader, torchcodec"
 FRAMES, ACTIONS = [-1, 0], list(range(16))
 
@@ -32,6 +33,7 @@ class Setup(NamedTuple):
     title: str
     cameras: list[str]
     size: tuple[int, int]
+    batch_size: int
     ours: T.Transform
     theirs: Any
 
@@ -41,6 +43,7 @@ SETUPS = [
         "Windows of two 640x480 cameras",
         ["observation.images.front", "observation.images.wrist"],
         (480, 640),
+        8,
         T.RandomResizedCrop(224, scale=(0.8, 1)),
         v2.RandomResizedCrop(224, scale=(0.8, 1)),
     ),
@@ -48,6 +51,7 @@ SETUPS = [
         "Windows of one 96x96 camera",
         ["observation.images.top"],
         (96, 96),
+        64,
         T.RandomCrop(84),
         v2.RandomCrop(84),
     ),
@@ -77,15 +81,17 @@ def write(setup: Setup, root: Path, settings: Settings) -> Path:
 
 
 class ByTorchcodec(Dataset):
-    """It holds the rows in tensors, trusts the frame rate, and keeps a decoder for each file."""
+    """It holds the rows in tensors, trusts the frame rate, and keeps a decoder for each file.
 
-    def __init__(self, root: Path, setup: Setup, seek_mode: str = "exact") -> None:
+    Approximate seeks are no faster, since a decoder scans its file only once.
+    """
+
+    def __init__(self, root: Path, setup: Setup) -> None:
         table = pq.read_table(root / DATA_PATH.format(chunk_index=0, file_index=0))
         self._states = torch.from_numpy(np.stack(table["observation.state"].to_numpy()))
         self._actions = torch.from_numpy(np.stack(table["action"].to_numpy()))
         self._root = root
         self._setup = setup
-        self._seek_mode = seek_mode
         self._decoders: dict[str, Any] = {}
 
     def __len__(self) -> int:
@@ -107,9 +113,7 @@ class ByTorchcodec(Dataset):
 
         if camera not in self._decoders:
             path = _video_of(self._root, camera)
-            self._decoders[camera] = VideoDecoder(
-                path, seek_mode=self._seek_mode, num_ffmpeg_threads=1
-            )
+            self._decoders[camera] = VideoDecoder(path, seek_mode="exact", num_ffmpeg_threads=1)
         return self._decoders[camera]
 
 
@@ -152,7 +156,9 @@ def _rows(index: int, offsets: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
 def make_loader(root: Path, setup: Setup, **options: Any) -> raydl.Loader:
     offsets = {"action": ACTIONS, **dict.fromkeys(["observation.state", *setup.cameras], FRAMES)}
     windows = sources.LeRobot(root, offsets, fields=list(offsets))
-    return raydl.Loader(windows, global_batch_size=BATCH, transform=[setup.ours], **options)
+    return raydl.Loader(
+        windows, global_batch_size=setup.batch_size, transform=[setup.ours], **options
+    )
 
 
 def races(settings: Settings) -> list[Comparison]:
@@ -176,9 +182,13 @@ def _race(setup: Setup, root: Path, settings: Settings) -> Comparison:
     options = {"sampler": sampler, "num_workers": CORES, "persistent_workers": True}
     with make_loader(root, setup) as ours:
         loaders = {
-            PEER: DataLoader(ByTorchcodec(root, setup), BATCH, **options),
+            PEER: DataLoader(ByTorchcodec(root, setup), setup.batch_size, **options),
             "raydl": ours,
-            "Ceiling: only decoding": DataLoader(OnlyDecoding(root, setup), BATCH, **options),
+            "Ceiling: only decoding": DataLoader(
+                OnlyDecoding(root, setup), setup.batch_size, **options
+            ),
         }
+        # Ray's processes are still starting, and would take the cores in the first rounds.
+        steady_rate(endless(ours), touch, 1, 1, WARM_UP_SECONDS)
         contenders = {name: partial(rate, loader) for name, loader in loaders.items()}
         return compare(setup.title, contenders, PEER, settings.few_rounds, "windows a second")

@@ -528,4 +528,13 @@ def test_the_order_of_runs_of_chunks_never_changes(tmp_path):
     pq.write_table(pa.table({"n": np.arange(400)}), tmp_path / "0.parquet", row_group_size=10)
     windows = sources.Windows(sources.Parquet(tmp_path), [400], {"n": [-1, 2]})
     plan = loader(windows, 2, sampler=samplers.Blocks(lanes=2)).plan(1)
-    assert [int(plan[step][0]) for step in range(0, 200, 25)] == [20, 31, 64, 83, 278, 296, 322, 108]
+    assert [int(plan[step][0]) for step in range(0, 200, 25)] == [
+        20,
+        31,
+        64,
+        83,
+        278,
+        296,
+        322,
+        108,
+    ]
