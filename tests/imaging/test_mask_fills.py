@@ -9,7 +9,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from raydl import transforms as T
-from raydl.errors import ArgumentError, RaydlWarning
+from raydl.errors import ArgumentError
 from tests.helpers.support import loader
 
 SAMPLE = {
@@ -51,9 +51,10 @@ def test_each_mask_gets_its_own(name, fill):
     np.testing.assert_array_equal(batch["depth"], torch.where(inside, 2.5, fill))
 
 
-def test_one_number_is_still_for_all_masks_but_depth_is_pointed_out():
-    with pytest.warns(RaydlWarning, match="also pads 'depth'.*'depth': 0"):
-        decode = T.Decode(masks=["segments", "depth"], mask_fill=255)
+def test_depth_gets_the_fill_of_a_class_mask_only_by_name():
+    with pytest.raises(ArgumentError, match="also pad 'depth'.*'depth': 0"):
+        T.Decode(masks=["segments", "depth"], mask_fill=255)
+    decode = T.Decode(masks=["segments", "depth"], mask_fill={"segments": 255, "depth": 255})
     assert first([decode, T.Pad(1)])["depth"][0, 0, 0] == 255
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from raydl.core import arguments, schema, tree
 from raydl.core.tree import Axis, Fields, Path, Tree
-from raydl.errors import ArgumentError, warn
+from raydl.errors import ArgumentError
 from raydl.imaging import options
 from raydl.imaging.labels import formats, unbound
 from raydl.imaging.labels.bound_field import (
@@ -82,7 +82,7 @@ class Binding:
                     flip_pairs=pairs,
                 )
         if not isinstance(mask_fill, Mapping):
-            _warn_of_depth_with_a_class_fill(fills)
+            _refuse_a_class_fill_for_depth(fills)
         return cls(templates)
 
     def __bool__(self) -> bool:
@@ -289,14 +289,13 @@ def _parse_fill(fill: object) -> float:
     return math.nan if is_nan else arguments.number("mask_fill", fill)
 
 
-def _warn_of_depth_with_a_class_fill(fills: Mapping[str, float]) -> None:
-    """It is no error, since a program may rely on one number being for every mask."""
+def _refuse_a_class_fill_for_depth(fills: Mapping[str, float]) -> None:
     depths = [name for name in fills if re.search("depth|disparity", name.lower())]
     if depths and len(depths) < len(fills) and fills[depths[0]] > 0:
         own = {name: 0 if name in depths else fill for name, fill in fills.items()}
-        warn(
-            f"mask_fill={fills[depths[0]]:g} also pads {arguments.listed(depths)}, where it looks "
-            f"like a distance. Give each mask its own, as in mask_fill={own}."
+        raise ArgumentError(
+            f"mask_fill={fills[depths[0]]:g} would also pad {arguments.listed(depths)}, where it "
+            f"looks like a distance. Give each mask its own, as in mask_fill={own}."
         )
 
 
