@@ -25,6 +25,7 @@ from raydl import transforms as T
 
 EPISODES, LENGTH, FPS = 4, 96, 30
 WARM_UP_SECONDS = 3
+CACHE = "800MB"  # It holds all frames of the larger dataset.
 PEER = "DataLoader, torchcodec"
 FRAMES, ACTIONS = [-1, 0], list(range(16))
 
@@ -180,14 +181,20 @@ def _race(setup: Setup, root: Path, settings: Settings) -> Comparison:
     # An epoch of the peer never ends, so that its workers never pause.
     sampler = RandomSampler(range(EPISODES * LENGTH), num_samples=10**9)
     options = {"sampler": sampler, "num_workers": CORES, "persistent_workers": True}
-    with make_loader(root, setup) as ours:
+    with (
+        make_loader(root, setup) as ours,
+        make_loader(root, setup, readers=raydl.Readers(cache=CACHE)) as cached,
+    ):
         loaders = {
             PEER: DataLoader(ByTorchcodec(root, setup), setup.batch_size, **options),
             "raydl": ours,
+            "raydl, cache=": cached,
             "Ceiling: only decoding": DataLoader(
                 OnlyDecoding(root, setup), setup.batch_size, **options
             ),
         }
+        for batch in cached:  # What is measured is the epochs after the first.
+            touch(batch)
         # Ray's processes are still starting, and would take the cores in the first rounds.
         steady_rate(endless(ours), touch, 1, 1, WARM_UP_SECONDS)
         contenders = {name: partial(rate, loader) for name, loader in loaders.items()}

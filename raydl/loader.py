@@ -155,8 +155,11 @@ class Loader(TrainDataset, MapsByPath, Generic[BatchT]):
             max_error_rate=max_error_rate if replaces else None,
         )
         self._pipeline.check()
-        if self._readers.cache and not self._pipeline.chain.decodes:
-            warn("The cache holds what T.Decode makes of files, but transform has no such step.")
+        if self._readers.cache and not (self._pipeline.chain.decodes or self._pipeline.has_clips):
+            warn(
+                "The cache holds what T.Decode or T.DecodeVideo makes of files, and the frames of "
+                "windows. This source has no such windows, and transform has no such step."
+            )
 
         is_wrapped = isinstance(self._source, MapStyle | Iterable)
         dataset = source if is_wrapped else self._source

@@ -31,7 +31,8 @@ class Readers:
             them on any nodes that have `resources`.
         resources: What each "spread" reader reserves, such as `{"CPU": 4}`. One CPU by default.
         prefetch: Calls that each reader works ahead. A call is one batch, or several cheap ones.
-        cache: Shared memory on each node for the source's decoded images, such as "8GB".
+        cache: Shared memory on each node for the source's decoded images and for the frames of
+            its clips and windows, such as "8GB".
         disk_cache: Disk on each node for the bytes of remote files, such as "200GB". Later epochs
             and later jobs read them from there.
         disk_cache_dir: The folder for that, on a disk of the node's own. By default `/var/tmp`.

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from raydl.core import schema
-from raydl.core.failure import Failure
+from raydl.core.failure import Failure, attempt
 from raydl.errors import ArgumentError
 from raydl.imaging import ops
 from raydl.imaging.encoded import Encoded
@@ -18,6 +19,10 @@ from raydl.imaging.stacks import Slot
 
 if TYPE_CHECKING:
     from raydl.media.video import Clip
+
+# Frames that wait to be rendered together have so few pixels that the processor's cache holds them.
+PIXELS_HELD = 1 << 19
+Frames = Iterable[np.ndarray | Failure]
 
 
 def lazy_image(clip: Clip) -> LazyImage:
@@ -31,24 +36,60 @@ def lazy_image(clip: Clip) -> LazyImage:
     return image
 
 
-def render(
-    frames: Clip | np.ndarray,
-    render_frame: Callable[[np.ndarray, int], Pixels | Failure],
-    slot: Slot | None = None,
-) -> Pixels:
-    """Renders a clip frame by frame, so that only one is held at its full size."""
-    out = None
-    for number, frame in enumerate(frames):
-        pixels = render_frame(frame, number)
-        if isinstance(pixels, Failure):
-            raise pixels.error
-        own = pixels.array
-        if out is None:
-            out, slot = _room_for(len(frames), own, slot)
-        if not (slot and pixels.slot):
-            out[number] = own
-    assert out is not None and isinstance(pixels, Pixels)
-    return Pixels(out, pixels.levels, pixels.mode, slot)
+def frames_of(images: Iterable[LazyImage]) -> Iterator[Frames]:
+    """Yields each clip's frames. Small clips of videos are decoded ahead, several at a time."""
+    small: list[Clip] = []
+    held = 0
+    for image in images:
+        origin = image.origin
+        assert not isinstance(origin, Encoded)
+        pixels = math.prod(origin.shape[:3])
+        is_large = pixels > PIXELS_HELD
+        if small and (held + pixels > PIXELS_HELD or isinstance(origin, np.ndarray)):
+            yield from _decoded_together(small)
+            small = []
+            held = 0
+        if is_large or isinstance(origin, np.ndarray):
+            yield origin
+        else:
+            small.append(origin)
+            held += pixels
+    if small:
+        yield from _decoded_together(small)
+
+
+def _decoded_together(small: list[Clip]) -> list[Frames]:
+    from raydl.media.video import decode_together
+
+    return [[each] if isinstance(each, Failure) else each for each in decode_together(small)]
+
+
+class Assembly:
+    """Collects the rendered frames of a clip, which come in order, into one THWC array."""
+
+    def __init__(self, length: int, slot: Slot | None) -> None:
+        self.result: Pixels | Failure | None = None
+        self._length = length
+        self._slot = slot
+
+    def add(self, number: int, frame: Pixels | Failure) -> None:
+        """The first failure stands for the whole clip."""
+        clip = self.result
+        if isinstance(clip, Failure):
+            return
+        if isinstance(frame, Failure):
+            self.result = frame
+            return
+        self.result = attempt(self._with_frame, clip, number, frame)
+
+    def _with_frame(self, clip: Pixels | None, number: int, frame: Pixels) -> Pixels:
+        own = frame.array
+        if clip is None:
+            out, slot = _room_for(self._length, own, self._slot)
+            clip = Pixels(out, frame.levels, frame.mode, slot)
+        if not (clip.slot and frame.slot):
+            clip.array[number] = own
+        return clip
 
 
 def _room_for(count: int, frame: np.ndarray, slot: Slot | None) -> tuple[np.ndarray, Slot | None]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import av
 import numpy as np
@@ -18,6 +18,9 @@ from av.video.reformatter import ColorRange, VideoReformatter
 from raydl.core import compiled
 from raydl.media import hdr
 from raydl.media.frame_index import Track
+
+if TYPE_CHECKING:
+    from raydl._native import Kernels
 
 _FORMATS = ("yuv420p", "yuvj420p")
 _BT_709 = 1  # FFmpeg's number for it.
@@ -37,7 +40,10 @@ class _Kind(NamedTuple):
 class RgbConverter:
     def __init__(self, track: Track) -> None:
         self._track = track
-        self._reformatter = VideoReformatter()
+
+    @functools.cached_property
+    def _reformatter(self) -> VideoReformatter:
+        return VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame, out: np.ndarray | None = None) -> np.ndarray:
         """Returns HWC pixels. They may be `out`, which is an HWC view of planes."""
@@ -67,13 +73,19 @@ def _by_ffmpeg(
 def _by_kernel(
     planes: Sequence[VideoPlane], matrix: list[int], out: np.ndarray | None
 ) -> np.ndarray:
-    from raydl._native import Kernels
-
     luma, u, v = map(_as_array, planes)
     if out is None:
         out = np.empty((3, *luma.shape[:2]), np.uint8).transpose(1, 2, 0)
-    Kernels().from_yuv(luma, u, v, matrix, out)
+    _kernels().from_yuv(luma, u, v, matrix, out)
     return out
+
+
+@functools.cache
+def _kernels() -> Kernels:
+    """Threads may share these, since `from_yuv` has no working memory."""
+    from raydl._native import Kernels
+
+    return Kernels()
 
 
 def _as_array(plane: VideoPlane) -> np.ndarray:

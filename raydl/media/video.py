@@ -8,11 +8,12 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import av
 import numpy as np
 
+from raydl.core.failure import Failure, attempt
 from raydl.errors import BadMedia
 from raydl.media import Content, Limits, codecs
 from raydl.media.demuxing import ContentFile, as_bad_media, demuxed, packet_of
@@ -22,8 +23,19 @@ from raydl.storage.lazy_file import LazyFile
 
 _MOST_PREFETCHED = 32 << 20
 _FIRST_STEP_BACK = 16  # In frames.
+_MOST_READ_AHEAD = 16  # In packets.
 
 ToPixels = Callable[[av.VideoFrame], np.ndarray]  # It returns HWC values.
+
+
+class KeptFrames(Protocol):
+    """The frames of one video that need no decoding. One that is there never goes."""
+
+    def __contains__(self, number: int) -> bool: ...
+
+    def find(self, numbers: Collection[int]) -> dict[int, np.ndarray]: ...
+
+    def add(self, number: int, pixels: np.ndarray) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -32,10 +44,11 @@ class Video:
     index: FrameIndex
     max_pixels: int
     to_pixels: ToPixels | None = None  # In the place of the conversion to RGB.
+    kept: KeptFrames | None = None
 
     @classmethod
-    def of(cls, content: Content, limits: Limits) -> Video:
-        return cls(content, index_of(content, limits), limits.pixels)
+    def of(cls, content: Content, limits: Limits, kept: KeptFrames | None = None) -> Video:
+        return cls(content, index_of(content, limits), limits.pixels, kept=kept)
 
     @property
     def is_upright(self) -> bool:
@@ -78,25 +91,87 @@ class Clip:
             frames = {number: decoder.frame(number) for number in sorted(set(self.numbers))}
         yield from map(frames.__getitem__, self.numbers)
 
-    def decoder(self) -> contextlib.closing[Decoder]:
-        return contextlib.closing(Decoder(self.video, set(self.numbers)))
+    def decoder(self) -> contextlib.closing[ClipDecoder]:
+        return contextlib.closing(ClipDecoder(self))
 
     def prefetch(self) -> None:
-        """Start to fetch its packets."""
+        """Starts to fetch the packets of those frames that must be decoded."""
         index = self.video.index
         content = self.video.content
-        if isinstance(content, LazyFile) and content.is_slow and index.has_places:
-            first = min(index.keyframes[number] for number in self.numbers)
-            extents = index.extents[first : _packets_end(index, self.numbers)]
+        if not (isinstance(content, LazyFile) and content.is_slow and index.has_places):
+            return
+        kept = self.video.kept or ()
+        missing = [number for number in self.numbers if number not in kept]
+        if missing:
+            first = min(index.keyframes[number] for number in missing)
+            extents = index.extents[first : _packets_end(index, missing)]
             start = int(extents.min())
             content.prefetch(start, min(int(extents.max()), start + _MOST_PREFETCHED))
 
 
+class ClipDecoder:
+    """Decodes only those of a clip's frames that are not kept, and then keeps them.
+
+    Frames that are decoded on the way are dropped. They would cost a conversion and a copy each,
+    and take the room of frames that some clip is known to need.
+    """
+
+    def __init__(self, clip: Clip) -> None:
+        self.video = clip.video
+        self._numbers = clip.numbers
+        wanted = set(clip.numbers)
+        self._found = {} if self.video.kept is None else self.video.kept.find(wanted)
+        self._missing = wanted.difference(self._found)
+        self._decoder = Decoder(self.video, self._missing) if self._missing else None
+        self._decoded: dict[int, av.VideoFrame] = {}
+
+    def frame(self, number: int, out: np.ndarray | None = None) -> np.ndarray:
+        """Works as `Decoder.frame`, but the pixels may be read-only."""
+        if number in self._found:
+            return self._found[number]
+        assert self._decoder
+        decoded = self._decoded.get(number) or self._decoder.decoded(number)
+        pixels = self._decoder.pixels(decoded, out)
+        if self.video.kept is not None:
+            self.video.kept.add(number, pixels)
+        return pixels
+
+    def read_ahead(self) -> ClipDecoder:
+        if self._decoder:
+            self._decoder.read_ahead()
+        return self
+
+    def decode_ahead(self) -> ClipDecoder:
+        if self._decoder:
+            with contextlib.closing(self._decoder) as decoder:
+                self._decoded = {each: decoder.decoded(each) for each in sorted(self._missing)}
+        return self
+
+    def frames(self) -> list[np.ndarray]:
+        return list(map(self.frame, self._numbers))
+
+    def close(self) -> None:
+        if self._decoder:
+            self._decoder.close()
+
+
+def decode_together(clips: Sequence[Clip]) -> list[list[np.ndarray] | Failure]:
+    """Returns the frames of small clips. Each stage is done for all before the next begins.
+
+    A codec drives all other code out of the processor's caches, so taking turns with it is slow.
+    """
+    stages = (ClipDecoder, ClipDecoder.read_ahead, ClipDecoder.decode_ahead, ClipDecoder.frames)
+    work: list[Any] = list(clips)
+    for stage in stages:
+        work = [each if isinstance(each, Failure) else attempt(stage, each) for each in work]
+    return work
+
+
 def _packets_end(index: FrameIndex, numbers: Collection[int]) -> int:
     """Returns the number of packets, from the start of the video, that these frames need."""
-    end = int(max(index.packets[number] for number in numbers)) + 1
+    end: int = max(map(index.packets.item, numbers)) + 1
     # One without a number may be a frame's second field.
-    while end < len(index.frame_of) and index.frame_of[end] < 0:
+    while end < len(index.frame_of) and index.frame_of.item(end) < 0:
         end += 1
     return end
 
@@ -126,7 +201,8 @@ class _Run:
     def find(self, number: int) -> av.VideoFrame | None:
         """Returns the frame, unless decoding passes it by or has not met a keyframe."""
         self._take_up_to(number)
-        while self._latest < self._video.index.latest_reference[number]:
+        latest_reference = self._video.index.latest_reference.item(number)
+        while self._latest < latest_reference:
             if not self._decode_one():
                 break
             self._take_up_to(number)
@@ -185,6 +261,16 @@ class Decoder:
             size = min(index.bytes_up_to(self._packets_end), len(video.content))
         self._file = ContentFile(video.content, size)
         self._as_rgb = RgbConverter(video.index.track)
+        self._read_ahead: dict[int, av.Packet] = {}
+
+    def read_ahead(self) -> None:
+        """Reads the packets of the wanted frames, if they are few. A failure shows later."""
+        if not self._wanted or self._packets_end is None:
+            return
+        places = range(self.video.index.keyframes.item(min(self._wanted)), self._packets_end)
+        if len(places) <= _MOST_READ_AHEAD:
+            with contextlib.suppress(BadMedia):
+                self._read_ahead = {place: self._packet(place) for place in places}
 
     def reaches(self, number: int) -> bool:
         """Without seeking."""
@@ -193,20 +279,26 @@ class Decoder:
             return False
         if number <= self.position + 1 or not len(index.packets) or self._has_false_keyframes:
             return True
-        return index.keyframes[number] <= index.packets[self.position]
+        return bool(index.keyframes.item(number) <= index.packets.item(self.position))
 
     def frame(self, number: int, out: np.ndarray | None = None) -> np.ndarray:
         """Returns RGB pixels, HWC and as stored. They may be `out`, an HWC view of planes."""
+        return self.pixels(self.decoded(number), out)
+
+    def decoded(self, number: int) -> av.VideoFrame:
         try:
             with as_bad_media(self._file):
                 frame = self._find(number)
-                to_pixels = self.video.to_pixels
-                pixels = to_pixels(frame) if to_pixels else self._as_rgb(frame, out)
         except BadMedia:
             self.close()
             raise
         self.position = number
-        return pixels
+        return frame
+
+    def pixels(self, frame: av.VideoFrame, out: np.ndarray | None = None) -> np.ndarray:
+        to_pixels = self.video.to_pixels
+        with as_bad_media():
+            return to_pixels(frame) if to_pixels else self._as_rgb(frame, out)
 
     def close(self) -> None:
         if self._run:
@@ -228,7 +320,7 @@ class Decoder:
     def _starts(self, number: int) -> Iterator[int]:
         """Yields the packets to begin at: the flagged keyframe, and then ever earlier ones."""
         keyframes = self.video.index.keyframes
-        start = int(keyframes[number])
+        start: int = keyframes.item(number)
         yield start
         distance = _FIRST_STEP_BACK
         while start > 0:
@@ -263,14 +355,15 @@ class Decoder:
         """Numbers the packets up to the last that is wanted. `None` then drains the decoder."""
         index = self.video.index
         wanted = self._wanted if len(index.packets) else None
-        last = max(index.packets[number] for number in wanted) if wanted else math.inf
+        last = max(map(index.packets.item, wanted)) if wanted else math.inf
+        # HEVC's "non-reference" pictures may still serve a higher temporal layer.
+        may_skip = index.track.decoder == "h264"
         place = start
         for packet in packets:
             number = self._number_of(place)
             if place > last and number >= 0:  # One without a number may be a frame's second field.
                 break
-            # HEVC's "non-reference" pictures may still serve a higher temporal layer.
-            if wanted and codec.name == "h264":
+            if wanted and may_skip:
                 codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
             packet.pts = place
             yield place, packet
@@ -279,7 +372,7 @@ class Decoder:
 
     def _number_of(self, packet: int) -> int:
         frame_of = self.video.index.frame_of
-        return int(frame_of[packet]) if 0 <= packet < len(frame_of) else -1
+        return frame_of.item(packet) if 0 <= packet < len(frame_of) else -1
 
     @contextlib.contextmanager
     def _packets_from(self, start: int) -> Iterator[tuple[Any, Iterator[av.Packet]]]:
@@ -292,10 +385,12 @@ class Decoder:
                 yield stream.codec_context, packets
             return
         with codecs.borrowed(index, self.video.max_pixels) as codec:
-            yield codec, map(self._packet, index.extents[start : self._packets_end])
+            yield codec, map(self._packet, range(len(index.extents))[start : self._packets_end])
 
-    def _packet(self, extent: np.ndarray) -> av.Packet:
-        start, stop = extent.tolist()
+    def _packet(self, place: int) -> av.Packet:
+        if place in self._read_ahead:
+            return self._read_ahead.pop(place)
+        start, stop = self.video.index.extents[place].tolist()
         data = self._file.at(start, stop - start)
         if len(data) < stop - start:
             raise BadMedia("the file is cut off")

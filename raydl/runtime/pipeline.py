@@ -73,6 +73,12 @@ class Pipeline(MapsByPath):
             return "the first sample has no JPEG that a GPU could decode"
         return None
 
+    @property
+    def has_clips(self) -> bool:
+        """Whether it seeks in videos for each sample, which the cache can spare it."""
+        traits = self.order.data.traits
+        return self.chain.decodes_videos or bool(traits.video_fields and not traits.is_sequential)
+
     @cached_property
     def wide_dtypes(self) -> Mapping[str, np.dtype]:
         """The dtypes of the fields that travel narrower, since no reader looks at their values."""

@@ -22,6 +22,7 @@ from raydl.core.randomness import key as hashed
 from raydl.core.timing import timed
 from raydl.data.base import Data, IndexedData
 from raydl.errors import PathError, TooManyBadSamples
+from raydl.imaging.cache.decoded_frames import FrameCache
 from raydl.imaging.cache.store import Cache
 from raydl.imaging.lazy_image import Render
 from raydl.imaging.renderer import Renderer, cpu_backend
@@ -105,6 +106,7 @@ class Reader:
         self._versions = Versions(self.context.fetcher.works_ahead)
 
         image_cache = _open_cache(order.data, cache_bytes(readers))
+        self._frame_cache = FrameCache(image_cache)
         self.renderer = _renderer(config, image_cache)
         self._render: Render = self.renderer
         if is_spread(readers) and not config.gpu:  # Its pixels cross the network.
@@ -136,7 +138,7 @@ class Reader:
             if isinstance(request, changes.Edited):
                 changes.apply(request.edits, self._pipeline.user_objects())
                 request = request.request
-            with self._opener.in_use():
+            with self._opener.in_use(), self._frame_cache.in_use():
                 samples, rows = self._read_and_transform(request, reply)
                 self._add_parts(reply, samples, rows)
         except Exception as error:
@@ -148,6 +150,7 @@ class Reader:
 
     def close(self) -> None:
         self.renderer.close()
+        self._frame_cache.close()
         self._versions.close()
         vars(self).pop("_rows", None)  # It may hold the cache, which ends with its last holder.
         self.context.close()
@@ -273,6 +276,7 @@ class Reader:
 
     def _take_counts(self) -> dict[str, float]:
         """Returns what has been counted since the last call."""
+        self.renderer.counts.update(self._frame_cache.take_counts())
         counts: dict[str, float] = {
             **self.context.take_counts(),
             **self.renderer.counts,

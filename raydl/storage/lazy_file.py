@@ -26,7 +26,8 @@ from raydl.redaction import redact
 from raydl.storage import listing
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.retries import RetryPolicy
-from raydl.storage.stores import FIRST_SEEN, Locator, check_filesystem
+from raydl.storage.stores import FIRST_SEEN, Entry, Locator, check_filesystem
+from raydl.storage.stores.base import has_settled
 
 _RETRY_SECONDS_OUTSIDE_A_READER = 3
 _MOST_LOCATORS = 16
@@ -105,6 +106,16 @@ class LazyFile(Unread):
             raise self._lost(MissingFileError(f"{file} does not exist."))
         size = found.size if file.size is None else file.size
         return listing.File(file.store, file.path, size, found.modified)
+
+    def identity(self) -> tuple[object, ...] | None:
+        """Tells its bytes from all others without reading them. It is `None` without a version."""
+        store, path, size, modified = self.file
+        if not has_settled(modified):
+            return None
+        version = store.version(Entry(path, size, modified), in_parts=True)
+        if version is None:
+            return None
+        return store.index_name(path), version, self.offset, len(self)
 
     def read(self) -> bytes:
         (data,) = self.read_each([self])

@@ -16,6 +16,7 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Fields, Path, Sample, Tree
 from raydl.errors import ArgumentError, BadMedia
 from raydl.imaging import clips, encoded
+from raydl.imaging.cache.decoded_frames import FrameCache
 from raydl.imaging.labels.binding import Binding, MaskFill, Names
 from raydl.imaging.labels.bound_field import ImageRef
 from raydl.imaging.lazy_image import LazyImage, is_no_images
@@ -140,17 +141,18 @@ class DecodeVideo(BuiltInTransform):
     def _run(self, samples: list[Row], context: TransformContext) -> list[Row]:
         if self._masks:
             samples = files.read(samples, self._masks)
-        decode = partial(self._apply, number=context.number)
+        decode = partial(self._with_clips, number=context.number, cache=FrameCache.current())
         return decode_each(decode, samples, self.field, context)
 
-    def _apply(self, sample: Sample, key: int, number: int) -> Sample:
+    def _with_clips(self, sample: Sample, key: int, number: int, cache: FrameCache) -> Sample:
         from raydl.media.video import Clip, Video
 
         image_refs: dict[Path, ImageRef] = {}
         times: dict[Path, np.ndarray] = {}
 
         def opened(path: Path, value: object) -> Video:
-            video = Video.of(content_of(value), self._limits)
+            content = content_of(value)
+            video = Video.of(content, self._limits, cache.of(content, self._limits.pixels))
             times[path] = video.index.times
             return video
 

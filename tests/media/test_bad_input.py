@@ -75,7 +75,7 @@ def test_a_playlist_opens_nothing(tmp_path, monkeypatch, text):
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
 def test_limits_are_checked_before_decoding(tmp_path, monkeypatch, name):
     path = make(tmp_path / name)
-    monkeypatch.setattr(video.Decoder, "frame", None)
+    monkeypatch.setattr(video.Decoder, "decoded", None)
     for _ in ("by the header", "by the cached index"):
         refused(path, "max_pixels=6,000", T.DecodeVideo(max_pixels=6000))
         refused(path, "more than max_seconds=1", T.DecodeVideo(max_seconds=1))

@@ -360,7 +360,7 @@ def test_show_and_the_command_line(recorded, own, tmp_path, capsys):
 def test_statistics_agree_with_the_stored_ones_and_decode_only_their_camera(own, monkeypatch):
     source = windows_of(own / "v3.0", "v3.0")
     with monkeypatch.context() as patch:
-        patch.setattr("raydl.media.video.Decoder.frame", None)
+        patch.setattr("raydl.media.video.Decoder.decoded", None)
         found = source.statistics(["action", WRIST])
     found |= source.statistics(FRONT)
     for name, tolerance in (("action", 1e-6), (WRIST, 1e-6), (FRONT, 0.02)):

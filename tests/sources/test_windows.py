@@ -449,14 +449,14 @@ def test_a_window_of_frames_is_what_its_frames_give(frames, episodes, steps):
 
 def test_a_window_of_frames_takes_one_seek_and_stays_lazy(frames, monkeypatch):
     starts, outputs = [], []
-    frames_from, frame = Decoder._frames_from, Decoder.frame
+    frames_from, pixels = Decoder._frames_from, Decoder.pixels
 
-    def noted(self, number, out=None):
+    def noted(self, frame, out=None):
         outputs.append(out)
-        return frame(self, number, out)
+        return pixels(self, frame, out)
 
     monkeypatch.setattr(Decoder, "_frames_from", lambda *a: starts.append(a) or frames_from(*a))
-    monkeypatch.setattr(Decoder, "frame", noted)
+    monkeypatch.setattr(Decoder, "pixels", noted)
     windows = sources.Windows(frames, "video", {"image": [0, -2, -1]}).subset(range(9))
     for source in (windows, sources.Mix([windows], [1])):
         made = loader(source, 9, transform=[T.RandomCrop(8)])

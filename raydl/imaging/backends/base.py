@@ -1,15 +1,15 @@
 """The interface of a pixel back end, with the grouping of images and isolating of bad ones."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from raydl.core.failure import Failure, attempt
-from raydl.core.timing import timed
 from raydl.errors import MissingExtraError
 from raydl.imaging import clips, ops
 from raydl.imaging.encoded import Encoded, decode_with_pillow, is_decoded_whole
@@ -18,6 +18,7 @@ from raydl.imaging.lazy_image import LazyImage, Pixels, size_of
 from raydl.imaging.stacks import Slot
 
 MOST_A_RUN = 64
+T = TypeVar("T")
 
 
 class Job(NamedTuple):
@@ -77,9 +78,22 @@ class Job(NamedTuple):
             return decode_with_pillow(origin, self.mode, self.frame.window)
         return self.frame.window.cut(origin)
 
+    def of_frame(self, number: int, frame: np.ndarray | Failure) -> "Job | Failure":
+        """Returns the part of a clip's job that renders one of its frames."""
+        if isinstance(frame, Failure):
+            return frame
+        slot = self.slot.of_frame(number) if self.slot else None
+        return Job(frame, self.mode, self.frame, clips.for_frame(self.passes, number), slot)
+
     def for_pillow(self) -> "Job":
         assert isinstance(self.origin, Encoded)
         return self._replace(origin=self.origin._replace(height_at=0))
+
+
+class _HeldFrame(NamedTuple):
+    assembly: clips.Assembly  # That of its clip.
+    number: int
+    job: Job | Failure
 
 
 class Backend(ABC):
@@ -97,9 +111,8 @@ class Backend(ABC):
 
     def render(self, images: list[LazyImage]) -> list[Pixels | Failure]:
         stills = iter(self.render_jobs([Job.of(each) for each in images if not each.is_clip]))
-        return [
-            attempt(self._render_clip, each) if each.is_clip else next(stills) for each in images
-        ]
+        moving = iter(self._render_clips([each for each in images if each.is_clip]))
+        return [next(moving if each.is_clip else stills) for each in images]
 
     def render_jobs(self, jobs: list[Job]) -> list[Pixels | Failure]:
         results: dict[int, Pixels | Failure] = {}
@@ -117,19 +130,42 @@ class Backend(ABC):
     def run(self, jobs: list[Job]) -> list[Pixels]:
         """Runs jobs of one signature. A bad image may fail them all."""
 
-    def _render_clip(self, clip: LazyImage) -> Pixels:
-        job = Job.of(clip)
+    def _render_clips(self, images: list[LazyImage]) -> list[Pixels | Failure]:
+        """Renders frames as they are decoded: large ones singly, and small ones many at a time."""
+        assemblies = [clips.Assembly(image.frame_count, image.slot) for image in images]
+        held: list[_HeldFrame] = []
+        held_pixels = 0
+        decoded = self._decoding(clips.frames_of(images))
+        for image, assembly, frames in zip(images, assemblies, decoded, strict=True):
+            assert not isinstance(frames, Failure)
+            job = Job.of(image)
+            pixels_a_frame = max(math.prod(job.origin_size), math.prod(image.size))
+            for number, frame in enumerate(self._decoding(frames)):
+                held.append(_HeldFrame(assembly, number, job.of_frame(number, frame)))
+                held_pixels += pixels_a_frame
+                if held_pixels >= clips.PIXELS_HELD:
+                    self._render_held(held)
+                    held = []
+                    held_pixels = 0
+        self._render_held(held)
+        return [cast(Pixels | Failure, assembly.result) for assembly in assemblies]
 
-        def render_frame(frame: np.ndarray, number: int) -> Pixels | Failure:
-            passes = clips.for_frame(job.passes, number)
-            slot = job.slot.of_frame(number) if job.slot else None
-            return self._run_isolating_failures(
-                [job._replace(origin=frame, passes=passes, slot=slot)]
-            )[0]
+    def _decoding(self, decoded: Iterable[T]) -> Iterator[T | Failure]:
+        """Yields the items up to the first that fails, and counts their time as decoding."""
+        items = iter(decoded)
+        while True:
+            started = time.perf_counter()
+            item = attempt(next, items, None)
+            seconds = time.perf_counter() - started
+            self.counts["decode_seconds"] += seconds  # type: ignore[assignment]
+            if item is None:
+                return
+            yield item
 
-        with timed(self.counts, "decode"):
-            assert not isinstance(clip.origin, Encoded)
-            return clips.render(clip.origin, render_frame, job.slot)
+    def _render_held(self, held: list[_HeldFrame]) -> None:
+        rendered = iter(self.render_jobs([each.job for each in held if isinstance(each.job, Job)]))
+        for assembly, number, job in held:
+            assembly.add(number, next(rendered) if isinstance(job, Job) else job)
 
     def _pixels(self, job: Job) -> int:
         """Returns what a job counts towards `pixels_a_run`."""

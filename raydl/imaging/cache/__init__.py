@@ -1,1 +1,1 @@
-"""The image cache keeps decoded pixels once for all the readers of a node."""
+"""The image cache keeps decoded images and frames once for all the readers of a node."""

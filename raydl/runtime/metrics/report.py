@@ -60,6 +60,10 @@ def _remedy(stage: str, figures: Figures, spec: ShardSpec) -> str:
 
 
 def _remedy_for_reading(figures: Figures, spec: ShardSpec) -> str:
+    pipeline = spec.pipeline
+    decoded_by_source = set(pipeline.order.data.traits.video_fields) - pipeline.lazy_fields
+    if pipeline.has_clips and decoded_by_source:
+        return _remedy_by_caching(figures, spec)
     if not figures["bytes_read"]:  # It is the user's own `__getitem__`.
         return f"if the source decodes images, leave that to T.Decode, or {_MORE_CORES}"
     remedy = f"{_more_readers(figures)}, so that more reads overlap"
@@ -73,10 +77,16 @@ def _remedy_for_decoding(figures: Figures, spec: ShardSpec) -> str:
         return _more_readers(figures)
     core_seconds = figures["decode_seconds"] * figures["threads"]
     are_large = core_seconds > _SECONDS_FOR_A_LARGE_PHOTO * figures["samples"]
-    if are_large and not spec.pipeline.chain.shrinks:
+    if are_large and not (spec.pipeline.chain.shrinks or spec.pipeline.has_clips):
         return "for large photos, set Decode(max_side=1024)"
+    return _remedy_by_caching(figures, spec)
+
+
+def _remedy_by_caching(figures: Figures, spec: ShardSpec) -> str:
     if not spec.readers.cache:
         return f'set Readers(cache="8GB"), or {_MORE_CORES}'
+    if spec.pipeline.has_clips and not figures["cache_misses"]:  # A larger one would keep no more.
+        return _MORE_CORES
     return f"if the second epoch misses the cache too, raise Readers(cache=...), or {_MORE_CORES}"
 
 

@@ -14,6 +14,7 @@ from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure, attempt
 from raydl.errors import BadMedia
 from raydl.imaging import clips
+from raydl.imaging.cache.decoded_frames import FrameCache
 from raydl.imaging.lazy_image import LazyImage
 from raydl.media import Limits
 from raydl.storage.context import ReadContext
@@ -24,7 +25,7 @@ from raydl.storage.threads import in_parallel
 
 if TYPE_CHECKING:
     from raydl.media.frame_index import FrameIndex
-    from raydl.media.video import Clip, Decoder, ToPixels
+    from raydl.media.video import Clip, ClipDecoder, Decoder, KeptFrames, ToPixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class StoredVideo:
     index: FrameIndex
     max_pixels: int
     to_pixels: ToPixels | None = None  # If its frames are no colours.
+    kept: KeptFrames | None = None
 
     @classmethod
     def opened(
@@ -45,12 +47,18 @@ class StoredVideo:
         """Finds the index of each file, which the reader then keeps for a while."""
         from raydl.media.frame_index import index_of
 
+        frame_cache = FrameCache.current()
+
         def open_one(file: File) -> StoredVideo | Failure:
             content = LazyFile(Span(file), context.fetcher)
             index = attempt(context.remembered, (file, limits), lambda: index_of(content, limits))
             if isinstance(index, Failure):
                 return Failure(BadMedia(f"{file} cannot be read: {index.error}"))
-            return cls(file, index, limits.pixels, to_pixels)
+            # The cache holds only uint8. A file that is gone fails when it is decoded.
+            kept = None if to_pixels else attempt(frame_cache.of, content, limits.pixels)
+            if isinstance(kept, Failure):
+                kept = None
+            return cls(file, index, limits.pixels, to_pixels, kept)
 
         if files and files[0].store.is_remote:
             return in_parallel(open_one, files)
@@ -61,7 +69,8 @@ class StoredVideo:
         from raydl.media.video import Clip, Video
 
         content = LazyFile(Span(self.file), context.fetcher)
-        clip = Clip(Video(content, self.index, self.max_pixels, self.to_pixels), numbers)
+        video = Video(content, self.index, self.max_pixels, self.to_pixels, self.kept)
+        clip = Clip(video, numbers)
         clip.prefetch()
         return clip
 
@@ -199,7 +208,7 @@ def _decode_into(out: np.ndarray, clip: Clip) -> None:
             decode_frame(decoder, clip.numbers[place], out[place])
 
 
-def decode_frame(decoder: Decoder, number: int, image: np.ndarray) -> None:
+def decode_frame(decoder: Decoder | ClipDecoder, number: int, image: np.ndarray) -> None:
     """Writes the upright frame into a CHW array."""
     video = decoder.video
     out = image.transpose(1, 2, 0) if video.is_upright else None

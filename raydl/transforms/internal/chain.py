@@ -24,6 +24,7 @@ from raydl.transforms.base import step_of
 from raydl.transforms.dali import Dali
 from raydl.transforms.decode import Decode
 from raydl.transforms.decode_audio import keeps_a_rate
+from raydl.transforms.decode_video import DecodeVideo
 from raydl.transforms.internal.context import SamplePlace, TransformContext
 from raydl.transforms.internal.steps import Steps
 from raydl.transforms.map import Map
@@ -54,6 +55,10 @@ class Chain(Steps):
     @property
     def decodes(self) -> bool:
         return any(isinstance(step, Decode) for step in self.everything)
+
+    @property
+    def decodes_videos(self) -> bool:
+        return any(isinstance(step, DecodeVideo) for step in self.everything)
 
     @property
     def shrinks(self) -> bool:
