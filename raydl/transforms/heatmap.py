@@ -292,7 +292,7 @@ class Heatmap(SceneStep):
         return targets
 
     def _classes(self, labels: Tree, count: int) -> np.ndarray:
-        given = np.asarray(labels)
+        given = np.asarray([] if labels is None else labels)
         if given.shape != (count,):
             raise ArgumentError(f"{count} boxes have labels of the shape {given.shape}.")
         if not count:

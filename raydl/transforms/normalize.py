@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +16,7 @@ from raydl.core.schema import Leaf, Schema
 from raydl.core.tree import Path, Sample, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging import ops, options, recognizing
+from raydl.imaging.labels.bound_field import BoundField
 from raydl.imaging.labels.moving import as_lazy_image, unstacked_image
 from raydl.imaging.lazy_image import LazyImage, channels_first, is_no_images
 from raydl.transforms.base import FieldNames, for_each_leaf, image_schema
@@ -84,6 +86,9 @@ class Normalize(ToFloat):
     def _normalized(self, path: Path, value: Tree) -> Tree:
         if isinstance(value, LazyImage):
             return self._record(value, _NO_DRAWS)
+        if isinstance(value, BoundField) and value.is_in_3d:
+            doubt = "its units are no longer the scene's. Put Normalize after the 3D steps."
+            return value.map_value(partial(self._normalized, path)).copy_with(doubt=doubt)
         if is_no_images(value):
             return value
         kind = sound_marks.kind_of(value)

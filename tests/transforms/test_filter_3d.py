@@ -1,9 +1,11 @@
 """`Filter3D`: rows out of range or out of sight go, with all that belongs to them."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
+import torch
 
-from raydl import collate
+from raydl import collate, sources
 from raydl import transforms as T
 from raydl.errors import ArgumentError
 from tests.helpers.driving import (
@@ -21,6 +23,7 @@ from tests.helpers.driving import (
     random_boxes,
     run,
 )
+from tests.helpers.support import encode, photo
 
 FACES = [(0, 1, 3, 2), (4, 5, 7, 6), (0, 1, 5, 4), (2, 3, 7, 6), (0, 2, 6, 4), (1, 3, 7, 5)]
 DECODE = T.Decode(intrinsics="K")
@@ -229,6 +232,48 @@ def test_the_boxes_of_a_frame_are_seen_by_the_cameras_of_that_frame():
     frames = [[cam(0), cam(0), cam(0)], [cam(180), cam(180), cam(180)]]
     sample = {"cams": frames, "boxes": [[box(15, 0), box(-15, 0)]] * 2, "labels": [[0, 1]] * 2}
     assert [each.tolist() for each in run([DECODE, IN_SIGHT], sample)["labels"]] == [[0], [1]]
+
+
+@pytest.mark.parametrize("stored_as", ["rows", "table"])
+def test_windows_with_empty_frames(stored_as):
+    counts = [0, 2, 1, 0]
+    rows = [
+        {
+            "image": encode(photo(HEIGHT, WIDTH)),
+            "K": K.tolist(),
+            "E": pose().tolist(),
+            "boxes": [box(9.0, 0), box(-9.0, 0)][:count],
+            "labels": [1, 0][:count],
+            "names": ["ahead", "behind"][:count],
+        }
+        for count in counts
+    ]
+    source = rows if stored_as == "rows" else sources.Table(pa.Table.from_pylist(rows))
+    windows = sources.Windows(source, [4], dict.fromkeys(rows[0], (-1, 0)))
+    steps = [
+        DECODE,
+        T.RandomScene3D(30, boxes="boxes", extrinsics="E", per_box="names"),
+        T.Filter3D(RANGE, visible=True),
+        T.Heatmap(num_classes=2, stride=1),
+    ]
+    padded = {"boxes": collate.Padded(), "labels": collate.Padded(), "names": collate.List()}
+    made = batches(steps, windows, collate=padded)
+    (batch,) = made
+    expected = [[0, 0], [0, 1], [1, 1], [1, 0]]
+    assert batch["boxes_mask"].sum(-1).tolist() == batch["labels"].sum(-1).tolist() == expected
+    assert batch["heatmap_mask"].sum(-1).tolist() == expected
+    assert batch["labels"].dtype == torch.int64 and batch["names"][2] == [["ahead"], ["ahead"]]
+    assert made.show(4).width > 3 * 224
+
+
+def test_the_mask_of_a_window_and_a_null_are_no_obstacle():
+    sample = numbered([box(0, 0)] * 2, image_is_pad=np.array([True, False]))
+    assert run(T.Filter3D(RANGE, boxes="boxes"), sample)["image_is_pad"].tolist() == [True, False]
+    steps = [
+        T.Filter3D(RANGE, boxes="boxes", per_box="ids"),
+        T.Heatmap("boxes", "ids", num_classes=1, stride=1),
+    ]
+    assert not run(steps, {"boxes": None, "ids": None})["heatmap"].any()
 
 
 def test_sight_needs_cameras():

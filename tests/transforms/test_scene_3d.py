@@ -214,6 +214,10 @@ def test_boxes_and_points_under_any_name_and_cameras_are_not_left_behind():
         batches([decode, T.RandomScene3D(boxes="b")], [{"b": [], "image": blank(), "K": K}])
     with pytest.raises(ArgumentError, match=r"without 'K'.*extrinsics="):
         batches([decode, T.RandomScene3D(**ALL)], [scene(image=blank(), K=K @ RIG[1, :3])])
+    with pytest.raises(ArgumentError, match=r"without 'K'.*Decode\(intrinsics"):
+        batches([T.Decode(), T.RandomCrop(9), T.RandomScene3D(**ALL)], [scene(image=blank(), K=K)])
+    with pytest.raises(ArgumentError, match=r"without 'radar.front'.*points="):
+        batches(T.RandomScene3D(**ALL), [scene(radar={"front": np.ones((9, 4))})])
     with pytest.raises(ArgumentError, match="name what is to move"):
         batches(T.RandomScene3D(10), [{"a": 1}])
 
@@ -222,7 +226,7 @@ def test_other_fields_are_no_part_of_the_scene():
     others = {
         "cam2img": np.block([[K, np.zeros((3, 1))], [np.eye(4)[3]]]),
         "corners": np.array([[1.0, 2, 30, 40]] * 4),
-        "depth": np.ones((300, 400), np.float32),
+        "lidar_depth": np.ones((300, 400), np.float32),
         "num_lidar_pts": np.arange(5),
         "lidar_path": "a.bin",
         "action": np.ones((16, 7)),
@@ -253,6 +257,14 @@ def test_a_map_may_encode_the_boxes_only_after_the_last_3d_step():
     assert run([T.RandomScene3D(**ALL), encode], scene())["boxes"].shape == (5, 2)
     with pytest.raises(ArgumentError, match="Put that Map last"):
         batches([T.RandomScene3D(**ALL), encode, T.Filter3D(RANGE)], [scene()])
+
+
+def test_points_are_normalized_only_after_the_last_3d_step():
+    normalize = T.Normalize([0, 0, 0, 1, 0], [1, 1, 1, 2, 1], field="points")
+    after = run([T.RandomScene3D(**ALL), normalize], scene())
+    np.testing.assert_allclose(after["points"][:, 3], (scene()["points"][:, 3] - 1) / 2, 1e-6)
+    with pytest.raises(ArgumentError, match="Put Normalize after"):
+        batches([T.RandomScene3D(**ALL), normalize, T.Filter3D(RANGE)], [scene()])
 
 
 def test_decode_cannot_take_over_a_field_of_the_scene():

@@ -208,14 +208,15 @@ def _bind_values(name: str, parts: Parts, owners: Mapping[Path, Rows]) -> Parts:
     for path in dict.fromkeys(path for at in owners for path in nearest(at, free)):
         if _owner_id(parts[path]) is not None:
             continue
+        value = [] if parts[path] is None else parts[path]  # A table's null, where no box is.
         near = [owners[at] for at in nearest(path, owners)]
-        owner = next((each for each in near if has_rows_of(each, parts[path])), None)
+        owner = next((each for each in near if has_rows_of(each, value)), None)
         if owner is None:
             counts = " and ".join(str(len(frame)) for frame in near[0].frames)
             what = "boxes" if isinstance(near[0], Boxes3D) else "points"
             with naming(path):
                 raise ArgumentError(f"it does not have one entry for each of the {counts} {what}.")
-        bound[path] = per_row(owner, parts[path])
+        bound[path] = per_row(owner, value)
     return bound
 
 

@@ -87,7 +87,9 @@ class Rows(SceneField):
 
     @property
     def has_frames(self) -> bool:
-        return isinstance(self.value, list) or self.value.ndim > 2
+        if isinstance(self.value, list):
+            return True
+        return self.value.ndim > 2 or self.value.shape[1:] == (0,)
 
     @property
     def frames(self) -> list[np.ndarray]:
@@ -101,7 +103,7 @@ class Rows(SceneField):
     def with_value(self, value: object) -> Self:
         bound = super().with_value(value)
         for array in bound.value if isinstance(bound.value, list) else [bound.value]:
-            if array.shape != (0,):  # An empty list cannot say how many columns it has.
+            if array.shape[-1:] != (0,):  # An empty list cannot say how many columns it has.
                 self.require_shape(array.shape)
         return bound
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from raydl.core import schema, tree
 from raydl.core.tree import Fields, Path, Tree
+from raydl.imaging import ops
 from raydl.imaging.labels import unbound
 from raydl.imaging.labels.bound_field import BoundField, LostBinding, PerBoxValues
 from raydl.imaging.labels.intrinsics import Intrinsics
@@ -23,8 +24,11 @@ _PATH_WORDS = {"trajectory", "trajectorie", "traj", "waypoint", "lane", "polylin
 _GRID_WORDS = {"bev", "occupancy", "occ", "voxel"}
 _DIRECTION_WORDS = {"velocity", "velocitie", "vel", "yaw", "heading", "normal"}
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_MANY_POINTS = 256  # So many rows are no coincidence.
-_MOST_POINT_COLUMNS = 8
+_LENS_SHAPES = ((3, 3), *MATRIX_SHAPES)
+_SMALLEST_CLOUD = 256
+_MOST_UNNAMED_COLUMNS = 8
+_MOST_COLUMNS = 32  # A wider array is a map, such as the depths that a lidar has measured.
+_NO_COINCIDENCE = 5000  # Hardly any other field has just as many rows.
 
 _BOXES = "holds 3D boxes. Name it in boxes="
 _POINTS = "holds points. Name it in points=, or in per_point= if it only describes them"
@@ -45,7 +49,7 @@ def require_whole_scene(leaves: Mapping[Path, Tree], ignored: Fields | None) -> 
         elif isinstance(leaf, BoundField | LazyImage | str | bytes):
             continue
         else:
-            problem = _problem_of_array(path, leaf, kinds)
+            problem = _problem_of_array(path, leaf, kinds) or _problem_of_lens(leaf, leaves)
         if problem and not (ignored and ignored.covers(path)):
             name = unbound.name_of(path) or tree.dotted(path)
             raise LostBinding(
@@ -65,10 +69,12 @@ def require_row_fields(sample: Tree, path: Path, ignored: Fields | None, is_stri
     siblings = tree.get(sample, parent)
     count = sum(map(len, rows.frames))
     is_boxes = isinstance(rows, Boxes3D)
-    may_be_chance = count < _MANY_POINTS and (not is_boxes or _has_row_values(siblings, rows))
-    if may_be_chance and not is_strict:
+    lacks_labels = is_boxes and not _has_row_values(siblings, rows)
+    if not (is_strict or lacks_labels or count >= _NO_COINCIDENCE):
         return
     for other, value in _parts_below(siblings, parent):
+        if unbound.name_of(other).endswith("_is_pad"):  # It counts the frames of a window.
+            continue
         if not has_rows_of(rows, value) or (ignored and ignored.covers(other)):
             continue
         if (other[:-1] != parent and not count) or _holds_cameras(value) or _holds_images(value):
@@ -114,10 +120,12 @@ def _problem_of_array(path: Path, value: Tree, kinds: set[type]) -> str | None:
         return _POSES
     if (rows, columns) == (3, 3) and "rot" in {word[:3] for word in words}:
         return "holds rotations. Join them with their shifts, and name that in extrinsics="
-    if words & _BOX_WORDS and columns >= 6:
-        return _BOXES
     if words & _GRID_WORDS:
         return "is a grid in the scene. Make it after this step"
+    if columns > _MOST_COLUMNS:
+        return None
+    if words & _BOX_WORDS and columns >= 6:
+        return _BOXES
     if words & (_POINT_WORDS | _PATH_WORDS) and columns >= 3 and not _holds_cameras(value):
         return _POINTS
     if words & _PATH_WORDS:
@@ -130,8 +138,20 @@ def _problem_of_array(path: Path, value: Tree, kinds: set[type]) -> str | None:
         return None
     if Boxes3D not in kinds and columns in BOX_WIDTHS and (np.asarray(value)[:, 3:6] > 0).all():
         return _BOXES
-    if Points not in kinds and rows >= _MANY_POINTS and 3 <= columns <= _MOST_POINT_COLUMNS:
+    if Points not in kinds and rows >= _SMALLEST_CLOUD and 3 <= columns <= _MOST_UNNAMED_COLUMNS:
         return _POINTS
+    return None
+
+
+def _problem_of_lens(value: Tree, leaves: Mapping[Path, Tree]) -> str | None:
+    if _shape(value)[-2:] not in _LENS_SHAPES:
+        return None
+    found = matrices.present(np.asarray(value))
+    if not found or not all(matrices.is_lens(each) and each[0][0] > 2 for each in found):
+        return None
+    recorded = (op for image in of_kind(leaves, LazyImage).values() for op in image.recorded)
+    if any(isinstance(op, ops.Geometric) for op in recorded):
+        return "is a camera that has not followed its image. Name it in Decode(intrinsics=...)"
     return None
 
 
@@ -143,7 +163,7 @@ def _are_poses(value: Tree, shape: tuple[int, ...]) -> bool:
 def _holds_cameras(value: Tree) -> bool:
     """Six boxes beside six cameras, or four beside one 4x4 matrix, are too common to refuse."""
     shape = _shape(value)
-    found = matrices.present(np.asarray(value)) if shape[-2:] in ((3, 3), *MATRIX_SHAPES) else []
+    found = matrices.present(np.asarray(value)) if shape[-2:] in _LENS_SHAPES else []
     return bool(found) and (all(map(matrices.is_lens, found)) or _are_poses(value, shape))
 
 
@@ -177,5 +197,5 @@ def _shape(value: Tree) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)
 def _words(path: Path) -> frozenset[str]:
-    words = _WORD.findall(unbound.name_of(path))
+    words = _WORD.findall(tree.dotted(path))
     return frozenset(word.lower().removesuffix("s") for word in words)
