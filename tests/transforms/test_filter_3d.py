@@ -234,7 +234,7 @@ def test_the_boxes_of_a_frame_are_seen_by_the_cameras_of_that_frame():
     assert [each.tolist() for each in run([DECODE, IN_SIGHT], sample)["labels"]] == [[0], [1]]
 
 
-@pytest.mark.parametrize("stored_as", ["rows", "table"])
+@pytest.mark.parametrize("stored_as", ["lists", "arrays", "table"])
 def test_windows_with_empty_frames(stored_as):
     counts = [0, 2, 1, 0]
     rows = [
@@ -248,7 +248,9 @@ def test_windows_with_empty_frames(stored_as):
         }
         for count in counts
     ]
-    source = rows if stored_as == "rows" else sources.Table(pa.Table.from_pylist(rows))
+    source = sources.Table(pa.Table.from_pylist(rows)) if stored_as == "table" else rows
+    if stored_as == "arrays":
+        source = [{**row, "boxes": np.array(row["boxes"])} for row in rows]
     windows = sources.Windows(source, [4], dict.fromkeys(rows[0], (-1, 0)))
     steps = [
         DECODE,

@@ -6,7 +6,7 @@ import numpy as np
 
 from raydl.core import arguments, schema, tree
 from raydl.core.schema import Schema
-from raydl.core.tree import Fields, Path, Tree
+from raydl.core.tree import Axis, Fields, Path, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging.labels.binding import Names
 from raydl.imaging.labels.bound_field import BoundField, LostBinding, PerBoxValues
@@ -138,9 +138,14 @@ class Declaration:
 
 
 def per_row(owner: Rows, value: Tree) -> PerRowValues:
-    return PerRowValues(
-        value, owner.image_id, owner.size, per_box=True, has_frames=owner.has_frames
-    )
+    if owner.has_frames:  # An empty frame has no dtype of its own, whatever NumPy has made of it.
+        value = Axis([] if _is_untyped(frame) else frame for frame in value)
+    bound = PerRowValues(value, owner.image_id, owner.size, per_box=True)
+    return bound.copy_with(has_frames=owner.has_frames)
+
+
+def _is_untyped(frame: Tree) -> bool:
+    return isinstance(frame, np.ndarray) and frame.shape == (0,) and frame.dtype == np.float64
 
 
 def has_rows_of(owner: Rows, value: Tree) -> bool:

@@ -23,6 +23,7 @@ from raydl.imaging.scene.extent import Extent
 BOX_WIDTHS = (7, 9)
 BOX_SHAPE = "(N, 7) for x, y, z, length, width, height and yaw, or (N, 9) with vx and vy"
 MATRIX_SHAPES = ((4, 4), (3, 4))
+_MOST_FRAMES = 64  # A longer first axis is rather the height of a depth camera's points.
 
 
 class Move:
@@ -87,9 +88,7 @@ class Rows(SceneField):
 
     @property
     def has_frames(self) -> bool:
-        if isinstance(self.value, list):
-            return True
-        return self.value.ndim > 2 or self.value.shape[1:] == (0,)
+        return isinstance(self.value, list) or self.value.ndim > 2
 
     @property
     def frames(self) -> list[np.ndarray]:
@@ -101,11 +100,21 @@ class Rows(SceneField):
         return frames
 
     def with_value(self, value: object) -> Self:
-        bound = super().with_value(value)
-        for array in bound.value if isinstance(bound.value, list) else [bound.value]:
-            if array.shape[-1:] != (0,):  # An empty list cannot say how many columns it has.
-                self.require_shape(array.shape)
-        return bound
+        """A window is one array or a list, as its frames are even or not. Both become an axis."""
+        rows = _as_arrays(value)
+        if not isinstance(rows, list) and _is_a_window(rows):
+            rows = list(rows)
+        if isinstance(rows, list):
+            return self.copy_with(value=Axis(map(self._checked, rows)))
+        return self.copy_with(value=self._checked(rows))
+
+    def _checked(self, rows: Tree) -> np.ndarray:
+        if isinstance(rows, list):
+            raise ArgumentError("it has lists of frames within lists. Give each a field.")
+        if rows.shape == (0,):  # An empty list tells neither its columns nor its dtype.
+            return np.empty(0, np.float32)
+        self.require_shape(rows.shape)
+        return rows
 
     @staticmethod
     def require_shape(shape: tuple[int, ...]) -> None:
@@ -256,6 +265,11 @@ def as_frames(like: Tree, frames: Sequence[Tree]) -> Tree:
     if type(like) is list and tree.is_branch(like):
         return list(frames)
     return Axis(frames)
+
+
+def _is_a_window(rows: np.ndarray) -> bool:
+    is_all_empty = rows.shape[1:] == (0,)
+    return is_all_empty or (rows.ndim == 3 and 0 < len(rows) <= _MOST_FRAMES)
 
 
 def _each(value: Tree, change: Callable[[Tree], Tree]) -> Tree:
