@@ -58,6 +58,7 @@ PARTS: dict[str, Callable[[Settings], list[Comparison] | None]] = {
     "s3": formats.from_s3,
     "disk-cache": formats.from_the_disk_cache,
     "structured": structured.races,
+    "scene": structured.with_a_scene,
     "cameras": cameras.races,
     "recipes": recipes.races,
     "buckets": buckets.races,

@@ -31,7 +31,7 @@ RANGE, CELL = (-51.2, -51.2, -5, 51.2, 51.2, 3), 0.8
 
 
 def races(settings: Settings) -> list[Comparison]:
-    return [collation(settings), six_cameras(settings), with_a_scene(settings)]
+    return [collation(settings), six_cameras(settings)]
 
 
 def collation(settings: Settings) -> Comparison:
@@ -184,7 +184,7 @@ def scene_steps() -> list[T.Transform]:
     ]
 
 
-def with_a_scene(settings: Settings) -> Comparison:
+def with_a_scene(settings: Settings) -> list[Comparison]:
     jpegs = camera_files(settings)
     peer = "The scene as it is stored"
     loaders = {
@@ -197,7 +197,7 @@ def with_a_scene(settings: Settings) -> Comparison:
         for name, loader in loaders.items()
     }
     title = f"Six cameras with {POINTS:,} points and {BOXES} 3D boxes"
-    return compare(title, contenders, peer, settings.rounds, "samples a second")
+    return [compare(title, contenders, peer, settings.rounds, "samples a second")]
 
 
 def camera_files(settings: Settings) -> list[bytes]:
