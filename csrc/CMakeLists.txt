@@ -5,8 +5,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
-  avx2.cpp avx512.cpp chunks.cpp colour.cpp examples.cpp filters.cpp huffman.cpp jpeg.cpp
-  jpeg_file.cpp module.cpp portable.cpp progressive.cpp render.cpp resize.cpp scan.cpp
+  avx2.cpp avx512.cpp chunks.cpp clouds.cpp colour.cpp examples.cpp filters.cpp huffman.cpp
+  jpeg.cpp jpeg_file.cpp module.cpp portable.cpp progressive.cpp render.cpp resize.cpp scan.cpp
   sequences.cpp taps.cpp warp.cpp yuv.cpp)
 # A fused multiply-add rounds once, and would give other bytes on the processors that have it.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-trapping-math -Wall -Wextra)

@@ -12,6 +12,7 @@
 
 #include "bind_examples.h"
 #include "chunks.h"
+#include "clouds.h"
 #include "passes.h"
 #include "render.h"
 #include "sequences.h"
@@ -95,6 +96,33 @@ void find_array_chunks(Dense<const int64_t> ends, Dense<const int64_t> indices,
   require(indices.size() == chunks.size(), "each index needs a result");
   nb::gil_scoped_release unlocked;
   find_chunks(ends.data(), ends.size(), indices.data(), indices.size(), chunks.data());
+}
+
+template <typename T>
+using Rows = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+Cloud as_cloud(const Rows<const float>& points) {
+  require(points.shape(1) >= 3, "points need x, y and z");
+  return {points.data(), points.shape(0), points.shape(1)};
+}
+
+void move_array_points(Rows<const float> points, std::array<float, 12> matrix, Rows<float> out) {
+  require(out.size() == points.size(), "each point needs a result");
+  move_points(as_cloud(points), matrix, out.data());
+}
+
+void find_array_inside(Rows<const float> points, std::vector<float> low, std::vector<float> high,
+                       Dense<bool> is_inside) {
+  require(low.size() == high.size() && low.size() / 2 == 1, "limits are for two or three axes");
+  require(is_inside.size() == points.shape(0), "each point needs a result");
+  find_inside(as_cloud(points), low, high, is_inside.data());
+}
+
+void keep_array_points(Rows<const float> points, Dense<const bool> is_kept, Rows<float> out) {
+  require(is_kept.size() == points.shape(0), "each point needs a choice");
+  const size_t count = std::count(is_kept.data(), is_kept.data() + is_kept.size(), true);
+  require(out.size() == count * points.shape(1), "each kept point needs a place");
+  keep_points(as_cloud(points), is_kept.data(), out.data());
 }
 
 // The best that the processor has, up to what is named.
@@ -210,6 +238,10 @@ NB_MODULE(_native, module) {
       .def("warp", &Kernels::warp<float>, unlocked);
 
   module.def("find_chunks", &raydl::find_array_chunks, nb::arg(), nb::arg(), nb::arg().noconvert());
+  module.def("move_points", &raydl::move_array_points, nb::arg(), nb::arg(), nb::arg().noconvert());
+  module.def("find_inside", &raydl::find_array_inside, nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().noconvert());
+  module.def("keep_points", &raydl::keep_array_points, nb::arg(), nb::arg(), nb::arg().noconvert());
 
   using raydl::Playback;
   nb::class_<Playback>(module, "Playback")

@@ -57,6 +57,14 @@ class Kernels:
 def find_chunks(ends: np.ndarray, indices: np.ndarray, chunks: np.ndarray, /) -> None:
     """csrc/chunks.h describes it."""
 
+def move_points(points: np.ndarray, matrix: Sequence[float], out: np.ndarray, /) -> None:
+    """csrc/clouds.h describes it, and the next two."""
+
+def find_inside(
+    points: np.ndarray, low: Sequence[float], high: Sequence[float], is_inside: np.ndarray, /
+) -> None: ...
+def keep_points(points: np.ndarray, is_kept: np.ndarray, out: np.ndarray, /) -> None: ...
+
 class Playback:
     """csrc/sequences.h describes it."""
 

@@ -11,7 +11,7 @@ from raydl.errors import ArgumentError
 from raydl.imaging.labels.binding import Names
 from raydl.imaging.labels.bound_field import BoundField, LostBinding
 from raydl.imaging.labels.boxes import Boxes
-from raydl.imaging.scene import geometry
+from raydl.imaging.scene import clouds, geometry
 from raydl.imaging.scene.cameras import Camera, cameras_near
 from raydl.imaging.scene.declaration import Declaration, has_rows_of, per_row
 from raydl.imaging.scene.extent import Extent
@@ -146,7 +146,7 @@ def _has_rows(leaf: Tree) -> bool:
 
 def _keep(field: BoundField, is_kept: np.ndarray) -> BoundField:
     if isinstance(field.value, np.ndarray) and len(field.value) == len(is_kept):
-        return field.copy_with(value=field.value.compress(is_kept, axis=0))  # It beats indexing.
+        return field.copy_with(value=clouds.kept(field.value, is_kept))
     return field.keep_boxes(is_kept)
 
 

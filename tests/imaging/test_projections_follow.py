@@ -1,7 +1,8 @@
 """After any chain of 2D and 3D steps, what is projected lands where its pixels have gone.
 
 Each image has one spot in each colour channel: at a lidar point, at a corner on a box's front, and
-at where that box's centre will be in a second. The spots' centres of mass are measured.
+at where that box's centre will be in a second. The spots' centres of mass are measured. Every
+step interpolates, since "nearest" itself shifts pixels by up to half of one.
 """
 
 import numpy as np
@@ -30,7 +31,6 @@ def image_steps(chance):
         T.RandomVerticalFlip(0.7, **apart),
         T.Rotate90(),
         T.RandomRotation(40, "bilinear", expand=bool(chance.integers(2)), **apart),
-        T.RandomRotation(10, **apart),
         T.RandomAffine(20, (0.05, 0.05), (0.8, 1.2), 10, "bilinear", **apart),
         T.Pad(chance.integers(0, 15, 4).tolist()),
         T.PadToMultiple(32),

@@ -11,6 +11,7 @@ from raydl.core import arguments
 from raydl.errors import ArgumentError
 from raydl.imaging import options
 from raydl.imaging.ops import Size
+from raydl.imaging.scene import clouds
 
 
 class Extent(NamedTuple):
@@ -42,12 +43,7 @@ class Extent(NamedTuple):
 
     def contains(self, rows: np.ndarray) -> np.ndarray:
         """Tells for each row whether its first columns lie inside. NaN does not."""
-        is_inside = np.ones(len(rows), bool)
-        for axis, (low, high) in enumerate(zip(self.low, self.high, strict=True)):
-            column = np.ascontiguousarray(rows[:, axis])
-            is_inside &= column >= low
-            is_inside &= column < high
-        return is_inside
+        return clouds.are_inside(rows, self.low, self.high)
 
     def grid_size(self, stride: float) -> Size:
         """Returns the rows, along y, and the columns, along x, of square cells that cover it."""

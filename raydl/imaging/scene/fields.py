@@ -18,6 +18,7 @@ from raydl.core.tree import Axis, Path, Tree
 from raydl.errors import ArgumentError
 from raydl.imaging.labels.bound_field import BoundField, PerBoxValues
 from raydl.imaging.labels.coordinates import as_floats
+from raydl.imaging.scene import clouds
 from raydl.imaging.scene.extent import Extent
 
 BOX_WIDTHS = (7, 9)
@@ -73,10 +74,10 @@ class SceneField(BoundField):
             return as_frames(value, [self._moved_value_with(item, move) for item in value])
         if not value.size:
             return value
-        return self._moved_array(as_floats(value), move)
+        return self._moved_array(value, move)
 
     def _moved_array(self, array: np.ndarray, move: Move) -> np.ndarray:
-        """Moves a copy of the value, in place or not."""
+        """Returns a new array of floats."""
         raise NotImplementedError
 
 
@@ -146,6 +147,7 @@ class Boxes3D(Rows):
 
     def _moved_array(self, array: np.ndarray, move: Move) -> np.ndarray:
         (xx, xy, _), (yx, yy, _), (_, _, scale) = move.matrix[:3, :3].tolist()
+        array = as_floats(array)
         boxes = array.astype(np.float64)
         boxes[..., :3] = boxes[..., :3] @ move.matrix[:3, :3].T + move.matrix[:3, 3]
         boxes[..., 3:6] *= scale
@@ -168,15 +170,7 @@ class Points(Rows):
             raise ArgumentError(f"points must have a row each, but have {shape}. Transpose them.")
 
     def _moved_array(self, array: np.ndarray, move: Move) -> np.ndarray:
-        # A matrix product of this size might round differently with another number of threads.
-        (xx, xy, _, shift_x), (yx, yy, _, shift_y), (_, _, scale, shift_z), _ = move.matrix.tolist()
-        x = array[..., 0].copy()
-        y = array[..., 1].copy()
-        z = array[..., 2].copy()
-        array[..., 0] = xx * x + xy * y + shift_x
-        array[..., 1] = yx * x + yy * y + shift_y
-        array[..., 2] = scale * z + shift_z
-        return array
+        return clouds.moved(array, move.matrix)
 
 
 @dataclass(frozen=True)
@@ -211,6 +205,7 @@ class Extrinsics(SceneField):
         return matrices
 
     def _moved_array(self, array: np.ndarray, move: Move) -> np.ndarray:
+        array = as_floats(array)
         if not self.to_scene:
             return move.undone_before(array)
         matrices = move.matrix[:3, :3] @ array[..., :3, :]
