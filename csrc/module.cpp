@@ -238,10 +238,12 @@ NB_MODULE(_native, module) {
       .def("warp", &Kernels::warp<float>, unlocked);
 
   module.def("find_chunks", &raydl::find_array_chunks, nb::arg(), nb::arg(), nb::arg().noconvert());
-  module.def("move_points", &raydl::move_array_points, nb::arg(), nb::arg(), nb::arg().noconvert());
+  module.def("move_points", &raydl::move_array_points, nb::arg(), nb::arg(), nb::arg().noconvert(),
+             unlocked);
   module.def("find_inside", &raydl::find_array_inside, nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().noconvert());
-  module.def("keep_points", &raydl::keep_array_points, nb::arg(), nb::arg(), nb::arg().noconvert());
+             nb::arg().noconvert(), unlocked);
+  module.def("keep_points", &raydl::keep_array_points, nb::arg(), nb::arg(), nb::arg().noconvert(),
+             unlocked);
 
   using raydl::Playback;
   nb::class_<Playback>(module, "Playback")
