@@ -1,4 +1,5 @@
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,9 +15,13 @@ from raydl.storage.fetcher import Span
 
 
 class SubsetData(IndexedData):
-    def __init__(self, parent: IndexedData, indices: np.ndarray) -> None:
-        self._parent, self._indices = parent, indices
+    def __init__(self, parent: IndexedData, indices: np.ndarray, at_random: bool = False) -> None:
+        """`at_random` says that the rows were drawn one by one, without regard to episodes."""
+        self._parent = parent
+        self._indices = indices
         self.traits = parent.traits
+        if at_random and len(indices) < len(parent):
+            self.traits = replace(parent.traits, has_random_gaps=True)
 
     def inner_sources(self) -> list[IndexedData]:
         return [self._parent]

@@ -35,6 +35,7 @@ class Traits:
     decoded_bytes: int = 0  # The size of all those chunks once they are decoded, if it is known.
     chunks_in_a_run: int = 1  # Neighbouring chunks share rows, so a shuffle keeps so many together.
     is_sequential: bool = False  # A row is cheap only for the reader that read the one before.
+    has_random_gaps: bool = False  # A `split` has taken single rows out from between the others.
     is_fixed_by_files: bool = False  # A row stays the same for as long as its files do.
 
     @classmethod
@@ -68,5 +69,6 @@ class Traits:
             decoded_bytes=sum(part.decoded_bytes for part in parts),
             chunks_in_a_run=max(part.chunks_in_a_run for part in parts),
             is_sequential=any(part.is_sequential for part in parts),
+            has_random_gaps=any(part.has_random_gaps for part in parts),
             is_fixed_by_files=all(part.is_fixed_by_files for part in parts),
         )

@@ -36,7 +36,11 @@ from raydl.storage.pickling import MapsByPath
 from raydl.transforms.internal import checking, files
 from raydl.transforms.internal.chain import Chain
 from raydl.transforms.internal.context import SamplePlace
-from raydl.transforms.internal.lazy_fields import lazy_clips, lazy_fields
+from raydl.transforms.internal.lazy_fields import (
+    lazy_clips,
+    lazy_fields,
+    require_one_draw_for_frames,
+)
 from raydl.transforms.resize_to_bucket import as_mixed_buckets
 
 
@@ -127,6 +131,9 @@ class Pipeline(MapsByPath):
             fields = checking.check(self.chain, stored_fields, example)
             self.lazy_fields = lazy_fields(self.chain, stored_fields, example)
         self.lazy_fields |= lazy_clips(self.chain, traits.clip_fields)
+        if stored_fields is not None:
+            as_arrays = [name for name in traits.video_fields if name not in self.lazy_fields]
+            require_one_draw_for_frames(self.chain, as_arrays, stored_fields)
         sample_rates.learn(self.chain, data, self.lazy_fields)
 
         examples = []

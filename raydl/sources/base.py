@@ -113,7 +113,7 @@ class Source(ABC):
             parts = split_indices(len(self), fractions, labels, seed)
         else:
             parts = split_episodes(episodes, fractions, labels, seed)
-        return [Selection(self, part) for part in parts]
+        return [Selection(self, part, at_random=episodes is None) for part in parts]
 
 
 class BuiltInSource(Source, WithAspectRatios, MapsByPath):
@@ -156,8 +156,8 @@ class Selection(BuiltInSource):
         first_ten: sources.Selection = photos.subset(range(10))
     """
 
-    def __init__(self, parent: Source, indices: np.ndarray) -> None:
-        super().__init__(SubsetData(data_of(parent), indices))
+    def __init__(self, parent: Source, indices: np.ndarray, *, at_random: bool = False) -> None:
+        super().__init__(SubsetData(data_of(parent), indices, at_random))
         self._parent: Any = parent
         self._indices = indices
 
@@ -179,6 +179,15 @@ class Selection(BuiltInSource):
         if isinstance(paths, Strings):
             return paths.take(self._indices)
         return [paths[index] for index in self._indices.tolist()]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """For a part of `Windows` or `LeRobot`, the number of samples in each episode."""
+        episodes = self._data.episode_numbers()
+        if episodes is None:
+            raise AttributeError(f"{self!r} has no episodes, and so no lengths.")
+        starts = np.flatnonzero(np.diff(episodes, prepend=-1))
+        return np.diff(starts, append=len(episodes))
 
     def _ratios_at(self, indices: np.ndarray, field: str | None) -> np.ndarray:
         return ratios_at(self._parent, self._indices[indices], field)

@@ -40,6 +40,7 @@ class Step(NamedTuple):
     run_on_columns: Callable[[Columns, np.ndarray, int], Columns]
     record_on_columns: Callable[[Columns, TransformContext], Columns] | None
     needs_the_cpu: bool  # Whether a GPU reader would have to copy the pixels to the host for it.
+    view_of: Callable[[Path], str]  # Images get the same draws if it gives them the same name.
     fields: Fields | None = None  # The images that it works on.
     is_shared: bool = True  # Whether those all get the same draws.
     inner: tuple["BuiltInTransform", ...] = ()  # Those that it holds, at any depth.
@@ -86,6 +87,7 @@ class BuiltInTransform(Transform):
     _needs_the_cpu: ClassVar[bool] = False
     # As `_run_on_columns`, where columns may hold images but nothing that is bound to them.
     _record_on_columns: Any = None
+    _sharing = Sharing(True)
 
     def __call__(self, sample: Any, rng: np.random.Generator) -> Any:
         render = cpu_backend(use_dali=False).render
@@ -107,6 +109,7 @@ class BuiltInTransform(Transform):
             run_on_columns=self._run_on_columns,
             record_on_columns=self._record_on_columns,
             needs_the_cpu=self._needs_the_cpu,
+            view_of=self._sharing.view,
         )
 
     @abstractmethod

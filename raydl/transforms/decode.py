@@ -122,6 +122,11 @@ class Decode(BuiltInTransform):
         self._root = image_files.as_root("root", root)
         self._background = None if background is None else _colour(background)
 
+    @property
+    def _keeps_clips(self) -> bool:
+        """Whether it has nothing to do to a source's lazy clip, whose frames are uint8 RGB."""
+        return self._kind == schema.Image(3) and not (self.max_side or self._binding)
+
     def _step(self) -> Step:
         step = super()._step()
         if self._binding:  # Labels are bound sample by sample.
@@ -239,6 +244,8 @@ class Decode(BuiltInTransform):
             if any(item is None for item in items):
                 raise BadImage("the image is missing (null)")
         if isinstance(value, LazyImage):
+            if value.is_clip and self._keeps_clips and not value.image_id:
+                return value, 1
             raise ArgumentError("it is decoded already.")
         orientation = 1
         if schema.is_pillow_image(value):

@@ -110,7 +110,7 @@ def test_windows_are_those_cut_by_hand(kind, pad, tmp_path):
         windows = sources.Windows(source, episodes, OFFSETS, pad)
         batch = whole(windows)
         assert [name for name in batch if name != "domain"] == list(expected)
-        assert windows.lengths.tolist() == (LENGTHS if pad else [2, 0, 7, 0])
+        assert windows.lengths.tolist() == (LENGTHS if pad else [2, 7])
         for name, values in expected.items():
             np.testing.assert_array_equal(batch[name].numpy(), values[kept], strict=True)
             np.testing.assert_array_equal(windows.column(name), values[kept], strict=True)
@@ -468,6 +468,50 @@ def test_a_window_of_frames_takes_one_seek_and_stays_lazy(frames, monkeypatch):
     outputs.clear()
     assert sources.Windows(frames, "video", {"frame": range(16)})[0]["image"].shape == (3, 48, 64)
     assert len(outputs) == 1
+
+
+@pytest.mark.parametrize(
+    "before", [T.Decode(), T.Map(abs, field="frame"), T.Map(dict, batched=True, columns="frame")]
+)
+def test_a_window_of_frames_stays_a_clip_past_steps_that_need_no_pixels(frames, before):
+    windows = sources.Windows(frames, "video", {"image": [0, 0]})
+    crop = T.RandomCrop(8, shared=False)
+    images = whole(windows, transform=[before, crop])["image"]
+    assert images[:, 0].equal(images[:, 1])
+    assert images.equal(whole(windows, transform=[crop])["image"])
+
+
+@pytest.mark.parametrize("before", [T.Map(dict), T.Decode(mode="L"), T.Decode(max_side=40)])
+def test_the_frames_of_a_decoded_window_never_get_draws_of_their_own(frames, before):
+    windows = sources.Windows(frames, "video", {"image": [0, 0]})
+    flip = T.RandomApply([T.RandomHorizontalFlip(1.0)], shared=False)
+    for step in (T.RandomCrop(8, shared=False), flip):
+        with pytest.raises(ArgumentError, match="for each frame of the window 'image'"):
+            loader(windows, 4, transform=[before, step])
+    images = whole(windows, transform=[before, T.RandomCrop(8, shared=["image"])])["image"]
+    assert images[:, 0].equal(images[:, 1])
+
+
+def test_a_random_part_of_the_rows_is_refused():
+    steps = sources.Table(COLUMNS)
+    part, _ = steps.split([0.8, 0.2])
+    for source in (part, part.subset(range(5)), sources.Concat([steps, part])):
+        with pytest.raises(ArgumentError, match="split the windows"):
+            sources.Windows(source, "episode", OFFSETS)
+    every_other = sources.Windows(steps.subset(range(0, SIZE, 2)), "episode", OFFSETS)
+    assert every_other[1]["n"].tolist() == [0, 2, 0]
+
+
+@pytest.mark.parametrize("pad", [True, False])
+def test_sequences_play_the_episodes_of_windows_and_of_their_parts(pad):
+    windows = sources.Windows(sources.Table(COLUMNS), "episode", OFFSETS, pad)
+    for source in (windows, *windows.split([0.5, 0.5])):
+        sampler = samplers.Sequences(source.lengths, shuffle=False, repeat=False)
+        batches = list(loader(source, 1, sampler=sampler))
+        episodes = [batch["episode"].item() for batch in batches]
+        assert episodes == source.column("episode").tolist()
+        assert list(Counter(episodes).values()) == source.lengths.tolist()
+    assert not hasattr(sources.Table(COLUMNS).subset([0]), "lengths")
 
 
 def test_a_stage_of_the_users_gets_arrays(frames):

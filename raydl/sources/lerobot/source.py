@@ -38,8 +38,8 @@ class LeRobot(BuiltInSource):
     Attributes:
         fps: The steps in a second.
         cameras: The fields that hold colour images.
-        episodes: The number of each episode.
-        lengths: How many samples each episode has.
+        episodes: The number of each episode that has samples.
+        lengths: How many each of those has, as `samplers.Sequences` takes it.
 
     Example:
         steps = sources.LeRobot("robot", {"observation.images.top": [-1, 0], "action": range(16)})
@@ -69,12 +69,13 @@ class LeRobot(BuiltInSource):
         self._version = metadata.version
         self.fps = metadata.fps
         self.cameras = [name for name in names if _is_camera(metadata, name)]
-        self.episodes = chosen.numbers.copy()
-        self.lengths = chosen.lengths.copy()
+        counts = chosen.lengths
         data: IndexedData = LeRobotData(self._folder, metadata, chosen, names, tolerance)
         if offsets is not None:
             data = WindowsData(data, chosen.lengths, offsets, pad)
-            self.lengths = data.episodes.counts.copy()
+            counts = data.episodes.counts
+        self.episodes = chosen.numbers[counts > 0]
+        self.lengths = counts[counts > 0]
         super().__init__(data)
 
     @cached_property

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from raydl.errors import ArgumentError
 from raydl.sources.base import BuiltInSource, data_of
 from raydl.sources.map_style import as_source
 from raydl.sources.windows.data import WindowsData
@@ -42,10 +43,17 @@ class Windows(BuiltInSource):
         pad: bool = True,
     ) -> None:
         rows = data_of(as_source(source))
+        if rows.traits.has_random_gaps:
+            raise ArgumentError(
+                "The source is a part from split(), which took rows at random, so windows would "
+                "skip steps. Give Windows the whole source and split the windows, which keeps "
+                "each episode whole."
+            )
         self._windows = WindowsData(rows, lengths_of(rows, episodes), offsets, pad)
         super().__init__(self._windows)
 
     @property
     def lengths(self) -> np.ndarray:
-        """The number of samples in each episode, as `samplers.Sequences` takes it."""
-        return self._windows.episodes.counts.copy()
+        """The number of samples in each episode that has any, as `samplers.Sequences` takes it."""
+        counts = self._windows.episodes.counts
+        return np.asarray(counts[counts > 0])

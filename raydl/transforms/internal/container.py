@@ -42,7 +42,6 @@ class Chooser(Container):
     """Sends each sample down one branch. Samples that a branch may mix all take the same."""
 
     _shares: Sequence[float]
-    _sharing = Sharing(True)
 
     def _share(self, shared: Shared) -> None:
         """Takes the argument `shared`. The branches must be known."""

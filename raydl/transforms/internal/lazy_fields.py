@@ -1,13 +1,15 @@
-"""Chooses the fields whose files a source leaves unread, so that only parts of them are read."""
+"""Chooses the files that a source leaves unread, and the video windows that it leaves undecoded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from raydl.core import schema, tree
 from raydl.core.schema import Schema
 from raydl.core.tree import Fields, Sample
+from raydl.errors import ArgumentError
 from raydl.imaging.lazy_image import Pixels
+from raydl.imaging.stacked import is_stacked
 from raydl.storage import listing
 from raydl.storage.fetcher import Fetcher, Span
 from raydl.storage.lazy_file import LazyFile
@@ -31,7 +33,7 @@ def lazy_fields(
     for name, kind in fields.items():
         if kind != schema.BYTES:
             continue
-        before = _steps_before(chain, name, _field_read_in_part)
+        before = _steps_before_a_partial_read(chain, name)
         if before is not None and _passes_on(before, name, example):
             lazy.add(name)
     return frozenset(lazy)
@@ -39,27 +41,63 @@ def lazy_fields(
 
 def lazy_clips(chain: Chain, names: Sequence[str]) -> frozenset[str]:
     """Returns those of a source's clips that reach an image step before anything needs arrays."""
-    lazy = set()
+    return frozenset(name for name in names if _stays_a_clip(chain, name))
+
+
+def require_one_draw_for_frames(chain: Chain, names: Iterable[str], fields: Schema) -> None:
+    """Refuses a step that would draw for each frame of a video window that is no lazy clip.
+
+    A clip's frames always share their draws, and adding a `Map` must not change that in silence.
+    """
     for name in names:
-        before = _steps_before(chain, name, lambda transform: step_of(transform).fields)
-        if before is not None and not any(isinstance(s, Map | Decode) for s in before.everything):
-            lazy.add(name)
-    return frozenset(lazy)
+        if not (tree.has(fields, (name,)) and is_stacked(tree.get(fields, (name,)))):
+            continue
+        for _, transform, aliases in _with_aliases(chain, name):
+            if isinstance(transform, Map):  # Its function gets all the frames in one call.
+                continue
+            step = step_of(transform)
+            for alias in _named_by(step.fields or step.moves, aliases):
+                if step.view_of((alias, 0)) != step.view_of((alias, 1)):
+                    raise ArgumentError(
+                        f"{step.name} would draw for each frame of the window {alias!r}, since "
+                        "that reaches it as an array and not as a clip. To give each camera one "
+                        f"draw for all its frames, name the cameras in shared=, as in [{alias!r}]."
+                    )
 
 
-def _steps_before(
-    chain: Chain, name: str, field_of: Callable[[BuiltInTransform], Fields | None]
-) -> Chain | None:
-    """Returns the steps before the first whose `field_of` names the field, if there is one."""
-    aliases = {name}
+def _stays_a_clip(chain: Chain, name: str) -> bool:
+    for _, transform, aliases in _with_aliases(chain, name):
+        if isinstance(transform, Map):
+            if transform._may_touch(Fields(aliases)):  # noqa: SLF001
+                return False
+        elif isinstance(transform, Decode):
+            if _named_by(transform.field, aliases) and not transform._keeps_clips:  # noqa: SLF001
+                return False
+        elif _named_by(step_of(transform).fields, aliases):
+            return True
+    return False
+
+
+def _steps_before_a_partial_read(chain: Chain, name: str) -> Chain | None:
+    for place, transform, aliases in _with_aliases(chain, name):
+        if _named_by(_field_read_in_part(transform), aliases):
+            return chain.head(place)
+    return None
+
+
+def _with_aliases(chain: Chain, name: str) -> Iterator[tuple[int, BuiltInTransform, list[str]]]:
+    """Yields each transform, with its outer step's place and the names that a field has had."""
+    aliases = [name]
     for place, outer in enumerate(chain.transforms):
         for transform in (outer, *step_of(outer).inner):
             if isinstance(transform, Rename):
-                aliases |= {new for old in aliases for new in transform.names.get(old, ())}
-            field = field_of(transform)
-            if field is not None and any(field.matching((alias,)) for alias in aliases):
-                return chain.head(place)
-    return None
+                renamed = [new for old in aliases for new in transform.names.get(old, ())]
+                aliases = list(dict.fromkeys(aliases + renamed))
+            yield place, transform, aliases
+
+
+def _named_by(fields: Fields | None, names: list[str]) -> list[str]:
+    return [name for name in names if fields is not None and fields.matching((name,))]
 
 
 def _field_read_in_part(transform: BuiltInTransform) -> Fields | None:
