@@ -24,7 +24,6 @@ from raydl.transforms.internal.context import TransformContext
 from raydl.transforms.to_float import ToFloat
 
 _LARGEST_STD = 10  # A larger one would leave nothing of values between 0 and 1.
-_ROUNDING = float(np.finfo(np.float32).eps)  # Times the mean, it is the std of a constant.
 _NO_DRAWS = Draws(0, 0)
 
 
@@ -63,8 +62,13 @@ class Normalize(ToFloat):
         if field == "image" and not vectors:
             self._require_a_spread()
         self._mean = np.array(self.mean)
-        is_constant = np.abs(self.std) <= _ROUNDING * np.abs(self._mean)
-        self._divisor = np.where(is_constant, 1.0, self.std)
+        self._narrow_divisor = self._divisor_for(np.float32)
+        self._wide_divisor = self._divisor_for(np.float64)
+
+    def _divisor_for(self, dtype: type[np.floating]) -> np.ndarray:
+        """A `std` that values of this type could not show is only the rounding of a constant."""
+        is_constant = np.abs(self.std) <= np.finfo(dtype).eps * np.abs(self._mean)
+        return np.where(is_constant, 1.0, self.std)
 
     def _require_a_spread(self) -> None:
         if 0 in self.std:
@@ -94,7 +98,7 @@ class Normalize(ToFloat):
         kind = sound_marks.kind_of(value)
         is_plain = not tv_tensors.kind_of(value)
         if is_plain and isinstance(kind, schema.Array) and self._are_vectors(path, kind):
-            values = np.asarray(value.detach().double() if schema.is_tensor(value) else value)
+            values = _as_array(value)
             mark = sound_marks.mark_of(value)
             if not mark.is_spectrogram:
                 return self._standardized(values)
@@ -106,9 +110,11 @@ class Normalize(ToFloat):
 
         return tree.map_leaves(unstacked_image(value), record)
 
-    def _standardized(self, vectors: Tree) -> np.ndarray:
+    def _standardized(self, vectors: np.ndarray) -> np.ndarray:
+        is_narrow = vectors.dtype in (np.float16, np.float32)
+        divisor = self._narrow_divisor if is_narrow else self._wide_divisor
         values = np.asarray(vectors, np.float64)
-        result = (values - self._mean) / self._divisor
+        result = (values - self._mean) / divisor
         return result.astype(np.float32).reshape(values.shape)[()]
 
     def _takes_columns(self, columns: Columns) -> bool:
@@ -219,6 +225,14 @@ class Normalize(ToFloat):
         normalizing = ops.Levels(gain, bias)
         to_float = super()._levels(before)
         return to_float.then(normalizing) if to_float else normalizing
+
+
+def _as_array(value: Tree) -> np.ndarray:
+    if schema.is_tensor(value):
+        value = value.detach()
+        if value.is_floating_point() and value.element_size() < 4:  # NumPy has no bfloat16.
+            value = value.float()
+    return np.asarray(value)
 
 
 def _flat(values: Tree) -> object:

@@ -113,3 +113,15 @@ def test_a_transposed_spectrogram_is_no_image():
     assert torch.equal(
         first([{"audio": sound}], [*steps, T.Normalize(0, 2, field="x")])["x"], plain / 2
     )
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_a_small_spread_around_a_large_mean_is_scaled(dtype):
+    times = (1.7e9 + np.arange(16).reshape(8, 2) * 10).astype(dtype)
+    table = sources.Table({"state": times})
+    stats = table.statistics("state")["state"]
+    normalize = T.Normalize(stats["mean"], stats["std"], field="state")
+    expected = (times - times.mean(0)) / times.std(0)
+    for source in (table, [{"state": torch.from_numpy(row)} for row in times]):
+        made = loader(source, 8, sampler=samplers.Sequential(), transform=normalize)
+        np.testing.assert_allclose(next(iter(made))["state"], expected, atol=1e-6)
