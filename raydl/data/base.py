@@ -176,9 +176,13 @@ class IndexedData(Data):
         """
         return None
 
-    def without_windows(self) -> IndexedData:
-        """Returns the same samples as they are before `Windows` adds the rows around them."""
-        return self
+    def rows_under_windows(self, indices: np.ndarray | None = None) -> IndexedData | None:
+        """Returns the rows that `Windows` makes these samples of, or `None` if it makes none.
+
+        They are each sample's own row. With `pad=False`, an episode's first and last sample also
+        stand for the rows beyond them, which have no sample.
+        """
+        return None
 
     def episode_numbers(self) -> np.ndarray | None:
         """Returns the episode of each sample, if samples of one episode must not be parted."""

@@ -49,9 +49,9 @@ class SubsetData(IndexedData):
         view = self._parent.for_windows(unwanted)
         return None if view is None else SubsetData(view, self._indices)
 
-    def without_windows(self) -> IndexedData:
-        rows = self._parent.without_windows()
-        return self if rows is self._parent else SubsetData(rows, self._indices)
+    def rows_under_windows(self, indices: np.ndarray | None = None) -> IndexedData | None:
+        own = self._indices if indices is None else self._indices[indices]
+        return self._parent.rows_under_windows(own)
 
     def episode_numbers(self) -> np.ndarray | None:
         numbers = self._parent.episode_numbers()
@@ -88,3 +88,11 @@ class SubsetData(IndexedData):
 
     def schema(self) -> Schema | None:
         return self._parent.schema()
+
+
+def plain_rows(data: IndexedData, indices: np.ndarray | None = None) -> IndexedData:
+    """Returns these samples, or all. In the place of windows, it has the rows under them."""
+    rows = data.rows_under_windows(indices)
+    if rows is not None:
+        return rows
+    return data if indices is None else SubsetData(data, indices)

@@ -16,6 +16,7 @@ from raydl.data.chunks import Chunks
 from raydl.data.common_types import CommonTypes
 from raydl.data.domains import add_domain, with_domain
 from raydl.data.origins import Origin
+from raydl.data.subset import plain_rows
 from raydl.data.time_units import TimeUnit
 from raydl.errors import ArgumentTypeError
 from raydl.sources.aspect_ratios import ratios_at
@@ -135,9 +136,15 @@ class ConcatData(IndexedData):
         vars(view).update(_parts=views)
         return view
 
-    def without_windows(self) -> IndexedData:
-        parts = [part.without_windows() for part in self._parts]
-        return self if parts == self._parts else ConcatData(parts)
+    def rows_under_windows(self, indices: np.ndarray | None = None) -> IndexedData | None:
+        if all(part.rows_under_windows() is None for part in self._parts):
+            return None
+        if indices is None:
+            return ConcatData(list(map(plain_rows, self._parts)))
+        chosen = [np.empty(0, np.int64)] * len(self._parts)
+        for domain, _, inside in self.by_domain(indices):
+            chosen[domain] = inside
+        return ConcatData(list(map(plain_rows, self._parts, chosen)))
 
     def episode_numbers(self) -> np.ndarray | None:
         by_part = [part.episode_numbers() for part in self._parts]

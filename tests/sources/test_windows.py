@@ -492,6 +492,18 @@ def test_the_frames_of_a_decoded_window_never_get_draws_of_their_own(frames, bef
     assert images[:, 0].equal(images[:, 1])
 
 
+def test_statistics_without_padding_count_the_ends_of_episodes():
+    steps = sources.Table(COLUMNS)
+    windows = sources.Windows(steps, "episode", OFFSETS, pad=False)
+    joined = sources.Concat([steps.subset([7]), windows])
+    for source in (windows, *windows.split([0.5, 0.5]), joined, joined.subset(range(3, 10))):
+        expected = ACTIONS[np.isin(EPISODES, source.column("episode"))]
+        found = source.statistics("action")["action"]
+        assert found["count"][0] == len(expected)
+        np.testing.assert_allclose(found["mean"], expected.mean(0))
+        np.testing.assert_array_equal(found["max"], expected.max(0))
+
+
 def test_a_random_part_of_the_rows_is_refused():
     steps = sources.Table(COLUMNS)
     part, _ = steps.split([0.8, 0.2])
@@ -542,7 +554,7 @@ def test_statistics_count_each_row_once(kind, tmp_path):
     unpadded = sources.Windows(steps, LENGTHS, OFFSETS, pad=False)
     for source, own in (
         (windows, range(SIZE)),
-        (unpadded, [2, 3, *range(10, 17)]),
+        (unpadded, [*range(7), *range(8, 20)]),
         (sources.Concat([windows.subset(range(7)), windows]), [*range(7), *range(SIZE)]),
     ):
         found = source.statistics("action")["action"]

@@ -17,6 +17,7 @@ from raydl.core.failure import Failure, attempt
 from raydl.core.randomness import derive
 from raydl.core.tree import Fields
 from raydl.data.base import IndexedData
+from raydl.data.subset import plain_rows
 from raydl.errors import ArgumentError, DataError
 from raydl.sources.frames import undecoded
 from raydl.sources.statistics import cache
@@ -44,7 +45,7 @@ def statistics_of(data: IndexedData, names: object, vectors: bool | None) -> dic
     if not len(data):
         raise ArgumentError("statistics needs a sample, but the source has none.")
 
-    data = data.without_windows()  # Or the rows in the middle of an episode would count more often.
+    data = plain_rows(data)  # Or the rows in the middle of an episode would count more often.
     entries = cache.Entries.of(data, vectors)
     found = {field.name: entries.load(field.name) for field in fields} if entries else {}
     results = {name: own for name, own in found.items() if own}

@@ -16,7 +16,7 @@ from raydl.core.tree import Path, Sample, Tree
 from raydl.data.base import IndexedData, as_column
 from raydl.data.chunks import Chunks
 from raydl.data.origins import Origin
-from raydl.data.subset import SubsetData
+from raydl.data.subset import plain_rows
 from raydl.errors import ArgumentError, DataError, describe
 from raydl.sources.frames import undecoded
 from raydl.sources.windows import time_axis, windowed
@@ -133,9 +133,12 @@ class WindowsData(IndexedData):
     def chunks(self) -> Chunks:
         return self._chunks_at(self._all_offsets[0])
 
-    def without_windows(self) -> IndexedData:
-        rows = self._source.without_windows()
-        return rows if self._pad else SubsetData(rows, self.episodes.rows_of(np.arange(len(self))))
+    def rows_under_windows(self, indices: np.ndarray | None = None) -> IndexedData:
+        if indices is None:
+            if self._pad:
+                return plain_rows(self._source)
+            indices = np.arange(len(self))
+        return plain_rows(self._source, self.episodes.rows_with_margins(indices))
 
     def episode_numbers(self) -> np.ndarray:
         return self.episodes.numbers_of(np.arange(len(self)))

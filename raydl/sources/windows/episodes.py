@@ -38,6 +38,18 @@ class Episodes:
         """Returns each sample's own row, which is the one at offset 0."""
         return np.asarray(indices + self._shifts[self.numbers_of(indices)])
 
+    def rows_with_margins(self, indices: np.ndarray) -> np.ndarray:
+        """Returns the samples' own rows, and those before a first sample or after a last one."""
+        numbers = self.numbers_of(indices)
+        rows = self.rows_of(indices)
+        first_rows = self._first_rows[numbers]
+        is_first = rows == first_rows + self._before
+        is_last = indices == self._ends[numbers] - 1
+        starts = np.where(is_first, first_rows, rows)
+        stops = np.where(is_last, first_rows + self.lengths[numbers], rows + 1)
+        counts = stops - starts
+        return np.arange(counts.sum()) + np.repeat(stops - np.cumsum(counts), counts)
+
     def samples_at(self, rows: np.ndarray) -> np.ndarray:
         """Undoes `rows_of`, and leaves out the rows that have no sample."""
         numbers = np.searchsorted(self._first_rows, rows, side="right") - 1
