@@ -11,6 +11,8 @@ from examples.reaching import CAMERA, draw_demonstrations
 from raydl import sources
 from raydl import transforms as T
 from raydl.imaging.cache import store
+from raydl.media import Limits
+from raydl.media.frame_index import index_of
 from raydl.media.video import Decoder
 from raydl.runtime.metrics import report
 from testbed import http
@@ -164,6 +166,22 @@ def test_a_file_without_a_version_is_never_cached(root):
         epoch(made)
         _, counts = epoch(made)
         assert counts["bytes_read"] and not counts["cache_hits"]
+
+
+def test_damage_makes_the_same_bad_samples(tmp_path):
+    path = make(tmp_path / "a.mp4")
+    start, stop = index_of(path.read_bytes(), Limits()).extents[COUNT // 2].tolist()
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(b"\xff" * (stop - start))
+    settle()
+    source = table(path, start=range(COUNT))
+    options = {"on_error": "replace", "max_error_rate": 1}
+    plain = loader(source, 2, transform=[CLIP], **options)
+    with cached(source, [CLIP], **options) as made:
+        for _ in range(2):
+            assert epoch(made)[0] == epoch(plain)[0]
+        assert made.metrics()["bad_samples"] == plain.metrics()["bad_samples"] > 0
 
 
 def test_a_full_disk_is_no_bad_sample(root, monkeypatch):
