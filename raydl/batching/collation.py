@@ -17,7 +17,7 @@ from raydl.core import returned, tree
 from raydl.core.buffers import BufferPool
 from raydl.core.columns import Column, Columns, Jagged, PerSample, completed, field_names, rows_of
 from raydl.core.own_generators import OwnGenerators
-from raydl.core.schema import Array, Image, Leaf, Schema
+from raydl.core.schema import Array, Image, Leaf, Schema, Window
 from raydl.core.tree import Axis, Fields, Path, Tree
 from raydl.core.variety import Variety
 from raydl.errors import ArgumentError
@@ -46,6 +46,7 @@ class FieldCollator(NamedTuple):
     suits: Callable[[Path, object], bool]  # Whether to take a field, given whole samples.
     row_by_row: bool = False  # Whether its results for pieces can simply be joined.
     keeps_nulls: bool = False
+    pads: bool = False
     is_user_code: bool = False
     layout: str | None = None  # If all that it does to images is to stack them.
     mask_name: str | None = None  # In the place of `<field>_mask`.
@@ -227,6 +228,8 @@ class Collation:
             return column.values
         if is_named and work.phase != "joined":
             return axes.as_axes(rows_of(column, work.length), self._axes.keys.get(path))
+        if self._pads_each_step(path, work):
+            return list(map(Axis, rows_of(column, work.length)))
         is_axis = isinstance(first, Axis) and len(first) > 0
         if work.stacker and isinstance(first, list) and tree.is_branch(first):
             is_axis = True
@@ -235,6 +238,14 @@ class Collation:
             return []
         return rows_of(column, work.length)
 
+    def _pads_each_step(self, path: Path, work: _Work) -> bool:
+        """A window whose steps are alike is one array, but must be padded as an uneven one is."""
+        kind = self._kind_at(path)
+        if not isinstance(kind, Window) or len(kind.shape) < 2:
+            return False
+        named = self._named_collator(path)
+        return bool(named and named.pads) and path != work.unfolded_path
+
     def _collate_items(self, items: PerSample, path: Path, work: _Work) -> Tree:
         """Collates the items of each row's axis."""
         count = len(items) // work.length
@@ -242,7 +253,9 @@ class Collation:
         if work.phase == "piece" and self._everywhere and not self._everywhere.row_by_row:
             return axes.folded(items, work.length, count, axes.Waiting)
         try:
-            collated = self._collate(items, path, work._replace(length=len(items)))
+            collated = self._collate(
+                items, path, work._replace(length=len(items), unfolded_path=path)
+            )
         except Mismatch as error:
             row, item = divmod(error.item, count)
             where = f"at item {item} of {tree.dotted(path)!r} "
@@ -391,6 +404,7 @@ class _Work(NamedTuple):
     length: int  # The rows of a column. Within an axis, each of its items is one.
     stacker: FieldCollator | None = None  # The `Images` for the field that this part lies in.
     stacked_path: Path | None = None
+    unfolded_path: Path | None = None  # Of the field whose items have become the rows.
 
     @property
     def per_sample(self) -> int:

@@ -73,7 +73,7 @@ class Padded(BuiltInCollator):
 
     def _for_engine(self) -> FieldCollator:
         name = self.mask if isinstance(self.mask, str) else None
-        return super()._for_engine()._replace(mask_name=name)
+        return super()._for_engine()._replace(mask_name=name, pads=True)
 
     def _collate(
         self, column: Column, field: FieldInfo, pool: BufferPool

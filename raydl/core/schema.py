@@ -33,6 +33,11 @@ class Array:
 
 
 @dataclass(frozen=True)
+class Window(Array):
+    """Numbers whose first axis is the steps of a window."""
+
+
+@dataclass(frozen=True)
 class Spectrogram(Array):
     """Numbers of the shape (..., bands, frames), unless a function has transposed them."""
 

@@ -296,6 +296,21 @@ def test_text_and_uneven_values(tmp_path):
         assert [np.asarray(ids).tolist() for ids in batch["ids"][1]] == [[0, 1], [0, 1, 2]]
 
 
+@pytest.mark.parametrize("batch_size", [1, 2, SIZE])
+def test_padding_is_within_each_step_whether_or_not_the_steps_are_alike(batch_size):
+    ids = [[n + 1] * (n // 2 % 3 + 1) for n in range(SIZE)]
+    past, _ = by_hand([-1, 0])
+    for source in (sources.Table({"ids": ids}), [{"ids": np.array(own)} for own in ids]):
+        windows = sources.Windows(source, LENGTHS, {"ids": [-1, 0]})
+        options = {"collate": {"ids": collate.Padded()}, "sampler": samplers.Sequential()}
+        found = []
+        for batch in loader(windows, batch_size, **options):
+            for steps, masks in zip(batch["ids"], batch["ids_mask"], strict=True):
+                found.append([step[mask].tolist() for step, mask in zip(steps, masks, strict=True)])
+        assert found == [[ids[row] for row in rows] for rows in past]
+    raydl.testing.check(lambda: loader(windows, 6, **options), steps=2)
+
+
 def test_a_dotted_path_names_a_part_of_a_record():
     records = [{"obs": {"joints": [n, -n], "goal": n}} for n in range(SIZE)]
     past, _ = by_hand([-1, 0])

@@ -49,7 +49,7 @@ def of_values(values: Sequence[Tree], path: Path) -> Tree:
 def of_schema(node: Tree, steps: int) -> Tree:
     def with_axis(_: Path, kind: schema.Leaf) -> Tree:
         if isinstance(kind, schema.Array):
-            return schema.Array(kind.dtype, (steps, *kind.shape))
+            return schema.Window(kind.dtype, (steps, *kind.shape))
         if kind == schema.BYTES or isinstance(kind, schema.Image):
             return Axis([kind] * steps)
         return schema.UNKNOWN
