@@ -13,7 +13,7 @@ from raydl.imaging.labels.bound_field import BoundField, LostBinding
 from raydl.imaging.labels.boxes import Boxes
 from raydl.imaging.scene import clouds, geometry
 from raydl.imaging.scene.cameras import Camera, cameras_near
-from raydl.imaging.scene.declaration import Declaration, has_rows_of, per_row
+from raydl.imaging.scene.declaration import Declaration, per_row
 from raydl.imaging.scene.extent import Extent
 from raydl.imaging.scene.fields import Boxes3D, Rows, as_frames
 from raydl.imaging.scene.left_behind import require_row_fields
@@ -35,7 +35,7 @@ class Filter3D(SceneStep):
             its centre. The lower limits are inside the range, and the upper ones outside.
         visible: Whether to drop the boxes of which no camera sees any part, after the image steps
             so far. It needs `Decode(intrinsics=...)` and extrinsics. Nothing hides a box.
-        ignore: Fields that have the length of the boxes or points only by chance.
+        ignore: Fields that have the length of the boxes or points, or the name "labels", by chance.
 
     Example:
         T.Filter3D((-50, -50, -5, 50, 50, 3), boxes="boxes", points="points", per_box="track_ids")
@@ -108,17 +108,23 @@ class Filter3D(SceneStep):
     def _usual_labels(self, sample: Sample, leaves: Parts) -> Parts:
         """Binds the "labels" beside 3D boxes, unless they may be those of an image's boxes."""
         found: Parts = {}
-        for path, boxes in of_kind(leaves, Boxes3D).items():
-            at = (*path[:-1], "labels")
-            parent = tree.get(sample, path[:-1])
+        owners = of_kind(leaves, Boxes3D)
+        for at in dict.fromkeys((*path[:-1], "labels") for path in owners):
+            parent = tree.get(sample, at[:-1])
             if not isinstance(parent, dict) or "labels" not in parent:
                 continue
             if isinstance(first_leaf(parent["labels"]), BoundField):
                 continue
             is_ignored = self._ignored and self._ignored.covers(at)
             is_unclear = any(isinstance(sibling, Boxes) for sibling in parent.values())
-            if not (is_ignored or is_unclear) and has_rows_of(boxes, parent["labels"]):
-                found[at] = per_row(boxes, parent["labels"])
+            if is_ignored or is_unclear:
+                continue
+            try:
+                found[at] = per_row(at, parent["labels"], owners)
+            except ArgumentError as error:
+                raise ArgumentError(
+                    f"{error} To leave it as it is, pass ignore='labels'."
+                ) from None
         return found
 
     def _are_in_range(self, rows: Rows, frame: np.ndarray) -> np.ndarray:

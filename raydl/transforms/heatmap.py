@@ -167,11 +167,13 @@ class Heatmap(SceneStep):
         named = _parts(sample, fields)
         owners = {at: getattr(first_leaf(part), "image_id", None) for at, part in named.items()}
         own = [at for at in named if owners[at] == owner]
-        if not (own or self._labels):
+        unbound_ones = [at for at in named if owners[at] is None]
+        lies_beside = any(at[:-1] == path[:-1] for at in unbound_ones)
+        if not (own or lies_beside or self._labels):
             values = _fields_of(sample, lambda leaf: _is_value_of(leaf, owner))
             if len(values) == 1:
                 return next(iter(values.values()))
-        own = own or [at for at in named if owners[at] is None]
+        own = own or unbound_ones
         if not own:
             raise LostBinding("give labels= the name of the field with the class of each box.")
         return named[nearest(path, own)[0]]

@@ -319,3 +319,56 @@ def test_two_frames_of_three_cameras_with_a_crop_for_each_camera(time_first):
     assert batch["labels"].tolist() == [[[0, -1], [1, 2]]] * 2
     assert batch["boxes"].shape == (2, 2, 2, 7) and batch["heatmap"].shape == (2, 2, 3, 40, 40)
     assert made.show(1).width > 7 * 224
+
+
+def test_two_fields_with_equally_many_boxes_keep_their_own_values():
+    sample = numbered([box(30, 0), box(3, 0)], pred_boxes=[box(3, 0), box(30, 0)])
+    sample["pred_scores"] = [7, 8]
+    step = T.Filter3D(RANGE, boxes=["pred_boxes", "boxes"], per_box="pred_scores")
+    after = run(step, sample)
+    assert (after["labels"].tolist(), after["pred_scores"].tolist()) == ([1], [7])
+
+    clouds = {"radar": [[0, 0, 0], [30, 0, 0]], "lidar": [[30, 0, 0], [0, 0, 0]], "seg": [1, 2]}
+    step = T.Filter3D(RANGE, points=["lidar", "radar"], per_point="seg")
+    assert run(step, clouds)["seg"].tolist() == [2]
+    with pytest.raises(ArgumentError, match=r"2 points in 'lidar'.*begin its name"):
+        batches(step, [{**clouds, "seg": [1]}])
+
+
+def test_labels_of_another_length():
+    sample = {"boxes": [box(30, 0), box(3, 0), box(4, 0)], "labels": [2, 1]}
+    with pytest.raises(ArgumentError, match=r"each of the 3 boxes.*ignore='labels'"):
+        batches(T.Filter3D(RANGE, boxes="boxes"), [sample])
+    after = run(T.Filter3D(RANGE, boxes="boxes", ignore="labels"), sample)
+    assert after["labels"] == [2, 1]
+
+
+def test_an_empty_first_scene_hides_no_nested_field():
+    samples = [numbered([box(30, 0)] * count, more={"ids": [7] * count}) for count in (0, 2)]
+    with pytest.raises(ArgumentError, match=r"'more\.ids' seems to"):
+        batches(T.Filter3D(RANGE, boxes="boxes"), samples)
+
+
+def test_intrinsics_that_fit_both_the_cameras_and_the_frames():
+    poses = np.array([[pose(0)] * 2, [pose(180)] * 2])
+    sample = numbered([box(9, 0)], image=[[blank()] * 2] * 2, K=np.stack([K] * 2), E=poses)
+    with pytest.raises(ArgumentError, match="in just one way"):
+        batches([DECODE, IN_SIGHT], [sample])
+
+
+def test_windows_of_as_many_frames_as_cameras():
+    lenses = [np.array([[focal, 0, 40], [0, focal, 30], [0, 0, 1.0]]) for focal in (50, 90)]
+    image = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
+    image[..., 0] = np.arange(WIDTH)
+
+    def cropped(intrinsics):
+        rows = [{"image": [image] * 2, "K": intrinsics}] * 4
+        windows = sources.Windows(rows, [4], {"image": [-1, 0], "K": [-1, 0]})
+        steps = [DECODE, T.RandomCrop(16, shared="image.*")]
+        return batches(steps, windows, collate={"image": collate.Images()})
+
+    with pytest.raises(ArgumentError, match="unclear which of its axes"):
+        cropped(np.stack(lenses))
+    (batch,) = cropped(lenses)
+    assert batch["K"][..., 0, 0].tolist() == [[[50, 50], [90, 90]]] * 4
+    assert batch["K"][..., 0, 2].equal(40 - batch["image"][..., 0, 0, 0].double())

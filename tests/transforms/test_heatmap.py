@@ -232,3 +232,14 @@ def test_stacked_cameras_and_frames():
     (batch,) = batches(steps, [sample], collate={"image": collate.Images()})
     assert batch["heatmap"].shape == (1, 2, 3, 3, 12, 16)
     assert batch["heatmap_mask"].sum(-1).tolist() == [[[1, 0, 2]] * 2]
+
+
+def test_labels_come_before_the_only_per_box_field():
+    flat = {"image": blank(), "boxes": [[8, 8, 30, 30]], "labels": [2], "iscrowd": [0]}
+    after = run([T.Decode(boxes="boxes", per_box="iscrowd"), IN_IMAGE], flat)
+    assert after["heatmap_label"][0] == 2
+
+    solid = {"boxes": [box(3, 3)], "labels": [2], "occluded": [0]}
+    turn = T.RandomScene3D(boxes="boxes", per_box="occluded")
+    after = run([turn, T.Heatmap(num_classes=3, stride=1, range=RANGE)], solid)
+    assert after["heatmap_label"][0] == 2

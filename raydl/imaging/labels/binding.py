@@ -111,7 +111,7 @@ class Binding:
         """
         # The deepest fields come first, so that each takes the labels that lie nearest to it.
         for path in sorted(image_fields, key=len, reverse=True):
-            image_field = _ImageField(path, image_fields, images)
+            image_field = _ImageField(sample, path, image_fields, images)
             for name, template in self._templates.items():
                 if name in per_frame:
                     bind = partial(_bind_to_frames, template, images[path])
@@ -159,8 +159,9 @@ class _ImageField:
     """Binds labels to one field of a sample, which holds an image or a list or dict of images."""
 
     def __init__(
-        self, path: Path, image_fields: list[Path], images: Mapping[Path, ImageRef]
+        self, sample: Tree, path: Path, image_fields: list[Path], images: Mapping[Path, ImageRef]
     ) -> None:
+        self._is_square_window = path not in images and _is_square_window(tree.get(sample, path))
         depth = len(path)
         self._images = {at[depth:]: image for at, image in images.items() if at[:depth] == path}
         self._boxes_have_entries = False
@@ -181,6 +182,8 @@ class _ImageField:
                 name: bind_to_images(template, entry, [self._images[(name,)]])
                 for name, entry in value.items()
             }
+        if self._is_square_window:
+            self._require_cameras_first(template, value)
         if not self._has_an_entry_for_each_image(template, value):
             return self._bind_along_lists(template, value, self._images)
         self._boxes_have_entries |= isinstance(template, Boxes)
@@ -188,6 +191,18 @@ class _ImageField:
         pairs = zip(value, self._group, strict=True)
         entries = [bind_to_images(template, entry, [image]) for entry, image in pairs]
         return Axis(entries) if isinstance(value, Axis) else entries
+
+    def _require_cameras_first(self, template: BoundField, value: Tree) -> None:
+        """A window's frames lie inside a list of cameras, but outside an array of them."""
+        count = len({path[0] for path in self._images})
+        is_list_of_cameras = type(value) is list and tree.is_branch(value)
+        if is_list_of_cameras or not self._has_entries(template, value, count):
+            return
+        if all(self._has_entries(template, entry, count) for entry in value):
+            raise LostBinding(
+                f"with {count} cameras and {count} frames, it is unclear which of its axes is "
+                "which. Store it as the images are, as a list with an array for each camera."
+            )
 
     def _bind_along_lists(
         self, template: BoundField, value: Tree, images: Mapping[Path, ImageRef]
@@ -223,6 +238,13 @@ class _ImageField:
         if () in self._images and not isinstance(template, Boxes | Intrinsics):
             return False
         return (count > 1 or isinstance(value, Axis)) and self._has_entries(template, value, count)
+
+
+def _is_square_window(images: Tree) -> bool:
+    """Returns whether it is a list of cameras, each with as many frames as there are cameras."""
+    if type(images) not in (list, tuple) or len(images) < 2:
+        return False
+    return all(isinstance(frames, Axis) and len(frames) == len(images) for frames in images)
 
 
 def _groups_by_level(images: Mapping[Path, ImageRef]) -> Iterator[list[dict[Path, ImageRef]]]:

@@ -1,5 +1,6 @@
 """Pairs intrinsics with their extrinsics, which gives the cameras that look at a scene."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -50,12 +51,14 @@ def cameras_near(path: Path, sample: Tree, leaves: Mapping[Path, Tree]) -> list[
             to_camera = poses[pose_at].scene_to_camera
         parting = max(tree.shared_depth(at, pose_at), depth)
         outer_index, outer_shape = _positions(sample, at, depth, parting)
+        place, lists = _positions(sample, at, parting, len(at))
         try:
-            own = _paired(lens, *_positions(sample, at, parting, len(at)), to_camera)
+            own = _paired(lens, place, lists, to_camera)
         except ValueError:
             raise LostBinding(
                 f"the intrinsics {tree.dotted(at)!r} do not pair up with the extrinsics "
-                f"{tree.dotted(pose_at)!r}, of shape {to_camera.shape}. Give both the same axes."
+                f"{tree.dotted(pose_at)!r}, of shape {to_camera.shape}, in just one way. Give both "
+                "the same axes, or give each camera a dict with its image and its matrices."
             ) from None
         for projection, _, index, shape in own:
             cameras.append(Camera(projection, lens, outer_index + index, outer_shape + shape))
@@ -90,11 +93,13 @@ def _paired(lens: Intrinsics, place: Index, lists: Index, poses: np.ndarray) -> 
 
 
 def _aligned(shape: Index, longer: Index) -> Index:
-    """Lets (cameras,) broadcast against (cameras, frames), where it does not fit the last axes."""
+    """Lets (cameras,) broadcast against (cameras, frames). Raises if it fits either end."""
     extra = len(longer) - len(shape)
-    if extra > 0 and shape == longer[: len(shape)] != longer[extra:]:
-        return shape + (1,) * extra
-    return shape
+    if extra <= 0 or math.prod(shape) == 1 or shape != longer[: len(shape)]:
+        return shape
+    if shape == longer[extra:]:
+        raise ValueError("there are as many frames as cameras")
+    return shape + (1,) * extra
 
 
 def _broadcast_index(index: Index, shape: Index) -> Index:

@@ -24,7 +24,15 @@ from raydl.imaging.scene.fields import (
     RowsId,
     is_of_scene,
 )
-from raydl.imaging.scene.parts import Parts, first_leaf, naming, nearest, of_kind, with_parts
+from raydl.imaging.scene.parts import (
+    Parts,
+    first_leaf,
+    naming,
+    nearest,
+    of_kind,
+    with_parts,
+    words_of,
+)
 
 _WIDTH_IN_AN_IMAGE = {Boxes3D: 4, Points: 2}
 
@@ -78,8 +86,8 @@ class Declaration:
         named = self._find(sample)
         changes: Parts = {}
         for kind, names in ((Boxes3D, self._boxes), (Points, self._points)):
-            for name in names:
-                changes |= _bind_rows(kind, named[name])
+            for rank, name in enumerate(names):
+                changes |= _bind_rows(kind, rank, named[name])
         for rank, name in enumerate(self._extrinsics):
             changes |= self._bind_extrinsics(name, rank, named[name])
         sample = with_parts(sample, changes)
@@ -137,7 +145,32 @@ class Declaration:
         return bound
 
 
-def per_row(owner: Rows, value: Tree) -> PerRowValues:
+def per_row(path: Path, value: Tree, owners: Mapping[Path, Rows]) -> PerRowValues:
+    """Binds a value to the nearest boxes or points: those most alike in name, or named first.
+
+    Lengths must not choose, since two fields have equally many rows in some samples.
+    """
+
+    def unlikeness(at: Path) -> tuple[int, int]:
+        return len(words_of(at) ^ words_of(path)), owners[at].rank
+
+    near = nearest(path, owners)
+    owner_path = min(near, key=unlikeness)
+    owner = owners[owner_path]
+    if value is None:  # A table's null, where no box is.
+        value = []
+    if not has_rows_of(owner, value):
+        counts = " and ".join(str(len(frame)) for frame in owner.frames)
+        what = "boxes" if isinstance(owner, Boxes3D) else "points"
+        problem = (
+            f"it does not have one entry for each of the {counts} {what} in "
+            f"{tree.dotted(owner_path)!r}."
+        )
+        if len(near) > 1:
+            problem += f" If it goes with other {what}, begin its name with theirs."
+        with naming(path):
+            raise ArgumentError(problem)
+
     if owner.has_frames:  # An empty frame has no dtype of its own, whatever NumPy has made of it.
         value = Axis([] if _is_untyped(frame) else frame for frame in value)
     bound = PerRowValues(value, owner.image_id, owner.size, per_box=True)
@@ -171,7 +204,7 @@ def _without_dicts(parts: Parts) -> Parts:
     return flat
 
 
-def _bind_rows(kind: type[Rows], parts: Parts) -> Parts:
+def _bind_rows(kind: type[Rows], rank: int, parts: Parts) -> Parts:
     """Binds the parts that one name leads to. An image's own labels may have that name too."""
     parts = _without_dicts(parts)
     own = {path: part for path, part in parts.items() if not _follows_an_image(part)}
@@ -189,11 +222,11 @@ def _bind_rows(kind: type[Rows], parts: Parts) -> Parts:
         with naming(path):
             if kind is Boxes3D and type(part) is PerBoxValues:
                 # Each goes with one of an image's boxes, so either is dropped with the other.
-                template = kind(image_id=part.image_id, size=part.size, per_box=True)
+                template = kind(image_id=part.image_id, size=part.size, per_box=True, rank=rank)
                 bound[path] = template.with_value(part.value)
             else:
                 _require_unbound(part)
-                bound[path] = kind(image_id=RowsId(path)).with_value(part)
+                bound[path] = kind(image_id=RowsId(path), rank=rank).with_value(part)
     return bound
 
 
@@ -211,17 +244,8 @@ def _bind_values(name: str, parts: Parts, owners: Mapping[Path, Rows]) -> Parts:
 
     bound: Parts = {}
     for path in dict.fromkeys(path for at in owners for path in nearest(at, free)):
-        if _owner_id(parts[path]) is not None:
-            continue
-        value = [] if parts[path] is None else parts[path]  # A table's null, where no box is.
-        near = [owners[at] for at in nearest(path, owners)]
-        owner = next((each for each in near if has_rows_of(each, value)), None)
-        if owner is None:
-            counts = " and ".join(str(len(frame)) for frame in near[0].frames)
-            what = "boxes" if isinstance(near[0], Boxes3D) else "points"
-            with naming(path):
-                raise ArgumentError(f"it does not have one entry for each of the {counts} {what}.")
-        bound[path] = per_row(owner, value)
+        if _owner_id(parts[path]) is None:
+            bound[path] = per_row(path, parts[path], owners)
     return bound
 
 

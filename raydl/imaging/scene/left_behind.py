@@ -1,8 +1,6 @@
 """Refuses 3D steps that would leave a part of the scene where it is, or its rows uneven."""
 
-import re
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 
 import numpy as np
 
@@ -16,14 +14,13 @@ from raydl.imaging.lazy_image import LazyImage
 from raydl.imaging.scene import matrices
 from raydl.imaging.scene.declaration import has_rows_of
 from raydl.imaging.scene.fields import BOX_WIDTHS, MATRIX_SHAPES, Boxes3D, Extrinsics, Points, Rows
-from raydl.imaging.scene.parts import of_kind
+from raydl.imaging.scene.parts import of_kind, words_of
 
 _BOX_WORDS = {"box", "boxe", "bbox", "bboxe", "cuboid"}  # Words are compared without a last "s".
 _POINT_WORDS = {"point", "pt", "lidar", "radar", "cloud", "pointcloud", "pcd", "xyz", "sweep"}
 _PATH_WORDS = {"trajectory", "trajectorie", "traj", "waypoint", "lane", "polyline"}
 _GRID_WORDS = {"bev", "occupancy", "occ", "voxel"}
 _DIRECTION_WORDS = {"velocity", "velocitie", "vel", "yaw", "heading", "normal"}
-_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LENS_SHAPES = ((3, 3), *MATRIX_SHAPES)
 _SMALLEST_CLOUD = 256
 _MOST_UNNAMED_COLUMNS = 8
@@ -77,7 +74,7 @@ def require_row_fields(sample: Tree, path: Path, ignored: Fields | None, is_stri
             continue
         if not has_rows_of(rows, value) or (ignored and ignored.covers(other)):
             continue
-        if (other[:-1] != parent and not count) or _holds_cameras(value) or _holds_images(value):
+        if _holds_cameras(value) or _holds_images(value):
             continue
         argument = "per_box" if is_boxes else "per_point"
         name = tree.dotted(other)
@@ -99,7 +96,7 @@ def _problem_of_intrinsics(field: Intrinsics, has_extrinsics: bool) -> str | Non
 
 
 def _problem_of_row_values(path: Path, value: Tree) -> str | None:
-    words = _words(path)
+    words = words_of(path)
     if words & _DIRECTION_WORDS:
         return "holds directions. A box takes its yaw and velocity as columns 6 to 8"
     shape = _shape(value)
@@ -114,7 +111,7 @@ def _problem_of_array(path: Path, value: Tree, kinds: set[type]) -> str | None:
     shape = _shape(value)
     if len(shape) < 2 or 0 in shape:
         return None
-    words = _words(path)
+    words = words_of(path)
     rows, columns = shape[-2:]
     if _are_poses(value, shape):
         return _POSES
@@ -193,9 +190,3 @@ def _shape(value: Tree) -> tuple[int, ...]:
         return ()
     kind = schema.kind_of(value)
     return kind.shape if isinstance(kind, schema.Array) else ()  # type: ignore[return-value]
-
-
-@lru_cache(maxsize=1024)
-def _words(path: Path) -> frozenset[str]:
-    words = _WORD.findall(tree.dotted(path))
-    return frozenset(word.lower().removesuffix("s") for word in words)

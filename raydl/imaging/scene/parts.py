@@ -1,5 +1,6 @@
 """Finds and replaces the parts of a sample by their paths. Fields that lie near belong together."""
 
+import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
@@ -9,6 +10,8 @@ from raydl.errors import ArgumentError
 from raydl.imaging.labels.bound_field import prefixed
 
 Parts = dict[Path, Tree]
+
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 class naming:
@@ -64,3 +67,10 @@ def _nearest(path: Path, others: tuple[Path, ...]) -> tuple[Path, ...]:
 
     least = min(map(distance, others), default=None)
     return tuple(other for other in others if distance(other) == least)
+
+
+@lru_cache(maxsize=1024)
+def words_of(path: Path) -> frozenset[str]:
+    """Returns the words in a path's names, in lower case and without a last "s"."""
+    words = _WORD.findall(tree.dotted(path))
+    return frozenset(word.lower().removesuffix("s") for word in words)
