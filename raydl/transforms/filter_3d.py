@@ -172,6 +172,6 @@ def _keep_only_seen(boxes: Boxes3D, masks: list[np.ndarray], cameras: list[Camer
 
 def _of_frame(cameras: list[Camera], frame: int, count: int) -> list[Camera]:
     """Where it is unclear which axis is time, a camera counts for each frame that it may show."""
-    if len(cameras) == count:  # They may as well be the cameras of one moment.
-        return cameras
+    if len(cameras) == count and not cameras[0].is_in_window:
+        return cameras  # They may as well be the cameras of one moment.
     return [camera for camera in cameras if frame in (camera.frames(count) or [frame])]

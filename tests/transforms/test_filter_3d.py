@@ -372,3 +372,14 @@ def test_windows_of_as_many_frames_as_cameras():
     (batch,) = cropped(lenses)
     assert batch["K"][..., 0, 0].tolist() == [[[50, 50], [90, 90]]] * 4
     assert batch["K"][..., 0, 2].equal(40 - batch["image"][..., 0, 0, 0].double())
+
+
+@pytest.mark.parametrize("cameras", [1, 2])
+def test_two_frames_of_a_window_are_not_taken_for_two_cameras(cameras):
+    """The car turns round between the frames."""
+    rows = [
+        numbered([box(15, 0), box(-15, 0)], cams=[cam(turn)] * cameras) for turn in (0, 180, 0, 180)
+    ]
+    windows = sources.Windows(rows, [4], dict.fromkeys(rows[0], (-1, 0)))
+    (batch,) = batches([DECODE, IN_SIGHT], windows)
+    assert batch["labels"].flatten(1).tolist() == [[0, 0], [0, 1], [1, 0], [0, 1]]

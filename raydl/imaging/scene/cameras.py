@@ -1,15 +1,16 @@
 """Pairs intrinsics with their extrinsics, which gives the cameras that look at a scene."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from raydl.core import tree
-from raydl.core.tree import Path, Tree
+from raydl.core.tree import Axis, Path, Tree
 from raydl.imaging.labels.bound_field import LostBinding
 from raydl.imaging.labels.intrinsics import Intrinsics
+from raydl.imaging.lazy_image import LazyImage
 from raydl.imaging.scene.fields import Extrinsics
 from raydl.imaging.scene.parts import nearest, of_kind
 
@@ -23,6 +24,7 @@ class Camera(NamedTuple):
     intrinsics: Intrinsics
     place: Index  # Along the lists and axes that hold the cameras.
     shape: Index  # The lengths of those.
+    is_in_window: bool = False  # If so, those two describe only the time axis.
 
     def frames(self, count: int) -> list[int]:
         """Returns its place along each axis that may be the time axis of `count` frames."""
@@ -39,6 +41,7 @@ def cameras_near(path: Path, sample: Tree, leaves: Mapping[Path, Tree]) -> list[
     depths = {at: tree.shared_depth(path, at) for at in lenses}
     depth = max(depths.values(), default=0)
 
+    in_windows = _places_in_windows(sample, leaves)
     cameras = []
     for at, lens in lenses.items():
         if depths[at] < depth:
@@ -60,9 +63,35 @@ def cameras_near(path: Path, sample: Tree, leaves: Mapping[Path, Tree]) -> list[
                 f"{tree.dotted(pose_at)!r}, of shape {to_camera.shape}, in just one way. Give both "
                 "the same axes, or give each camera a dict with its image and its matrices."
             ) from None
-        for projection, _, index, shape in own:
+        if len(own) == 1 and lens.image_id in in_windows and not lens.other_images:
+            cameras.append(Camera(own[0].projection, lens, *in_windows[lens.image_id], True))
+            continue
+        for projection, _, index, shape, _ in own:
             cameras.append(Camera(projection, lens, outer_index + index, outer_shape + shape))
     return cameras
+
+
+def _places_in_windows(
+    sample: Tree, leaves: Mapping[Path, Tree]
+) -> dict[Hashable, tuple[Index, Index]]:
+    """Returns the frame of each image that `Windows` has given a time axis, and that axis's shape.
+
+    Such a field has a mask beside it, and time is its outermost `Axis`.
+    """
+    masks = (name for name, _ in tree.children(sample) if str(name).endswith("_is_pad"))
+    windowed = {str(name).removesuffix("_is_pad") for name in masks}
+    if not windowed:
+        return {}
+    places: dict[Hashable, tuple[Index, Index]] = {}
+    for path, image in of_kind(leaves, LazyImage).items():
+        if windowed.isdisjoint(path):
+            continue
+        for depth, position in enumerate(path):
+            frames = tree.get(sample, path[:depth])
+            if isinstance(frames, Axis):
+                places[image.image_id] = (int(position),), (len(frames),)
+                break
+    return places
 
 
 def _extrinsics_for(lens: Path, poses: Mapping[Path, Extrinsics]) -> Path:
