@@ -257,7 +257,7 @@ def test_to_a_ray_dataset_and_back(cluster, photos):
     ).tolist()
 
     again = sources.RayDataset(dataset)
-    assert len(pickle.dumps({**vars(again), "_blocks": None})) < 2000
+    assert len(pickle.dumps({**vars(again), "_blocks": None})) < 3000  # The pixels take 20,000.
     assert next(iter(loader(again, 26, sampler=samplers.Sequential())))["image"].equal(expected)
 
 

@@ -1,7 +1,6 @@
 """The interface of a pixel back end, with the grouping of images and isolating of bad ones."""
 
 import math
-import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
@@ -10,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 import numpy as np
 
 from raydl.core.failure import Failure, attempt
+from raydl.core.timing import timed
 from raydl.errors import MissingExtraError
 from raydl.imaging import clips, ops
 from raydl.imaging.encoded import Encoded, decode_with_pillow, is_decoded_whole
@@ -132,6 +132,8 @@ class Backend(ABC):
 
     def _render_clips(self, images: list[LazyImage]) -> list[Pixels | Failure]:
         """Renders frames as they are decoded: large ones singly, and small ones many at a time."""
+        if not images:
+            return []
         assemblies = [clips.Assembly(image.frame_count, image.slot) for image in images]
         held: list[_HeldFrame] = []
         held_pixels = 0
@@ -154,10 +156,8 @@ class Backend(ABC):
         """Yields the items up to the first that fails, and counts their time as decoding."""
         items = iter(decoded)
         while True:
-            started = time.perf_counter()
-            item = attempt(next, items, None)
-            seconds = time.perf_counter() - started
-            self.counts["decode_seconds"] += seconds  # type: ignore[assignment]
+            with timed(self.counts, "decode"):
+                item = attempt(next, items, None)
             if item is None:
                 return
             yield item
