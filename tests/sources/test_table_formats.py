@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import pickle
 import random
 import shutil
@@ -19,8 +20,9 @@ from pyarrow import feather
 from raydl import samplers, sources
 from raydl import transforms as T
 from raydl.errors import ArgumentError, DataError, MissingExtraError, RaydlError
+from raydl.storage import index_cache
 from testbed import http, s3
-from tests.helpers.support import encode, loader, photo
+from tests.helpers.support import REPOSITORY, encode, loader, photo
 
 COUNT = 12
 ROWS = pa.table(
@@ -385,3 +387,13 @@ def test_delta_with_mapped_columns(tmp_path, deltalake):
     deltalake.write_deltalake(tmp_path / "nested", ROWS, **mapped)
     with pytest.raises(DataError, match="maps the fields of records"):
         sources.Delta(tmp_path / "nested")
+
+
+def test_a_stored_arrow_index_of_version_1_is_read(tmp_path, monkeypatch):
+    stored = shutil.copytree(REPOSITORY / "tests/fixtures/arrow_index_v1", tmp_path / "stored")
+    os.utime(stored / "sample.arrow", ns=(1, 1))
+    monkeypatch.setattr(index_cache, "cache_path", lambda *_: stored / "index.npz")
+    monkeypatch.setattr(index_cache, "RangeFile", None)  # Scanning would fail.
+    source = sources.Arrow(stored / "sample.arrow")
+    np.testing.assert_equal(source.column("n"), [1, np.nan, 3])
+    assert source[2] == {"n": 3, "word": "c"}
