@@ -22,7 +22,7 @@ from raydl import sources
 from raydl import transforms as T
 
 EPOCHS = 6
-STEPS_A_CHECKPOINT = 20
+STEPS_A_CHECKPOINT = 10
 HISTORY = [-1, 0]
 HORIZON = 8
 
@@ -100,7 +100,7 @@ def fit(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--crash-at", type=int, help="kill a worker here, after a checkpoint")
+    parser.add_argument("--crash-at", type=int, help="kill a worker here, after two checkpoints")
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -26,6 +26,7 @@ def losses_without_ray(root):
 @pytest.mark.slow
 def test_a_policy_learns_through_a_restart_as_it_does_without(cluster, tmp_path):
     root = draw_demonstrations(tmp_path / "robot", 16)
+    # Ray Train takes a checkpoint in the background, so only the one before the last is certain.
     final = policy.fit(policy.make_loader(root), str(tmp_path), 1, crash_at(25))
     assert final["was_restarted"]
     np.testing.assert_allclose(final["losses"], losses_without_ray(root), rtol=1e-3)
