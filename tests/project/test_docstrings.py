@@ -107,6 +107,8 @@ def surroundings(place):
     "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in PUBLIC if name != "Shard"]
 )
 def test_an_example(name, place, monkeypatch, request):
+    if name == "Delta" and not tables.HAS_DELTA:
+        pytest.skip("deltalake needs Python 3.11")
     if name in MARKS:
         request.getfixturevalue("cluster")
     monkeypatch.chdir(place)

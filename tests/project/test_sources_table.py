@@ -91,9 +91,12 @@ def build(line, place, request):
     return eval(line, {"sources": sources, "ray": ray})
 
 
-@pytest.mark.parametrize(
-    "line", [pytest.param(line, marks=pytest.mark.ray if "ray." in line else ()) for line in LINES]
-)
+def marked(line):
+    marks = {"ray.": pytest.mark.ray, "Delta": tables.NEEDS_DELTA}
+    return pytest.param(line, marks=[mark for word, mark in marks.items() if word in line])
+
+
+@pytest.mark.parametrize("line", list(map(marked, LINES)))
 def test_a_line_gives_a_batch(line, place, request):
     batch = next(iter(loader(build(line, place, request), 1)))
     assert batch.valid.tolist() == [True] and len(batch) > 0
@@ -111,7 +114,7 @@ def test_a_reader_process_gives_the_same(line, place, request, cluster):
         assert here and [(list(batch), rows(batch)) for batch in there] == here
 
 
-@pytest.mark.parametrize("line", list(filter(path_and_split, LINES)))
+@pytest.mark.parametrize("line", list(map(marked, filter(path_and_split, LINES))))
 def test_inspect_and_another_source_name_the_source_of_a_line(line, capsys):
     path, splits = path_and_split(line)
     assert main(["inspect", path, "--json", *(f"--split={split}" for split in splits)]) == 0
