@@ -129,7 +129,7 @@ def photos(folder):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A stand-in for the Hugging Face Hub, to which `hf://` and the Hub's own client lead."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download
 
     from testbed.hub import Hub
 
@@ -139,7 +139,8 @@ def hub(tmp_path, monkeypatch):
         # The library makes this from its endpoint when it is imported.
         downloads = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.endpoint)
         assert downloads.startswith(hub.endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
+        for module in (constants, file_download):  # In old versions, the second has its own copy.
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", downloads, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", hub.endpoint)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

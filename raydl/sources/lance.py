@@ -96,7 +96,7 @@ class Lance(ChunkedTable):
 
     def read_rows(self, indices: np.ndarray, fields: list[str], storage: Storage) -> pa.Table:
         """Returns any rows, by Lance's `take`."""
-        return self._dataset(storage).take(pa.array(indices), fields)
+        return self._dataset(storage).take(indices.tolist(), fields)
 
     def read_columns(self, fields: list[str], storage: Storage) -> Iterator[pa.RecordBatch]:
         """Scans the whole table."""

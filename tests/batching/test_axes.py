@@ -77,7 +77,7 @@ def test_a_list_stays_a_list_unless_it_is_named(copies):
     assert not (copies and native.IS_BUILT)
 
 
-@pytest.mark.parametrize("readers", [0, 2])
+@pytest.mark.parametrize("readers", [0, pytest.param(2, marks=pytest.mark.ray)])
 @pytest.mark.parametrize("container", ["list", "dict"])
 def test_all_that_lies_beside_a_camera_stacks_alike(container, readers, request):
     if readers:

@@ -39,7 +39,11 @@ def _tokenizer(special, adds_bos):
             "<s> $A", special_tokens=[("<s>", 1)]
         )
     named = {"bos_token": "<s>", "eos_token": "</s>"} if adds_bos else {"eos_token": "<|im_end|>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", **named)
+    kind = transformers.PreTrainedTokenizerFast
+    if transformers.__version__.startswith("4."):  # Its processors check the tokenizer's class.
+        kind = transformers.Qwen2TokenizerFast
+        named = {"unk_token": None, **named}
+    return kind(tokenizer_object=core, pad_token="<pad>", **named)
 
 
 def qwen_processor(kind="Qwen2VLProcessor", **settings):

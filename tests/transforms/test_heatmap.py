@@ -104,7 +104,7 @@ def test_a_peak_that_is_larger_than_the_map():
 
 def test_centres_at_the_limits_of_the_range_stay_in_the_grid():
     limit = np.float32(51.2)
-    boxes = np.array([box(-limit, -limit), box(*[np.nextafter(limit, 0)] * 2)], np.float32)
+    boxes = np.array([box(-limit, -limit), box(*[np.nextafter(limit, -limit)] * 2)], np.float32)
     steps = [
         T.Filter3D((-51.2, -51.2, 51.2, 51.2), boxes="boxes"),
         T.Heatmap(num_classes=1, stride=0.8),
