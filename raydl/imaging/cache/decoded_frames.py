@@ -26,7 +26,7 @@ class FrameCache:
     """One reader's way to the frames in a cache, if it has one. Its threads may share it."""
 
     def __init__(self, cache: Cache | None) -> None:
-        self._cache = cache
+        self.cache = cache
         self._counts: Counter[str] = Counter()
         self._counting = threading.Lock()
 
@@ -45,7 +45,7 @@ class FrameCache:
 
     def of(self, content: Content, max_pixels: int) -> CachedFrames | None:
         """Returns a video's part of the cache, unless a change of its file could go unnoticed."""
-        if self._cache is None:
+        if self.cache is None:
             return None
         if isinstance(content, bytes):
             identity: object = xxhash.xxh3_128_digest(content)
@@ -55,7 +55,7 @@ class FrameCache:
             return None
         # A frame beyond the limit is an error, which another loader's entry must not hide.
         name = ascii(("frames", identity, max_pixels))
-        return CachedFrames(self._cache, xxhash.xxh3_128_digest(name.encode()), self)
+        return CachedFrames(xxhash.xxh3_128_digest(name.encode()), self)
 
     def count(self, hits: int, misses: int) -> None:
         with self._counting:
@@ -69,32 +69,39 @@ class FrameCache:
         return counts
 
     def close(self) -> None:
-        self._cache = None
+        self.cache = None
 
 
 @dataclass(frozen=True)
 class CachedFrames:
-    """The frames of one version of one video, by their numbers. They are RGB, and as stored."""
+    """The frames of one version of one video, by their numbers. They are RGB, and as stored.
 
-    cache: Cache
+    It reaches the cache through its owner, so a clip that outlives its reader holds no memory.
+    """
+
     video_key: bytes
     owner: FrameCache
 
     def __contains__(self, number: int) -> bool:
-        return self._key(number) in self.cache
+        cache = self.owner.cache
+        return cache is not None and self._key(number) in cache
 
     def find(self, numbers: Collection[int]) -> dict[int, np.ndarray]:
+        cache = self.owner.cache
+        if cache is None:
+            return {}
         found = {}
         for number in numbers:
-            pixels = self.cache.get(self._key(number))
+            pixels = cache.get(self._key(number))
             if pixels is not None:
                 found[number] = pixels
         self.owner.count(hits=len(found), misses=len(numbers) - len(found))
         return found
 
     def add(self, number: int, pixels: np.ndarray) -> None:
-        if self.cache.has_room(pixels.nbytes):  # A full cache then costs no lock.
-            self.cache.put(self._key(number), pixels)
+        cache = self.owner.cache
+        if cache is not None and cache.has_room(pixels.nbytes):  # A full one then costs no lock.
+            cache.put(self._key(number), pixels)
 
     def _key(self, number: int) -> bytes:
         return xxhash.xxh3_128_digest(self.video_key, seed=number)
