@@ -1,11 +1,14 @@
 """Tiny vision-language processors and models, with random weights."""
 
+import pytest
 import tokenizers
 import torch
 import transformers
 
 from tests.helpers.chats import write_lines
 from tests.helpers.support import photo
+
+IS_SUPPORTED = not transformers.__version__.startswith("4.")
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|vision_start|>"]
 SPECIAL += ["<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -39,11 +42,9 @@ def _tokenizer(special, adds_bos):
             "<s> $A", special_tokens=[("<s>", 1)]
         )
     named = {"bos_token": "<s>", "eos_token": "</s>"} if adds_bos else {"eos_token": "<|im_end|>"}
-    kind = transformers.PreTrainedTokenizerFast
-    if transformers.__version__.startswith("4."):  # Its processors check the tokenizer's class.
-        kind = transformers.Qwen2TokenizerFast
-        named = {"unk_token": None, **named}
-    return kind(tokenizer_object=core, pad_token="<pad>", **named)
+    if not IS_SUPPORTED:
+        pytest.skip("processors need Transformers 5")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", **named)
 
 
 def qwen_processor(kind="Qwen2VLProcessor", **settings):

@@ -48,7 +48,8 @@ def place(tmp_path_factory):
     (place / "tokens").mkdir()
     numpy.zeros(2048, numpy.uint16).tofile(place / "tokens/0.bin")
     chats.write_model_and_chats(place)
-    vision_models.write_model_and_chats(place)
+    if vision_models.IS_SUPPORTED:
+        vision_models.write_model_and_chats(place)
     (place / "logs").mkdir()
     (place / "logs/0.jsonl").write_text(json.dumps({"n": 1}))
     write_tfrecord(place / "records-0", [{"image/encoded": (b"", "byte"), "label": (1, "int")}])
@@ -109,6 +110,8 @@ def surroundings(place):
 def test_an_example(name, place, monkeypatch, request):
     if name == "Delta" and not tables.HAS_DELTA:
         pytest.skip("deltalake needs Python 3.11")
+    if "processor" in example_of(name).lower() and not vision_models.IS_SUPPORTED:
+        pytest.skip("processors need Transformers 5")
     if name in MARKS:
         request.getfixturevalue("cluster")
     monkeypatch.chdir(place)

@@ -163,6 +163,13 @@ def recipe_of(processor: Any) -> ImageRecipe:
             f"{type(processor).__name__}. For text alone, pass its tokenizer. For images, call it "
             "yourself in a collate function."
         )
+    import transformers
+
+    if transformers.__version__.startswith("4."):  # There, results differ from the model's own.
+        raise ArgumentError(
+            f"Images among the text need Transformers 5, not {transformers.__version__}. Run: pip "
+            "install --upgrade transformers"
+        )
     if not processor.image_processor.do_resize:
         raise ArgumentError("The processor has do_resize=False, so the images' sizes are unknown.")
     if names.isdisjoint(_PATCHED):
