@@ -4,9 +4,10 @@ A reader's `ReadContext` keeps each chunk for as long as its rows are likely to 
 `Blocks` a chunk is read about once an epoch.
 """
 
+import copy
 import uuid
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -81,3 +82,18 @@ class ChunkedData(IndexedData, Generic[ChunkT]):
 
     def _chunk_of(self, indices: np.ndarray) -> np.ndarray:
         return chunk_of(self._starts[1:], indices)
+
+
+class ChunkedFields(ChunkedData[ChunkT]):
+    """Chunks with named fields. A view that leaves some out shares the chunks."""
+
+    _names: list[str]
+    _unwanted: Collection[str | int] = ()  # Its chunks have these fields, but its rows need not.
+
+    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
+        view = copy.copy(self)
+        vars(view).update(_unwanted=unwanted)
+        return view
+
+    def _wanted_names(self) -> list[str]:
+        return [name for name in self._names if name not in self._unwanted]

@@ -1,10 +1,9 @@
 """Reads data whose chunks are Arrow tables of one schema, as those of Parquet and Ray Data are."""
 
 import contextlib
-import copy
 import itertools
 from abc import abstractmethod
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import partial
 
 import numpy as np
@@ -13,8 +12,8 @@ import pyarrow as pa
 from raydl.core import columns
 from raydl.core.columns import Columns
 from raydl.data import arrow
-from raydl.data.base import IndexedData, column_holding, require_columns
-from raydl.data.chunked import ChunkedData, WantedRows
+from raydl.data.base import column_holding, require_columns
+from raydl.data.chunked import ChunkedFields, WantedRows
 from raydl.storage.context import ReadContext
 from raydl.storage.threads import in_parallel
 
@@ -22,11 +21,10 @@ _BYTES_OF_A_LARGE_ROW = 8192
 _SPARSEST_RUN = 6  # Up to this many rows for each that is wanted, copying all beats picking.
 
 
-class ChunkedTables(ChunkedData[pa.Table]):
+class ChunkedTables(ChunkedFields[pa.Table]):
     """Loads tables in background threads, and converts only the rows that are wanted."""
 
     _is_remote = True  # If so, several chunks load at once.
-    _unwanted: Collection[str | int] = ()  # Its chunks have these columns, but its rows need not.
 
     def __init__(self, sizes: list[int], names: list[str], nulls: arrow.Nulls) -> None:
         super().__init__(sizes)
@@ -57,14 +55,6 @@ class ChunkedTables(ChunkedData[pa.Table]):
 
     def prefetch(self, indices: np.ndarray, context: ReadContext) -> None:
         self._load_ahead(indices, context)
-
-    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
-        view = copy.copy(self)
-        vars(view).update(_unwanted=unwanted)
-        return view
-
-    def _wanted_names(self) -> list[str]:
-        return [name for name in self._names if name not in self._unwanted]
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         if self._unwanted and not self._wanted_names():

@@ -10,7 +10,7 @@ import numpy as np
 
 from raydl.core import arguments, fingerprint
 from raydl.core.failure import is_fault_of_sample, is_transient
-from raydl.data.chunked import ChunkedData
+from raydl.data.chunked import ChunkedData, ChunkedFields
 from raydl.data.traits import Traits
 from raydl.errors import DataError, RaydlError, describe
 from raydl.redaction import redact
@@ -26,7 +26,7 @@ T = TypeVar("T")
 ChunkT = TypeVar("ChunkT")
 
 
-class LaidOutData(ChunkedData[ChunkT]):
+class LaidOutData(ChunkedFields[ChunkT]):
     """Knows where each row lies. Its chunks are those of the layout that have rows."""
 
     def __init__(self, source: Chunked, layout: ChunkLayout, names: list[str]) -> None:

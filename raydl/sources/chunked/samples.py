@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import uuid
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from raydl.core import columns, schema, tree
 from raydl.core.columns import Columns, PerSample, Row
 from raydl.core.failure import Failure, attempt
 from raydl.data import arrow, user_columns
-from raydl.data.base import IndexedData, column_holding
+from raydl.data.base import column_holding
 from raydl.errors import DataError, describe
 from raydl.sources.chunked.data import LaidOutData, guarded
 from raydl.storage.context import ReadContext
@@ -51,16 +51,6 @@ class _HeldList(NamedTuple):
 
 class SampleData(LaidOutData[Any]):
     """A chunk that it holds is columns, or else gives records by `take`."""
-
-    _unwanted: Collection[str | int] = ()  # Its chunks have these fields, but its rows need not.
-
-    def for_windows(self, unwanted: Collection[str | int]) -> IndexedData:
-        view = copy.copy(self)
-        vars(view).update(_unwanted=unwanted)
-        return view
-
-    def _wanted_names(self) -> list[str]:
-        return [name for name in self._names if name not in self._unwanted]
 
     def read(self, indices: np.ndarray, keys: np.ndarray, context: ReadContext) -> Columns:
         names = self._wanted_names()

@@ -159,25 +159,25 @@ class TableData(LaidOutData[pa.Table], ChunkedTables):
         if not names:
             return []
 
-        def scan() -> index_cache.Index:
+        def scan(context: ReadContext) -> index_cache.Index:
             found: set[Path] = set()
-            with contextlib.closing(ReadContext()) as context:
-                chunks = map(self._chunk, range(len(self._starts) - 1))
-                pieces = self._source.read_columns(names, context)
-                for piece in pieces or (self._stored(chunk, names, context) for chunk in chunks):
-                    found |= arrow.null_paths(_as_table(piece).select(names))
+            chunks = map(self._chunk, range(len(self._starts) - 1))
+            pieces = self._source.read_columns(names, context)
+            for piece in pieces or (self._stored(chunk, names, context) for chunk in chunks):
+                found |= arrow.null_paths(_as_table(piece).select(names))
             return {"with_nulls": np.array(json.dumps(sorted(found)))}
 
-        what = f"{self._layout} {names} {fingerprint.digest(self._starts)} {self._version()}"
-        subject = File(LOCAL, what, size=0, modified=1)
-        with contextlib.closing(ReadContext()) as context:
-            find = partial(guarded, scan, str(self._layout), context)
-            if self._version() is None:
-                index = find()
-            else:
-                index = index_cache.cached(
-                    "nulls", subject, find, bool, index_cache.warn_of_unsaved
-                )
+        def find() -> index_cache.Index:
+            with contextlib.closing(ReadContext()) as context:
+                return guarded(partial(scan, context), str(self._layout), context)
+
+        version = self._version()
+        if version is None:
+            index = find()
+        else:
+            what = f"{self._layout} {names} {fingerprint.digest(self._starts)} {version}"
+            subject = File(LOCAL, what, size=0, modified=1)
+            index = index_cache.cached("nulls", subject, find, bool, index_cache.warn_of_unsaved)
         return list(map(tuple, json.loads(index["with_nulls"].item())))
 
     def _version(self) -> str | None:
